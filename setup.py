@@ -1,0 +1,62 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'"(.+)"', (HERE / "sb3_marl" / "version.py").read_text())[0]
+
+setup(
+    name="sb3_marl",
+    version=VERSION,
+    description="Multi-agent reinforcement learning with Stable-Baselines3's API, for PettingZoo environments",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=find_packages(include=["sb3_marl", "sb3_marl.*"]),
+    package_data={"sb3_marl": ["py.typed"], "sb3_marl.zoo": ["*.yml", "tuned/*.yml"]},
+    entry_points={"console_scripts": ["sb3-marl = sb3_marl.cli:main"]},
+    install_requires=[
+        "stable-baselines3>=2.9,<3",
+        "torch>=2.8,<3",
+        "gymnasium>=1.2.2,<2",
+        "pettingzoo>=1.28,<2",
+        "mpe2>=1.2,<2",
+        "supersuit>=3.11,<4",
+        "numpy>=2,<3",
+        "cloudpickle>=3",
+        "pillow>=10.1",
+        "psutil>=5.9",
+        "pyyaml>=6",
+        "rich>=13",
+        "tensorboard>=2.16",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "digits": ["scikit-learn>=1.4"],
+        "vmas": ["vmas>=1.5,<2"],
+        "dev": [
+            "build",
+            "gymnasium-robotics",
+            "hypothesis",
+            "import-linter",
+            "lbforaging",
+            "matplotlib",
+            "moviepy",
+            "mypy",
+            "pettingzoo[butterfly,sisl]",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "rware",
+            "types-psutil",
+            "types-PyYAML",
+        ],
+    },
+    classifiers=[
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)
