@@ -1,0 +1,98 @@
+"""Checks on users' arguments, with messages that name the cause and the fix. Internal."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_MOST_LISTED = 12
+
+
+def listing(names: Iterable[Any]) -> str:
+    """Quote names for a message, cutting a long list short."""
+    quoted = [repr(name) for name in names]
+    rest = len(quoted) - _MOST_LISTED
+    return ", ".join(quoted[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def suggest(given: Any, known: Iterable[Any]) -> str:
+    """A sentence with the nearest known name, or with all of them when none is near."""
+    by_text = {str(name).lower(): name for name in known}
+    nearest = difflib.get_close_matches(str(given).lower(), by_text, n=1)
+    return f"Did you mean {by_text[nearest[0]]!r}?" if nearest else f"Choose from {listing(by_text.values())}."
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise ValueError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
+
+
+def check_keys(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for key in given:
+        if key not in known:
+            raise TypeError(f"{owner} has no argument {key!r}. {suggest(key, known)}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Return ``value`` as an int. Whole floats pass, because people write ``1e6``."""
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False) -> float:
+    """Return ``value`` as a finite float within the bounds; ``above`` excludes the lower one."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
+        lower = f" {'above' if above else 'of at least'} {low:g}" if math.isfinite(low) else ""
+        upper = f" and at most {high:g}" if math.isfinite(high) else ""
+        raise ValueError(f"{name} must be a finite number{lower}{upper}, not {value!r}.")
+    return number
+
+
+def keyword_defaults(cls: type) -> dict[str, Any]:
+    """The optional constructor arguments of ``cls``, with those that it passes on through ``**kwargs``."""
+    defaults: dict[str, Any] = {}
+    for base in cls.__mro__:
+        constructor: Callable[..., None] | None = vars(base).get("__init__")
+        if constructor is None:
+            continue
+        parameters = inspect.signature(constructor).parameters.values()
+        for parameter in parameters:
+            if parameter.default is not parameter.empty and not parameter.name.startswith("_"):
+                defaults.setdefault(parameter.name, parameter.default)
+        # By convention, ``**unknown`` only collects misspellings to report them.
+        if not any(p.kind is p.VAR_KEYWORD and p.name != "unknown" for p in parameters):
+            break
+    return defaults
+
+
+def total_memory() -> int:
+    """Bytes of memory on this machine, or in this container if that is less."""
+    limits = [psutil.virtual_memory().total]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        try:
+            limits.append(int(Path(file).read_text()))
+        except (OSError, ValueError):
+            continue
+    return min(limits)
+
+
+def format_bytes(n_bytes: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if n_bytes >= size:
+            return f"{n_bytes / size:.1f} {unit}"
+    return f"{n_bytes / 1e3:.1f} kB"

@@ -1,0 +1,180 @@
+"""One PettingZoo world as one Gymnasium env, which stock ``VecEnv`` classes can hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import AECEnv, ParallelEnv
+
+from sb3_marl.agents import PRESENT, STATE, AgentID, Team, TeamObservation
+from sb3_marl.envs.contract import INFOS, step_infos
+from sb3_marl.envs.parallel import checked_reset, checked_step
+from sb3_marl.layouts import MASK_KEY, VECTOR, ObservationLayout
+
+
+class TeamEnv(gymnasium.Env):
+    """Packs the agents' dicts into arrays, and sends each present agent its part of the joint action."""
+
+    def __init__(self, env: ParallelEnv, solo: bool = False) -> None:
+        self.env = env
+        self._state_layout = _state_layout(env)
+        agent_spaces = {agent: spaces_of(env, agent) for agent in env.possible_agents}
+        self.team = Team(agent_spaces, self._state_layout.size if self._state_layout else 0, solo)
+        self.observation_space, self.action_space = self.team.observation_space, self.team.action_space
+        self.metadata = dict(getattr(env, "metadata", {}))
+        self.render_mode = getattr(env, "render_mode", None)
+        self._reports_state = False
+        self._acting: list[AgentID] = []
+        self._last = self.team.blank()
+        self._steps = 0
+
+    def report_state(self, enabled: bool) -> None:
+        """The state stays 0 until a learner asks for it, because ``state()`` can cost as much as a step."""
+        self._reports_state = enabled
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[TeamObservation, dict]:
+        observations, infos = checked_reset(self.env, seed=seed, **({"options": options} if options else {}))
+        self._steps = 0
+        self._acting = self._listed_agents()
+        if not self._acting:
+            raise ValueError("The env has no agents after reset(). Set env.agents to those that act first.")
+        return self._observe(observations, infos, []), {}
+
+    def step(self, action: np.ndarray) -> tuple[TeamObservation, float, bool, bool, dict]:
+        team, acted = self.team, self._acting
+        parts = [block.actions_in(np.asarray(action)) for block in team.blocks]
+        actions = {}
+        for agent in acted:
+            block, seat = team.seat(agent)
+            actions[agent] = block.action.unpack(parts[block.index][seat])
+        observations, paid, terminations, truncations, infos = results = checked_step(self.env, actions)
+        self._steps += 1
+        for name, value in zip(("observations", "rewards", "terminations", "truncations"), results, strict=False):
+            if not isinstance(value, Mapping):
+                raise ValueError(
+                    f"The env's step() returned a {type(value).__name__} as {name}. Return a dict by agent."
+                )
+
+        self._acting = [a for a in self._listed_agents() if not (terminations.get(a) or truncations.get(a))]
+        staying = set(self._acting)
+        leaving = [agent for agent in acted if agent not in staying]
+        rewards = np.zeros(len(team))
+        terminated, truncated = np.zeros((2, len(team)), bool)
+        for agent in acted:
+            rewards[team.index[agent]] = reward_number(paid.get(agent, 0.0), agent, self._when)
+        for agent in leaving:
+            # With neither flag, an agent is bootstrapped only if there is a last observation to value.
+            ends = bool(terminations.get(agent)) or not (truncations.get(agent) or agent in observations)
+            terminated[team.index[agent]], truncated[team.index[agent]] = ends, not ends
+
+        info = step_infos(rewards[None], terminated[None], truncated[None])[0]
+        if any(len(value) for value in (infos or {}).values() if isinstance(value, Mapping)):
+            info[INFOS] = infos
+        done, timed_out = not staying, bool(truncated.any())
+        observation = self._observe(observations, infos, leaving)
+        return observation, float(rewards.mean()), done and not timed_out, done and timed_out, info
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        # Closing an mpe2 env quits pygame for all the others, and it holds nothing else unless it has a window.
+        if self.render_mode == "human" or not type(_unwrapped(self.env)).__module__.startswith("mpe2."):
+            self.env.close()
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        """Lets ``get_attr`` and ``env_method`` reach the user's env."""
+        for owner in (self, self.env):
+            if hasattr(owner, name):
+                return getattr(owner, name)
+        return getattr(_unwrapped(self.env), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lets ``set_attr`` reach the user's env, once this adapter has all of its own attributes."""
+        if "_steps" in vars(self) and not hasattr(self, name):
+            setattr(_unwrapped(self.env), name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def _when(self) -> str:
+        return f" at step {self._steps} of an episode"
+
+    def _listed_agents(self) -> list[AgentID]:
+        if not hasattr(self.env, "agents"):
+            raise ValueError("The env has no 'agents'. Keep in env.agents the agents that act at the next step.")
+        for agent in self.env.agents:
+            if agent not in self.team.index:
+                raise ValueError(f"Agent {agent!r} appeared{self._when}, but is not in possible_agents. Add it there.")
+        return list(self.env.agents)
+
+    def _observe(self, observations: Any, infos: Any, leaving: list[AgentID]) -> TeamObservation:
+        team, when = self.team, self._when
+        if not isinstance(observations, Mapping):
+            raise ValueError(f"The env's observations are a {type(observations).__name__}. Return a dict by agent.")
+        packed = team.blank()
+        for agent in self._acting:
+            if agent not in observations:
+                raise ValueError(
+                    f"Agent {agent!r} is in env.agents{when}, but has no observation. Return one, or remove the agent."
+                )
+            packed[PRESENT][team.index[agent]] = True
+        for agent in self._acting + leaving:
+            if observations.get(agent) is not None or agent not in leaving:
+                mask = ((infos or {}).get(agent) or {}).get(MASK_KEY)
+                team.write(packed, agent, observations[agent], mask, when)
+            else:
+                block, seat = team.seat(agent)
+                for key in block.keys.values():
+                    packed[key][seat] = self._last[key][seat]
+        if self._reports_state and self._state_layout:
+            try:
+                packed[STATE][:] = self._state_layout.pack(self.env.state())[VECTOR]
+            except ValueError as error:
+                raise ValueError(f"The env's state(){when} {error}.") from error
+        self._last = packed
+        return packed
+
+
+def reward_number(reward: Any, agent: AgentID, when: str) -> float:
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(f"The reward of agent {agent!r}{when} is {reward!r}. Return one number per agent.")
+    return float(array.item())
+
+
+def _unwrapped(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
+def spaces_of(env: Any, agent: AgentID) -> tuple[spaces.Space, spaces.Space]:
+    try:
+        return env.observation_space(agent), env.action_space(agent)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"The env gives no spaces for agent {agent!r} ({error!r}). Define the methods observation_space(agent) "
+            "and action_space(agent) for everyone in possible_agents."
+        ) from error
+
+
+def _state_layout(env: Any) -> ObservationLayout | None:
+    """The layout of ``state()``. None if there is none or it is a picture, which would swamp every step."""
+    if getattr(type(_unwrapped(env)), "state", None) in (None, ParallelEnv.state, AECEnv.state):
+        return None
+    space = getattr(env, "state_space", None)
+    if space is None:
+        checked_reset(env, seed=None)
+        try:
+            state = np.asarray(env.state())
+        except NotImplementedError:
+            return None
+        if state.dtype.kind not in "biuf" or (state.dtype == np.uint8 and state.ndim == 3):
+            return None
+        space = spaces.Box(-np.inf, np.inf, state.shape)
+    try:
+        layout = ObservationLayout(space)
+    except ValueError:
+        return None
+    return None if layout.image_shapes else layout

@@ -1,0 +1,58 @@
+"""What a team's ``VecEnv`` offers beyond SB3's interface.
+
+Each slot is one world. Its reward is the mean over agents, and it is done when no agent is left.
+``get_attr("team")`` gives the ``Team``, and each ``info`` holds the arrays below, in the order of ``team.agents``.
+An agent's last observation stays in the team observation of the step that ends it, marked as absent.
+"""
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, is_vecenv_wrapped
+
+from sb3_marl.agents import PRESENT, SOLO_AGENT, Team
+
+REWARDS = "agent_rewards"
+TERMINATED = "agent_terminated"
+TRUNCATED = "agent_truncated"
+#: The env's own ``{agent: info}``, when there is anything in it.
+INFOS = "agent_infos"
+
+
+def speaks_contract(venv: VecEnv) -> bool:
+    """False for a stock single-agent ``VecEnv``."""
+    return PRESENT in getattr(venv.observation_space, "spaces", ())
+
+
+def team_of(venv: VecEnv) -> Team:
+    """The team behind ``venv`` and its wrappers. Wrappers that would corrupt its data are refused."""
+    if is_vecenv_wrapped(venv, VecNormalize):
+        raise ValueError(
+            "VecNormalize is not supported: it would rescale masks, count absent agents and miss each agent's reward. "
+            "Remove it. The model normalises by itself and saves its statistics: see normalize_observations and "
+            "normalize_rewards in policy_kwargs."
+        )
+    if not speaks_contract(venv):
+        if venv.has_attr("team") and isinstance(venv.get_attr("team", 0)[0], Team):
+            raise _changed_by_wrapper()
+        return Team({SOLO_AGENT: (venv.observation_space, venv.action_space)}, solo=True)
+
+    team: Team = venv.get_attr("team", 0)[0]
+    shapes = {key: space.shape for key, space in venv.observation_space.spaces.items()}  # type: ignore[attr-defined]
+    n_frames = shapes[PRESENT][-1] // len(team)
+    if shapes != {key: (*shape[:-1], shape[-1] * n_frames) for key, (shape, _) in team.fields.items()}:
+        raise _changed_by_wrapper()
+    return team if n_frames == 1 else Team(team.agent_spaces, team.state_size, team.solo, n_frames)
+
+
+def step_infos(rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> list[dict]:
+    """One ``info`` per row of ``[copies, agents]`` arrays."""
+    return [
+        {REWARDS: reward, TERMINATED: ended, TRUNCATED: cut, "TimeLimit.truncated": False}
+        for reward, ended, cut in zip(rewards, terminated, truncated, strict=True)
+    ]
+
+
+def _changed_by_wrapper() -> ValueError:
+    return ValueError(
+        "A VecEnv wrapper has changed the layout of the team's observation; only VecFrameStack may. "
+        "Change observations on the PettingZoo env instead, for example with SuperSuit's wrappers."
+    )

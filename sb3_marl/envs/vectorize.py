@@ -1,0 +1,65 @@
+"""Builds a ``VecEnv`` from an env factory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor
+
+from sb3_marl.agents import SOLO_AGENT, Team
+from sb3_marl.envs.adapter import TeamEnv
+from sb3_marl.envs.contract import speaks_contract
+from sb3_marl.envs.parallel import CheckedGymnasiumEnv, GymnasiumTeam, as_parallel, pays_each_agent
+from sb3_marl.envs.workers import WorkerVecEnv
+
+
+def vectorize(factory: Callable[[], Any], n_envs: int = 1, n_workers: int = 0) -> VecEnv:
+    venv: VecEnv
+    if n_workers:
+        venv = WorkerVecEnv(lambda: as_world(factory()), n_envs, n_workers)
+    else:
+        envs = [factory() for _ in range(n_envs)]
+        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < n_envs:
+            raise ValueError("The env factory returned the same env twice. Make it build a new env at every call.")
+        venv = DummyVecEnv([partial(as_world, env) for env in envs])
+    return VecMonitor(venv) if speaks_contract(venv) else venv
+
+
+def as_world(env: Any) -> gymnasium.Env:
+    """The Gymnasium env for one slot. A plain single-agent env stays what it is in SB3."""
+    refuse_foreign_vector_env(env)
+    if isinstance(env, VecEnv):
+        raise ValueError("The env factory returned a VecEnv. Return one env, or hand the VecEnv to the model directly.")
+    if isinstance(env, TeamEnv):
+        return env
+    if not isinstance(env, gymnasium.Env):
+        return TeamEnv(as_parallel(env))
+    if pays_each_agent(env):
+        return TeamEnv(GymnasiumTeam(env, solo=False))
+    Team({SOLO_AGENT: (env.observation_space, env.action_space)})  # Refuses unsupported spaces by name.
+    parts = env.observation_space.spaces.values() if isinstance(env.observation_space, spaces.Dict) else ()
+    nested = spaces.Dict | spaces.Tuple
+    if any(isinstance(s, nested) for s in (*parts, env.action_space)) or isinstance(
+        env.observation_space, spaces.Tuple
+    ):
+        return TeamEnv(GymnasiumTeam(env, solo=True))  # SB3's own VecEnv classes cannot hold these spaces.
+    env = CheckedGymnasiumEnv(env)
+    return env if is_wrapped(env, Monitor) else Monitor(env)
+
+
+def refuse_foreign_vector_env(env: Any) -> None:
+    layers = [env]
+    while isinstance(layers[-1], VecEnvWrapper):
+        layers.append(layers[-1].venv)
+    if any(type(layer).__module__.startswith(("supersuit.vector", "supersuit.aec_vector")) for layer in layers):
+        raise ValueError(
+            "SuperSuit's vector envs make each agent look like an env of its own, and lose time limits. Pass the "
+            "ParallelEnv from before pettingzoo_env_to_vec_env_v1, or make_vec_env(factory, n_envs=...) for copies. "
+            "SuperSuit's other wrappers work."
+        )
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise ValueError("Gymnasium's vector envs are not supported. Use make_vec_env(factory, n_envs=...).")

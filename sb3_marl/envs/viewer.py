@@ -1,0 +1,43 @@
+"""Shows frames in a window, or writes them to a GIF."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+
+class Window:
+    def __init__(self, frames_per_second: float) -> None:
+        import pygame
+
+        self._pygame: Any = pygame
+        self._frames_per_second = frames_per_second
+        self._clock = pygame.time.Clock()
+
+    def show(self, frame: np.ndarray) -> bool:
+        """Returns False once the user has closed the window."""
+        pygame, size = self._pygame, frame.shape[1::-1]
+        screen = pygame.display.get_surface()
+        if screen is None or screen.get_size() != size:
+            screen = pygame.display.set_mode(size)
+        pygame.surfarray.blit_array(screen, frame.swapaxes(0, 1))
+        pygame.display.flip()
+        self._clock.tick(self._frames_per_second)
+        return not any(event.type == pygame.QUIT for event in pygame.event.get())
+
+    def close(self) -> None:
+        self._pygame.display.quit()
+
+
+def shrink(frame: np.ndarray, longest_side: int) -> Image.Image:
+    image = Image.fromarray(frame)
+    image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
+    return image
+
+
+def write_gif(path: str | Path, frames: Sequence[Image.Image], frames_per_second: float) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    first, *rest = (frame.quantize(64) for frame in frames)
+    first.save(path, format="GIF", save_all=True, append_images=rest, duration=1000 / frames_per_second, loop=0)

@@ -1,0 +1,216 @@
+"""Env copies in worker processes, several to a worker."""
+
+import multiprocessing
+import signal
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.reduction import ForkingPickler
+from multiprocessing.util import Finalize
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+_SECONDS_TO_EXIT = 3.0
+_SECONDS_BETWEEN_CHECKS = 1.0
+
+
+class WorkerVecEnv(VecEnv):
+    """Gives the same data as a ``DummyVecEnv``. A worker's error is raised here, with its traceback."""
+
+    def __init__(self, factory: Callable[[], gymnasium.Env], n_envs: int, n_workers: int) -> None:
+        self._shares = [share.tolist() for share in np.array_split(np.arange(n_envs), n_workers)]
+        try:
+            cloudpickle.dumps(factory)
+        except Exception as error:
+            raise ValueError(
+                f"The env factory cannot be sent to a worker process ({error}). Create such objects inside the "
+                "factory, or use n_workers=0."
+            ) from error
+        self._pipes: list[Any] = []
+        self._processes: list[Any] = []
+        # multiprocessing runs this at exit too, before it waits for its children.
+        self._shut_down = Finalize(self, _shut_down, (self._pipes, self._processes), exitpriority=0)
+        self._busy: list[int] = []
+        context = multiprocessing.get_context("spawn")
+        for _ in self._shares:
+            ours, theirs = context.Pipe()
+            # Not a daemon, so that an env may start processes of its own.
+            process = context.Process(target=_serve, args=(theirs,))
+            with _main_module_hidden():
+                process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+        self._send({worker: ("build", (factory, len(share))) for worker, share in enumerate(self._shares)})
+        observation_space, action_space, metadata = self._receive()[0]
+        super().__init__(n_envs, observation_space, action_space)
+        self.metadata = metadata
+
+    def reset(self) -> VecEnvObs:
+        self._send(
+            {
+                worker: ("reset", ([self._seeds[i] for i in share], [self._options[i] for i in share]))
+                for worker, share in enumerate(self._shares)
+            }
+        )
+        self._reset_seeds()
+        self._reset_options()
+        return _concatenate(self._receive())
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._send({worker: ("step", (actions[share],)) for worker, share in enumerate(self._shares)})
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, dones, infos = zip(*self._receive(), strict=True)
+        return _concatenate(observations), np.concatenate(rewards), np.concatenate(dones), sum(infos, [])
+
+    def close(self) -> None:
+        self._shut_down()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return self.env_method("render")
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._ask("get_attr", indices, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._ask("set_attr", indices, attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        return self._ask("env_method", indices, method_name, *args, **kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return self._ask("env_is_wrapped", indices, wrapper_class)
+
+    def _ask(self, method: str, indices: VecEnvIndices, *args: Any, **kwargs: Any) -> list[Any]:
+        wanted = [range(sum(map(len, self._shares)))[index] for index in self._indices(indices)]
+        asked = [[index for index in share if index in wanted] for share in self._shares]
+        self._send(
+            {
+                worker: ("ask", (method, [index - self._shares[worker][0] for index in mine], args, kwargs))
+                for worker, mine in enumerate(asked)
+                if mine
+            }
+        )
+        answers = dict(zip(sum(asked, []), sum(self._receive(), []), strict=True))
+        return [answers[index] for index in wanted]
+
+    def _indices(self, indices: VecEnvIndices) -> list[int]:
+        return sum(self._shares, []) if indices is None else list(self._get_indices(indices))
+
+    def _send(self, requests: dict[int, tuple[str, tuple]]) -> None:
+        if not self._shut_down.still_active():
+            raise RuntimeError("This VecEnv is closed, or one of its workers has failed. Make a new one.")
+        # Answers that an interrupt left unread would otherwise be taken for the next ones.
+        self._receive()
+        for worker, request in requests.items():
+            with suppress(OSError):  # A dead worker is reported when its answer is due.
+                self._pipes[worker].send_bytes(cloudpickle.dumps(request))
+            self._busy.append(worker)
+
+    def _receive(self) -> list[Any]:
+        answers, missing_attribute = [], None
+        while self._busy:
+            status, answer = self._next_answer(worker := self._busy[0])
+            self._busy.pop(0)
+            if status == "no attribute":
+                missing_attribute = answer
+            elif status != "ok":
+                self._busy.clear()
+                self.close()
+                raise (ValueError if status == "refused" else RuntimeError)(f"Env worker {worker} {answer}")
+            answers.append(answer)
+        if missing_attribute:
+            raise AttributeError(missing_attribute)
+        return answers
+
+    def _next_answer(self, worker: int) -> tuple[str, Any]:
+        pipe, process = self._pipes[worker], self._processes[worker]
+        with suppress(EOFError, OSError):
+            while not pipe.poll(_SECONDS_BETWEEN_CHECKS):
+                if not process.is_alive():
+                    raise EOFError
+            return pipe.recv()
+        process.join(_SECONDS_TO_EXIT)
+        return "died", f"died with exit code {process.exitcode}. Use n_workers=0 to debug the env in this process."
+
+
+class _Share:
+    """One worker's env copies. Its methods are the requests."""
+
+    venv: DummyVecEnv
+
+    def build(self, factory: Callable[[], gymnasium.Env], n_envs: int) -> tuple:
+        self.venv = DummyVecEnv([factory] * n_envs)
+        return self.venv.observation_space, self.venv.action_space, self.venv.metadata
+
+    def reset(self, seeds: list, options: list) -> VecEnvObs:
+        self.venv._seeds, self.venv._options = seeds, options
+        return self.venv.reset()
+
+    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        return self.venv.step(actions)
+
+    def ask(self, method: str, indices: list[int], args: tuple, kwargs: dict) -> list:
+        return getattr(self.venv, method)(*args, indices=indices, **kwargs) or [None] * len(indices)
+
+
+def _serve(pipe: Any) -> None:
+    # Ctrl-C and schedulers signal the whole process group. The parent decides when to stop, after saving;
+    # a worker leaves when the pipe closes.
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.SIG_IGN)
+    share = _Share()
+    with suppress(EOFError, OSError):
+        while True:
+            message, request = pipe.recv_bytes(), None
+            try:
+                # Unpacking can fail too, when the factory needs a module that this process cannot import.
+                request, arguments = ForkingPickler.loads(message)
+                answer = cloudpickle.dumps(("ok", getattr(share, request)(*arguments)))
+            except Exception as error:
+                if request == "ask" and isinstance(error, AttributeError):
+                    answer = cloudpickle.dumps(("no attribute", str(error)))
+                else:
+                    status = "refused" if isinstance(error, ValueError) else "failed"
+                    answer = cloudpickle.dumps((status, f"failed: {error}\n\n{traceback.format_exc()}"))
+            pipe.send_bytes(answer)
+    if hasattr(share, "venv"):
+        share.venv.close()
+
+
+def _shut_down(pipes: list[Any], processes: list[Any]) -> None:
+    for pipe in pipes:
+        pipe.close()
+    for process in processes:
+        process.join(_SECONDS_TO_EXIT)
+        if process.is_alive():
+            process.kill()
+            process.join()
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """Keep a spawned worker from running the user's script again, so that the script needs no ``__main__`` guard.
+
+    What the factory needs from the script travels by value, with cloudpickle.
+    """
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _concatenate(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], dict):
+        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+    return np.concatenate(parts)

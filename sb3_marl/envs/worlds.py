@@ -1,0 +1,94 @@
+"""Drives a ``VecEnv`` for learners and evaluation, as checked arrays with an entry per agent."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.agents import SOLO_AGENT, STATE, TeamObservation
+from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, speaks_contract, team_of
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class Step(NamedTuple):
+    #: The four values of ``VecEnv.step``
+    new_obs: Any
+    mean_rewards: np.ndarray
+    dones: np.ndarray
+    infos: list[dict[str, Any]]
+    #: What the step led to, before any reset
+    outcome: TeamObservation
+    #: ``[copies, agents]``
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+class Worlds:
+    """A team's ``VecEnv``, or a stock single-agent one read as a team of one."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        self.venv = venv
+        self.team = team_of(venv)
+        self._plain = not speaks_contract(venv)
+        self._reports_state = False
+
+    def report_state(self, enabled: bool) -> None:
+        if self.team.state_size:
+            self.venv.env_method("report_state", enabled)
+            self._reports_state = enabled
+
+    def read(self, observation: Any) -> TeamObservation:
+        """The team observation for what the ``VecEnv`` returned."""
+        return self.team.pack({SOLO_AGENT: observation})[0] if self._plain else self.team.latest(observation)
+
+    def reset(self, timestep: int = 0) -> Any:
+        observation = self.venv.reset()
+        self._check(self.read(observation), timestep)
+        return observation
+
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        """Joint actions, in the env's units, as ``VecEnv.step`` takes them."""
+        if self._plain:
+            return np.asarray(self.team.blocks[0].action.unpack(actions))
+        return actions if isinstance(self.team.action_space, spaces.Box) else actions.astype(np.int64)
+
+    def step(self, env_actions: np.ndarray, timestep: int) -> Step:
+        """:param timestep: for error messages."""
+        new_obs, mean_rewards, dones, infos = self.venv.step(env_actions)
+        if self._plain:
+            rewards = np.asarray(mean_rewards, np.float64)[:, None]
+            truncated = (dones & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool))[:, None]
+            terminated = dones[:, None] & ~truncated
+        else:
+            rewards, terminated, truncated = (
+                np.concatenate([info[key] for info in infos]).reshape(len(infos), -1)
+                for key in (REWARDS, TERMINATED, TRUNCATED)
+            )
+        if not (usable := np.abs(rewards) <= _LARGEST_FLOAT32).all():
+            copy, index = np.argwhere(~usable)[0]
+            raise ValueError(
+                f"The reward of agent {self.team.agents[index]!r} at step {timestep} is {rewards[copy, index]}. "
+                "Make the env return finite numbers."
+            )
+        outcome = self.read(new_obs)
+        self._check(outcome, timestep)
+        if len(ended := np.flatnonzero(dones)):
+            outcome = {key: array.copy() for key, array in outcome.items()}
+            for key, array in self._final_observations([infos[copy] for copy in ended]).items():
+                outcome[key][ended] = array
+            self._check(outcome, timestep, masks=not self._plain)
+        return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated)
+
+    def _final_observations(self, infos: list[dict[str, Any]]) -> TeamObservation:
+        finals = [info["terminal_observation"] for info in infos]
+        if isinstance(finals[0], dict):
+            return self.read({key: np.array([final[key] for final in finals]) for key in finals[0]})
+        return self.read(np.array(finals))
+
+    def _check(self, observation: TeamObservation, timestep: int, masks: bool = True) -> None:
+        self.team.check_values(observation, f" at step {timestep}", masks)
+        if self._reports_state and not np.isfinite(observation[STATE]).all():
+            raise ValueError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")

@@ -1,0 +1,268 @@
+"""How one agent's observations and actions map to plain arrays, for any fixed-size space. Internal."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+MASK_KEY = "action_mask"
+VECTOR = "vector"
+
+Shape = tuple[int, ...]
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A Box or a discrete space, somewhere inside a nested space."""
+
+    path: Path
+    space: Any
+    #: The number of choices in each entry, and the first choice. Both are empty for a Box.
+    categories: np.ndarray
+    first: np.ndarray
+
+    @property
+    def shape(self) -> Shape:
+        return self.space.shape
+
+    @property
+    def is_box(self) -> bool:
+        return isinstance(self.space, spaces.Box)
+
+    @property
+    def is_one_hot(self) -> bool:
+        return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+
+    @property
+    def where(self) -> str:
+        return "".join(f"[{key!r}]" for key in self.path)
+
+    def find(self, value: Any) -> np.ndarray:
+        try:
+            for key in self.path:
+                value = value[key]
+        except (KeyError, IndexError, TypeError):
+            raise ValueError(f"has no entry {self.where}, which its space declares") from None
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"holds {type(value).__name__}{self._at} where its space declares numbers")
+        return array
+
+    def take(self, value: Any, batch: Shape) -> np.ndarray:
+        """This leaf's part of ``value``, with the shape ``batch + shape``."""
+        array, shape = self.find(value), batch + self.shape
+        if array.shape == shape:
+            return array
+        if array.size == 1 == np.prod(shape):
+            return array.reshape(shape)
+        raise ValueError(f"has shape {array.shape}{self._at} where its space declares {self.shape}")
+
+    def indices(self, array: np.ndarray, batch: Shape) -> np.ndarray:
+        """Discrete values as zero-based indices."""
+        indices = array.reshape(*batch, -1) - self.first
+        if not np.all((indices >= 0) & (indices < self.categories) & (indices == np.floor(indices))):
+            raise ValueError(f"holds {array.tolist()}{self._at}, which is outside {self.space}")
+        return indices.astype(np.int64)
+
+    def from_indices(self, indices: np.ndarray) -> Any:
+        values = (indices + self.first).astype(self.space.dtype).reshape(indices.shape[:-1] + self.shape)
+        # mpe2 changes 0-d arrays in place, so a lone choice is a Python int.
+        return values if values.ndim else int(values)
+
+    @property
+    def _at(self) -> str:
+        return f" at {self.where}" if self.path else ""
+
+
+def leaves_of(space: spaces.Space, path: Path = ()) -> list[Leaf]:
+    if isinstance(space, spaces.Dict):
+        return [leaf for key, part in space.spaces.items() for leaf in leaves_of(part, (*path, key))]
+    if isinstance(space, spaces.Tuple):
+        return [leaf for key, part in enumerate(space.spaces) for leaf in leaves_of(part, (*path, key))]
+    if isinstance(space, spaces.Box):
+        return [Leaf(path, space, np.zeros(0, int), np.zeros(0, int))]
+    if isinstance(space, spaces.Discrete):
+        return [Leaf(path, space, np.array([space.n], int), np.array([space.start], int))]
+    if isinstance(space, spaces.MultiDiscrete):
+        return [Leaf(path, space, space.nvec.ravel().astype(int), space.start.ravel().astype(int))]
+    if isinstance(space, spaces.MultiBinary):
+        size = int(np.prod(space.shape))
+        return [Leaf(path, space, np.full(size, 2), np.zeros(size, int))]
+    raise ValueError(
+        f"holds {type(space).__name__}, which is not a fixed-size Gymnasium space. Encode it as "
+        "Box, Discrete, MultiDiscrete or MultiBinary, alone or inside Dict and Tuple"
+    )
+
+
+def nest(space: spaces.Space, values: Iterator[Any]) -> Any:
+    """Put one value per leaf back into the structure of ``space``."""
+    if isinstance(space, spaces.Dict):
+        return {key: nest(part, values) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nest(part, values) for part in space.spaces)
+    return next(values)
+
+
+def _is_image(space: spaces.Space) -> bool:
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or len(space.shape) not in (2, 3):
+        return False
+    return bool(np.all(space.low == 0) and np.all(space.high == 255))
+
+
+class ObservationLayout:
+    """Splits an observation into one float32 vector and uint8 images with their channels last.
+
+    :param channels_last: say so when it is known; otherwise the smallest axis is taken for the channels.
+    """
+
+    def __init__(self, space: spaces.Space, channels_last: bool = False) -> None:
+        self.space = space
+        self.channels_last = channels_last
+        self.leaves = leaves_of(space)
+        #: Where each leaf is kept: the name of its image, or its part of the vector.
+        self.places: list[str | slice] = []
+        self.image_shapes: dict[str, Shape] = {}
+        measured: list[bool] = []
+        for leaf in self.leaves:
+            if _is_image(leaf.space):
+                name = f"image{len(self.image_shapes)}"
+                self.image_shapes[name] = self._to_image(leaf, np.empty(leaf.shape, np.uint8)).shape
+                self.places.append(name)
+            else:
+                size = int(leaf.categories.sum() if leaf.is_one_hot else np.prod(leaf.shape))
+                self.places.append(slice(len(measured), len(measured) + size))
+                measured += [leaf.is_box and leaf.path != (MASK_KEY,)] * size
+        #: Which entries of the vector are measurements, as opposed to flags and one-hot codes.
+        self.measured = np.array(measured, bool)
+        self.size = len(measured)
+        if not self.size and not self.image_shapes:
+            raise ValueError("is empty. Give it at least one number, even a constant")
+        self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+
+    def batch_shape(self, observation: Any) -> Shape:
+        """``()`` for one observation, ``(n,)`` for a batch."""
+        shape = self.leaves[0].find(observation).shape
+        return shape[:1] if len(shape) == len(self.leaves[0].shape) + 1 else ()
+
+    def pack(self, observation: Any, batch: Shape = ()) -> dict[str, np.ndarray]:
+        """The arrays may share memory with ``observation``."""
+        fields, parts = {}, []
+        for leaf, place in zip(self.leaves, self.places, strict=True):
+            array = leaf.take(observation, batch)
+            if isinstance(place, str):
+                if array.dtype.kind == "f" and not np.all((array == np.floor(array)) & (array >= 0) & (array <= 255)):
+                    raise ValueError(f"holds fractions, NaN or values outside 0 to 255 in the uint8 image{leaf._at}")
+                fields[place] = self._to_image(leaf, array)
+            elif leaf.is_one_hot:
+                one_hot = np.zeros((*batch, int(leaf.categories.sum())), np.float32)
+                offsets = np.cumsum(leaf.categories) - leaf.categories
+                np.put_along_axis(one_hot, leaf.indices(array, batch) + offsets, 1.0, axis=-1)
+                parts.append(one_hot)
+            else:
+                parts.append(array.reshape(*batch, -1))
+        if parts:
+            fields[VECTOR] = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+        return fields
+
+    def unpack(self, fields: Mapping[str, np.ndarray]) -> Any:
+        """The inverse of ``pack``, up to float32 precision."""
+        values = []
+        for leaf, place in zip(self.leaves, self.places, strict=True):
+            if isinstance(place, str):
+                image = np.moveaxis(fields[place], -1, -3) if self._channels_first(leaf) else fields[place]
+                values.append(image.reshape(image.shape[:-3] + leaf.shape).copy())
+                continue
+            part = fields[VECTOR][..., place]
+            if leaf.is_one_hot:
+                codes = np.split(part, np.cumsum(leaf.categories)[:-1], axis=-1)
+                values.append(leaf.from_indices(np.stack([code.argmax(-1) for code in codes], axis=-1)))
+            else:
+                values.append(part.reshape(part.shape[:-1] + leaf.shape).astype(leaf.space.dtype))
+        return nest(self.space, iter(values))
+
+    def frame_stacked(self, n_frames: int) -> "ObservationLayout":
+        """The layout after ``VecFrameStack``, which repeats each array along its last axis."""
+        parts: dict[str, spaces.Space] = {
+            name: spaces.Box(0, 255, (*shape[:2], shape[2] * n_frames), np.uint8)
+            for name, shape in self.image_shapes.items()
+        }
+        if self.size:
+            parts[VECTOR] = spaces.Box(-np.inf, np.inf, (self.size * n_frames,), np.float32)
+        space = spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
+        return ObservationLayout(space, channels_last=True)
+
+    def _channels_first(self, leaf: Leaf) -> bool:
+        return not self.channels_last and len(leaf.shape) == 3 and leaf.shape[0] < min(leaf.shape[1:])
+
+    def _to_image(self, leaf: Leaf, array: np.ndarray) -> np.ndarray:
+        if len(leaf.shape) == 2:
+            return array[..., None]
+        return np.moveaxis(array, -3, -1) if self._channels_first(leaf) else array
+
+
+class ActionLayout:
+    """Packs an action as its continuous values, then one zero-based index per discrete choice."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.leaves = leaves_of(space)
+        boxes = [leaf.space for leaf in self.leaves if leaf.is_box]
+        self.low = np.concatenate([np.zeros(0), *(box.low.ravel() for box in boxes)])
+        self.high = np.concatenate([np.zeros(0), *(box.high.ravel() for box in boxes)])
+        self.categories = [int(n) for leaf in self.leaves for n in leaf.categories]
+        self.n_continuous = len(self.low)
+        self.n_logits = sum(self.categories)
+        #: Entries of a packed action; entries once its choices are one-hot.
+        self.size = self.n_continuous + len(self.categories)
+        self.width = self.n_continuous + self.n_logits
+        #: Where each choice starts among the logits, and in a mask.
+        self.offsets = np.cumsum(self.categories, dtype=int) - np.array(self.categories, int)
+        if not self.size:
+            raise ValueError("is empty. An agent with nothing to choose can have Discrete(1)")
+
+    def pack(self, action: Any, batch: Shape = ()) -> np.ndarray:
+        continuous = [leaf.take(action, batch).reshape(*batch, -1) for leaf in self.leaves if leaf.is_box]
+        choices = [leaf.indices(leaf.take(action, batch), batch) for leaf in self.leaves if not leaf.is_box]
+        return np.concatenate(continuous + choices, axis=-1, dtype=np.float32)
+
+    def unpack(self, packed: np.ndarray) -> Any:
+        """An action that the space contains, in fresh arrays. Leading axes are kept as batch axes."""
+        values = []
+        next_value, next_choice = 0, self.n_continuous
+        for leaf in self.leaves:
+            if leaf.is_box:
+                box = leaf.space
+                part = packed[..., next_value : next_value + box.low.size].reshape(packed.shape[:-1] + box.shape)
+                if box.dtype.kind != "f":
+                    part = np.rint(part)
+                values.append(np.asarray(np.minimum(np.maximum(part, box.low), box.high), box.dtype))
+                next_value += box.low.size
+            else:
+                part = packed[..., next_choice : next_choice + len(leaf.categories)]
+                values.append(leaf.from_indices(np.rint(part).astype(np.int64)))
+                next_choice += len(leaf.categories)
+        return nest(self.space, iter(values))
+
+    def pack_mask(self, mask: Any, batch: Shape = ()) -> np.ndarray:
+        """One flag per logit, from a flat mask or from one mask per choice."""
+        try:
+            if isinstance(mask, tuple | list) and not batch:
+                mask = np.concatenate([np.ravel(part) for part in mask])
+            elif isinstance(mask, tuple):
+                mask = np.concatenate(mask, axis=-1)
+            flags = np.asarray(mask, np.float32).reshape(*batch, self.n_logits)
+        except (TypeError, ValueError):
+            raise ValueError(f"must hold {self.n_logits} flags, one for each choice of {self.space}") from None
+        if not np.all((flags == 0) | (flags == 1)):
+            raise ValueError("must hold only 1 for an allowed action and 0 for a forbidden one")
+        return flags != 0
+
+    def allows_an_action(self, mask: np.ndarray) -> np.ndarray:
+        """Whether every choice has an option left, along the last axis."""
+        return np.asarray(np.logical_or.reduceat(mask, self.offsets, axis=-1).all(axis=-1))

@@ -1,0 +1,127 @@
+"""From a name, a factory or an env to a ``VecEnv``."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium
+import pettingzoo
+from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+
+from sb3_marl.checks import check_count, suggest
+from sb3_marl.envs.parallel import turn_based
+from sb3_marl.envs.vectorize import refuse_foreign_vector_env, vectorize
+from sb3_marl.tasks import BatchedTask
+from sb3_marl.tasks.mpe.spread import Spread
+
+BATCHED_TASKS: dict[str, type[BatchedTask]] = {
+    "batched/simple_spread": Spread,
+}
+
+
+def make_vec_env(
+    env: Any,
+    n_envs: int = 1,
+    seed: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    n_workers: int = 0,
+) -> VecEnv:
+    """Build an SB3 ``VecEnv`` with one world in each slot.
+
+    :param env: a function that returns a PettingZoo or Gymnasium env; a PettingZoo id (``"mpe/simple_spread-v4"``);
+        a batched task, by name (``"batched/simple_spread"``) or class; a Gymnasium id; ``"module:callable"``;
+        or, for one copy, an env.
+    :param n_envs: the number of copies.
+    :param seed: copy ``i`` starts from ``seed + i``.
+    :param env_kwargs: arguments for the env's constructor.
+    :param n_workers: processes that share the copies among them; 0 keeps them in this process.
+    """
+    n_envs, n_workers = check_count("n_envs", n_envs), check_count("n_workers", n_workers, 0)
+    if n_workers > n_envs:
+        raise ValueError(f"n_workers={n_workers} is more than n_envs={n_envs}. Each worker needs at least one copy.")
+    if not isinstance(env_kwargs, Mapping | None):
+        raise ValueError(f"env_kwargs must be a dict of arguments, not {env_kwargs!r}.")
+    seed = None if seed is None else check_count("seed", seed, 0)
+    source, kwargs = _resolve(env) if isinstance(env, str) else env, dict(env_kwargs or {})
+
+    venv: VecEnv
+    if isinstance(source, type) and issubclass(source, BatchedTask):
+        if n_workers:
+            raise ValueError("A batched task steps all of its copies in one process. Use n_workers=0.")
+        venv = VecMonitor(source(n_envs, **kwargs))
+    elif callable(source):
+        venv = vectorize(partial(source, **kwargs), n_envs, n_workers)
+    elif n_envs > 1 or n_workers or kwargs:
+        raise ValueError(
+            "An env that is already built cannot be copied or given env_kwargs. Pass a function that builds it, "
+            "such as simple_spread_v4.parallel_env, without calling it."
+        )
+    else:
+        venv = vectorize(lambda: source)
+    if seed is not None:
+        venv.seed(seed)
+    return venv
+
+
+def as_vec_env(env: Any) -> VecEnv:
+    """A ``VecEnv`` as it is; anything else as one copy."""
+    refuse_foreign_vector_env(env)
+    return env if isinstance(env, VecEnv) else make_vec_env(env)
+
+
+def make_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Any:
+    """One copy, before any adapter."""
+    source, kwargs = _resolve(env) if isinstance(env, str) else env, env_kwargs or {}
+    if isinstance(source, type) and issubclass(source, BatchedTask):
+        return source(1, **kwargs)
+    return source(**kwargs) if callable(source) else source
+
+
+def _resolve(name: str) -> Callable[..., Any]:
+    if name in BATCHED_TASKS:
+        return BATCHED_TASKS[name]
+    module_name, colon, entry = name.rpartition(":")
+    if colon:
+        try:
+            module = importlib.import_module(module_name)
+        except (ImportError, ValueError, TypeError) as error:
+            raise ValueError(
+                f"The env {name!r} needs the module {module_name!r}, which failed to import ({error}). "
+                "Install it, or put its folder on PYTHONPATH."
+            ) from error
+        found: Any = module
+        for part in entry.split("."):
+            found = getattr(found, part, None)
+        if callable(found):
+            return found
+        if entry not in gymnasium.registry and "/" not in entry:
+            known = [key for key, value in vars(module).items() if callable(value)] + list(gymnasium.registry)
+            raise ValueError(f"{module_name!r} has no function or registered env {entry!r}. {suggest(entry, known)}")
+    return _registered(entry)
+
+
+def _registered(name: str) -> Callable[..., Any]:
+    """A factory that holds the spec itself, so that a worker process needs no registry."""
+    if name in gymnasium.registry:
+        # Gymnasium's checker would complain about a list of rewards; the adapter has checks of its own.
+        return partial(gymnasium.make, gymnasium.registry[name], disable_env_checker=True)
+    importlib.import_module("mpe2")  # Registers the "mpe/" ids.
+    if (spec := _pettingzoo_spec("parallel", name)) is not None:
+        return partial(pettingzoo.make, "parallel", spec)
+    if (spec := _pettingzoo_spec("aec", name)) is not None:
+        if spec.namespace == "classic":
+            raise turn_based(name)
+        return partial(pettingzoo.make, "aec", spec)
+    known = [*gymnasium.registry, *pettingzoo.parallel_registry, *BATCHED_TASKS]
+    if name.startswith("batched/"):
+        known = list(BATCHED_TASKS)
+    raise ValueError(f"Unknown env {name!r}. {suggest(name, known)} If a package registers it, write 'package:{name}'.")
+
+
+def _pettingzoo_spec(api: Any, name: str) -> pettingzoo.EnvSpec | None:
+    try:
+        return pettingzoo.spec(api, name)
+    except PettingZooRegistryError:
+        return None

@@ -1,0 +1,5 @@
+"""Tasks that step all of their copies at once, on arrays."""
+
+from sb3_marl.tasks.base import BatchedTask, Role
+
+__all__ = ["BatchedTask", "Role"]

@@ -1,0 +1,241 @@
+"""The ``VecEnv`` side of a batched task: episode ends, resets, seeds and snapshots."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn, tile_images
+
+from sb3_marl.agents import PRESENT, STATE, Block, Team, TeamObservation
+from sb3_marl.checks import check_choice, check_count
+from sb3_marl.envs.contract import step_infos
+from sb3_marl.envs.viewer import Window
+
+
+class Role(NamedTuple):
+    """Some agents with equal spaces. Those of the role ``"hunter"`` are ``hunter_0``, ``hunter_1`` and so on."""
+
+    n_agents: int
+    observation_space: spaces.Space
+    action_space: spaces.Space
+
+
+class _Place(NamedTuple):
+    block: Block
+    seats: slice
+    rows: slice
+
+
+class BatchedTask(VecEnv):
+    """A multi-agent env whose copies are the first axis of its arrays.
+
+    Write ``restart``, ``observe`` and ``advance``. Values go in and out as ``{role: array}``, with the axes
+    ``[copies, agents of the role, ...]``. Keep all that changes in NumPy attributes with one row per copy, and draw
+    from ``self.rng``: a run on the task can then be resumed exactly.
+
+    :param n_envs: the number of copies.
+    :param roles: the agents, by role.
+    :param max_cycles: the time limit of an episode, in steps.
+    :param state_size: the width of ``state()``, if the task has one.
+    :param render_mode: ``"rgb_array"`` or ``"human"``, if the task has ``draw``.
+    """
+
+    frames_per_second: ClassVar[int] = 10
+    metadata: dict[str, Any]
+
+    def __init__(
+        self,
+        n_envs: int,
+        roles: Mapping[str, Role],
+        max_cycles: int,
+        *,
+        state_size: int = 0,
+        render_mode: str | None = None,
+    ) -> None:
+        check_choice("render_mode", render_mode, (None, "rgb_array", "human"))
+        self.num_envs = check_count("n_envs", n_envs)
+        self.max_cycles = check_count("max_cycles", max_cycles)
+        self.render_mode = render_mode
+        agent_spaces = {
+            f"{name}_{number}": (role.observation_space, role.action_space)
+            for name, role in roles.items()
+            for number in range(check_count(f"The number of agents of role {name!r}", role.n_agents))
+        }
+        self.team = Team(agent_spaces, state_size)
+        self.possible_agents = list(self.team.agents)
+        super().__init__(self.num_envs, self.team.observation_space, self.team.action_space)
+        self.metadata["render_fps"] = self.frames_per_second
+        self.rng = np.random.default_rng()
+        self._places = {}
+        for name, role in roles.items():
+            (block, seat), row = self.team.seat(f"{name}_0"), self.team.index[f"{name}_0"]
+            self._places[name] = _Place(block, slice(seat, seat + role.n_agents), slice(row, row + role.n_agents))
+        self._steps = np.zeros(self.num_envs, np.int64)
+        self._present = np.ones((self.num_envs, len(self.team)), bool)
+        self._reports_state = False
+        self._window: Window | None = None
+
+    @abstractmethod
+    def restart(self, copies: np.ndarray) -> None:
+        """Begin a new episode in the copies with these indices."""
+
+    @abstractmethod
+    def observe(self) -> Mapping[str, Any]:
+        """Each role's observations. A Dict space may hold an ``"action_mask"``."""
+
+    @abstractmethod
+    def advance(self, actions: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
+        """Take one step, and return each role's rewards: ``[copies, agents]``, or ``[copies, 1]`` if they are equal."""
+
+    def terminated(self) -> Mapping[str, np.ndarray]:
+        """Who has reached a true end, shaped like the rewards. Roles that are left out go on."""
+        return {}
+
+    def state(self) -> np.ndarray:
+        """The global state, ``[copies, state_size]``."""
+        raise NotImplementedError(f"{type(self).__name__} has no state().")
+
+    def draw(self, copy: int) -> np.ndarray:
+        """A picture of one copy, as uint8 ``[height, width, 3]``."""
+        raise NotImplementedError(f"{type(self).__name__} has no draw(), so it cannot be rendered.")
+
+    def reset(self) -> TeamObservation:
+        if self._seeds[0] is None:
+            self.restart(np.arange(self.num_envs))
+        else:
+            # As in other VecEnvs, a copy's first episode depends on its own seed alone.
+            for copy, seed in enumerate(self._seeds):
+                self.rng = np.random.default_rng(seed)
+                self.restart(np.array([copy]))
+        self._reset_seeds()
+        self._steps[:], self._present[:] = 0, True
+        return self._observation(self._present)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        actions = np.asarray(actions)
+        if actions.shape != (self.num_envs, self.team.action_size):
+            raise ValueError(
+                f"Expected actions of shape {(self.num_envs, self.team.action_size)}, not {actions.shape}."
+            )
+        self._actions = {
+            name: block.action.unpack(block.actions_in(actions)[:, seats])
+            for name, (block, seats, _) in self._places.items()
+        }
+
+    def step_wait(self) -> VecEnvStepReturn:
+        acted = self._present
+        paid = self.advance(self._actions)
+        self._steps += 1
+        rewards = np.where(acted, self._by_agent("advance", paid, np.float64, every_role=True), 0.0)
+        terminated = acted & self._by_agent("terminated", self.terminated(), np.bool_, every_role=False)
+        truncated = acted & ~terminated & (self._steps >= self.max_cycles)[:, None]
+        self._present = acted & ~terminated & ~truncated
+        observation = self._observation(acted)
+        dones = ~self._present.any(axis=1)
+        infos = step_infos(rewards, terminated, truncated)
+        if len(ended := np.flatnonzero(dones)):
+            for copy, timed_out in zip(ended.tolist(), truncated[ended].any(axis=1).tolist(), strict=True):
+                infos[copy]["terminal_observation"] = {key: array[copy] for key, array in observation.items()}
+                infos[copy]["TimeLimit.truncated"] = timed_out
+            self._steps[ended], self._present[ended] = 0, True
+            self.restart(ended)
+            observation = self._observation(self._present | acted)
+        if self.render_mode == "human":
+            self.render()
+        return observation, rewards.mean(axis=1, dtype=np.float32), dones, infos
+
+    def _by_agent(self, method: str, by_role: Mapping[str, np.ndarray], dtype: type, every_role: bool) -> np.ndarray:
+        if not self._places.keys() >= by_role.keys() or (every_role and len(by_role) < len(self._places)):
+            raise ValueError(f"{method}() returned the roles {list(by_role)}, but the task has {list(self._places)}.")
+        values: np.ndarray = np.zeros(self._present.shape, dtype)
+        for name, value in by_role.items():
+            part = values[:, self._places[name].rows]
+            # A flat array would be spread over the agents, not the copies, whenever the two counts are equal.
+            if np.shape(value) not in (part.shape, (self.num_envs, 1)):
+                raise ValueError(f"{method}() returned shape {np.shape(value)} for role {name!r}. Return {part.shape}.")
+            part[:] = value
+        return values
+
+    def _observation(self, observing: np.ndarray) -> TeamObservation:
+        packed, observations = self.team.blank((self.num_envs,)), self.observe()
+        packed[PRESENT][:] = self._present
+        for name, (block, seats, _) in self._places.items():
+            batch = (self.num_envs, seats.stop - seats.start)
+            try:
+                if name not in observations:
+                    raise ValueError("is missing")
+                for field, array in block.observation.pack(observations[name], batch).items():
+                    packed[block.keys[field]][:, seats] = array
+                if block.observation.has_mask and block.mask_key:
+                    packed[block.mask_key][:, seats] = block.action.pack_mask(observations[name]["action_mask"], batch)
+            except ValueError as error:
+                raise ValueError(f"observe()'s entry for role {name!r} {error}, after the axes {batch}.") from None
+        if not observing.all():
+            for block in self.team.blocks:
+                for key in block.keys.values():
+                    packed[key][~observing[:, block.rows]] = 0
+        if self._reports_state:
+            packed[STATE][:] = self.state()
+        return packed
+
+    def report_state(self, enabled: bool) -> None:
+        """Internal: a learner asks for the state when its critics read it."""
+        self._reports_state = enabled
+
+    def snapshot(self) -> dict[str, Any]:
+        """Internal: all that a resumed run needs."""
+        return {"task": type(self).__qualname__, "arrays": self._arrays(), "rng": self.rng.bit_generator.state}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> bool:
+        """Internal: continue from a snapshot, if it is of this task with as many copies."""
+        shapes = {name: array.shape for name, array in snapshot["arrays"].items()}
+        if snapshot["task"] != type(self).__qualname__ or shapes != {n: a.shape for n, a in self._arrays().items()}:
+            return False
+        for name, array in self._arrays().items():
+            array[...] = snapshot["arrays"][name]
+        self.rng.bit_generator.state = snapshot["rng"]
+        self._reset_seeds()
+        return True
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray) and value.shape[:1] == (self.num_envs,) and value.flags.writeable
+        }
+
+    def get_images(self) -> Sequence[np.ndarray]:
+        return [self.draw(copy) for copy in range(self.num_envs)]
+
+    def render(self, mode: str | None = None) -> np.ndarray | None:
+        if (mode or self.render_mode) != "human":
+            return super().render(mode)
+        self._window = self._window or Window(self.frames_per_second)
+        self._window.show(tile_images(self.get_images()))
+        return None
+
+    def close(self) -> None:
+        if self._window is not None:
+            self._window.close()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._require_all(indices)
+        setattr(self, attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        self._require_all(indices)
+        return [getattr(self, method_name)(*args, **kwargs)] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return [False for _ in self._get_indices(indices)]
+
+    def _require_all(self, indices: VecEnvIndices) -> None:
+        if len(set(self._get_indices(indices))) != self.num_envs:
+            raise ValueError("A batched task is one object, so a change applies to all of its copies. Omit indices.")

@@ -1,0 +1,165 @@
+"""What mpe2's tasks have in common: how agents move and speak, and how they are drawn."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_marl.checks import check_flag, check_keys, keyword_defaults
+from sb3_marl.tasks.base import BatchedTask, Role
+from sb3_marl.tasks.drawing import draw_discs
+from sb3_marl.tasks.particles import Body, Physics, lengths
+
+#: The direction of each of the five moves: stay, left, right, down, up.
+_MOVES = np.array([[0.0, 0.0], [-1.0, 0.0], [1.0, 0.0], [0.0, -1.0], [0.0, 1.0]])
+#: mpe2's arguments for partial observability, with the defaults that switch it off.
+FULL_OBSERVABILITY = {
+    "num_agent_neighbors": None,
+    "num_landmark_neighbors": None,
+    "radius": None,
+    "knn_mode": "compact",
+}
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The agents of one role."""
+
+    count: int
+    body: Body
+    observation_size: int
+    speaks: bool = False
+
+
+class ParticleTask(BatchedTask):
+    """Bodies are ordered as in mpe2: the agents role by role, then the landmarks.
+
+    A task writes ``restart``, ``observe`` and ``rewards``, and passes on the arguments that all tasks take.
+    """
+
+    #: mpe2's arguments that this task lacks. They are accepted at mpe2's default only.
+    lacks: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(
+        self,
+        n_envs: int,
+        casts: Mapping[str, Cast],
+        landmarks: Sequence[Body],
+        n_words: int,
+        /,
+        *,
+        max_cycles: int = 25,
+        continuous_actions: bool = False,
+        render_mode: str | None = None,
+        dynamic_rescaling: bool = True,
+        **unknown: Any,
+    ) -> None:
+        self._refuse(unknown)
+        check_flag("continuous_actions", continuous_actions)
+        self.casts, self.n_words = casts, n_words
+        self.continuous_actions, self.dynamic_rescaling = continuous_actions, dynamic_rescaling
+        roles = {
+            name: Role(cast.count, spaces.Box(-np.inf, np.inf, (cast.observation_size,)), self._action_space(cast))
+            for name, cast in casts.items()
+        }
+        state_size = sum(cast.count * cast.observation_size for cast in casts.values())
+        super().__init__(n_envs, roles, max_cycles, state_size=state_size, render_mode=render_mode)
+
+        bodies = [cast.body for cast in casts.values() for _ in range(cast.count)] + list(landmarks)
+        self.n_agents = len(bodies) - len(landmarks)
+        self.agents, self.landmarks = slice(0, self.n_agents), slice(self.n_agents, len(bodies))
+        starts = np.cumsum([0] + [cast.count for cast in casts.values()]).tolist()
+        #: Each role's place among the bodies.
+        self.of = {name: slice(starts[i], starts[i + 1]) for i, name in enumerate(casts)}
+        self.physics = Physics(bodies)
+        self.position = np.zeros((self.num_envs, len(bodies), 2))
+        self.velocity = np.zeros_like(self.position)
+        self.speech = np.zeros((self.num_envs, self.n_agents, n_words))
+        self.color = np.tile([body.color for body in bodies], (self.num_envs, 1, 1))
+        everyone = np.arange(self.n_agents)
+        #: For each agent, the indices of the others.
+        self.others = [np.delete(everyone, index) for index in everyone]
+
+    def rewards(self) -> Mapping[str, np.ndarray]:
+        raise NotImplementedError
+
+    def scatter(self, copies: np.ndarray, landmark_reach: float = 1.0) -> None:
+        """Put everything at rest and in silence, at random places, drawing in mpe2's order."""
+        n_landmarks = self.position.shape[1] - self.n_agents
+        self.position[copies, self.agents] = self.rng.uniform(-1, 1, (len(copies), self.n_agents, 2))
+        self.position[copies, self.landmarks] = self.rng.uniform(
+            -landmark_reach, landmark_reach, (len(copies), n_landmarks, 2)
+        )
+        self.velocity[copies] = self.speech[copies] = 0.0
+
+    def offsets(self, observers: slice, targets: slice) -> np.ndarray:
+        """Where each target is as seen from each observer: ``[copies, observers, targets, 2]``."""
+        return self.position[:, None, targets] - self.position[:, observers, None]
+
+    def offsets_to_others(self, observers: slice) -> np.ndarray:
+        """The same for all agents but the observer itself."""
+        return self.position.take(self.others[observers], axis=1) - self.position[:, observers, None]
+
+    def distances(self, observers: slice, targets: slice) -> np.ndarray:
+        return lengths(self.offsets(observers, targets))
+
+    def touching(self, observers: slice, targets: slice) -> np.ndarray:
+        radius = self.physics.radius
+        return self.distances(observers, targets) < radius[observers, None] + radius[targets]
+
+    @staticmethod
+    def features(*parts: np.ndarray) -> np.ndarray:
+        """Join ``[copies, agents, ...]`` arrays into one vector per agent."""
+        return np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2, dtype=np.float32)
+
+    def advance(self, actions: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
+        thrust = np.zeros_like(self.position)
+        for name, cast in self.casts.items():
+            action, bodies = actions[name], self.of[name]
+            if cast.body.movable and self.continuous_actions:
+                thrust[:, bodies], action = action[..., 2:5:2] - action[..., 1:5:2], action[..., 5:]
+            elif cast.body.movable:
+                thrust[:, bodies], action = _MOVES[action % 5], action // 5
+            if cast.speaks:
+                self.speech[:, bodies] = action if self.continuous_actions else np.eye(self.n_words)[action]
+        self.physics.step(self.position, self.velocity, thrust)
+        return self.rewards()
+
+    def state(self) -> np.ndarray:
+        observations = self.observe()
+        return np.concatenate([observations[name].reshape(self.num_envs, -1) for name in self.casts], axis=1)
+
+    def draw(self, copy: int) -> np.ndarray:
+        reach = 1.2 * max(1.0, np.abs(self.position[copy]).max())
+        # Without rescaling, discs keep their size on the screen while the view widens.
+        radii = self.physics.radius * (1.0 if self.dynamic_rescaling else reach / 1.2)
+        captions = [
+            f"{name}_{number} says {self._word(speech)}"
+            for name, cast in self.casts.items()
+            if cast.speaks
+            for number, speech in enumerate(self.speech[copy, self.of[name]])
+        ]
+        return draw_discs(self.position[copy, ::-1], radii[::-1], self.color[copy, ::-1], reach, captions)
+
+    def _word(self, speech: np.ndarray) -> str:
+        if self.continuous_actions:
+            return " ".join(f"{value:.1f}" for value in speech)
+        return chr(ord("A") + int(speech.argmax())) if speech.any() else "nothing"
+
+    def _action_space(self, cast: Cast) -> spaces.Space:
+        n_moves, n_words = 5 * cast.body.movable, self.n_words * cast.speaks
+        if self.continuous_actions:
+            return spaces.Box(0.0, 1.0, (n_moves + n_words,))
+        return spaces.Discrete(max(n_moves, 1) * max(n_words, 1))
+
+    def _refuse(self, unknown: Mapping[str, Any]) -> None:
+        lacks = {"benchmark_data": False, **self.lacks}
+        check_keys("This task", unknown, [*keyword_defaults(type(self)), *lacks])
+        for name, value in unknown.items():
+            if value != lacks[name]:
+                raise ValueError(
+                    f"The batched task does not support {name}={value!r}. Leave it out, or use the real mpe2 task "
+                    "through its 'mpe/...' id."
+                )

@@ -1,0 +1,55 @@
+"""Cooperative navigation: cover every landmark, without bumping into each other."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_marl.checks import check_count, check_flag, check_number
+from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask
+from sb3_marl.tasks.particles import Body
+
+_COVERED_WITHIN = 0.1
+
+
+class Spread(ParticleTask):
+    lacks = {"curriculum": False, **FULL_OBSERVABILITY}
+
+    def __init__(
+        self, n_envs: int, *, N: int = 3, local_ratio: float = 0.5, terminate_on_success: bool = False, **common: Any
+    ) -> None:
+        count = check_count("N", N)
+        check_flag("terminate_on_success", terminate_on_success)
+        self.local_ratio = check_number("local_ratio", local_ratio, high=1.0)
+        self.terminate_on_success = terminate_on_success
+        agent = Body(radius=0.15, color=(0.35, 0.35, 0.85), movable=True, collides=True)
+        super().__init__(n_envs, {"agent": Cast(count, agent, 6 * count)}, [Body()] * count, 2, **common)
+
+    def restart(self, copies: np.ndarray) -> None:
+        self.scatter(copies)
+
+    def observe(self) -> dict[str, np.ndarray]:
+        agents = self.agents
+        silence = np.zeros((self.num_envs, self.n_agents, (self.n_agents - 1) * self.n_words))
+        return {
+            "agent": self.features(
+                self.velocity[:, agents],
+                self.position[:, agents],
+                self.offsets(agents, self.landmarks),
+                self.offsets_to_others(agents),
+                silence,
+            )
+        }
+
+    def rewards(self) -> dict[str, np.ndarray]:
+        collisions = self.touching(self.agents, self.agents).sum(axis=2) - 1
+        uncovered = self._gaps().sum(axis=1, keepdims=True)
+        return {"agent": -(1 - self.local_ratio) * uncovered - self.local_ratio * collisions}
+
+    def terminated(self) -> dict[str, np.ndarray]:
+        if not self.terminate_on_success:
+            return {}
+        return {"agent": self._gaps().max(axis=1, keepdims=True) < _COVERED_WITHIN}
+
+    def _gaps(self) -> np.ndarray:
+        """From each landmark to its nearest agent."""
+        return self.distances(self.agents, self.landmarks).min(axis=1)

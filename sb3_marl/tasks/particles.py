@@ -1,0 +1,73 @@
+"""The physics of the multi-agent particle world (Lowe et al. 2017), as mpe2 computes it, for many copies at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+_TIME_STEP = 0.1
+_DAMPING = 0.25
+_CONTACT_FORCE = 100.0
+_CONTACT_MARGIN = 1e-3
+
+
+@dataclass(frozen=True)
+class Body:
+    """A disc of mass 1."""
+
+    radius: float = 0.05
+    color: tuple[float, float, float] = (0.25, 0.25, 0.25)
+    movable: bool = False
+    collides: bool = False
+    acceleration: float = 5.0
+    max_speed: float = np.inf
+
+
+def lengths(vectors: np.ndarray) -> np.ndarray:
+    """Euclidean norms along a last axis of 2; much quicker than a reduction over so short an axis."""
+    x, y = vectors[..., 0], vectors[..., 1]
+    return np.sqrt(x * x + y * y)
+
+
+class Physics:
+    """Moves ``[copies, bodies, 2]`` positions and velocities."""
+
+    def __init__(self, bodies: Sequence[Body]) -> None:
+        self.radius = np.array([body.radius for body in bodies])
+        self._movable = np.array([[float(body.movable)] for body in bodies])
+        self._acceleration = np.array([[body.acceleration] for body in bodies])
+        self._max_speed = np.array([body.max_speed for body in bodies])
+        self._has_speed_limits = bool(np.isfinite(self._max_speed).any())
+        pairs = [
+            (i, j)
+            for (i, a), (j, b) in combinations(enumerate(bodies), 2)
+            if a.collides and b.collides and (a.movable or b.movable)
+        ]
+        self._first, self._second = np.array(pairs, int).reshape(-1, 2).T
+        self._touching_distance = self.radius[self._first] + self.radius[self._second]
+
+    def step(self, position: np.ndarray, velocity: np.ndarray, thrust: np.ndarray) -> None:
+        """Advance in place. ``thrust`` is in units of each body's acceleration."""
+        force = thrust * self._acceleration
+        if len(self._first):
+            self._add_contacts(force, position)
+        # As in mpe2, a body moves with the velocity that it had before this step's forces.
+        position += velocity * _TIME_STEP
+        velocity *= 1 - _DAMPING
+        velocity += force * (self._movable * _TIME_STEP)
+        if self._has_speed_limits:
+            speed = lengths(velocity)
+            too_fast = speed > self._max_speed
+            velocity *= np.divide(self._max_speed, speed, out=np.ones_like(speed), where=too_fast)[..., None]
+
+    def _add_contacts(self, force: np.ndarray, position: np.ndarray) -> None:
+        offset = position.take(self._first, axis=1) - position.take(self._second, axis=1)
+        distance = lengths(offset)
+        overlap = (self._touching_distance - distance) / _CONTACT_MARGIN
+        # Beyond 40 margins the soft contact is below float64's precision, and most pairs are that far apart.
+        copies, pairs = np.nonzero((overlap > -40) & (distance > 0))
+        depth = np.logaddexp(0, overlap[copies, pairs]) * _CONTACT_MARGIN
+        push = offset[copies, pairs] * (_CONTACT_FORCE * depth / distance[copies, pairs])[:, None]
+        np.add.at(force, (copies, self._first[pairs]), push)
+        np.subtract.at(force, (copies, self._second[pairs]), push)
