@@ -1,0 +1,1 @@
+"""Deterministic actor-critics: MADDPG and its relatives."""

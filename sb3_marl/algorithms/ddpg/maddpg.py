@@ -1,0 +1,217 @@
+"""MADDPG, whose ``train`` serves the whole family."""
+
+from functools import reduce
+from numbers import Real
+from typing import Any, ClassVar
+
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_marl.algorithms.ddpg.actor_critic import ActorCriticAlgorithm
+from sb3_marl.algorithms.ddpg.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_marl.batches import Batch, Observations
+from sb3_marl.buffers import ReplayBuffer
+from sb3_marl.checks import check_choice, check_count, check_keys, check_number, keyword_defaults
+from sb3_marl.exploration import TeamNoise
+from sb3_marl.groups import Groups, Scope
+from sb3_marl.losses import td_loss, td_target, weighted
+from sb3_marl.networks.heads import critic_actions, smoothed
+from sb3_marl.networks.stacks import join
+from sb3_marl.noise import GaussianNoise
+
+_DEFAULT_NOISE = GaussianNoise(0.3)
+
+
+class MADDPG(ActorCriticAlgorithm):
+    """Multi-agent DDPG (Lowe et al. 2017, arXiv 1706.02275).
+
+    Each agent acts from its own observation, and learns from a critic that sees the whole team.
+
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``.
+    :param env: a PettingZoo or Gymnasium env, an env's name, or a ``make_vec_env`` result.
+    :param learning_rate: the critics' rate, or a function of the remaining progress (from 1 to 0).
+    :param actor_learning_rate: the same for the actors; None uses ``learning_rate``.
+    :param buffer_size: joint steps that the replay buffer holds.
+    :param learning_starts: steps with random actions before the first update.
+    :param batch_size: joint steps per update.
+    :param tau: the weight of the online network in a target update.
+    :param gamma: the discount.
+    :param train_freq: steps of the ``VecEnv`` between rounds of updates, or ``(n, "episode")``.
+    :param gradient_steps: updates per round; -1 is one per transition collected, and None one per four.
+    :param n_steps: steps of reward that a target sums before it bootstraps.
+    :param action_noise: noise for continuous actions: ours, SB3's, None, or a dict of those by agent.
+    :param replay_buffer_class: a subclass of ``sb3_marl.buffers.ReplayBuffer``.
+    :param replay_buffer_kwargs: its options.
+    :param policy_groups: who shares an actor: ``"independent"``, ``"shared"``, ``"by_role"``, or a dict such as
+        ``{"hunters": ["adversary_*"]}``, whose unlisted agents are independent.
+    :param critic_groups: who shares a critic; None follows ``policy_groups``.
+    :param critic_scope: whom a critic sees: ``"all"``, ``"role"``, ``"self"``, ``"state"``, or a dict of those by
+        agent. None is ``"all"``, or ``"self"`` in the independent algorithms.
+    :param other_actions: in an actor's loss, the other agents' actions come from the ``"replay"`` or from their
+        ``"current"`` actors.
+    :param policy_delay: critic updates per actor update.
+    :param target_update_interval: actor updates per target update.
+    :param target_policy_noise: the standard deviation of the noise that smooths target actions.
+    :param target_noise_clip: the limit of that noise.
+    :param target_clip: ``(low, high)`` for TD targets, in the env's reward units.
+    :param critic_loss: ``"mse"`` or ``"huber"``.
+    :param preactivation_penalty: the weight of the actors' mean squared outputs, before tanh or softmax.
+    :param max_grad_norm: clip each network's gradient to this norm.
+    :param stats_window_size: episodes that logged returns average over.
+    :param tensorboard_log: a folder for TensorBoard logs.
+    :param policy_kwargs: the networks' options, such as ``net_arch``.
+    :param verbose: 1 prints the logs.
+    :param seed: seeds the model, its env and the global generators.
+    :param device: ``"cpu"``, ``"cuda"`` or ``"auto"``.
+    """
+
+    algorithm_name = "MADDPG"
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: Any,
+        learning_rate: float | Schedule = 2e-3,
+        *,
+        actor_learning_rate: float | Schedule | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 1000,
+        batch_size: int = 256,
+        tau: float = 0.02,
+        gamma: float = 0.95,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int | None = None,
+        n_steps: int = 3,
+        action_noise: TeamNoise = _DEFAULT_NOISE,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        policy_groups: Groups = "independent",
+        critic_groups: Groups | None = None,
+        critic_scope: Scope | None = None,
+        other_actions: str = "replay",
+        policy_delay: int = 1,
+        target_update_interval: int = 1,
+        target_policy_noise: float = 0.0,
+        target_noise_clip: float = 0.5,
+        target_clip: tuple[float, float] | None = None,
+        critic_loss: str = "mse",
+        preactivation_penalty: float = 1e-3,
+        max_grad_norm: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
+    ) -> None:
+        check_keys(type(self).__name__, unknown, keyword_defaults(type(self)))
+        # The env is attached in ``_start``: SB3's constructor would check it against a single agent's rules.
+        super().__init__(
+            policy,
+            None,  # type: ignore[arg-type]
+            learning_rate,
+            buffer_size,
+            learning_starts,
+            batch_size,
+            tau,
+            gamma,
+            train_freq,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            n_steps=n_steps,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
+            seed=seed,
+            sde_support=False,
+        )
+        self.actor_learning_rate: Any = actor_learning_rate
+        self.gradient_steps = gradient_steps
+        self.action_noise = action_noise
+        self.replay_buffer_class = replay_buffer_class
+        self.policy_groups, self.critic_groups, self.critic_scope = policy_groups, critic_groups, critic_scope
+        self.other_actions = other_actions
+        self.policy_delay, self.target_update_interval = policy_delay, target_update_interval
+        self.target_policy_noise, self.target_noise_clip = target_policy_noise, target_noise_clip
+        self.target_clip = target_clip
+        self.critic_loss = critic_loss
+        self.preactivation_penalty = preactivation_penalty
+        self.max_grad_norm = max_grad_norm
+        if _init_setup_model:
+            self._start(env)
+
+    def train(self, gradient_steps: int, batch_size: int = 256) -> None:
+        """Update every agent ``gradient_steps`` times, each time from one batch that all of them share."""
+        self._prepare_updates()
+        for _ in range(gradient_steps):
+            batch = self._sample(batch_size)
+            self._descend("critic", self._critic_losses(batch))
+            self._n_updates += 1
+            if self._n_updates % self.policy_delay == 0:
+                self._descend("actor", self._actor_losses(batch))
+            if self._n_updates % (self.policy_delay * self.target_update_interval) == 0:
+                self._update_targets()
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    @th.no_grad()
+    def _td_targets(self, batch: Batch) -> th.Tensor:
+        """``r + discount * min Q'(s', mu'(s'))``"""
+        policy, following = self.policy, batch.next_observations
+        actions = self._actions(policy.actor_target(following), following, sample=False)
+        if self.target_policy_noise:
+            actions = [
+                smoothed(block.action, action, self.target_policy_noise, self.target_noise_clip, self._generator)
+                for block, action in zip(self.team.blocks, actions, strict=True)
+            ]
+        values = reduce(th.minimum, [critic(following, actions) for critic in policy.critic_target])
+        targets = td_target(policy.to_critic_units(batch.rewards), batch.discounts, values)
+        if self.target_clip is not None:
+            targets = policy.to_critic_units(policy.to_reward_units(targets).clamp(*self.target_clip))
+        return targets
+
+    def _critic_losses(self, batch: Batch) -> th.Tensor:
+        """``[agents, batch]``, weighted so that the sum is the loss."""
+        targets = self._td_targets(batch)
+        values = [critic(batch.observations, batch.actions, training=True) for critic in self.policy.critic]
+        self._last_update = batch, values[0].detach(), targets
+        losses = reduce(th.add, [td_loss(value, targets, self.critic_loss) for value in values])
+        return weighted(losses, self._weights(batch.observations, self.policy.critic[0]))
+
+    def _actor_losses(self, batch: Batch) -> th.Tensor:
+        """Each actor climbs its own online critic, through its own action only."""
+        policy, observations = self.policy, batch.observations
+        outputs = policy.actor(observations, training=True)
+        own = self._actions(outputs, observations, sample=True)
+        others = batch.actions if self.other_actions == "replay" else [action.detach() for action in own]
+        losses = -policy.critic[0].with_own_actions(observations, others, own)
+        if self.preactivation_penalty:
+            losses = losses.add(join([(out * out).mean(1) for out in outputs]), alpha=self.preactivation_penalty)
+        return weighted(losses, self._weights(observations, policy.actor))
+
+    def _actions(self, outputs: list[th.Tensor], observations: Observations, sample: bool) -> list[th.Tensor]:
+        return [
+            critic_actions(block.action, output, mask, sample, self._generator)
+            for block, output, mask in zip(self.team.blocks, outputs, observations.masks, strict=True)
+        ]
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_choice("other_actions", self.other_actions, ("replay", "current"))
+        check_choice("critic_loss", self.critic_loss, ("mse", "huber"))
+        for name in ("policy_delay", "target_update_interval"):
+            setattr(self, name, check_count(name, getattr(self, name)))
+        for name in ("target_policy_noise", "target_noise_clip", "preactivation_penalty"):
+            setattr(self, name, check_number(name, getattr(self, name)))
+        if (limits := self.target_clip) is not None:
+            pair = isinstance(limits, tuple | list) and len(limits) == 2 and all(isinstance(x, Real) for x in limits)
+            if not (pair and limits[0] < limits[1]):
+                raise ValueError(f"target_clip must be (low, high) with low below high, not {limits!r}.")

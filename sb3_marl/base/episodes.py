@@ -1,0 +1,67 @@
+"""Each agent's return, episode by episode, and its place in the logs."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.logger import Logger
+
+from sb3_marl.agents import AgentID
+from sb3_marl.envs.worlds import Step
+
+#: SB3's console table cuts keys at 36 characters, and fails if two become equal.
+_LONGEST_LABEL = 20
+_MOST_AGENTS_PRINTED = 12
+
+
+class RunningEpisodes:
+    """The episodes in progress, one per env copy."""
+
+    def __init__(self, n_envs: int, n_agents: int) -> None:
+        self.returns = np.zeros((n_envs, n_agents))
+        self.took_part = np.zeros((n_envs, n_agents), bool)
+        self.lengths = np.zeros(n_envs, np.int64)
+
+    def add(self, present: np.ndarray, step: Step, ended: np.ndarray) -> list[dict[str, Any]]:
+        """Count a step. Returns the episodes that ended, as entries of SB3's ``ep_info_buffer``."""
+        self.returns += step.rewards
+        self.took_part |= present
+        self.lengths += 1
+        if not len(ended):
+            return []
+        means, by_agent = self.returns[ended].mean(axis=1), np.where(self.took_part[ended], self.returns[ended], np.nan)
+        episodes = [
+            {"r": mean, "l": length, **step.infos[copy].get("episode", {}), "agents": returns}
+            for copy, mean, length, returns in zip(ended, means, self.lengths[ended], by_agent, strict=True)
+        ]
+        self.returns[ended] = self.took_part[ended] = self.lengths[ended] = 0
+        return episodes
+
+
+def log_labels(agents: Sequence[AgentID]) -> list[str]:
+    """Distinct names that are safe in a CSV header, a console table and a TensorBoard tag."""
+    labels = [re.sub(r"[^\w.-]", "_", str(agent))[:_LONGEST_LABEL] for agent in agents]
+    uses = Counter(labels)
+    return [label if label and uses[label] == 1 else f"{label}#{index}" for index, label in enumerate(labels)]
+
+
+def record_per_agent(logger: Logger, prefix: str, labels: Sequence[str], values: np.ndarray) -> None:
+    """NaN marks an agent that has nothing to report."""
+    exclude = ("stdout", "log") if len(labels) > _MOST_AGENTS_PRINTED else None
+    for label, value in zip(labels, values.tolist(), strict=True):
+        if not np.isnan(value):
+            logger.record(f"{prefix}/{label}", value, exclude=exclude)
+
+
+def mean_returns(episodes: Sequence[dict[str, Any]]) -> np.ndarray:
+    """Each agent's mean over the episodes that it took part in."""
+    returns = np.array([episode["agents"] for episode in episodes])
+    counts = np.sum(~np.isnan(returns), axis=0)
+    return np.asarray(np.nansum(returns, axis=0) / np.where(counts, counts, np.nan))
+
+
+def record_returns(logger: Logger, labels: Sequence[str], episodes: Sequence[dict[str, Any]]) -> None:
+    logger.record("rollout/ep_rew_sum", float(np.nansum([episode["agents"] for episode in episodes]) / len(episodes)))
+    record_per_agent(logger, "rollout/ep_rew", labels, mean_returns(episodes))

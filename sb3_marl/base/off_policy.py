@@ -1,0 +1,291 @@
+"""Collecting and replaying a team's experience."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import FloatSchedule
+
+from sb3_marl.agents import PRESENT, TeamObservation
+from sb3_marl.base.checkpoints import SavableAlgorithm
+from sb3_marl.base.policy import check_subclass
+from sb3_marl.base.snapshots import restore_env, snapshot_env
+from sb3_marl.batches import Observations
+from sb3_marl.buffers import ReplayBuffer
+from sb3_marl.checks import check_choice, check_count, check_keys, check_number, format_bytes, keyword_defaults
+from sb3_marl.envs.worlds import Step, Worlds
+from sb3_marl.exploration import Exploration, random_actions
+from sb3_marl.schedules import storable_schedule
+from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
+from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
+
+#: With ``gradient_steps=None``, there is one update for this many transitions, whatever the number of env copies.
+TRANSITIONS_PER_UPDATE = 4
+
+
+class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
+    """SB3's off-policy loop, rearranged so that a run can stop after any step and go on as if it had not.
+
+    A step is stored before callbacks see it, and the position within a rollout is part of the model.
+    """
+
+    class_bases: ClassVar[dict[str, type]] = {**SavableAlgorithm.class_bases, "replay_buffer_class": ReplayBuffer}
+    extras = ("replay_buffer",)
+
+    replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
+    replay_buffer_class: Any
+    action_noise: Any
+    gradient_steps: Any
+    train_freq: Any
+    _exploration: Exploration | None = None
+    #: Noise and env as they were saved, until ``learn`` takes them over.
+    _saved_noise: dict[str, Any] | None = None
+    _saved_env: dict[str, Any] | None = None
+    #: Steps or episodes of the current rollout, and transitions that no update has been made for.
+    _rollout_length = 0
+    _transitions_owed = 0
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train the team.
+
+        :param total_timesteps: joint steps to take, summed over env copies.
+        :param callback: SB3 callbacks, called after every step of the ``VecEnv``.
+        :param log_interval: episodes between logs.
+        :param tb_log_name: the run's name in TensorBoard; by default the algorithm's.
+        :param reset_num_timesteps: False goes on with the counters, schedules and episodes of the last call.
+        :param progress_bar: show a progress bar.
+        """
+        if log_interval is not None:
+            log_interval = check_count("log_interval", log_interval)
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name or self.algorithm_name, progress_bar
+        )
+        callback.on_training_start(locals(), globals())
+        self._train_if_due()
+        while self.num_timesteps < total_timesteps and self._collect(callback, log_interval):
+            self._train_if_due()
+        callback.on_training_end()
+        return self
+
+    def save_replay_buffer(self, path: File) -> None:
+        """Write the buffer as plain arrays, with the state of a batched task. ``.npz`` is added to a bare name."""
+        encoder = Encoder()
+        data = encoder.encode({"team": self.team, "replay_buffer": self._get_extra("replay_buffer")})
+        write_archive(path, "replay buffer", data, encoder.arrays, {})
+
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
+        """Replace the buffer's contents with saved ones. If they do not fit, nothing changes.
+
+        :param truncate_last_traj: has no effect, as in SB3 without HER: returns never run across an env reset.
+        """
+        with read_archive(path, "replay buffer") as archive:
+            decoder = Decoder(archive.array)
+            if (difference := self.team.difference(decoder.decode(archive.data["team"]))) is not None:
+                raise CheckpointError(f"it is from another env: {difference}")
+            try:
+                self._set_extra("replay_buffer", decoder.decode(archive.data["replay_buffer"]))
+            except ValueError as error:
+                raise CheckpointError(str(error).rstrip(".")) from None
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        if self._can_train():
+            self._setup_replay_buffer()
+
+    set_env.__doc__ = SavableAlgorithm.set_env.__doc__
+
+    def _collect(self, callback: BaseCallback, log_interval: int | None) -> bool:
+        """Step until an update is due or the time is up. Returns False if a callback ends training."""
+        assert self._worlds is not None
+        callback.on_rollout_start()
+        while self._rollout_length < self.train_freq.frequency and self.num_timesteps < self._total_timesteps:
+            episodes_before = self._episode_num
+            # The names are SB3's, because callbacks read them from ``locals``.
+            actions, buffer_actions, step = self._take_step(self._worlds)
+            new_obs, rewards, dones, infos = step[:4]
+            callback.update_locals(locals())
+            if not callback.on_step():
+                return False
+            self._on_step()
+            if log_interval and self._episode_num // log_interval > episodes_before // log_interval:
+                self.dump_logs()
+        callback.on_rollout_end()
+        return True
+
+    def _take_step(self, worlds: Worlds) -> tuple[np.ndarray, np.ndarray, Step]:
+        assert self.replay_buffer is not None
+        assert self._exploration is not None
+        observation = worlds.read(self._last_obs)
+        tensors = self.policy.tensors(observation)
+        buffer_actions = self._explore(observation, tensors)
+        actions = worlds.to_env(self.policy.unscale_action(buffer_actions))
+        # If the env fails or is interrupted, its state is unknown, and the next ``learn`` must reset it.
+        self._last_obs = None
+        step = worlds.step(actions, self.num_timesteps + self.n_envs)
+        self.replay_buffer.add(
+            observation, buffer_actions, step.rewards, step.outcome, step.terminated, step.truncated, step.dones
+        )
+        self._update_statistics(tensors, step.rewards)
+        self._last_obs = step.new_obs
+
+        ended = np.flatnonzero(step.dones)
+        self.ep_info_buffer.extend(self._episodes.add(observation[PRESENT], step, ended))  # type: ignore[union-attr]
+        if len(ended):
+            self._exploration.end_episodes(ended)
+            successes = (step.infos[copy].get("is_success") for copy in ended)
+            self.ep_success_buffer.extend(s for s in successes if s is not None)  # type: ignore[union-attr]
+        self.num_timesteps += self.n_envs
+        self._episode_num += len(ended)
+        self._transitions_owed += self.n_envs
+        self._rollout_length += 1 if self.train_freq.unit is TrainFrequencyUnit.STEP else len(ended)
+        self._update_current_progress_remaining(min(self.num_timesteps, self._total_timesteps), self._total_timesteps)
+        return actions, buffer_actions, step
+
+    def _explore(self, observation: TeamObservation, tensors: Observations) -> np.ndarray:
+        """Joint actions with their continuous values in [-1, 1]."""
+        if self.num_timesteps < self.learning_starts:
+            return random_actions(self.team, observation, self.n_envs, self._rng)
+        actions = self.policy.scaled_actions(tensors, sample=True, generator=self._generator)
+        return self._exploration.perturb(actions, self._rng)  # type: ignore[union-attr]
+
+    def _update_statistics(self, observations: Observations, rewards: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def _train_if_due(self) -> None:
+        assert self.replay_buffer is not None
+        if self._rollout_length < self.train_freq.frequency:
+            return
+        owed, self._transitions_owed, self._rollout_length = self._transitions_owed, 0, 0
+        # A model that was loaded without its buffer refills it first, so as not to overfit a handful of steps.
+        enough = min(self.learning_starts, self.replay_buffer.buffer_size)
+        if self.num_timesteps <= self.learning_starts or self.replay_buffer.size() < max(enough, 1):
+            return
+        if self.gradient_steps is None:
+            gradient_steps, self._transitions_owed = divmod(owed, TRANSITIONS_PER_UPDATE)
+        else:
+            gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else owed
+        if gradient_steps:
+            self.train(gradient_steps=gradient_steps, batch_size=self.batch_size)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        for name, minimum in (("buffer_size", 1), ("batch_size", 1), ("learning_starts", 0), ("n_steps", 1)):
+            setattr(self, name, check_count(name, getattr(self, name), minimum))
+        if self.gradient_steps is not None:
+            self.gradient_steps = check_count("gradient_steps", self.gradient_steps, -1)
+        self.gamma = check_number("gamma", self.gamma, high=1.0)
+        self.tau = check_number("tau", self.tau, high=1.0, above=True)
+        self.train_freq = _train_freq(self.train_freq)
+        rate = storable_schedule("learning_rate", self.learning_rate)
+        # SB3's users change the rate through either attribute, so only a new ``learning_rate`` resets the schedule.
+        if rate is not self.learning_rate or rate != getattr(self, "_scheduled_rate", None):
+            self.learning_rate = self._scheduled_rate = rate
+            self.lr_schedule = FloatSchedule(rate)
+        if self.replay_buffer_class is not None:
+            check_subclass("replay_buffer_class", self.replay_buffer_class, ReplayBuffer)
+        buffer_options = keyword_defaults(self.replay_buffer_class or ReplayBuffer)
+        check_keys("replay_buffer_kwargs", self.replay_buffer_kwargs, buffer_options)
+
+    def _setup_training(self) -> None:
+        if self._worlds is None:
+            return
+        if self.buffer_size < self.n_envs:
+            raise ValueError(
+                f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} env copies. Raise it."
+            )
+        self._setup_replay_buffer()
+        self._setup_exploration()
+
+    def _setup_replay_buffer(self) -> ReplayBuffer:
+        if self.replay_buffer is None:
+            self.replay_buffer = (self.replay_buffer_class or ReplayBuffer)(
+                self.buffer_size,
+                self.team,
+                self.device,
+                self.policy.sharing.uses_state,
+                **self.replay_buffer_kwargs,
+            )
+            if self.verbose:
+                print(f"The replay buffer will grow to {format_bytes(self.replay_buffer.n_bytes)}")
+        return self.replay_buffer
+
+    def _setup_exploration(self) -> None:
+        if unsaved := find_unsaved(self.action_noise):
+            raise ValueError(
+                f"action_noise was {unsaved[1].description}, which a checkpoint cannot hold. To go on training, "
+                "pass action_noise to load(), or set model.action_noise."
+            )
+        saved = self._noise_state()
+        running = self._exploration
+        if running is None or running.noise is not self.action_noise or running.n_envs != self.n_envs:
+            self._exploration = Exploration(self.team, self.action_noise, self.n_envs)
+            if saved is not None:
+                self._exploration.set_state(saved)
+        self._saved_noise = None
+
+    def _noise_state(self) -> dict[str, Any] | None:
+        return self._saved_noise if self._exploration is None else self._exploration.get_state()
+
+    def _restart_counters(self) -> None:
+        super()._restart_counters()
+        self._rollout_length = self._transitions_owed = 0
+
+    def _continue_episodes(self) -> bool:
+        if self._saved_env is not None and restore_env(self.env, self._episodes, self._saved_env):
+            self._last_obs = self._saved_env["observation"]
+        self._saved_env = None
+        return super()._continue_episodes()
+
+    def _restart_episodes(self, worlds: Worlds) -> None:
+        assert self.replay_buffer is not None
+        assert self._exploration is not None
+        self._saved_env = None
+        self.replay_buffer.break_episodes()
+        self._exploration.restart(np.arange(self.n_envs))
+        super()._restart_episodes(worlds)
+
+    def _get_progress(self) -> dict[str, Any]:
+        return super()._get_progress() | {
+            "rollout_length": self._rollout_length,
+            "transitions_owed": self._transitions_owed,
+            "noise": self._noise_state(),
+        }
+
+    def _set_progress(self, progress: dict[str, Any]) -> None:
+        super()._set_progress(progress)
+        self._rollout_length, self._transitions_owed = progress["rollout_length"], progress["transitions_owed"]
+        self._saved_noise = progress["noise"]
+
+    def _get_extra(self, name: str) -> dict[str, Any]:
+        if self.replay_buffer is None:
+            raise ValueError("This model has no replay buffer to save: it was loaded without one, and without an env.")
+        env = self._saved_env
+        if env is None and self.env is not None and self._last_obs is not None:
+            env = snapshot_env(self.env, self._episodes, self._last_obs)
+        return {"buffer": self.replay_buffer.get_state(), "num_timesteps": self.num_timesteps, "env": env}
+
+    def _set_extra(self, name: str, value: Mapping[str, Any]) -> None:
+        buffer = self._setup_replay_buffer()
+        buffer.set_state(value["buffer"])
+        if value["num_timesteps"] == self.num_timesteps:
+            self._saved_env = value["env"]
+        else:
+            buffer.break_episodes()
+
+
+def _train_freq(value: Any) -> TrainFreq:
+    frequency, unit = value if isinstance(value, tuple | list) and len(value) == 2 else (value, "step")
+    unit = getattr(unit, "value", unit)
+    check_choice("The unit of train_freq", unit, ("step", "episode"))
+    return TrainFreq(check_count("train_freq", frequency), TrainFrequencyUnit(unit))

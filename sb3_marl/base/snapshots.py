@@ -1,0 +1,42 @@
+"""The state of a batched task in the middle of its episodes, for exact resume."""
+
+from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecMonitor
+
+from sb3_marl.base.episodes import RunningEpisodes
+from sb3_marl.envs.wrapper import TeamWrapper
+from sb3_marl.tasks import BatchedTask
+
+
+def snapshot_env(venv: VecEnv, episodes: RunningEpisodes, observation: Any) -> dict[str, Any] | None:
+    """None unless ``venv`` is a batched task: other envs' insides are not ours to read."""
+    if not isinstance(task := venv.unwrapped, BatchedTask):
+        return None
+    return {"task": task.snapshot(), "counters": _running_arrays(venv, episodes), "observation": observation}
+
+
+def restore_env(venv: Any, episodes: RunningEpisodes, snapshot: dict[str, Any]) -> bool:
+    """Put ``venv`` where the snapshot was taken. False if it is another task, or is wrapped differently."""
+    task, arrays = venv.unwrapped, _running_arrays(venv, episodes)
+    if not isinstance(task, BatchedTask) or [a.shape for a in arrays] != [a.shape for a in snapshot["counters"]]:
+        return False
+    if not task.restore(snapshot["task"]):
+        return False
+    for array, saved in zip(arrays, snapshot["counters"], strict=True):
+        array[...] = saved
+    return True
+
+
+def _running_arrays(venv: VecEnv, episodes: RunningEpisodes) -> list[Any]:
+    """What the learner and SB3's wrappers remember of the episodes in progress."""
+    arrays: list[Any] = [episodes.returns, episodes.took_part, episodes.lengths]
+    while isinstance(venv, VecEnvWrapper):
+        if isinstance(venv, VecMonitor):
+            arrays += [venv.episode_returns, venv.episode_lengths]
+        elif isinstance(venv, VecFrameStack):
+            arrays += [part.stacked_obs for part in venv.stacked_obs.sub_stacked_observations.values()]
+        elif isinstance(venv, TeamWrapper):
+            arrays += venv.running_arrays()
+        venv = venv.venv
+    return arrays

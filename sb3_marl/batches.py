@@ -1,0 +1,85 @@
+"""The tensors that networks and losses work on. Internal.
+
+The batch is always the last axis: ``[agents, features, batch]``. Joining agents' features is then a view and
+not a copy, and layers with few outputs (actions, values) run several times faster on a CPU.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.layouts import VECTOR
+
+
+class Observations(NamedTuple):
+    """A batch of team observations. Lists have one entry per block."""
+
+    #: ``[agents, features, batch]``
+    vectors: list[th.Tensor]
+    #: uint8 ``[agents, batch, channels, height, width]``, by name
+    images: list[dict[str, th.Tensor]]
+    #: bool ``[agents, logits, batch]``; None where nothing is forbidden
+    masks: list[th.Tensor | None]
+    #: 1.0 or 0.0, ``[all agents, batch]``
+    present: th.Tensor
+    #: Whether ``present`` is all ones, so that masking by it can be skipped
+    all_present: bool
+    #: ``[1, features, batch]``
+    state: th.Tensor | None
+
+
+class Batch(NamedTuple):
+    """Transitions of one or more steps."""
+
+    observations: Observations
+    #: Per block, ``[agents, width, batch]``: continuous values in [-1, 1], then one-hot choices
+    actions: list[th.Tensor]
+    #: Discounted sums, ``[all agents, batch]``
+    rewards: th.Tensor
+    next_observations: Observations
+    #: The weight of the value at ``next_observations``: gamma to the number of steps, or 0 after a termination
+    discounts: th.Tensor
+
+
+def batch_last(array: np.ndarray, device: th.device, dtype: type = np.float32) -> th.Tensor:
+    moved = array.transpose(*range(1, array.ndim), 0)
+    return th.from_numpy(np.array(moved, dtype, order="C")).to(device)
+
+
+def observation_tensors(
+    team: Team, observation: TeamObservation, device: th.device, state: bool = False
+) -> Observations:
+    present = observation[PRESENT]
+    vectors, images, masks = [], [], []
+    for block in team.blocks:
+        if block.observation.size:
+            vectors.append(batch_last(observation[block.keys[VECTOR]], device))
+        else:
+            vectors.append(th.zeros(len(block), 0, len(present), device=device))
+        images.append(
+            {
+                name: th.as_tensor(observation[block.keys[name]], device=device).permute(1, 0, 4, 2, 3)
+                for name in block.observation.image_shapes
+            }
+        )
+        mask = observation[block.mask_key] if block.mask_key else None
+        masks.append(None if mask is None or mask.all() else batch_last(mask, device, np.bool_))
+    state_tensor = batch_last(observation[STATE], device)[None] if state else None
+    return Observations(vectors, images, masks, batch_last(present, device), bool(present.all()), state_tensor)
+
+
+def action_tensors(team: Team, actions: np.ndarray, device: th.device) -> list[th.Tensor]:
+    """Split joint actions by block, with their choices made one-hot."""
+    tensors = []
+    for block in team.blocks:
+        layout, packed = block.action, block.actions_in(actions)
+        if layout.categories:
+            wide = np.zeros((*packed.shape[:2], layout.width), np.float32)
+            wide[..., : layout.n_continuous] = packed[..., : layout.n_continuous]
+            chosen = packed[..., layout.n_continuous :].astype(np.int64) + layout.offsets + layout.n_continuous
+            np.put_along_axis(wide, chosen, 1.0, axis=-1)
+            packed = wide
+        tensors.append(batch_last(packed, device))
+    return tensors

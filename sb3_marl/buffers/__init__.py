@@ -1,0 +1,5 @@
+"""Replay buffers, for ``replay_buffer_class``."""
+
+from sb3_marl.buffers.replay import ReplayBuffer
+
+__all__ = ["ReplayBuffer"]

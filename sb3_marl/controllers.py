@@ -1,0 +1,94 @@
+"""Lets models and functions drive some or all of a ``VecEnv``'s agents. Internal."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sb3_marl.agents import PRESENT, AgentID, Team, TeamObservation, blame, same_space
+from sb3_marl.algorithms import load
+from sb3_marl.base.algorithm import TeamAlgorithm
+from sb3_marl.checks import listing
+from sb3_marl.groups import per_agent
+
+
+class Controller:
+    """Chooses the actions of ``agents``.
+
+    :param policy: a model, a checkpoint's path, or a function from ``{agent: observation}`` to ``{agent: action}``.
+    """
+
+    def __init__(self, policy: Any, team: Team, agents: Sequence[AgentID], deterministic: bool) -> None:
+        self.policy = load(policy, device="cpu") if isinstance(policy, str | os.PathLike) else policy
+        self.team, self.agents, self.deterministic = team, list(agents), deterministic
+        self._is_model = isinstance(self.policy, TeamAlgorithm)
+        self._same_team = self._is_model and self.policy.team.difference(team) is None
+        if self._is_model and not self._same_team:
+            self._check_model()
+        elif not self._is_model and not callable(self.policy):
+            raise ValueError(
+                f"Cannot drive {listing(agents)} with a {type(policy).__name__}. Pass a model, the path of a "
+                "checkpoint, or a function from {agent: observation} to {agent: action}."
+            )
+        self._columns = np.concatenate([np.arange(team.action_size)[team.columns_of(agent)] for agent in agents])
+
+    def act(self, observation: TeamObservation, joint: np.ndarray) -> None:
+        """Fill in these agents' part of ``joint``, in the env's units."""
+        team, present = self.team, observation[PRESENT]
+        if self._same_team:
+            joint[:, self._columns] = self.policy.policy.joint_actions(observation, self.deterministic)[
+                :, self._columns
+            ]
+        elif self._is_model:
+            observations = {agent: team.unpack(observation, agent) for agent in self.agents}
+            masks = {}
+            for agent in self.agents:
+                block, seat = team.seat(agent)
+                if block.mask_key:
+                    masks[agent] = observation[block.mask_key][:, seat] | ~present[:, team.index[agent], None]
+            actions, _ = self.policy.predict(observations, deterministic=self.deterministic, action_masks=masks)
+            self._write(joint, actions, self.agents)
+        else:
+            for copy, row in enumerate(joint):
+                if acting := [agent for agent in self.agents if present[copy, team.index[agent]]]:
+                    self._write(row, self.policy({a: team.unpack(observation, a, copy) for a in acting}), acting)
+
+    def _write(self, joint: np.ndarray, actions: Any, agents: Sequence[AgentID]) -> None:
+        for agent in agents:
+            if not isinstance(actions, Mapping) or agent not in actions:
+                raise ValueError(
+                    f"The policy gave no action for agent {agent!r}. Return a dict with one for each agent."
+                )
+            with blame("action", agent):
+                packed = self.team.seat(agent)[0].action.pack(actions[agent], joint.shape[:-1])
+                if not np.isfinite(packed).all():
+                    raise ValueError("holds NaN or infinity")
+            joint[..., self.team.columns_of(agent)] = packed
+
+    def _check_model(self) -> None:
+        own = self.policy.team
+        if len(self.agents) == len(self.team) and (
+            set(own.agents) < set(self.agents) or own.n_frames != self.team.n_frames
+        ):
+            self.policy.check_team(self.team)
+        for agent in self.agents:
+            if agent not in own.index:
+                raise ValueError(f"The model cannot drive agent {agent!r}: it was trained for {listing(own.agents)}.")
+            (theirs, _), (ours, _) = own.seat(agent), self.team.seat(agent)
+            for kind in ("observation", "action"):
+                trained, given = getattr(theirs, kind).space, getattr(ours, kind).space
+                if not same_space(trained, given):
+                    raise ValueError(
+                        f"The model cannot drive agent {agent!r}: its {kind} space is {given} here, and was {trained} "
+                        "in training. Build the env with the arguments and wrappers that the model was trained with."
+                    )
+
+
+def make_controllers(policies: Mapping[Any, Any], team: Team, deterministic: bool, argument: str) -> list[Controller]:
+    """One controller for each entry of ``{agent or pattern: policy}``."""
+    pattern_of = per_agent(team.agents, {pattern: pattern for pattern in policies}, argument)
+    return [
+        Controller(policy, team, [agent for agent, own in pattern_of.items() if own == pattern], deterministic)
+        for pattern, policy in policies.items()
+    ]

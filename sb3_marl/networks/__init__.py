@@ -1,0 +1,1 @@
+"""Networks that run many agents at once. Internal."""

@@ -1,0 +1,211 @@
+"""Critics that concatenate the observations and actions of the agents in their scope."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+import torch as th
+
+from sb3_marl.agents import Team
+from sb3_marl.batches import Observations
+from sb3_marl.groups import Group, Stack, View, make_stacks
+from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
+from sb3_marl.networks.stacks import ExtractorFactory, StackNetwork, TeamNetwork, index_buffer, join, take_rows
+
+_Network = TypeVar("_Network", bound=StackNetwork)
+
+
+class Critics(TeamNetwork[_Network], ABC):
+    """One critic for each agent. Values are ``[all agents, batch]``; actions are given per block."""
+
+    @abstractmethod
+    def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
+        """Each agent's value of the joint action."""
+
+    @abstractmethod
+    def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
+        """Each agent's value when it alone swaps its action for the one in ``own``.
+
+        The gradient that reaches an agent's entry of ``own`` comes from its own value only.
+        """
+
+    def _values(self, by_stack: Sequence[th.Tensor]) -> th.Tensor:
+        return join(self.by_block(by_stack)).squeeze(1)
+
+
+class ConcatStack(StackNetwork):
+    """The first layer is split into an observation part and an action part.
+
+    Swapping one agent's action then costs only that action's columns, and not a pass over the joint input.
+    """
+
+    observation_rows: th.Tensor | None
+    action_rows: th.Tensor | None
+    own_columns: th.Tensor
+
+    def connect(
+        self, rows: "_JointRows", views: Sequence[View], hidden: Sequence[int], style: LayerStyle, late: bool
+    ) -> None:
+        """Build the layers, once the width of every agent's features is known.
+
+        :param late: whether the actions join after the first hidden layer.
+        """
+        mine = [views[index] for index in self.stack.agents]
+        # A view that all members have is read once. Otherwise each member reads its own rows.
+        self._common_view = len(set(mine)) == 1
+        for name, rows_of, total in (
+            ("observation_rows", rows.observation_rows, rows.n_observation_rows),
+            ("action_rows", rows.action_rows, rows.n_action_rows),
+        ):
+            if self._common_view:
+                index_buffer(self, name, rows_of(mine[0]), total)
+            else:
+                by_member = np.stack([rows_of(view) for view in mine]).reshape(self.n_slots, self.n_members, -1)
+                index_buffer(self, name, by_member.transpose(0, 2, 1).ravel())
+        own = [rows.own_columns(index, views[index]) for index in self.stack.agents]
+        index_buffer(self, "own_columns", np.reshape(own, (self.n_slots, 1, -1)))
+
+        n_observed, n_actions = len(rows.observation_rows(mine[0])), len(rows.action_rows(mine[0]))
+        widths, joins = [*hidden, 1], int(late)
+        fan_in = n_observed if late else n_observed + n_actions
+        self.first = StackedLinear(self.n_slots, n_observed, widths[0], fan_in)
+        self.member = MemberBias(self.n_slots, self.n_members, widths[0], fan_in) if self.n_members > 1 else None
+        self.before_actions = StackedLayers(self.n_slots, widths[:2], style) if late else None
+        action_fan_in = widths[0] + n_actions if late else fan_in
+        self.action_weight = uniform_parameter(self.n_slots, widths[joins], n_actions, fan_in=action_fan_in)
+        self.rest = StackedLayers(self.n_slots, widths[joins:], style)
+
+    def joined(self, observed: th.Tensor, actions: th.Tensor, counted: th.Tensor | None) -> th.Tensor:
+        """The pre-activations of the layer where the actions join, from the joint matrices."""
+        batch_size = actions.shape[1]
+        hidden = self.first(self._read(observed, self.observation_rows))
+        if self.member is not None:
+            hidden = self.member(hidden, batch_size)
+        if self.before_actions is not None:
+            hidden = self.before_actions(hidden, counted)
+        weight, actions = self.action_weight, self._read(actions, self.action_rows)
+        if not self._common_view:
+            return th.baddbmm(hidden, weight, actions)
+        if self.n_members == 1:
+            return th.addmm(hidden.flatten(0, 1), weight.flatten(0, 1), actions).view_as(hidden)
+        return (hidden.unflatten(2, (-1, batch_size)) + (weight @ actions)[:, :, None]).flatten(2)
+
+    def swapped(self, hidden: th.Tensor, change: th.Tensor) -> th.Tensor:
+        """``hidden`` after each member's action has moved by ``change`` (``[agents, width, batch]``)."""
+        weight = self.action_weight.detach()
+        own = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
+        if self.n_members == 1:
+            return th.baddbmm(hidden, own, change)
+        by_member = own.unflatten(2, (self.n_members, -1)).transpose(1, 2).flatten(0, 1)
+        return hidden + self.fold(by_member @ change)
+
+    def _read(self, joint: th.Tensor, rows: th.Tensor | None) -> th.Tensor:
+        taken = take_rows(joint, rows)
+        return taken if self._common_view else taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
+
+
+class ConcatCritics(Critics[ConcatStack]):
+    def __init__(
+        self,
+        team: Team,
+        groups: Sequence[Group],
+        views: Sequence[View],
+        hidden: Sequence[int],
+        make_extractor: ExtractorFactory,
+        style: LayerStyle,
+        late_actions: bool,
+    ) -> None:
+        stacks = _stacks_by_view(team, groups, views)
+        super().__init__(team, [ConcatStack(stack, make_extractor, style) for stack in stacks])
+        self._uses_state = any(view.uses_state for view in views)
+        rows = _JointRows(
+            team, {network.block.index: network.n_features for network in self.networks}, self._uses_state
+        )
+        for network in self.networks:
+            network.connect(rows, views, hidden, style, late_actions)
+
+    def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
+        observed, joint_actions = self._joint_inputs(observations, actions, training)
+        values = []
+        for network in self.networks:
+            counted = network.counted(observations, training)
+            values.append(network.unfold(network.rest(network.joined(observed, joint_actions, counted), counted)))
+        return self._values(values)
+
+    def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
+        with th.no_grad():
+            observed, joint_actions = self._joint_inputs(observations, actions, training=False)
+            hiddens = [network.joined(observed, joint_actions, None) for network in self.networks]
+        changes = [new - old for new, old in zip(own, actions, strict=True)]
+        values = []
+        for network, hidden in zip(self.networks, hiddens, strict=True):
+            hidden = network.swapped(hidden, network.mine(changes[network.block.index]))
+            values.append(network.unfold(network.rest(hidden)))
+        return self._values(values)
+
+    def _joint_inputs(
+        self, observations: Observations, actions: list[th.Tensor], training: bool
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """Two ``[rows, batch]`` matrices in the order of ``_JointRows``, with zeros for absent agents."""
+        features = self.by_block([network.features(observations, training) for network in self.networks])
+        if not observations.all_present:
+            present = [observations.present[block.rows, None] for block in self.team.blocks]
+            features = [tensor * flags for tensor, flags in zip(features, present, strict=True)]
+            actions = [tensor * flags for tensor, flags in zip(actions, present, strict=True)]
+        # Absence is flagged and not presence, so that the input is 0 in a team that never changes.
+        observed = [tensor.flatten(0, 1) for tensor in features] + [1.0 - observations.present]
+        if self._uses_state and observations.state is not None:
+            observed.append(observations.state[0])
+        return th.cat(observed), join([tensor.flatten(0, 1) for tensor in actions])
+
+
+class _JointRows:
+    """Where things are in the joint matrices: features, absence flags and the state; and actions."""
+
+    def __init__(self, team: Team, n_features: dict[int, int], with_state: bool) -> None:
+        blocks = [block for block in team.blocks for _ in block.agents]
+        self._features = _consecutive([n_features[block.index] for block in blocks])
+        self._actions = _consecutive([block.action.width for block in blocks])
+        self._flags = self._features[-1][-1] + 1 + np.arange(len(team))
+        self._state = self._flags[-1] + 1 + np.arange(team.state_size * team.n_frames * with_state)
+        self.n_observation_rows = int(self._flags[-1]) + 1 + len(self._state)
+        self.n_action_rows = int(self._actions[-1][-1]) + 1
+
+    def observation_rows(self, view: View) -> np.ndarray:
+        flags = self._flags[list(view.agents)]
+        if view.uses_state:
+            return np.concatenate([flags, self._state])
+        features = [self._features[index] for index in view.agents]
+        return np.concatenate([*features, flags]) if len(view.agents) > 1 else features[0]
+
+    def action_rows(self, view: View) -> np.ndarray:
+        return np.concatenate([self._actions[index] for index in view.agents])
+
+    def own_columns(self, index: int, view: View) -> np.ndarray:
+        """Where an agent's own action is among those that it sees."""
+        return sum(len(self._actions[other]) for other in view.agents if other < index) + np.arange(
+            len(self._actions[index])
+        )
+
+
+def _consecutive(sizes: Sequence[int]) -> list[np.ndarray]:
+    return np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+
+
+def _stacks_by_view(team: Team, groups: Sequence[Group], views: Sequence[View]) -> list[Stack]:
+    @cache
+    def view_shape(view: View) -> Hashable:
+        return view.uses_state, tuple(team.seat(team.agents[index])[0].index for index in view.agents)
+
+    def group_shape(group: Group) -> Hashable:
+        for index in group:
+            if view_shape(views[index]) != view_shape(views[group[0]]):
+                raise ValueError(
+                    f"{team.agents[group[0]]!r} and {team.agents[index]!r} share a critic, but critic_scope gives "
+                    "them inputs of different shapes. Give them the same scope, or separate them in critic_groups."
+                )
+        return view_shape(views[group[0]])
+
+    return make_stacks(team, groups, group_shape)

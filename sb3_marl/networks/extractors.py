@@ -1,0 +1,78 @@
+"""Feature extractors in SB3's sense, and the inputs that they expect."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from torch import nn
+
+from sb3_marl.layouts import Leaf, ObservationLayout
+
+#: NatureCNN's strides leave nothing of a smaller image.
+_SMALLEST_NATURE_SIDE = 36
+
+
+def _name(leaf: Leaf) -> str:
+    return "/".join(map(str, leaf.path))
+
+
+def extractor_space(layout: ObservationLayout) -> spaces.Space:
+    """The space as SB3 would hand it to an extractor: channels first, and no nesting beyond one Dict."""
+    parts: dict[str, spaces.Space] = {}
+    for leaf, place in zip(layout.leaves, layout.places, strict=True):
+        if isinstance(place, str):
+            height, width, channels = layout.image_shapes[place]
+            parts[_name(leaf)] = spaces.Box(0, 255, (channels, height, width), np.uint8)
+        else:
+            parts[_name(leaf)] = leaf.space
+    return spaces.Dict(parts) if layout.leaves[0].path else parts[""]
+
+
+def extractor_input(layout: ObservationLayout, vector: th.Tensor, images: dict[str, th.Tensor]) -> Any:
+    """Batch-first observations as after SB3's preprocessing: images in [0, 1], discrete values one-hot."""
+    parts = {}
+    for leaf, place in zip(layout.leaves, layout.places, strict=True):
+        if isinstance(place, str):
+            parts[_name(leaf)] = images[place] / 255.0
+        else:
+            parts[_name(leaf)] = vector[:, place] if leaf.is_one_hot else vector[:, place].reshape(-1, *leaf.shape)
+    return parts if layout.leaves[0].path else parts[""]
+
+
+class ImageExtractor(BaseFeaturesExtractor):
+    """A CNN for each image, joined with the rest of the observation.
+
+    :param cnn_output_dim: features per image.
+    """
+
+    def __init__(self, observation_space: spaces.Space, cnn_output_dim: int = 256) -> None:
+        parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {"": observation_space}
+        sizes = [cnn_output_dim if is_image_space(part) else get_flattened_obs_dim(part) for part in parts.values()]
+        super().__init__(observation_space, int(sum(sizes)))
+        self._keys = list(parts)
+        self.parts = nn.ModuleList(
+            _cnn(part, cnn_output_dim) if is_image_space(part) else nn.Identity() for part in parts.values()
+        )
+
+    def forward(self, observations: Any) -> th.Tensor:
+        inputs = observations if isinstance(observations, dict) else {"": observations}
+        outputs = [part(inputs[key]) for key, part in zip(self._keys, self.parts, strict=True)]
+        return th.cat([output.reshape(len(output), -1) for output in outputs], dim=1)
+
+
+def _cnn(space: Any, n_features: int) -> nn.Module:
+    channels, height, width = space.shape
+    if min(height, width) >= _SMALLEST_NATURE_SIDE:
+        return NatureCNN(space, n_features)
+    return nn.Sequential(
+        nn.Conv2d(channels, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * ((height + 1) // 2) * ((width + 1) // 2), n_features),
+        nn.ReLU(),
+    )

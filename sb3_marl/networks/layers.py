@@ -1,0 +1,139 @@
+"""Layers that hold one network per slot, and map ``[slots, features, batch]`` to the same."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch as th
+from torch import nn
+
+from sb3_marl.checks import check_flag
+
+_EPSILON = 1e-5
+_BATCH_NORM_MOMENTUM = 0.1
+
+
+@dataclass(frozen=True)
+class LayerStyle:
+    """What follows each hidden layer."""
+
+    activation_fn: Callable[[], nn.Module] = nn.ReLU
+    layer_norm: bool = False
+    batch_norm: bool = False
+
+    def __post_init__(self) -> None:
+        check_flag("layer_norm", self.layer_norm)
+        check_flag("batch_norm", self.batch_norm)
+        if self.layer_norm and self.batch_norm:
+            raise ValueError("layer_norm and batch_norm are both True. Choose one.")
+        if isinstance(self.activation_fn, nn.Module) or not callable(self.activation_fn):
+            raise ValueError(f"activation_fn must be a class such as torch.nn.ReLU, not {self.activation_fn!r}.")
+        if list(self.activation_fn().parameters()):
+            raise ValueError(
+                f"activation_fn {self.activation_fn!r} has weights, which independent agents would end up sharing. "
+                "Use one without, such as torch.nn.LeakyReLU."
+            )
+
+
+def uniform_parameter(*shape: int, fan_in: int) -> nn.Parameter:
+    """Initialised as ``nn.Linear`` does it."""
+    bound = fan_in**-0.5
+    return nn.Parameter(th.empty(shape).uniform_(-bound, bound))
+
+
+class StackedLinear(nn.Module):
+    """One linear layer per slot.
+
+    :param fan_in: the width of the whole input, when this layer is one part of a split one.
+    """
+
+    def __init__(self, n_slots: int, n_in: int, n_out: int, fan_in: int | None = None) -> None:
+        super().__init__()
+        self.weight = uniform_parameter(n_slots, n_out, n_in, fan_in=fan_in or n_in)
+        self.bias = uniform_parameter(n_slots, n_out, 1, fan_in=fan_in or n_in)
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        """Inputs without a slot axis go to every slot, in one large matmul."""
+        weight = self.weight
+        if inputs.dim() == 2:
+            return th.addmm(self.bias.flatten(0, 1), weight.flatten(0, 1), inputs).unflatten(0, weight.shape[:2])
+        return th.baddbmm(self.bias, weight, inputs)
+
+
+class MemberBias(nn.Module):
+    """Tells a shared network which member it runs for, as a one-hot input would, without the matmul."""
+
+    def __init__(self, n_slots: int, n_members: int, width: int, fan_in: int) -> None:
+        super().__init__()
+        self.bias = uniform_parameter(n_slots, width, n_members, 1, fan_in=fan_in)
+
+    def forward(self, inputs: th.Tensor, batch_size: int) -> th.Tensor:
+        """``inputs`` has a batch for each member, or one for all."""
+        return (inputs.unflatten(2, (-1, batch_size)) + self.bias).flatten(2)
+
+
+class StackedLayerNorm(nn.Module):
+    def __init__(self, n_slots: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(th.ones(n_slots, width, 1))
+        self.bias = nn.Parameter(th.zeros(n_slots, width, 1))
+
+    def forward(self, inputs: th.Tensor, present: th.Tensor | None) -> th.Tensor:
+        centred = inputs - inputs.mean(1, keepdim=True)
+        scale = ((centred * centred).mean(1, keepdim=True) + _EPSILON).rsqrt()
+        return th.addcmul(self.bias, centred * scale, self.weight)
+
+
+class StackedBatchNorm(nn.Module):
+    """Uses and records the statistics of the samples that ``present`` marks; without it, the running ones."""
+
+    running_mean: th.Tensor
+    running_var: th.Tensor
+
+    def __init__(self, n_slots: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(th.ones(n_slots, width, 1))
+        self.bias = nn.Parameter(th.zeros(n_slots, width, 1))
+        self.register_buffer("running_mean", th.zeros(n_slots, width, 1))
+        self.register_buffer("running_var", th.ones(n_slots, width, 1))
+
+    def forward(self, inputs: th.Tensor, present: th.Tensor | None) -> th.Tensor:
+        mean, var = self.running_mean, self.running_var
+        if present is not None:
+            count = present.sum(2, keepdim=True)
+            weights = present / count.clamp(min=1)
+            mean = (inputs * weights).sum(2, keepdim=True)
+            var = ((inputs - mean).square() * weights).sum(2, keepdim=True)
+            with th.no_grad():
+                usable = (count > 1) & var.isfinite()
+                unbiased = var * count / (count - 1).clamp(min=1)
+                for running, value in ((self.running_mean, mean), (self.running_var, unbiased)):
+                    running.copy_(th.where(usable, running.lerp(value, _BATCH_NORM_MOMENTUM), running))
+        return th.addcmul(self.bias, inputs - mean, self.weight * (var + _EPSILON).rsqrt())
+
+
+class StackedLayers(nn.Module):
+    """What follows a first linear layer: for each further width, a norm, the activation and a linear layer.
+
+    :param ends_hidden: the last width is followed by a norm and the activation too.
+    """
+
+    def __init__(self, n_slots: int, widths: Sequence[int], style: LayerStyle, ends_hidden: bool = False) -> None:
+        super().__init__()
+        hidden = widths if ends_hidden else widths[:-1]
+        norm = StackedLayerNorm if style.layer_norm else StackedBatchNorm if style.batch_norm else None
+        self.norms = nn.ModuleList([norm(n_slots, width) for width in hidden] if norm else [])
+        self.linears = nn.ModuleList(StackedLinear(n_slots, n_in, n_out) for n_in, n_out in pairwise(widths))
+        self.activation = style.activation_fn()
+        self._steps = [
+            (self.norms[i] if norm else None, next(iter(self.linears[i:]), None)) for i in range(len(hidden))
+        ]
+
+    def forward(self, hidden: th.Tensor, present: th.Tensor | None = None) -> th.Tensor:
+        """Pass ``present`` (``[slots, 1, batch]``) only while this network is being trained."""
+        activation = self.activation
+        for norm, linear in self._steps:
+            hidden = activation(hidden if norm is None else norm(hidden, present))
+            if linear is not None:
+                hidden = linear(hidden)
+        return hidden

@@ -1,0 +1,42 @@
+"""An Adam whose step costs little more than its arithmetic."""
+
+from typing import Any
+
+import torch as th
+
+
+class FusedAdam(th.optim.Adam):
+    """``torch.optim.Adam(fused=True)``, with the same state and results.
+
+    With networks this small, torch's checks and regrouping at every step take several times as long as the kernel.
+    """
+
+    def __init__(self, parameters: Any, **kwargs: Any) -> None:
+        super().__init__(parameters, **{**kwargs, "fused": True})
+
+    def step(self, closure: Any = None) -> Any:
+        group = self.param_groups[0]
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        states = [self.state.get(parameter) for parameter in parameters]
+        unusual = closure or len(self.param_groups) > 1 or group["amsgrad"] or group["decoupled_weight_decay"]
+        if unusual or not states or not all(states):
+            return super().step(closure)
+        steps, means, squares = ([state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq"))  # type: ignore[index]
+        with th.no_grad():
+            th._foreach_add_(steps, 1)
+            th._fused_adam_(
+                parameters,
+                [parameter.grad for parameter in parameters],
+                means,
+                squares,
+                [],
+                steps,
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=group["maximize"],
+            )
+        return None

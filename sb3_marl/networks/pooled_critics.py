@@ -1,0 +1,102 @@
+"""Critics whose cost grows linearly with the team: each agent is embedded once, and the embeddings are averaged."""
+
+from collections.abc import Sequence
+
+import torch as th
+
+from sb3_marl.agents import Team
+from sb3_marl.batches import Observations
+from sb3_marl.groups import Group, Stack, View, make_stacks
+from sb3_marl.networks.critics import Critics
+from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
+from sb3_marl.networks.stacks import ExtractorFactory, StackNetwork, index_buffer, join, take_rows
+
+
+class PooledStack(StackNetwork):
+    """The first half of the hidden layers embeds an agent. The rest reads that beside the others' mean embedding."""
+
+    def __init__(
+        self, stack: Stack, hidden: Sequence[int], make_extractor: ExtractorFactory, style: LayerStyle
+    ) -> None:
+        super().__init__(stack, make_extractor, style)
+        middle, n_inputs = len(hidden) // 2, self.n_features + self.block.action.width
+        embedding, head = hidden[:middle], [*hidden[middle:], 1]
+        self.first = StackedLinear(self.n_slots, n_inputs, embedding[0])
+        self.member = MemberBias(self.n_slots, self.n_members, embedding[0], n_inputs) if self.n_members > 1 else None
+        self.embedder = StackedLayers(self.n_slots, embedding, style, ends_hidden=True)
+        self.own = StackedLinear(self.n_slots, embedding[-1], head[0], fan_in=2 * embedding[-1])
+        self.others_weight = uniform_parameter(self.n_slots, head[0], embedding[-1], fan_in=2 * embedding[-1])
+        self.rest = StackedLayers(self.n_slots, head, style)
+
+    def embed(self, features: th.Tensor, actions: list[th.Tensor], counted: th.Tensor | None = None) -> th.Tensor:
+        """``[slots, embedding, members * batch]``"""
+        hidden = self.first(th.cat([self.fold(features), self.fold(self.mine(actions[self.block.index]))], dim=1))
+        if self.member is not None:
+            hidden = self.member(hidden, features.shape[2])
+        return self.embedder(hidden, counted)
+
+    def value(self, own: th.Tensor, others: th.Tensor, counted: th.Tensor | None = None) -> th.Tensor:
+        """:param others: for the whole team, ``[agents, embedding, batch]``."""
+        hidden = th.baddbmm(self.own(own), self.others_weight, self.fold(self.mine(others[self.block.rows])))
+        return self.unfold(self.rest(hidden, counted))
+
+
+class PooledCritics(Critics[PooledStack]):
+    """An agent is embedded by its own critic, and every critic that sees it reads, and trains, that embedding."""
+
+    pool_of_agent: th.Tensor
+    sees_others: th.Tensor
+
+    def __init__(
+        self,
+        team: Team,
+        groups: Sequence[Group],
+        views: Sequence[View],
+        hidden: Sequence[int],
+        make_extractor: ExtractorFactory,
+        style: LayerStyle,
+    ) -> None:
+        if any(view.uses_state for view in views):
+            raise ValueError(
+                "pooled_critic embeds agents' observations, so it cannot use critic_scope='state'. Use 'all'."
+            )
+        if len(hidden) < 2:
+            raise ValueError("pooled_critic needs a critic with at least two hidden layers. Lengthen net_arch.")
+        super().__init__(
+            team, [PooledStack(stack, hidden, make_extractor, style) for stack in make_stacks(team, groups)]
+        )
+        pools = list(dict.fromkeys(view for view in views if len(view.agents) > 1)) or [views[0]]
+        self._n_pools = len(pools)
+        for number, pool in enumerate(pools):
+            index_buffer(self, f"pool_{number}", pool.agents, len(team))
+        index_buffer(self, "pool_of_agent", [pools.index(view) if view in pools else 0 for view in views])
+        self.register_buffer("sees_others", th.tensor([[[len(v.agents) > 1]] for v in views]), persistent=False)
+
+    def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
+        counted = [network.counted(observations, training) for network in self.networks]
+        embeddings = [
+            network.embed(network.features(observations, training), actions, flags)
+            for network, flags in zip(self.networks, counted, strict=True)
+        ]
+        others = self._mean_of_others(embeddings, observations)
+        parts = zip(self.networks, embeddings, counted, strict=True)
+        return self._values([network.value(embedding, others, flags) for network, embedding, flags in parts])
+
+    def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
+        with th.no_grad():
+            features = [(network, network.features(observations)) for network in self.networks]
+            others = self._mean_of_others([network.embed(seen, actions) for network, seen in features], observations)
+        return self._values([network.value(network.embed(seen, own), others) for network, seen in features])
+
+    def _mean_of_others(self, embeddings: list[th.Tensor], observations: Observations) -> th.Tensor:
+        """For each agent, the mean over the others in its scope that are present; 0 if there are none."""
+        present = observations.present[:, None]
+        each = join(self.by_block([network.unfold(e) for network, e in zip(self.networks, embeddings, strict=True)]))
+        if not observations.all_present:
+            each = each * present
+        n_others = self._scope_sums(present) - present
+        return (self._scope_sums(each) - each) * (self.sees_others / n_others.clamp(min=1))
+
+    def _scope_sums(self, values: th.Tensor) -> th.Tensor:
+        sums = [take_rows(values, self._buffers[f"pool_{n}"]).sum(0, keepdim=True) for n in range(self._n_pools)]
+        return sums[0] if self._n_pools == 1 else th.cat(sums)[self.pool_of_agent]

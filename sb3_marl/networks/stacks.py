@@ -1,0 +1,160 @@
+"""The bookkeeping between agents and slots, which actors and critics have in common."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_marl.agents import Block, Team
+from sb3_marl.batches import Observations
+from sb3_marl.groups import Stack, group_numbers
+from sb3_marl.networks.extractors import extractor_input
+from sb3_marl.networks.layers import LayerStyle
+
+#: Builds one slot's features extractor, or returns None if the block's observations are only flattened.
+ExtractorFactory = Callable[[Block], nn.Module | None]
+
+
+def index_buffer(module: nn.Module, name: str, indices: Sequence | np.ndarray, total: int | None = None) -> None:
+    """Register indices that follow the module's device, or None if they would select all of ``total`` in order."""
+    whole = total is not None and np.array_equal(indices, np.arange(total))
+    module.register_buffer(name, None if whole else th.as_tensor(np.asarray(indices, np.int64)), persistent=False)
+
+
+def take_rows(tensor: th.Tensor, rows: th.Tensor | None) -> th.Tensor:
+    return tensor if rows is None else tensor.index_select(0, rows)
+
+
+def join(tensors: Sequence[th.Tensor], dim: int = 0) -> th.Tensor:
+    """``th.cat`` without the copy when there is only one."""
+    return tensors[0] if len(tensors) == 1 else th.cat(list(tensors), dim)
+
+
+class StackNetwork(nn.Module):
+    """The networks of one stack. Every parameter outside ``extractors`` has the slot as its first axis."""
+
+    seats: th.Tensor | None
+
+    def __init__(self, stack: Stack, make_extractor: ExtractorFactory, style: LayerStyle) -> None:
+        super().__init__()
+        self.stack, self.block = stack, stack.block
+        self.n_slots, self.n_members = stack.n_slots, stack.n_members
+        self._batch_norm = style.batch_norm
+        index_buffer(self, "seats", np.array(stack.agents) - self.block.rows.start, len(self.block))
+        extractors = [make_extractor(self.block) for _ in stack.groups]
+        self.extractors = nn.ModuleList(extractor for extractor in extractors if extractor is not None)
+        self._has_extractors = len(self.extractors) > 0
+        layout = self.block.observation
+        flat_size = layout.size + sum(int(np.prod(shape)) for shape in layout.image_shapes.values())
+        self.n_features: int = self.extractors[0].features_dim if self._has_extractors else flat_size  # type: ignore[assignment]
+
+    def mine(self, per_agent: th.Tensor) -> th.Tensor:
+        """This stack's agents out of the block's, slot by slot."""
+        return take_rows(per_agent, self.seats)
+
+    def fold(self, per_agent: th.Tensor) -> th.Tensor:
+        """``[agents, features, batch]`` to ``[slots, features, members * batch]``."""
+        if self.n_members == 1:
+            return per_agent
+        return per_agent.unflatten(0, (self.n_slots, self.n_members)).transpose(1, 2).flatten(2)
+
+    def unfold(self, per_slot: th.Tensor) -> th.Tensor:
+        if self.n_members == 1:
+            return per_slot
+        return per_slot.unflatten(2, (self.n_members, -1)).transpose(1, 2).flatten(0, 1)
+
+    def features(self, observations: Observations, training: bool = False) -> th.Tensor:
+        """``[agents, features, batch]`` for this stack's agents."""
+        vectors, images = self.mine(observations.vectors[self.block.index]), observations.images[self.block.index]
+        if not (self._has_extractors or images):
+            return vectors
+        images = {name: self.mine(image) for name, image in images.items()}
+        if not self._has_extractors:
+            return th.cat([vectors, *(image.flatten(2).mT / 255.0 for image in images.values())], dim=1)
+        outputs = []
+        for slot, extractor in enumerate(self.extractors):
+            members = slice(slot * self.n_members, (slot + 1) * self.n_members)
+            inputs = extractor_input(
+                self.block.observation,
+                vectors[members].mT.flatten(0, 1),
+                {name: image[members].flatten(0, 1) for name, image in images.items()},
+            )
+            outputs.append(extractor.train(training)(inputs).unflatten(0, (self.n_members, -1)).mT)
+        return th.cat(outputs)
+
+    def counted(self, observations: Observations, training: bool) -> th.Tensor | None:
+        """The samples that BatchNorm learns its statistics from, if it is to learn any."""
+        if not (training and self._batch_norm):
+            return None
+        return self.fold(self.mine(observations.present[self.block.rows, None]))
+
+    def slot_state(self, slot: int) -> dict[str, th.Tensor]:
+        """Views of one slot's weights, under names that do not depend on the slot."""
+        return dict(self._slot_views(self.state_dict(), slot))
+
+    def clip_gradients(self, max_norm: float) -> None:
+        """Clip each slot on its own, so that one agent's large gradient does not shrink another's."""
+        gradients = {name: p.grad for name, p in self.named_parameters() if p.grad is not None}
+        stacked = [grad for name, grad in gradients.items() if not name.startswith("extractors.")]
+        looped = [[p.grad for p in e.parameters() if p.grad is not None] for e in self.extractors]
+        squares = th.stack([grad.flatten(1).square().sum(1) for grad in stacked]).sum(0)
+        for slot, grads in enumerate(looped):
+            squares[slot] += sum(grad.square().sum() for grad in grads)
+        factors = (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1.0)
+        for grad in stacked:
+            grad.mul_(factors.view(-1, *[1] * (grad.dim() - 1)))
+        for slot, grads in enumerate(looped):
+            for grad in grads:
+                grad.mul_(factors[slot])
+
+    @staticmethod
+    def _slot_views(tensors: Mapping[str, th.Tensor], slot: int) -> Iterator[tuple[str, th.Tensor]]:
+        own = f"extractors.{slot}."
+        for name, tensor in tensors.items():
+            if name.startswith(own):
+                yield "extractor." + name.removeprefix(own), tensor
+            elif not name.startswith("extractors."):
+                yield name, tensor[slot]
+
+
+_Network = TypeVar("_Network", bound=StackNetwork)
+
+
+class TeamNetwork(nn.Module, Generic[_Network]):
+    """One kind of network (the actors, say) for a whole team."""
+
+    group_of_agent: th.Tensor
+
+    def __init__(self, team: Team, networks: Sequence[_Network]) -> None:
+        super().__init__()
+        self.team = team
+        self.stacks = nn.ModuleList(networks)
+        #: The same as ``stacks``, typed and quicker to walk.
+        self.networks = tuple(networks)
+        index_buffer(self, "group_of_agent", group_numbers([g for network in networks for g in network.stack.groups]))
+        self._of_block = [[i for i, n in enumerate(networks) if n.block is block] for block in team.blocks]
+        for block, chosen in zip(team.blocks, self._of_block, strict=True):
+            order = np.argsort([index for i in chosen for index in networks[i].stack.agents])
+            index_buffer(self, f"order_{block.index}", order, len(block))
+
+    def by_block(self, by_stack: Sequence[th.Tensor]) -> list[th.Tensor]:
+        """Regroup one ``[agents, ...]`` tensor per stack into one per block, in the team's order."""
+        return [
+            take_rows(join([by_stack[i] for i in chosen]), self._buffers[f"order_{block}"])
+            for block, chosen in enumerate(self._of_block)
+        ]
+
+    def agent_state(self, index: int) -> dict[str, th.Tensor]:
+        """Views of the weights that serve one agent."""
+        return next(
+            network.slot_state(slot)
+            for network in self.networks
+            for slot, group in enumerate(network.stack.groups)
+            if index in group
+        )
+
+    def clip_gradients(self, max_norm: float) -> None:
+        for network in self.networks:
+            network.clip_gradients(max_norm)

@@ -1,0 +1,174 @@
+"""The zip that holds a checkpoint, a replay buffer or one agent's network: JSON, arrays and tensors."""
+
+import io
+import json
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import stable_baselines3
+import torch as th
+
+from sb3_marl.checks import format_bytes, total_memory
+from sb3_marl.storage.atomic import replacing
+from sb3_marl.version import __version__
+
+FORMAT_VERSION = 1
+
+MAX_MEMBERS = 100_000
+MAX_DATA_BYTES = 64 * 2**20
+MAX_NESTING = 100
+#: Members may unpack to this allowance plus a multiple of the file's size. We write them uncompressed.
+UNPACKED_ALLOWANCE = 256 * 2**20
+UNPACKED_RATIO = 100
+
+File = str | os.PathLike | IO[bytes] | io.BufferedIOBase
+
+_SUFFIXES = {"checkpoint": (".zip",), "network": (".zip",), "replay buffer": (".npz", ".pkl", ".zip")}
+
+
+class CheckpointError(ValueError):
+    """A saved file is damaged, too large, of another kind or of a newer format, or does not fit the model."""
+
+
+def with_suffix(path: str | os.PathLike, kind: str) -> Path:
+    """Dots in a name are common (``lr0.001``), so only a known suffix counts as one."""
+    path, suffixes = Path(path).expanduser(), _SUFFIXES[kind]
+    if not path.name:
+        raise ValueError(f"{str(path)!r} has no file name. Add one, such as 'model'.")
+    return path if path.suffix.lower() in suffixes else path.with_name(path.name + suffixes[0])
+
+
+def write_archive(
+    file: File, kind: str, data: Mapping[str, Any], arrays: Mapping[str, np.ndarray], tensors: Mapping[str, Any]
+) -> None:
+    """:param tensors: state dicts, each of which becomes a ``.pth`` member."""
+    header = {"format": f"sb3_marl {kind}", "format_version": FORMAT_VERSION, "sb3_marl_version": __version__}
+    text = json.dumps({**header, "tensors": list(tensors), **data}, indent=1, allow_nan=False)
+    with ExitStack() as stack:
+        target: Any = file
+        if isinstance(file, str | os.PathLike):
+            target = stack.enter_context(replacing(with_suffix(file, kind)))
+        archive = stack.enter_context(zipfile.ZipFile(target, "w"))
+        archive.writestr("data", text)
+        for name, state in tensors.items():
+            serialized = io.BytesIO()
+            th.save(state, serialized)
+            archive.writestr(f"{name}.pth", serialized.getbuffer())
+        for name, array in arrays.items():
+            with archive.open(name, "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+        archive.writestr("_stable_baselines3_version", stable_baselines3.__version__)
+
+
+class Archive:
+    """An open file whose limits, kind and version have been checked. The zip's checksums guard every read."""
+
+    def __init__(self, archive: zipfile.ZipFile, n_bytes: int, kind: str) -> None:
+        self._archive = archive
+        self._allowed_bytes = min(UNPACKED_ALLOWANCE + UNPACKED_RATIO * n_bytes, total_memory())
+        self._check_limits(archive)
+        if "data" not in archive.namelist():
+            raise CheckpointError(f"it has no 'data' member, so it is damaged or is not an sb3_marl {kind}")
+        if archive.getinfo("data").file_size > MAX_DATA_BYTES:
+            raise CheckpointError(f"its 'data' member is larger than the limit of {MAX_DATA_BYTES // 2**20} MiB")
+        self.data: dict[str, Any] = _parse_json(self._read("data"))
+        found = self.data.get("format") if isinstance(self.data, dict) else None
+        if found != f"sb3_marl {kind}":
+            if found is None and "_stable_baselines3_version" in archive.namelist():
+                raise CheckpointError("it was not saved by sb3_marl. Open a Stable-Baselines3 model with SB3")
+            raise CheckpointError(f"its format is {found!r}, and not 'sb3_marl {kind}'")
+        if (version := self.data["format_version"]) not in range(1, FORMAT_VERSION + 1):
+            raise CheckpointError(
+                f"it has format version {version!r}, and this release reads up to version {FORMAT_VERSION}. "
+                "Upgrade sb3_marl to open a newer format"
+            )
+
+    def array(self, name: str) -> np.ndarray:
+        with self._archive.open(name) as member:
+            array: np.ndarray = np.lib.format.read_array(member, allow_pickle=False)
+            # The checksum is only compared at the end of a member.
+            if member.read(1):
+                raise CheckpointError(f"its member {name!r} is longer than its header says")
+        return array
+
+    def tensors(self) -> dict[str, Any]:
+        states = {}
+        for name in self.data["tensors"]:
+            serialized = io.BytesIO(self._read(f"{name}.pth"))
+            with zipfile.ZipFile(serialized) as inner:  # torch's format is itself a zip.
+                self._check_limits(inner)
+            serialized.seek(0)
+            try:
+                states[name] = th.load(serialized, map_location="cpu", weights_only=True)
+            except pickle.UnpicklingError:
+                raise CheckpointError(f"its member '{name}.pth' holds more than tensors, and is not loaded") from None
+        return states
+
+    def _read(self, name: str) -> bytes:
+        # With a length, a member that understates its size is not unpacked in full first.
+        with self._archive.open(name) as member:
+            return member.read(self._archive.getinfo(name).file_size + 1)
+
+    def _check_limits(self, archive: zipfile.ZipFile) -> None:
+        members = archive.infolist()
+        if len(members) > MAX_MEMBERS:
+            raise CheckpointError(f"it has {len(members):,} members, more than the limit of {MAX_MEMBERS:,}")
+        if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+            raise CheckpointError("it is damaged, or compressed with a method other than deflate")
+        if (unpacked := sum(member.file_size for member in members)) > self._allowed_bytes:
+            raise CheckpointError(
+                f"its members unpack to {format_bytes(unpacked)}, past the limit for a file of its size, "
+                f"{format_bytes(self._allowed_bytes)}. If you compressed it yourself, zip it without compression"
+            )
+
+
+@contextmanager
+def read_archive(file: File, kind: str) -> Iterator[Archive]:
+    """Whatever goes wrong in the ``with`` block is the file's fault, and becomes a ``CheckpointError``."""
+    with ExitStack() as stack:
+        source: Any = stack.enter_context(_find(file, kind).open("rb")) if isinstance(file, str | os.PathLike) else file
+        if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
+            raise TypeError(f"Expected a path or a file opened with 'rb', not {file!r}.")
+        name = getattr(source, "name", "the file")
+        try:
+            n_bytes = source.seek(0, io.SEEK_END)
+            if n_bytes > total_memory():
+                raise CheckpointError(f"it has {format_bytes(n_bytes)}, more than this machine's memory")
+            yield Archive(stack.enter_context(zipfile.ZipFile(source)), n_bytes, kind)
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot load {name}: {error}.") from error.__cause__
+        except Exception as error:
+            raise CheckpointError(
+                f"Cannot load {name}: it is damaged, truncated or not an sb3_marl {kind} "
+                f"({type(error).__name__}: {error}). Use another copy."
+            ) from error
+
+
+def _find(path: str | os.PathLike, kind: str) -> Path:
+    for candidate in (with_suffix(path, kind), Path(path).expanduser()):
+        if candidate.is_file():
+            return candidate
+    raise FileNotFoundError(f"There is no {kind} at {with_suffix(path, kind)}.")
+
+
+def _parse_json(text: bytes) -> Any:
+    too_deep = CheckpointError(f"its 'data' member is nested deeper than the limit of {MAX_NESTING} levels")
+    try:
+        data = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level = [data]
+    for _ in range(MAX_NESTING):
+        containers = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
+        level = [child for container in containers for child in container]
+    if level:
+        raise too_deep
+    return data

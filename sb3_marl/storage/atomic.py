@@ -1,0 +1,41 @@
+"""Replaces a file in one step."""
+
+import glob
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from secrets import token_hex
+from typing import BinaryIO
+
+import psutil
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write under a temporary name, and rename on success. Any failure leaves the previous file as it was."""
+    path = path.resolve()  # Write through a symbolic link, and not over it.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{path.name[:64]}."
+    _remove_leftovers(path.parent, prefix)
+    temporary = path.with_name(f"{prefix}{os.getpid()}.{token_hex(4)}.partial")
+    try:
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.is_file():
+            shutil.copymode(path, temporary)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _remove_leftovers(folder: Path, prefix: str) -> None:
+    """A killed process cannot clean up after itself."""
+    for leftover in folder.glob(f"{glob.escape(prefix)}*.*.partial"):
+        process_id = leftover.name.split(".")[-3]
+        if process_id.isdecimal() and not psutil.pid_exists(int(process_id)):
+            with suppress(OSError):
+                leftover.unlink()

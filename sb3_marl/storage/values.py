@@ -1,0 +1,207 @@
+"""Python values to JSON and back, without pickle. Anything but plain JSON is an object with a ``"$type"``."""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_marl.agents import Team
+from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
+from sb3_marl.schedules import TableSchedule
+from sb3_marl.storage.archive import CheckpointError
+
+_TYPE = "$type"
+#: Larger arrays become ``.npy`` members.
+_LARGEST_INLINE_ARRAY = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsaved:
+    """Stands for an object that a checkpoint cannot hold, such as a lambda."""
+
+    description: str
+
+
+def _box_fields(box: spaces.Box) -> dict[str, Any]:
+    low, high = (b.flat[0].item() if b.size and np.all(b == b.flat[0]) else b for b in (box.low, box.high))
+    return {"low": low, "high": high, "shape": box.shape, "dtype": str(box.dtype)}
+
+
+def _make_box(low: Any, high: Any, shape: tuple[int, ...], dtype: str) -> spaces.Box:
+    return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, np.dtype(dtype).type)
+
+
+def _team_fields(team: Team) -> dict[str, Any]:
+    blocks = [(list(block.agents), *team.agent_spaces[block.agents[0]]) for block in team.blocks]
+    return {"blocks": blocks, "state_size": team.state_size, "solo": team.solo, "n_frames": team.n_frames}
+
+
+def _make_team(blocks: list[tuple], **rest: Any) -> Team:
+    return Team({agent: (observed, action) for agents, observed, action in blocks for agent in agents}, **rest)
+
+
+def _attributes(*names: str, prefix: str = "") -> Callable[[Any], dict[str, Any]]:
+    return lambda value: {name: getattr(value, prefix + name) for name in names}
+
+
+def _sb3_ou_fields(noise: Any) -> dict[str, Any]:
+    return {"mean": noise._mu, "initial_noise": noise.initial_noise} | _attributes("sigma", "theta", "dt", prefix="_")(
+        noise
+    )
+
+
+#: The name in the file: the class, its fields, and how to build it from them. The names are part of the format.
+_RECORDS: dict[str, tuple[type, Callable[[Any], dict[str, Any]], Callable[..., Any]]] = {
+    "Box": (spaces.Box, _box_fields, _make_box),
+    "Discrete": (spaces.Discrete, lambda s: {"n": s.n, "start": s.start, "dtype": str(s.dtype)}, spaces.Discrete),
+    "MultiDiscrete": (
+        spaces.MultiDiscrete,
+        lambda s: {"nvec": s.nvec, "start": s.start, "dtype": str(s.dtype)},
+        spaces.MultiDiscrete,
+    ),
+    "MultiBinary": (spaces.MultiBinary, _attributes("n"), spaces.MultiBinary),
+    "Dict": (spaces.Dict, lambda s: {"spaces": list(s.spaces.items())}, spaces.Dict),
+    "Tuple": (spaces.Tuple, _attributes("spaces"), spaces.Tuple),
+    "Team": (Team, _team_fields, _make_team),
+    "GaussianNoise": (GaussianNoise, dataclasses.asdict, GaussianNoise),
+    "OrnsteinUhlenbeckNoise": (OrnsteinUhlenbeckNoise, dataclasses.asdict, OrnsteinUhlenbeckNoise),
+    "NormalActionNoise": (NormalActionNoise, lambda n: {"mean": n._mu, "sigma": n._sigma}, NormalActionNoise),
+    "OrnsteinUhlenbeckActionNoise": (OrnsteinUhlenbeckActionNoise, _sb3_ou_fields, OrnsteinUhlenbeckActionNoise),
+    "LinearSchedule": (LinearSchedule, _attributes("start", "end", "end_fraction"), LinearSchedule),
+    "TableSchedule": (TableSchedule, _attributes("values"), TableSchedule),
+    "unsaved": (Unsaved, dataclasses.asdict, Unsaved),
+}
+
+
+class Encoder:
+    """Collects large arrays in ``arrays``, and the keys of what it could not save in ``unsaved``."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, np.ndarray] = {}
+        self.unsaved: list[str] = []
+
+    def encode(self, value: Any, key: str = "") -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, Enum):
+            value = value.value
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if isinstance(value, VectorizedActionNoise):
+            value = value.base_noise
+        if isinstance(value, float) and not math.isfinite(value):
+            return {_TYPE: "float", "value": str(value)}
+        if isinstance(value, str | int | float | None):
+            return value
+        if isinstance(value, list | set | frozenset | range):
+            return [self.encode(item, key) for item in value]
+        if isinstance(value, tuple):
+            return {_TYPE: "tuple", "items": self.encode(list(value), key)}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return self._encode_array(value)
+        if isinstance(value, type):
+            return {_TYPE: "class", "module": value.__module__, "name": value.__qualname__}
+        for name, (cls, fields_of, _) in _RECORDS.items():
+            # A subclass of a space is that space to us. A subclass of a noise or a schedule has code of its own.
+            if type(value) is cls or (isinstance(value, spaces.Space) and isinstance(value, cls)):
+                return {_TYPE: name, **self.encode(fields_of(value), key)}
+        if isinstance(value, Mapping):
+            if all(isinstance(name, str) and name != _TYPE for name in value):
+                return {name: self.encode(item, name) for name, item in value.items()}
+            return {_TYPE: "dict", "items": self.encode([list(pair) for pair in value.items()], key)}
+        self.unsaved.append(key)
+        return self.encode(Unsaved(getattr(value, "__qualname__", type(value).__qualname__)))
+
+    def _encode_array(self, array: np.ndarray) -> dict[str, Any]:
+        if array.size <= _LARGEST_INLINE_ARRAY:
+            values = self.encode(array.ravel().tolist())
+            return {_TYPE: "array", "dtype": str(array.dtype), "shape": list(array.shape), "values": values}
+        member = f"arrays/{len(self.arrays)}.npy"
+        self.arrays[member] = array
+        return {_TYPE: "array", "member": member}
+
+
+class Decoder:
+    """:param read_array: reads a ``.npy`` member.
+    :param replacements: objects to use for the classes and unsaved objects under these keys.
+    :param class_bases: what the class under a key must derive from. Under any other key, it is ``nn.Module``.
+    """
+
+    def __init__(
+        self,
+        read_array: Callable[[str], np.ndarray],
+        replacements: Mapping[str, Any] | None = None,
+        class_bases: Mapping[str, type] | None = None,
+    ) -> None:
+        self._read_array = read_array
+        self._replacements = replacements or {}
+        self._class_bases = {
+            "features_extractor_class": BaseFeaturesExtractor,
+            "optimizer_class": th.optim.Optimizer,
+            **(class_bases or {}),
+        }
+
+    def decode(self, value: Any, key: str = "") -> Any:
+        if isinstance(value, list):
+            return [self.decode(item, key) for item in value]
+        if not isinstance(value, dict):
+            return value
+        kind = value.get(_TYPE)
+        if kind is None:
+            return {name: self.decode(item, name) for name, item in value.items()}
+        if kind in ("class", "unsaved") and key in self._replacements:
+            return self._replacements[key]
+        fields = {name: self.decode(item, key) for name, item in value.items() if name != _TYPE}
+        match kind:
+            case "float":
+                return float(fields["value"])
+            case "tuple":
+                return tuple(fields["items"])
+            case "dict":
+                return dict(fields["items"])
+            case "array" if "member" in fields:
+                return self._read_array(fields["member"])
+            case "array" if np.dtype(fields["dtype"]).kind in "biuf":
+                return np.array(fields["values"], fields["dtype"]).reshape(fields["shape"])
+            case "class":
+                return self._find_class(fields["module"], fields["name"], key)
+        return _RECORDS[kind][2](**fields)
+
+    def _find_class(self, module: str, name: str, key: str) -> type:
+        """Nothing is imported, and ``vars`` keeps a module's ``__getattr__`` from importing for us."""
+        found: Any = sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, "__dict__", {}).get(part)
+        if found is None:
+            raise CheckpointError(
+                f"its {key} is the class {module}.{name}, and loading never imports code. Import that class first, "
+                f"or pass custom_objects={{{key!r}: {name.rpartition('.')[2]}}}"
+            )
+        base = self._class_bases.get(key, th.nn.Module)
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise CheckpointError(
+                f"its {key} is {module}.{name}, which is not a subclass of {base.__name__}. If you trust it, "
+                f"pass it in custom_objects={{{key!r}: ...}}"
+            )
+        return found
+
+
+def find_unsaved(value: Any, key: str = "") -> tuple[str, Unsaved] | None:
+    """The first stand-in within decoded settings, and the key that it is under."""
+    if isinstance(value, Unsaved):
+        return key, value
+    if isinstance(value, dict):
+        children = [(name if isinstance(name, str) else key, item) for name, item in value.items()]
+    else:
+        children = [(key, item) for item in value] if isinstance(value, list | tuple) else []
+    return next((found for name, item in children if (found := find_unsaved(item, name))), None)
