@@ -1,0 +1,35 @@
+"""Multi-agent reinforcement learning with Stable-Baselines3's API.
+
+The public names are those in ``__all__`` here and in the modules that it lists. Everything else is internal.
+"""
+
+from sb3_marl import buffers, noise, tasks, wrappers, zoo
+from sb3_marl.algorithms import load
+from sb3_marl.algorithms.ddpg.maddpg import MADDPG
+from sb3_marl.algorithms.ddpg.variants import DDPG, IDDPG, ITD3, MATD3
+from sb3_marl.checker.report import EnvReport, check_env
+from sb3_marl.evaluation import Evaluation, evaluate_agents
+from sb3_marl.registry import make_vec_env
+from sb3_marl.storage.archive import CheckpointError
+from sb3_marl.version import __version__
+
+__all__ = [
+    "DDPG",
+    "IDDPG",
+    "ITD3",
+    "MADDPG",
+    "MATD3",
+    "CheckpointError",
+    "EnvReport",
+    "Evaluation",
+    "__version__",
+    "buffers",
+    "check_env",
+    "evaluate_agents",
+    "load",
+    "make_vec_env",
+    "noise",
+    "tasks",
+    "wrappers",
+    "zoo",
+]

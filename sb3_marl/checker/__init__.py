@@ -1,0 +1,1 @@
+"""Plays an env with random actions, and reports what would go wrong in training. Internal."""

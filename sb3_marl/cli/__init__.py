@@ -1,0 +1,33 @@
+"""The ``sb3-marl`` command. Its flags are public; its functions are internal."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from sb3_marl.cli import check, play, train
+from sb3_marl.version import __version__
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "sb3-marl", description="Train, score and watch teams of agents.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"sb3-marl {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for module in (train, play, check):
+        module.add_commands(commands)
+    args = parser.parse_args(argv)
+    # As under ``python -m``, "module:callable" finds a module in the working folder.
+    sys.path.append(os.getcwd())
+    try:
+        return int(args.run(args))
+    except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:
+        if args.traceback:
+            raise
+        print(f"sb3-marl: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED

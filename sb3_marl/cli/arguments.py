@@ -1,0 +1,63 @@
+"""Flags that several commands share."""
+
+import argparse
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch as th
+
+from sb3_marl.checks import check_count
+from sb3_marl.zoo.settings import parse_value
+
+ENV_HELP = "a batched task, a PettingZoo or Gymnasium id, or module:callable"
+
+
+def add_command(commands: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int]) -> Any:
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run)
+    add_pairs(parser, "--env-kwargs", help="arguments for the env, such as N:5")
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    return parser
+
+
+def add_pairs(parser: Any, *flags: str, help: str) -> None:
+    parser.add_argument(*flags, nargs="+", action="extend", default=[], metavar="KEY:VALUE", help=help)
+
+
+def add_compute_flags(parser: Any, device: str) -> None:
+    parser.add_argument("--device", default=device, help=f"cpu, cuda or auto (default: {device})")
+    parser.add_argument(
+        "--num-threads", type=count, default=1, help="torch threads; small networks want 1 (the default)"
+    )
+
+
+def use_threads(args: argparse.Namespace) -> None:
+    th.set_num_threads(args.num_threads)
+
+
+def check_trusted(recorded_env: str, given_env: str | None) -> None:
+    """A name with a colon runs a module's code, and a downloaded run folder must not be able to choose that."""
+    if given_env is None and ":" in recorded_env:
+        raise ValueError(f"This run's env is {recorded_env!r}, which imports code. If you trust it, pass it as --env.")
+
+
+def count(text: str, minimum: int = 1) -> int:
+    try:
+        return check_count("the value", parse_value(text), minimum)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def optional_count(text: str) -> int | None:
+    """RL Zoo switches things off with -1."""
+    return None if text == "-1" else count(text, 0)
+
+
+def parse_pairs(pairs: list[str], flag: str) -> dict[str, Any]:
+    values = {}
+    for pair in pairs:
+        if not (match := re.fullmatch(r"(\w+)[:=](.+)", pair, re.DOTALL)):
+            raise ValueError(f"{flag} takes KEY:VALUE with no space, such as gamma:0.9, and not {pair!r}.")
+        values[match[1]] = parse_value(match[2])
+    return values

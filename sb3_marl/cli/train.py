@@ -1,0 +1,120 @@
+"""``sb3-marl train``"""
+
+import argparse
+import secrets
+import shlex
+from dataclasses import fields, replace
+from typing import Any
+
+from sb3_marl.algorithms import find_algorithm
+from sb3_marl.cli.arguments import (
+    ENV_HELP,
+    add_command,
+    add_compute_flags,
+    add_pairs,
+    check_trusted,
+    count,
+    optional_count,
+    parse_pairs,
+    use_threads,
+)
+from sb3_marl.experiments import runs
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.runs import Options, Run
+from sb3_marl.zoo.catalogue import file_settings, preset_settings, tuned_settings
+from sb3_marl.zoo.settings import plain_settings
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "train", "Train a team, with tuned settings where there are any.", train)
+    parser.add_argument("--algo", type=str.lower, help="the algorithm (default: maddpg)")
+    parser.add_argument("--env", help=ENV_HELP)
+    parser.add_argument("--seed", type=optional_count, help="default: a random one, which is recorded")
+    parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps to train for, in all")
+    parser.add_argument("-f", "--log-folder", default="logs", help="where runs go (default: logs)")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("-conf", "--conf-file", help="a YAML file of settings, in place of the tuned ones")
+    source.add_argument("--preset", help="a published system's settings, in place of the tuned ones")
+    add_pairs(parser, "-params", "--hyperparams", help="settings to change, such as gamma:0.9 n_envs:8")
+    parser.add_argument(
+        "--resume", nargs="?", const="", metavar="RUN", help="go on with this run folder, or with the latest that fits"
+    )
+    parser.add_argument("--save-freq", type=optional_count, help="steps between checkpoints (default: every minute)")
+    parser.add_argument("--save-replay-buffer", action="store_true", help="keep the checkpoint when the run is done")
+    parser.add_argument("--eval-freq", type=optional_count, help="steps between evaluations, which keep a best model")
+    parser.add_argument("--eval-episodes", type=count, default=10, help="episodes in each (default: 10)")
+    parser.add_argument("-tb", "--tensorboard-log", help="a folder for TensorBoard logs")
+    parser.add_argument("-P", "--progress", dest="progress_bar", action="store_true", help="show a progress bar")
+    parser.add_argument("--verbose", type=int, default=1, help="0 prints nothing")
+    add_compute_flags(parser, "auto")
+
+
+def train(args: argparse.Namespace) -> int:
+    use_threads(args)
+    options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
+    if not (args.env or args.resume):
+        raise ValueError("Name an env, such as --env batched/simple_spread.")
+    if args.resume is None:
+        algo, seed = args.algo or "maddpg", secrets.randbelow(2**31) if args.seed is None else args.seed
+        run = Run(algo, args.env, seed, _settings(args, algo, args.env))
+        folder, signal_number = runs.start(run, args.log_folder, options)
+    else:
+        folder = _folder_to_resume(args)
+        signal_number = runs.resume(_resumed_run(args, folder), folder, options)
+    if signal_number is not None:
+        command = ["sb3-marl", "train", "--env", folder.arguments()["env"], "--resume", str(folder.path)]
+        print(f"Stopped and saved. To go on: {shlex.join(command)}")
+        return 128 + signal_number
+    if args.verbose:
+        print(f"Saved {folder.model}")
+    return 0
+
+
+def _settings(args: argparse.Namespace, algo: str, env: str, base: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The flags on top of a file, a preset, ``base`` or the tuned settings, in that order of preference."""
+    tuned = tuned_settings(find_algorithm(algo).algorithm_name, env)
+    if args.conf_file or args.preset:
+        settings = (
+            preset_settings(args.preset) if args.preset else file_settings(args.conf_file, env, runs.setting_keys(algo))
+        )
+        # Other settings do not make it another task.
+        if "env_kwargs" in tuned:
+            settings.setdefault("env_kwargs", tuned["env_kwargs"])
+    else:
+        settings = dict(tuned if base is None else base)
+    changes = plain_settings(parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
+    for layer in (changes, {"env_kwargs": parse_pairs(args.env_kwargs, "--env-kwargs")}):
+        for key, value in layer.items():
+            merges = key.endswith("_kwargs") and isinstance(value, dict) and isinstance(settings.get(key), dict)
+            settings[key] = settings[key] | value if merges else value
+    return settings | ({"n_timesteps": args.n_timesteps} if args.n_timesteps is not None else {})
+
+
+def _folder_to_resume(args: argparse.Namespace) -> RunFolder:
+    if args.resume:
+        if (folder := RunFolder.at(args.resume)) is None:
+            raise ValueError(f"{args.resume} is not a run's folder. Those look like logs/maddpg/ENV_1.")
+        return folder
+    algo = args.algo or "maddpg"
+    for folder in reversed(RunFolder.existing(args.log_folder, algo, args.env).values()):
+        if RunFolder.at(folder.path) and args.seed in (None, folder.arguments()["seed"]):
+            return folder
+    with_seed = "" if args.seed is None else f" with seed {args.seed}"
+    raise ValueError(f"{args.log_folder} holds no {algo} run on {args.env}{with_seed}. Start one without --resume.")
+
+
+def _resumed_run(args: argparse.Namespace, folder: RunFolder) -> Run:
+    """The recorded run. Repeating its flags is fine, but only its length may change."""
+    run = Run.read(folder)
+    check_trusted(run.env, args.env)
+    settings = {"n_timesteps": run.n_timesteps} | _settings(args, run.algo, run.env, run.settings)
+    changed = [
+        key for key in {*settings, *run.settings} - {"n_timesteps"} if settings.get(key) != run.settings.get(key)
+    ]
+    changed += [key for key in ("algo", "env", "seed") if getattr(args, key) not in (None, getattr(run, key))]
+    if changed:
+        raise ValueError(
+            f"--resume goes on with the run's own settings, but these flags change {', '.join(sorted(changed))}. "
+            "Leave them out, or start a new run."
+        )
+    return replace(run, settings=settings)

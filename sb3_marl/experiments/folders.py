@@ -1,0 +1,85 @@
+"""A run's folder, laid out as RL Zoo does it: ``<log folder>/<algo>/<env>_<number>/``."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sb3_marl.storage.atomic import replacing
+from sb3_marl.zoo.settings import plain_settings
+from sb3_marl.zoo.yaml_reader import read_yaml
+
+
+def folder_name(env: str) -> str:
+    """An env's name as one harmless part of a path."""
+    return re.sub(r"[^\w.-]", "-", env).lstrip(".")[:120] or "env"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    #: The env's ``folder_name``.
+    name: str
+
+    @classmethod
+    def create(cls, log_folder: str | Path, algo: str, env: str) -> "RunFolder":
+        """The next free number, also when several runs start at once."""
+        number = max(cls.existing(log_folder, algo, env), default=0) + 1
+        while True:
+            path = Path(log_folder, algo, f"{folder_name(env)}_{number}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                path.mkdir()
+            except FileExistsError:
+                number += 1
+            else:
+                return cls(path, folder_name(env))
+
+    @classmethod
+    def existing(cls, log_folder: str | Path, algo: str, env: str) -> dict[int, "RunFolder"]:
+        """By number, in ascending order."""
+        name, parent = folder_name(env), Path(log_folder, algo)
+        paths = parent.iterdir() if parent.is_dir() else ()
+        matches = ((re.fullmatch(rf"{re.escape(name)}_(\d+)", path.name), path) for path in paths)
+        return dict(sorted((int(match[1]), cls(path, name)) for match, path in matches if match))
+
+    @classmethod
+    def at(cls, path: str | Path) -> "RunFolder | None":
+        """The run in this folder, if there is one, whatever the folder is called now."""
+        return next((cls(Path(path), file.parent.name) for file in Path(path).glob("*/args.yml")), None)
+
+    @property
+    def model(self) -> Path:
+        return self.path / f"{self.name}.zip"
+
+    @property
+    def best_model(self) -> Path:
+        return self.path / "best_model.zip"
+
+    @property
+    def checkpoint(self) -> Path:
+        """The model with its replay buffer, for ``--resume``."""
+        return self.path / "checkpoint.zip"
+
+    @property
+    def progress(self) -> Path:
+        return self.path / "progress.csv"
+
+    def describe(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:
+        for name, content in (("config.yml", settings), ("args.yml", arguments)):
+            with replacing(self.path / self.name / name) as file:
+                file.write(yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
+
+    def arguments(self) -> dict[str, Any]:
+        """``algo``, ``env`` and ``seed``."""
+        path = self.path / self.name / "args.yml"
+        arguments = read_yaml(path)
+        if not (isinstance(arguments, dict) and {"algo", "env", "seed"} <= arguments.keys()):
+            raise ValueError(f"{path} must give the run's algo, env and seed.")
+        return arguments
+
+    def settings(self) -> dict[str, Any]:
+        path = self.path / self.name / "config.yml"
+        return plain_settings(read_yaml(path), str(path))

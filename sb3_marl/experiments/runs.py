@@ -1,0 +1,160 @@
+"""One training run: from its settings to a model in its folder."""
+
+import zipfile
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.algorithms import find_algorithm
+from sb3_marl.checks import check_count, check_keys, keyword_defaults
+from sb3_marl.experiments.callbacks import Autosave, Curve, StopOnSignal
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.registry import make_vec_env
+from sb3_marl.zoo.settings import NOISE_KEYS, RUN_KEYS, algorithm_arguments
+
+DEFAULT_TIMESTEPS = 100_000
+#: Arguments of an algorithm that have flags of their own, and are no settings.
+_FLAGS = ("seed", "device", "tensorboard_log", "verbose")
+#: Keeps the evaluation env's episodes apart from those of the training copies, which start at the seed.
+_EVAL_SEED_OFFSET = 1_000_000
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that decides a run's result."""
+
+    algo: str
+    env: str
+    seed: int
+    settings: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        for key in _FLAGS:
+            if key in self.settings:
+                raise ValueError(f"{key} is not a setting. Pass it as --{key.replace('_', '-')}.")
+        check_keys(find_algorithm(self.algo).algorithm_name, self.settings, setting_keys(self.algo))
+        check_count("n_timesteps", self.settings.get("n_timesteps", DEFAULT_TIMESTEPS))
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Run":
+        arguments = folder.arguments()
+        return cls(str(arguments["algo"]), str(arguments["env"]), arguments["seed"], folder.settings())
+
+    @property
+    def n_timesteps(self) -> int:
+        return int(self.settings.get("n_timesteps", DEFAULT_TIMESTEPS))
+
+    def make_env(self) -> VecEnv:
+        get = self.settings.get
+        return make_vec_env(self.env, get("n_envs", 1), self.seed, get("env_kwargs"), get("n_workers", 0))
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a run records and where it computes. None of it changes the result."""
+
+    device: str = "auto"
+    tensorboard_log: str | None = None
+    save_freq: int | None = None
+    save_replay_buffer: bool = False
+    eval_freq: int | None = None
+    eval_episodes: int = 10
+    progress_bar: bool = False
+    verbose: int = 1
+
+
+def setting_keys(algo: str) -> list[str]:
+    return [*RUN_KEYS, *NOISE_KEYS, *(key for key in keyword_defaults(find_algorithm(algo)) if key not in _FLAGS)]
+
+
+def start(run: Run, log_folder: str | Path, options: Options) -> tuple[RunFolder, int | None]:
+    """Train in a new folder. Returns it, with the number of the signal that stopped the run, if one did."""
+    with closing(run.make_env()) as env:
+        model = _new_model(run, env, options)
+        # Only now, so that a refused run leaves no folder behind.
+        folder = RunFolder.create(log_folder, run.algo, run.env)
+        return folder, _train(model, run, folder, options)
+
+
+def resume(run: Run, folder: RunFolder, options: Options) -> int | None:
+    """Go on until ``run.n_timesteps``. Returns the number of the signal that stopped the run, if one did."""
+    with closing(run.make_env()) as env:
+        if saved := next((path for path in (folder.checkpoint, folder.model) if path.is_file()), None):
+            model = find_algorithm(run.algo).load(saved, env, options.device, tensorboard_log=options.tensorboard_log)
+        else:  # It was killed before its first save.
+            model = _new_model(run, env, options)
+        return _train(model, run, folder, options)
+
+
+def _new_model(run: Run, env: VecEnv, options: Options) -> Any:
+    algorithm: Any = find_algorithm(run.algo)
+    return algorithm(
+        run.settings.get("policy", "MultiInputPolicy"),
+        env,
+        seed=run.seed,
+        device=options.device,
+        tensorboard_log=options.tensorboard_log,
+        **algorithm_arguments(run.settings),
+    )
+
+
+def _train(model: Any, run: Run, folder: RunFolder, options: Options) -> int | None:
+    total = run.n_timesteps
+    autosave, stop = Autosave(folder.checkpoint, options.save_freq), StopOnSignal()
+    with stop.listening():
+        folder.describe({"algo": run.algo, "env": run.env, "seed": run.seed}, {**run.settings, "n_timesteps": total})
+        if options.verbose:
+            print(f"{model.algorithm_name} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")
+            print(f"Writing to {folder.path}", flush=True)
+        callbacks: list[BaseCallback] = [Curve(folder.progress, total, 0 if options.progress_bar else options.verbose)]
+        if options.eval_freq:
+            callbacks.append(_evaluation(model, run, folder, options))
+        try:
+            model.learn(
+                max(total - model.num_timesteps, 0),
+                [*callbacks, autosave, stop],
+                log_interval=None,
+                reset_num_timesteps=not model.num_timesteps,
+                progress_bar=options.progress_bar,
+            )
+        except Exception:
+            if model.num_timesteps:  # The weights are sound, because a bad step or update is refused before it counts.
+                model.save(folder.model)
+                print(f"Training failed. The model so far is saved as {folder.model}")
+                autosave.save()
+            raise
+        unfinished = model.num_timesteps < total or stop.received is not None
+        if unfinished or options.save_replay_buffer:
+            autosave.save()
+        model.save(folder.model)
+        if not (unfinished or options.save_replay_buffer):
+            folder.checkpoint.unlink(missing_ok=True)
+    return stop.received
+
+
+def _evaluation(model: Any, run: Run, folder: RunFolder, options: Options) -> EvalCallback:
+    assert options.eval_freq
+    callback = EvalCallback(
+        make_vec_env(run.env, 1, run.seed + _EVAL_SEED_OFFSET, run.settings.get("env_kwargs")),
+        n_eval_episodes=options.eval_episodes,
+        eval_freq=max(options.eval_freq // model.n_envs, 1),
+        log_path=str(folder.path),
+        best_model_save_path=str(folder.path),
+        verbose=options.verbose,
+    )
+    callback.n_calls = model.num_timesteps // model.n_envs
+    # A resumed run must not replace its best model with a worse one.
+    if (log := folder.path / "evaluations.npz").is_file():
+        with suppress(zipfile.BadZipFile, EOFError), np.load(log) as earlier:
+            callback.best_mean_reward = float(earlier["results"].mean(axis=1).max())
+            if earlier["results"].shape[1] == options.eval_episodes:
+                kept = earlier["timesteps"] <= model.num_timesteps
+                callback.evaluations_timesteps = earlier["timesteps"][kept].tolist()
+                callback.evaluations_results = earlier["results"][kept].tolist()
+                callback.evaluations_length = earlier["ep_lengths"][kept].tolist()
+    return callback

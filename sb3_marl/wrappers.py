@@ -1,0 +1,141 @@
+"""Wrappers that change who plays and who is paid. Each takes any env that an algorithm takes, and is a ``VecEnv``."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.checks import check_choice, listing
+from sb3_marl.controllers import Controller, make_controllers
+from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED
+from sb3_marl.envs.wrapper import TeamWrapper
+from sb3_marl.groups import Groups, group_numbers, partition, select
+from sb3_marl.registry import as_vec_env
+
+__all__ = ["FixedAgents", "ScoreBy", "TeamReward"]
+
+
+class TeamReward(TeamWrapper):
+    """Pays each agent that acted the pooled reward of its team.
+
+    :param env: the env to wrap.
+    :param teams: who pools rewards, written like ``policy_groups``. Their spaces may differ.
+    :param pool: ``"mean"`` over the members that acted, or ``"sum"``.
+    """
+
+    def __init__(self, env: Any, teams: Groups = "shared", pool: str = "mean") -> None:
+        check_choice("pool", pool, ("mean", "sum"))
+        super().__init__(as_vec_env(env))
+        numbers = group_numbers(partition(self.inner_team, teams, "teams"))
+        self._membership, self._pool = np.eye(max(numbers) + 1)[numbers], pool
+
+    def step_wait(self) -> VecEnvStepReturn:
+        acted = self.inner_observation[PRESENT].copy()
+        observation, dones, infos = self.step_inner()
+        pooled = np.array([info[REWARDS] for info in infos]) @ self._membership
+        if self._pool == "mean":
+            pooled /= np.maximum(acted @ self._membership, 1)
+        rewards = (pooled @ self._membership.T) * acted
+        for info, row in zip(infos, rewards, strict=True):
+            info[REWARDS] = row
+        return self.scored(observation, rewards.mean(axis=1), dones, infos)
+
+
+class ScoreBy(TeamWrapper):
+    """Makes the ``VecEnv``'s one reward the mean of some agents only. What each agent learns from is unchanged.
+
+    In a zero-sum game the mean over all is always 0. With this, ``EvalCallback`` picks its best model by one side.
+
+    :param env: the env to wrap.
+    :param agents: an id, a pattern such as ``"adversary_*"``, or a list of those.
+    """
+
+    def __init__(self, env: Any, agents: Any) -> None:
+        super().__init__(as_vec_env(env))
+        self._rows = [self.inner_team.index[agent] for agent in select(self.inner_team.agents, agents, "agents")]
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observation, dones, infos = self.step_inner()
+        return self.scored(observation, np.array([info[REWARDS][self._rows].mean() for info in infos]), dones, infos)
+
+
+class FixedAgents(TeamWrapper):
+    """Drives some agents with fixed policies. To a learner they are part of the env.
+
+    :param env: the env to wrap.
+    :param policies: ``{id or pattern: policy}``. A policy is a model, the path of a checkpoint, or a function from
+        ``{agent: observation}`` to ``{agent: action}``.
+    :param deterministic: whether models take their likeliest discrete actions.
+    """
+
+    def __init__(self, env: Any, policies: Mapping[Any, Any], deterministic: bool = True) -> None:
+        super().__init__(as_vec_env(env))
+        inner = self.inner_team
+        if inner.n_frames > 1:
+            raise ValueError("FixedAgents got a VecFrameStack. Wrap them the other way round, or stack with SuperSuit.")
+        self._deterministic = deterministic
+        self._controllers = self._make_controllers(policies)
+        self._fixed = _driven_by(self._controllers)
+        if len(self._fixed) == len(inner):
+            raise ValueError(
+                "policies covers every agent, so none is left to learn. To score them, use evaluate_agents."
+            )
+        self.team = Team({a: inner.agent_spaces[a] for a in inner.agents if a not in self._fixed}, inner.state_size)
+        self.observation_space, self.action_space = self.team.observation_space, self.team.action_space
+
+        self._rows = [inner.index[agent] for agent in self.team.agents]
+        self._columns = np.concatenate([np.arange(inner.action_size)[inner.columns_of(a)] for a in self.team.agents])
+        #: For each of our keys, the inner key and the entries to take from it.
+        self._sources: dict[str, tuple[str, Any]] = {PRESENT: (PRESENT, self._rows)}
+        if inner.state_size:
+            self._sources[STATE] = STATE, np.arange(inner.state_size)
+        for block in self.team.blocks:
+            source, seats = inner.seat(block.agents[0])[0], [inner.seat(agent)[1] for agent in block.agents]
+            self._sources |= {key: (source.keys[field], seats) for field, key in block.keys.items()}
+            if block.mask_key and source.mask_key:
+                self._sources[block.mask_key] = source.mask_key, seats
+
+    def set_policies(self, policies: Mapping[Any, Any]) -> None:
+        """Swap the policies of some or all of the fixed agents, for example for a newer snapshot of the learner."""
+        controllers = self._make_controllers(policies)
+        swapped = _driven_by(controllers)
+        if learners := swapped - self._fixed:
+            raise ValueError(f"{listing(learners)} learn in this env. Build a new FixedAgents to fix other agents.")
+        kept = [(old.policy, [agent for agent in old.agents if agent not in swapped]) for old in self._controllers]
+        self._controllers = controllers + [
+            Controller(policy, self.inner_team, agents, self._deterministic) for policy, agents in kept if agents
+        ]
+
+    def reset(self) -> TeamObservation:
+        return self._visible(super().reset(), axis=1)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        joint = np.zeros((self.num_envs, self.inner_team.action_size), np.float32)
+        joint[:, self._columns] = actions
+        for controller in self._controllers:
+            controller.act(self.inner_observation, joint)
+        self.venv.step_async(joint if isinstance(self.inner_team.action_space, spaces.Box) else joint.astype(np.int64))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observation, dones, infos = self.step_inner()
+        for info in infos:
+            info.update({key: info[key][self._rows] for key in (REWARDS, TERMINATED, TRUNCATED)})
+            if "terminal_observation" in info:
+                info["terminal_observation"] = self._visible(info["terminal_observation"], axis=0)
+        rewards = np.array([info[REWARDS].mean() for info in infos])
+        return self.scored(self._visible(observation, axis=1), rewards, dones, infos)
+
+    def _make_controllers(self, policies: Any) -> list[Controller]:
+        if not isinstance(policies, Mapping) or not policies:
+            raise ValueError(f"policies must be a dict such as {{'adversary_*': 'opponent.zip'}}, not {policies!r}.")
+        return make_controllers(policies, self.inner_team, self._deterministic, "policies")
+
+    def _visible(self, observation: TeamObservation, axis: int) -> TeamObservation:
+        return {key: observation[source].take(entries, axis) for key, (source, entries) in self._sources.items()}
+
+
+def _driven_by(controllers: list[Controller]) -> set[Any]:
+    return {agent for controller in controllers for agent in controller.agents}

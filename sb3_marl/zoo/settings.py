@@ -1,0 +1,128 @@
+"""Turns settings, as YAML and the command line spell them, into an algorithm's arguments. Internal."""
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_marl import buffers
+from sb3_marl.checks import check_choice, check_keys, check_number, keyword_defaults, suggest
+from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
+from sb3_marl.zoo.yaml_reader import MAX_BYTES, parse_yaml
+
+#: Settings of a run, as opposed to arguments of its algorithm.
+RUN_KEYS = ("policy", "n_timesteps", "n_envs", "n_workers", "env_kwargs")
+#: RL Zoo's way to set the noise.
+NOISE_KEYS = ("noise_type", "noise_std")
+
+_NOISES: dict[str, type] = {
+    "gaussian": GaussianNoise,
+    "normal": GaussianNoise,
+    "ornstein-uhlenbeck": OrnsteinUhlenbeckNoise,
+    "ou": OrnsteinUhlenbeckNoise,
+}
+#: The only classes that text can name, by the argument that takes them.
+_CLASSES: dict[str, dict[str, Any]] = {
+    "activation_fn": {name: getattr(th.nn, name) for name in th.nn.modules.activation.__all__},
+    "optimizer_class": {name: cls for name, cls in vars(th.optim).items() if isinstance(cls, type)},
+    "replay_buffer_class": {name: getattr(buffers, name) for name in buffers.__all__},
+}
+
+
+def parse_value(text: str) -> Any:
+    """A value in Python's notation, RL Zoo's ``dict(...)`` included, or else in YAML's. Nothing is evaluated."""
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"A setting is longer than the limit of {MAX_BYTES:,} characters.")
+    try:
+        tree = ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return parse_yaml(text, repr(text))
+    if isinstance(tree, ast.Call | ast.Tuple | ast.List | ast.Dict | ast.Constant):
+        return _literal(tree)
+    return parse_yaml(text, repr(text))
+
+
+def _literal(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value=str() | int() | float() | None):
+            return node.value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            return -number
+        case ast.List() | ast.Tuple():
+            return [_literal(item) for item in node.elts]
+        case ast.Dict() if all(isinstance(key, ast.Constant | ast.Name) for key in node.keys):
+            return {_literal(key): _literal(value) for key, value in zip(node.keys, node.values, strict=True) if key}
+        case ast.Call(func=ast.Name(id="dict"), args=[]) if all(keyword.arg for keyword in node.keywords):
+            return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    text = ast.unparse(node)
+    if not isinstance(node, ast.Name | ast.Attribute | ast.BinOp) or "(" in text:
+        raise ValueError(f"Cannot read {text!r}: settings are plain values, and no code is run.")
+    return parse_yaml(text.replace(" - ", "-"), repr(text))
+
+
+def plain_settings(settings: Any, source: str) -> dict[str, Any]:
+    """Check that this is a block of settings, and read what RL Zoo writes as Python inside a string."""
+    if not isinstance(settings, Mapping):
+        raise ValueError(
+            f"{source} must hold lines of 'setting: value', with a space after the colon, not {settings!r}."
+        )
+    plain = {
+        key: parse_value(value)
+        if isinstance(value, str) and value.lstrip().startswith(("dict(", "(", "[", "{"))
+        else value
+        for key, value in settings.items()
+    }
+    if any(key in plain for key in NOISE_KEYS):
+        if "action_noise" in plain or "noise_std" not in plain:
+            raise ValueError(f"{source} must set the noise either as action_noise, or as noise_type with noise_std.")
+        kind = plain.pop("noise_type", "normal")
+        # RL Zoo builds SB3's process, whose step is 0.01.
+        step = {"dt": 0.01} if _NOISES.get(str(kind).lower()) is OrnsteinUhlenbeckNoise else {}
+        plain["action_noise"] = {"type": kind, "sigma": plain.pop("noise_std"), **step}
+    return plain
+
+
+def algorithm_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _argument(key, value) for key, value in settings.items() if key not in RUN_KEYS}
+
+
+def _argument(key: str, value: Any) -> Any:
+    if key.endswith("learning_rate"):
+        return _schedule(key, value)
+    if key == "action_noise":
+        return _noise(value)
+    if key == "policy_kwargs" and isinstance(value, Mapping):
+        return {name: _argument(str(name), item) for name, item in value.items()}
+    if key in _CLASSES and isinstance(value, str):
+        by_name = {name.lower(): cls for name, cls in _CLASSES[key].items()}
+        if (name := value.rpartition(".")[2].lower()) not in by_name:
+            raise ValueError(f"{key} cannot be {value!r}. {suggest(name, _CLASSES[key])}")
+        return by_name[name]
+    return value
+
+
+def _schedule(key: str, value: Any) -> Any:
+    if isinstance(value, str) and value.startswith("lin_"):
+        value = {"start": parse_value(value.removeprefix("lin_"))}
+    if not isinstance(value, Mapping):
+        return value
+    check_keys(key, value, ("start", "end"))
+    return LinearSchedule(
+        check_number(f"{key}'s start", value.get("start")), check_number(f"{key}'s end", value.get("end", 0)), 1.0
+    )
+
+
+def _noise(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        if value is not None:
+            raise ValueError(f"action_noise must look like {{type: gaussian, sigma: 0.2}}, or be null, not {value!r}.")
+        return None
+    if all(isinstance(item, Mapping | None) for item in value.values()):
+        return {pattern: _noise(item) for pattern, item in value.items()}
+    arguments = dict(value)
+    kind = str(arguments.pop("type", "gaussian")).lower()
+    check_choice("The type of action_noise", kind, _NOISES)
+    check_keys(f"{kind} noise", arguments, keyword_defaults(_NOISES[kind]))
+    return _NOISES[kind](**arguments)
