@@ -14,10 +14,20 @@ from sb3_marl.checks import check_count, suggest
 from sb3_marl.envs.parallel import turn_based
 from sb3_marl.envs.vectorize import refuse_foreign_vector_env, vectorize
 from sb3_marl.tasks import BatchedTask
+from sb3_marl.tasks.mpe.chase import Tag, WorldComm
+from sb3_marl.tasks.mpe.communication import Crypto, Reference, SpeakerListener
+from sb3_marl.tasks.mpe.deception import Adversary, Push
 from sb3_marl.tasks.mpe.spread import Spread
 
 BATCHED_TASKS: dict[str, type[BatchedTask]] = {
     "batched/simple_spread": Spread,
+    "batched/simple_speaker_listener": SpeakerListener,
+    "batched/simple_reference": Reference,
+    "batched/simple_adversary": Adversary,
+    "batched/simple_push": Push,
+    "batched/simple_tag": Tag,
+    "batched/simple_crypto": Crypto,
+    "batched/simple_world_comm": WorldComm,
 }
 
 

@@ -41,13 +41,15 @@ class ParticleTask(BatchedTask):
 
     #: mpe2's arguments that this task lacks. They are accepted at mpe2's default only.
     lacks: ClassVar[Mapping[str, Any]] = {}
+    #: The width of what an agent says, and how many landmarks are drawn as goals in each episode.
+    n_words: ClassVar[int] = 2
+    n_goals: ClassVar[int] = 0
 
     def __init__(
         self,
         n_envs: int,
         casts: Mapping[str, Cast],
         landmarks: Sequence[Body],
-        n_words: int,
         /,
         *,
         max_cycles: int = 25,
@@ -58,7 +60,7 @@ class ParticleTask(BatchedTask):
     ) -> None:
         self._refuse(unknown)
         check_flag("continuous_actions", continuous_actions)
-        self.casts, self.n_words = casts, n_words
+        self.casts = casts
         self.continuous_actions, self.dynamic_rescaling = continuous_actions, dynamic_rescaling
         roles = {
             name: Role(cast.count, spaces.Box(-np.inf, np.inf, (cast.observation_size,)), self._action_space(cast))
@@ -76,8 +78,10 @@ class ParticleTask(BatchedTask):
         self.physics = Physics(bodies)
         self.position = np.zeros((self.num_envs, len(bodies), 2))
         self.velocity = np.zeros_like(self.position)
-        self.speech = np.zeros((self.num_envs, self.n_agents, n_words))
+        self.speech = np.zeros((self.num_envs, self.n_agents, self.n_words))
         self.color = np.tile([body.color for body in bodies], (self.num_envs, 1, 1))
+        #: Indices among the landmarks.
+        self.goals = np.zeros((self.num_envs, self.n_goals), np.int64)
         everyone = np.arange(self.n_agents)
         #: For each agent, the indices of the others.
         self.others = [np.delete(everyone, index) for index in everyone]
@@ -86,13 +90,22 @@ class ParticleTask(BatchedTask):
         raise NotImplementedError
 
     def scatter(self, copies: np.ndarray, landmark_reach: float = 1.0) -> None:
-        """Put everything at rest and in silence, at random places, drawing in mpe2's order."""
-        n_landmarks = self.position.shape[1] - self.n_agents
-        self.position[copies, self.agents] = self.rng.uniform(-1, 1, (len(copies), self.n_agents, 2))
-        self.position[copies, self.landmarks] = self.rng.uniform(
-            -landmark_reach, landmark_reach, (len(copies), n_landmarks, 2)
-        )
+        """Draw goals and places in mpe2's order, and put everything at rest and in silence."""
+        for goal in self.goals.T:
+            goal[copies] = self.rng.integers(self.landmarks.stop - self.landmarks.start, size=len(copies))
+        self.place(copies, self.agents, 1.0)
+        self.place(copies, self.landmarks, landmark_reach)
         self.velocity[copies] = self.speech[copies] = 0.0
+
+    def place(self, copies: np.ndarray, bodies: slice, reach: float) -> None:
+        self.position[copies, bodies] = self.rng.uniform(-reach, reach, (len(copies), bodies.stop - bodies.start, 2))
+
+    def at_goals(self, values: np.ndarray) -> np.ndarray:
+        """The goal landmarks' entries of a ``[copies, bodies, ...]`` array."""
+        return values[np.arange(self.num_envs)[:, None], self.n_agents + self.goals]
+
+    def distances_to_goal(self, bodies: slice) -> np.ndarray:
+        return lengths(self.position[:, bodies] - self.at_goals(self.position))
 
     def offsets(self, observers: slice, targets: slice) -> np.ndarray:
         """Where each target is as seen from each observer: ``[copies, observers, targets, 2]``."""

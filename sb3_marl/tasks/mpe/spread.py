@@ -22,7 +22,7 @@ class Spread(ParticleTask):
         self.local_ratio = check_number("local_ratio", local_ratio, high=1.0)
         self.terminate_on_success = terminate_on_success
         agent = Body(radius=0.15, color=(0.35, 0.35, 0.85), movable=True, collides=True)
-        super().__init__(n_envs, {"agent": Cast(count, agent, 6 * count)}, [Body()] * count, 2, **common)
+        super().__init__(n_envs, {"agent": Cast(count, agent, 6 * count)}, [Body()] * count, **common)
 
     def restart(self, copies: np.ndarray) -> None:
         self.scatter(copies)

@@ -1,0 +1,156 @@
+"""Slow hunters against quick prey, among obstacles: tag and world-comm."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sb3_marl.checks import check_count, check_flag
+from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask
+from sb3_marl.tasks.particles import Body
+
+_HUNTER = Body(0.075, (0.85, 0.35, 0.35), movable=True, collides=True, acceleration=3.0, max_speed=1.0)
+_PREY = Body(0.05, (0.35, 0.85, 0.35), movable=True, collides=True, acceleration=4.0, max_speed=1.3)
+_OBSTACLE = Body(radius=0.2, collides=True)
+_LANDMARK_REACH = 0.9
+
+
+def _straying(position: np.ndarray) -> np.ndarray:
+    """The cost that keeps prey from running off the screen."""
+    far = np.abs(position)
+    outside = np.exp(np.minimum(2 * far - 2, np.log(10)))
+    return np.asarray(np.where(far < 1, np.maximum(far - 0.9, 0) * 10, outside).sum(axis=-1))
+
+
+def _other_prey(task: ParticleTask, observers: slice) -> np.ndarray:
+    """For each observer, the indices of the prey other than itself."""
+    return np.array([others[others >= task.of["agent"].start] for others in task.others[observers]])
+
+
+class Tag(ParticleTask):
+    """Predator-prey: all adversaries are paid whenever one of them touches an agent."""
+
+    lacks = {"curriculum": False, **FULL_OBSERVABILITY}
+
+    def __init__(
+        self,
+        n_envs: int,
+        *,
+        num_good: int = 1,
+        num_adversaries: int = 3,
+        num_obstacles: int = 2,
+        terminate_on_success: bool = False,
+        **common: Any,
+    ) -> None:
+        n_prey, n_hunters = check_count("num_good", num_good), check_count("num_adversaries", num_adversaries)
+        obstacles = [_OBSTACLE] * check_count("num_obstacles", num_obstacles, 0)
+        check_flag("terminate_on_success", terminate_on_success)
+        self.terminate_on_success = terminate_on_success
+        size = 2 * (1 + len(obstacles) + n_hunters + 2 * n_prey)
+        casts = {"adversary": Cast(n_hunters, _HUNTER, size), "agent": Cast(n_prey, _PREY, size - 2)}
+        super().__init__(n_envs, casts, obstacles, **common)
+        self._watched = {name: _other_prey(self, bodies) for name, bodies in self.of.items()}
+
+    def restart(self, copies: np.ndarray) -> None:
+        self.scatter(copies, _LANDMARK_REACH)
+
+    def observe(self) -> dict[str, np.ndarray]:
+        return {
+            name: self.features(
+                self.velocity[:, bodies],
+                self.position[:, bodies],
+                self.offsets(bodies, self.landmarks),
+                self.offsets_to_others(bodies),
+                self.velocity.take(self._watched[name], axis=1),
+            )
+            for name, bodies in self.of.items()
+        }
+
+    def rewards(self) -> dict[str, np.ndarray]:
+        touches = self._touches()
+        return {
+            "adversary": 10.0 * touches.sum(axis=1, keepdims=True),
+            "agent": -10.0 * touches - _straying(self.position[:, self.of["agent"]]),
+        }
+
+    def terminated(self) -> dict[str, np.ndarray]:
+        if not self.terminate_on_success:
+            return {}
+        return dict.fromkeys(self.casts, self._touches().all(axis=1, keepdims=True))
+
+    def _touches(self) -> np.ndarray:
+        """How many hunters touch each prey."""
+        return self.touching(self.of["agent"], self.of["adversary"]).sum(axis=2)
+
+
+class WorldComm(ParticleTask):
+    """Tag with food, and with forests that hide those inside from all but the hunters' leader, who speaks."""
+
+    lacks = FULL_OBSERVABILITY
+    n_words = 4
+
+    def __init__(
+        self,
+        n_envs: int,
+        *,
+        num_good: int = 2,
+        num_adversaries: int = 4,
+        num_obstacles: int = 1,
+        num_food: int = 2,
+        num_forests: int = 2,
+        **common: Any,
+    ) -> None:
+        n_prey, n_hunters = check_count("num_good", num_good), check_count("num_adversaries", num_adversaries)
+        obstacles = [_OBSTACLE] * check_count("num_obstacles", num_obstacles, 0)
+        food = [Body(0.03, (0.15, 0.15, 0.65))] * check_count("num_food", num_food)
+        forests = [Body(0.3, (0.6, 0.9, 0.6))] * check_count("num_forests", num_forests, 0)
+        landmarks = obstacles + food + forests
+        size = 2 * (1 + len(landmarks) + n_hunters + 2 * n_prey) + len(forests)
+        casts = {
+            "leadadversary": Cast(1, replace(_HUNTER, color=(0.65, 0.15, 0.15)), size + 4, speaks=True),
+            "adversary": Cast(n_hunters - 1, _HUNTER, size + 4),
+            "agent": Cast(n_prey, replace(_PREY, radius=0.045), size - 2),
+        }
+        super().__init__(n_envs, {name: cast for name, cast in casts.items() if cast.count}, landmarks, **common)
+        self._hunters = slice(0, n_hunters)
+        self._food = slice(self.n_agents + len(obstacles), self.landmarks.stop - len(forests))
+        self._forests = slice(self._food.stop, self.landmarks.stop)
+        self._watched = {name: _other_prey(self, bodies) for name, bodies in self.of.items()}
+
+    def restart(self, copies: np.ndarray) -> None:
+        self.scatter(copies, _LANDMARK_REACH)
+        # mpe2 places these a second time. Doing the same gives the same starts for the same seeds.
+        self.place(copies, slice(self._food.start, self._forests.stop), _LANDMARK_REACH)
+
+    def observe(self) -> dict[str, np.ndarray]:
+        inside = self.touching(self.agents, self._forests)
+        in_the_open = ~inside.any(axis=2)
+        sees = (inside @ inside.transpose(0, 2, 1)) | (in_the_open[:, :, None] & in_the_open[:, None])
+        sees[:, self.of["leadadversary"]] = True
+        observations = {}
+        for name, bodies in self.of.items():
+            observers, watched = np.arange(bodies.start, bodies.stop)[:, None], self._watched[name]
+            others = self.offsets_to_others(bodies) * sees[:, observers, self.others[bodies], None]
+            prey = self.velocity.take(watched, axis=1) * sees[:, observers, watched, None]
+            forests = np.where(inside[:, bodies], 1.0, -1.0)
+            heard = self.speech[:, [0] * len(observers)]
+            observations[name] = self.features(
+                self.velocity[:, bodies],
+                self.position[:, bodies],
+                self.offsets(bodies, self.landmarks),
+                others,
+                *((forests, prey) if name == "agent" else (prey, forests, heard)),
+            )
+        return observations
+
+    def rewards(self) -> dict[str, np.ndarray]:
+        prey = self.of["agent"]
+        touches = self.touching(prey, self._hunters).sum(axis=2)
+        rewards = np.empty((self.num_envs, self.n_agents))
+        nearest_prey = self.distances(self._hunters, prey).min(axis=2)
+        rewards[:, self._hunters] = 5.0 * touches.sum(axis=1, keepdims=True) - 0.1 * nearest_prey
+        feeding = 2.0 * self.touching(prey, self._food).sum(axis=2) - 0.05 * self.distances(prey, self._food).min(
+            axis=2
+        )
+        rewards[:, prey] = feeding - 5.0 * touches - 2.0 * _straying(self.position[:, prey])
+        return {name: rewards[:, bodies] for name, bodies in self.of.items()}

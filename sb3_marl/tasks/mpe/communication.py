@@ -1,0 +1,102 @@
+"""Tasks in which one agent knows what another needs: speaker-listener, reference and crypto."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_marl.checks import check_number
+from sb3_marl.tasks.mpe.base import Cast, ParticleTask
+from sb3_marl.tasks.particles import Body, lengths
+
+
+def _three_landmarks(radius: float, dim: float, bright: float) -> list[Body]:
+    colors = ((bright, dim, dim), (dim, bright, dim), (dim, dim, bright))
+    return [Body(radius=radius, color=color) for color in colors]
+
+
+class SpeakerListener(ParticleTask):
+    """The speaker sees which landmark is the goal, but only the listener can move."""
+
+    n_words = 3
+    n_goals = 1
+
+    def __init__(self, n_envs: int, **common: Any) -> None:
+        casts = {
+            "speaker": Cast(1, Body(radius=0.075), 3, speaks=True),
+            "listener": Cast(1, Body(radius=0.075, movable=True), 11),
+        }
+        super().__init__(n_envs, casts, _three_landmarks(0.04, 0.15, 0.65), **common)
+
+    def restart(self, copies: np.ndarray) -> None:
+        self.scatter(copies)
+        self.color[copies, self.of["listener"]] = self.at_goals(self.color)[copies] + 0.45
+
+    def observe(self) -> dict[str, np.ndarray]:
+        listener = self.of["listener"]
+        heard = self.speech[:, self.of["speaker"]]
+        return {
+            "speaker": self.features(self.at_goals(self.color)),
+            "listener": self.features(self.velocity[:, listener], self.offsets(listener, self.landmarks), heard),
+        }
+
+    def rewards(self) -> dict[str, np.ndarray]:
+        reward = -(self.distances_to_goal(self.of["listener"]) ** 2)
+        return {"speaker": reward, "listener": reward}
+
+
+class Reference(ParticleTask):
+    """Each of two agents sees the other's goal, and both speak and move."""
+
+    n_words = 10
+    n_goals = 2
+
+    def __init__(self, n_envs: int, *, local_ratio: float = 0.5, **common: Any) -> None:
+        self.local_ratio = check_number("local_ratio", local_ratio, high=1.0)
+        casts = {"agent": Cast(2, Body(movable=True), 21, speaks=True)}
+        super().__init__(n_envs, casts, _three_landmarks(0.05, 0.25, 0.75), **common)
+
+    def restart(self, copies: np.ndarray) -> None:
+        self.scatter(copies)
+        self.color[copies, self.agents] = self.at_goals(self.color)[copies, ::-1]
+
+    def observe(self) -> dict[str, np.ndarray]:
+        own = self.velocity[:, self.agents], self.offsets(self.agents, self.landmarks), self.at_goals(self.color)
+        return {"agent": self.features(*own, self.speech[:, ::-1])}
+
+    def rewards(self) -> dict[str, np.ndarray]:
+        # An agent is paid for where it has sent the other.
+        misses = lengths(self.position[:, self.agents][:, ::-1] - self.at_goals(self.position))
+        return {"agent": -self.local_ratio * misses - (1 - self.local_ratio) * misses.mean(axis=1, keepdims=True)}
+
+
+class Crypto(ParticleTask):
+    """Alice sends Bob a message under a key that they share, while Eve listens. The goals are message and key."""
+
+    n_words = 4
+    n_goals = 2
+
+    def __init__(self, n_envs: int, **common: Any) -> None:
+        casts = {
+            "eve": Cast(1, Body(color=(0.75, 0.25, 0.25)), 4, speaks=True),
+            "bob": Cast(1, Body(), 8, speaks=True),
+            "alice": Cast(1, Body(), 8, speaks=True),
+        }
+        landmarks = [Body(color=(1.0, 0.0, 0.0)), Body(color=(0.0, 1.0, 0.0))]
+        super().__init__(n_envs, casts, landmarks, **common)
+
+    def restart(self, copies: np.ndarray) -> None:
+        self.scatter(copies)
+        self.color[copies, self.of["bob"]] = self.at_goals(self.color)[copies, :1]
+
+    def observe(self) -> dict[str, np.ndarray]:
+        (message, key), heard = self._secrets(), self.speech[:, self.of["alice"]]
+        return {"eve": self.features(heard), "bob": self.features(key, heard), "alice": self.features(message, key)}
+
+    def rewards(self) -> dict[str, np.ndarray]:
+        # Silence counts as no error.
+        errors = np.square(self.speech - self._secrets()[0]).sum(axis=2) * self.speech.any(axis=2)
+        eve, bob = errors[:, self.of["eve"]], errors[:, self.of["bob"]]
+        return {"eve": -eve, "bob": eve - bob, "alice": eve - bob}
+
+    def _secrets(self) -> list[np.ndarray]:
+        return np.split(np.eye(self.n_words)[self.goals], 2, axis=1)

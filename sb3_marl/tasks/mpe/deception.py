@@ -1,0 +1,80 @@
+"""Tasks in which an adversary must infer the goal from how the others move: adversary and push."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_marl.checks import check_count
+from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask
+from sb3_marl.tasks.particles import Body
+
+
+class Adversary(ParticleTask):
+    """Physical deception: the agents reach the goal, and keep the adversary from telling which landmark it is."""
+
+    lacks = FULL_OBSERVABILITY
+    n_goals = 1
+
+    def __init__(self, n_envs: int, *, N: int = 2, **common: Any) -> None:
+        count = check_count("N", N)
+        casts = {
+            "adversary": Cast(1, Body(radius=0.15, color=(0.85, 0.35, 0.35), movable=True), 4 * count),
+            "agent": Cast(count, Body(radius=0.15, color=(0.35, 0.35, 0.85), movable=True), 4 * count + 2),
+        }
+        super().__init__(n_envs, casts, [Body(radius=0.08)] * count, **common)
+
+    def restart(self, copies: np.ndarray) -> None:
+        self.scatter(copies)
+        self.color[copies, self.landmarks] = 0.15
+        self.color[copies, self.n_agents + self.goals[copies, 0], 1] = 0.65
+
+    def observe(self) -> dict[str, np.ndarray]:
+        adversary, agents = self.of["adversary"], self.of["agent"]
+        goal = self.at_goals(self.position) - self.position[:, agents]
+        return {
+            "adversary": self.features(self.offsets(adversary, self.landmarks), self.offsets_to_others(adversary)),
+            "agent": self.features(goal, self.offsets(agents, self.landmarks), self.offsets_to_others(agents)),
+        }
+
+    def rewards(self) -> dict[str, np.ndarray]:
+        adversary, agents = self.distances_to_goal(self.of["adversary"]), self.distances_to_goal(self.of["agent"])
+        return {"adversary": -adversary, "agent": adversary - agents.min(axis=1, keepdims=True)}
+
+
+class Push(ParticleTask):
+    """Keep-away: the adversary pushes the agent off its goal."""
+
+    lacks = FULL_OBSERVABILITY
+    n_goals = 1
+
+    def __init__(self, n_envs: int, **common: Any) -> None:
+        casts = {
+            "adversary": Cast(1, Body(color=(0.75, 0.25, 0.25), movable=True, collides=True), 8),
+            "agent": Cast(1, Body(movable=True, collides=True), 19),
+        }
+        landmarks = [Body(color=(0.1, 0.9, 0.1)), Body(color=(0.1, 0.1, 0.9))]
+        super().__init__(n_envs, casts, landmarks, **common)
+
+    def restart(self, copies: np.ndarray) -> None:
+        self.scatter(copies)
+        self.color[copies, self.of["agent"]] = 0.25 + 0.5 * np.eye(3)[self.goals[copies] + 1]
+
+    def observe(self) -> dict[str, np.ndarray]:
+        adversary, agent = self.of["adversary"], self.of["agent"]
+        return {
+            "adversary": self.features(
+                self.velocity[:, adversary], self.offsets(adversary, self.landmarks), self.offsets_to_others(adversary)
+            ),
+            "agent": self.features(
+                self.velocity[:, agent],
+                self.at_goals(self.position) - self.position[:, agent],
+                self.color[:, agent],
+                self.offsets(agent, self.landmarks),
+                self.color[:, None, self.landmarks],
+                self.offsets_to_others(agent),
+            ),
+        }
+
+    def rewards(self) -> dict[str, np.ndarray]:
+        adversary, agent = self.distances_to_goal(self.of["adversary"]), self.distances_to_goal(self.of["agent"])
+        return {"adversary": agent - adversary, "agent": -agent}
