@@ -12,6 +12,8 @@ import torch as th
 from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
 from sb3_marl.layouts import VECTOR
 
+_CPU = th.device("cpu")
+
 
 class Observations(NamedTuple):
     """A batch of team observations. Lists have one entry per block."""
@@ -24,6 +26,7 @@ class Observations(NamedTuple):
     masks: list[th.Tensor | None]
     #: 1.0 or 0.0, ``[all agents, batch]``
     present: th.Tensor
+    absent: th.Tensor
     #: Whether ``present`` is all ones, so that masking by it can be skipped
     all_present: bool
     #: ``[1, features, batch]``
@@ -45,7 +48,8 @@ class Batch(NamedTuple):
 
 def batch_last(array: np.ndarray, device: th.device, dtype: type = np.float32) -> th.Tensor:
     moved = array.transpose(*range(1, array.ndim), 0)
-    return th.from_numpy(np.array(moved, dtype, order="C")).to(device)
+    tensor = th.from_numpy(np.array(moved, dtype, order="C"))
+    return tensor if device == _CPU else tensor.to(device)
 
 
 def observation_tensors(
@@ -67,7 +71,8 @@ def observation_tensors(
         mask = observation[block.mask_key] if block.mask_key else None
         masks.append(None if mask is None or mask.all() else batch_last(mask, device, np.bool_))
     state_tensor = batch_last(observation[STATE], device)[None] if state else None
-    return Observations(vectors, images, masks, batch_last(present, device), bool(present.all()), state_tensor)
+    flags = batch_last(present, device), batch_last(~present, device)
+    return Observations(vectors, images, masks, *flags, bool(present.all()), state_tensor)
 
 
 def action_tensors(team: Team, actions: np.ndarray, device: th.device) -> list[th.Tensor]:

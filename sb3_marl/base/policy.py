@@ -151,7 +151,7 @@ class TeamPolicy(BasePolicy):
 
     def normalized(self, observations: Observations) -> Observations:
         normalizer = self.normalizer
-        return observations if normalizer is None else normalizer(observations)
+        return observations if normalizer is None else normalizer.forward(observations)
 
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
         """Joint actions from [-1, 1] to the env's units. Choices are left alone."""

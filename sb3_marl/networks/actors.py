@@ -23,10 +23,10 @@ class ActorStack(StackNetwork):
         self.rest = StackedLayers(self.n_slots, widths, style)
 
     def forward(self, observations: Observations, training: bool) -> th.Tensor:
-        hidden = self.first(self.fold(self.features(observations, training)))
+        hidden = self.first.forward(self.fold(self.features(observations, training)))
         if self.member is not None:
             hidden = self.member(hidden, observations.present.shape[1])
-        return self.unfold(self.rest(hidden, self.counted(observations, training)))
+        return self.unfold(self.rest.forward(hidden, self.counted(observations, training)))
 
 
 class Actors(TeamNetwork[ActorStack]):
@@ -46,4 +46,4 @@ class Actors(TeamNetwork[ActorStack]):
 
     def forward(self, observations: Observations, training: bool = False) -> list[th.Tensor]:
         """Per block, ``[agents, action width, batch]``."""
-        return self.by_block([network(observations, training) for network in self.networks])
+        return self.by_block([network.forward(observations, training) for network in self.networks])

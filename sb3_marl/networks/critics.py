@@ -80,16 +80,14 @@ class ConcatStack(StackNetwork):
     def joined(self, observed: th.Tensor, actions: th.Tensor, counted: th.Tensor | None) -> th.Tensor:
         """The pre-activations of the layer where the actions join, from the joint matrices."""
         batch_size = actions.shape[1]
-        hidden = self.first(self._read(observed, self.observation_rows))
+        hidden = self.first.forward(self._read(observed, self.observation_rows))
         if self.member is not None:
             hidden = self.member(hidden, batch_size)
         if self.before_actions is not None:
             hidden = self.before_actions(hidden, counted)
         weight, actions = self.action_weight, self._read(actions, self.action_rows)
-        if not self._common_view:
-            return th.baddbmm(hidden, weight, actions)
-        if self.n_members == 1:
-            return th.addmm(hidden.flatten(0, 1), weight.flatten(0, 1), actions).view_as(hidden)
+        if self.n_members == 1 or not self._common_view:
+            return hidden.baddbmm_(weight, actions)
         return (hidden.unflatten(2, (-1, batch_size)) + (weight @ actions)[:, :, None]).flatten(2)
 
     def swapped(self, hidden: th.Tensor, change: th.Tensor) -> th.Tensor:
@@ -97,13 +95,15 @@ class ConcatStack(StackNetwork):
         weight = self.action_weight.detach()
         own = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
         if self.n_members == 1:
-            return th.baddbmm(hidden, own, change)
+            return hidden.baddbmm_(own, change)
         by_member = own.unflatten(2, (self.n_members, -1)).transpose(1, 2).flatten(0, 1)
         return hidden + self.fold(by_member @ change)
 
     def _read(self, joint: th.Tensor, rows: th.Tensor | None) -> th.Tensor:
         taken = take_rows(joint, rows)
-        return taken if self._common_view else taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
+        if self._common_view:
+            return taken.expand(self.n_slots, -1, -1)
+        return taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
 
 
 class ConcatCritics(Critics[ConcatStack]):
@@ -131,7 +131,8 @@ class ConcatCritics(Critics[ConcatStack]):
         values = []
         for network in self.networks:
             counted = network.counted(observations, training)
-            values.append(network.unfold(network.rest(network.joined(observed, joint_actions, counted), counted)))
+            hidden = network.joined(observed, joint_actions, counted)
+            values.append(network.unfold(network.rest.forward(hidden, counted)))
         return self._values(values)
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
@@ -142,7 +143,7 @@ class ConcatCritics(Critics[ConcatStack]):
         values = []
         for network, hidden in zip(self.networks, hiddens, strict=True):
             hidden = network.swapped(hidden, network.mine(changes[network.block.index]))
-            values.append(network.unfold(network.rest(hidden)))
+            values.append(network.unfold(network.rest.forward(hidden)))
         return self._values(values)
 
     def _joint_inputs(
@@ -155,7 +156,7 @@ class ConcatCritics(Critics[ConcatStack]):
             features = [tensor * flags for tensor, flags in zip(features, present, strict=True)]
             actions = [tensor * flags for tensor, flags in zip(actions, present, strict=True)]
         # Absence is flagged and not presence, so that the input is 0 in a team that never changes.
-        observed = [tensor.flatten(0, 1) for tensor in features] + [1.0 - observations.present]
+        observed = [tensor.flatten(0, 1) for tensor in features] + [observations.absent]
         if self._uses_state and observations.state is not None:
             observed.append(observations.state[0])
         return th.cat(observed), join([tensor.flatten(0, 1) for tensor in actions])

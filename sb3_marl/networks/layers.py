@@ -1,8 +1,12 @@
-"""Layers that hold one network per slot, and map ``[slots, features, batch]`` to the same."""
+"""Layers that hold one network per slot, and map ``[slots, features, batch]`` to the same.
+
+Inner modules are called as ``module.forward(...)``: at these sizes, the hook machinery costs as much as a layer.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch as th
 from torch import nn
@@ -53,11 +57,7 @@ class StackedLinear(nn.Module):
         self.bias = uniform_parameter(n_slots, n_out, 1, fan_in=fan_in or n_in)
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        """Inputs without a slot axis go to every slot, in one large matmul."""
-        weight = self.weight
-        if inputs.dim() == 2:
-            return th.addmm(self.bias.flatten(0, 1), weight.flatten(0, 1), inputs).unflatten(0, weight.shape[:2])
-        return th.baddbmm(self.bias, weight, inputs)
+        return th.baddbmm(self.bias, self.weight, inputs)
 
 
 class MemberBias(nn.Module):
@@ -124,16 +124,17 @@ class StackedLayers(nn.Module):
         norm = StackedLayerNorm if style.layer_norm else StackedBatchNorm if style.batch_norm else None
         self.norms = nn.ModuleList([norm(n_slots, width) for width in hidden] if norm else [])
         self.linears = nn.ModuleList(StackedLinear(n_slots, n_in, n_out) for n_in, n_out in pairwise(widths))
-        self.activation = style.activation_fn()
+        # In place, the default activation stays within the cache.
+        self.activation: Any = th.relu_ if style.activation_fn is nn.ReLU else style.activation_fn()
         self._steps = [
             (self.norms[i] if norm else None, next(iter(self.linears[i:]), None)) for i in range(len(hidden))
         ]
 
     def forward(self, hidden: th.Tensor, present: th.Tensor | None = None) -> th.Tensor:
-        """Pass ``present`` (``[slots, 1, batch]``) only while this network is being trained."""
+        """May overwrite ``hidden``. Pass ``present`` (``[slots, 1, batch]``) only while this network is trained."""
         activation = self.activation
         for norm, linear in self._steps:
             hidden = activation(hidden if norm is None else norm(hidden, present))
             if linear is not None:
-                hidden = linear(hidden)
+                hidden = linear.forward(hidden)
         return hidden

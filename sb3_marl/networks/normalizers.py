@@ -82,7 +82,7 @@ class ObservationNormalizer(nn.Module):
                 moments.refresh()
 
     def forward(self, observations: Observations) -> Observations:
-        vectors = [moments(vectors) for moments, vectors in zip(self.blocks, observations.vectors, strict=True)]
+        vectors = [moments.forward(vectors) for moments, vectors in zip(self.blocks, observations.vectors, strict=True)]
         state = observations.state
         if self.state is not None and state is not None:
             state = self.state(state)

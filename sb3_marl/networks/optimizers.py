@@ -4,6 +4,8 @@ from typing import Any
 
 import torch as th
 
+_ONE = th.tensor(1.0)
+
 
 class FusedAdam(th.optim.Adam):
     """``torch.optim.Adam(fused=True)``, with the same state and results.
@@ -23,7 +25,7 @@ class FusedAdam(th.optim.Adam):
             return super().step(closure)
         steps, means, squares = ([state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq"))  # type: ignore[index]
         with th.no_grad():
-            th._foreach_add_(steps, 1)
+            th._foreach_add_(steps, _ONE, alpha=1.0)
             th._fused_adam_(
                 parameters,
                 [parameter.grad for parameter in parameters],
@@ -40,3 +42,6 @@ class FusedAdam(th.optim.Adam):
                 maximize=group["maximize"],
             )
         return None
+
+    # Keeps torch from wrapping ``step`` in its profiler hooks.
+    step.hooked = True  # type: ignore[attr-defined]

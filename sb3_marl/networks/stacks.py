@@ -10,6 +10,7 @@ from torch import nn
 from sb3_marl.agents import Block, Team
 from sb3_marl.batches import Observations
 from sb3_marl.groups import Stack, group_numbers
+from sb3_marl.losses import group_weights
 from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.layers import LayerStyle
 
@@ -133,6 +134,7 @@ class TeamNetwork(nn.Module, Generic[_Network]):
         self.stacks = nn.ModuleList(networks)
         #: The same as ``stacks``, typed and quicker to walk.
         self.networks = tuple(networks)
+        self._full_weights = th.empty(0)
         index_buffer(self, "group_of_agent", group_numbers([g for network in networks for g in network.stack.groups]))
         self._of_block = [[i for i, n in enumerate(networks) if n.block is block] for block in team.blocks]
         for block, chosen in zip(team.blocks, self._of_block, strict=True):
@@ -154,6 +156,15 @@ class TeamNetwork(nn.Module, Generic[_Network]):
             for slot, group in enumerate(network.stack.groups)
             if index in group
         )
+
+    def loss_weights(self, observations: Observations) -> th.Tensor:
+        """``[agents, batch]`` weights that make a summed loss a mean within each group."""
+        present = observations.present
+        if not observations.all_present:
+            return group_weights(present, self.group_of_agent)
+        if self._full_weights.shape != present.shape or self._full_weights.device != present.device:
+            self._full_weights = group_weights(present, self.group_of_agent)
+        return self._full_weights
 
     def clip_gradients(self, max_norm: float) -> None:
         for network in self.networks:

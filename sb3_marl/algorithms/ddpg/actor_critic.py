@@ -15,7 +15,6 @@ from sb3_marl.base.episodes import record_per_agent
 from sb3_marl.base.off_policy import OffPolicyTeamAlgorithm
 from sb3_marl.batches import Batch, Observations, action_tensors, batch_last
 from sb3_marl.checks import check_choice, check_number
-from sb3_marl.losses import group_weights
 from sb3_marl.schedules import storable_schedule
 
 
@@ -96,10 +95,6 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
             observations=normalized(batch.observations), next_observations=normalized(batch.next_observations)
         )
 
-    @staticmethod
-    def _weights(observations: Observations, network: Any) -> th.Tensor:
-        return group_weights(observations.present, network.group_of_agent)
-
     def _descend(self, name: str, losses: th.Tensor) -> None:
         """One optimiser step of the actors or the critics, unless it would spoil their weights."""
         network = getattr(self, name)
@@ -110,8 +105,8 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.contiguous()
         total = loss.item()
-        size = th.stack(th._foreach_norm([gradient for gradient in gradients if gradient is not None])).sum().item()
-        if not math.isfinite(total + size):
+        norms = th._foreach_norm([gradient for gradient in gradients if gradient is not None])
+        if not math.isfinite(total + sum(th.stack(norms).tolist())):
             agent = self.team.agents[int(losses.detach().abs().sum(1).nan_to_num(math.inf).argmax())]
             raise FloatingPointError(
                 f"The {name} loss of agent {agent!r} or its gradient is NaN or infinite at step {self.num_timesteps}. "

@@ -184,7 +184,7 @@ class MADDPG(ActorCriticAlgorithm):
         values = [critic(batch.observations, batch.actions, training=True) for critic in self.policy.critic]
         self._last_update = batch, values[0].detach(), targets
         losses = reduce(th.add, [td_loss(value, targets, self.critic_loss) for value in values])
-        return weighted(losses, self._weights(batch.observations, self.policy.critic[0]))
+        return weighted(losses, self.policy.critic[0].loss_weights(batch.observations))
 
     def _actor_losses(self, batch: Batch) -> th.Tensor:
         """Each actor climbs its own online critic, through its own action only."""
@@ -194,8 +194,8 @@ class MADDPG(ActorCriticAlgorithm):
         others = batch.actions if self.other_actions == "replay" else [action.detach() for action in own]
         losses = -policy.critic[0].with_own_actions(observations, others, own)
         if self.preactivation_penalty:
-            losses = losses.add(join([(out * out).mean(1) for out in outputs]), alpha=self.preactivation_penalty)
-        return weighted(losses, self._weights(observations, policy.actor))
+            losses = losses.add(join([out.square().mean(1) for out in outputs]), alpha=self.preactivation_penalty)
+        return weighted(losses, policy.actor.loss_weights(observations))
 
     def _actions(self, outputs: list[th.Tensor], observations: Observations, sample: bool) -> list[th.Tensor]:
         return [
