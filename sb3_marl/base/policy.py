@@ -99,7 +99,7 @@ class TeamPolicy(BasePolicy):
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
         team = self.team
-        if isinstance(observation, Mapping) and PRESENT in observation:
+        if isinstance(observation, Mapping) and PRESENT in observation and observation.keys() - team.index.keys():
             actions = self.joint_actions(self._from_vec_env(observation, action_masks), deterministic)
             return actions if isinstance(team.action_space, spaces.Box) else actions.astype(np.int64), state
 

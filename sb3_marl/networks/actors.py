@@ -17,7 +17,7 @@ class ActorStack(StackNetwork):
     ) -> None:
         super().__init__(stack, make_extractor, style)
         widths = [*hidden, self.block.action.width]
-        self.first = StackedLinear(self.n_slots, self.n_features, widths[0])
+        self.first = StackedLinear(self.n_slots, self.n_features, widths[0], hidden=bool(hidden))
         indexed = indexed and self.n_members > 1
         self.member = MemberBias(self.n_slots, self.n_members, widths[0], self.n_features) if indexed else None
         self.rest = StackedLayers(self.n_slots, widths, style)

@@ -70,11 +70,13 @@ class ConcatStack(StackNetwork):
         n_observed, n_actions = len(rows.observation_rows(mine[0])), len(rows.action_rows(mine[0]))
         widths, joins = [*hidden, 1], int(late)
         fan_in = n_observed if late else n_observed + n_actions
-        self.first = StackedLinear(self.n_slots, n_observed, widths[0], fan_in)
+        self.first = StackedLinear(self.n_slots, n_observed, widths[0], bool(hidden), fan_in)
         self.member = MemberBias(self.n_slots, self.n_members, widths[0], fan_in) if self.n_members > 1 else None
         self.before_actions = StackedLayers(self.n_slots, widths[:2], style) if late else None
         action_fan_in = widths[0] + n_actions if late else fan_in
-        self.action_weight = uniform_parameter(self.n_slots, widths[joins], n_actions, fan_in=action_fan_in)
+        self.action_weight = uniform_parameter(
+            self.n_slots, widths[joins], n_actions, fan_in=action_fan_in, hidden=bool(hidden)
+        )
         self.rest = StackedLayers(self.n_slots, widths[joins:], style)
 
     def joined(self, observed: th.Tensor, actions: th.Tensor, counted: th.Tensor | None) -> th.Tensor:

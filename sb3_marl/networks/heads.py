@@ -36,27 +36,33 @@ def packed_actions(
     return th.cat([outputs[:, : layout.n_continuous].tanh(), *choices], dim=1)
 
 
-def critic_actions(
-    layout: ActionLayout,
-    outputs: th.Tensor,
-    mask: th.Tensor | None,
-    sample: bool = False,
-    generator: th.Generator | None = None,
+def relaxed_actions(
+    layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, generator: th.Generator
 ) -> th.Tensor:
-    """Actions as a critic reads them, ``[agents, width, batch]``.
+    """Actions to differentiate a critic at, ``[agents, width, batch]``, with a Gumbel-softmax sample for each choice.
 
-    Choices are one-hot, like those that the critic was trained on, but pass the softmax's gradient back.
+    A critic is only trained at one-hot actions, so its slope there says little about the other choices. Soft samples
+    measure the slope all the way between them, which straight-through ones do not.
     """
     if not layout.categories:
         return outputs.tanh()
-    parts = [outputs[:, : layout.n_continuous].tanh()] if layout.n_continuous else []
-    for score in _scores(layout, outputs, mask, sample, generator):
-        one_hot = th.zeros_like(score).scatter_(1, score.detach().max(1, keepdim=True).indices, 1.0)
-        if score.requires_grad:
-            soft = score.softmax(1)
-            one_hot = one_hot + (soft - soft.detach())
-        parts.append(one_hot)
-    return join(parts, dim=1)
+    return _with_values(layout, outputs, [s.softmax(1) for s in _scores(layout, outputs, mask, True, generator)])
+
+
+def sampled_actions(
+    layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, generator: th.Generator
+) -> th.Tensor:
+    """Actions to ask a critic about, ``[agents, width, batch]``, with a one-hot sample for each choice."""
+    if not layout.categories:
+        return outputs.tanh()
+    scores = _scores(layout, outputs, mask, True, generator)
+    one_hots = [th.zeros_like(score).scatter_(1, score.max(1, keepdim=True).indices, 1.0) for score in scores]
+    return _with_values(layout, outputs, one_hots)
+
+
+def _with_values(layout: ActionLayout, outputs: th.Tensor, choices: list[th.Tensor]) -> th.Tensor:
+    values = [outputs[:, : layout.n_continuous].tanh()] if layout.n_continuous else []
+    return join(values + choices, dim=1)
 
 
 def smoothed(

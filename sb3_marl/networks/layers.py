@@ -39,21 +39,25 @@ class LayerStyle:
             )
 
 
-def uniform_parameter(*shape: int, fan_in: int) -> nn.Parameter:
-    """Initialised as ``nn.Linear`` does it."""
-    bound = fan_in**-0.5
+def uniform_parameter(*shape: int, fan_in: int, hidden: bool = False) -> nn.Parameter:
+    """Initialised as ``nn.Linear`` does it, or after He et al. (2015) for the weights of a ``hidden`` layer.
+
+    With ``nn.Linear``'s smaller weights, a new actor all but ignores its input, and signalling rarely gets started.
+    """
+    bound = ((6 if hidden else 1) / fan_in) ** 0.5
     return nn.Parameter(th.empty(shape).uniform_(-bound, bound))
 
 
 class StackedLinear(nn.Module):
     """One linear layer per slot.
 
+    :param hidden: whether an activation follows.
     :param fan_in: the width of the whole input, when this layer is one part of a split one.
     """
 
-    def __init__(self, n_slots: int, n_in: int, n_out: int, fan_in: int | None = None) -> None:
+    def __init__(self, n_slots: int, n_in: int, n_out: int, hidden: bool, fan_in: int | None = None) -> None:
         super().__init__()
-        self.weight = uniform_parameter(n_slots, n_out, n_in, fan_in=fan_in or n_in)
+        self.weight = uniform_parameter(n_slots, n_out, n_in, fan_in=fan_in or n_in, hidden=hidden)
         self.bias = uniform_parameter(n_slots, n_out, 1, fan_in=fan_in or n_in)
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
@@ -65,7 +69,7 @@ class MemberBias(nn.Module):
 
     def __init__(self, n_slots: int, n_members: int, width: int, fan_in: int) -> None:
         super().__init__()
-        self.bias = uniform_parameter(n_slots, width, n_members, 1, fan_in=fan_in)
+        self.bias = uniform_parameter(n_slots, width, n_members, 1, fan_in=fan_in, hidden=True)
 
     def forward(self, inputs: th.Tensor, batch_size: int) -> th.Tensor:
         """``inputs`` has a batch for each member, or one for all."""
@@ -123,7 +127,10 @@ class StackedLayers(nn.Module):
         hidden = widths if ends_hidden else widths[:-1]
         norm = StackedLayerNorm if style.layer_norm else StackedBatchNorm if style.batch_norm else None
         self.norms = nn.ModuleList([norm(n_slots, width) for width in hidden] if norm else [])
-        self.linears = nn.ModuleList(StackedLinear(n_slots, n_in, n_out) for n_in, n_out in pairwise(widths))
+        self.linears = nn.ModuleList(
+            StackedLinear(n_slots, n_in, n_out, hidden=depth < len(hidden))
+            for depth, (n_in, n_out) in enumerate(pairwise(widths), 1)
+        )
         # In place, the default activation stays within the cache.
         self.activation: Any = th.relu_ if style.activation_fn is nn.ReLU else style.activation_fn()
         self._steps = [

@@ -21,11 +21,13 @@ class PooledStack(StackNetwork):
         super().__init__(stack, make_extractor, style)
         middle, n_inputs = len(hidden) // 2, self.n_features + self.block.action.width
         embedding, head = hidden[:middle], [*hidden[middle:], 1]
-        self.first = StackedLinear(self.n_slots, n_inputs, embedding[0])
+        self.first = StackedLinear(self.n_slots, n_inputs, embedding[0], hidden=True)
         self.member = MemberBias(self.n_slots, self.n_members, embedding[0], n_inputs) if self.n_members > 1 else None
         self.embedder = StackedLayers(self.n_slots, embedding, style, ends_hidden=True)
-        self.own = StackedLinear(self.n_slots, embedding[-1], head[0], fan_in=2 * embedding[-1])
-        self.others_weight = uniform_parameter(self.n_slots, head[0], embedding[-1], fan_in=2 * embedding[-1])
+        self.own = StackedLinear(self.n_slots, embedding[-1], head[0], hidden=True, fan_in=2 * embedding[-1])
+        self.others_weight = uniform_parameter(
+            self.n_slots, head[0], embedding[-1], fan_in=2 * embedding[-1], hidden=True
+        )
         self.rest = StackedLayers(self.n_slots, head, style)
 
     def embed(self, features: th.Tensor, actions: list[th.Tensor], counted: th.Tensor | None = None) -> th.Tensor:

@@ -1,5 +1,6 @@
 """MADDPG, whose ``train`` serves the whole family."""
 
+from collections.abc import Callable
 from functools import reduce
 from numbers import Real
 from typing import Any, ClassVar
@@ -16,7 +17,7 @@ from sb3_marl.checks import check_choice, check_count, check_keys, check_number,
 from sb3_marl.exploration import TeamNoise
 from sb3_marl.groups import Groups, Scope
 from sb3_marl.losses import td_loss, td_target, weighted
-from sb3_marl.networks.heads import critic_actions, smoothed
+from sb3_marl.networks.heads import relaxed_actions, sampled_actions, smoothed
 from sb3_marl.networks.stacks import join
 from sb3_marl.noise import GaussianNoise
 
@@ -101,7 +102,7 @@ class MADDPG(ActorCriticAlgorithm):
         target_noise_clip: float = 0.5,
         target_clip: tuple[float, float] | None = None,
         critic_loss: str = "mse",
-        preactivation_penalty: float = 1e-3,
+        preactivation_penalty: float = 0.01,
         max_grad_norm: float | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -166,7 +167,7 @@ class MADDPG(ActorCriticAlgorithm):
     def _td_targets(self, batch: Batch) -> th.Tensor:
         """``r + discount * min Q'(s', mu'(s'))``"""
         policy, following = self.policy, batch.next_observations
-        actions = self._actions(policy.actor_target(following), following, sample=False)
+        actions = self._actions(sampled_actions, policy.actor_target(following), following)
         if self.target_policy_noise:
             actions = [
                 smoothed(block.action, action, self.target_policy_noise, self.target_noise_clip, self._generator)
@@ -190,16 +191,16 @@ class MADDPG(ActorCriticAlgorithm):
         """Each actor climbs its own online critic, through its own action only."""
         policy, observations = self.policy, batch.observations
         outputs = policy.actor(observations, training=True)
-        own = self._actions(outputs, observations, sample=True)
+        own = self._actions(relaxed_actions, outputs, observations)
         others = batch.actions if self.other_actions == "replay" else [action.detach() for action in own]
         losses = -policy.critic[0].with_own_actions(observations, others, own)
         if self.preactivation_penalty:
             losses = losses.add(join([out.square().mean(1) for out in outputs]), alpha=self.preactivation_penalty)
         return weighted(losses, policy.actor.loss_weights(observations))
 
-    def _actions(self, outputs: list[th.Tensor], observations: Observations, sample: bool) -> list[th.Tensor]:
+    def _actions(self, head: Callable, outputs: list[th.Tensor], observations: Observations) -> list[th.Tensor]:
         return [
-            critic_actions(block.action, output, mask, sample, self._generator)
+            head(block.action, output, mask, self._generator)
             for block, output, mask in zip(self.team.blocks, outputs, observations.masks, strict=True)
         ]
 

@@ -1,0 +1,112 @@
+"""Observation and action spaces of every fixed-size kind."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
+
+from sb3_marl import evaluate_agents
+from sb3_marl.noise import GaussianNoise
+from tests.games import LINE, UNIT, Game, noise, one_shot, signalling, team
+from tests.helpers import ONE, act, finite
+
+IMAGE = Box(0, 255, (8, 6, 3), np.uint8)
+#: One agent for each kind of space, all in one team.
+MENAGERIE = {
+    "speaker": (Box(-1, 1, (3,)), Discrete(3)),
+    "listener": (Box(-1, 1, (11,)), Box(0, 1, (5,))),
+    "doubles": (Box(-1, 1, (2, 3), np.float64), Box(-0.1, 0.3, (2, 2), np.float64)),
+    "scalars": (Box(-1, 1, ()), Box(-1, 1, ())),
+    "integers": (Box(-5, 5, (2,), np.int32), Box(-3, 3, (2,), np.int64)),
+    "offset": (Discrete(3, start=-1), Discrete(4, start=5)),
+    "multi": (MultiDiscrete([[2, 3], [4, 5]]), MultiDiscrete([2, 3], start=[1, -1])),
+    "binary": (MultiBinary([2, 2]), MultiBinary(3)),
+    "hunter": (Dict(position=UNIT, mood=Discrete(2)), Dict(move=UNIT, say=Discrete(2))),
+    "nested": (Dict(eyes=IMAGE, inner=Tuple([Discrete(2), Dict(x=UNIT)])), Tuple([Discrete(2), Dict(x=UNIT)])),
+    "pixels": (IMAGE, Discrete(1)),
+    "planes": (Box(0, 255, (2, 7, 7), np.uint8), UNIT),
+}
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MultiInputPolicy"])
+def test_unlike_agents_train_together_and_survive_a_checkpoint(make_model, algorithm, policy, tmp_path):
+    game = Game(MENAGERIE, observe=noise, pay=lambda game, agent: int(game.t))
+    model = make_model(game, policy).learn(18)
+    assert finite(model)
+    model.save(tmp_path / "model")
+    observations = game.reset()[0]
+    actions = act(model, observations)
+    np.testing.assert_equal(act(algorithm.load(tmp_path / "model"), observations), actions)
+    for agent, (_, space) in MENAGERIE.items():
+        assert all(space.contains(action) for action in [*game.actions_of(agent), actions[agent]]), agent
+
+
+def test_nothing_is_padded_and_images_stay_bytes(make_model):
+    model = make_model(Game({name: MENAGERIE[name] for name in ("speaker", "listener", "pixels")}, observe=noise))
+    held = {name: (array.shape[1:], array.dtype) for name, array in model.replay_buffer.arrays.items()}
+    assert held["observation/block0.vector"] == ((1, 3), np.float32)
+    assert held["observation/block1.vector"] == ((1, 11), np.float32)
+    assert held["observation/block2.image0"] == held["next_observation/block2.image0"] == ((1, 8, 6, 3), np.uint8)
+
+
+def test_warm_up_and_noise_cover_an_uneven_range(make_model):
+    space = Box(np.float32([-2, 0]), np.float32([1, 5]))
+    game = Game(team("a", action=space))
+    make_model(game, learning_starts=100, gradient_steps=0, action_noise=GaussianNoise(0.7)).learn(200)
+    actions = np.array(game.actions_of("a"))
+    assert all(space.contains(action) for action in actions)
+    np.testing.assert_allclose(actions[:100].mean(0), [-0.5, 2.5], atol=0.4)
+    for phase in (actions[:100], actions[100:]):
+        np.testing.assert_allclose([phase.min(0), phase.max(0)], [space.low, space.high], atol=0.3)
+
+
+def test_learns_a_point_in_an_uneven_range(solve):
+    spaces = team("a", action=Box(np.float32([-2, 0]), np.float32([1, 5])))
+    model = solve(partial(one_shot, spaces, lambda game, agent: -np.square(game.actions["a"] - [-1.2, 3.5]).sum()))
+    np.testing.assert_allclose(act(model, {"a": ONE})["a"], [-1.2, 3.5], atol=0.4)
+
+
+def test_solves_the_signalling_game(solve):
+    model = solve(signalling, updates=300, actor_learning_rate=0.01, preactivation_penalty=0.01)
+    assert evaluate_agents(model, signalling(), 20, seed=0).mean == 1
+
+
+def test_solves_a_multi_discrete_choice_and_sends_integers(solve):
+    spaces = team("a", action=MultiDiscrete([5, 10]))
+    model = solve(partial(one_shot, spaces, lambda game, agent: np.sum(game.actions["a"] == [3, 7])), updates=90)
+    assert act(model, {"a": ONE})["a"].tolist() == [3, 7]
+    assert {action.dtype.kind for action in model.env.env_method("actions_of", "a")[0]} == {"i"}
+
+
+@pytest.mark.parametrize(
+    ("spaces", "settings", "message"),
+    [
+        ({"b": (LINE, LINE)}, {}, "action space of agent 'b' is unbounded.*finite low and high"),
+        ({"b": (LINE, Dict(x=Box(0, np.inf, (1,))))}, {}, "action space of agent 'b' is unbounded"),
+        ({"b": (Text(5), UNIT)}, {}, "observation space of agent 'b' holds Text.*Encode it as"),
+        ({"b": (Dict(g=Graph(UNIT, None)), UNIT)}, {}, "observation space of agent 'b' holds Graph"),
+        ({"b": (LINE, Sequence(UNIT))}, {}, "action space of agent 'b' holds Sequence"),
+        ({"b": (UNIT, Discrete(2))}, {"policy_groups": "shared"}, "policy_groups makes 'a' and 'b' share.*'by_role'"),
+        ({"b": (UNIT, Discrete(2))}, {"critic_groups": "shared"}, "critic_groups makes 'a' and 'b' share"),
+        ({}, {"policy_groups": {"hunters": ["wolf_*"]}}, r"policy_groups\['hunters'\] names 'wolf_\*'.*no agent"),
+        ({}, {"policy_groups": {"hunters": []}}, "names no agent"),
+        ({}, {"policy_groups": {"x": ["a"], "y": ["*"]}}, "puts agent 'a' in both 'x' and 'y'"),
+        ({}, {"policy_groups": "share"}, "Did you mean 'shared'"),
+        ({}, {"critic_scope": {"c": "all"}}, "critic_scope names 'c', which matches no agent"),
+        ({}, {"critic_scope": "state"}, "'state' for agent 'a', but the env has no state"),
+        ({}, {"policy": "CnnPolicy"}, "CnnPolicy needs images.*agent 'a'.*Use MlpPolicy"),
+    ],
+)
+def test_refuses_before_training(make_model, spaces, settings, message):
+    game = Game(team("a", "b") | spaces)
+    with pytest.raises(ValueError, match=message):
+        make_model(game, **settings)
+    assert not game.history
+
+
+def test_refuses_an_env_without_possible_agents(make_model):
+    game = Game()
+    del game.possible_agents
+    with pytest.raises(ValueError, match="no possible_agents.*list every agent"):
+        make_model(game)

@@ -1,0 +1,87 @@
+"""Env copies, workers, and envs of other APIs."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from mpe2 import simple_spread_v4
+
+from sb3_marl import make_vec_env
+from tests.games import Game, noise, team
+from tests.helpers import same_weights, stored
+
+noisy = partial(Game, team("a", "b", "c"), observe=lambda game, agent: game.rng.normal(size=1))
+
+
+def test_a_timestep_is_one_joint_step_of_one_copy(make_model):
+    env = make_vec_env(noisy, 4)
+    model = make_model(env, train_freq=100, gradient_steps=1).learn(1200)
+    assert model.num_timesteps == model.replay_buffer.size() == 1200
+    assert [len(history) for history in env.get_attr("history")] == [300] * 4
+    assert len(set(stored(model).observations.vectors[0][0, 0, :4].tolist())) == 4
+
+
+def test_the_same_seed_repeats_and_another_does_not(make_model):
+    first, again, other = (make_model(make_vec_env(noisy, 4), seed=seed).learn(40) for seed in (1, 1, 2))
+    assert same_weights(first, again)
+    assert not same_weights(first, other)
+
+
+@pytest.mark.parametrize("n_envs", [1, 3, 12])
+def test_updates_per_transition_do_not_depend_on_the_copies(make_model, n_envs):
+    assert make_model(make_vec_env(Game, n_envs), learning_starts=12).learn(60)._n_updates == 12
+
+
+@pytest.fixture(scope="module")
+def on_workers():
+    env = make_vec_env(lambda: noisy(stays={"b": (1, 3)}), 3, n_workers=2)
+    yield env
+    env.close()
+
+
+def test_workers_give_the_same_data_as_none(make_model, on_workers):
+    local = make_model(make_vec_env(lambda: noisy(stays={"b": (1, 3)}), 3)).learn(45)
+    remote = make_model(on_workers).learn(45)
+    np.testing.assert_equal(remote.replay_buffer.arrays, local.replay_buffer.arrays)
+    assert same_weights(remote, local)
+
+
+def test_an_aec_env_that_converts_trains_as_its_parallel_form(make_model):
+    forms = (simple_spread_v4.env, simple_spread_v4.parallel_env)
+    assert same_weights(*(make_model(form(max_cycles=6)).learn(18) for form in forms))
+
+
+def test_a_turn_based_env_is_refused(make_model):
+    from pettingzoo.classic.tictactoe import tictactoe
+
+    with pytest.raises(ValueError, match="turn-based.*ParallelEnv"):
+        make_model(tictactoe.env())
+
+
+class NoSeed(Game):
+    def reset(self):
+        return super().reset()
+
+
+class NoInfos(Game):
+    def reset(self, seed=None, options=None):
+        return super().reset(seed)[0]
+
+
+class FourValues(Game):
+    def step(self, actions):
+        observations, rewards, dones, _, infos = super().step(actions)
+        return observations, rewards, dones, infos
+
+
+@pytest.mark.parametrize(
+    ("game", "message"),
+    [
+        (NoSeed, r"takes no seed.*reset\(seed=None"),
+        (NoInfos, r"without infos.*\(observations, infos\)"),
+        (FourValues, "returned 4 values.*step returns five values"),
+    ],
+)
+def test_the_old_api_is_refused_by_name(make_model, game, message):
+    with pytest.raises(ValueError, match=message):
+        make_model(game(observe=noise)).learn(1)

@@ -1,0 +1,70 @@
+"""What ``make_vec_env`` takes, and what it refuses."""
+
+import gymnasium
+import numpy as np
+import pytest
+import supersuit
+from mpe2 import simple_spread_v4
+from stable_baselines3.common.env_util import make_vec_env as make_sb3_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_marl import DDPG, MADDPG, evaluate_agents, make_vec_env
+from tests.games import Game
+from tests.helpers import same_weights, stored
+
+SMALL = {"learning_starts": 10, "batch_size": 8, "buffer_size": 300, "seed": 0}
+
+
+def test_every_way_to_name_an_env_gives_the_same_worlds():
+    sources = [simple_spread_v4.parallel_env, "mpe/simple_spread-v4", "mpe2.simple_spread_v4:parallel_env"]
+    first, *others = (
+        make_vec_env(source, 2, seed=1, env_kwargs={"N": 2}).reset() for source in [*sources, "batched/simple_spread"]
+    )
+    for other in others:
+        np.testing.assert_equal(other, first)
+
+
+def test_a_gymnasium_env_is_a_team_of_one_with_arrays_in_and_out():
+    sources = ("Pendulum-v1", gymnasium.make("Pendulum-v1"), make_sb3_vec_env("Pendulum-v1"))
+    model, *others = (DDPG("MlpPolicy", source, **SMALL).learn(20) for source in sources)
+    assert all(same_weights(model, other) for other in others)
+    env = gymnasium.make("Pendulum-v1")
+    assert model.action_space == env.action_space
+    assert env.action_space.contains(model.predict(env.reset(seed=0)[0])[0])
+    assert model.predict(np.zeros((4, 3)))[0].shape == (4, 1)
+    assert isinstance(model.q_values(np.zeros(3), np.zeros(1)), float)
+
+
+def test_a_gymnasium_env_keeps_time_limits_apart_from_terminations():
+    limited = DDPG("MlpPolicy", gymnasium.make("Pendulum-v1", max_episode_steps=4), **SMALL).learn(8)
+    assert stored(limited).discounts.all()
+    falling = DDPG("MlpPolicy", "CartPole-v1", **SMALL).learn(100)
+    assert (stored(falling).discounts == 0).sum() == len(falling.ep_info_buffer) > 0
+    assert evaluate_agents(falling, "CartPole-v1", 2, seed=0).mean > 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["batched/simple_sprad"], "Did you mean 'batched/simple_spread'"),
+        (["mpe/simple_spread-v9"], "Did you mean 'mpe/simple_spread-v4'"),
+        (["no_such_module:env"], "needs the module 'no_such_module'.*Install it"),
+        (["tests.games:Gme"], "Did you mean 'Game'"),
+        (["classic/tictactoe-v3"], "turn-based"),
+        ([Game(), 2], "already built cannot be copied"),
+        ([lambda game=Game(): game, 2], "returned the same env twice"),  # noqa: B008
+        ([simple_spread_v4], r"Call its parallel_env\(\)"),
+        ([Game, 1, None, None, 2], "n_workers=2 is more than n_envs=1"),
+        (["batched/simple_spread", 2, None, None, 1], "Use n_workers=0"),
+    ],
+)
+def test_refusals(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        make_vec_env(*arguments)
+
+
+def test_vector_envs_that_would_spoil_the_data_are_refused():
+    with pytest.raises(ValueError, match="VecNormalize is not supported.*normalize_observations"):
+        MADDPG("MlpPolicy", VecNormalize(make_vec_env(Game)))
+    with pytest.raises(ValueError, match="SuperSuit's vector envs.*Pass the ParallelEnv"):
+        MADDPG("MlpPolicy", supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env()))

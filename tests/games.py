@@ -1,0 +1,111 @@
+"""Tiny envs with known answers."""
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+UNIT = spaces.Box(-1.0, 1.0, (1,))
+LINE = spaces.Box(-np.inf, np.inf, (1,))
+
+
+class Game(ParallelEnv):
+    """A scripted env. ``observe``, ``pay`` and ``inform`` get the game and an agent; the rest is a timetable.
+
+    :param spaces_by_agent: ``{agent: (observation space, action space)}``.
+    :param stays: ``{agent: (step at which it joins, step at which it terminates)}``; others play throughout.
+    :param terminal: whether the last step is a termination, and not a time limit.
+    :param symbols: each episode has a ``secret`` below this number.
+    """
+
+    metadata = {"name": "game"}
+    render_mode = None
+
+    def __init__(
+        self,
+        spaces_by_agent=None,
+        length=5,
+        observe=lambda game, agent: np.ones(1, np.float32),
+        pay=lambda game, agent: 1.0,
+        inform=lambda game, agent: {},
+        stays=None,
+        terminal=False,
+        symbols=3,
+    ):
+        self.spaces_by_agent = spaces_by_agent or team("a", "b")
+        self.possible_agents = list(self.spaces_by_agent)
+        self.length, self.terminal, self.symbols = length, terminal, symbols
+        self.observe, self.pay, self.inform = observe, pay, inform
+        self.stays = {agent: (0, np.inf) for agent in self.possible_agents} | (stays or {})
+        self.rng = np.random.default_rng(0)
+        #: ``(step of the episode, actions)`` for every step so far.
+        self.history = []
+
+    def observation_space(self, agent):
+        return self.spaces_by_agent[agent][0]
+
+    def action_space(self, agent):
+        return self.spaces_by_agent[agent][1]
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.t, self.actions, self.secret = 0, {}, int(self.rng.integers(self.symbols))
+        self.agents = self._present()
+        return self._each(self.observe, self.agents), self._each(self.inform, self.agents)
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents)
+        self.history.append((self.t, actions))
+        self.t, self.actions = self.t + 1, actions
+        last = self.t == self.length
+        terminated = {agent: self.t == self.stays[agent][1] or (last and self.terminal) for agent in actions}
+        truncated = {agent: last and not terminated[agent] for agent in actions}
+        self.agents = [] if last else self._present()
+        seen = list(dict.fromkeys([*actions, *self.agents]))
+        observations, infos = self._each(self.observe, seen), self._each(self.inform, seen)
+        return observations, self._each(self.pay, actions), terminated, truncated, infos
+
+    def actions_of(self, agent):
+        return [actions[agent] for _, actions in self.history if agent in actions]
+
+    def _present(self):
+        return [agent for agent, (joins, leaves) in self.stays.items() if joins <= self.t < leaves]
+
+    def _each(self, function, agents):
+        return {agent: function(self, agent) for agent in agents}
+
+
+def team(*agents, observed=LINE, action=UNIT):
+    return dict.fromkeys(agents, (observed, action))
+
+
+def clock(game, agent):
+    return np.array([game.t], np.float32)
+
+
+def noise(game, agent):
+    """A sample of the agent's observation space that follows the game's seed."""
+    space = game.observation_space(agent)
+    space.seed(int(game.rng.integers(2**31)))
+    return space.sample()
+
+
+def signalling():
+    """The speaker sees one of three symbols. Both are paid if the listener, who hears its word, names the symbol."""
+
+    def observe(game, agent):
+        if agent == "speaker":
+            return game.secret
+        return game.actions["speaker"] if game.t == 1 else 3
+
+    return Game(
+        team("speaker", "listener", observed=spaces.Discrete(4), action=spaces.Discrete(3)),
+        length=2,
+        terminal=True,
+        observe=observe,
+        pay=lambda game, agent: float(game.t == 2 and game.actions["listener"] == game.secret),
+    )
+
+
+def one_shot(spaces_by_agent, pay, **script):
+    return Game(spaces_by_agent, length=1, terminal=True, pay=pay, **script)
