@@ -11,6 +11,7 @@ from sb3_marl.agents import PRESENT, Team, TeamObservation
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.checker.spy import Findings, Spy, check_spaces
 from sb3_marl.checks import check_count, listing
+from sb3_marl.envs.contract import StateError
 from sb3_marl.envs.parallel import as_parallel
 from sb3_marl.envs.vectorize import refuse_foreign_vector_env
 from sb3_marl.envs.worlds import Worlds
@@ -54,7 +55,12 @@ def check_env(env: Any, n_steps: int = 1000, verbose: bool = True) -> EnvReport:
         if worlds is not None:
             fitting, lines = _algorithms(worlds.team, findings)
             summary = [*_describe(worlds.team), *lines]
-            _play(worlds, n_steps, findings)
+            try:
+                _play(worlds, n_steps, findings)
+            except StateError as error:
+                findings.warn("state", str(error))
+                worlds.report_state(False)
+                _play(worlds, n_steps, findings)
     except Exception as error:
         # Training stops at the first of the spy's errors, which is on the list already.
         if not findings.refusal_expected:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 from sb3_marl.agents import PRESENT, STATE, AgentID, Team, TeamObservation
-from sb3_marl.envs.contract import INFOS, step_infos
+from sb3_marl.envs.contract import INFOS, StateError, step_infos
 from sb3_marl.envs.parallel import checked_reset, checked_step
 from sb3_marl.layouts import MASK_KEY, VECTOR, ObservationLayout
 
@@ -130,12 +130,20 @@ class TeamEnv(gymnasium.Env):
                 for key in block.keys.values():
                     packed[key][seat] = self._last[key][seat]
         if self._reports_state and self._state_layout:
-            try:
-                packed[STATE][:] = self._state_layout.pack(self.env.state())[VECTOR]
-            except ValueError as error:
-                raise ValueError(f"The env's state(){when} {error}.") from error
+            packed[STATE][:] = self._state(self._state_layout)
         self._last = packed
         return packed
+
+    def _state(self, layout: ObservationLayout) -> np.ndarray:
+        advice = "Correct it, or use a critic_scope other than 'state'."
+        try:
+            state = self.env.state()
+        except Exception as error:  # multiwalker's fails once a walker has been removed.
+            raise StateError(f"The env's state(){self._when} raised {error!r}. {advice}") from error
+        try:
+            return layout.pack(state)[VECTOR]
+        except ValueError as error:
+            raise StateError(f"The env's state(){self._when} {error}. {advice}") from None
 
 
 def reward_number(reward: Any, agent: AgentID, when: str) -> float:

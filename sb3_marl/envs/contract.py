@@ -17,6 +17,10 @@ TRUNCATED = "agent_truncated"
 INFOS = "agent_infos"
 
 
+class StateError(ValueError):
+    """The env's ``state()`` is unusable. That only matters to critics that read it."""
+
+
 def speaks_contract(venv: VecEnv) -> bool:
     """False for a stock single-agent ``VecEnv``."""
     return PRESENT in getattr(venv.observation_space, "spaces", ())

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.agents import SOLO_AGENT, STATE, TeamObservation
-from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, speaks_contract, team_of
+from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, StateError, speaks_contract, team_of
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -91,4 +91,4 @@ class Worlds:
     def _check(self, observation: TeamObservation, timestep: int, masks: bool = True) -> None:
         self.team.check_values(observation, f" at step {timestep}", masks)
         if self._reports_state and not np.isfinite(observation[STATE]).all():
-            raise ValueError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")
+            raise StateError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")

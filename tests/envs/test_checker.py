@@ -42,6 +42,11 @@ class Silent(Game):
         return observations, {}, terminated, terminated, infos
 
 
+class FragileState(Game):
+    def state(self):
+        return np.array([1 / (2 - self.t)])
+
+
 @pytest.mark.parametrize(
     ("game", "warnings"),
     [
@@ -49,6 +54,7 @@ class Silent(Game):
         (Game(length=10**6), ["No episode ended within 60 steps"]),
         (Game(observe=lambda game, agent: np.random.rand(1)), ["same seed gave different observations"]),
         (Game(team("a", observed=UNIT), observe=lambda game, agent: ONE * 2), ["outside its Box"]),
+        (FragileState(), ["state() at step 2 of an episode raised ZeroDivisionError"]),
         (Silent(), ["got no reward", "neither a termination nor a truncation"]),
     ],
 )

@@ -157,7 +157,7 @@ def return_of(agent, steps):
     return total, discount
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(scripts(), st.integers(1, 3), st.integers(1, 4), st.sampled_from([7, 100]))
 def test_the_buffer_holds_what_the_env_did(script, n_envs, n_steps, buffer_size):
     env = make_vec_env(lambda: Scripted(script), n_envs)

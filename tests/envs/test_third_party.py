@@ -36,10 +36,9 @@ def test_mpe2(name, continuous, caplog):
     assert not caplog.records
 
 
-@pytest.mark.parametrize("scope", ["all", "state"])
-def test_multiwalker_with_real_deaths(scope):
+def test_multiwalker_with_real_deaths():
     arguments = {"terminate_on_fall": False, "remove_on_fall": True}
-    model = train(make_vec_env("sisl/multiwalker-v9", env_kwargs=arguments), 160, critic_scope=scope)
+    model = train(make_vec_env("sisl/multiwalker-v10", env_kwargs=arguments), 160)
     batch = stored(model)
     alive = batch.observations.present.sum(0)
     assert ((alive > 0) & (alive < 3)).any()
@@ -49,7 +48,7 @@ def test_multiwalker_with_real_deaths(scope):
 
 
 def test_pursuit():
-    model = train(make_vec_env("sisl/pursuit-v5", env_kwargs={"max_cycles": 8}), 12, policy_groups="shared")
+    model = train(make_vec_env("sisl/pursuit-v6", env_kwargs={"max_cycles": 8}), 12, policy_groups="shared")
     assert len(model.agents) == 8
 
 
@@ -72,7 +71,9 @@ def test_pixels_through_supersuit():
 
 def test_mamujoco():
     arguments = {"scenario": "HalfCheetah", "agent_conf": "2x3"}
-    model = train(make_vec_env("gymnasium_robotics:mamujoco_v1.parallel_env", env_kwargs=arguments), critic_scope="state")
+    model = train(
+        make_vec_env("gymnasium_robotics:mamujoco_v1.parallel_env", env_kwargs=arguments), critic_scope="state"
+    )
     assert stored(model).observations.state.std(2).all()
 
 

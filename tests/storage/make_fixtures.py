@@ -1,0 +1,100 @@
+"""Writes the files of the current format version: ``python -m tests.storage.make_fixtures``.
+
+Run it once for each new version. Files of released versions are never written again.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch as th
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_marl import ITD3, MADDPG, MATD3, make_vec_env
+from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
+from sb3_marl.storage.archive import FORMAT_VERSION
+from tests.games import UNIT, Game, noise
+
+FOLDER = Path(__file__).parent / "fixtures"
+SMALL = {"buffer_size": 24, "learning_starts": 8, "batch_size": 8, "seed": 0, "device": "cpu"}
+
+
+def mixed_game():
+    image = Box(0, 255, (4, 4, 1), np.uint8)
+    spaces = {
+        7: (Dict(eyes=image, rest=Tuple([Discrete(2, start=1), MultiBinary(2)])), MultiDiscrete([2, 3])),
+        ("red", 0): (Box(-1, 1, (2,), np.float64), Box(np.float32([-2, 0]), np.float32([1, 5]))),
+        "x": (UNIT, UNIT),
+        "y": (UNIT, UNIT),
+    }
+    return Game(spaces, observe=noise, pay=lambda game, agent: game.t)
+
+
+def spread():
+    return make_vec_env("batched/simple_spread", 2, env_kwargs={"N": 2, "continuous_actions": True})
+
+
+def answers(model):
+    """Actions and values for fixed observations, as lists."""
+    observations = {}
+    for agent, (space, _) in model.team.agent_spaces.items():
+        layout = model.team.seat(agent)[0].observation
+        images = {name: np.full(shape, 99, np.uint8) for name, shape in layout.image_shapes.items()}
+        observations[agent] = layout.unpack({"vector": np.linspace(0, 1, layout.size).round(), **images})
+        assert space.contains(observations[agent])
+    actions = model.predict(observations, deterministic=True)[0]
+    values = model.q_values(observations, actions).values() if model.policy.can_train else ()
+    return np.hstack([*actions.values(), *values]).tolist()
+
+
+def main():
+    folder = FOLDER / f"v{FORMAT_VERSION}"
+    folder.mkdir(parents=True)
+    mixed = MATD3(
+        "MultiInputPolicy",
+        mixed_game(),
+        LinearSchedule(0.01, 0.001, 1.0),
+        policy_groups={"pair": ["x", "y"]},
+        action_noise={
+            "x": NormalActionNoise(np.zeros(1), np.ones(1)),
+            "y": OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1)),
+            ("red", 0): GaussianNoise([0.1, 0.2]),
+        },
+        policy_kwargs={
+            "net_arch": [4],
+            "agent_index": True,
+            "activation_fn": th.nn.Tanh,
+            "features_extractor_kwargs": {"cnn_output_dim": 2},
+            "optimizer_class": th.optim.SGD,
+        },
+        **SMALL,
+    ).learn(20)
+    pooled = MADDPG(
+        "MlpPolicy",
+        spread(),
+        lambda progress: 0.01 * progress,
+        action_noise=OrnsteinUhlenbeckNoise(decay=0.9),
+        policy_kwargs={"net_arch": [4, 4], "pooled_critic": True, "layer_norm": True},
+        **SMALL,
+    ).learn(30)
+    solo = ITD3(
+        "MlpPolicy",
+        "Pendulum-v1",
+        policy_kwargs={"net_arch": [4, 4], "batch_norm": True, "late_actions": True},
+        **SMALL,
+    ).learn(20)
+
+    mixed.save(folder / "mixed")
+    mixed.save(folder / "actors", exclude=["critic"])
+    mixed.save_replay_buffer(folder / "buffer")
+    mixed.save_agent(folder / "agent", "x")
+    pooled.save(folder / "resumable", include=["replay_buffer"])
+    solo.save(folder / "solo")
+    expected = {"mixed": answers(mixed), "resumable": answers(pooled), "solo": answers(solo)}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Files of every format version open whole."""
+
+import json
+
+import pytest
+
+from sb3_marl import load
+from sb3_marl.storage.archive import FORMAT_VERSION
+from tests.helpers import ONE, act, finite, stored
+from tests.storage.make_fixtures import FOLDER, answers, mixed_game, spread
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def folder(request):
+    return FOLDER / f"v{request.param}"
+
+
+def test_checkpoints_act_and_value_as_they_did(folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    for name, numbers in expected.items():
+        assert answers(load(folder / name)) == pytest.approx(numbers, abs=1e-4)
+    assert answers(load(folder / "actors")) == pytest.approx(expected["mixed"][:-4], abs=1e-4)
+
+
+def test_a_model_trains_on_with_its_buffer(folder):
+    model = load(folder / "mixed", mixed_game())
+    model.load_replay_buffer(folder / "buffer")
+    assert stored(model).rewards.tolist() == [[1, 2, 3, 4, 5] * 4] * 4
+    assert finite(model.learn(8, reset_num_timesteps=False))
+    assert (model.num_timesteps, model._n_updates) == (28, 5)
+
+
+def test_a_run_resumes_in_the_middle_of_its_episodes(folder):
+    model = load(folder / "resumable", spread())
+    model.learn(20, reset_num_timesteps=False)
+    assert [episode["l"] for episode in model.ep_info_buffer] == [25, 25]
+
+
+def test_one_agents_actor_loads(folder):
+    model = load(folder / "actors")
+    expected = act(model, {"x": ONE})["x"]
+    model.actor.networks[-1].first.weight.data.zero_()
+    assert act(model, {"x": ONE})["x"] != pytest.approx(expected)
+    model.load_agent(folder / "agent", "x")
+    assert act(model, {"x": ONE})["x"] == pytest.approx(expected)
