@@ -37,7 +37,7 @@ def contents(model: MADDPG) -> list[Any]:
 
 
 def corrupt(data: bytes, seed: int) -> bytes:
-    """Flip a bit, or overwrite, zero, drop, insert or cut off bytes. Half of the damage goes near the zip's directory."""
+    """Flip a bit, or overwrite, zero, drop, insert or cut off bytes. Half of it hits the zip's directory."""
     rng = np.random.default_rng(seed)
     start = int(rng.integers(len(data) - 2000 if rng.random() < 0.5 else 0, len(data)))
     size = int(rng.integers(1, 600))

@@ -1,6 +1,7 @@
 """Checks on users' arguments, with messages that name the cause and the fix. Internal."""
 
 import difflib
+import importlib
 import inspect
 import math
 from collections.abc import Callable, Iterable
@@ -78,6 +79,13 @@ def keyword_defaults(cls: type) -> dict[str, Any]:
         if not any(p.kind is p.VAR_KEYWORD and p.name != "unknown" for p in parameters):
             break
     return defaults
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{needed_by} needs {module}. Install it with: pip install 'sb3_marl[{extra}]'") from error
 
 
 def total_memory() -> int:

@@ -14,10 +14,12 @@ from sb3_marl.checks import check_count, suggest
 from sb3_marl.envs.parallel import turn_based
 from sb3_marl.envs.vectorize import refuse_foreign_vector_env, vectorize
 from sb3_marl.tasks import BatchedTask
+from sb3_marl.tasks.learning_rates import LearningRates
 from sb3_marl.tasks.mpe.chase import Tag, WorldComm
 from sb3_marl.tasks.mpe.communication import Crypto, Reference, SpeakerListener
 from sb3_marl.tasks.mpe.deception import Adversary, Push
 from sb3_marl.tasks.mpe.spread import Spread
+from sb3_marl.tasks.vmas import VmasTask, is_vmas, make_scenario
 
 BATCHED_TASKS: dict[str, type[BatchedTask]] = {
     "batched/simple_spread": Spread,
@@ -28,6 +30,7 @@ BATCHED_TASKS: dict[str, type[BatchedTask]] = {
     "batched/simple_tag": Tag,
     "batched/simple_crypto": Crypto,
     "batched/simple_world_comm": WorldComm,
+    "batched/learning_rates": LearningRates,
 }
 
 
@@ -41,8 +44,8 @@ def make_vec_env(
     """Build an SB3 ``VecEnv`` with one world in each slot.
 
     :param env: a function that returns a PettingZoo or Gymnasium env; a PettingZoo id (``"mpe/simple_spread-v4"``);
-        a batched task, by name (``"batched/simple_spread"``) or class; a Gymnasium id; ``"module:callable"``;
-        or, for one copy, an env.
+        a batched task, by name (``"batched/simple_spread"``) or class; a VMAS scenario
+        (``"vmas/navigation"``); a Gymnasium id; ``"module:callable"``; or, for one copy, an env.
     :param n_envs: the number of copies.
     :param seed: copy ``i`` starts from ``seed + i``.
     :param env_kwargs: arguments for the env's constructor.
@@ -54,20 +57,22 @@ def make_vec_env(
     if not isinstance(env_kwargs, Mapping | None):
         raise ValueError(f"env_kwargs must be a dict of arguments, not {env_kwargs!r}.")
     seed = None if seed is None else check_count("seed", seed, 0)
-    source, kwargs = _resolve(env) if isinstance(env, str) else env, dict(env_kwargs or {})
+    kwargs = dict(env_kwargs or {})
 
     venv: VecEnv
-    if isinstance(source, type) and issubclass(source, BatchedTask):
+    if make_task := _batched(env):
         if n_workers:
             raise ValueError("A batched task steps all of its copies in one process. Use n_workers=0.")
-        venv = VecMonitor(source(n_envs, **kwargs))
-    elif callable(source):
+        venv = VecMonitor(make_task(n_envs, **kwargs))
+    elif callable(source := _resolve(env)):
         venv = vectorize(partial(source, **kwargs), n_envs, n_workers)
     elif n_envs > 1 or n_workers or kwargs:
         raise ValueError(
             "An env that is already built cannot be copied or given env_kwargs. Pass a function that builds it, "
             "such as simple_spread_v4.parallel_env, without calling it."
         )
+    elif is_vmas(source):
+        venv = VecMonitor(VmasTask(source))
     else:
         venv = vectorize(lambda: source)
     if seed is not None:
@@ -83,15 +88,25 @@ def as_vec_env(env: Any) -> VecEnv:
 
 def make_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Any:
     """One copy, before any adapter."""
-    source, kwargs = _resolve(env) if isinstance(env, str) else env, env_kwargs or {}
-    if isinstance(source, type) and issubclass(source, BatchedTask):
-        return source(1, **kwargs)
-    return source(**kwargs) if callable(source) else source
+    if make_task := _batched(env):
+        return make_task(1, **env_kwargs or {})
+    made = source(**env_kwargs or {}) if callable(source := _resolve(env)) else source
+    return VmasTask(made) if is_vmas(made) else made
 
 
-def _resolve(name: str) -> Callable[..., Any]:
-    if name in BATCHED_TASKS:
-        return BATCHED_TASKS[name]
+def _batched(env: Any) -> Callable[..., BatchedTask] | None:
+    """What builds ``env`` from a number of copies, if it is a batched task."""
+    if isinstance(env, str):
+        if env.startswith("vmas/"):
+            return partial(make_scenario, env.removeprefix("vmas/"))
+        env = BATCHED_TASKS.get(env) or _resolve(env)
+    return env if isinstance(env, type) and issubclass(env, BatchedTask) else None
+
+
+def _resolve(name: Any) -> Any:
+    """The factory that a name stands for. Anything else is returned as it is."""
+    if not isinstance(name, str):
+        return name
     module_name, colon, entry = name.rpartition(":")
     if colon:
         try:

@@ -35,7 +35,7 @@ class Game(ParallelEnv):
         self.possible_agents = list(self.spaces_by_agent)
         self.length, self.terminal, self.symbols = length, terminal, symbols
         self.observe, self.pay, self.inform = observe, pay, inform
-        self.stays = {agent: (0, np.inf) for agent in self.possible_agents} | (stays or {})
+        self.stays = dict.fromkeys(self.possible_agents, (0, np.inf)) | (stays or {})
         self.rng = np.random.default_rng(0)
         #: ``(step of the episode, actions)`` for every step so far.
         self.history = []

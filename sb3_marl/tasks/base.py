@@ -61,7 +61,7 @@ class BatchedTask(VecEnv):
         self.max_cycles = check_count("max_cycles", max_cycles)
         self.render_mode = render_mode
         agent_spaces = {
-            f"{name}_{number}": (role.observation_space, role.action_space)
+            self._agent_id(name, number): (role.observation_space, role.action_space)
             for name, role in roles.items()
             for number in range(check_count(f"The number of agents of role {name!r}", role.n_agents))
         }
@@ -72,7 +72,8 @@ class BatchedTask(VecEnv):
         self.rng = np.random.default_rng()
         self._places = {}
         for name, role in roles.items():
-            (block, seat), row = self.team.seat(f"{name}_0"), self.team.index[f"{name}_0"]
+            first = self._agent_id(name, 0)
+            (block, seat), row = self.team.seat(first), self.team.index[first]
             self._places[name] = _Place(block, slice(seat, seat + role.n_agents), slice(row, row + role.n_agents))
         self._steps = np.zeros(self.num_envs, np.int64)
         self._present = np.ones((self.num_envs, len(self.team)), bool)
@@ -147,6 +148,9 @@ class BatchedTask(VecEnv):
         if self.render_mode == "human":
             self.render()
         return observation, rewards.mean(axis=1, dtype=np.float32), dones, infos
+
+    def _agent_id(self, role: str, number: int) -> str:
+        return f"{role}_{number}"
 
     def _by_agent(self, method: str, by_role: Mapping[str, np.ndarray], dtype: type, every_role: bool) -> np.ndarray:
         if not self._places.keys() >= by_role.keys() or (every_role and len(by_role) < len(self._places)):

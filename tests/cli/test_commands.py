@@ -12,7 +12,15 @@ from sb3_marl.cli import main
 from tests.helpers import ROOT, same_weights
 
 ENV = "batched/simple_spread"
-SMALL = "-params n_envs:4 learning_starts:40 batch_size:8 buffer_size:500 gradient_steps:1 train_freq:1".split()
+SMALL = [
+    "-params",
+    "n_envs:4",
+    "learning_starts:40",
+    "batch_size:8",
+    "buffer_size:500",
+    "gradient_steps:1",
+    "train_freq:1",
+]
 RUN = "maddpg/batched-simple_spread_1"
 
 

@@ -17,7 +17,7 @@ def paid(**script):
 
 
 def idle(observations):
-    return {agent: ONE * 0 for agent in observations}
+    return dict.fromkeys(observations, ONE * 0)
 
 
 @pytest.mark.parametrize(
