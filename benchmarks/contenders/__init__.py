@@ -1,0 +1,40 @@
+"""The same work in each library: MADDPG on spread, with independent actors, a central critic each, and 64x64 ReLU.
+
+A contender is a process that reads a job per line, as ``[function, arguments...]``, and answers with seconds per unit.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import cache
+
+#: While training, there is one update of ``TRAINING_BATCH`` for every ``STEPS_PER_UPDATE`` steps.
+TRAINING_BATCH, STEPS_PER_UPDATE = 1024, 100
+#: The work of one timing.
+N_UPDATES, N_STEPS = 10, 1000
+
+#: Does the work once, and returns how many updates or steps that was.
+Work = Callable[[], int]
+
+
+def seconds_per_unit(work: Work) -> float:
+    """By the clock, so that a library's own worker processes count."""
+    started = time.perf_counter()
+    units = work()
+    return (time.perf_counter() - started) / units
+
+
+def serve(*functions: Callable[..., Work]) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # What the libraries print must not pass for an answer.
+
+    @cache
+    def prepared(name: str, *arguments: int | str) -> Work:
+        work = next(function for function in functions if function.__name__ == name)(*arguments)
+        work()
+        return work
+
+    for line in sys.stdin:
+        print(seconds_per_unit(prepared(*json.loads(line))), file=answers, flush=True)

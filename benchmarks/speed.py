@@ -1,0 +1,155 @@
+"""Our speed as ratios: ``python -m benchmarks.speed [peers] [stepping] [predict] [scaling] [workers]``.
+
+The first run installs AgileRL and BenchMARL, each in an environment of its own. Run it on a quiet Linux machine.
+The sides take turns, and each figure is a median over the turns.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import stable_baselines3
+import torch as th
+from gymnasium import Env, spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from benchmarks.contenders import Work, seconds_per_unit
+from benchmarks.learning import SPREAD, mpe2_seconds
+from sb3_marl import MADDPG, make_vec_env
+from sb3_marl.checks import check_choice
+from sb3_marl.registry import make_env
+
+HERE = Path(__file__).parent
+CORES = sorted(os.sched_getaffinity(0))
+PEERS = {"agilerl": ["agilerl", "peft", "mpe2"], "benchmarl": ["benchmarl", "vmas", "mpe2"]}
+EVERYONE = ["sb3_marl", *PEERS]
+MATCHES = {
+    "update, 3 agents, batch 256": (["update", 3, 256], EVERYONE),
+    "update, 3 agents, batch 1024": (["update", 3, 1024], EVERYONE),
+    "update, 10 agents, batch 256": (["update", 10, 256], EVERYONE),
+    "training step, mpe2, 10 copies": (["train", "mpe2", 10], EVERYONE),
+    "training step, ours against VMAS, 100 copies": (["train", "batched", 100], ["sb3_marl", "benchmarl"]),
+    "training step, both on VMAS, 100 copies": (["train", "vmas", 100], ["sb3_marl", "benchmarl"]),
+}
+
+
+def compare(title: str, timers: Mapping[str, Callable[[], float]], turns: int = 7) -> None:
+    """Print each side's time, and how many times as long as the first the quickest of the others takes."""
+    times = np.array([[timer() for timer in timers.values()] for _ in range(turns)])
+    medians = np.median(times, axis=0)
+    ratios = times[:, 1 + medians[1:].argmin()] / times[:, 0]
+    sides = ", ".join(f"{name} {seconds * 1e3:.3g} ms" for name, seconds in zip(timers, medians, strict=True))
+    print(f"{title}: {statistics.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f}); {sides}", flush=True)
+
+
+def timer(action: Callable[[], object], repeats: int, units: int = 1) -> Callable[[], float]:
+    def work() -> int:
+        for _ in range(repeats):
+            action()
+        return repeats * units
+
+    action()
+    return partial(seconds_per_unit, work)
+
+
+def python_of(contender: str) -> str:
+    if contender not in PEERS:
+        return sys.executable
+    folder = HERE / ".peers" / contender
+    if not (folder / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        pins = ["--constraint", HERE / "contenders" / "constraints.txt"]
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *pins, *PEERS[contender]], check=True)
+        (folder / "installed").touch()
+    return str(folder / "bin" / "python")
+
+
+def peers() -> None:
+    def ask(process: subprocess.Popen, job: list) -> float:
+        print(json.dumps(job), file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": HERE.parent}
+    options["env"] = os.environ | {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "PYTHONWARNINGS": "ignore"}
+    commands = {name: [python_of(name), "-m", f"benchmarks.contenders.with_{name}"] for name in EVERYONE}
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(subprocess.Popen(cmd, **options)) for name, cmd in commands.items()}
+        for name in EVERYONE:  # Nobody is timed while another is still starting.
+            ask(processes[name], ["update", 3, 256])
+        for title, (job, names) in MATCHES.items():
+            compare(title, {name: partial(ask, processes[name], job) for name in names})
+
+
+def stepper(env: VecEnv, repeats: int) -> Callable[[], float]:
+    env.seed(0)
+    env.reset()
+    actions = np.array([env.action_space.sample() for _ in range(env.num_envs)])
+    return timer(lambda: env.step(np.random.permutation(actions)), repeats, env.num_envs)
+
+
+def stepping() -> None:
+    batched = make_vec_env("batched/simple_spread", 256, env_kwargs=SPREAD[1])
+    compare("env step, 256 copies", {"batched": stepper(batched, 100), "mpe2": partial(mpe2_seconds, 1, 250)})
+
+
+class LikeSpread(Env):
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (18,)), spaces.Box(0, 1, (5,))
+
+
+def predict() -> None:
+    env = make_env(*SPREAD)
+    ours = MADDPG("MlpPolicy", env, device="cpu")
+    theirs = stable_baselines3.DDPG("MlpPolicy", LikeSpread(), policy_kwargs={"net_arch": [64, 64]}, device="cpu")
+    observations = env.reset(seed=0)[0]
+    batch = np.stack(list(observations.values()))
+    sides = {"sb3_marl": partial(ours.predict, observations), "SB3": partial(theirs.predict, batch)}
+    compare("predict, 3 agents", {name: timer(partial(call, deterministic=True), 500) for name, call in sides.items()})
+
+
+def peak_bytes(work: Work) -> int:
+    """The most that torch holds at once during ``work``, beyond what it held before."""
+    with th.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return int(np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max())
+
+
+def scaling() -> None:
+    for groups in ("shared", "independent"):
+        updates = {}
+        for n_pixels in (4, 49):
+            env = make_vec_env("batched/learning_rates", 4, env_kwargs={"n_pixels": n_pixels})
+            settings = {"policy_groups": groups, "policy_kwargs": {"pooled_critic": True}, "buffer_size": 200}
+            model = MADDPG("MlpPolicy", env, device="cpu", **settings).learn(200)
+            updates[f"{len(model.agents)} agents"] = partial(model.train, 1, 256)
+        compare(f"pooled update, {groups}, batch 256", {name: timer(call, 1) for name, call in updates.items()})
+        few, many = map(peak_bytes, updates.values())
+        print(f"  peak memory: {many / few:.2f}x; {few / 1e6:.0f} MB, {many / 1e6:.0f} MB")
+
+
+def workers() -> None:
+    os.sched_setaffinity(0, CORES[:2])
+    envs = {f"{n} workers": make_vec_env("sisl/multiwalker-v10", 8, n_workers=n) for n in (2, 0)}
+    compare("multiwalker step, 8 copies, 2 cores", {name: stepper(env, 40) for name, env in envs.items()})
+    for env in envs.values():
+        env.close()
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (peers, stepping, predict, scaling, workers)}
+    th.set_num_threads(1)
+    for name in sys.argv[1:] or parts:
+        check_choice("The benchmark", name, parts)
+        os.sched_setaffinity(0, CORES[:1])
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
