@@ -149,7 +149,10 @@ class Team:
         batch = into[PRESENT].shape[:-1]
         where = (slice(None), seat) if batch else seat
         try:
-            for field, array in block.observation.pack(observation, batch).items():
+            packed = not batch and block.observation.is_packed(observation)
+            for field, array in (
+                {VECTOR: observation} if packed else block.observation.pack(observation, batch)
+            ).items():
                 into[block.keys[field]][where] = array
         except ValueError as error:
             raise ValueError(f"The observation of agent {agent!r}{when} {error}.") from None
@@ -169,7 +172,7 @@ class Team:
         first = next(iter(observations))
         layout = self.seat(first)[0].observation
         with blame("observation", first):
-            batch = layout.batch_shape(observations[first])
+            batch = () if layout.is_packed(observations[first]) else layout.batch_shape(observations[first])
         packed = self.blank(batch)
         for agent, observation in observations.items():
             self.write(packed, agent, observation, masks.get(agent))
@@ -180,6 +183,11 @@ class Team:
         """One agent's observation as its env gave it, for one copy or several."""
         block, seat = self.seat(agent)
         return block.observation.unpack({field: observation[key][copies, seat] for field, key in block.keys.items()})
+
+    def split_actions(self, joint: np.ndarray) -> list[Any]:
+        """Each agent's action as its env takes it, from one joint action or a batch of them."""
+        by_block = ((block.action, block.actions_in(joint).swapaxes(0, -2)) for block in self.blocks)
+        return [action for layout, packed in by_block for action in layout.unpack_each(packed)]
 
     def latest(self, observation: TeamObservation) -> TeamObservation:
         """Drop the older frames of presence and masks, which ``VecFrameStack`` stacks with the rest."""

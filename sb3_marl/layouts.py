@@ -144,6 +144,13 @@ class ObservationLayout:
         if not self.size and not self.image_shapes:
             raise ValueError("is empty. Give it at least one number, even a constant")
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+        self._flat_shape = space.shape if isinstance(space, spaces.Box) and space.shape == (self.size,) else None
+
+    def is_packed(self, observation: Any) -> bool:
+        """Whether this is one observation that is its own vector, as most are."""
+        return (
+            type(observation) is np.ndarray and observation.shape == self._flat_shape and observation.dtype.kind == "f"
+        )
 
     def batch_shape(self, observation: Any) -> Shape:
         """``()`` for one observation, ``(n,)`` for a batch."""
@@ -248,6 +255,15 @@ class ActionLayout:
                 values.append(leaf.from_indices(np.rint(part).astype(np.int64)))
                 next_choice += len(leaf.categories)
         return nest(self.space, iter(values))
+
+    def unpack_each(self, packed: np.ndarray) -> list[Any]:
+        """``unpack`` for each entry of the first axis, in one pass where the space is not nested."""
+        if self.leaves[0].path:
+            return [self.unpack(row) for row in packed]
+        actions = self.unpack(packed)
+        if actions.ndim == 1 and self.categories:
+            return actions.tolist()
+        return [actions[index, ...] for index in range(len(actions))]
 
     def pack_mask(self, mask: Any, batch: Shape = ()) -> np.ndarray:
         """One flag per logit, from a flat mask or from one mask per choice."""

@@ -109,11 +109,8 @@ class TeamPolicy(BasePolicy):
         packed, batch = team.pack(by_agent, masks)
         team.check_values(packed)
         joint = self.joint_actions(packed, deterministic)
-        parts = [block.actions_in(joint if batch else joint[0]) for block in team.blocks]
-        result = {}
-        for agent in by_agent:
-            block, seat = team.seat(agent)
-            result[agent] = block.action.unpack(parts[block.index][..., seat, :])
+        by_index = team.split_actions(joint if batch else joint[0])
+        result = {agent: by_index[team.index[agent]] for agent in by_agent}
         if team.solo and by_agent is not observation:
             action = result[SOLO_AGENT]
             return np.asarray(action) if isinstance(action, int) else action, state
@@ -141,7 +138,7 @@ class TeamPolicy(BasePolicy):
         self, observations: Observations, sample: bool, generator: th.Generator | None = None
     ) -> np.ndarray:
         """``[batch, joint action]`` with continuous values in [-1, 1], from raw tensors."""
-        with th.no_grad():
+        with th.inference_mode():
             actions = self.act(self.normalized(observations), sample, generator)
         return np.concatenate([part.cpu().numpy().reshape(-1, part.shape[2]).T for part in actions], axis=1)
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 from sb3_marl.agents import PRESENT, STATE, AgentID, Team, TeamObservation
-from sb3_marl.envs.contract import INFOS, StateError, step_infos
+from sb3_marl.envs.contract import INFOS, StateError, step_info
 from sb3_marl.envs.parallel import checked_reset, checked_step
 from sb3_marl.layouts import MASK_KEY, VECTOR, ObservationLayout
 
@@ -44,11 +44,8 @@ class TeamEnv(gymnasium.Env):
 
     def step(self, action: np.ndarray) -> tuple[TeamObservation, float, bool, bool, dict]:
         team, acted = self.team, self._acting
-        parts = [block.actions_in(np.asarray(action)) for block in team.blocks]
-        actions = {}
-        for agent in acted:
-            block, seat = team.seat(agent)
-            actions[agent] = block.action.unpack(parts[block.index][seat])
+        by_index = team.split_actions(np.asarray(action))
+        actions = {agent: by_index[team.index[agent]] for agent in acted}
         observations, paid, terminations, truncations, infos = results = checked_step(self.env, actions)
         self._steps += 1
         for name, value in zip(("observations", "rewards", "terminations", "truncations"), results, strict=False):
@@ -60,8 +57,7 @@ class TeamEnv(gymnasium.Env):
         self._acting = [a for a in self._listed_agents() if not (terminations.get(a) or truncations.get(a))]
         staying = set(self._acting)
         leaving = [agent for agent in acted if agent not in staying]
-        rewards = np.zeros(len(team))
-        terminated, truncated = np.zeros((2, len(team)), bool)
+        rewards, terminated, truncated = [0.0] * len(team), [False] * len(team), [False] * len(team)
         for agent in acted:
             rewards[team.index[agent]] = reward_number(paid.get(agent, 0.0), agent, self._when)
         for agent in leaving:
@@ -69,12 +65,12 @@ class TeamEnv(gymnasium.Env):
             ends = bool(terminations.get(agent)) or not (truncations.get(agent) or agent in observations)
             terminated[team.index[agent]], truncated[team.index[agent]] = ends, not ends
 
-        info = step_infos(rewards[None], terminated[None], truncated[None])[0]
+        info = step_info(np.array(rewards), np.array(terminated), np.array(truncated))
         if any(len(value) for value in (infos or {}).values() if isinstance(value, Mapping)):
             info[INFOS] = infos
-        done, timed_out = not staying, bool(truncated.any())
+        done, timed_out = not staying, any(truncated)
         observation = self._observe(observations, infos, leaving)
-        return observation, float(rewards.mean()), done and not timed_out, done and timed_out, info
+        return observation, sum(rewards) / len(team), done and not timed_out, done and timed_out, info
 
     def render(self) -> Any:
         return self.env.render()
@@ -93,7 +89,7 @@ class TeamEnv(gymnasium.Env):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Lets ``set_attr`` reach the user's env, once this adapter has all of its own attributes."""
-        if "_steps" in vars(self) and not hasattr(self, name):
+        if name not in self.__dict__ and "_steps" in self.__dict__ and not hasattr(self, name):
             setattr(_unwrapped(self.env), name, value)
         else:
             super().__setattr__(name, value)
@@ -147,6 +143,8 @@ class TeamEnv(gymnasium.Env):
 
 
 def reward_number(reward: Any, agent: AgentID, when: str) -> float:
+    if isinstance(reward, float):
+        return reward
     array = np.asarray(reward)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise ValueError(f"The reward of agent {agent!r}{when} is {reward!r}. Return one number per agent.")

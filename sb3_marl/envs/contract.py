@@ -47,12 +47,8 @@ def team_of(venv: VecEnv) -> Team:
     return team if n_frames == 1 else Team(team.agent_spaces, team.state_size, team.solo, n_frames)
 
 
-def step_infos(rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> list[dict]:
-    """One ``info`` per row of ``[copies, agents]`` arrays."""
-    return [
-        {REWARDS: reward, TERMINATED: ended, TRUNCATED: cut, "TimeLimit.truncated": False}
-        for reward, ended, cut in zip(rewards, terminated, truncated, strict=True)
-    ]
+def step_info(rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> dict:
+    return {REWARDS: rewards, TERMINATED: terminated, TRUNCATED: truncated, "TimeLimit.truncated": False}
 
 
 def _changed_by_wrapper() -> ValueError:

@@ -36,13 +36,13 @@ class Critics(TeamNetwork[_Network], ABC):
 
 
 class ConcatStack(StackNetwork):
-    """The first layer is split into an observation part and an action part.
+    """The layer where the actions join is split by columns, when an agent asks what another action is worth.
 
-    Swapping one agent's action then costs only that action's columns, and not a pass over the joint input.
+    That costs one shared product without gradient, and the agent's own columns, and not a pass over the joint input.
     """
 
-    observation_rows: th.Tensor | None
-    action_rows: th.Tensor | None
+    first_rows: th.Tensor | None
+    late_rows: th.Tensor | None
     own_columns: th.Tensor
 
     def connect(
@@ -54,58 +54,58 @@ class ConcatStack(StackNetwork):
         """
         mine = [views[index] for index in self.stack.agents]
         # A view that all members have is read once. Otherwise each member reads its own rows.
-        self._common_view = len(set(mine)) == 1
-        for name, rows_of, total in (
-            ("observation_rows", rows.observation_rows, rows.n_observation_rows),
-            ("action_rows", rows.action_rows, rows.n_action_rows),
-        ):
-            if self._common_view:
-                index_buffer(self, name, rows_of(mine[0]), total)
-            else:
-                by_member = np.stack([rows_of(view) for view in mine]).reshape(self.n_slots, self.n_members, -1)
-                index_buffer(self, name, by_member.transpose(0, 2, 1).ravel())
-        own = [rows.own_columns(index, views[index]) for index in self.stack.agents]
-        index_buffer(self, "own_columns", np.reshape(own, (self.n_slots, 1, -1)))
+        self._common_view, self._late = len(set(mine)) == 1, late
+        distinct = mine[:1] if self._common_view else mine
+        observed = np.stack([rows.observation_rows(view) for view in distinct])
+        actions = np.stack([rows.action_rows(view) for view in distinct])
+        first = observed if late else np.hstack([observed, actions])
+        self._register_rows("first_rows", first, rows.n_rows)
+        own = np.reshape([rows.own_columns(index, views[index]) for index in self.stack.agents], (self.n_slots, 1, -1))
+        index_buffer(self, "own_columns", own if late else own + observed.shape[1])
 
-        n_observed, n_actions = len(rows.observation_rows(mine[0])), len(rows.action_rows(mine[0]))
-        widths, joins = [*hidden, 1], int(late)
-        fan_in = n_observed if late else n_observed + n_actions
-        self.first = StackedLinear(self.n_slots, n_observed, widths[0], bool(hidden), fan_in)
-        self.member = MemberBias(self.n_slots, self.n_members, widths[0], fan_in) if self.n_members > 1 else None
-        self.before_actions = StackedLayers(self.n_slots, widths[:2], style) if late else None
-        action_fan_in = widths[0] + n_actions if late else fan_in
-        self.action_weight = uniform_parameter(
-            self.n_slots, widths[joins], n_actions, fan_in=action_fan_in, hidden=bool(hidden)
-        )
-        self.rest = StackedLayers(self.n_slots, widths[joins:], style)
+        widths, n_inputs = [*hidden, 1], first.shape[1]
+        self.first = StackedLinear(self.n_slots, n_inputs, widths[0], hidden=bool(hidden))
+        self.member = MemberBias(self.n_slots, self.n_members, widths[0], n_inputs) if self.n_members > 1 else None
+        if late:
+            self._register_rows("late_rows", actions, rows.n_rows)
+            self.before_actions = StackedLayers(self.n_slots, widths[:2], style)
+            self.action_weight = uniform_parameter(
+                self.n_slots, widths[1], actions.shape[1], fan_in=widths[0] + actions.shape[1], hidden=True
+            )
+        self.rest = StackedLayers(self.n_slots, widths[int(late) :], style)
 
-    def joined(self, observed: th.Tensor, actions: th.Tensor, counted: th.Tensor | None) -> th.Tensor:
-        """The pre-activations of the layer where the actions join, from the joint matrices."""
-        batch_size = actions.shape[1]
-        hidden = self.first.forward(self._read(observed, self.observation_rows))
+    def joined(self, joint: th.Tensor, counted: th.Tensor | None) -> th.Tensor:
+        """The pre-activations of the layer where the actions join."""
+        batch_size = joint.shape[1]
+        hidden = self.first.forward(self._read(joint, self.first_rows))
         if self.member is not None:
             hidden = self.member(hidden, batch_size)
-        if self.before_actions is not None:
-            hidden = self.before_actions(hidden, counted)
-        weight, actions = self.action_weight, self._read(actions, self.action_rows)
-        if self.n_members == 1 or not self._common_view:
-            return hidden.baddbmm_(weight, actions)
-        return (hidden.unflatten(2, (-1, batch_size)) + (weight @ actions)[:, :, None]).flatten(2)
+        if not self._late:
+            return hidden
+        hidden, from_actions = (
+            self.before_actions(hidden, counted),
+            self.action_weight @ self._read(joint, self.late_rows),
+        )
+        return (hidden.unflatten(2, (-1, batch_size)) + from_actions.unflatten(2, (-1, batch_size))).flatten(2)
 
     def swapped(self, hidden: th.Tensor, change: th.Tensor) -> th.Tensor:
-        """``hidden`` after each member's action has moved by ``change`` (``[agents, width, batch]``)."""
-        weight = self.action_weight.detach()
+        """``hidden`` after each member's action has moved by ``change`` (``[agents, width, batch]``). May overwrite it."""
+        weight = (self.action_weight if self._late else self.first.weight).detach()
         own = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
         if self.n_members == 1:
             return hidden.baddbmm_(own, change)
         by_member = own.unflatten(2, (self.n_members, -1)).transpose(1, 2).flatten(0, 1)
         return hidden + self.fold(by_member @ change)
 
+    def _register_rows(self, name: str, rows_by_view: np.ndarray, n_rows: int) -> None:
+        if self._common_view:
+            index_buffer(self, name, rows_by_view[0], n_rows)
+        else:
+            index_buffer(self, name, rows_by_view.reshape(self.n_slots, self.n_members, -1).transpose(0, 2, 1).ravel())
+
     def _read(self, joint: th.Tensor, rows: th.Tensor | None) -> th.Tensor:
         taken = take_rows(joint, rows)
-        if self._common_view:
-            return taken.expand(self.n_slots, -1, -1)
-        return taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
+        return taken if self._common_view else taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
 
 
 class ConcatCritics(Critics[ConcatStack]):
@@ -129,18 +129,19 @@ class ConcatCritics(Critics[ConcatStack]):
             network.connect(rows, views, hidden, style, late_actions)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
-        observed, joint_actions = self._joint_inputs(observations, actions, training)
+        joint = self._joint_inputs(observations, actions, training)
         values = []
         for network in self.networks:
             counted = network.counted(observations, training)
-            hidden = network.joined(observed, joint_actions, counted)
+            hidden = network.joined(joint, counted)
             values.append(network.unfold(network.rest.forward(hidden, counted)))
         return self._values(values)
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
         with th.no_grad():
-            observed, joint_actions = self._joint_inputs(observations, actions, training=False)
-            hiddens = [network.joined(observed, joint_actions, None) for network in self.networks]
+            joint = self._joint_inputs(observations, actions, training=False)
+            # Detached, because autograd would copy a view that is changed in place.
+            hiddens = [network.joined(joint, None).detach() for network in self.networks]
         changes = [new - old for new, old in zip(own, actions, strict=True)]
         values = []
         for network, hidden in zip(self.networks, hiddens, strict=True):
@@ -148,10 +149,8 @@ class ConcatCritics(Critics[ConcatStack]):
             values.append(network.unfold(network.rest.forward(hidden)))
         return self._values(values)
 
-    def _joint_inputs(
-        self, observations: Observations, actions: list[th.Tensor], training: bool
-    ) -> tuple[th.Tensor, th.Tensor]:
-        """Two ``[rows, batch]`` matrices in the order of ``_JointRows``, with zeros for absent agents."""
+    def _joint_inputs(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
+        """A ``[rows, batch]`` matrix in the order of ``_JointRows``, with zeros for absent agents."""
         features = self.by_block([network.features(observations, training) for network in self.networks])
         if not observations.all_present:
             present = [observations.present[block.rows, None] for block in self.team.blocks]
@@ -161,20 +160,20 @@ class ConcatCritics(Critics[ConcatStack]):
         observed = [tensor.flatten(0, 1) for tensor in features] + [observations.absent]
         if self._uses_state and observations.state is not None:
             observed.append(observations.state[0])
-        return th.cat(observed), join([tensor.flatten(0, 1) for tensor in actions])
+        return th.cat(observed + [tensor.flatten(0, 1) for tensor in actions])
 
 
 class _JointRows:
-    """Where things are in the joint matrices: features, absence flags and the state; and actions."""
+    """Where things are in the joint matrix: features, absence flags, the state, and actions."""
 
     def __init__(self, team: Team, n_features: dict[int, int], with_state: bool) -> None:
         blocks = [block for block in team.blocks for _ in block.agents]
         self._features = _consecutive([n_features[block.index] for block in blocks])
-        self._actions = _consecutive([block.action.width for block in blocks])
         self._flags = self._features[-1][-1] + 1 + np.arange(len(team))
         self._state = self._flags[-1] + 1 + np.arange(team.state_size * team.n_frames * with_state)
-        self.n_observation_rows = int(self._flags[-1]) + 1 + len(self._state)
-        self.n_action_rows = int(self._actions[-1][-1]) + 1
+        n_observed = self._flags[-1] + 1 + len(self._state)
+        self._actions = [n_observed + rows for rows in _consecutive([block.action.width for block in blocks])]
+        self.n_rows = int(self._actions[-1][-1]) + 1
 
     def observation_rows(self, view: View) -> np.ndarray:
         flags = self._flags[list(view.agents)]

@@ -61,7 +61,11 @@ class StackedLinear(nn.Module):
         self.bias = uniform_parameter(n_slots, n_out, 1, fan_in=fan_in or n_in)
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        return th.baddbmm(self.bias, self.weight, inputs)
+        """Inputs without a slot axis go to every slot, in one large matmul."""
+        weight = self.weight
+        if inputs.dim() == 2:
+            return th.addmm(self.bias.flatten(0, 1), weight.flatten(0, 1), inputs).view(*weight.shape[:2], -1)
+        return th.baddbmm(self.bias, weight, inputs)
 
 
 class MemberBias(nn.Module):
@@ -116,6 +120,11 @@ class StackedBatchNorm(nn.Module):
         return th.addcmul(self.bias, inputs - mean, self.weight * (var + _EPSILON).rsqrt())
 
 
+def _relu(inputs: th.Tensor) -> th.Tensor:
+    """In place, which stays within the cache, unless autograd would then have to copy a view."""
+    return inputs.relu() if inputs.requires_grad and inputs._is_view() else inputs.relu_()
+
+
 class StackedLayers(nn.Module):
     """What follows a first linear layer: for each further width, a norm, the activation and a linear layer.
 
@@ -131,8 +140,7 @@ class StackedLayers(nn.Module):
             StackedLinear(n_slots, n_in, n_out, hidden=depth < len(hidden))
             for depth, (n_in, n_out) in enumerate(pairwise(widths), 1)
         )
-        # In place, the default activation stays within the cache.
-        self.activation: Any = th.relu_ if style.activation_fn is nn.ReLU else style.activation_fn()
+        self.activation: Any = _relu if style.activation_fn is nn.ReLU else style.activation_fn()
         self._steps = [
             (self.norms[i] if norm else None, next(iter(self.linears[i:]), None)) for i in range(len(hidden))
         ]

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from sb3_marl.agents import PRESENT, STATE, Block, Team, TeamObservation
 from sb3_marl.checks import check_choice, check_count
-from sb3_marl.envs.contract import step_infos
+from sb3_marl.envs.contract import step_info
 from sb3_marl.envs.viewer import Window
 
 
@@ -137,7 +137,7 @@ class BatchedTask(VecEnv):
         self._present = acted & ~terminated & ~truncated
         observation = self._observation(acted)
         dones = ~self._present.any(axis=1)
-        infos = step_infos(rewards, terminated, truncated)
+        infos = list(map(step_info, rewards, terminated, truncated))
         if len(ended := np.flatnonzero(dones)):
             for copy, timed_out in zip(ended.tolist(), truncated[ended].any(axis=1).tolist(), strict=True):
                 infos[copy]["terminal_observation"] = {key: array[copy] for key, array in observation.items()}

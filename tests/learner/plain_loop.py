@@ -9,7 +9,7 @@ from sb3_marl.groups import group_numbers
 
 
 class PlainNetwork(nn.Module):
-    """Built from one slot's weights. A member's bias becomes a one-hot input, and the split layer one matrix."""
+    """Built from one slot's weights. A member's bias becomes a one-hot input."""
 
     def __init__(self, state):
         super().__init__()
@@ -17,8 +17,6 @@ class PlainNetwork(nn.Module):
         self.n_members = state["member.bias"].shape[1] if "member.bias" in state else 0
         if self.n_members:
             columns.append(state["member.bias"][..., 0])
-        if "action_weight" in state:
-            columns.append(state["action_weight"])
         layers = [_filled(nn.Linear(1, 1), th.cat(columns, dim=1), state["first.bias"])]
         for depth in range(sum(name.startswith("rest.linears") for name in state) // 2):
             if (name := f"rest.norms.{depth}") + ".weight" in state:
@@ -30,7 +28,7 @@ class PlainNetwork(nn.Module):
 
     def forward(self, observed, member, actions=()):
         index = [th.eye(self.n_members)[member].expand(len(observed), -1)] if self.n_members else []
-        return self.layers(th.cat([observed, *index, *actions], dim=1))
+        return self.layers(th.cat([observed, *actions, *index], dim=1))
 
 
 def _filled(layer, weight, bias):

@@ -39,8 +39,10 @@ def test_shapes_that_would_broadcast_are_refused(function):
 
 def set_critic(critic, observation_weights, action_weights, biases):
     network = critic.networks[0]
-    network.first.weight.data = th.tensor([[[*row, 0.0, 0.0]] for row in observation_weights])
-    network.action_weight.data = th.tensor(action_weights)[:, None]
+    absence_weights = th.zeros(2, 2)
+    network.first.weight.data = th.cat([th.tensor(observation_weights), absence_weights, th.tensor(action_weights)], 1)[
+        :, None
+    ]
     network.first.bias.data = th.tensor(biases).view(2, 1, 1)
 
 

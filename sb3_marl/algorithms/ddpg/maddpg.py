@@ -167,13 +167,13 @@ class MADDPG(ActorCriticAlgorithm):
     def _td_targets(self, batch: Batch) -> th.Tensor:
         """``r + discount * min Q'(s', mu'(s'))``"""
         policy, following = self.policy, batch.next_observations
-        actions = self._actions(sampled_actions, policy.actor_target(following), following)
+        actions = self._actions(sampled_actions, policy.actor_target.forward(following), following)
         if self.target_policy_noise:
             actions = [
                 smoothed(block.action, action, self.target_policy_noise, self.target_noise_clip, self._generator)
                 for block, action in zip(self.team.blocks, actions, strict=True)
             ]
-        values = reduce(th.minimum, [critic(following, actions) for critic in policy.critic_target])
+        values = reduce(th.minimum, [critic.forward(following, actions) for critic in policy.critic_target])
         targets = td_target(policy.to_critic_units(batch.rewards), batch.discounts, values)
         if self.target_clip is not None:
             targets = policy.to_critic_units(policy.to_reward_units(targets).clamp(*self.target_clip))
@@ -182,7 +182,7 @@ class MADDPG(ActorCriticAlgorithm):
     def _critic_losses(self, batch: Batch) -> th.Tensor:
         """``[agents, batch]``, weighted so that the sum is the loss."""
         targets = self._td_targets(batch)
-        values = [critic(batch.observations, batch.actions, training=True) for critic in self.policy.critic]
+        values = [critic.forward(batch.observations, batch.actions, training=True) for critic in self.policy.critic]
         self._last_update = batch, values[0].detach(), targets
         losses = reduce(th.add, [td_loss(value, targets, self.critic_loss) for value in values])
         return weighted(losses, self.policy.critic[0].loss_weights(batch.observations))
@@ -190,7 +190,7 @@ class MADDPG(ActorCriticAlgorithm):
     def _actor_losses(self, batch: Batch) -> th.Tensor:
         """Each actor climbs its own online critic, through its own action only."""
         policy, observations = self.policy, batch.observations
-        outputs = policy.actor(observations, training=True)
+        outputs = policy.actor.forward(observations, training=True)
         own = self._actions(relaxed_actions, outputs, observations)
         others = batch.actions if self.other_actions == "replay" else [action.detach() for action in own]
         losses = -policy.critic[0].with_own_actions(observations, others, own)

@@ -96,7 +96,7 @@ class MlpPolicy(TeamPolicy):
         return self.actor_target if self.act_with_target and self.can_train else self.actor
 
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
-        outputs = self.acting_actor(observations)
+        outputs = self.acting_actor.forward(observations)
         return [
             packed_actions(block.action, output, mask, sample, generator)
             for block, output, mask in zip(self.team.blocks, outputs, observations.masks, strict=True)
