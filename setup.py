@@ -50,6 +50,7 @@ setup(
             "pytest-xdist",
             "ruff",
             "rware",
+            "setuptools>=70.1",
             "types-psutil",
             "types-PyYAML",
         ],

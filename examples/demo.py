@@ -39,7 +39,8 @@ def main() -> None:
 
     print("\nFilming it on mpe2:")
     film = ["--episodes", str(min(args.episodes, 4)), "--gif", f"{args.folder}/spread.gif"]
-    sys.exit(sb3_marl(["enjoy", str(path), "--env", "mpe/simple_spread-v4", *film]))
+    if status := sb3_marl(["enjoy", str(path), "--env", "mpe/simple_spread-v4", *film]):
+        sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
+from sb3_marl.tasks import BatchedTask, Role
+
 UNIT = spaces.Box(-1.0, 1.0, (1,))
 LINE = spaces.Box(-np.inf, np.inf, (1,))
 
@@ -14,7 +16,6 @@ class Game(ParallelEnv):
     :param spaces_by_agent: ``{agent: (observation space, action space)}``.
     :param stays: ``{agent: (step at which it joins, step at which it terminates)}``; others play throughout.
     :param terminal: whether the last step is a termination, and not a time limit.
-    :param symbols: each episode has a ``secret`` below this number.
     """
 
     metadata = {"name": "game"}
@@ -29,11 +30,10 @@ class Game(ParallelEnv):
         inform=lambda game, agent: {},
         stays=None,
         terminal=False,
-        symbols=3,
     ):
         self.spaces_by_agent = spaces_by_agent or team("a", "b")
         self.possible_agents = list(self.spaces_by_agent)
-        self.length, self.terminal, self.symbols = length, terminal, symbols
+        self.length, self.terminal = length, terminal
         self.observe, self.pay, self.inform = observe, pay, inform
         self.stays = dict.fromkeys(self.possible_agents, (0, np.inf)) | (stays or {})
         self.rng = np.random.default_rng(0)
@@ -49,7 +49,7 @@ class Game(ParallelEnv):
     def reset(self, seed=None, options=None):
         if seed is not None:
             self.rng = np.random.default_rng(seed)
-        self.t, self.actions, self.secret = 0, {}, int(self.rng.integers(self.symbols))
+        self.t, self.actions = 0, {}
         self.agents = self._present()
         return self._each(self.observe, self.agents), self._each(self.inform, self.agents)
 
@@ -90,21 +90,30 @@ def noise(game, agent):
     return space.sample()
 
 
-def signalling():
-    """The speaker sees one of three symbols. Both are paid if the listener, who hears its word, names the symbol."""
+class Signalling(BatchedTask):
+    """Agent 0 sees one of three symbols and says a word. Both are paid if agent 1, on hearing it, names the symbol."""
 
-    def observe(game, agent):
-        if agent == "speaker":
-            return game.secret
-        return game.actions["speaker"] if game.t == 1 else 3
+    BLANK = 3
 
-    return Game(
-        team("speaker", "listener", observed=spaces.Discrete(4), action=spaces.Discrete(3)),
-        length=2,
-        terminal=True,
-        observe=observe,
-        pay=lambda game, agent: float(game.t == 2 and game.actions["listener"] == game.secret),
-    )
+    def __init__(self, n_envs):
+        super().__init__(n_envs, {"agent": Role(2, spaces.Discrete(4), spaces.Discrete(3))}, max_cycles=2)
+        self.secret, self.word, self.time = np.zeros((3, n_envs), int)
+
+    def restart(self, copies):
+        self.secret[copies], self.time[copies] = self.rng.integers(3, size=len(copies)), 0
+
+    def observe(self):
+        speaking = self.time == 0
+        seen = np.where(speaking, self.secret, self.BLANK), np.where(speaking, self.BLANK, self.word)
+        return {"agent": np.column_stack(seen)}
+
+    def advance(self, actions):
+        self.time += 1
+        self.word[:], guess = actions["agent"].T
+        return {"agent": ((self.time == 2) & (guess == self.secret))[:, None]}
+
+    def terminated(self):
+        return {"agent": self.time[:, None] == 2}
 
 
 def one_shot(spaces_by_agent, pay, **script):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 
-from sb3_marl import evaluate_agents
+from sb3_marl import evaluate_agents, make_vec_env
 from sb3_marl.noise import GaussianNoise
-from tests.games import LINE, UNIT, Game, noise, one_shot, signalling, team
+from tests.games import LINE, UNIT, Game, Signalling, noise, one_shot, team
 from tests.helpers import ONE, act, finite
 
 IMAGE = Box(0, 255, (8, 6, 3), np.uint8)
@@ -67,9 +67,21 @@ def test_learns_a_point_in_an_uneven_range(solve):
     np.testing.assert_allclose(act(model, {"a": ONE})["a"], [-1.2, 3.5], atol=0.4)
 
 
-def test_solves_the_signalling_game(solve):
-    model = solve(signalling, updates=300, actor_learning_rate=0.01, preactivation_penalty=0.01)
-    assert evaluate_agents(model, signalling(), 20, seed=0).mean == 1
+def test_solves_the_signalling_game(make_model):
+    """Soft choices, fresh data and an actor that is a plain table keep the pair from settling on two words."""
+    model = make_model(
+        make_vec_env(Signalling, 128),
+        learning_rate=0.01,
+        actor_learning_rate=0.1,
+        preactivation_penalty=0.03,
+        policy_delay=1,
+        learning_starts=1024,
+        buffer_size=1024,
+        batch_size=256,
+        gradient_steps=2,
+        policy_kwargs={"net_arch": {"pi": [], "qf": [32]}},
+    )
+    assert evaluate_agents(model.learn(20_000, log_interval=None), make_vec_env(Signalling, 30), 30, seed=0).mean == 1
 
 
 def test_solves_a_multi_discrete_choice_and_sends_integers(solve):

@@ -1,0 +1,42 @@
+"""Installed outside the checkout, the package trains, saves, loads and predicts."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+PROGRAM = """
+import os
+from mpe2 import simple_spread_v4
+import sb3_marl
+from sb3_marl.cli import main
+
+assert sb3_marl.__file__.startswith(os.environ["PYTHONPATH"]), sb3_marl.__file__
+assert main("train --env batched/simple_spread -n 60 -params n_envs:2 learning_starts:50".split()) == 0
+model = sb3_marl.load("logs/maddpg/batched-simple_spread_1/batched-simple_spread")
+env = simple_spread_v4.parallel_env(continuous_actions=True)
+env.step(model.predict(env.reset()[0])[0])
+print(sb3_marl.zoo.preset("coach")["batch_size"])
+"""
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_installs(route, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "sb3_marl", source / "sb3_marl", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    if route == "wheel":
+        run_python("-m", "build", "--wheel", "--no-isolation", cwd=source)
+        (requirement,) = source.glob("dist/*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+        for command in (["init"], ["add", "."], ["commit", "--message", "Test"]):
+            subprocess.run([*git, *command], cwd=source, check=True, capture_output=True)
+        requirement = f"git+{source.as_uri()}"
+    run_python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, requirement)
+    assert (site / "bin" / "sb3-marl").is_file()
+    assert run_python("-c", PROGRAM, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}).endswith("64\n")
