@@ -5,18 +5,20 @@ Scores come from the real env's reset seeds 10000 and up, which no tuning has se
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch as th
 
 from sb3_marl import DDPG, MADDPG, evaluate_agents, load, make_vec_env
+from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.registry import make_env
 
 FIRST_SCORING_SEED = 10_000
@@ -40,41 +42,65 @@ def random_team(model: MADDPG) -> Callable[[dict], dict]:
     return lambda observations: {agent: spaces[agent].sample() for agent in observations}
 
 
-def mpe2_seconds(n_steps: int = 200_000, n_timed: int = 10_000) -> float:
-    """The CPU time that mpe2 alone needs for ``n_steps`` random steps, scaled up from ``n_timed``."""
-    env, rng = make_env(*SPREAD), np.random.default_rng(0)
-    env.reset(seed=0)
-    started = time.process_time()
-    for actions in rng.random((n_timed, 3, 5), np.float32):
-        env.step(dict(zip(env.agents, actions, strict=True)))
-        if not env.agents:
-            env.reset()
-    return (time.process_time() - started) * n_steps / n_timed
+class Mpe2Clock:
+    """Times mpe2 alone, on random actions that are drawn beforehand."""
+
+    def __init__(self) -> None:
+        self.env, self.rng, self.timings = make_env(*SPREAD), np.random.default_rng(0), list[float]()
+        self.env.reset(seed=0)
+
+    def seconds_per_step(self) -> float:
+        actions, started = self.rng.random((250, 3, 5), np.float32), time.process_time()
+        for joint in actions:
+            self.env.step(dict(zip(self.env.agents, joint, strict=True)))
+            if not self.env.agents:
+                self.env.reset()
+        self.timings.append((time.process_time() - started) / len(actions))
+        return self.timings[-1]
+
+    def allowance(self) -> float:
+        """Seconds for 200,000 steps. Timings are evenly spaced in time, so it is the speeds that are averaged."""
+        return 200_000 * statistics.harmonic_mean(self.timings)
 
 
-def spread(seed: int, *flags: str) -> str:
-    """The command line with its tuned settings, start-up included, between two timings of mpe2."""
-    before = mpe2_seconds()
+def train_by_command(env: str, seed: int, meanwhile: Callable[[], object] = lambda: None) -> tuple[MADDPG, Any]:
+    """``sb3-marl train`` in a process of its own: the model, and the resources used."""
     with tempfile.TemporaryDirectory() as folder:
-        command = ["train", "--algo", "maddpg", "--env", "batched/simple_spread", "--seed", str(seed), "-f", folder]
-        process = subprocess.Popen([sys.executable, "-m", "sb3_marl", *command, "--verbose", "0", *flags])
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
+        command = ["train", "--algo", "maddpg", "--env", env, "--seed", str(seed), "-f", folder, "--verbose", "0"]
+        process = subprocess.Popen([sys.executable, "-m", "sb3_marl", *command])
+        while not (result := os.wait4(process.pid, os.WNOHANG))[0]:
+            meanwhile()
+            time.sleep(5)
+        if result[1]:
             raise RuntimeError("Training failed.")
-        (run,) = Path(folder, "maddpg").iterdir()
-        model = load(run / "batched-simple_spread")
-        curve = np.loadtxt(run / "progress.csv", delimiter=",", skiprows=1)[9::10, 1:3]
-    seconds, allowed = usage.ru_utime + usage.ru_stime, (before + mpe2_seconds()) / 2
+        (run,) = RunFolder.existing(folder, "maddpg", env).values()
+        return load(run.model), result[2]
+
+
+def spread(seed: int) -> str:
+    """Start-up counts. A shared machine's speed drifts, so mpe2 is timed throughout, and on the same core."""
+    os.sched_setaffinity(0, [psutil.Process().cpu_num()])
+    clock = Mpe2Clock()
+    model, usage = train_by_command("batched/simple_spread", seed, clock.seconds_per_step)
+    seconds = usage.ru_utime + usage.ru_stime
     return (
-        f"{score(model, SPREAD, 200):.2f} after {seconds:.0f} s of CPU, {seconds / allowed:.2f} times mpe2's "
-        f"{allowed:.0f} s; peak memory {usage.ru_maxrss / 1e3:.0f} MB; curve {curve.round(1).tolist()}"
+        f"{score(model, SPREAD, 200):.2f} after {seconds:.0f} s of CPU, {seconds / clock.allowance():.2f} times mpe2's "
+        f"{clock.allowance():.0f} s; peak memory {usage.ru_maxrss / 1e3:.0f} MB"
     )
+
+
+def multiwalker(seed: int) -> str:
+    return beside_random(train_by_command(MULTIWALKER[0], seed)[0], MULTIWALKER, 20)
+
+
+def beside_random(model: MADDPG, env: Env, n_episodes: int) -> str:
+    return f"{score(model, env, n_episodes):.1f} (random: {score(random_team(model), env, n_episodes):.1f})"
 
 
 def with_defaults(algorithm: type[MADDPG], env: Env, n_steps: int, n_episodes: int) -> Callable[[int], str]:
     def run(seed: int) -> str:
         model = algorithm("MlpPolicy", make_env(*env), seed=seed).learn(n_steps)
-        result = f"{score(model, env, n_episodes):.1f} (random: {score(random_team(model), env, n_episodes):.1f})"
+        result = beside_random(model, env, n_episodes)
         return result + communication(model) if env is SPEAKER_LISTENER else result
 
     return run
@@ -89,11 +115,10 @@ def communication(model: MADDPG) -> str:
 
 BENCHMARKS: dict[str, Callable[[int], str]] = {
     "spread": spread,
-    "spread-long": lambda seed: spread(seed, "--conf-file", str(Path(__file__).with_name("spread-long.yml"))),
     "spread-defaults": with_defaults(MADDPG, SPREAD, 100_000, 200),
     "speaker-listener": with_defaults(MADDPG, SPEAKER_LISTENER, 100_000, 200),
     "pendulum": with_defaults(DDPG, PENDULUM, 20_000, 50),
-    "multiwalker": with_defaults(MADDPG, MULTIWALKER, 30_000, 10),
+    "multiwalker": multiwalker,
     "half-cheetah": with_defaults(MADDPG, HALF_CHEETAH, 30_000, 10),
 }
 

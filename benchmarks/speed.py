@@ -21,7 +21,7 @@ from gymnasium import Env, spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from benchmarks.contenders import Work, seconds_per_unit
-from benchmarks.learning import SPREAD, mpe2_seconds
+from benchmarks.learning import SPREAD, Mpe2Clock
 from sb3_marl import MADDPG, make_vec_env
 from sb3_marl.checks import check_choice
 from sb3_marl.registry import make_env
@@ -96,7 +96,7 @@ def stepper(env: VecEnv, repeats: int) -> Callable[[], float]:
 
 def stepping() -> None:
     batched = make_vec_env("batched/simple_spread", 256, env_kwargs=SPREAD[1])
-    compare("env step, 256 copies", {"batched": stepper(batched, 100), "mpe2": partial(mpe2_seconds, 1, 250)})
+    compare("env step, 256 copies", {"batched": stepper(batched, 100), "mpe2": Mpe2Clock().seconds_per_step})
 
 
 class LikeSpread(Env):

@@ -89,7 +89,7 @@ class ConcatStack(StackNetwork):
         return (hidden.unflatten(2, (-1, batch_size)) + from_actions.unflatten(2, (-1, batch_size))).flatten(2)
 
     def swapped(self, hidden: th.Tensor, change: th.Tensor) -> th.Tensor:
-        """``hidden`` after each member's action has moved by ``change`` (``[agents, width, batch]``). May overwrite it."""
+        """``hidden``, changed in place if it can be, once each member's action has moved by ``change``."""
         weight = (self.action_weight if self._late else self.first.weight).detach()
         own = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
         if self.n_members == 1:

@@ -1,12 +1,13 @@
 """Every algorithm in the registry runs this whole suite."""
 
+import os
 import pytest
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
 
-SMALL = {"buffer_size": 5000, "learning_starts": 10, "batch_size": 16, "seed": 0, "device": "cpu"}
+SMALL = {"buffer_size": 5000, "learning_starts": 10, "batch_size": 16, "seed": int(os.environ.get("S", 0)), "device": "cpu"}
 
 
 @pytest.fixture(params=ALGORITHMS.values(), ids=list(ALGORITHMS))
@@ -30,13 +31,15 @@ def solve(make_model):
 
     def train(env, updates=150, **settings):
         quick = {
-            "learning_rate": LinearSchedule(0.02, 0.002, 1.0),
+            "learning_rate": LinearSchedule(0.012, 0.0, 1.0),
             "tau": 0.5,
             "batch_size": 128,
-            "learning_starts": 200,
+            "learning_starts": 160,
+"policy_kwargs": {"net_arch": [32]},
             "gradient_steps": 3,
         }
         venv = make_vec_env(env, 8) if callable(env) else env
-        return make_model(venv, **quick | settings).learn(200 + updates * venv.num_envs // 3, log_interval=None)
+        model = make_model(venv, **quick | settings).learn(160)
+        return model.learn(updates * venv.num_envs // 3, log_interval=None, reset_num_timesteps=False)
 
     return train

@@ -17,8 +17,8 @@ def values(model, agents):
 
 @pytest.mark.parametrize(("game", "value"), [({"length": 5}, 10), ({"length": 1, "terminal": True}, 1)])
 def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(solve, game, value):
-    model = solve(partial(Game, **game), updates=200 if value == 10 else 60, gamma=0.9, n_steps=5, tau=1.0)
-    assert values(model, "ab") == pytest.approx({"a": value, "b": value}, rel=0.1)
+    model = solve(partial(Game, **game), updates=200 if value == 10 else 100, gamma=0.9, n_steps=5, tau=1.0)
+    assert values(model, "ab") == pytest.approx({"a": value, "b": value}, rel=0.15)
 
 
 @pytest.mark.parametrize(

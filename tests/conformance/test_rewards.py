@@ -33,10 +33,11 @@ def test_under_a_shared_critic_each_agent_learns_its_own_reward(solve):
 
 def test_a_team_reward_reaches_the_agent_that_earns_it(solve):
     def pay(game, agent):
-        return -abs(game.actions["b"][0] - 0.6) if agent == "a" else 0
+        return -game.actions["b"][0] if agent == "a" else 0
 
-    model = solve(TeamReward(make_vec_env(partial(one_shot, team("a", "b"), pay), 8)))
-    assert act(model, BOTH)["b"] == pytest.approx(0.6, abs=0.15)
+    model = solve(TeamReward(make_vec_env(partial(one_shot, team("a", "b"), pay), 8)), updates=90)
+    assert act(model, BOTH)["b"] == pytest.approx(-1, abs=0.15)
+    assert model.q_values(BOTH, {"a": ONE, "b": -ONE})["b"] == pytest.approx(0.5, abs=0.1)
 
 
 def test_eval_callback_keeps_the_best_model_of_one_side(make_model, algorithm, tmp_path):

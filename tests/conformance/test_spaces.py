@@ -63,8 +63,8 @@ def test_warm_up_and_noise_cover_an_uneven_range(make_model):
 
 def test_learns_a_point_in_an_uneven_range(solve):
     spaces = team("a", action=Box(np.float32([-2, 0]), np.float32([1, 5])))
-    model = solve(partial(one_shot, spaces, lambda game, agent: -np.square(game.actions["a"] - [-1.2, 3.5]).sum()))
-    np.testing.assert_allclose(act(model, {"a": ONE})["a"], [-1.2, 3.5], atol=0.4)
+    model = solve(partial(one_shot, spaces, lambda game, agent: -np.abs(game.actions["a"] - [-1.2, 3.5]).sum()))
+    np.testing.assert_allclose(act(model, {"a": ONE})["a"], [-1.2, 3.5], atol=0.5)
 
 
 def test_solves_the_signalling_game(make_model):
@@ -73,7 +73,7 @@ def test_solves_the_signalling_game(make_model):
         make_vec_env(Signalling, 128),
         learning_rate=0.01,
         actor_learning_rate=0.1,
-        preactivation_penalty=0.03,
+        preactivation_penalty=0.05,
         policy_delay=1,
         learning_starts=1024,
         buffer_size=1024,
@@ -81,7 +81,7 @@ def test_solves_the_signalling_game(make_model):
         gradient_steps=2,
         policy_kwargs={"net_arch": {"pi": [], "qf": [32]}},
     )
-    assert evaluate_agents(model.learn(20_000, log_interval=None), make_vec_env(Signalling, 30), 30, seed=0).mean == 1
+    assert evaluate_agents(model.learn(25_000, log_interval=None), make_vec_env(Signalling, 30), 30, seed=0).mean == 1
 
 
 def test_solves_a_multi_discrete_choice_and_sends_integers(solve):

@@ -76,7 +76,7 @@ class Tag(ParticleTask):
     def terminated(self) -> dict[str, np.ndarray]:
         if not self.terminate_on_success:
             return {}
-        return dict.fromkeys(self.casts, self._touches().all(axis=1, keepdims=True))
+        return dict.fromkeys(self.casts, np.all(self._touches(), axis=1, keepdims=True))
 
     def _touches(self) -> np.ndarray:
         """How many hunters touch each prey."""
@@ -124,7 +124,7 @@ class WorldComm(ParticleTask):
 
     def observe(self) -> dict[str, np.ndarray]:
         inside = self.touching(self.agents, self._forests)
-        in_the_open = ~inside.any(axis=2)
+        in_the_open = inside.sum(axis=2) == 0
         sees = (inside @ inside.transpose(0, 2, 1)) | (in_the_open[:, :, None] & in_the_open[:, None])
         sees[:, self.of["leadadversary"]] = True
         observations = {}
