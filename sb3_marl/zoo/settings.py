@@ -1,6 +1,7 @@
 """Turns settings, as YAML and the command line spell them, into an algorithm's arguments. Internal."""
 
 import ast
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ RUN_KEYS = ("policy", "n_timesteps", "n_envs", "n_workers", "env_kwargs")
 #: RL Zoo's way to set the noise.
 NOISE_KEYS = ("noise_type", "noise_std")
 
+#: No setting is text that starts like a container or a number.
+_QUOTED_VALUE = re.compile(r"\s*(dict\(|[(\[{]|-?\.?\d)")
 _NOISES: dict[str, type] = {
     "gaussian": GaussianNoise,
     "normal": GaussianNoise,
@@ -63,15 +66,13 @@ def _literal(node: ast.expr) -> Any:
 
 
 def plain_settings(settings: Any, source: str) -> dict[str, Any]:
-    """Check that this is a block of settings, and read what RL Zoo writes as Python inside a string."""
+    """Check that this is a block of settings, and read quoted numbers and the Python that RL Zoo puts in strings."""
     if not isinstance(settings, Mapping):
         raise ValueError(
             f"{source} must hold lines of 'setting: value', with a space after the colon, not {settings!r}."
         )
     plain = {
-        key: parse_value(value)
-        if isinstance(value, str) and value.lstrip().startswith(("dict(", "(", "[", "{"))
-        else value
+        key: parse_value(value) if isinstance(value, str) and _QUOTED_VALUE.match(value) else value
         for key, value in settings.items()
     }
     if any(key in plain for key in NOISE_KEYS):

@@ -36,10 +36,11 @@ def read(tmp_path):
         TEXT.replace(" ", "\N{NO-BREAK SPACE}"),
         TEXT.replace("1e6", "!!float 1e6").replace("1e-3", "1.E-3"),
         TEXT.replace("\n  net_arch: [64, 32]", ' "dict(net_arch=[64, 32])"'),
+        TEXT.replace("1e-3", "'1e-3'"),
         "other: {gamma: 0.1}\nmy-env:\n  " + TEXT.replace("\n", "\n  "),
         "default:\n  " + TEXT.replace("\n", "\n  "),
     ],
-    ids=["plain", "bom crlf", "utf-16", "cp1252", "tabs", "pasted", "tagged", "rl zoo", "by env", "default"],
+    ids=["plain", "bom crlf", "utf-16", "cp1252", "tabs", "pasted", "tagged", "rl zoo", "quoted", "by env", "default"],
 )
 def test_read_as_meant(read, content):
     assert read(content) == MEANT

@@ -1,13 +1,18 @@
 """Every algorithm in the registry runs this whole suite."""
 
-import os
 import pytest
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
 
-SMALL = {"buffer_size": 5000, "learning_starts": 10, "batch_size": 16, "seed": int(os.environ.get("S", 0)), "device": "cpu"}
+SMALL = {
+    "buffer_size": 5000,
+    "learning_starts": 10,
+    "batch_size": 16,
+    "seed": 0,
+    "device": "cpu",
+}
 
 
 @pytest.fixture(params=ALGORITHMS.values(), ids=list(ALGORITHMS))
@@ -35,7 +40,7 @@ def solve(make_model):
             "tau": 0.5,
             "batch_size": 128,
             "learning_starts": 160,
-"policy_kwargs": {"net_arch": [32]},
+            "policy_kwargs": {"net_arch": [32]},
             "gradient_steps": 3,
         }
         venv = make_vec_env(env, 8) if callable(env) else env
