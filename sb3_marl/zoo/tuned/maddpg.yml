@@ -1,17 +1,20 @@
+# Separate actors settle on one fixed landmark each. A shared one has to learn to take the nearest that is free.
 batched/simple_spread:
   env_kwargs: {continuous_actions: true}
-  n_timesteps: 1_536_000
-  n_envs: 256
+  n_timesteps: 672_000
+  n_envs: 192
   gradient_steps: 4
-  learning_starts: 6400
+  learning_starts: 4800
   buffer_size: 80_000
-  learning_rate: lin_5e-3
-  actor_learning_rate: lin_4e-3
-  policy_delay: 2
-  gamma: 0.9
-  tau: 0.05
+  learning_rate: lin_3e-3
+  policy_delay: 3
+  gamma: 0.87
+  tau: 0.07
   action_noise: {type: gaussian, sigma: 0.4}
   preactivation_penalty: 2e-3
+  policy_groups: shared
+  critic_groups: independent
+  policy_kwargs: {net_arch: {pi: [96, 64], qf: [128, 64]}}
 
 # A fall comes long after the step that causes it, so this looks further ahead than the defaults do.
 sisl/multiwalker-v10:
