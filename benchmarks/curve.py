@@ -23,7 +23,7 @@ N_POINTS = 40
 
 
 class Points(BaseCallback):
-    """Scores on the batched twin of mpe2, which starts from the same seeds, and times mpe2. Neither counts as training."""
+    """Scores on the batched twin of mpe2, from the same seeds, and times mpe2. Neither counts as training."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ import difflib
 import importlib
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,14 @@ def check_keys(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
     for key in given:
         if key not in known:
             raise TypeError(f"{owner} has no argument {key!r}. {suggest(key, known)}")
+
+
+def without_sb3_defaults(given: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
+    """Drop SB3's arguments that we lack, if they ask for what we do anyway. Pasted settings often hold them."""
+    for name, default in defaults.items():
+        if given.get(name, default) != default:
+            raise ValueError(f"SB3's {name}={given[name]!r} is not supported here. Leave it out, or pass {default!r}.")
+    return {name: value for name, value in given.items() if name not in defaults}
 
 
 def check_flag(name: str, value: Any) -> None:

@@ -1,16 +1,30 @@
 """Lets models and functions drive some or all of a ``VecEnv``'s agents. Internal."""
 
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_marl.agents import PRESENT, AgentID, Team, TeamObservation, blame, same_space
 from sb3_marl.algorithms import load
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.checks import listing
 from sb3_marl.groups import per_agent
+
+
+@contextmanager
+def sampling_from(seed: int | None) -> Iterator[None]:
+    """``predict`` samples from torch's global generator. Seed that for a while, and then put it back."""
+    if seed is None:
+        yield
+        return
+    with th.random.fork_rng(devices=[]):
+        th.default_generator.manual_seed(seed)
+        yield
 
 
 class Controller:
@@ -31,6 +45,7 @@ class Controller:
                 f"Cannot drive {listing(agents)} with a {type(policy).__name__}. Pass a model, the path of a "
                 "checkpoint, or a function from {agent: observation} to {agent: action}."
             )
+        self._wants_masks = not self._is_model and "action_masks" in inspect.signature(self.policy).parameters
         self._columns = np.concatenate([np.arange(team.action_size)[team.columns_of(agent)] for agent in agents])
 
     def act(self, observation: TeamObservation, joint: np.ndarray) -> None:
@@ -42,17 +57,23 @@ class Controller:
             ]
         elif self._is_model:
             observations = {agent: team.unpack(observation, agent) for agent in self.agents}
-            masks = {}
-            for agent in self.agents:
-                block, seat = team.seat(agent)
-                if block.mask_key:
-                    masks[agent] = observation[block.mask_key][:, seat] | ~present[:, team.index[agent], None]
+            masks = {a: mask | ~present[:, team.index[a], None] for a, mask in self._masks(observation).items()}
             actions, _ = self.policy.predict(observations, deterministic=self.deterministic, action_masks=masks)
             self._write(joint, actions, self.agents)
         else:
             for copy, row in enumerate(joint):
                 if acting := [agent for agent in self.agents if present[copy, team.index[agent]]]:
-                    self._write(row, self.policy({a: team.unpack(observation, a, copy) for a in acting}), acting)
+                    masks = {
+                        a: mask[copy].astype(np.int8) for a, mask in self._masks(observation).items() if a in acting
+                    }
+                    options = {"action_masks": masks} if self._wants_masks else {}
+                    self._write(
+                        row, self.policy({a: team.unpack(observation, a, copy) for a in acting}, **options), acting
+                    )
+
+    def _masks(self, observation: TeamObservation) -> dict[AgentID, np.ndarray]:
+        seats = {agent: self.team.seat(agent) for agent in self.agents}
+        return {agent: observation[block.mask_key][:, seat] for agent, (block, seat) in seats.items() if block.mask_key}
 
     def _write(self, joint: np.ndarray, actions: Any, agents: Sequence[AgentID]) -> None:
         for agent in agents:

@@ -8,8 +8,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.agents import AgentID
+from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.checks import check_count, listing
-from sb3_marl.controllers import Controller, make_controllers
+from sb3_marl.controllers import Controller, make_controllers, sampling_from
 from sb3_marl.envs.worlds import Worlds
 from sb3_marl.registry import as_vec_env
 from sb3_marl.tables import format_table
@@ -46,11 +47,12 @@ def evaluate_agents(
     :param env: anything that an algorithm takes as its env.
     :param n_eval_episodes: the number of episodes.
     :param deterministic: take the likeliest discrete actions and not samples.
-    :param seed: episode ``i`` starts from ``reset(seed=seed + i)``, whatever the number of env copies.
+    :param seed: episode ``i`` starts from ``reset(seed=seed + i)``, and sampled actions repeat.
     """
     venv = as_vec_env(env)
     try:
-        return play(model, venv, n_eval_episodes, deterministic, seed)
+        with sampling_from(None if seed is None else check_count("seed", seed, 0)):
+            return play(model, venv, n_eval_episodes, deterministic, seed)
     finally:
         if isinstance(env, str) or callable(env):
             venv.close()
@@ -72,6 +74,9 @@ def play(
     seed = None if seed is None else check_count("seed", seed, 0)
     worlds = Worlds(venv)
     team, controllers = worlds.team, _controllers(model, worlds, deterministic)
+    for policy in (controller.policy for controller in controllers):
+        if isinstance(policy, TeamAlgorithm) and policy.env is not None and _roots(policy.env) & _roots(venv):
+            policy._last_obs = None  # Its episodes end here, so training must not go on from them.
     returns, lengths = np.zeros((n_episodes, len(team))), np.zeros(n_episodes, int)
     for first in range(0, n_episodes, venv.num_envs):
         if seed is not None:
@@ -89,6 +94,12 @@ def play(
             lengths[first + playing] += 1
             observation, playing = step.new_obs, playing[~step.dones[playing]]
     return Evaluation(dict(zip(team.agents, returns.T.copy(), strict=True)), lengths)
+
+
+def _roots(venv: VecEnv) -> set[int]:
+    """The identities of what holds the worlds' state."""
+    held = [getattr(env, "env", env) for env in getattr(venv.unwrapped, "envs", ())]
+    return {id(venv.unwrapped), *(id(getattr(env, "unwrapped", env)) for env in held)}
 
 
 def _controllers(model: Any, worlds: Worlds, deterministic: bool) -> list[Controller]:

@@ -19,6 +19,8 @@ from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 Noise = GaussianNoise | OrnsteinUhlenbeckNoise | ActionNoise | None
 TeamNoise = Noise | Mapping[Any, Noise]
 
+DEFAULT_NOISE = GaussianNoise(0.3)
+
 #: Every built-in noise is ``x = keep * x + drift + sigma * kick * N(0, 1)``, restarted from ``start``.
 _TERMS = ("keep", "drift", "sigma", "kick", "start", "decay", "sigma_min")
 
@@ -38,7 +40,7 @@ class Exploration:
     """The state of the noise, with one column per entry of the joint action. Choices' columns stay 0."""
 
     def __init__(self, team: Team, noise: TeamNoise, n_envs: int) -> None:
-        self.noise, self.n_envs = noise, n_envs
+        self._source, self.n_envs = _fingerprint(noise), n_envs
         self._terms = {name: np.zeros(team.action_size) for name in _TERMS}
         #: Users' own ``ActionNoise`` subclasses: the columns, and an instance per env copy.
         self._custom: list[tuple[slice, list[Any]]] = []
@@ -46,7 +48,7 @@ class Exploration:
         for agent in team.agents:
             start = team.columns_of(agent).start
             columns = slice(start, start + team.seat(agent)[0].action.n_continuous)
-            self._add(agent, named.get(agent) if isinstance(noise, Mapping) else noise, columns, n_envs)
+            self._add(agent, named.get(agent, DEFAULT_NOISE) if isinstance(noise, Mapping) else noise, columns, n_envs)
         self._limit = np.where(_continuous_columns(team), 1.0, np.inf)
         self.value = np.tile(self._terms["start"], (n_envs, 1))
         self.sigma = np.tile(self._terms["sigma"], (n_envs, 1))
@@ -73,6 +75,10 @@ class Exploration:
                 )
             if terms:
                 self._terms[name][columns] = np.ravel(value)
+
+    def follows(self, noise: TeamNoise) -> bool:
+        """False once the user has replaced or edited the noise that this was built from."""
+        return bool(_fingerprint(noise) == self._source)
 
     def perturb(self, actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Advance the noise by a step, and return the noisy actions."""
@@ -105,6 +111,17 @@ class Exploration:
             self.value, self.sigma = state["value"].copy(), state["sigma"].copy()
         else:
             self.sigma[:] = state["sigma"].mean(axis=0)
+
+
+def _fingerprint(noise: Any) -> Any:
+    if isinstance(noise, Mapping):
+        return [(pattern, _fingerprint(item)) for pattern, item in noise.items()]
+    if isinstance(noise, VectorizedActionNoise):
+        return _fingerprint(noise.base_noise)
+    if isinstance(noise, ActionNoise):
+        numbers = (value for value in vars(noise).values() if isinstance(value, float | np.ndarray))
+        return noise, [np.asarray(value).tobytes() for value in numbers]
+    return (noise,)
 
 
 def _continuous_columns(team: Team) -> np.ndarray:

@@ -20,6 +20,8 @@ _SCOPES = ("all", "role", "self", "state")
 
 def role_of(agent: AgentID) -> str:
     """The id without its trailing number: ``adversary_0`` is an ``adversary``."""
+    if isinstance(agent, tuple) and agent and isinstance(agent[-1], int):
+        return str(agent[:-1])
     return re.sub(r"[_\-\s]?\d+$", "", str(agent))
 
 

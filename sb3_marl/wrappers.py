@@ -1,6 +1,6 @@
 """Wrappers that change who plays and who is paid. Each takes any env that an algorithm takes, and is a ``VecEnv``."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
 from sb3_marl.checks import check_choice, listing
-from sb3_marl.controllers import Controller, make_controllers
+from sb3_marl.controllers import Controller, make_controllers, sampling_from
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED
 from sb3_marl.envs.wrapper import TeamWrapper
 from sb3_marl.groups import Groups, group_numbers, partition, select
@@ -53,6 +53,8 @@ class ScoreBy(TeamWrapper):
     :param agents: an id, a pattern such as ``"adversary_*"``, or a list of those.
     """
 
+    rescores = True
+
     def __init__(self, env: Any, agents: Any) -> None:
         super().__init__(as_vec_env(env))
         self._rows = [self.inner_team.index[agent] for agent in select(self.inner_team.agents, agents, "agents")]
@@ -76,7 +78,7 @@ class FixedAgents(TeamWrapper):
         inner = self.inner_team
         if inner.n_frames > 1:
             raise ValueError("FixedAgents got a VecFrameStack. Wrap them the other way round, or stack with SuperSuit.")
-        self._deterministic = deterministic
+        self._deterministic, self._next_seed = deterministic, np.random.default_rng().integers(2**62, size=1)
         self._controllers = self._make_controllers(policies)
         self._fixed = _driven_by(self._controllers)
         if len(self._fixed) == len(inner):
@@ -109,14 +111,23 @@ class FixedAgents(TeamWrapper):
             Controller(policy, self.inner_team, agents, self._deterministic) for policy, agents in kept if agents
         ]
 
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        self._next_seed[:] = np.random.default_rng(seed).integers(2**62)
+        return super().seed(seed)
+
+    def running_arrays(self) -> list[np.ndarray]:
+        return [*super().running_arrays(), self._next_seed]
+
     def reset(self) -> TeamObservation:
         return self._visible(super().reset(), axis=1)
 
     def step_async(self, actions: np.ndarray) -> None:
         joint = np.zeros((self.num_envs, self.inner_team.action_size), np.float32)
         joint[:, self._columns] = actions
-        for controller in self._controllers:
-            controller.act(self.inner_observation, joint)
+        self._next_seed += 1
+        with sampling_from(None if self._deterministic else int(self._next_seed[0])):
+            for controller in self._controllers:
+                controller.act(self.inner_observation, joint)
         self.venv.step_async(joint if isinstance(self.inner_team.action_space, spaces.Box) else joint.astype(np.int64))
 
     def step_wait(self) -> VecEnvStepReturn:

@@ -1,5 +1,6 @@
 """What every algorithm here adds to SB3's ``BaseAlgorithm``: a team, its env, and generators of its own."""
 
+import copy
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from sb3_marl.checks import check_choice, check_count
 from sb3_marl.envs.worlds import Worlds
 from sb3_marl.groups import Groups, Scope, resolve_groups, resolve_views
 from sb3_marl.registry import as_vec_env
+from sb3_marl.storage.values import Encoder
 
 
 class TeamAlgorithm(BaseAlgorithm):
@@ -167,6 +169,20 @@ class TeamAlgorithm(BaseAlgorithm):
             views=resolve_views(team, scope, self.default_scope),
         )
         self.policy = self.policy_class(team, sharing, **self.policy_kwargs).to(self.device)  # type: ignore[assignment]
+        self._built_from: dict[str, Any] = {}
+        self._fix_settings("policy_groups", "critic_groups", "critic_scope", "policy_kwargs")
+
+    def _fix_settings(self, *names: str) -> None:
+        """Keep a copy of settings that something was built from, and that a later change would not reach."""
+        self._built_from |= {name: copy.deepcopy(getattr(self, name)) for name in names}
+
+    def _refuse_changed_settings(self) -> None:
+        for name, value in self._built_from.items():
+            if Encoder().encode(getattr(self, name)) != Encoder().encode(value):
+                raise ValueError(
+                    f"{name} has changed since the model was built from it, which has no effect. "
+                    f"Set it back to {value!r}, or build a new model."
+                )
 
     def _setup_training(self) -> None:
         """Build the rest, as far as it does not exist yet. A model that only holds actors comes here in ``learn``."""
@@ -186,6 +202,7 @@ class TeamAlgorithm(BaseAlgorithm):
         total_timesteps = check_count("total_timesteps", total_timesteps, 0)
         self._check_settings()
         self._setup_training()
+        self._refuse_changed_settings()
         self._worlds.report_state(self.policy.sharing.uses_state)
         self.start_time = time.time_ns()
         if reset_num_timesteps:

@@ -13,7 +13,7 @@ from stable_baselines3.common.utils import get_system_info
 from sb3_marl.agents import AgentID
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.base.policy import TeamPolicy
-from sb3_marl.checks import check_choice, check_keys, keyword_defaults
+from sb3_marl.checks import check_choice, check_keys, keyword_defaults, listing
 from sb3_marl.storage.archive import Archive, CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 
@@ -29,6 +29,8 @@ class SavableAlgorithm(TeamAlgorithm):
     class_bases: ClassVar[dict[str, type]] = {"policy": TeamPolicy}
     #: What ``save`` can add on request.
     extras: ClassVar[tuple[str, ...]] = ()
+    #: A batched task as it was saved, until ``learn`` takes it over.
+    _saved_env: dict[str, Any] | None = None
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Write a checkpoint. If that fails, a previous file at ``path`` stays whole.
@@ -80,7 +82,7 @@ class SavableAlgorithm(TeamAlgorithm):
         :param custom_objects: replacements for settings, or for classes within them, by argument name.
         :param print_system_info: print the versions in use, and the one that wrote the file.
         :param force_reset: False goes on from the saved observation, for an env that is still in that episode.
-        :param kwargs: settings to change, such as ``learning_rate``.
+        :param kwargs: settings to change, such as ``learning_rate``. ``policy_kwargs`` are merged into the saved ones.
         """
         model = cls(policy="MlpPolicy", env=None, device=device, _init_setup_model=False)  # type: ignore[call-arg]
         check_keys(f"{cls.__name__}.load", kwargs, model._setting_names())
@@ -91,6 +93,9 @@ class SavableAlgorithm(TeamAlgorithm):
                 print(f"Saved by sb3_marl {archive.data['sb3_marl_version']}")
             saved = model._read(archive, replacements)
         model._restore(saved)
+        if replacements.get("seed") is not None:
+            model._saved_env = None
+            model._seed_generators(model.seed)  # type: ignore[arg-type]
         if env is not None:
             model.set_env(env, force_reset)
             if model.seed is not None and model._last_obs is None:
@@ -113,7 +118,12 @@ class SavableAlgorithm(TeamAlgorithm):
             parameters = copy.deepcopy(dict(load_path_or_dict))
         else:
             with read_archive(load_path_or_dict, "checkpoint") as archive:
-                parameters = archive.tensors()
+                parameters, theirs = archive.tensors(), Decoder(archive.array).decode(archive.data["team"]).agents
+            if theirs != self.team.agents and set(theirs) == set(self.team.agents):
+                raise ValueError(
+                    f"The file's agents come in the order {listing(theirs)}, so they would get each other's weights. "
+                    "List possible_agents in that order."
+                )
         before = self.get_parameters()
         try:
             if "policy" in parameters:
@@ -167,9 +177,11 @@ class SavableAlgorithm(TeamAlgorithm):
 
     def _settings(self) -> dict[str, Any]:
         self._check_settings()
-        settings = {name: getattr(self, _ATTRIBUTES.get(name, name)) for name in self._setting_names()}
+        settings = {
+            name: getattr(self, _ATTRIBUTES.get(name, name)) for name in self._setting_names()
+        } | self._built_from
         # With the defaults written out, a later release may change them and still open this file.
-        settings["policy_kwargs"] = keyword_defaults(self.policy_class) | self.policy_kwargs
+        settings["policy_kwargs"] = keyword_defaults(self.policy_class) | settings["policy_kwargs"]
         aliases = {policy_class: name for name, policy_class in self.policy_aliases.items()}
         return {"policy": aliases.get(self.policy_class, self.policy_class), **settings}
 
@@ -206,7 +218,11 @@ class SavableAlgorithm(TeamAlgorithm):
         decoder = Decoder(archive.array, replacements, self.class_bases)
         self._adopt(decoder.decode(data["team"]))
         for name in ["policy", *self._setting_names()]:
-            if name in replacements:
+            if name == "policy_kwargs" and isinstance(replacements.get(name), Mapping):
+                given = replacements[name]
+                kept = {key: item for key, item in data["settings"].get(name, {}).items() if key not in given}
+                value = decoder.decode(kept, name) | dict(given)
+            elif name in replacements:
                 value = replacements[name]
             elif name in data["settings"]:
                 value = decoder.decode(data["settings"][name], name)
@@ -221,7 +237,10 @@ class SavableAlgorithm(TeamAlgorithm):
                 f"its {unsaved[0]} was {unsaved[1].description}, which a checkpoint cannot hold. "
                 f"Pass custom_objects={{{unsaved[0]!r}: ...}}"
             )
-        return {key: decoder.decode(data[key]) for key in ("progress", "extras")} | {"tensors": archive.tensors()}
+        before, now = data["settings"].get("policy_kwargs", {}), Encoder().encode(self.policy_kwargs)
+        same_optimizer = all(before.get(key) == now.get(key) for key in ("optimizer_class", "optimizer_kwargs"))
+        saved = {key: decoder.decode(data[key]) for key in ("progress", "extras")}
+        return saved | {"tensors": archive.tensors(), "same_optimizer": same_optimizer}
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self._check_settings()
@@ -231,6 +250,8 @@ class SavableAlgorithm(TeamAlgorithm):
             if saved["progress"] is not None:
                 self._setup_training()
         try:
+            if not saved["same_optimizer"]:
+                saved["tensors"] = self.get_parameters() | {"policy": saved["tensors"]["policy"]}
             self.set_parameters(saved["tensors"])
             if saved["progress"] is not None:
                 self._set_progress(saved["progress"])

@@ -15,7 +15,15 @@ from sb3_marl.base.policy import check_subclass
 from sb3_marl.base.snapshots import restore_env, snapshot_env
 from sb3_marl.batches import Observations
 from sb3_marl.buffers import ReplayBuffer
-from sb3_marl.checks import check_choice, check_count, check_keys, check_number, format_bytes, keyword_defaults
+from sb3_marl.checks import (
+    check_choice,
+    check_count,
+    check_keys,
+    check_number,
+    format_bytes,
+    keyword_defaults,
+    without_sb3_defaults,
+)
 from sb3_marl.envs.worlds import Step, Worlds
 from sb3_marl.exploration import Exploration, random_actions
 from sb3_marl.schedules import storable_schedule
@@ -41,9 +49,9 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
     gradient_steps: Any
     train_freq: Any
     _exploration: Exploration | None = None
-    #: Noise and env as they were saved, until ``learn`` takes them over.
+    #: The noise as it was saved, until ``learn`` takes it over.
     _saved_noise: dict[str, Any] | None = None
-    _saved_env: dict[str, Any] | None = None
+    _scheduled_rate: Any = None
     #: Steps or episodes of the current rollout, and transitions that no update has been made for.
     _rollout_length = 0
     _transitions_owed = 0
@@ -109,6 +117,7 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         """Step until an update is due or the time is up. Returns False if a callback ends training."""
         assert self._worlds is not None
         callback.on_rollout_start()
+        self._setup_exploration()
         while self._rollout_length < self.train_freq.frequency and self.num_timesteps < self._total_timesteps:
             episodes_before = self._episode_num
             # The names are SB3's, because callbacks read them from ``locals``.
@@ -176,6 +185,7 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         else:
             gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else owed
         if gradient_steps:
+            self._follow_learning_rate()
             self.train(gradient_steps=gradient_steps, batch_size=self.batch_size)
 
     def _check_settings(self) -> None:
@@ -187,15 +197,21 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         self.gamma = check_number("gamma", self.gamma, high=1.0)
         self.tau = check_number("tau", self.tau, high=1.0, above=True)
         self.train_freq = _train_freq(self.train_freq)
-        rate = storable_schedule("learning_rate", self.learning_rate)
-        # SB3's users change the rate through either attribute, so only a new ``learning_rate`` resets the schedule.
-        if rate is not self.learning_rate or rate != getattr(self, "_scheduled_rate", None):
-            self.learning_rate = self._scheduled_rate = rate
-            self.lr_schedule = FloatSchedule(rate)
+        self._follow_learning_rate()
         if self.replay_buffer_class is not None:
             check_subclass("replay_buffer_class", self.replay_buffer_class, ReplayBuffer)
+        self.replay_buffer_kwargs = without_sb3_defaults(self.replay_buffer_kwargs, handle_timeout_termination=True)
         buffer_options = keyword_defaults(self.replay_buffer_class or ReplayBuffer)
         check_keys("replay_buffer_kwargs", self.replay_buffer_kwargs, buffer_options)
+
+    def _follow_learning_rate(self) -> None:
+        """SB3's users change the rate through either attribute, so only a new ``learning_rate`` resets the schedule."""
+        if self._scheduled_rate is None or self.learning_rate is not self._scheduled_rate:
+            self.learning_rate = self._scheduled_rate = storable_schedule("learning_rate", self.learning_rate)
+            self.lr_schedule = FloatSchedule(self.learning_rate)
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"learning_rate": storable_schedule("lr_schedule", self.lr_schedule)}
 
     def _setup_training(self) -> None:
         if self._worlds is None:
@@ -216,22 +232,24 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
                 self.policy.sharing.uses_state,
                 **self.replay_buffer_kwargs,
             )
+            self._fix_settings("buffer_size", "replay_buffer_class", "replay_buffer_kwargs")
             if self.verbose:
                 print(f"The replay buffer will grow to {format_bytes(self.replay_buffer.n_bytes)}")
         return self.replay_buffer
 
     def _setup_exploration(self) -> None:
+        running = self._exploration
+        if running is not None and running.n_envs == self.n_envs and running.follows(self.action_noise):
+            return
         if unsaved := find_unsaved(self.action_noise):
             raise ValueError(
                 f"action_noise was {unsaved[1].description}, which a checkpoint cannot hold. To go on training, "
                 "pass action_noise to load(), or set model.action_noise."
             )
         saved = self._noise_state()
-        running = self._exploration
-        if running is None or running.noise is not self.action_noise or running.n_envs != self.n_envs:
-            self._exploration = Exploration(self.team, self.action_noise, self.n_envs)
-            if saved is not None:
-                self._exploration.set_state(saved)
+        self._exploration = Exploration(self.team, self.action_noise, self.n_envs)
+        if saved is not None:
+            self._exploration.set_state(saved)
         self._saved_noise = None
 
     def _noise_state(self) -> dict[str, Any] | None:

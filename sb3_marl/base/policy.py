@@ -14,7 +14,7 @@ from torch import nn
 
 from sb3_marl.agents import PRESENT, SOLO_AGENT, Block, Team, TeamObservation, blame
 from sb3_marl.batches import Observations, observation_tensors
-from sb3_marl.checks import check_flag, check_keys, keyword_defaults, listing
+from sb3_marl.checks import check_flag, check_keys, keyword_defaults, listing, without_sb3_defaults
 from sb3_marl.groups import Group, View
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.normalizers import ObservationNormalizer
@@ -59,6 +59,7 @@ class TeamPolicy(BasePolicy):
         optimizer_kwargs: dict[str, Any] | None = None,
         **unknown: Any,
     ) -> None:
+        unknown = without_sb3_defaults(unknown, share_features_extractor=False, normalize_images=True)
         check_keys("policy_kwargs", unknown, keyword_defaults(type(self)))
         check_flag("normalize_observations", normalize_observations)
         check_subclass("features_extractor_class", features_extractor_class or FlattenExtractor, BaseFeaturesExtractor)

@@ -1,5 +1,6 @@
 """The state of a batched task in the middle of its episodes, for exact resume."""
 
+import warnings
 from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecMonitor
@@ -11,17 +12,21 @@ from sb3_marl.tasks import BatchedTask
 
 def snapshot_env(venv: VecEnv, episodes: RunningEpisodes, observation: Any) -> dict[str, Any] | None:
     """None unless ``venv`` is a batched task: other envs' insides are not ours to read."""
-    if not isinstance(task := venv.unwrapped, BatchedTask):
+    if not isinstance(task := venv.unwrapped, BatchedTask) or (saved := task._save_episodes()) is None:
         return None
-    return {"task": task.snapshot(), "counters": _running_arrays(venv, episodes), "observation": observation}
+    return {"task": saved, "counters": _running_arrays(venv, episodes), "observation": observation}
 
 
 def restore_env(venv: Any, episodes: RunningEpisodes, snapshot: dict[str, Any]) -> bool:
     """Put ``venv`` where the snapshot was taken. False if it is another task, or is wrapped differently."""
     task, arrays = venv.unwrapped, _running_arrays(venv, episodes)
-    if not isinstance(task, BatchedTask) or [a.shape for a in arrays] != [a.shape for a in snapshot["counters"]]:
-        return False
-    if not task.restore(snapshot["task"]):
+    fits = isinstance(task, BatchedTask) and [a.shape for a in arrays] == [a.shape for a in snapshot["counters"]]
+    if not (fits and task._restore_episodes(snapshot["task"])):
+        warnings.warn(
+            "Training goes on with new episodes, because the env's task, arguments, copies or wrappers are not the "
+            "saved ones. For an exact resume, build the env as it was built before.",
+            stacklevel=5,
+        )
         return False
     for array, saved in zip(arrays, snapshot["counters"], strict=True):
         array[...] = saved

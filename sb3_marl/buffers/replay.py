@@ -16,7 +16,7 @@ class ReplayBuffer:
     """A ring of arrays, with one row per joint step of one env copy.
 
     Each row links to the next step of its episode, so n-step returns work for any number of env copies.
-    The algorithm builds the buffer. ``size()`` and the options are public; the rest is internal.
+    The algorithm builds the buffer. ``size()`` and the options are public; the rest, subclassing included, is internal.
 
     :param bootstrap_terminal: treat a termination like a time limit, and bootstrap through it.
     """
@@ -91,6 +91,13 @@ class ReplayBuffer:
         # An agent that is bootstrapped is valued as if it had gone on, so the critics must still see it.
         bootstrapped = truncated | terminated if self.bootstrap_terminal else truncated & ~terminated
         arrays[_NEXT + PRESENT][rows] = next_observation[PRESENT] | bootstrapped
+        for block in self.team.blocks:
+            if block.mask_key and bootstrapped.any():
+                # Envs forbid everything once an agent is done, but its value needs an action. The last mask stands in.
+                usable = block.action.allows_an_action(next_observation[block.mask_key])[..., None]
+                arrays[_NEXT + block.mask_key][rows] = np.where(
+                    usable, next_observation[block.mask_key], observation[block.mask_key]
+                )
         arrays["actions"][rows] = actions
         arrays["rewards"][rows] = rewards
         arrays["terminated"][rows] = terminated

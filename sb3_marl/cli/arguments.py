@@ -26,10 +26,16 @@ def add_pairs(parser: Any, *flags: str, help: str) -> None:
 
 
 def add_compute_flags(parser: Any, device: str) -> None:
-    parser.add_argument("--device", default=device, help=f"cpu, cuda or auto (default: {device})")
+    parser.add_argument("--device", type=_device, default=device, help=f"cpu, cuda or auto (default: {device})")
     parser.add_argument(
         "--num-threads", type=count, default=1, help="torch threads; small networks want 1 (the default)"
     )
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|(cuda|mps)(:\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no device. Use cpu, cuda or auto.")
+    return text
 
 
 def use_threads(args: argparse.Namespace) -> None:

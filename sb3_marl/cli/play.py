@@ -129,4 +129,5 @@ def _find_model(args: argparse.Namespace) -> tuple[Path, RunFolder | None]:
         if not folder.best_model.is_file():
             raise ValueError(f"{folder.path} has no best model. Train with --eval-freq to keep one.")
         return folder.best_model, folder
-    return folder.checkpoint if folder.checkpoint.is_file() and not folder.model.is_file() else folder.model, folder
+    saved = [path for path in (folder.model, folder.checkpoint) if path.is_file()]
+    return max(saved, key=lambda path: path.stat().st_mtime, default=folder.model), folder

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
-from sb3_marl.agents import PRESENT, STATE, AgentID, Team, TeamObservation
+from sb3_marl.agents import PRESENT, SOLO_AGENT, STATE, AgentID, Team, TeamObservation
 from sb3_marl.envs.contract import INFOS, StateError, step_info
-from sb3_marl.envs.parallel import checked_reset, checked_step
+from sb3_marl.envs.parallel import GymnasiumTeam, checked_reset, checked_step
 from sb3_marl.layouts import MASK_KEY, VECTOR, ObservationLayout
 
 
@@ -30,7 +30,7 @@ class TeamEnv(gymnasium.Env):
         self._last = self.team.blank()
         self._steps = 0
 
-    def report_state(self, enabled: bool) -> None:
+    def _report_state(self, enabled: bool) -> None:
         """The state stays 0 until a learner asks for it, because ``state()`` can cost as much as a step."""
         self._reports_state = enabled
 
@@ -44,6 +44,11 @@ class TeamEnv(gymnasium.Env):
 
     def step(self, action: np.ndarray) -> tuple[TeamObservation, float, bool, bool, dict]:
         team, acted = self.team, self._acting
+        if np.shape(action) != (team.action_size,):
+            raise ValueError(
+                f"This env takes joint actions of {team.action_size} numbers, but got the shape {np.shape(action)}. "
+                "Build it with the env_kwargs that the model was trained with."
+            )
         by_index = team.split_actions(np.asarray(action))
         actions = {agent: by_index[team.index[agent]] for agent in acted}
         observations, paid, terminations, truncations, infos = results = checked_step(self.env, actions)
@@ -66,7 +71,9 @@ class TeamEnv(gymnasium.Env):
             terminated[team.index[agent]], truncated[team.index[agent]] = ends, not ends
 
         info = step_info(np.array(rewards), np.array(terminated), np.array(truncated))
-        if any(len(value) for value in (infos or {}).values() if isinstance(value, Mapping)):
+        if team.solo:
+            info = infos[SOLO_AGENT] | info
+        elif any(len(value) for value in (infos or {}).values() if isinstance(value, Mapping)):
             info[INFOS] = infos
         done, timed_out = not staying, any(truncated)
         observation = self._observe(observations, infos, leaving)
@@ -90,7 +97,10 @@ class TeamEnv(gymnasium.Env):
     def __setattr__(self, name: str, value: Any) -> None:
         """Lets ``set_attr`` reach the user's env, once this adapter has all of its own attributes."""
         if name not in self.__dict__ and "_steps" in self.__dict__ and not hasattr(self, name):
-            setattr(_unwrapped(self.env), name, value)
+            if isinstance(self.env, GymnasiumTeam):
+                self.env.env.set_wrapper_attr(name, value)
+            else:
+                setattr(_unwrapped(self.env), name, value)
         else:
             super().__setattr__(name, value)
 

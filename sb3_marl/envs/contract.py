@@ -6,6 +6,7 @@ An agent's last observation stays in the team observation of the step that ends 
 """
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, is_vecenv_wrapped
 
 from sb3_marl.agents import PRESENT, SOLO_AGENT, Team
@@ -26,6 +27,16 @@ def speaks_contract(venv: VecEnv) -> bool:
     return PRESENT in getattr(venv.observation_space, "spaces", ())
 
 
+def is_nested(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
+    """Whether a single agent's spaces go beyond the flat Dict of observations that SB3 handles."""
+    parts = observation_space.spaces.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+    return any(isinstance(space, spaces.Dict | spaces.Tuple) for space in (*parts, action_space))
+
+
+def needs_our_vec_env(what: str) -> ValueError:
+    return ValueError(f"SB3's own VecEnv cannot carry {what}. Build the env with sb3_marl.make_vec_env.")
+
+
 def team_of(venv: VecEnv) -> Team:
     """The team behind ``venv`` and its wrappers. Wrappers that would corrupt its data are refused."""
     if is_vecenv_wrapped(venv, VecNormalize):
@@ -37,6 +48,8 @@ def team_of(venv: VecEnv) -> Team:
     if not speaks_contract(venv):
         if venv.has_attr("team") and isinstance(venv.get_attr("team", 0)[0], Team):
             raise _changed_by_wrapper()
+        if is_nested(venv.observation_space, venv.action_space):
+            raise needs_our_vec_env("Tuple or nested spaces")
         return Team({SOLO_AGENT: (venv.observation_space, venv.action_space)}, solo=True)
 
     team: Team = venv.get_attr("team", 0)[0]

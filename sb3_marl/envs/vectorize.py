@@ -12,9 +12,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper,
 
 from sb3_marl.agents import SOLO_AGENT, Team
 from sb3_marl.envs.adapter import TeamEnv
-from sb3_marl.envs.contract import speaks_contract
-from sb3_marl.envs.parallel import CheckedGymnasiumEnv, GymnasiumTeam, as_parallel, pays_each_agent
+from sb3_marl.envs.contract import is_nested, speaks_contract
+from sb3_marl.envs.parallel import CheckedGymnasiumEnv, GymnasiumTeam, as_parallel, checked_reset, pays_each_agent
 from sb3_marl.envs.workers import WorkerVecEnv
+from sb3_marl.layouts import MASK_KEY
 
 
 def vectorize(factory: Callable[[], Any], n_envs: int = 1, n_workers: int = 0) -> VecEnv:
@@ -41,12 +42,9 @@ def as_world(env: Any) -> gymnasium.Env:
     if pays_each_agent(env):
         return TeamEnv(GymnasiumTeam(env, solo=False))
     Team({SOLO_AGENT: (env.observation_space, env.action_space)})  # Refuses unsupported spaces by name.
-    parts = env.observation_space.spaces.values() if isinstance(env.observation_space, spaces.Dict) else ()
-    nested = spaces.Dict | spaces.Tuple
-    if any(isinstance(s, nested) for s in (*parts, env.action_space)) or isinstance(
-        env.observation_space, spaces.Tuple
-    ):
-        return TeamEnv(GymnasiumTeam(env, solo=True))  # SB3's own VecEnv classes cannot hold these spaces.
+    chooses = not isinstance(env.action_space, spaces.Box)
+    if is_nested(env.observation_space, env.action_space) or (chooses and MASK_KEY in checked_reset(env)[1]):
+        return TeamEnv(GymnasiumTeam(env, solo=True), solo=True)  # SB3's own VecEnv classes cannot carry these.
     env = CheckedGymnasiumEnv(env)
     return env if is_wrapped(env, Monitor) else Monitor(env)
 

@@ -4,10 +4,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor
 
 from sb3_marl.agents import SOLO_AGENT, STATE, TeamObservation
-from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, StateError, speaks_contract, team_of
+from sb3_marl.envs.contract import (
+    REWARDS,
+    TERMINATED,
+    TRUNCATED,
+    StateError,
+    needs_our_vec_env,
+    speaks_contract,
+    team_of,
+)
+from sb3_marl.envs.wrapper import TeamWrapper
+from sb3_marl.layouts import MASK_KEY
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -34,10 +44,11 @@ class Worlds:
         self.team = team_of(venv)
         self._plain = not speaks_contract(venv)
         self._reports_state = False
+        self._checks_rewards = not self._plain and _may_hide_rewards(venv)
 
     def report_state(self, enabled: bool) -> None:
         if self.team.state_size:
-            self.venv.env_method("report_state", enabled)
+            self.venv.env_method("_report_state", enabled)
             self._reports_state = enabled
 
     def read(self, observation: Any) -> TeamObservation:
@@ -46,6 +57,8 @@ class Worlds:
 
     def reset(self, timestep: int = 0) -> Any:
         observation = self.venv.reset()
+        if self._plain and self.team.blocks[0].mask_key and MASK_KEY in self.venv.unwrapped.reset_infos[0]:
+            raise needs_our_vec_env("the action masks in this env's info")
         self._check(self.read(observation), timestep)
         return observation
 
@@ -73,6 +86,13 @@ class Worlds:
                 f"The reward of agent {self.team.agents[index]!r} at step {timestep} is {rewards[copy, index]}. "
                 "Make the env return finite numbers."
             )
+        if self._checks_rewards and not np.allclose(
+            mean_rewards, rewards.mean(axis=1), 1e-4, 1e-5 * abs(rewards).max()
+        ):
+            raise ValueError(
+                f"A VecEnv wrapper has changed the reward at step {timestep}, but each agent learns from its own. "
+                f"Change info[{REWARDS!r}] in the wrapper, and return its mean as the reward."
+            )
         outcome = self.read(new_obs)
         self._check(outcome, timestep)
         if len(ended := np.flatnonzero(dones)):
@@ -92,3 +112,13 @@ class Worlds:
         self.team.check_values(observation, f" at step {timestep}", masks)
         if self._reports_state and not np.isfinite(observation[STATE]).all():
             raise StateError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")
+
+
+def _may_hide_rewards(venv: VecEnv) -> bool:
+    """Whether a wrapper that is not ours could set a reward that is no agent's, without that being the purpose."""
+    layers = []
+    while isinstance(venv, VecEnvWrapper):
+        layers.append(venv)
+        venv = venv.venv
+    rescored = any(isinstance(layer, TeamWrapper) and layer.rescores for layer in layers)
+    return not rescored and not all(isinstance(layer, TeamWrapper | VecMonitor) for layer in layers)

@@ -13,6 +13,9 @@ from sb3_marl.envs.contract import speaks_contract, team_of
 class TeamWrapper(VecEnvWrapper):
     """Remembers what the wrapped env last showed, and keeps ``info["episode"]`` true to the reward that it reports."""
 
+    #: Whether the ``VecEnv``'s reward is something other than the mean over agents.
+    rescores = False
+
     def __init__(self, venv: VecEnv) -> None:
         if not speaks_contract(venv):
             raise ValueError(f"{type(self).__name__} needs an env with several agents, but got a single-agent one.")

@@ -73,7 +73,7 @@ class RunFolder:
                 file.write(yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
 
     def arguments(self) -> dict[str, Any]:
-        """``algo``, ``env`` and ``seed``."""
+        """``algo``, ``env`` and ``seed``, and the flags that a resumed run keeps."""
         path = self.path / self.name / "args.yml"
         arguments = read_yaml(path)
         if not (isinstance(arguments, dict) and {"algo", "env", "seed"} <= arguments.keys()):

@@ -2,7 +2,7 @@
 
 import zipfile
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,15 @@ class Options:
     progress_bar: bool = False
     verbose: int = 1
 
+    def lasting(self) -> dict[str, Any]:
+        """What a resumed run keeps, where it differs from the default."""
+        names = ("save_freq", "save_replay_buffer", "eval_freq", "eval_episodes")
+        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Options, name)}
+
+    def on_top_of(self, recorded: dict[str, Any]) -> "Options":
+        earlier = Options(**{field.name: recorded[field.name] for field in fields(self) if field.name in recorded})
+        return replace(self, **earlier.lasting() | self.lasting())
+
 
 def setting_keys(algo: str) -> list[str]:
     return [*RUN_KEYS, *NOISE_KEYS, *(key for key in keyword_defaults(find_algorithm(algo)) if key not in _FLAGS)]
@@ -83,11 +92,14 @@ def start(run: Run, log_folder: str | Path, options: Options) -> tuple[RunFolder
 
 def resume(run: Run, folder: RunFolder, options: Options) -> int | None:
     """Go on until ``run.n_timesteps``. Returns the number of the signal that stopped the run, if one did."""
+    options = options.on_top_of(folder.arguments())
     with closing(run.make_env()) as env:
         if saved := next((path for path in (folder.checkpoint, folder.model) if path.is_file()), None):
             model = find_algorithm(run.algo).load(saved, env, options.device, tensorboard_log=options.tensorboard_log)
         else:  # It was killed before its first save.
             model = _new_model(run, env, options)
+        if model.num_timesteps >= run.n_timesteps + model.n_envs:
+            raise ValueError(f"This run has taken {model.num_timesteps:,} steps already. -n is the total: raise it.")
         return _train(model, run, folder, options)
 
 
@@ -107,7 +119,8 @@ def _train(model: Any, run: Run, folder: RunFolder, options: Options) -> int | N
     total = run.n_timesteps
     autosave, stop = Autosave(folder.checkpoint, options.save_freq), StopOnSignal()
     with stop.listening():
-        folder.describe({"algo": run.algo, "env": run.env, "seed": run.seed}, {**run.settings, "n_timesteps": total})
+        arguments = {"algo": run.algo, "env": run.env, "seed": run.seed, **options.lasting()}
+        folder.describe(arguments, {**run.settings, "n_timesteps": total})
         if options.verbose:
             print(f"{model.algorithm_name} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")
             print(f"Writing to {folder.path}", flush=True)
@@ -134,6 +147,8 @@ def _train(model: Any, run: Run, folder: RunFolder, options: Options) -> int | N
         model.save(folder.model)
         if not (unfinished or options.save_replay_buffer):
             folder.checkpoint.unlink(missing_ok=True)
+    if not (unfinished or model._n_updates):
+        print(f"The run ended before its first update. Raise -n, or lower learning_starts ({model.learning_starts}).")
     return stop.received
 
 

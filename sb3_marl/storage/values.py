@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from enum import Enum
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,13 @@ _RECORDS: dict[str, tuple[type, Callable[[Any], dict[str, Any]], Callable[..., A
 }
 
 
+def _public_module(cls: type) -> str:
+    """The outermost package that offers the class, which outlasts a move of the file that defines it."""
+    packages = accumulate(cls.__module__.split("."), "{}.{}".format)
+    offering = (name for name in packages if getattr(sys.modules.get(name), "__dict__", {}).get(cls.__name__) is cls)
+    return next(offering, cls.__module__)
+
+
 class Encoder:
     """Collects large arrays in ``arrays``, and the keys of what it could not save in ``unsaved``."""
 
@@ -110,7 +118,7 @@ class Encoder:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return self._encode_array(value)
         if isinstance(value, type):
-            return {_TYPE: "class", "module": value.__module__, "name": value.__qualname__}
+            return {_TYPE: "class", "module": _public_module(value), "name": value.__qualname__}
         for name, (cls, fields_of, _) in _RECORDS.items():
             # A subclass of a space is that space to us. A subclass of a noise or a schedule has code of its own.
             if type(value) is cls or (isinstance(value, spaces.Space) and isinstance(value, cls)):

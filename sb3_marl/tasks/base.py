@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from numbers import Real
+from typing import Any, ClassVar, NamedTuple, Self
 
 import gymnasium
 import numpy as np
@@ -46,6 +47,14 @@ class BatchedTask(VecEnv):
 
     frames_per_second: ClassVar[int] = 10
     metadata: dict[str, Any]
+    # Our own attributes have mangled names, so that a user's ``self._steps`` is not ours.
+    __arguments: dict[str, str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        task = super().__new__(cls)
+        named = dict(enumerate(args[1:])) | {k: v for k, v in kwargs.items() if k not in ("n_envs", "render_mode")}
+        task.__arguments = {str(k): str(v) for k, v in named.items() if isinstance(v, Real | str | list | tuple)}
+        return task
 
     def __init__(
         self,
@@ -65,20 +74,25 @@ class BatchedTask(VecEnv):
             for name, role in roles.items()
             for number in range(check_count(f"The number of agents of role {name!r}", role.n_agents))
         }
-        self.team = Team(agent_spaces, state_size)
+        self.__team = Team(agent_spaces, state_size)
         self.possible_agents = list(self.team.agents)
         super().__init__(self.num_envs, self.team.observation_space, self.team.action_space)
         self.metadata["render_fps"] = self.frames_per_second
         self.rng = np.random.default_rng()
-        self._places = {}
+        self.__places = {}
         for name, role in roles.items():
             first = self._agent_id(name, 0)
             (block, seat), row = self.team.seat(first), self.team.index[first]
-            self._places[name] = _Place(block, slice(seat, seat + role.n_agents), slice(row, row + role.n_agents))
-        self._steps = np.zeros(self.num_envs, np.int64)
-        self._present = np.ones((self.num_envs, len(self.team)), bool)
-        self._reports_state = False
-        self._window: Window | None = None
+            self.__places[name] = _Place(block, slice(seat, seat + role.n_agents), slice(row, row + role.n_agents))
+        self.__steps = np.zeros(self.num_envs, np.int64)
+        self.__present = np.ones((self.num_envs, len(self.team)), bool)
+        self.__reports_state = False
+        self.__window: Window | None = None
+
+    @property
+    def team(self) -> Team:
+        """Internal, and not a name for subclasses to use."""
+        return self.__team
 
     @abstractmethod
     def restart(self, copies: np.ndarray) -> None:
@@ -113,8 +127,8 @@ class BatchedTask(VecEnv):
                 self.rng = np.random.default_rng(seed)
                 self.restart(np.array([copy]))
         self._reset_seeds()
-        self._steps[:], self._present[:] = 0, True
-        return self._observation(self._present)
+        self.__steps[:], self.__present[:] = 0, True
+        return self.__observation(self.__present)
 
     def step_async(self, actions: np.ndarray) -> None:
         actions = np.asarray(actions)
@@ -122,29 +136,29 @@ class BatchedTask(VecEnv):
             raise ValueError(
                 f"Expected actions of shape {(self.num_envs, self.team.action_size)}, not {actions.shape}."
             )
-        self._actions = {
+        self.__actions = {
             name: block.action.unpack(block.actions_in(actions)[:, seats])
-            for name, (block, seats, _) in self._places.items()
+            for name, (block, seats, _) in self.__places.items()
         }
 
     def step_wait(self) -> VecEnvStepReturn:
-        acted = self._present
-        paid = self.advance(self._actions)
-        self._steps += 1
-        rewards = np.where(acted, self._by_agent("advance", paid, np.float64, every_role=True), 0.0)
-        terminated = acted & self._by_agent("terminated", self.terminated(), np.bool_, every_role=False)
-        truncated = acted & ~terminated & (self._steps >= self.max_cycles)[:, None]
-        self._present = acted & ~terminated & ~truncated
-        observation = self._observation(acted)
-        dones = ~self._present.any(axis=1)
+        acted = self.__present
+        paid = self.advance(self.__actions)
+        self.__steps += 1
+        rewards = np.where(acted, self.__by_agent("advance", paid, np.float64, every_role=True), 0.0)
+        terminated = acted & self.__by_agent("terminated", self.terminated(), np.bool_, every_role=False)
+        truncated = acted & ~terminated & (self.__steps >= self.max_cycles)[:, None]
+        self.__present = acted & ~terminated & ~truncated
+        observation = self.__observation(acted)
+        dones = ~self.__present.any(axis=1)
         infos = list(map(step_info, rewards, terminated, truncated))
         if len(ended := np.flatnonzero(dones)):
             for copy, timed_out in zip(ended.tolist(), truncated[ended].any(axis=1).tolist(), strict=True):
                 infos[copy]["terminal_observation"] = {key: array[copy] for key, array in observation.items()}
                 infos[copy]["TimeLimit.truncated"] = timed_out
-            self._steps[ended], self._present[ended] = 0, True
+            self.__steps[ended], self.__present[ended] = 0, True
             self.restart(ended)
-            observation = self._observation(self._present | acted)
+            observation = self.__observation(self.__present | acted)
         if self.render_mode == "human":
             self.render()
         return observation, rewards.mean(axis=1, dtype=np.float32), dones, infos
@@ -152,22 +166,22 @@ class BatchedTask(VecEnv):
     def _agent_id(self, role: str, number: int) -> str:
         return f"{role}_{number}"
 
-    def _by_agent(self, method: str, by_role: Mapping[str, np.ndarray], dtype: type, every_role: bool) -> np.ndarray:
-        if not self._places.keys() >= by_role.keys() or (every_role and len(by_role) < len(self._places)):
-            raise ValueError(f"{method}() returned the roles {list(by_role)}, but the task has {list(self._places)}.")
-        values: np.ndarray = np.zeros(self._present.shape, dtype)
+    def __by_agent(self, method: str, by_role: Mapping[str, np.ndarray], dtype: type, every_role: bool) -> np.ndarray:
+        if not self.__places.keys() >= by_role.keys() or (every_role and len(by_role) < len(self.__places)):
+            raise ValueError(f"{method}() returned the roles {list(by_role)}, but the task has {list(self.__places)}.")
+        values: np.ndarray = np.zeros(self.__present.shape, dtype)
         for name, value in by_role.items():
-            part = values[:, self._places[name].rows]
+            part = values[:, self.__places[name].rows]
             # A flat array would be spread over the agents, not the copies, whenever the two counts are equal.
             if np.shape(value) not in (part.shape, (self.num_envs, 1)):
                 raise ValueError(f"{method}() returned shape {np.shape(value)} for role {name!r}. Return {part.shape}.")
             part[:] = value
         return values
 
-    def _observation(self, observing: np.ndarray) -> TeamObservation:
+    def __observation(self, observing: np.ndarray) -> TeamObservation:
         packed, observations = self.team.blank((self.num_envs,)), self.observe()
-        packed[PRESENT][:] = self._present
-        for name, (block, seats, _) in self._places.items():
+        packed[PRESENT][:] = self.__present
+        for name, (block, seats, _) in self.__places.items():
             batch = (self.num_envs, seats.stop - seats.start)
             try:
                 if name not in observations:
@@ -182,33 +196,50 @@ class BatchedTask(VecEnv):
             for block in self.team.blocks:
                 for key in block.keys.values():
                     packed[key][~observing[:, block.rows]] = 0
-        if self._reports_state:
+        if self.__reports_state:
             packed[STATE][:] = self.state()
         return packed
 
-    def report_state(self, enabled: bool) -> None:
-        """Internal: a learner asks for the state when its critics read it."""
-        self._reports_state = enabled
+    def _report_state(self, enabled: bool) -> None:
+        """A learner asks for the state when its critics read it."""
+        self.__reports_state = enabled
 
-    def snapshot(self) -> dict[str, Any]:
-        """Internal: all that a resumed run needs."""
-        return {"task": type(self).__qualname__, "arrays": self._arrays(), "rng": self.rng.bit_generator.state}
+    def _save_episodes(self) -> dict[str, Any] | None:
+        """All that a resumed run needs, or None if that cannot be had."""
+        return {
+            "arguments": self.__arguments,
+            "arrays": self.__arrays(),
+            "steps": self.__steps,
+            "present": self.__present,
+            "rng": self.rng.bit_generator.state,
+        }
 
-    def restore(self, snapshot: Mapping[str, Any]) -> bool:
-        """Internal: continue from a snapshot, if it is of this task with as many copies."""
-        shapes = {name: array.shape for name, array in snapshot["arrays"].items()}
-        if snapshot["task"] != type(self).__qualname__ or shapes != {n: a.shape for n, a in self._arrays().items()}:
+    def _restore_episodes(self, saved: Mapping[str, Any]) -> bool:
+        """Go on from ``_save_episodes``, if that was of this task, with the same arguments and as many copies."""
+        if saved["arguments"] != self.__arguments or saved["present"].shape != self.__present.shape:
             return False
-        for name, array in self._arrays().items():
-            array[...] = snapshot["arrays"][name]
-        self.rng.bit_generator.state = snapshot["rng"]
+        self.restart(np.arange(self.num_envs))  # Some arrays may only exist from here on.
+        arrays = self.__arrays()
+        if {name: a.shape for name, a in saved["arrays"].items()} != {name: a.shape for name, a in arrays.items()}:
+            return False
+        for name, array in saved["arrays"].items():
+            if array.dtype == arrays[name].dtype:
+                arrays[name][...] = array  # In place, because the task may hold views of it.
+            else:
+                setattr(self, name, array.copy())
+        self.__steps[:], self.__present[:], self.rng.bit_generator.state = (
+            saved["steps"],
+            saved["present"],
+            saved["rng"],
+        )
         self._reset_seeds()
         return True
 
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def __arrays(self) -> dict[str, np.ndarray]:
+        own = {name: value for name, value in vars(self).items() if not name.startswith("_BatchedTask__")}
         return {
             name: value
-            for name, value in vars(self).items()
+            for name, value in own.items()
             if isinstance(value, np.ndarray) and value.shape[:1] == (self.num_envs,) and value.flags.writeable
         }
 
@@ -218,28 +249,28 @@ class BatchedTask(VecEnv):
     def render(self, mode: str | None = None) -> np.ndarray | None:
         if (mode or self.render_mode) != "human":
             return super().render(mode)
-        self._window = self._window or Window(self.frames_per_second)
-        self._window.show(tile_images(self.get_images()))
+        self.__window = self.__window or Window(self.frames_per_second)
+        self.__window.show(tile_images(self.get_images()))
         return None
 
     def close(self) -> None:
-        if self._window is not None:
-            self._window.close()
+        if self.__window is not None:
+            self.__window.close()
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         return [getattr(self, attr_name) for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._require_all(indices)
+        self.__require_all(indices)
         setattr(self, attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        self._require_all(indices)
+        self.__require_all(indices)
         return [getattr(self, method_name)(*args, **kwargs)] * self.num_envs
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
 
-    def _require_all(self, indices: VecEnvIndices) -> None:
+    def __require_all(self, indices: VecEnvIndices) -> None:
         if len(set(self._get_indices(indices))) != self.num_envs:
             raise ValueError("A batched task is one object, so a change applies to all of its copies. Omit indices.")

@@ -71,9 +71,8 @@ class VmasTask(BatchedTask):
     def draw(self, copy: int) -> np.ndarray:
         return np.asarray(self.env.render(mode="rgb_array", env_index=copy))
 
-    def restore(self, snapshot: Mapping[str, Any]) -> bool:
+    def _save_episodes(self) -> None:
         """A scenario keeps its state where it likes, so a resumed run starts new episodes."""
-        return False
 
     def _agent_id(self, role: str, number: int) -> str:
         return role

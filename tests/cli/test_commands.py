@@ -127,3 +127,13 @@ def test_a_stopped_run_resumes_to_the_same_weights(unbroken, tmp_path, number):
     assert main(["train", "--resume", str(tmp_path / RUN)]) == 0
     assert same_weights(model_in(tmp_path / RUN), unbroken)
     assert not (tmp_path / RUN / "checkpoint.zip").exists()
+
+
+def test_resume_keeps_the_flags_for_saving_and_evaluating(tmp_path, capsys):
+    assert train(tmp_path, "-n", "40", "--save-replay-buffer", "--eval-freq", "40", "--eval-episodes", "1") == 0
+    assert "ended before its first update" in capsys.readouterr().out
+    assert main(["train", "--resume", str(tmp_path / RUN), "-n", "80"]) == 0
+    assert "Eval num_timesteps=80" in capsys.readouterr().out
+    assert load(tmp_path / RUN / "checkpoint").num_timesteps == 80
+    assert main(["train", "--resume", str(tmp_path / RUN), "-n", "10"]) == 1
+    assert "taken 80 steps already" in capsys.readouterr().err

@@ -68,3 +68,17 @@ def test_vector_envs_that_would_spoil_the_data_are_refused():
         MADDPG("MlpPolicy", VecNormalize(make_vec_env(Game)))
     with pytest.raises(ValueError, match="SuperSuit's vector envs.*Pass the ParallelEnv"):
         MADDPG("MlpPolicy", supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env()))
+
+
+def test_a_gymnasium_env_with_tuple_spaces_is_a_team_of_one_too():
+    env = gymnasium.make("Blackjack-v1")
+    assert env.action_space.contains(DDPG("MlpPolicy", env, **SMALL).learn(20).predict(env.reset()[0])[0])
+    with pytest.raises(ValueError, match="Tuple or nested spaces.*sb3_marl.make_vec_env"):
+        DDPG("MlpPolicy", make_sb3_vec_env("Blackjack-v1"))
+
+
+def test_a_gymnasium_envs_masks_are_obeyed():
+    batch = stored(DDPG("MlpPolicy", "Taxi-v4", **SMALL).learn(40))
+    assert batch.observations.masks[0][batch.actions[0] > 0].tolist() == [True] * 40
+    with pytest.raises(ValueError, match="action masks.*sb3_marl.make_vec_env"):
+        DDPG("MlpPolicy", make_sb3_vec_env("Taxi-v4"), **SMALL).learn(1)

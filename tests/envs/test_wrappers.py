@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
+from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from sb3_marl import MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.wrappers import FixedAgents, ScoreBy, TeamReward
@@ -89,3 +90,52 @@ def test_cross_play_needs_a_fitting_model_for_every_agent():
         evaluate_agents({"red_*": idle}, paid())
     with pytest.raises(ValueError, match="cannot drive agent 'blue_0': it was trained for 'a', 'b'"):
         evaluate_agents({"red_*": idle, "blue_0": MADDPG("MlpPolicy", Game(), buffer_size=9)}, paid())
+
+
+class Bonus(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        observation, rewards, dones, infos = self.venv.step_wait()
+        return observation, rewards + 1, dones, infos
+
+
+def test_a_reward_that_no_agent_would_learn_from_is_refused():
+    with pytest.raises(ValueError, match=r"Change info\['agent_rewards'\]"):
+        MADDPG("MlpPolicy", Bonus(make_vec_env(Game)), buffer_size=9).learn(1)
+
+
+def chooser(mask=lambda game, agent: [1, 1, 1]):
+    return Game(
+        team("a", "b", action=Discrete(3)),
+        pay=lambda game, agent: game.actions[agent],
+        inform=lambda game, agent: {"action_mask": np.int8(mask(game, agent))},
+    )
+
+
+def test_sampled_actions_follow_the_seed():
+    model = MADDPG("MlpPolicy", chooser(), buffer_size=9, seed=0)
+    first, again, other = (
+        evaluate_agents(model, chooser(), 4, False, seed).returns["a"].tolist() for seed in (0, 0, 1)
+    )
+    assert first == again != other
+
+
+def test_a_function_gets_masks_if_it_asks():
+    def first_allowed(observations, action_masks):
+        return {agent: mask.argmax() for agent, mask in action_masks.items()}
+
+    assert evaluate_agents(first_allowed, chooser(lambda game, agent: [0, 0, 1]), 1).mean == 10
+
+
+def test_an_empty_mask_at_a_time_limit_is_replaced_by_the_last_one():
+    model = MADDPG("MlpPolicy", chooser(lambda game, agent: [0, game.t < 5, 0]), buffer_size=9).learn(5)
+    assert stored(model).next_observations.masks[0][0, :, 4].tolist() == [False, True, False]
+
+
+def test_training_does_not_go_on_from_an_episode_that_evaluation_ended():
+    game = Game(observe=clock)
+    model = MADDPG("MlpPolicy", game, buffer_size=9).learn(2)
+    evaluate_agents(model, game, 1)
+    assert stored(model.learn(1, reset_num_timesteps=False)).observations.vectors[0][0, 0].tolist() == [0, 1, 0]

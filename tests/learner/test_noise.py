@@ -70,7 +70,7 @@ class Ramp(ActionNoise):
 
 
 def test_noise_differs_by_agent_and_may_be_a_users_own():
-    exploration = Exploration(TEAM, {"b": Ramp()}, 2)
+    exploration = Exploration(TEAM, {"a": None, "b": Ramp()}, 2)
     draw(exploration, Ones())
     exploration.end_episodes(np.array([1]))
     assert draw(exploration, Ones()).tolist() == [[0, 0, 0.5, 0.5, 0], [0, 0, 0.25, 0.25, 0]]
@@ -78,7 +78,7 @@ def test_noise_differs_by_agent_and_may_be_a_users_own():
 
 def test_training_adds_noise_and_predict_does_not():
     game = Game()
-    model = MADDPG("MlpPolicy", game, learning_starts=0, gradient_steps=0, action_noise={"a": GaussianNoise(0.1)})
+    model = MADDPG("MlpPolicy", game, learning_starts=0, gradient_steps=0, action_noise={"b": None})
     model.learn(20)
     assert np.std(game.actions_of("a")) > 0.02
     assert np.std(game.actions_of("b")) < 1e-6

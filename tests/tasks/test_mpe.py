@@ -84,7 +84,7 @@ def test_equal_seeds_and_actions_give_mpe2s_episodes(name, arguments, continuous
     }
     assert task.possible_agents == envs[0].possible_agents
 
-    task.report_state(True)
+    task._report_state(True)
     task.seed(7)
     batched = task.reset()
     for copy, env in enumerate(envs):

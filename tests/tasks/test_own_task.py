@@ -17,6 +17,7 @@ class Relay(BatchedTask):
         judge = Role(1, Dict(observation=LINE, action_mask=MultiBinary(2)), Discrete(2))
         super().__init__(n_envs, {"runner": Role(2, LINE, UNIT), "judge": judge}, max_cycles=3)
         self.time = np.zeros((n_envs, 1))
+        self._steps = "a name that the base class must leave to its users"
 
     def restart(self, copies):
         self.time[copies] = 0

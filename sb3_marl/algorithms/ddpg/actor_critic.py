@@ -17,6 +17,9 @@ from sb3_marl.batches import Batch, Observations, action_tensors, batch_last
 from sb3_marl.checks import check_choice, check_number
 from sb3_marl.schedules import storable_schedule
 
+#: Envs often write the largest float for "no bound".
+_AS_GOOD_AS_INFINITE = 1e30
+
 
 class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
     policy: MlpPolicy
@@ -25,12 +28,12 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
     #: The latest batch with its values and targets, kept so that logs cost nothing until they are written.
     _last_update: tuple[Batch, th.Tensor, th.Tensor] | None = None
 
-    def q_values(self, observations: Any, actions: Any, state: np.ndarray | None = None) -> Any:
+    def q_values(self, observations: Any, actions: Any, global_state: np.ndarray | None = None) -> Any:
         """Each agent's value of a joint action, in the env's reward units.
 
         :param observations: ``{agent: observation}``, single or batched. Agents that are left out count as absent.
         :param actions: ``{agent: action}`` for the same agents, as the env takes them.
-        :param state: the env's ``state()`` as a flat array, if ``critic_scope`` uses it.
+        :param global_state: the env's ``state()`` as a flat array, if ``critic_scope`` uses it.
         :return: ``{agent: value}``. For a Gymnasium env, pass the bare observation and action, and get the bare value.
         """
         policy, team = self.policy, self.team
@@ -44,11 +47,11 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
         packed, batch = team.pack(by_agent)
         team.check_values(packed, masks=False)
         if policy.sharing.uses_state:
-            if state is None or np.size(state) != packed[STATE].size:
+            if global_state is None or np.size(global_state) != packed[STATE].size:
                 raise ValueError(
-                    f"The critics read the env's state. Pass state=env.state(), of {team.state_size} numbers."
+                    f"The critics read the env's state. Pass global_state=env.state(), of {team.state_size} numbers."
                 )
-            packed[STATE][:] = np.reshape(state, packed[STATE].shape)
+            packed[STATE][:] = np.reshape(global_state, packed[STATE].shape)
         joint = np.zeros((len(packed[PRESENT]), team.action_size), np.float32)
         for agent, action in chosen.items():
             block, seat = team.seat(agent)
@@ -64,7 +67,7 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
     @classmethod
     def refusal(cls, team: Team) -> str | None:
         for block in team.blocks:
-            if not np.isfinite([block.action.low, block.action.high]).all():
+            if np.any(np.abs([block.action.low, block.action.high]) > _AS_GOOD_AS_INFINITE):
                 return (
                     f"The action space of agent {block.agents[0]!r} is unbounded ({block.action.space}), but a tanh "
                     "actor needs a range to cover. Give the Box finite low and high bounds."

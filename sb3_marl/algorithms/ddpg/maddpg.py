@@ -13,15 +13,12 @@ from sb3_marl.algorithms.ddpg.actor_critic import ActorCriticAlgorithm
 from sb3_marl.algorithms.ddpg.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_marl.batches import Batch, Observations
 from sb3_marl.buffers import ReplayBuffer
-from sb3_marl.checks import check_choice, check_count, check_keys, check_number, keyword_defaults
-from sb3_marl.exploration import TeamNoise
+from sb3_marl.checks import check_choice, check_count, check_keys, check_number, keyword_defaults, without_sb3_defaults
+from sb3_marl.exploration import DEFAULT_NOISE, TeamNoise
 from sb3_marl.groups import Groups, Scope
 from sb3_marl.losses import td_loss, td_target, weighted
 from sb3_marl.networks.heads import relaxed_actions, sampled_actions, smoothed
 from sb3_marl.networks.stacks import join
-from sb3_marl.noise import GaussianNoise
-
-_DEFAULT_NOISE = GaussianNoise(0.3)
 
 
 class MADDPG(ActorCriticAlgorithm):
@@ -41,8 +38,9 @@ class MADDPG(ActorCriticAlgorithm):
     :param train_freq: steps of the ``VecEnv`` between rounds of updates, or ``(n, "episode")``.
     :param gradient_steps: updates per round; -1 is one per transition collected, and None one per four.
     :param n_steps: steps of reward that a target sums before it bootstraps.
-    :param action_noise: noise for continuous actions: ours, SB3's, None, or a dict of those by agent.
-    :param replay_buffer_class: a subclass of ``sb3_marl.buffers.ReplayBuffer``.
+    :param action_noise: noise for continuous actions: ours, SB3's, None, or a dict of those by agent, whose
+        unlisted agents get the default.
+    :param replay_buffer_class: a class from ``sb3_marl.buffers``.
     :param replay_buffer_kwargs: its options.
     :param policy_groups: who shares an actor: ``"independent"``, ``"shared"``, ``"by_role"``, or a dict such as
         ``{"hunters": ["adversary_*"]}``, whose unlisted agents are independent.
@@ -89,7 +87,7 @@ class MADDPG(ActorCriticAlgorithm):
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int | None = None,
         n_steps: int = 3,
-        action_noise: TeamNoise = _DEFAULT_NOISE,
+        action_noise: TeamNoise = DEFAULT_NOISE,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         policy_groups: Groups = "independent",
@@ -113,6 +111,7 @@ class MADDPG(ActorCriticAlgorithm):
         _init_setup_model: bool = True,
         **unknown: Any,
     ) -> None:
+        unknown = without_sb3_defaults(unknown, optimize_memory_usage=False)
         check_keys(type(self).__name__, unknown, keyword_defaults(type(self)))
         # The env is attached in ``_start``: SB3's constructor would check it against a single agent's rules.
         super().__init__(

@@ -20,6 +20,8 @@ from sb3_marl.networks.layers import LayerStyle
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.pooled_critics import PooledCritics
 
+_DEFAULT_WIDTHS = (64, 64)
+
 
 class MlpPolicy(TeamPolicy):
     """Actors, critics and their targets. The arguments are ``policy_kwargs``, along with ``TeamPolicy``'s.
@@ -48,7 +50,7 @@ class MlpPolicy(TeamPolicy):
         team: Team,
         sharing: Sharing,
         *,
-        net_arch: Sequence[int] | Mapping[str, Sequence[int]] = (64, 64),
+        net_arch: Sequence[int] | Mapping[str, Sequence[int]] | None = _DEFAULT_WIDTHS,
         activation_fn: Callable[[], nn.Module] = nn.ReLU,
         n_critics: int = 1,
         layer_norm: bool = False,
@@ -69,7 +71,7 @@ class MlpPolicy(TeamPolicy):
             ("normalize_rewards", normalize_rewards),
         ):
             check_flag(name, flag)
-        actor_widths, self._critic_widths = _split_net_arch(net_arch)
+        actor_widths, self._critic_widths = _split_net_arch(_DEFAULT_WIDTHS if net_arch is None else net_arch)
         if late_actions and len(self._critic_widths) < 2:
             raise ValueError("late_actions needs a critic with at least two hidden layers. Lengthen net_arch.")
         if late_actions and pooled_critic:

@@ -23,14 +23,14 @@ class MATD3(MADDPG):
 
 
 class IDDPG(MADDPG):
-    """Independent DDPG: each critic sees only its own agent. On a Gymnasium env, this is plain DDPG."""
+    """Independent DDPG: each critic sees only its own agent."""
 
     algorithm_name = "IDDPG"
     default_scope = "self"
 
 
 class ITD3(MATD3):
-    """Independent TD3: each critic sees only its own agent. On a Gymnasium env, this is plain TD3."""
+    """Independent TD3: each critic sees only its own agent."""
 
     algorithm_name = "ITD3"
     default_scope = "self"

@@ -76,7 +76,7 @@ class Tag(ParticleTask):
     def terminated(self) -> dict[str, np.ndarray]:
         if not self.terminate_on_success:
             return {}
-        return dict.fromkeys(self.casts, np.all(self._touches(), axis=1, keepdims=True))
+        return dict.fromkeys(self.casts, np.asarray(self._touches().all(axis=1, keepdims=True)))
 
     def _touches(self) -> np.ndarray:
         """How many hunters touch each prey."""
