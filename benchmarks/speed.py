@@ -66,7 +66,7 @@ def python_of(contender: str) -> str:
     if not (folder / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         pins = ["--constraint", HERE / "contenders" / "constraints.txt"]
-        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *pins, *PEERS[contender]], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "-q", "--no-compile", *pins, *PEERS[contender]], check=True)
         (folder / "installed").touch()
     return str(folder / "bin" / "python")
 

@@ -27,6 +27,7 @@ def train(n_steps: int, seed: int) -> MADDPG:
         buffer_size=5000,
         batch_size=16,  # Each joint step holds a sample from every agent.
         gamma=0.8,
+        preactivation_penalty=0.0,  # One agent in 500 matters so little that any penalty would outweigh it.
         gradient_steps=1,
         seed=seed,
     )
@@ -68,7 +69,7 @@ def main() -> None:
 
     losses = {"learned": run_team(train(args.steps, args.seed), args.runs)}
     for optimizer in (th.optim.SGD, th.optim.Adam):
-        rates = np.logspace(-2, 1, 13)
+        rates = np.logspace(-2, 2, 17)
         best = min(rates, key=lambda rate: run_optimizer(optimizer, rate, min(args.runs, 4), TUNING_SEED).mean())
         losses[f"{optimizer.__name__} at {best:.2g}"] = run_optimizer(optimizer, best, args.runs, SCORING_SEED)
 
