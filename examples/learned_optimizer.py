@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.noise import ActionNoise
 
 from sb3_marl import MADDPG, make_vec_env
-from sb3_marl.noise import GaussianNoise
 from sb3_marl.tasks.learning_rates import LearningRates
 
 N_STEPS = 100
@@ -15,19 +15,34 @@ N_STEPS = 100
 TUNING_SEED, SCORING_SEED = 1_000, 2_000
 
 
+class CommonNoise(ActionNoise):
+    """Each agent gets a copy, generator included, so that all draw the same noise.
+
+    Independent noise would cancel out over 500 agents, and the critic would never see what a rate does to the loss.
+    """
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.rng = np.random.default_rng(seed)
+
+    def __call__(self) -> np.ndarray:
+        return self.rng.normal(0, 0.3, 1)
+
+
 def train(n_steps: int, seed: int) -> MADDPG:
     model = MADDPG(
         "MlpPolicy",
-        make_vec_env("batched/learning_rates", 8),
+        make_vec_env("batched/learning_rates", 2),
         learning_rate=3e-3,
         actor_learning_rate=3e-4,
         policy_groups="shared",
         policy_kwargs={"pooled_critic": True, "net_arch": [32, 32]},
-        action_noise=GaussianNoise(0.3),
+        action_noise=CommonNoise(seed),
         buffer_size=5000,
         batch_size=16,  # Each joint step holds a sample from every agent.
         gamma=0.8,
-        preactivation_penalty=0.0,  # One agent in 500 matters so little that any penalty would outweigh it.
+        preactivation_penalty=1e-3,
+        learning_starts=20,
         gradient_steps=1,
         seed=seed,
     )
@@ -61,7 +76,7 @@ def run_optimizer(optimizer_class: Callable, rate: float, n_runs: int, seed: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=16_000, help="steps to train the team for")
+    parser.add_argument("--steps", type=int, default=4000, help="steps to train the team for")
     parser.add_argument("--runs", type=int, default=20, help="initialisations to score on")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -5,9 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch as th
+from gymnasium.spaces import Discrete
 
 from tests.games import Game, clock, team
 from tests.helpers import ONE, act, finite, same_weights, stored
+
+#: With nothing to choose, no actor can climb a critic's errors, and values are exact.
+IDLE = team("a", "b", action=Discrete(1))
 
 
 def values(model, agents):
@@ -17,8 +21,8 @@ def values(model, agents):
 
 @pytest.mark.parametrize(("game", "value"), [({"length": 5}, 10), ({"length": 1, "terminal": True}, 1)])
 def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(solve, game, value):
-    model = solve(partial(Game, **game), updates=200 if value == 10 else 100, gamma=0.9, n_steps=5, tau=1.0)
-    assert values(model, "ab") == pytest.approx({"a": value, "b": value}, rel=0.15)
+    model = solve(partial(Game, IDLE, **game), updates=200 if value == 10 else 100, gamma=0.9, n_steps=5, tau=1.0)
+    assert values(model, "ab") == pytest.approx({"a": value, "b": value}, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +48,7 @@ def test_a_death_counts_its_last_reward_once_and_the_others_go_on(make_model):
 
 
 def test_one_that_dies_is_worth_its_last_reward_and_the_survivor_more(solve):
-    model = solve(partial(Game, length=4, stays={"a": (0, 1)}), gamma=0.8, n_steps=4, tau=1.0)
+    model = solve(partial(Game, IDLE, length=4, stays={"a": (0, 1)}), gamma=0.8, n_steps=4, tau=1.0)
     assert values(model, "ab") == pytest.approx({"a": 1, "b": 5}, rel=0.1)
 
 
