@@ -26,7 +26,7 @@ def test_under_a_shared_critic_each_agent_learns_its_own_reward(solve):
     def pay(game, agent):
         return {"a": 1 + game.actions["a"][0], "b": -3 - game.actions["b"][0]}[agent]
 
-    model = solve(partial(one_shot, team("a", "b"), pay), critic_groups="shared")
+    model = solve(partial(one_shot, team("a", "b"), pay), critic_groups="shared", actor_learning_rate=0.02)
     np.testing.assert_allclose(list(act(model, BOTH).values()), [[1], [-1]], atol=0.3)
     assert model.q_values(BOTH, {"a": ONE, "b": -ONE}) == pytest.approx({"a": 2, "b": -2}, abs=0.25)
 
@@ -35,7 +35,9 @@ def test_a_team_reward_reaches_the_agent_that_earns_it(solve):
     def pay(game, agent):
         return -game.actions["b"][0] if agent == "a" else 0
 
-    model = solve(TeamReward(make_vec_env(partial(one_shot, team("a", "b"), pay), 8)), updates=90)
+    model = solve(
+        TeamReward(make_vec_env(partial(one_shot, team("a", "b"), pay), 8)), updates=90, actor_learning_rate=0.02
+    )
     assert act(model, BOTH)["b"] == pytest.approx(-1, abs=0.3)
     assert model.q_values(BOTH, {"a": ONE, "b": -ONE})["b"] == pytest.approx(0.5, abs=0.1)
 
