@@ -136,10 +136,12 @@ def scaling() -> None:
 
 def workers() -> None:
     os.sched_setaffinity(0, CORES[:2])
-    envs = {f"{n} workers": make_vec_env("sisl/multiwalker-v10", 8, n_workers=n) for n in (2, 0)}
-    compare("multiwalker step, 8 copies, 2 cores", {name: stepper(env, 40) for name, env in envs.items()})
-    for env in envs.values():
-        env.close()
+    for n_envs in (8, 32):
+        envs = {f"{n} workers": make_vec_env("sisl/multiwalker-v10", n_envs, n_workers=n) for n in (2, 0)}
+        steppers = {name: stepper(env, 320 // n_envs) for name, env in envs.items()}
+        compare(f"multiwalker step, {n_envs} copies, 2 cores", steppers)
+        for env in envs.values():
+            env.close()
 
 
 def main() -> None:
