@@ -104,6 +104,10 @@ class Team:
         start = block.columns.start + seat * block.action.size
         return slice(start, start + block.action.size)
 
+    def columns_of_all(self, agents: Sequence[AgentID]) -> np.ndarray:
+        """The indices of several agents' parts."""
+        return np.concatenate([np.arange(self.action_size)[self.columns_of(agent)] for agent in agents])
+
     @cached_property
     def fields(self) -> dict[str, tuple[Shape, type]]:
         """The shape and dtype of each array of one env copy's observation."""
@@ -183,6 +187,10 @@ class Team:
         """One agent's observation as its env gave it, for one copy or several."""
         block, seat = self.seat(agent)
         return block.observation.unpack({field: observation[key][copies, seat] for field, key in block.keys.items()})
+
+    def cast_actions(self, joint: np.ndarray) -> np.ndarray:
+        """Joint actions as ``action_space`` holds them: integers if nobody has a continuous one."""
+        return joint if isinstance(self.action_space, spaces.Box) else joint.astype(np.int64)
 
     def split_actions(self, joint: np.ndarray) -> list[Any]:
         """Each agent's action as its env takes it, from one joint action or a batch of them."""

@@ -46,7 +46,7 @@ class Controller:
                 "checkpoint, or a function from {agent: observation} to {agent: action}."
             )
         self._wants_masks = not self._is_model and "action_masks" in inspect.signature(self.policy).parameters
-        self._columns = np.concatenate([np.arange(team.action_size)[team.columns_of(agent)] for agent in agents])
+        self._columns = team.columns_of_all(agents)
 
     def act(self, observation: TeamObservation, joint: np.ndarray) -> None:
         """Fill in these agents' part of ``joint``, in the env's units."""
@@ -61,15 +61,16 @@ class Controller:
             actions, _ = self.policy.predict(observations, deterministic=self.deterministic, action_masks=masks)
             self._write(joint, actions, self.agents)
         else:
-            for copy, row in enumerate(joint):
-                if acting := [agent for agent in self.agents if present[copy, team.index[agent]]]:
-                    masks = {
-                        a: mask[copy].astype(np.int8) for a, mask in self._masks(observation).items() if a in acting
-                    }
-                    options = {"action_masks": masks} if self._wants_masks else {}
-                    self._write(
-                        row, self.policy({a: team.unpack(observation, a, copy) for a in acting}, **options), acting
-                    )
+            self._call_function(observation, joint)
+
+    def _call_function(self, observation: TeamObservation, joint: np.ndarray) -> None:
+        team, masks = self.team, self._masks(observation)
+        for copy, row in enumerate(joint):
+            if acting := [agent for agent in self.agents if observation[PRESENT][copy, team.index[agent]]]:
+                observations, options = {agent: team.unpack(observation, agent, copy) for agent in acting}, {}
+                if self._wants_masks:
+                    options["action_masks"] = {a: masks[a][copy].astype(np.int8) for a in acting if a in masks}
+                self._write(row, self.policy(observations, **options), acting)
 
     def _masks(self, observation: TeamObservation) -> dict[AgentID, np.ndarray]:
         seats = {agent: self.team.seat(agent) for agent in self.agents}

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
@@ -89,7 +88,7 @@ class FixedAgents(TeamWrapper):
         self.observation_space, self.action_space = self.team.observation_space, self.team.action_space
 
         self._rows = [inner.index[agent] for agent in self.team.agents]
-        self._columns = np.concatenate([np.arange(inner.action_size)[inner.columns_of(a)] for a in self.team.agents])
+        self._columns = inner.columns_of_all(self.team.agents)
         #: For each of our keys, the inner key and the entries to take from it.
         self._sources: dict[str, tuple[str, Any]] = {PRESENT: (PRESENT, self._rows)}
         if inner.state_size:
@@ -128,7 +127,7 @@ class FixedAgents(TeamWrapper):
         with sampling_from(None if self._deterministic else int(self._next_seed[0])):
             for controller in self._controllers:
                 controller.act(self.inner_observation, joint)
-        self.venv.step_async(joint if isinstance(self.inner_team.action_space, spaces.Box) else joint.astype(np.int64))
+        self.venv.step_async(self.inner_team.cast_actions(joint))
 
     def step_wait(self) -> VecEnvStepReturn:
         observation, dones, infos = self.step_inner()

@@ -102,7 +102,7 @@ class TeamPolicy(BasePolicy):
         team = self.team
         if isinstance(observation, Mapping) and PRESENT in observation and observation.keys() - team.index.keys():
             actions = self.joint_actions(self._from_vec_env(observation, action_masks), deterministic)
-            return actions if isinstance(team.action_space, spaces.Box) else actions.astype(np.int64), state
+            return team.cast_actions(actions), state
 
         by_agent, masks = self.by_agent(observation, "observation"), self.by_agent(action_masks, "action_masks")
         if not by_agent:

@@ -3,9 +3,10 @@
 import warnings
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecMonitor
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor
 
 from sb3_marl.base.episodes import RunningEpisodes
+from sb3_marl.envs.contract import layers_of
 from sb3_marl.envs.wrapper import TeamWrapper
 from sb3_marl.tasks import BatchedTask
 
@@ -36,12 +37,11 @@ def restore_env(venv: Any, episodes: RunningEpisodes, snapshot: dict[str, Any]) 
 def _running_arrays(venv: VecEnv, episodes: RunningEpisodes) -> list[Any]:
     """What the learner and SB3's wrappers remember of the episodes in progress."""
     arrays: list[Any] = [episodes.returns, episodes.took_part, episodes.lengths]
-    while isinstance(venv, VecEnvWrapper):
-        if isinstance(venv, VecMonitor):
-            arrays += [venv.episode_returns, venv.episode_lengths]
-        elif isinstance(venv, VecFrameStack):
-            arrays += [part.stacked_obs for part in venv.stacked_obs.sub_stacked_observations.values()]
-        elif isinstance(venv, TeamWrapper):
-            arrays += venv.running_arrays()
-        venv = venv.venv
+    for layer in layers_of(venv):
+        if isinstance(layer, VecMonitor):
+            arrays += [layer.episode_returns, layer.episode_lengths]
+        elif isinstance(layer, VecFrameStack):
+            arrays += [part.stacked_obs for part in layer.stacked_obs.sub_stacked_observations.values()]
+        elif isinstance(layer, TeamWrapper):
+            arrays += layer.running_arrays()
     return arrays

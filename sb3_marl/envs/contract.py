@@ -5,9 +5,11 @@ Each slot is one world. Its reward is the mean over agents, and it is done when 
 An agent's last observation stays in the team observation of the step that ends it, marked as absent.
 """
 
+from typing import Any
+
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 
 from sb3_marl.agents import PRESENT, SOLO_AGENT, Team
 
@@ -25,6 +27,14 @@ class StateError(ValueError):
 def speaks_contract(venv: VecEnv) -> bool:
     """False for a stock single-agent ``VecEnv``."""
     return PRESENT in getattr(venv.observation_space, "spaces", ())
+
+
+def layers_of(venv: Any) -> list[Any]:
+    """The wrappers from the outside in, and then what they wrap."""
+    layers = [venv]
+    while isinstance(layers[-1], VecEnvWrapper):
+        layers.append(layers[-1].venv)
+    return layers
 
 
 def is_nested(observation_space: spaces.Space, action_space: spaces.Space) -> bool:

@@ -8,11 +8,11 @@ import gymnasium
 from gymnasium import spaces
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
 
 from sb3_marl.agents import SOLO_AGENT, Team
 from sb3_marl.envs.adapter import TeamEnv
-from sb3_marl.envs.contract import is_nested, speaks_contract
+from sb3_marl.envs.contract import is_nested, layers_of, speaks_contract
 from sb3_marl.envs.parallel import CheckedGymnasiumEnv, GymnasiumTeam, as_parallel, checked_reset, pays_each_agent
 from sb3_marl.envs.workers import WorkerVecEnv
 from sb3_marl.layouts import MASK_KEY
@@ -50,10 +50,7 @@ def as_world(env: Any) -> gymnasium.Env:
 
 
 def refuse_foreign_vector_env(env: Any) -> None:
-    layers = [env]
-    while isinstance(layers[-1], VecEnvWrapper):
-        layers.append(layers[-1].venv)
-    if any(type(layer).__module__.startswith(("supersuit.vector", "supersuit.aec_vector")) for layer in layers):
+    if any(type(layer).__module__.startswith(("supersuit.vector", "supersuit.aec_vector")) for layer in layers_of(env)):
         raise ValueError(
             "SuperSuit's vector envs make each agent look like an env of its own, and lose time limits. Pass the "
             "ParallelEnv from before pettingzoo_env_to_vec_env_v1, or make_vec_env(factory, n_envs=...) for copies. "

@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from sb3_marl.agents import SOLO_AGENT, STATE, TeamObservation
 from sb3_marl.envs.contract import (
@@ -12,6 +11,7 @@ from sb3_marl.envs.contract import (
     TERMINATED,
     TRUNCATED,
     StateError,
+    layers_of,
     needs_our_vec_env,
     speaks_contract,
     team_of,
@@ -66,7 +66,7 @@ class Worlds:
         """Joint actions, in the env's units, as ``VecEnv.step`` takes them."""
         if self._plain:
             return np.asarray(self.team.blocks[0].action.unpack(actions))
-        return actions if isinstance(self.team.action_space, spaces.Box) else actions.astype(np.int64)
+        return self.team.cast_actions(actions)
 
     def step(self, env_actions: np.ndarray, timestep: int) -> Step:
         """:param timestep: for error messages."""
@@ -116,9 +116,6 @@ class Worlds:
 
 def _may_hide_rewards(venv: VecEnv) -> bool:
     """Whether a wrapper that is not ours could set a reward that is no agent's, without that being the purpose."""
-    layers = []
-    while isinstance(venv, VecEnvWrapper):
-        layers.append(venv)
-        venv = venv.venv
+    layers = layers_of(venv)[:-1]
     rescored = any(isinstance(layer, TeamWrapper) and layer.rescores for layer in layers)
     return not rescored and not all(isinstance(layer, TeamWrapper | VecMonitor) for layer in layers)
