@@ -135,6 +135,8 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
     def _take_step(self, worlds: Worlds) -> tuple[np.ndarray, np.ndarray, Step]:
         assert self.replay_buffer is not None
         assert self._exploration is not None
+        if self._last_obs is None:  # A callback has evaluated on this env.
+            self._restart_episodes(worlds)
         observation = worlds.read(self._last_obs)
         tensors = self.policy.tensors(observation)
         buffer_actions = self._explore(observation, tensors)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
+from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from sb3_marl import MADDPG, evaluate_agents, make_vec_env
@@ -139,3 +140,9 @@ def test_training_does_not_go_on_from_an_episode_that_evaluation_ended():
     model = MADDPG("MlpPolicy", game, buffer_size=9).learn(2)
     evaluate_agents(model, game, 1)
     assert stored(model.learn(1, reset_num_timesteps=False)).observations.vectors[0][0, 0].tolist() == [0, 1, 0]
+
+
+def test_a_callback_may_evaluate_on_the_training_env():
+    model = MADDPG("MlpPolicy", Game(observe=clock), buffer_size=9)
+    evaluate = ConvertCallback(lambda *args: model.num_timesteps != 2 or bool(evaluate_agents(model, model.env, 1)))
+    assert stored(model.learn(4, evaluate)).observations.vectors[0][0, 0].tolist() == [0, 1, 0, 1]
