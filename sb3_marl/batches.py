@@ -4,7 +4,8 @@ The batch is always the last axis: ``[agents, features, batch]``. Joining agents
 not a copy, and layers with few outputs (actions, values) run several times faster on a CPU.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -44,6 +45,19 @@ class Batch(NamedTuple):
     next_observations: Observations
     #: The weight of the value at ``next_observations``: gamma to the number of steps, or 0 after a termination
     discounts: th.Tensor
+
+
+def split_batch(value: Any, n_parts: int) -> Sequence[Any]:
+    """Equal parts of a ``Batch`` or of anything within one, as views."""
+    if isinstance(value, th.Tensor):
+        return value.chunk(n_parts, dim=1 if value.dtype == th.uint8 else -1)
+    if not (isinstance(value, list | tuple | dict) and value):
+        return [value] * n_parts
+    items = value.values() if isinstance(value, dict) else value
+    parts = zip(*(split_batch(item, n_parts) for item in items), strict=True)
+    if isinstance(value, dict):
+        return [dict(zip(value, part, strict=True)) for part in parts]
+    return [list(part) if isinstance(value, list) else type(value)(*part) for part in parts]
 
 
 def batch_last(array: np.ndarray, device: th.device, dtype: type = np.float32) -> th.Tensor:

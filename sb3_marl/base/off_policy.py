@@ -13,7 +13,6 @@ from sb3_marl.agents import PRESENT, TeamObservation
 from sb3_marl.base.checkpoints import SavableAlgorithm
 from sb3_marl.base.policy import check_subclass
 from sb3_marl.base.snapshots import restore_env, snapshot_env
-from sb3_marl.batches import Observations
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.checks import (
     check_choice,
@@ -138,8 +137,7 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         if self._last_obs is None:  # A callback has evaluated on this env.
             self._restart_episodes(worlds)
         observation = worlds.read(self._last_obs)
-        tensors = self.policy.tensors(observation)
-        buffer_actions = self._explore(observation, tensors)
+        buffer_actions = self._explore(observation)
         actions = worlds.to_env(self.policy.unscale_action(buffer_actions))
         # If the env fails or is interrupted, its state is unknown, and the next ``learn`` must reset it.
         self._last_obs = None
@@ -147,7 +145,7 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         self.replay_buffer.add(
             observation, buffer_actions, step.rewards, step.outcome, step.terminated, step.truncated, step.dones
         )
-        self._update_statistics(tensors, step.rewards)
+        self._update_statistics(observation, step.rewards)
         self._last_obs = step.new_obs
 
         ended = np.flatnonzero(step.dones)
@@ -163,14 +161,14 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         self._update_current_progress_remaining(min(self.num_timesteps, self._total_timesteps), self._total_timesteps)
         return actions, buffer_actions, step
 
-    def _explore(self, observation: TeamObservation, tensors: Observations) -> np.ndarray:
+    def _explore(self, observation: TeamObservation) -> np.ndarray:
         """Joint actions with their continuous values in [-1, 1]."""
         if self.num_timesteps < self.learning_starts:
             return random_actions(self.team, observation, self.n_envs, self._rng)
-        actions = self.policy.scaled_actions(tensors, sample=True, generator=self._generator)
+        actions = self.policy.scaled_actions(self.policy.tensors(observation), sample=True, generator=self._generator)
         return self._exploration.perturb(actions, self._rng)  # type: ignore[union-attr]
 
-    def _update_statistics(self, observations: Observations, rewards: np.ndarray) -> None:
+    def _update_statistics(self, observation: TeamObservation, rewards: np.ndarray) -> None:
         raise NotImplementedError
 
     def _train_if_due(self) -> None:

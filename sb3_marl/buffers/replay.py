@@ -10,6 +10,8 @@ from sb3_marl.batches import Batch, action_tensors, batch_last, observation_tens
 from sb3_marl.checks import check_flag, format_bytes, total_memory
 
 _NOW, _NEXT = "observation/", "next_observation/"
+#: What is drawn at once should stay within the cache.
+_BYTES_PER_DRAW = 2**20
 
 
 class ReplayBuffer:
@@ -106,6 +108,9 @@ class ReplayBuffer:
         # Its last observation is in this row only, so a return of several steps ends here for all.
         self._open_rows = np.where(dones | bootstrapped.any(axis=1), -1, rows)
         self.pos, self.full = end % self.buffer_size, self.full or end >= self.buffer_size
+
+    def batches_per_draw(self, batch_size: int) -> int:
+        return max(1, _BYTES_PER_DRAW * self.buffer_size // (self.n_bytes * batch_size))
 
     def sample(self, batch_size: int, rng: np.random.Generator, n_steps: int = 1, gamma: float = 1.0) -> Batch:
         return self.read(rng.integers(self.size(), size=batch_size), n_steps, gamma)

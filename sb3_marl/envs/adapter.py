@@ -1,5 +1,6 @@
 """One PettingZoo world as one Gymnasium env, which stock ``VecEnv`` classes can hold."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from sb3_marl.agents import PRESENT, SOLO_AGENT, STATE, AgentID, Team, TeamObservation
 from sb3_marl.envs.contract import INFOS, StateError, step_info
+from sb3_marl.envs.cycles import stepper_of
 from sb3_marl.envs.parallel import GymnasiumTeam, checked_reset, checked_step
 from sb3_marl.layouts import MASK_KEY, VECTOR, ObservationLayout
 
@@ -18,7 +20,7 @@ class TeamEnv(gymnasium.Env):
     """Packs the agents' dicts into arrays, and sends each present agent its part of the joint action."""
 
     def __init__(self, env: ParallelEnv, solo: bool = False) -> None:
-        self.env = env
+        self.env, self._stepper = env, stepper_of(env)
         self._state_layout = _state_layout(env)
         agent_spaces = {agent: spaces_of(env, agent) for agent in env.possible_agents}
         self.team = Team(agent_spaces, self._state_layout.size if self._state_layout else 0, solo)
@@ -51,7 +53,7 @@ class TeamEnv(gymnasium.Env):
             )
         by_index = team.split_actions(np.asarray(action))
         actions = {agent: by_index[team.index[agent]] for agent in acted}
-        observations, paid, terminations, truncations, infos = results = checked_step(self.env, actions)
+        observations, paid, terminations, truncations, infos = results = checked_step(self._stepper, actions)
         self._steps += 1
         for name, value in zip(("observations", "rewards", "terminations", "truncations"), results, strict=False):
             if not isinstance(value, Mapping):
@@ -72,9 +74,9 @@ class TeamEnv(gymnasium.Env):
 
         info = step_info(np.array(rewards), np.array(terminated), np.array(truncated))
         if team.solo:
-            info = infos[SOLO_AGENT] | info
+            info = copy.deepcopy(infos[SOLO_AGENT]) | info
         elif any(len(value) for value in (infos or {}).values() if isinstance(value, Mapping)):
-            info[INFOS] = infos
+            info[INFOS] = copy.deepcopy(infos)
         done, timed_out = not staying, any(truncated)
         observation = self._observe(observations, infos, leaving)
         return observation, sum(rewards) / len(team), done and not timed_out, done and timed_out, info

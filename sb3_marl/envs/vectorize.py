@@ -8,11 +8,12 @@ import gymnasium
 from gymnasium import spaces
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from sb3_marl.agents import SOLO_AGENT, Team
 from sb3_marl.envs.adapter import TeamEnv
 from sb3_marl.envs.contract import is_nested, layers_of, speaks_contract
+from sb3_marl.envs.local import LocalVecEnv
 from sb3_marl.envs.parallel import CheckedGymnasiumEnv, GymnasiumTeam, as_parallel, checked_reset, pays_each_agent
 from sb3_marl.envs.workers import WorkerVecEnv
 from sb3_marl.layouts import MASK_KEY
@@ -26,7 +27,7 @@ def vectorize(factory: Callable[[], Any], n_envs: int = 1, n_workers: int = 0) -
         envs = [factory() for _ in range(n_envs)]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < n_envs:
             raise ValueError("The env factory returned the same env twice. Make it build a new env at every call.")
-        venv = DummyVecEnv([partial(as_world, env) for env in envs])
+        venv = LocalVecEnv([partial(as_world, env) for env in envs])
     return VecMonitor(venv) if speaks_contract(venv) else venv
 
 

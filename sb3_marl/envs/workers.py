@@ -14,8 +14,10 @@ from typing import Any
 import cloudpickle
 import gymnasium
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from sb3_marl.envs.local import LocalVecEnv
 
 _SECONDS_TO_EXIT = 3.0
 _SECONDS_BETWEEN_CHECKS = 1.0
@@ -145,10 +147,10 @@ class WorkerVecEnv(VecEnv):
 class _Share:
     """One worker's env copies. Its methods are the requests."""
 
-    venv: DummyVecEnv
+    venv: LocalVecEnv
 
     def build(self, factory: Callable[[], gymnasium.Env], n_envs: int) -> tuple:
-        self.venv = DummyVecEnv([factory] * n_envs)
+        self.venv = LocalVecEnv([factory] * n_envs)
         return self.venv.observation_space, self.venv.action_space, self.venv.metadata
 
     def reset(self, seeds: list, options: list) -> VecEnvObs:

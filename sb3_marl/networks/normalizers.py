@@ -1,15 +1,16 @@
 """Running statistics that live in the policy, so that they are saved and deployed with it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.agents import Team
+from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
 from sb3_marl.batches import Observations
 from sb3_marl.groups import Group, group_numbers
-from sb3_marl.networks.stacks import index_buffer
+from sb3_marl.layouts import VECTOR
 
 _CLIP = 10.0
 _VARIANCE_FLOOR = 1e-8
@@ -19,6 +20,7 @@ class Moments(nn.Module):
     """Sums over what each agent saw while present, pooled within its group.
 
     ``shift`` and ``scale`` (``[agents, features, 1]``) change only in ``refresh``, and start as 0 and 1.
+    The bookkeeping is done in NumPy, whose small operations cost a fraction of torch's.
 
     :param measured: the features to normalise; the others pass unchanged.
     :param centred: False only divides by the root mean square, which keeps a reward's sign.
@@ -27,8 +29,6 @@ class Moments(nn.Module):
     sums: th.Tensor
     shift: th.Tensor
     scale: th.Tensor
-    group: th.Tensor
-    measured: th.Tensor
 
     def __init__(self, group_of_agent: Sequence[int], measured: np.ndarray, centred: bool = True) -> None:
         super().__init__()
@@ -38,23 +38,28 @@ class Moments(nn.Module):
         self.register_buffer("sums", th.zeros(*shape, 3, dtype=th.float64))
         self.register_buffer("shift", th.zeros(*shape, 1))
         self.register_buffer("scale", th.ones(*shape, 1))
-        self.register_buffer("measured", th.as_tensor(measured)[:, None], persistent=False)
-        index_buffer(self, "group", np.unique(group_of_agent, return_inverse=True)[1])
+        self._measured, self._group = measured[:, None], np.unique(group_of_agent, return_inverse=True)[1]
 
-    def update(self, values: th.Tensor, present: th.Tensor) -> None:
-        """Add ``[agents, features, batch]`` values, where ``present`` (``[agents, batch]``) is 1."""
-        counts = present[:, None].double().expand_as(values)
-        values = values * counts
-        self.sums.add_(th.stack([counts, values, values * values], dim=2).sum(3))
+    def update(self, values: np.ndarray, present: np.ndarray) -> None:
+        """Add ``[batch, agents, features]`` values, where ``present`` (``[batch, agents]``) is set."""
+        values = np.multiply(values, present[..., None], dtype=np.float64)
+        sums = np.empty(self.sums.shape)
+        sums[..., 0], sums[..., 1], sums[..., 2] = present.sum(0)[:, None], values.sum(0), (values * values).sum(0)
+        self.sums.add_(th.from_numpy(sums).to(self.sums.device))
 
     def refresh(self) -> None:
-        pooled = th.zeros_like(self.sums).index_add_(0, self.group, self.sums)[self.group]
-        mean, square = (pooled[..., 1:] / pooled[..., :1].clamp(min=1)).split(1, dim=2)
+        pooled = self.sums.cpu().numpy()
+        if self._group.max() + 1 < len(self._group):
+            by_group = np.zeros_like(pooled)
+            np.add.at(by_group, self._group, pooled)
+            pooled = by_group[self._group]
+        count = np.maximum(pooled[..., :1], 1)
+        mean, square = pooled[..., 1:2] / count, pooled[..., 2:] / count
         if self.centred:
-            self.shift.copy_(mean * self.measured)
+            self.shift.copy_(th.from_numpy(mean * self._measured))
             square = square - mean * mean
         # What has not varied yet keeps its own units, so that its first change is not blown up.
-        self.scale.copy_(th.where((square > _VARIANCE_FLOOR) & self.measured, square.rsqrt(), 1.0))
+        self.scale.copy_(th.from_numpy(np.where((square > _VARIANCE_FLOOR) & self._measured, square, 1.0) ** -0.5))
 
     def forward(self, values: th.Tensor) -> th.Tensor:
         return (values - self.shift).mul_(self.scale).clamp_(-_CLIP, _CLIP)
@@ -66,19 +71,21 @@ class ObservationNormalizer(nn.Module):
     def __init__(self, team: Team, groups: Sequence[Group], with_state: bool) -> None:
         super().__init__()
         numbers = group_numbers(groups)
-        self._rows = [block.rows for block in team.blocks]
-        self.blocks = nn.ModuleList(Moments(numbers[block.rows], block.observation.measured) for block in team.blocks)
+        self._team = team
+        self.blocks: Any = nn.ModuleList(Moments(numbers[b.rows], b.observation.measured) for b in team.blocks)
         self.state = Moments([0], np.ones(team.state_size * team.n_frames, bool)) if with_state else None
 
-    def update(self, observations: Observations) -> None:
-        for moments, vectors, rows in zip(self.blocks, observations.vectors, self._rows, strict=True):
-            moments.update(vectors, observations.present[rows])  # type: ignore[operator]
-        if self.state is not None and observations.state is not None:
-            self.state.update(observations.state, th.ones_like(observations.present[:1]))
+    def update(self, observation: TeamObservation) -> None:
+        present = observation[PRESENT]
+        for moments, block in zip(self.blocks, self._team.blocks, strict=True):
+            if block.observation.size:
+                moments.update(observation[block.keys[VECTOR]], present[:, block.rows])
+        if self.state is not None:
+            self.state.update(observation[STATE][:, None], np.ones_like(present[:, :1]))
 
     def refresh(self) -> None:
-        for moments in self.modules():
-            if isinstance(moments, Moments):
+        for moments in (*self.blocks, self.state):
+            if moments is not None:
                 moments.refresh()
 
     def forward(self, observations: Observations) -> Observations:

@@ -1,7 +1,7 @@
 """The work around MADDPG's losses: batches, optimiser steps, targets, logs and values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,11 @@ import torch as th
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import update_learning_rate
 
-from sb3_marl.agents import PRESENT, SOLO_AGENT, STATE, AgentID, Team, blame
+from sb3_marl.agents import PRESENT, SOLO_AGENT, STATE, AgentID, Team, TeamObservation, blame
 from sb3_marl.algorithms.ddpg.policies import MlpPolicy
 from sb3_marl.base.episodes import record_per_agent
 from sb3_marl.base.off_policy import OffPolicyTeamAlgorithm
-from sb3_marl.batches import Batch, Observations, action_tensors, batch_last
+from sb3_marl.batches import Batch, action_tensors, split_batch
 from sb3_marl.checks import check_choice, check_number
 from sb3_marl.schedules import storable_schedule
 
@@ -89,6 +89,15 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
         rate = self.lr_schedule if self.actor_learning_rate is None else self.actor_learning_rate
         update_learning_rate(self.actor.optimizer, rate(self._current_progress_remaining) if callable(rate) else rate)
 
+    def _batches(self, n_batches: int, batch_size: int) -> Iterator[Batch]:
+        """Small batches are drawn several at a time, which spares most of the calls."""
+        assert self.replay_buffer is not None
+        at_once = self.replay_buffer.batches_per_draw(batch_size)
+        for first in range(0, n_batches, at_once):
+            count = min(at_once, n_batches - first)
+            drawn = self._sample(count * batch_size)
+            yield from split_batch(drawn, count) if count > 1 else [drawn]
+
     def _sample(self, batch_size: int) -> Batch:
         """A batch with normalised observations. Its rewards are still the env's."""
         assert self.replay_buffer is not None
@@ -129,12 +138,12 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
         for target, online in self._target_statistics:
             target.copy_(online)
 
-    def _update_statistics(self, observations: Observations, rewards: np.ndarray) -> None:
+    def _update_statistics(self, observation: TeamObservation, rewards: np.ndarray) -> None:
         policy = self.policy
         if policy.normalizer is not None:
-            policy.normalizer.update(observations)
+            policy.normalizer.update(observation)
         if policy.reward_moments is not None:
-            policy.reward_moments.update(batch_last(rewards, self.device)[:, None], observations.present)
+            policy.reward_moments.update(rewards[..., None], observation[PRESENT])
 
     def _record_update(self, batch: Batch, values: th.Tensor, targets: th.Tensor) -> None:
         present = batch.observations.present

@@ -152,8 +152,7 @@ class MADDPG(ActorCriticAlgorithm):
     def train(self, gradient_steps: int, batch_size: int = 256) -> None:
         """Update every agent ``gradient_steps`` times, each time from one batch that all of them share."""
         self._prepare_updates()
-        for _ in range(gradient_steps):
-            batch = self._sample(batch_size)
+        for batch in self._batches(gradient_steps, batch_size):
             self._descend("critic", self._critic_losses(batch))
             self._n_updates += 1
             if self._n_updates % self.policy_delay == 0:

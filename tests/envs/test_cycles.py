@@ -1,0 +1,40 @@
+"""The short cut through a converted AEC env gives what the env's own ``step`` gives."""
+
+import numpy as np
+import pettingzoo
+import pytest
+from pettingzoo.utils.wrappers import BaseParallelWrapper
+
+from sb3_marl import make_vec_env
+from sb3_marl.registry import make_env
+from tests.games import Game
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [("mpe/simple_tag-v4", {"max_cycles": 7}), ("sisl/multiwalker-v10", {"terminate_on_fall": False})],
+)
+def test_same_data_as_the_envs_own_step(name, kwargs):
+    quick = make_vec_env(name, env_kwargs=kwargs, seed=0)
+    plain = make_vec_env(lambda: BaseParallelWrapper(make_env(name, kwargs)), seed=0)
+    assert not isinstance(quick.get_attr("_stepper")[0], pettingzoo.ParallelEnv)
+    np.testing.assert_equal(quick.reset(), plain.reset())
+    quick.action_space.seed(0)
+    departures = 0
+    for _ in range(100):
+        action = quick.action_space.sample()[None]
+        ours, theirs = quick.step(action), plain.step(action)
+        for info in (ours[3][0], theirs[3][0]):
+            info.get("episode", {}).pop("t", None)
+        np.testing.assert_equal(ours, theirs)
+        departures += np.any(ours[3][0]["agent_terminated"] | ours[3][0]["agent_truncated"])
+    assert departures
+
+
+def test_an_info_that_the_env_reuses_is_copied():
+    reused = {"seen": []}
+    env = make_vec_env(Game(inform=lambda game, agent: reused))
+    env.reset()
+    info = env.step(np.zeros((1, 2)))[3][0]
+    reused["seen"].append(1)
+    assert info["agent_infos"]["a"] == {"seen": []}
