@@ -3,8 +3,10 @@
 The public names are those in ``__all__`` here and in the modules that it lists. Everything else is internal.
 """
 
-from sb3_marl import buffers, noise, tasks, wrappers, zoo
+from sb3_marl import buffers, imitation, noise, tasks, wrappers, zoo
 from sb3_marl.algorithms import load
+from sb3_marl.algorithms.ddpg.counterfactual import CounterfactualMADDPG
+from sb3_marl.algorithms.ddpg.gasil import GASIL
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.algorithms.ddpg.variants import DDPG, IDDPG, ITD3, MATD3
 from sb3_marl.checker.report import EnvReport, check_env
@@ -15,17 +17,20 @@ from sb3_marl.version import __version__
 
 __all__ = [
     "DDPG",
+    "GASIL",
     "IDDPG",
     "ITD3",
     "MADDPG",
     "MATD3",
     "CheckpointError",
+    "CounterfactualMADDPG",
     "EnvReport",
     "Evaluation",
     "__version__",
     "buffers",
     "check_env",
     "evaluate_agents",
+    "imitation",
     "load",
     "make_vec_env",
     "noise",

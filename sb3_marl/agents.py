@@ -77,7 +77,7 @@ class Team:
         solo: bool = False,
         n_frames: int = 1,
     ) -> None:
-        self.agent_spaces = {_plain_id(agent): pair for agent, pair in agent_spaces.items()}
+        self.agent_spaces = {plain_id(agent): pair for agent, pair in agent_spaces.items()}
         self.state_size = state_size
         self.solo = solo
         self.n_frames = n_frames
@@ -246,10 +246,10 @@ def same_space(first: spaces.Space, second: spaces.Space) -> bool:
     return first is second or first == second
 
 
-def _plain_id(agent: Any) -> AgentID:
+def plain_id(agent: Any) -> AgentID:
     """The id as a built-in type that equals it, so that a checkpoint can hold it."""
     if isinstance(agent, tuple):
-        return tuple(_plain_id(part) for part in agent)
+        return tuple(plain_id(part) for part in agent)
     if isinstance(agent, str):
         return str.__str__(agent)
     if isinstance(agent, int | np.integer):

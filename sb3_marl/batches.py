@@ -45,6 +45,14 @@ class Batch(NamedTuple):
     next_observations: Observations
     #: The weight of the value at ``next_observations``: gamma to the number of steps, or 0 after a termination
     discounts: th.Tensor
+    #: Each agent's discounted env return to the end of its episode, and the steps to go; -1 while that is unknown
+    returns: th.Tensor | None = None
+    steps_left: th.Tensor | None = None
+    #: From prioritized replay: where the steps are kept, and their ``[batch]`` weights in the critics' losses
+    rows: np.ndarray | None = None
+    importance: th.Tensor | None = None
+    #: ``[all agents, batch]``: 1.0 where a sample counts for an agent, if not all do in which it is present
+    counted: th.Tensor | None = None
 
 
 def split_batch(value: Any, n_parts: int) -> Sequence[Any]:

@@ -1,17 +1,19 @@
 """Scores a team, agent by agent."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.agents import AgentID
+from sb3_marl.agents import AgentID, TeamObservation
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.checks import check_count, listing
 from sb3_marl.controllers import Controller, make_controllers, sampling_from
-from sb3_marl.envs.worlds import Worlds
+from sb3_marl.envs.learned_reward import without_learned_reward
+from sb3_marl.envs.worlds import Step, Worlds
 from sb3_marl.registry import as_vec_env
 from sb3_marl.tables import format_table
 
@@ -49,10 +51,16 @@ def evaluate_agents(
     :param deterministic: take the likeliest discrete actions and not samples.
     :param seed: episode ``i`` starts from ``reset(seed=seed + i)``, and sampled actions repeat.
     """
+    with opened(env) as venv:
+        return play(model, venv, check_count("n_eval_episodes", n_eval_episodes), deterministic, seed)
+
+
+@contextmanager
+def opened(env: Any) -> Iterator[VecEnv]:
+    """Internal: ``env`` as a ``VecEnv``, which is closed afterwards if it was built here."""
     venv = as_vec_env(env)
     try:
-        with sampling_from(None if seed is None else check_count("seed", seed, 0)):
-            return play(model, venv, n_eval_episodes, deterministic, seed)
+        yield venv
     finally:
         if isinstance(env, str) or callable(env):
             venv.close()
@@ -64,36 +72,66 @@ def play(
     n_episodes: int,
     deterministic: bool,
     seed: int | None,
-    before_step: Callable[[], bool] | None = None,
+    before_step: Callable[[], bool] = lambda: True,
 ) -> Evaluation:
-    """Internal. Every copy plays one episode per round, so that short episodes are not favoured.
+    """Internal.
 
     :param before_step: returns False to stop early, with the rounds that are complete.
     """
-    n_episodes = check_count("n_eval_episodes", n_episodes)
+    worlds = Worlds(without_learned_reward(venv))
+    returns, lengths, finished = np.zeros((n_episodes, len(worlds.team))), np.zeros(n_episodes, int), 0
+    with closing(moves(model, worlds, n_episodes, deterministic, seed, before_step)) as played:
+        for move in played:
+            returns[move.episodes] += move.step.rewards[move.copies]
+            lengths[move.episodes] += 1
+            if move.step.dones[move.copies].all():
+                finished = min(move.episodes[0] - move.copies[0] + venv.num_envs, n_episodes)
+    return Evaluation(dict(zip(worlds.team.agents, returns[:finished].T.copy(), strict=True)), lengths[:finished])
+
+
+class Move(NamedTuple):
+    """Internal: one step of all copies."""
+
+    #: The copies whose episodes count, and the numbers of those episodes.
+    copies: np.ndarray
+    episodes: np.ndarray
+    observation: TeamObservation
+    #: In the env's units.
+    actions: np.ndarray
+    step: Step
+
+
+def moves(
+    model: Any,
+    worlds: Worlds,
+    n_episodes: int,
+    deterministic: bool,
+    seed: int | None,
+    before_step: Callable[[], bool] = lambda: True,
+) -> Generator[Move, None, None]:
+    """Internal. Every copy plays one episode per round, so that short episodes are not favoured."""
     seed = None if seed is None else check_count("seed", seed, 0)
-    worlds = Worlds(venv)
-    team, controllers = worlds.team, _controllers(model, worlds, deterministic)
+    venv, controllers = worlds.venv, _controllers(model, worlds, deterministic)
     for policy in (controller.policy for controller in controllers):
         if isinstance(policy, TeamAlgorithm) and policy.env is not None and _roots(policy.env) & _roots(venv):
             policy._last_obs = None  # Its episodes end here, so training must not go on from them.
-    returns, lengths = np.zeros((n_episodes, len(team))), np.zeros(n_episodes, int)
-    for first in range(0, n_episodes, venv.num_envs):
-        if seed is not None:
-            venv.seed(seed + first)
-        observation, timestep = worlds.reset(), 0
-        playing = np.arange(min(venv.num_envs, n_episodes - first))
-        while len(playing):
-            if before_step is not None and not before_step():
-                return Evaluation(dict(zip(team.agents, returns[:first].T, strict=True)), lengths[:first])
-            joint = np.zeros((venv.num_envs, team.action_size), np.float32)
-            for controller in controllers:
-                controller.act(worlds.read(observation), joint)
-            step = worlds.step(worlds.to_env(joint), timestep := timestep + 1)
-            returns[first + playing] += step.rewards[playing]
-            lengths[first + playing] += 1
-            observation, playing = step.new_obs, playing[~step.dones[playing]]
-    return Evaluation(dict(zip(team.agents, returns.T.copy(), strict=True)), lengths)
+    with sampling_from(seed):
+        for first in range(0, n_episodes, venv.num_envs):
+            if seed is not None:
+                venv.seed(seed + first)
+            observation, timestep = worlds.read(worlds.reset()), 0
+            playing = np.arange(min(venv.num_envs, n_episodes - first))
+            while len(playing):
+                if not before_step():
+                    return
+                joint = np.zeros((venv.num_envs, worlds.team.action_size), np.float32)
+                for controller in controllers:
+                    controller.act(observation, joint)
+                # Some wrappers write the next observation into the same arrays.
+                seen = {key: array.copy() for key, array in observation.items()}
+                step = worlds.step(worlds.to_env(joint), timestep := timestep + 1)
+                yield Move(playing, first + playing, seen, joint, step)
+                observation, playing = worlds.read(step.new_obs), playing[~step.dones[playing]]
 
 
 def _roots(venv: VecEnv) -> set[int]:

@@ -59,15 +59,19 @@ class Leaf:
         array, shape = self.find(value), batch + self.shape
         if array.shape == shape:
             return array
-        if array.size == 1 == np.prod(shape):
+        # A lone number may come with or without an axis of its own.
+        if array.size == 1 == np.prod(shape) or (np.prod(self.shape) == 1 and array.shape in (batch, (*batch, 1))):
             return array.reshape(shape)
-        raise ValueError(f"has shape {array.shape}{self._at} where its space declares {self.shape}")
+        found = array.shape[len(batch) :] if array.shape[: len(batch)] == batch else array.shape
+        raise ValueError(f"has shape {found}{self._at} where its space declares {self.shape}")
 
     def indices(self, array: np.ndarray, batch: Shape) -> np.ndarray:
         """Discrete values as zero-based indices."""
         indices = array.reshape(*batch, -1) - self.first
-        if not np.all((indices >= 0) & (indices < self.categories) & (indices == np.floor(indices))):
-            raise ValueError(f"holds {array.tolist()}{self._at}, which is outside {self.space}")
+        valid = (indices >= 0) & (indices < self.categories) & (indices == np.floor(indices))
+        if not valid.all():
+            first = array[tuple(np.argwhere(~valid.all(-1))[0])]
+            raise ValueError(f"holds {first.tolist()}{self._at}, which is outside {self.space}")
         return indices.astype(np.int64)
 
     def from_indices(self, indices: np.ndarray) -> Any:

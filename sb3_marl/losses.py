@@ -1,5 +1,7 @@
 """Targets and losses, as pure functions of ``[agents, batch]`` tensors. Internal."""
 
+import math
+
 import torch as th
 from torch.nn import functional
 
@@ -31,9 +33,30 @@ def group_weights(present: th.Tensor, group_of_agent: th.Tensor) -> th.Tensor:
     """
     counts = present.sum(1)
     totals = th.zeros_like(counts).index_add_(0, group_of_agent, counts)
-    return present / totals.clamp_(min=1.0)[group_of_agent, None]
+    return present / totals.masked_fill_(totals == 0, 1.0)[group_of_agent, None]
 
 
 def weighted(losses: th.Tensor, weights: th.Tensor) -> th.Tensor:
     _check_shapes(losses=losses, weights=weights)
     return losses * weights
+
+
+def return_bound_loss(values: th.Tensor, bounds: th.Tensor) -> th.Tensor:
+    """Pulls a value up to its bound and never down: 0, then ``x² / 2``, then ``4 x - 8`` from ``x = 4``."""
+    _check_shapes(values=values, bounds=bounds)
+    shortfall = (bounds - values).relu()
+    return functional.huber_loss(shortfall, th.zeros_like(shortfall), reduction="none", delta=4.0)
+
+
+def discriminator_loss(logits: th.Tensor, expert: bool) -> th.Tensor:
+    """Cross-entropy, with the label 0.9 for an expert's steps and 0 for a learner's."""
+    return functional.binary_cross_entropy_with_logits(logits, th.full_like(logits, 0.9 * expert), reduction="none")
+
+
+def imitation_reward(logits: th.Tensor, form: str = "centered") -> th.Tensor:
+    """A reward from the logit of D. ``softplus`` is ``-ln(1 - D)``."""
+    if form == "logit":
+        return logits
+    surprise = functional.softplus(logits)
+    # These limits are tighter than clipping D to [0.01, 0.99] would be.
+    return surprise if form == "positive" else (surprise - math.log(2)).clamp(-0.5, 1.5)

@@ -19,6 +19,7 @@ from sb3_marl.tasks.mpe.chase import Tag, WorldComm
 from sb3_marl.tasks.mpe.communication import Crypto, Reference, SpeakerListener
 from sb3_marl.tasks.mpe.deception import Adversary, Push
 from sb3_marl.tasks.mpe.spread import Spread
+from sb3_marl.tasks.rescue import Rescue
 from sb3_marl.tasks.vmas import VmasTask, is_vmas, make_scenario
 
 BATCHED_TASKS: dict[str, type[BatchedTask]] = {
@@ -31,6 +32,7 @@ BATCHED_TASKS: dict[str, type[BatchedTask]] = {
     "batched/simple_crypto": Crypto,
     "batched/simple_world_comm": WorldComm,
     "batched/learning_rates": LearningRates,
+    "batched/rescue": Rescue,
 }
 
 

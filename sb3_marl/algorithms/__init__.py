@@ -4,6 +4,8 @@ from typing import Any
 
 import torch as th
 
+from sb3_marl.algorithms.ddpg.counterfactual import CounterfactualMADDPG
+from sb3_marl.algorithms.ddpg.gasil import GASIL
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.algorithms.ddpg.variants import IDDPG, ITD3, MATD3
 from sb3_marl.base.checkpoints import SavableAlgorithm
@@ -11,7 +13,8 @@ from sb3_marl.checks import suggest
 from sb3_marl.storage.archive import CheckpointError, File, read_archive
 
 ALGORITHMS: dict[str, type[SavableAlgorithm]] = {
-    algorithm.algorithm_name.lower(): algorithm for algorithm in (MADDPG, MATD3, IDDPG, ITD3)
+    algorithm.algorithm_name.lower(): algorithm
+    for algorithm in (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL)
 }
 _ALIASES = {"ddpg": "iddpg"}
 

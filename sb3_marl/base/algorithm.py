@@ -103,6 +103,8 @@ class TeamAlgorithm(BaseAlgorithm):
     def dump_logs(self) -> None:
         if self.ep_info_buffer:
             record_returns(self.logger, self._labels, self.ep_info_buffer)
+        if self._worlds is not None and self._worlds.learned_reward is not None:
+            self._worlds.learned_reward._record(self.logger)
         super().dump_logs()
 
     @staticmethod
@@ -187,6 +189,9 @@ class TeamAlgorithm(BaseAlgorithm):
     def _setup_training(self) -> None:
         """Build the rest, as far as it does not exist yet. A model that only holds actors comes here in ``learn``."""
         raise NotImplementedError
+
+    def _after_cloning(self, hold_updates: int) -> None:
+        """Hear that the actors have been trained on demonstrations."""
 
     def _setup_learn(
         self,

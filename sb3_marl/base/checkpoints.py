@@ -14,6 +14,7 @@ from sb3_marl.agents import AgentID
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.base.policy import TeamPolicy
 from sb3_marl.checks import check_choice, check_keys, keyword_defaults, listing
+from sb3_marl.envs.worlds import Worlds
 from sb3_marl.storage.archive import Archive, CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 
@@ -31,6 +32,8 @@ class SavableAlgorithm(TeamAlgorithm):
     extras: ClassVar[tuple[str, ...]] = ()
     #: A batched task as it was saved, until ``learn`` takes it over.
     _saved_env: dict[str, Any] | None = None
+    #: What a reward wrapper had learned, until the model gets an env.
+    _saved_reward: dict[str, Any] | None = None
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Write a checkpoint. If that fails, a previous file at ``path`` stays whole.
@@ -154,6 +157,12 @@ class SavableAlgorithm(TeamAlgorithm):
             for name, tensor in target.items():
                 tensor.copy_(saved[name])
 
+    def _attach(self, worlds: Worlds) -> None:
+        if self._saved_reward is not None and worlds.learned_reward is not None:
+            worlds.learned_reward._resume(self._saved_reward)
+        self._saved_reward = None
+        super()._attach(worlds)
+
     def _agent_state(self, agent: AgentID, network: str) -> list[dict[str, th.Tensor]]:
         """Views of one agent's tensors, then of any copies that must change with them."""
         raise NotImplementedError
@@ -186,13 +195,14 @@ class SavableAlgorithm(TeamAlgorithm):
         return {"policy": aliases.get(self.policy_class, self.policy_class), **settings}
 
     def _get_progress(self) -> dict[str, Any]:
-        episodes = self.ep_info_buffer or ()
+        episodes, learned = self.ep_info_buffer or (), self._worlds and self._worlds.learned_reward
         return {
             **{name.lstrip("_"): getattr(self, name) for name in _COUNTERS},
             "rng": self._rng.bit_generator.state,
             "generator": self._generator.get_state().numpy(),
             "last_observation": self._last_obs,
             "n_envs": getattr(self, "n_envs", None),
+            "learned_reward": learned._get_progress() if learned else self._saved_reward,
             "episodes": {key: np.array([episode[key] for episode in episodes]) for key in ("r", "l", "agents")},
         }
 
@@ -202,6 +212,7 @@ class SavableAlgorithm(TeamAlgorithm):
         self._rng.bit_generator.state = progress["rng"]
         self._generator.set_state(th.from_numpy(progress["generator"]))
         self._last_obs, self.n_envs = progress["last_observation"], progress["n_envs"]
+        self._saved_reward = progress.get("learned_reward")
         episodes = progress["episodes"]
         entries = (dict(zip(episodes, values, strict=True)) for values in zip(*episodes.values(), strict=True))
         self.ep_info_buffer = deque(entries, maxlen=self._stats_window_size)

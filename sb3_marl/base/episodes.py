@@ -26,7 +26,7 @@ class RunningEpisodes:
 
     def add(self, present: np.ndarray, step: Step, ended: np.ndarray) -> list[dict[str, Any]]:
         """Count a step. Returns the episodes that ended, as entries of SB3's ``ep_info_buffer``."""
-        self.returns += step.rewards
+        self.returns += step.env_rewards
         self.took_part |= present
         self.lengths += 1
         if not len(ended):

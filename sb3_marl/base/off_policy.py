@@ -54,6 +54,9 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
     #: Steps or episodes of the current rollout, and transitions that no update has been made for.
     _rollout_length = 0
     _transitions_owed = 0
+    #: Cloned actors take the first steps themselves, and wait for the critics until this update.
+    _cloned = False
+    _actors_held_until = 0
 
     def learn(
         self,
@@ -143,7 +146,7 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         self._last_obs = None
         step = worlds.step(actions, self.num_timesteps + self.n_envs)
         self.replay_buffer.add(
-            observation, buffer_actions, step.rewards, step.outcome, step.terminated, step.truncated, step.dones
+            observation, buffer_actions, step.env_rewards, step.outcome, step.terminated, step.truncated, step.dones
         )
         self._update_statistics(observation, step.rewards)
         self._last_obs = step.new_obs
@@ -152,6 +155,7 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         self.ep_info_buffer.extend(self._episodes.add(observation[PRESENT], step, ended))  # type: ignore[union-attr]
         if len(ended):
             self._exploration.end_episodes(ended)
+            self._close_episodes(ended)
             successes = (step.infos[copy].get("is_success") for copy in ended)
             self.ep_success_buffer.extend(s for s in successes if s is not None)  # type: ignore[union-attr]
         self.num_timesteps += self.n_envs
@@ -163,13 +167,24 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
 
     def _explore(self, observation: TeamObservation) -> np.ndarray:
         """Joint actions with their continuous values in [-1, 1]."""
-        if self.num_timesteps < self.learning_starts:
+        if self.num_timesteps < self.learning_starts and not self._cloned:
             return random_actions(self.team, observation, self.n_envs, self._rng)
         actions = self.policy.scaled_actions(self.policy.tensors(observation), sample=True, generator=self._generator)
         return self._exploration.perturb(actions, self._rng)  # type: ignore[union-attr]
 
     def _update_statistics(self, observation: TeamObservation, rewards: np.ndarray) -> None:
         raise NotImplementedError
+
+    def _uses_returns(self) -> bool:
+        """Whether batches must tell what the rest of each episode paid."""
+        return False
+
+    def _close_episodes(self, copies: np.ndarray) -> None:
+        if self.replay_buffer is not None and self._uses_returns():
+            self.replay_buffer.close_episodes(copies, self.gamma)
+
+    def _after_cloning(self, hold_updates: int) -> None:
+        self._cloned, self._actors_held_until = True, self._n_updates + hold_updates
 
     def _train_if_due(self) -> None:
         assert self.replay_buffer is not None
@@ -220,7 +235,14 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
             raise ValueError(
                 f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} env copies. Raise it."
             )
-        self._setup_replay_buffer()
+        if self._uses_returns() and self._worlds.learned_reward is not None:
+            raise ValueError(
+                "GASIL and return_bound learn from the env's own returns, which GAILRewardWrapper hides. "
+                "Remove the wrapper, or use another algorithm with return_bound=0."
+            )
+        buffer = self._setup_replay_buffer()
+        if self._uses_returns():
+            buffer.keep_returns()
         self._setup_exploration()
 
     def _setup_replay_buffer(self) -> ReplayBuffer:
@@ -278,12 +300,15 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
             "rollout_length": self._rollout_length,
             "transitions_owed": self._transitions_owed,
             "noise": self._noise_state(),
+            "cloned": self._cloned,
+            "actors_held_until": self._actors_held_until,
         }
 
     def _set_progress(self, progress: dict[str, Any]) -> None:
         super()._set_progress(progress)
         self._rollout_length, self._transitions_owed = progress["rollout_length"], progress["transitions_owed"]
         self._saved_noise = progress["noise"]
+        self._cloned, self._actors_held_until = progress.get("cloned", False), progress.get("actors_held_until", 0)
 
     def _get_extra(self, name: str) -> dict[str, Any]:
         if self.replay_buffer is None:

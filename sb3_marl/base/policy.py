@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal, NoReturn
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import nn
 
+from sb3_marl.action_scale import ActionScale
 from sb3_marl.agents import PRESENT, SOLO_AGENT, Block, Team, TeamObservation, blame
 from sb3_marl.batches import Observations, observation_tensors
 from sb3_marl.checks import check_flag, check_keys, keyword_defaults, listing, without_sb3_defaults
@@ -44,6 +44,8 @@ class TeamPolicy(BasePolicy):
     :param optimizer_kwargs: its arguments, such as ``weight_decay`` for an L2 penalty.
     """
 
+    #: The networks that choose the actions.
+    actor: Any
     #: What becomes of images: flattened, or run through a CNN where there are any, or required.
     images: ClassVar[Literal["flatten", "cnn", "required"]] = "flatten"
 
@@ -84,12 +86,16 @@ class TeamPolicy(BasePolicy):
         self.normalizer = (
             ObservationNormalizer(team, sharing.actors, self._uses_state) if normalize_observations else None
         )
-        self._action_centre, self._action_reach = _action_scaling(team)
+        self._scale = ActionScale(team)
         self._device = th.device("cpu")
 
     @abstractmethod
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         """Per block, ``[agents, action size, batch]`` with continuous values in [-1, 1], from normalised inputs."""
+
+    @abstractmethod
+    def cloning_losses(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
+        """``[agents, batch]``: how far the actors are from choosing these actions."""
 
     def predict(
         self,
@@ -153,19 +159,10 @@ class TeamPolicy(BasePolicy):
 
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
         """Joint actions from [-1, 1] to the env's units. Choices are left alone."""
-        low, high = self._action_bounds
-        return np.minimum(np.maximum(self._action_centre + self._action_reach * scaled_action, low), high).astype(
-            np.float32
-        )
+        return self._scale.to_env(scaled_action)
 
     def scale_action(self, action: np.ndarray) -> np.ndarray:
-        reach = np.where(self._action_reach > 0, self._action_reach, 1.0)
-        return np.asarray((action - self._action_centre) / reach, np.float32)
-
-    @property
-    def _action_bounds(self) -> tuple[Any, Any]:
-        space = self.team.action_space
-        return (space.low, space.high) if isinstance(space, spaces.Box) else (0, np.inf)
+        return self._scale.from_env(action)
 
     def make_extractor(self, block: Block) -> nn.Module | None:
         if not (self._custom_extractor or (self.images != "flatten" and _has_images(block))):
@@ -225,13 +222,3 @@ def check_subclass(name: str, value: Any, base: type) -> None:
 
 def _has_images(block: Block) -> bool:
     return bool(block.observation.image_shapes)
-
-
-def _action_scaling(team: Team) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and half-width of every entry of the joint action; 0 and 1 for choices."""
-    centres, reaches = [], []
-    for block in team.blocks:
-        layout, n_choices = block.action, len(block.action.categories)
-        centres.append(np.tile(np.append((layout.high + layout.low) / 2, [0.0] * n_choices), len(block)))
-        reaches.append(np.tile(np.append((layout.high - layout.low) / 2, [1.0] * n_choices), len(block)))
-    return np.concatenate(centres), np.concatenate(reaches)

@@ -7,6 +7,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor
 
 from sb3_marl.base.episodes import RunningEpisodes
 from sb3_marl.envs.contract import layers_of
+from sb3_marl.envs.learned_reward import LearnedReward
 from sb3_marl.envs.wrapper import TeamWrapper
 from sb3_marl.tasks import BatchedTask
 
@@ -44,4 +45,6 @@ def _running_arrays(venv: VecEnv, episodes: RunningEpisodes) -> list[Any]:
             arrays += [part.stacked_obs for part in layer.stacked_obs.sub_stacked_observations.values()]
         elif isinstance(layer, TeamWrapper):
             arrays += layer.running_arrays()
+        elif isinstance(layer, LearnedReward):
+            arrays += layer._running_arrays()
     return arrays

@@ -1,5 +1,7 @@
 """Uniform replay of joint transitions, with n-step returns."""
 
+from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,10 @@ from sb3_marl.checks import check_flag, format_bytes, total_memory
 _NOW, _NEXT = "observation/", "next_observation/"
 #: What is drawn at once should stay within the cache.
 _BYTES_PER_DRAW = 2**20
+_RETURN_COLUMNS, _UNKNOWN = ("returns", "steps_left"), -1
+
+#: Gives the rewards to learn from, for a batch of observations, joint actions and the env's rewards.
+Relabel = Callable[[TeamObservation, np.ndarray, np.ndarray], np.ndarray]
 
 
 class ReplayBuffer:
@@ -40,11 +46,7 @@ class ReplayBuffer:
         self.bootstrap_terminal = bootstrap_terminal
         self._keys = [key for key in team.fields if with_state or key != STATE]
 
-        columns = {prefix + key: team.fields[key] for prefix in (_NOW, _NEXT) for key in self._keys}
-        columns["actions"] = (team.action_size,), np.float32
-        columns["rewards"] = (len(team),), np.float32
-        columns["terminated"] = columns["truncated"] = (len(team),), np.bool_
-        columns["following"] = (), np.int64
+        columns = self._columns()
         row_bytes = sum(int(np.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
         self.n_bytes = row_bytes * buffer_size
         if self.n_bytes > (memory := total_memory()):
@@ -58,6 +60,16 @@ class ReplayBuffer:
         }
         self.reset()
 
+    def _columns(self) -> dict[str, Any]:
+        """The shape and dtype of each part of a row."""
+        team = self.team
+        columns = {prefix + key: team.fields[key] for prefix in (_NOW, _NEXT) for key in self._keys}
+        columns["actions"] = (team.action_size,), np.float32
+        columns["rewards"] = (len(team),), np.float32
+        columns["terminated"] = columns["truncated"] = (len(team),), np.bool_
+        columns["following"] = (), np.int64
+        return columns
+
     def size(self) -> int:
         """The number of joint steps held."""
         return self.buffer_size if self.full else self.pos
@@ -70,6 +82,8 @@ class ReplayBuffer:
         """Say that the next steps do not continue the last ones, because the env was reset."""
         #: For each env copy, the row that its next step continues, or -1.
         self._open_rows = np.zeros(0, np.int64)
+        #: For each env copy, the steps of its latest episode, and whether that has ended.
+        self._lengths, self._ended = np.zeros(0, np.int64), np.zeros(0, bool)
 
     def add(
         self,
@@ -105,6 +119,10 @@ class ReplayBuffer:
         arrays["terminated"][rows] = terminated
         arrays["truncated"][rows] = truncated
         arrays["following"][rows] = rows
+        if "steps_left" in arrays:
+            arrays["steps_left"][rows] = _UNKNOWN
+        goes_on = self._lengths * ~self._ended if len(self._lengths) == len(rows) else np.zeros_like(rows)
+        self._lengths, self._ended = goes_on + 1, dones.copy()
         # Its last observation is in this row only, so a return of several steps ends here for all.
         self._open_rows = np.where(dones | bootstrapped.any(axis=1), -1, rows)
         self.pos, self.full = end % self.buffer_size, self.full or end >= self.buffer_size
@@ -112,38 +130,93 @@ class ReplayBuffer:
     def batches_per_draw(self, batch_size: int) -> int:
         return max(1, _BYTES_PER_DRAW * self.buffer_size // (self.n_bytes * batch_size))
 
-    def sample(self, batch_size: int, rng: np.random.Generator, n_steps: int = 1, gamma: float = 1.0) -> Batch:
-        return self.read(rng.integers(self.size(), size=batch_size), n_steps, gamma)
+    def sample(
+        self,
+        batch_size: int,
+        rng: np.random.Generator,
+        n_steps: int = 1,
+        gamma: float = 1.0,
+        relabel: Relabel | None = None,
+    ) -> Batch:
+        return self.read(rng.integers(self.size(), size=batch_size), n_steps, gamma, relabel)
 
-    def read(self, rows: np.ndarray, n_steps: int = 1, gamma: float = 1.0) -> Batch:
-        """The transitions that start at ``rows`` and last up to ``n_steps``."""
-        arrays, last = self.arrays, rows
-        rewards = arrays["rewards"].take(rows, axis=0)
-        discounts = self._discounts(rows, gamma)
-        for _ in range(n_steps - 1):
-            following = arrays["following"].take(last)
-            moved, last = (following != last)[:, None], following
-            rewards += discounts * moved * arrays["rewards"].take(last, axis=0)
-            discounts = np.where(moved, discounts * self._discounts(last, gamma), discounts)
-        now = {key: arrays[_NOW + key].take(rows, axis=0) for key in self._keys}
-        later = {key: arrays[_NEXT + key].take(last, axis=0) for key in self._keys}
+    def read(
+        self,
+        rows: np.ndarray,
+        n_steps: int = 1,
+        gamma: float = 1.0,
+        relabel: Relabel | None = None,
+        arrays: dict[str, np.ndarray] | None = None,
+    ) -> Batch:
+        """The transitions that start at ``rows`` and last up to ``n_steps``.
+
+        :param arrays: steps from ``copy_steps``, to read in place of the buffer's.
+        """
+        arrays = arrays or self.arrays
+        # At an episode's end a row follows itself.
+        chain = np.array(list(accumulate(range(n_steps - 1), lambda at, _: arrays["following"].take(at), initial=rows)))
+        paid = arrays["rewards"].take(chain, axis=0)
+        if relabel is not None:
+            steps = chain.ravel()
+            stored = self.observation_at(steps, arrays), arrays["actions"][steps], paid.reshape(len(steps), -1)
+            paid = relabel(*stored).reshape(paid.shape)
+        factors = (~arrays["terminated"].take(chain, axis=0) | self.bootstrap_terminal) * np.float32(gamma)
+        rewards, discounts = paid[0], factors[0]
+        for step in range(1, n_steps):
+            moved = (chain[step] != chain[step - 1])[:, None]
+            rewards += discounts * moved * paid[step]
+            discounts = np.where(moved, discounts * factors[step], discounts)
+        returns: dict = {
+            name: batch_last(arrays[name][rows], self.device) for name in _RETURN_COLUMNS if name in arrays
+        }
+        later = {key: arrays[_NEXT + key].take(chain[-1], axis=0) for key in self._keys}
         return Batch(
-            observations=observation_tensors(self.team, now, self.device, self.with_state),
-            actions=action_tensors(self.team, arrays["actions"].take(rows, axis=0), self.device),
-            rewards=batch_last(rewards, self.device),
-            next_observations=observation_tensors(self.team, later, self.device, self.with_state),
-            discounts=batch_last(discounts, self.device),
+            observation_tensors(self.team, self.observation_at(rows, arrays), self.device, self.with_state),
+            action_tensors(self.team, arrays["actions"].take(rows, axis=0), self.device),
+            batch_last(rewards, self.device),
+            observation_tensors(self.team, later, self.device, self.with_state),
+            batch_last(discounts, self.device),
+            **returns,
         )
 
-    def _discounts(self, rows: np.ndarray, gamma: float) -> np.ndarray:
-        goes_on = ~self.arrays["terminated"].take(rows, axis=0) | self.bootstrap_terminal
-        return goes_on * np.float32(gamma)
+    def observation_at(self, rows: np.ndarray, arrays: dict[str, np.ndarray]) -> TeamObservation:
+        return {key: arrays[_NOW + key].take(rows, axis=0) for key in self._keys}
+
+    def note_errors(self, batch: Batch, values: th.Tensor, targets: th.Tensor) -> None:
+        """Hear how far off the ``[agents, batch]`` values of a drawn batch were."""
+
+    def keep_returns(self) -> None:
+        """From now on, have room for what ``close_episodes`` finds."""
+        for name in _RETURN_COLUMNS:
+            if name not in self.arrays:
+                self.arrays[name] = np.zeros_like(self.arrays["rewards"])
+                self.arrays[name][: self.size()] = _UNKNOWN
+
+    def close_episodes(self, copies: np.ndarray, gamma: float) -> list[np.ndarray]:
+        """Fill in the returns of the episodes that the last step ended in these copies, and give their rows."""
+        arrays, n_envs, episodes = self.arrays, len(self._open_rows), []
+        for copy, length in zip(copies, np.minimum(self._lengths[copies], self.size() // n_envs), strict=True):
+            rows = (self.pos + copy - n_envs * np.arange(length, 0, -1)) % self.buffer_size
+            returns, steps_left = arrays["rewards"][rows], np.zeros((length, len(self.team)), np.float32)
+            stays = ~(arrays["terminated"][rows] | arrays["truncated"][rows])
+            for step in range(length - 2, -1, -1):
+                returns[step] += gamma * stays[step] * returns[step + 1]
+                steps_left[step] = stays[step] * (steps_left[step + 1] + 1)
+            arrays["returns"][rows], arrays["steps_left"][rows] = returns, steps_left
+            episodes.append(rows)
+        return episodes
+
+    def copy_steps(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The consecutive steps of one episode, linked among themselves."""
+        steps = {name: array[rows] for name, array in self.arrays.items() if name != "priorities"}
+        return steps | {"following": np.arange(len(rows)) + (steps["following"] != rows)}
 
     def get_state(self) -> dict[str, Any]:
         return {
             "arrays": {name: array[: self.size()] for name, array in self.arrays.items()},
             "position": self.pos,
             "open_rows": self._open_rows,
+            "open_lengths": self._lengths * ~self._ended,
             "bootstrap_terminal": self.bootstrap_terminal,
         }
 
@@ -151,6 +224,7 @@ class ReplayBuffer:
         """Take over saved steps. Nothing changes unless they all fit."""
         saved = state["arrays"]
         size, position = len(saved["following"]), state["position"]
+        saved = {name: np.full((size, len(self.team)), _UNKNOWN, np.float32) for name in _RETURN_COLUMNS} | saved
         if size > self.buffer_size:
             raise ValueError(f"it holds {size:,} steps, more than buffer_size={self.buffer_size:,}. Raise buffer_size")
         if state["bootstrap_terminal"] != self.bootstrap_terminal:
@@ -164,6 +238,10 @@ class ReplayBuffer:
         if not 0 <= position <= size or np.any((following < 0) | (following >= size)) or np.any(open_rows >= size):
             raise ValueError("its links between steps point outside it")
 
+        if "returns" in state["arrays"]:
+            self.keep_returns()
+        self._lengths = state.get("open_lengths", np.zeros(0, np.int64))
+        self._ended = np.zeros(len(self._lengths), bool)
         # A ring that had wrapped is unrolled if it now has more room, so that the oldest steps still go first.
         turn = position % size if 0 < size < self.buffer_size else 0
         for name, array in self.arrays.items():

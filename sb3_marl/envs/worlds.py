@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_marl.agents import SOLO_AGENT, STATE, TeamObservation
 from sb3_marl.envs.contract import (
@@ -16,6 +17,7 @@ from sb3_marl.envs.contract import (
     speaks_contract,
     team_of,
 )
+from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward, learned_reward_of
 from sb3_marl.envs.wrapper import TeamWrapper
 from sb3_marl.layouts import MASK_KEY
 
@@ -34,6 +36,8 @@ class Step(NamedTuple):
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    #: What the env itself paid, which differs from ``rewards`` under a learned reward
+    env_rewards: np.ndarray
 
 
 class Worlds:
@@ -43,6 +47,7 @@ class Worlds:
         self.venv = venv
         self.team = team_of(venv)
         self._plain = not speaks_contract(venv)
+        self.learned_reward = learned_reward_of(venv)
         self._reports_state = False
         self._checks_rewards = not self._plain and _may_hide_rewards(venv)
 
@@ -68,9 +73,16 @@ class Worlds:
             return np.asarray(self.team.blocks[0].action.unpack(actions))
         return self.team.cast_actions(actions)
 
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        """The inverse of ``to_env``."""
+        return self.team.blocks[0].action.pack(actions, (len(actions),)) if self._plain else np.asarray(actions)
+
     def step(self, env_actions: np.ndarray, timestep: int) -> Step:
         """:param timestep: for error messages."""
-        new_obs, mean_rewards, dones, infos = self.venv.step(env_actions)
+        return self.take_in(self.venv.step(env_actions), timestep)
+
+    def take_in(self, result: VecEnvStepReturn, timestep: int) -> Step:
+        new_obs, mean_rewards, dones, infos = result
         if self._plain:
             rewards = np.asarray(mean_rewards, np.float64)[:, None]
             truncated = (dones & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool))[:, None]
@@ -100,7 +112,8 @@ class Worlds:
             for key, array in self._final_observations([infos[copy] for copy in ended]).items():
                 outcome[key][ended] = array
             self._check(outcome, timestep, masks=not self._plain)
-        return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated)
+        env_rewards = rewards if self.learned_reward is None else np.array([info[ENV_REWARDS] for info in infos])
+        return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated, env_rewards)
 
     def _final_observations(self, infos: list[dict[str, Any]]) -> TeamObservation:
         finals = [info["terminal_observation"] for info in infos]
@@ -118,4 +131,4 @@ def _may_hide_rewards(venv: VecEnv) -> bool:
     """Whether a wrapper that is not ours could set a reward that is no agent's, without that being the purpose."""
     layers = layers_of(venv)[:-1]
     rescored = any(isinstance(layer, TeamWrapper) and layer.rescores for layer in layers)
-    return not rescored and not all(isinstance(layer, TeamWrapper | VecMonitor) for layer in layers)
+    return not rescored and not all(isinstance(layer, TeamWrapper | LearnedReward | VecMonitor) for layer in layers)

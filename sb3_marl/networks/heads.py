@@ -53,9 +53,31 @@ def sampled_actions(
     layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, generator: th.Generator
 ) -> th.Tensor:
     """Actions to ask a critic about, ``[agents, width, batch]``, with a one-hot sample for each choice."""
+    return _one_hot_actions(layout, outputs, mask, True, generator)
+
+
+def greedy_actions(
+    layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, generator: th.Generator | None = None
+) -> th.Tensor:
+    """The same with the likeliest option of each choice."""
+    return _one_hot_actions(layout, outputs, mask, False, None)
+
+
+def cloning_losses(layout: ActionLayout, values: th.Tensor, logits: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    """``[agents, batch]``: the squared error of the continuous values, plus the cross-entropy of the choices."""
+    wanted, chosen = actions.split([layout.n_continuous, layout.n_logits], dim=1)
+    losses = (values - wanted).square().sum(1)
+    if not layout.categories:
+        return losses
+    return losses - (th.cat([part.log_softmax(1) for part in logits.split(layout.categories, 1)], 1) * chosen).sum(1)
+
+
+def _one_hot_actions(
+    layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, sample: bool, generator: th.Generator | None
+) -> th.Tensor:
     if not layout.categories:
         return outputs.tanh()
-    scores = _scores(layout, outputs, mask, True, generator)
+    scores = _scores(layout, outputs, mask, sample, generator)
     one_hots = [th.zeros_like(score).scatter_(1, score.max(1, keepdim=True).indices, 1.0) for score in scores]
     return _with_values(layout, outputs, one_hots)
 

@@ -80,7 +80,7 @@ class ObservationNormalizer(nn.Module):
         for moments, block in zip(self.blocks, self._team.blocks, strict=True):
             if block.observation.size:
                 moments.update(observation[block.keys[VECTOR]], present[:, block.rows])
-        if self.state is not None:
+        if self.state is not None and STATE in observation:
             self.state.update(observation[STATE][:, None], np.ones_like(present[:, :1]))
 
     def refresh(self) -> None:

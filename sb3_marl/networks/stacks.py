@@ -134,6 +134,7 @@ class TeamNetwork(nn.Module, Generic[_Network]):
         self.stacks = nn.ModuleList(networks)
         #: The same as ``stacks``, typed and quicker to walk.
         self.networks = tuple(networks)
+        self.n_groups = sum(network.n_slots for network in networks)
         self._full_weights = th.empty(0)
         index_buffer(self, "group_of_agent", group_numbers([g for network in networks for g in network.stack.groups]))
         self._of_block = [[i for i, n in enumerate(networks) if n.block is block] for block in team.blocks]
@@ -157,11 +158,14 @@ class TeamNetwork(nn.Module, Generic[_Network]):
             if index in group
         )
 
-    def loss_weights(self, observations: Observations) -> th.Tensor:
-        """``[agents, batch]`` weights that make a summed loss a mean within each group."""
+    def loss_weights(self, observations: Observations, counted: th.Tensor | None = None) -> th.Tensor:
+        """``[agents, batch]`` weights that make a summed loss a mean within each group.
+
+        :param counted: the samples to average over, if they are not all in which an agent is present.
+        """
         present = observations.present
-        if not observations.all_present:
-            return group_weights(present, self.group_of_agent)
+        if counted is not None or not observations.all_present:
+            return group_weights(present if counted is None else counted, self.group_of_agent)
         if self._full_weights.shape != present.shape or self._full_weights.device != present.device:
             self._full_weights = group_weights(present, self.group_of_agent)
         return self._full_weights

@@ -1,4 +1,4 @@
-"""The zip that holds a checkpoint, a replay buffer or one agent's network: JSON, arrays and tensors."""
+"""The zip that holds a checkpoint, a replay buffer, demonstrations or a network: JSON, arrays and tensors."""
 
 import io
 import json
@@ -29,7 +29,11 @@ UNPACKED_RATIO = 100
 
 File = str | os.PathLike | IO[bytes] | io.BufferedIOBase
 
-_SUFFIXES = {"checkpoint": (".zip",), "network": (".zip",), "replay buffer": (".npz", ".pkl", ".zip")}
+_SUFFIXES = {
+    **dict.fromkeys(("checkpoint", "network", "GAIL reward"), (".zip",)),
+    "replay buffer": (".npz", ".pkl", ".zip"),
+    "demonstrations file": (".npz", ".zip"),
+}
 
 
 class CheckpointError(ValueError):

@@ -1,24 +1,25 @@
 """The work around MADDPG's losses: batches, optimiser steps, targets, logs and values."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import update_learning_rate
+from torch import nn
 
+from sb3_marl.action_scale import bounded
 from sb3_marl.agents import PRESENT, SOLO_AGENT, STATE, AgentID, Team, TeamObservation, blame
 from sb3_marl.algorithms.ddpg.policies import MlpPolicy
 from sb3_marl.base.episodes import record_per_agent
 from sb3_marl.base.off_policy import OffPolicyTeamAlgorithm
 from sb3_marl.batches import Batch, action_tensors, split_batch
 from sb3_marl.checks import check_choice, check_number
+from sb3_marl.losses import weighted
+from sb3_marl.networks.descent import descend
+from sb3_marl.networks.stacks import TeamNetwork
 from sb3_marl.schedules import storable_schedule
-
-#: Envs often write the largest float for "no bound".
-_AS_GOOD_AS_INFINITE = 1e30
 
 
 class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
@@ -36,14 +37,16 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
         :param global_state: the env's ``state()`` as a flat array, if ``critic_scope`` uses it.
         :return: ``{agent: value}``. For a Gymnasium env, pass the bare observation and action, and get the bare value.
         """
+        return self._ask_critics(lambda *inputs: self.policy.critic[0](*inputs), observations, actions, global_state)
+
+    def _ask_critics(self, ask: Callable, observations: Any, actions: Any, global_state: np.ndarray | None) -> Any:
+        """:param ask: from normalised observations and actions to ``[agents, batch]`` in the critics' units."""
         policy, team = self.policy, self.team
         if not policy.can_train:
             raise ValueError("This model was saved with exclude=['critic'], so it has no critics to ask.")
         by_agent, chosen = policy.by_agent(observations, "observation"), policy.by_agent(actions, "actions")
         if not by_agent or set(by_agent) != set(chosen):
-            raise ValueError(
-                f"q_values got observations for {list(by_agent)} and actions for {list(chosen)}. Pass both."
-            )
+            raise ValueError(f"Got observations for {list(by_agent)} and actions for {list(chosen)}. Pass both.")
         packed, batch = team.pack(by_agent)
         team.check_values(packed, masks=False)
         if policy.sharing.uses_state:
@@ -59,7 +62,7 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
                 block.actions_in(joint)[:, seat] = block.action.pack(action, batch)
         with th.no_grad():
             tensors = action_tensors(team, policy.scale_action(joint), self.device)
-            values = policy.to_reward_units(policy.critic[0](policy.normalized(policy.tensors(packed)), tensors))
+            values = policy.to_reward_units(ask(policy.normalized(policy.tensors(packed)), tensors))
         rows = values.cpu().numpy()
         result = {agent: rows[team.index[agent]] if batch else float(rows[team.index[agent], 0]) for agent in by_agent}
         return result if by_agent is observations else result[SOLO_AGENT]
@@ -67,7 +70,7 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
     @classmethod
     def refusal(cls, team: Team) -> str | None:
         for block in team.blocks:
-            if np.any(np.abs([block.action.low, block.action.high]) > _AS_GOOD_AS_INFINITE):
+            if not bounded(block.action).all():
                 return (
                     f"The action space of agent {block.agents[0]!r} is unbounded ({block.action.space}), but a tanh "
                     "actor needs a range to cover. Give the Box finite low and high bounds."
@@ -85,9 +88,12 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
         if not hasattr(self, "_logger"):
             self._logger = Logger(folder=None, output_formats=[])
         self.policy.refresh_statistics()
-        self._update_learning_rate(self.critic.optimizer)
-        rate = self.lr_schedule if self.actor_learning_rate is None else self.actor_learning_rate
-        update_learning_rate(self.actor.optimizer, rate(self._current_progress_remaining) if callable(rate) else rate)
+        progress = self._current_progress_remaining
+        rate, own = self.lr_schedule(progress), self.actor_learning_rate
+        actor_rate = rate if own is None else own(progress) if callable(own) else own
+        for name, network in self._trained.items():
+            update_learning_rate(network.optimizer, actor_rate if name.endswith("actor") else rate)
+        self.logger.record("train/learning_rate", rate)
 
     def _batches(self, n_batches: int, batch_size: int) -> Iterator[Batch]:
         """Small batches are drawn several at a time, which spares most of the calls."""
@@ -99,42 +105,36 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
             yield from split_batch(drawn, count) if count > 1 else [drawn]
 
     def _sample(self, batch_size: int) -> Batch:
-        """A batch with normalised observations. Its rewards are still the env's."""
         assert self.replay_buffer is not None
-        batch = self.replay_buffer.sample(batch_size, self._rng, self.n_steps, self.gamma)
+        learned = self._worlds and self._worlds.learned_reward
+        relabel = learned._rewards if learned else None
+        return self._normalized(self.replay_buffer.sample(batch_size, self._rng, self.n_steps, self.gamma, relabel))
+
+    def _normalized(self, batch: Batch) -> Batch:
+        """With normalised observations. The rewards stay in the env's units."""
         normalized = self.policy.normalized
         return batch._replace(
             observations=normalized(batch.observations), next_observations=normalized(batch.next_observations)
         )
 
+    def _note_values(self, batch: Batch, values: th.Tensor, targets: th.Tensor) -> None:
+        assert self.replay_buffer is not None
+        self._last_update = batch, values, targets
+        self.replay_buffer.note_errors(batch, values, targets)
+
+    def _critic_weights(self, critic: TeamNetwork, batch: Batch) -> th.Tensor:
+        weights = critic.loss_weights(batch.observations, batch.counted)
+        return weights if batch.importance is None else weighted(weights, batch.importance.expand_as(weights))
+
     def _descend(self, name: str, losses: th.Tensor) -> None:
-        """One optimiser step of the actors or the critics, unless it would spoil their weights."""
-        network = getattr(self, name)
-        parameters = [parameter for parameter in self._online[name] if parameter.requires_grad]
-        loss = losses.sum()
-        # Asking for these gradients alone spares the critics' weight gradients in the actors' step.
-        gradients = th.autograd.grad(loss, parameters, allow_unused=True)
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = None if gradient is None else gradient.contiguous()
-        total = loss.item()
-        norms = th._foreach_norm([gradient for gradient in gradients if gradient is not None])
-        if not math.isfinite(total + sum(th.stack(norms).tolist())):
-            agent = self.team.agents[int(losses.detach().abs().sum(1).nan_to_num(math.inf).argmax())]
-            raise FloatingPointError(
-                f"The {name} loss of agent {agent!r} or its gradient is NaN or infinite at step {self.num_timesteps}. "
-                "The update was not applied, so the model can still be saved. Lower learning_rate, set "
-                "max_grad_norm, or check the scale of the env's rewards."
-            )
-        if self.max_grad_norm is not None:
-            for part in network if name == "critic" else [network]:
-                part.clip_gradients(self.max_grad_norm)
-        network.optimizer.step()
-        n_networks = len(self.policy.sharing.critics if name == "critic" else self.policy.sharing.actors)
-        self.logger.record(f"train/{name}_loss", total / n_networks)
+        network = self._trained[name]
+        parts: Any = list(network) if isinstance(network, nn.ModuleList) else [network]
+        loss = descend(name, parts, network.optimizer, losses, self.max_grad_norm, self.num_timesteps)
+        self.logger.record(f"train/{name}_loss", loss)
 
     @th.no_grad()
     def _update_targets(self) -> None:
-        th._foreach_lerp_(self._target_weights, self._online["actor"] + self._online["critic"], self.tau)
+        th._foreach_lerp_(self._target_weights, self._online_weights, self.tau)
         for target, online in self._target_statistics:
             target.copy_(online)
 
@@ -176,15 +176,16 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
     def _setup_training(self) -> None:
         # The buffer comes first: if it cannot fit in memory, that is better heard before networks are built.
         super()._setup_training()
+        if not self.policy.can_train:
+            self._build_for_training()
+
+    def _build_for_training(self) -> None:
         policy = self.policy
-        if policy.can_train:
-            return
         policy.build_for_training()
         self.critic: Any = policy.critic
-        self._online: dict[str, list[th.Tensor]] = {
-            "actor": list(policy.actor.parameters()),
-            "critic": list(policy.critic.parameters()),
-        }
+        #: The networks that have an optimiser, by their names in the policy.
+        self._trained: dict[str, Any] = {"actor": policy.actor, "critic": policy.critic}
+        self._online_weights: list[th.Tensor] = [*policy.actor.parameters(), *policy.critic.parameters()]
         self._target_weights: list[th.Tensor] = [*policy.actor_target.parameters(), *policy.critic_target.parameters()]
         # BatchNorm's running statistics are averages already, so the targets copy them.
         self._target_statistics = [
@@ -194,11 +195,23 @@ class ActorCriticAlgorithm(OffPolicyTeamAlgorithm):
             if tensor.is_floating_point()
         ]
 
+    def _add_network(self, name: str, network: Any) -> None:
+        """Train and save one more network, which has no target."""
+        self.policy.add_module(name, network.to(self.device))
+        network.optimizer = self.policy.make_optimizer(network)
+        self._trained[name] = network
+        setattr(self, name, network)
+
+    def _after_cloning(self, hold_updates: int) -> None:
+        super()._after_cloning(hold_updates)
+        if self.policy.can_train:
+            self.policy.actor_target.load_state_dict(self.policy.actor.state_dict())
+
     def _can_train(self) -> bool:
         return self.policy.can_train
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "actor.optimizer", "critic.optimizer"] if self.policy.can_train else ["policy"], []
+        return ["policy", *(f"{name}.optimizer" for name in (self._trained if self.policy.can_train else ()))], []
 
     def _acting_state(self) -> dict[str, th.Tensor]:
         state = self.policy.acting_actor.state_dict(prefix="actor.")

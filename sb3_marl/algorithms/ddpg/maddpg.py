@@ -16,7 +16,7 @@ from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.checks import check_choice, check_count, check_keys, check_number, keyword_defaults, without_sb3_defaults
 from sb3_marl.exploration import DEFAULT_NOISE, TeamNoise
 from sb3_marl.groups import Groups, Scope
-from sb3_marl.losses import td_loss, td_target, weighted
+from sb3_marl.losses import return_bound_loss, td_loss, td_target, weighted
 from sb3_marl.networks.heads import relaxed_actions, sampled_actions, smoothed
 from sb3_marl.networks.stacks import join
 
@@ -55,6 +55,8 @@ class MADDPG(ActorCriticAlgorithm):
     :param target_noise_clip: the limit of that noise.
     :param target_clip: ``(low, high)`` for TD targets, in the env's reward units.
     :param critic_loss: ``"mse"`` or ``"huber"``.
+    :param return_bound: the weight of a loss that pulls a value up to the return that followed, and never down.
+    :param return_bound_decay: that return counts by this factor less for each step to the episode's end.
     :param preactivation_penalty: the weight of the actors' mean squared outputs, before tanh or softmax.
     :param max_grad_norm: clip each network's gradient to this norm.
     :param stats_window_size: episodes that logged returns average over.
@@ -100,6 +102,8 @@ class MADDPG(ActorCriticAlgorithm):
         target_noise_clip: float = 0.5,
         target_clip: tuple[float, float] | None = None,
         critic_loss: str = "mse",
+        return_bound: float = 0.0,
+        return_bound_decay: float = 0.7,
         preactivation_penalty: float = 0.01,
         max_grad_norm: float | None = None,
         stats_window_size: int = 100,
@@ -144,6 +148,7 @@ class MADDPG(ActorCriticAlgorithm):
         self.target_policy_noise, self.target_noise_clip = target_policy_noise, target_noise_clip
         self.target_clip = target_clip
         self.critic_loss = critic_loss
+        self.return_bound, self.return_bound_decay = return_bound, return_bound_decay
         self.preactivation_penalty = preactivation_penalty
         self.max_grad_norm = max_grad_norm
         if _init_setup_model:
@@ -153,13 +158,23 @@ class MADDPG(ActorCriticAlgorithm):
         """Update every agent ``gradient_steps`` times, each time from one batch that all of them share."""
         self._prepare_updates()
         for batch in self._batches(gradient_steps, batch_size):
-            self._descend("critic", self._critic_losses(batch))
             self._n_updates += 1
-            if self._n_updates % self.policy_delay == 0:
-                self._descend("actor", self._actor_losses(batch))
+            self._update(batch)
             if self._n_updates % (self.policy_delay * self.target_update_interval) == 0:
                 self._update_targets()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _update(self, batch: Batch) -> None:
+        self._update_on(batch, self.return_bound)
+
+    def _update_on(self, batch: Batch, bound_weight: float) -> None:
+        self._descend("critic", self._critic_losses(batch, bound_weight))
+        if self._n_updates % self.policy_delay == 0:
+            self._update_actors(batch)
+
+    def _update_actors(self, batch: Batch) -> None:
+        if self._n_updates > self._actors_held_until:
+            self._descend("actor", self._actor_losses(batch))
 
     @th.no_grad()
     def _td_targets(self, batch: Batch) -> th.Tensor:
@@ -177,24 +192,42 @@ class MADDPG(ActorCriticAlgorithm):
             targets = policy.to_critic_units(policy.to_reward_units(targets).clamp(*self.target_clip))
         return targets
 
-    def _critic_losses(self, batch: Batch) -> th.Tensor:
+    def _critic_losses(self, batch: Batch, bound_weight: float = 0.0) -> th.Tensor:
         """``[agents, batch]``, weighted so that the sum is the loss."""
         targets = self._td_targets(batch)
         values = [critic.forward(batch.observations, batch.actions, training=True) for critic in self.policy.critic]
-        self._last_update = batch, values[0].detach(), targets
+        self._note_values(batch, values[0].detach(), targets)
         losses = reduce(th.add, [td_loss(value, targets, self.critic_loss) for value in values])
-        return weighted(losses, self.policy.critic[0].loss_weights(batch.observations))
+        if bound_weight:
+            # The weight is relative to half the squared error, which is what Huber's loss starts as.
+            weight = bound_weight * (2 if self.critic_loss == "mse" else 1)
+            losses = losses + weight * sum(self._bound_losses(batch, value) for value in values)
+        return weighted(losses, self._critic_weights(self.policy.critic[0], batch))
+
+    def _bound_losses(self, batch: Batch, values: th.Tensor) -> th.Tensor:
+        assert batch.returns is not None
+        assert batch.steps_left is not None
+        bounds = self.policy.to_critic_units(self.return_bound_decay**batch.steps_left * batch.returns)
+        return return_bound_loss(values, bounds) * (batch.steps_left >= 0)
 
     def _actor_losses(self, batch: Batch) -> th.Tensor:
         """Each actor climbs its own online critic, through its own action only."""
-        policy, observations = self.policy, batch.observations
-        outputs = policy.actor.forward(observations, training=True)
-        own = self._actions(relaxed_actions, outputs, observations)
+        actor, observations = self.policy.actor, batch.observations
+        outputs = actor.forward(observations, training=True)
+        values = self._climbed_values(batch, self._actions(relaxed_actions, outputs, observations))
+        return weighted(self._penalized(-values, outputs), actor.loss_weights(observations, batch.counted))
+
+    def _climbed_values(self, batch: Batch, own: list[th.Tensor]) -> th.Tensor:
         others = batch.actions if self.other_actions == "replay" else [action.detach() for action in own]
-        losses = -policy.critic[0].with_own_actions(observations, others, own)
-        if self.preactivation_penalty:
-            losses = losses.add(join([out.square().mean(1) for out in outputs]), alpha=self.preactivation_penalty)
-        return weighted(losses, policy.actor.loss_weights(observations))
+        return self.policy.critic[0].with_own_actions(batch.observations, others, own)
+
+    def _penalized(self, losses: th.Tensor, outputs: list[th.Tensor], share: float = 1.0) -> th.Tensor:
+        if not self.preactivation_penalty:
+            return losses
+        return losses.add(join([out.square().mean(1) for out in outputs]), alpha=share * self.preactivation_penalty)
+
+    def _uses_returns(self) -> bool:
+        return self.return_bound > 0
 
     def _actions(self, head: Callable, outputs: list[th.Tensor], observations: Observations) -> list[th.Tensor]:
         return [
@@ -208,8 +241,9 @@ class MADDPG(ActorCriticAlgorithm):
         check_choice("critic_loss", self.critic_loss, ("mse", "huber"))
         for name in ("policy_delay", "target_update_interval"):
             setattr(self, name, check_count(name, getattr(self, name)))
-        for name in ("target_policy_noise", "target_noise_clip", "preactivation_penalty"):
+        for name in ("target_policy_noise", "target_noise_clip", "return_bound", "preactivation_penalty"):
             setattr(self, name, check_number(name, getattr(self, name)))
+        self.return_bound_decay = check_number("return_bound_decay", self.return_bound_decay, high=1.0, above=True)
         if (limits := self.target_clip) is not None:
             pair = isinstance(limits, tuple | list) and len(limits) == 2 and all(isinstance(x, Real) for x in limits)
             if not (pair and limits[0] < limits[1]):

@@ -12,13 +12,14 @@ from sb3_marl.agents import Team
 from sb3_marl.base.policy import Sharing, TeamPolicy
 from sb3_marl.batches import Observations
 from sb3_marl.checks import check_count, check_flag
-from sb3_marl.groups import group_numbers
+from sb3_marl.groups import View, group_numbers
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import ConcatCritics, Critics
-from sb3_marl.networks.heads import packed_actions
+from sb3_marl.networks.heads import cloning_losses, packed_actions
 from sb3_marl.networks.layers import LayerStyle
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.pooled_critics import PooledCritics
+from sb3_marl.networks.stacks import join
 
 _DEFAULT_WIDTHS = (64, 64)
 
@@ -71,8 +72,8 @@ class MlpPolicy(TeamPolicy):
             ("normalize_rewards", normalize_rewards),
         ):
             check_flag(name, flag)
-        actor_widths, self._critic_widths = _split_net_arch(_DEFAULT_WIDTHS if net_arch is None else net_arch)
-        if late_actions and len(self._critic_widths) < 2:
+        self._actor_widths, self.critic_widths = _split_net_arch(_DEFAULT_WIDTHS if net_arch is None else net_arch)
+        if late_actions and len(self.critic_widths) < 2:
             raise ValueError("late_actions needs a critic with at least two hidden layers. Lengthen net_arch.")
         if late_actions and pooled_critic:
             raise ValueError("pooled_critic embeds each observation with its action, so it excludes late_actions.")
@@ -80,16 +81,17 @@ class MlpPolicy(TeamPolicy):
         self.pooled_critic, self.late_actions, self.act_with_target = pooled_critic, late_actions, act_with_target
         self.normalize_rewards = normalize_rewards
         self._style = LayerStyle(activation_fn, layer_norm, batch_norm)
-        self.actor = Actors(team, sharing.actors, actor_widths, self.make_extractor, self._style, agent_index)
+        self._indexed = agent_index
+        self.actor = self.make_actors()
         self.can_train = False
 
     def build_for_training(self) -> None:
-        self.critic = nn.ModuleList(self._make_critics() for _ in range(self.n_critics))
+        self.critic = nn.ModuleList(self.make_critics() for _ in range(self.n_critics))
         self.actor_target, self.critic_target = _target_of(self.actor, self.team), _target_of(self.critic, self.team)
         groups = group_numbers(self.sharing.critics)
         self.reward_moments = Moments(groups, np.ones(1, bool), centred=False) if self.normalize_rewards else None
         self.to(self._device)
-        self.actor.optimizer = self.make_optimizer(self.actor)  # type: ignore[assignment]
+        self.actor.optimizer = self.make_optimizer(self.actor)
         self.critic.optimizer = self.make_optimizer(self.critic)
         self.can_train = True
 
@@ -104,6 +106,13 @@ class MlpPolicy(TeamPolicy):
             for block, output, mask in zip(self.team.blocks, outputs, observations.masks, strict=True)
         ]
 
+    def cloning_losses(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
+        losses = []
+        for block, outputs, wanted in zip(self.team.blocks, self.actor(observations, True), actions, strict=True):
+            values, logits = outputs.split([block.action.n_continuous, block.action.n_logits], dim=1)
+            losses.append(cloning_losses(block.action, values.tanh(), logits, wanted))
+        return join(losses)
+
     def to_critic_units(self, rewards: th.Tensor) -> th.Tensor:
         return rewards if self.reward_moments is None else rewards * self.reward_moments.scale[:, 0]
 
@@ -115,15 +124,15 @@ class MlpPolicy(TeamPolicy):
             if statistics is not None:
                 statistics.refresh()
 
-    def _make_critics(self) -> Critics:
-        parts = (
-            self.team,
-            self.sharing.critics,
-            self.sharing.views,
-            self._critic_widths,
-            self.make_extractor,
-            self._style,
+    def make_actors(self) -> Actors:
+        return Actors(
+            self.team, self.sharing.actors, self._actor_widths, self.make_extractor, self._style, self._indexed
         )
+
+    def make_critics(self, personal: bool = False) -> Critics:
+        """:param personal: each sees its own agent alone, whatever the scope."""
+        views = [View((index,)) for index in range(len(self.team))] if personal else self.sharing.views
+        parts = self.team, self.sharing.critics, views, self.critic_widths, self.make_extractor, self._style
         return PooledCritics(*parts) if self.pooled_critic else ConcatCritics(*parts, self.late_actions)
 
 

@@ -1,0 +1,64 @@
+"""Whole episodes for self-imitation: each agent's best ones, and the latest."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+#: The replay buffer's arrays for consecutive steps, with links that count from the first.
+Episode = dict[str, np.ndarray]
+
+#: Every new episode lowers the stored scores by this, so that it displaces an older one that is as good.
+AGEING = 0.01
+
+
+def suffix_of(episode: Episode, start: int) -> Episode:
+    return {name: array[start:] for name, array in episode.items()} | {
+        "following": episode["following"][start:] - start
+    }
+
+
+def join_episodes(episodes: list[Episode]) -> Episode:
+    lengths = np.array([len(episode["following"]) for episode in episodes])
+    joined = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
+    joined["following"] += np.repeat(lengths.cumsum() - lengths, lengths)
+    return joined
+
+
+class EpisodeBuffer:
+    """Each agent ranks episodes by its own score. One that is among the best of several agents is held once."""
+
+    def __init__(self, n_agents: int, n_best: int, n_recent: int) -> None:
+        self.n_best = n_best
+        self.best: list[Episode] = []
+        #: ``[best episodes, agents]``, with minus infinity where an episode is not among that agent's best.
+        self.scores = np.zeros((0, n_agents))
+        self.recent: deque[Episode] = deque(maxlen=n_recent)
+
+    def add(self, episode: Episode, candidates: list[Episode], scores: np.ndarray) -> None:
+        """:param candidates: the episode and any of its suffixes, with their ``[candidates, agents]`` scores."""
+        self.recent.append(episode)
+        pool, scores = self.best + candidates, np.concatenate([self.scores - AGEING, scores])
+        np.put_along_axis(scores, np.argsort(-scores, axis=0, kind="stable")[self.n_best :], -np.inf, axis=0)
+        kept = np.flatnonzero(np.isfinite(scores).any(axis=1))
+        self.best, self.scores = [pool[index] for index in kept], scores[kept]
+
+    def draw_best(self, count: int, rng: np.random.Generator) -> tuple[Episode, np.ndarray]:
+        """``count`` episodes for each agent, joined, and for each step the agents that it was drawn for."""
+        # One order for all, so that agents with equal rewards draw the same episodes.
+        order = rng.permutation(len(self.best))
+        ranked = np.isfinite(self.scores[order])
+        drawn = ranked & (ranked.cumsum(axis=0) <= count)
+        episodes = [self.best[index] for index in order[drawn.any(axis=1)]]
+        lengths = [len(episode["following"]) for episode in episodes]
+        return join_episodes(episodes), np.repeat(drawn[drawn.any(axis=1)], lengths, axis=0)
+
+    def draw_recent(self, count: int, rng: np.random.Generator) -> Episode:
+        return join_episodes([self.recent[index] for index in rng.permutation(len(self.recent))[:count]])
+
+    def get_state(self) -> dict[str, Any]:
+        return {"best": self.best, "scores": self.scores, "recent": list(self.recent)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.best, self.scores = state["best"], state["scores"].reshape(len(state["best"]), self.scores.shape[1])
+        self.recent = deque(state["recent"], maxlen=self.recent.maxlen)

@@ -1,0 +1,230 @@
+"""Generative adversarial imitation (Ho and Ermon 2016, arXiv 1606.03476), as a wrapper around the env."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+
+from sb3_marl.action_scale import ActionScale
+from sb3_marl.agents import PRESENT, TeamObservation
+from sb3_marl.checks import check_choice, check_count, check_keys, check_number, keyword_defaults
+from sb3_marl.envs.contract import REWARDS
+from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward
+from sb3_marl.envs.worlds import Worlds
+from sb3_marl.groups import Groups, resolve_groups
+from sb3_marl.imitation.demonstrations import Demonstrations, as_demonstrations
+from sb3_marl.imitation.judge import Judge
+from sb3_marl.imitation.steps import ExpertSteps
+from sb3_marl.losses import imitation_reward
+from sb3_marl.registry import as_vec_env
+from sb3_marl.schedules import storable_schedule
+from sb3_marl.storage.archive import File, read_archive, write_archive
+from sb3_marl.storage.values import Decoder, Encoder
+
+_KIND = "GAIL reward"
+
+
+class GAILRewardWrapper(LearnedReward):
+    """Pays each agent for acting like its expert, as judged by discriminators that learn from the passing steps.
+
+    An agent whose group has no demonstrations keeps the env's reward.
+
+    :param vec_env: any env that an algorithm takes. Make this the outermost wrapper.
+    :param demonstrations: ``Demonstrations``, or the path of their file.
+    :param discriminator_groups: who shares a discriminator, written like ``policy_groups``.
+    :param reward: ``"centered"`` is ``-ln(1 - D) - ln 2`` within [-0.5, 1.5]; ``"positive"`` is ``-ln(1 - D)``;
+        ``"logit"`` is ``ln D - ln(1 - D)``.
+    :param env_reward_weight: how much of the env's reward is added: a number, or a function of the remaining progress.
+    :param schedule_steps: the steps over which that progress falls from 1 to 0.
+    :param net_arch: the discriminators' hidden widths.
+    :param learning_rate: their rate.
+    :param batch_size: the experts' steps in one of their updates, and as many of the learner's.
+    :param steps_per_update: joint steps between their updates.
+    :param buffer_size: how many of the learner's latest steps they learn from.
+    :param seed: seeds the discriminators. None follows the seed that a model gives its env.
+    :param device: where the discriminators go.
+    """
+
+    def __init__(
+        self,
+        vec_env: Any,
+        demonstrations: Any,
+        *,
+        discriminator_groups: Groups = "independent",
+        reward: str = "centered",
+        env_reward_weight: float | Schedule = 0.0,
+        schedule_steps: int | None = None,
+        net_arch: Sequence[int] = (64, 64),
+        learning_rate: float = 1e-3,
+        batch_size: int = 128,
+        steps_per_update: int = 16,
+        buffer_size: int = 50_000,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        **unknown: Any,
+    ) -> None:
+        check_keys(type(self).__name__, unknown, keyword_defaults(type(self)))
+        check_choice("reward", reward, ("centered", "positive", "logit"))
+        if callable(env_reward_weight) and schedule_steps is None:
+            raise ValueError("A wrapper is not told how long training lasts. With a schedule, pass schedule_steps.")
+        if not isinstance(net_arch, list | tuple):
+            raise ValueError(f"net_arch must be a list of widths, not {net_arch!r}.")
+        self._settings: dict[str, Any] = {
+            "discriminator_groups": discriminator_groups,
+            "reward": reward,
+            "env_reward_weight": storable_schedule("env_reward_weight", env_reward_weight),
+            "schedule_steps": None if schedule_steps is None else check_count("schedule_steps", schedule_steps),
+            "net_arch": [check_count("A width in net_arch", width) for width in net_arch],
+            "learning_rate": check_number("learning_rate", learning_rate),
+            "batch_size": check_count("batch_size", batch_size),
+            "steps_per_update": check_count("steps_per_update", steps_per_update),
+            "buffer_size": check_count("buffer_size", buffer_size),
+            "seed": None if seed is None else check_count("seed", seed, 0),
+        }
+        venv = as_vec_env(vec_env)
+        # SB3 logs returns from a monitor, which must sit inside this wrapper to see the env's own.
+        monitored = is_vecenv_wrapped(venv, VecMonitor) or venv.env_is_wrapped(Monitor)[0]
+        super().__init__(venv if monitored else VecMonitor(venv))
+        self._worlds = Worlds(self.venv)
+        if self._worlds.learned_reward is not None:
+            raise ValueError("This env has a GAILRewardWrapper already. Put all demonstrations in one.")
+        team = self._worlds.team
+        self._demonstrations = as_demonstrations(demonstrations)
+        self._experts, self._scale = ExpertSteps(self._demonstrations, team), ActionScale(team)
+        self._groups, self._device = (
+            resolve_groups(team, discriminator_groups, "discriminator_groups"),
+            get_device(device),
+        )
+        self._n_steps, self._logs, self._warned = 0, dict[str, float](), False
+        self._start_judge(seed)
+        self._seen = team.blank((self.num_envs,))
+        self._episode_steps = np.zeros((self.num_envs, len(team)), np.int64)
+        self._check_lengths(self._experts.lengths)
+
+    def reset(self) -> VecEnvObs:
+        self._episode_steps[:] = 0
+        return self._remember(self._worlds.reset(self._n_steps))
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = self._scale.from_env(self._worlds.from_env(actions))
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        step = self._worlds.take_in(self.venv.step_wait(), self._n_steps + self.num_envs)
+        self._episode_steps += self._seen[PRESENT]
+        if (ended := step.terminated & self._judge.judged).any():
+            self._check_lengths(self._experts.lengths | set(self._episode_steps[ended].tolist()))
+        self._episode_steps[step.terminated | step.truncated] = 0
+
+        self._judge.remember(self._seen, self._actions)
+        every, before = self._settings["steps_per_update"], self._n_steps
+        self._n_steps += self.num_envs
+        for _ in range(self._n_steps // every - before // every):
+            self._logs = self._judge.update(self._settings["batch_size"], self._rng, self._n_steps)
+        rewards = self._rewards(self._seen, self._actions, step.rewards)
+        for info, own, paid in zip(step.infos, rewards, step.rewards, strict=True):
+            info[REWARDS], info[ENV_REWARDS] = own, paid
+        return self._remember(step.new_obs), rewards.mean(axis=1), step.dones, step.infos
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        if seed is not None and self._settings["seed"] is None and not self._n_steps:
+            self._start_judge(seed)
+        return super().seed(seed)
+
+    def logging_callback(self) -> BaseCallback:
+        """For SB3's own algorithms: ``learn(callback=env.logging_callback())`` logs the discriminators' figures."""
+        return _LoggingCallback(self)
+
+    def save(self, path: File) -> None:
+        """Write the settings, demonstrations and discriminators. A model's checkpoint holds the last by itself."""
+        encoder, judge = Encoder(), self._judge
+        recent = {key: ring[: int(judge.n_written)] for key, ring in judge.recent.items()}
+        data = {
+            "team": self._worlds.team,
+            "settings": self._settings,
+            "agents": self._demonstrations._by_agent(),
+            "progress": self._get_progress(),
+            "recent": {"steps": recent, "n_written": int(judge.n_written)},
+        }
+        write_archive(path, _KIND, encoder.encode(data), encoder.arrays, {})
+
+    @classmethod
+    def load(cls, path: File, vec_env: Any, device: th.device | str = "auto") -> Self:
+        """Wrap ``vec_env``, and go on from ``save``."""
+        with read_archive(path, _KIND) as archive:
+            data = Decoder(archive.array).decode(archive.data)
+            demonstrations = Demonstrations._from_agents(data["agents"])
+        wrapper = cls(vec_env, demonstrations, device=device, **data["settings"])
+        if (difference := data["team"].difference(wrapper._worlds.team)) is not None:
+            raise ValueError(f"The env does not fit these discriminators: {difference}. Build it as it was before.")
+        wrapper._resume(data["progress"])
+        for key, steps in data["recent"]["steps"].items():
+            wrapper._judge.recent[key][: len(steps)] = steps
+        wrapper._judge.n_written[...] = data["recent"]["n_written"]
+        return wrapper
+
+    @th.no_grad()
+    def _rewards(self, observation: TeamObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
+        weight = self._settings["env_reward_weight"]
+        if callable(weight):
+            weight = weight(max(0.0, 1 - self._n_steps / self._settings["schedule_steps"]))
+        learned = imitation_reward(self._judge.forward(observation, actions), self._settings["reward"]).cpu().numpy().T
+        mixed = learned * observation[PRESENT] + weight * env_rewards
+        return np.where(self._judge.judged, mixed, env_rewards).astype(np.float32)
+
+    def _record(self, logger: Logger) -> None:
+        for name, value in self._logs.items():
+            logger.record(f"gail/{name}", value)
+
+    def _get_progress(self) -> dict[str, Any]:
+        return {"judge": self._judge.get_state(), "n_steps": self._n_steps, "rng": self._rng.bit_generator.state}
+
+    def _resume(self, progress: dict[str, Any]) -> None:
+        if not self._n_steps:
+            self._judge.set_state(progress["judge"])
+            self._n_steps, self._rng.bit_generator.state = progress["n_steps"], progress["rng"]
+
+    def _running_arrays(self) -> list[np.ndarray]:
+        return [*self._seen.values(), self._episode_steps, *self._judge.recent.values(), self._judge.n_written]
+
+    def _start_judge(self, seed: int | None) -> None:
+        self._rng = np.random.default_rng(None if seed is None else [seed, 1])
+        shape = (self._settings[name] for name in ("net_arch", "learning_rate", "buffer_size"))
+        with th.random.fork_rng(devices=[]):
+            th.default_generator.manual_seed(int(self._rng.integers(2**62)))
+            self._judge = Judge(self._experts, self._groups, *shape, device=self._device)  # type: ignore[misc]
+
+    def _remember(self, observation: Any) -> Any:
+        for key, array in self._worlds.read(observation).items():
+            self._seen[key][...] = array
+        return observation
+
+    def _check_lengths(self, lengths: set[int]) -> None:
+        if len(lengths) > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Episodes differ in length (from {min(lengths)} to {max(lengths)} steps), which biases GAIL: a "
+                "learner gains by dragging episodes out while its reward is positive, and by ending them while it is "
+                "negative. Use episodes of one length, or choose reward='positive' if the experts survive, and "
+                "reward='logit' if they hurry.",
+                stacklevel=3,
+            )
+
+
+class _LoggingCallback(BaseCallback):
+    def __init__(self, wrapper: GAILRewardWrapper) -> None:
+        super().__init__()
+        self._wrapper = wrapper
+
+    def _on_step(self) -> bool:
+        self._wrapper._record(self.logger)
+        return True

@@ -1,0 +1,47 @@
+"""Plays episodes, and keeps what each agent saw and did."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_marl.agents import PRESENT, Team, TeamObservation
+from sb3_marl.checks import check_count
+from sb3_marl.envs.learned_reward import without_learned_reward
+from sb3_marl.envs.worlds import Worlds
+from sb3_marl.evaluation import moves, opened
+from sb3_marl.groups import select
+from sb3_marl.imitation.demonstrations import Demonstrations
+
+
+def record_demonstrations(
+    policy: Any, env: Any, n_episodes: int, *, agents: Any = None, deterministic: bool = True, seed: int | None = None
+) -> Demonstrations:
+    """Record a team.
+
+    :param policy: a model, a checkpoint's path, a function from ``{agent: observation}`` to ``{agent: action}``, or a
+        dict of those by agent or pattern.
+    :param env: anything that an algorithm takes as its env.
+    :param n_episodes: the number of episodes.
+    :param agents: whom to record, as an id, a pattern or a list of those. By default, everyone.
+    :param deterministic: models take their likeliest actions and not samples.
+    :param seed: episode ``i`` starts from ``reset(seed=seed + i)``.
+    """
+    steps: list[list[tuple[TeamObservation, np.ndarray]]] = [[] for _ in range(check_count("n_episodes", n_episodes))]
+    with opened(env) as venv:
+        worlds = Worlds(without_learned_reward(venv))
+        team = worlds.team
+        recorded = list(team.agents) if agents is None else select(team.agents, agents, "agents")
+        for move in moves(policy, worlds, len(steps), deterministic, seed):
+            for copy, episode in zip(move.copies, move.episodes, strict=True):
+                steps[episode].append(({key: rows[copy] for key, rows in move.observation.items()}, move.actions[copy]))
+    return Demonstrations(_by_agent(team, recorded, episode) for episode in steps)
+
+
+def _by_agent(team: Team, agents: list, steps: list[tuple[TeamObservation, np.ndarray]]) -> dict:
+    observation = {key: np.array([seen[key] for seen, _ in steps]) for key in steps[0][0]}
+    joint, episode = np.array([actions for _, actions in steps]), {}
+    for agent in agents:
+        if len(rows := np.flatnonzero(observation[PRESENT][:, team.index[agent]])):
+            actions = team.seat(agent)[0].action.unpack(joint[rows, team.columns_of(agent)])
+            episode[agent] = team.unpack(observation, agent, rows), actions
+    return episode

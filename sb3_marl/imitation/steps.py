@@ -1,0 +1,66 @@
+"""Demonstrations that have been checked against a team, and packed as its arrays."""
+
+import numpy as np
+
+from sb3_marl.action_scale import ActionScale
+from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.checks import suggest
+from sb3_marl.imitation.demonstrations import Demonstrations
+from sb3_marl.layouts import ActionLayout
+
+
+class ExpertSteps:
+    """Each agent has a column of its own, filled from the top. A row is no joint step."""
+
+    def __init__(self, demonstrations: Demonstrations, team: Team) -> None:
+        entries = demonstrations._by_agent()
+        self.team = team
+        self.counts = np.zeros(len(team), np.int64)
+        #: The different numbers of steps that agents took in an episode.
+        self.lengths = {int(length) for entry in entries for length in entry["lengths"] if length}
+        n_rows = max(int(entry["lengths"].sum()) for entry in entries)
+        self.observation = {key: array for key, array in team.blank((n_rows,)).items() if key != STATE}
+        scale = ActionScale(team)
+        joint = np.tile(scale.centre.astype(np.float32), (n_rows, 1))
+        for entry in entries:
+            agent, count = entry["agent"], int(entry["lengths"].sum())
+            try:
+                if agent not in team.index:
+                    raise ValueError(f"It has no agent {agent!r}. {suggest(agent, team.agents)}")
+                team.write(
+                    {key: array[:count] for key, array in self.observation.items()}, agent, entry["observations"]
+                )
+                joint[:count, team.columns_of(agent)] = _packed(
+                    team.seat(agent)[0].action, entry["actions"], count, agent
+                )
+            except ValueError as error:
+                raise ValueError(
+                    f"The demonstrations do not fit the env. {error} Arrays have the steps as their first axis. "
+                    "Record in an env with the same arguments and wrappers."
+                ) from None
+            self.observation[PRESENT][:count, team.index[agent]] = True
+            self.counts[team.index[agent]] = count
+        team.check_values(self.observation, " in the demonstrations", masks=False)
+        self.actions = scale.from_env(joint)
+        self._agent_of_column = np.repeat(np.arange(len(team)), [b.action.size for b in team.blocks for _ in b.agents])
+
+    def sample(self, batch_size: int, rng: np.random.Generator) -> tuple[TeamObservation, np.ndarray]:
+        """Observations, and actions in [-1, 1]. Agents without demonstrations are absent."""
+        rows = (rng.random((batch_size, len(self.team))) * self.counts).astype(np.int64)
+        observation = {PRESENT: np.tile(self.counts > 0, (batch_size, 1))}
+        for block in self.team.blocks:
+            for key in filter(None, (*block.keys.values(), block.mask_key)):
+                observation[key] = self.observation[key][rows[:, block.rows], np.arange(len(block))]
+        return observation, np.take_along_axis(self.actions, rows[:, self._agent_of_column], axis=0)
+
+
+def _packed(layout: ActionLayout, actions: object, count: int, agent: object) -> np.ndarray:
+    try:
+        packed = layout.pack(actions, (count,))
+    except ValueError as error:
+        raise ValueError(f"The action of agent {agent!r} {error}.") from None
+    values = packed[:, : layout.n_continuous]
+    inside = np.clip(values, layout.low, layout.high)
+    if len(outside := np.flatnonzero(~np.isclose(values, inside, atol=1e-4).all(axis=1))):
+        raise ValueError(f"An action of agent {agent!r} is {values[outside[0]].tolist()}, outside {layout.space}.")
+    return packed

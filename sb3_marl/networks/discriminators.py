@@ -1,0 +1,41 @@
+"""Networks that tell an expert's steps from a learner's, each from one agent's observation and action."""
+
+from collections.abc import Sequence
+
+import torch as th
+from torch import nn
+
+from sb3_marl.agents import Team
+from sb3_marl.batches import Observations
+from sb3_marl.groups import Group, Stack, make_stacks
+from sb3_marl.networks.layers import LayerStyle, StackedLayers, StackedLinear
+from sb3_marl.networks.stacks import ExtractorFactory, StackNetwork, TeamNetwork, join
+
+_STYLE = LayerStyle(nn.LeakyReLU, layer_norm=True)
+
+
+class DiscriminatorStack(StackNetwork):
+    """It is not told which member it judges, so that one member's demonstrations teach the whole group."""
+
+    def __init__(self, stack: Stack, hidden: Sequence[int], make_extractor: ExtractorFactory) -> None:
+        super().__init__(stack, make_extractor, _STYLE)
+        widths = [*hidden, 1]
+        self.first = StackedLinear(self.n_slots, self.n_features + self.block.action.width, widths[0], bool(hidden))
+        self.rest = StackedLayers(self.n_slots, widths, _STYLE)
+
+    def forward(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
+        inputs = th.cat([self.features(observations, training), self.mine(actions[self.block.index])], dim=1)
+        return self.unfold(self.rest.forward(self.first.forward(self.fold(inputs))))
+
+
+class Discriminators(TeamNetwork[DiscriminatorStack]):
+    def __init__(
+        self, team: Team, groups: Sequence[Group], hidden: Sequence[int], make_extractor: ExtractorFactory
+    ) -> None:
+        stacks = make_stacks(team, groups)
+        super().__init__(team, [DiscriminatorStack(stack, hidden, make_extractor) for stack in stacks])
+
+    def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
+        """The logit of being an expert's step, ``[agents, batch]``."""
+        logits = [network.forward(observations, actions, training) for network in self.networks]
+        return join(self.by_block(logits)).squeeze(1)
