@@ -9,6 +9,9 @@ from sb3_marl.algorithms.ddpg.counterfactual import CounterfactualMADDPG
 from sb3_marl.algorithms.ddpg.gasil import GASIL
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.algorithms.ddpg.variants import DDPG, IDDPG, ITD3, MATD3
+from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
+from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
+from sb3_marl.algorithms.sac.masac import ISAC, MASAC
 from sb3_marl.checker.report import EnvReport, check_env
 from sb3_marl.evaluation import Evaluation, evaluate_agents
 from sb3_marl.registry import make_vec_env
@@ -19,9 +22,16 @@ __all__ = [
     "DDPG",
     "GASIL",
     "IDDPG",
+    "IDQN",
+    "IPPO",
+    "ISAC",
     "ITD3",
     "MADDPG",
+    "MAPPO",
+    "MASAC",
     "MATD3",
+    "QMIX",
+    "VDN",
     "CheckpointError",
     "CounterfactualMADDPG",
     "EnvReport",

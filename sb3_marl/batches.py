@@ -5,6 +5,7 @@ not a copy, and layers with few outputs (actions, values) run several times fast
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,23 @@ from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
 from sb3_marl.layouts import VECTOR
 
 _CPU = th.device("cpu")
+
+
+class Memory:
+    """The LSTMs' state for a batch that holds sequences, step after step.
+
+    :param state: ``[all agents, size, sequences]``, from before the first step.
+    :param starts: bool ``[steps, sequences]``: where an episode starts.
+    """
+
+    def __init__(self, state: th.Tensor, starts: th.Tensor) -> None:
+        self.state, self.starts = state, starts
+        #: The networks write their state from after the last step here.
+        self.after = th.zeros_like(state)
+
+    def next_state(self) -> np.ndarray:
+        """``[sequences, all agents, size]``"""
+        return self.after.permute(2, 0, 1).cpu().numpy()
 
 
 class Observations(NamedTuple):
@@ -32,6 +50,7 @@ class Observations(NamedTuple):
     all_present: bool
     #: ``[1, features, batch]``
     state: th.Tensor | None
+    memory: Memory | None = None
 
 
 class Batch(NamedTuple):
@@ -75,7 +94,7 @@ def batch_last(array: np.ndarray, device: th.device, dtype: type = np.float32) -
 
 
 def observation_tensors(
-    team: Team, observation: TeamObservation, device: th.device, state: bool = False
+    team: Team, observation: TeamObservation, device: th.device, state: bool = False, memory: Memory | None = None
 ) -> Observations:
     present = observation[PRESENT]
     vectors, images, masks = [], [], []
@@ -93,8 +112,17 @@ def observation_tensors(
         mask = observation[block.mask_key] if block.mask_key else None
         masks.append(None if mask is None or mask.all() else batch_last(mask, device, np.bool_))
     state_tensor = batch_last(observation[STATE], device)[None] if state else None
-    flags = batch_last(present, device), batch_last(~present, device)
-    return Observations(vectors, images, masks, *flags, bool(present.all()), state_tensor)
+    everyone = bool(present.all())
+    flags = (
+        _all_present(present.shape, device) if everyone else (batch_last(present, device), batch_last(~present, device))
+    )
+    return Observations(vectors, images, masks, *flags, everyone, state_tensor, memory)
+
+
+@lru_cache(maxsize=16)
+def _all_present(shape: tuple[int, ...], device: th.device) -> tuple[th.Tensor, th.Tensor]:
+    with th.inference_mode(False):
+        return th.ones(shape[::-1], device=device), th.zeros(shape[::-1], device=device)
 
 
 def action_tensors(team: Team, actions: np.ndarray, device: th.device) -> list[th.Tensor]:

@@ -54,6 +54,11 @@ def check_flag(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
+def check_subclass(name: str, value: Any, base: type) -> None:
+    if not (isinstance(value, type) and issubclass(value, base)):
+        raise ValueError(f"{name} must be a subclass of {base.__module__}.{base.__name__}, not {value!r}.")
+
+
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
     """Return ``value`` as an int. Whole floats pass, because people write ``1e6``."""
     whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())

@@ -33,7 +33,7 @@ class Controller:
     :param policy: a model, a checkpoint's path, or a function from ``{agent: observation}`` to ``{agent: action}``.
     """
 
-    def __init__(self, policy: Any, team: Team, agents: Sequence[AgentID], deterministic: bool) -> None:
+    def __init__(self, policy: Any, team: Team, agents: Sequence[AgentID], deterministic: bool, n_envs: int) -> None:
         self.policy = load(policy, device="cpu") if isinstance(policy, str | os.PathLike) else policy
         self.team, self.agents, self.deterministic = team, list(agents), deterministic
         self._is_model = isinstance(self.policy, TeamAlgorithm)
@@ -47,21 +47,31 @@ class Controller:
             )
         self._wants_masks = not self._is_model and "action_masks" in inspect.signature(self.policy).parameters
         self._columns = team.columns_of_all(agents)
+        #: A model's LSTM state in each env copy. Whoever steps the env zeroes it where an episode starts.
+        self.memory = np.zeros(
+            (n_envs, *((len(self.policy.team), self.policy.policy.memory_size) if self._is_model else (0, 0))),
+            np.float32,
+        )
 
     def act(self, observation: TeamObservation, joint: np.ndarray) -> None:
         """Fill in these agents' part of ``joint``, in the env's units."""
-        team, present = self.team, observation[PRESENT]
+        team, present, state = self.team, observation[PRESENT], (self.memory,)
+        if not self._is_model:
+            return self._call_function(observation, joint)
         if self._same_team:
-            joint[:, self._columns] = self.policy.policy.joint_actions(observation, self.deterministic)[
-                :, self._columns
-            ]
-        elif self._is_model:
+            policy = self.policy.policy
+            memory = policy.recall(state, None, len(joint), policy.memory_size) if policy.memory_size else None
+            joint[:, self._columns] = policy.joint_actions(observation, self.deterministic, memory)[:, self._columns]
+            state = (memory.next_state(),) if memory else state
+        else:
             observations = {agent: team.unpack(observation, agent) for agent in self.agents}
             masks = {a: mask | ~present[:, team.index[a], None] for a, mask in self._masks(observation).items()}
-            actions, _ = self.policy.predict(observations, deterministic=self.deterministic, action_masks=masks)
+            actions, state = self.policy.predict(observations, state, None, self.deterministic, masks)
             self._write(joint, actions, self.agents)
-        else:
-            self._call_function(observation, joint)
+        if self.memory.size:
+            rows = [self.policy.team.index[agent] for agent in self.agents]
+            acted = present[:, [team.index[agent] for agent in self.agents], None]
+            self.memory[:, rows] = np.where(acted, state[0][:, rows], self.memory[:, rows])
 
     def _call_function(self, observation: TeamObservation, joint: np.ndarray) -> None:
         team, masks = self.team, self._masks(observation)
@@ -107,10 +117,12 @@ class Controller:
                     )
 
 
-def make_controllers(policies: Mapping[Any, Any], team: Team, deterministic: bool, argument: str) -> list[Controller]:
+def make_controllers(
+    policies: Mapping[Any, Any], team: Team, deterministic: bool, n_envs: int, argument: str
+) -> list[Controller]:
     """One controller for each entry of ``{agent or pattern: policy}``."""
     pattern_of = per_agent(team.agents, {pattern: pattern for pattern in policies}, argument)
     return [
-        Controller(policy, team, [agent for agent, own in pattern_of.items() if own == pattern], deterministic)
+        Controller(policy, team, [agent for agent, own in pattern_of.items() if own == pattern], deterministic, n_envs)
         for pattern, policy in policies.items()
     ]

@@ -121,6 +121,8 @@ def moves(
                 venv.seed(seed + first)
             observation, timestep = worlds.read(worlds.reset()), 0
             playing = np.arange(min(venv.num_envs, n_episodes - first))
+            for controller in controllers:
+                controller.memory[:] = 0
             while len(playing):
                 if not before_step():
                     return
@@ -143,8 +145,8 @@ def _roots(venv: VecEnv) -> set[int]:
 def _controllers(model: Any, worlds: Worlds, deterministic: bool) -> list[Controller]:
     team = worlds.team
     if not isinstance(model, Mapping):
-        return [Controller(model, team, team.agents, deterministic)]
-    controllers = make_controllers(model, team, deterministic, "model")
+        return [Controller(model, team, team.agents, deterministic, worlds.venv.num_envs)]
+    controllers = make_controllers(model, team, deterministic, worlds.venv.num_envs, "model")
     driven = {agent for controller in controllers for agent in controller.agents}
     if idle := [agent for agent in team.agents if agent not in driven]:
         raise ValueError(f"No model drives {listing(idle)}. Add an entry for them.")

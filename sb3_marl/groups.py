@@ -25,7 +25,7 @@ def role_of(agent: AgentID) -> str:
     return re.sub(r"[_\-\s]?\d+$", "", str(agent))
 
 
-def select(agents: Sequence[AgentID], patterns: Any, argument: str) -> list[AgentID]:
+def select(agents: Sequence[AgentID], patterns: Any, argument: str, what: str = "agent") -> list[AgentID]:
     """The agents that an id, a pattern with wildcards, or a list of those names."""
     if not isinstance(patterns, list | tuple | set | frozenset) or (isinstance(patterns, tuple) and patterns in agents):
         patterns = [patterns]
@@ -34,10 +34,10 @@ def select(agents: Sequence[AgentID], patterns: Any, argument: str) -> list[Agen
         # An exact id wins, because an id may itself hold wildcard characters.
         matches = [pattern] if pattern in agents else [a for a in agents if fnmatchcase(str(a), str(pattern))]
         if not matches:
-            raise ValueError(f"{argument} names {pattern!r}, which matches no agent. {suggest(pattern, agents)}")
+            raise ValueError(f"{argument} names {pattern!r}, which matches no {what}. {suggest(pattern, agents)}")
         chosen.update(matches)
     if not chosen:
-        raise ValueError(f"{argument} names no agent. List some of {listing(agents)}.")
+        raise ValueError(f"{argument} names no {what}. List some of {listing(agents)}.")
     return [agent for agent in agents if agent in chosen]
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch as th
 from torch.nn import functional
 
@@ -48,9 +49,9 @@ def return_bound_loss(values: th.Tensor, bounds: th.Tensor) -> th.Tensor:
     return functional.huber_loss(shortfall, th.zeros_like(shortfall), reduction="none", delta=4.0)
 
 
-def discriminator_loss(logits: th.Tensor, expert: bool) -> th.Tensor:
-    """Cross-entropy, with the label 0.9 for an expert's steps and 0 for a learner's."""
-    return functional.binary_cross_entropy_with_logits(logits, th.full_like(logits, 0.9 * expert), reduction="none")
+def discriminator_loss(logits: th.Tensor, expert: bool | th.Tensor) -> th.Tensor:
+    """Cross-entropy, with the label 0.9 for an expert's steps and 0 for a learner's, or a blend of the two."""
+    return functional.binary_cross_entropy_with_logits(logits, th.full_like(logits, 0.9) * expert, reduction="none")
 
 
 def imitation_reward(logits: th.Tensor, form: str = "centered") -> th.Tensor:
@@ -60,3 +61,32 @@ def imitation_reward(logits: th.Tensor, form: str = "centered") -> th.Tensor:
     surprise = functional.softplus(logits)
     # These limits are tighter than clipping D to [0.01, 0.99] would be.
     return surprise if form == "positive" else (surprise - math.log(2)).clamp(-0.5, 1.5)
+
+
+def generalized_advantages(
+    rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, ends: np.ndarray, gamma: float, gae_lambda: float
+) -> np.ndarray:
+    """GAE along the first axis. Where ``ends`` is set, nothing later counts except that step's ``next_values``."""
+    advantages = rewards + gamma * next_values - values
+    carried = np.float32(gamma * gae_lambda) * ~ends
+    for step in range(len(advantages) - 2, -1, -1):
+        advantages[step] += carried[step] * advantages[step + 1]
+    return advantages
+
+
+def standardized(values: th.Tensor, present: th.Tensor, group_of_agent: th.Tensor) -> th.Tensor:
+    """To mean 0 and deviation 1 within each group, over its present samples. A lone sample is left as it is."""
+    _check_shapes(values=values, present=present)
+
+    def group_sums(tensor: th.Tensor) -> th.Tensor:
+        return tensor.new_zeros(len(tensor)).index_add_(0, group_of_agent, tensor.sum(1))[group_of_agent, None]
+
+    count = group_sums(present)
+    centred = values - group_sums(values * present) / count.clamp(min=1)
+    deviation = (group_sums(centred.square() * present) / (count - 1).clamp(min=1)).sqrt()
+    return th.where(count > 1, centred / (deviation + 1e-8), values)
+
+
+def clipped_surrogate_loss(ratios: th.Tensor, advantages: th.Tensor, clip_range: float) -> th.Tensor:
+    _check_shapes(ratios=ratios, advantages=advantages)
+    return -th.minimum(advantages * ratios, advantages * ratios.clamp(1 - clip_range, 1 + clip_range))

@@ -14,6 +14,7 @@ from sb3_marl.checks import check_count, suggest
 from sb3_marl.envs.parallel import turn_based
 from sb3_marl.envs.vectorize import refuse_foreign_vector_env, vectorize
 from sb3_marl.tasks import BatchedTask
+from sb3_marl.tasks.hide_and_seek import HideAndSeek
 from sb3_marl.tasks.learning_rates import LearningRates
 from sb3_marl.tasks.mpe.chase import Tag, WorldComm
 from sb3_marl.tasks.mpe.communication import Crypto, Reference, SpeakerListener
@@ -33,6 +34,7 @@ BATCHED_TASKS: dict[str, type[BatchedTask]] = {
     "batched/simple_world_comm": WorldComm,
     "batched/learning_rates": LearningRates,
     "batched/rescue": Rescue,
+    "batched/hide_and_seek": HideAndSeek,
 }
 
 

@@ -105,19 +105,21 @@ class FixedAgents(TeamWrapper):
         swapped = _driven_by(controllers)
         if learners := swapped - self._fixed:
             raise ValueError(f"{listing(learners)} learn in this env. Build a new FixedAgents to fix other agents.")
-        kept = [(old.policy, [agent for agent in old.agents if agent not in swapped]) for old in self._controllers]
-        self._controllers = controllers + [
-            Controller(policy, self.inner_team, agents, self._deterministic) for policy, agents in kept if agents
-        ]
+        for old in self._controllers:
+            if agents := [agent for agent in old.agents if agent not in swapped]:
+                controllers.append(Controller(old.policy, self.inner_team, agents, self._deterministic, self.num_envs))
+                controllers[-1].memory[:] = old.memory
+        self._controllers = controllers
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         self._next_seed[:] = np.random.default_rng(seed).integers(2**62)
         return super().seed(seed)
 
     def running_arrays(self) -> list[np.ndarray]:
-        return [*super().running_arrays(), self._next_seed]
+        return [*super().running_arrays(), self._next_seed, *(c.memory for c in self._controllers if c.memory.size)]
 
     def reset(self) -> TeamObservation:
+        self._forget(slice(None))
         return self._visible(super().reset(), axis=1)
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -131,6 +133,7 @@ class FixedAgents(TeamWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         observation, dones, infos = self.step_inner()
+        self._forget(dones)
         for info in infos:
             info.update({key: info[key][self._rows] for key in (REWARDS, TERMINATED, TRUNCATED)})
             if "terminal_observation" in info:
@@ -141,7 +144,11 @@ class FixedAgents(TeamWrapper):
     def _make_controllers(self, policies: Any) -> list[Controller]:
         if not isinstance(policies, Mapping) or not policies:
             raise ValueError(f"policies must be a dict such as {{'adversary_*': 'opponent.zip'}}, not {policies!r}.")
-        return make_controllers(policies, self.inner_team, self._deterministic, "policies")
+        return make_controllers(policies, self.inner_team, self._deterministic, self.num_envs, "policies")
+
+    def _forget(self, copies: Any) -> None:
+        for controller in self._controllers:
+            controller.memory[copies] = 0
 
     def _visible(self, observation: TeamObservation, axis: int) -> TeamObservation:
         return {key: observation[source].take(entries, axis) for key, (source, entries) in self._sources.items()}

@@ -8,6 +8,9 @@ from sb3_marl.tasks import BatchedTask, Role
 
 UNIT = spaces.Box(-1.0, 1.0, (1,))
 LINE = spaces.Box(-np.inf, np.inf, (1,))
+#: -1, 0 or 1, in an array like ``UNIT``'s. The conformance tests make it the default for Q-learners.
+THREE_LEVELS = spaces.MultiDiscrete([3], start=[-1])
+DEFAULT_ACTION = UNIT
 
 
 class Game(ParallelEnv):
@@ -75,8 +78,8 @@ class Game(ParallelEnv):
         return {agent: function(self, agent) for agent in agents}
 
 
-def team(*agents, observed=LINE, action=UNIT):
-    return dict.fromkeys(agents, (observed, action))
+def team(*agents, observed=LINE, action=None):
+    return dict.fromkeys(agents, (observed, DEFAULT_ACTION if action is None else action))
 
 
 def clock(game, agent):

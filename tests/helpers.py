@@ -29,6 +29,13 @@ def act(model, observations, **options):
     return model.predict(observations, deterministic=True, **options)[0]
 
 
+def values_of(model, observations, actions=None):
+    """Action values, by default of the model's own choice; or an on-policy model's state values."""
+    if hasattr(model, "q_values"):
+        return model.q_values(observations, actions or act(model, observations))
+    return model.predict_with_values(observations)[1]
+
+
 def stored(model, n_steps=1):
     """Every transition in the replay buffer, oldest first."""
     return model.replay_buffer.read(np.arange(model.replay_buffer.size()), n_steps, model.gamma)

@@ -4,13 +4,18 @@ import re
 import runpy
 import shlex
 import sys
+from functools import partialmethod
 
 import pytest
+from stable_baselines3 import PPO
 
 import sb3_marl
+from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.base.off_policy import OffPolicyTeamAlgorithm
 from sb3_marl.checks import keyword_defaults
 from sb3_marl.cli import main
+from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning
+from sb3_marl.networks.entities.layers import LAYERS
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,13 +23,21 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch, tmp_path):
-    learn = OffPolicyTeamAlgorithm.learn
+    def shorten(family, **settings):
+        def short(model, total_timesteps, *args, learn=family.learn, **kwargs):
+            vars(model).update(settings)
+            return learn(model, min(total_timesteps, 3 * model.n_envs), *args, **kwargs)
 
-    def short(model, total_timesteps, *args, **kwargs):
-        model.learning_starts, model.gradient_steps, model.batch_size = 1, 1, 4
-        return learn(model, min(total_timesteps, 3 * model.n_envs), *args, **kwargs)
+        monkeypatch.setattr(family, "learn", short)
 
-    monkeypatch.setattr(OffPolicyTeamAlgorithm, "learn", short)
+    shorten(OffPolicyTeamAlgorithm, learning_starts=1, gradient_steps=1, batch_size=4)
+    shorten(sb3_marl.MAPPO, n_steps=2, n_epochs=1)
+    monkeypatch.setattr(
+        PPO,
+        "learn",
+        partialmethod(lambda model, _, *args, learn, **kwargs: learn(model, 0, *args, **kwargs), learn=PPO.learn),
+    )
+    monkeypatch.setitem(behavior_cloning.__kwdefaults__, "gradient_steps", 2)
     monkeypatch.chdir(tmp_path)
 
 
@@ -48,9 +61,19 @@ def test_a_pages_code_runs_and_its_links_hold(page, tmp_path):
 
 def test_every_public_name_and_argument_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    modules = [sb3_marl, sb3_marl.buffers, sb3_marl.noise, sb3_marl.tasks, sb3_marl.wrappers, sb3_marl.zoo]
+    modules = [
+        sb3_marl,
+        sb3_marl.buffers,
+        sb3_marl.imitation,
+        sb3_marl.noise,
+        sb3_marl.tasks,
+        sb3_marl.wrappers,
+        sb3_marl.zoo,
+    ]
     names = [name for module in modules for name in module.__all__]
-    names += [*keyword_defaults(sb3_marl.MADDPG), *keyword_defaults(sb3_marl.MADDPG.policy_aliases["MlpPolicy"])]
+    policies = [policy for algorithm in ALGORITHMS.values() for policy in algorithm.policy_aliases.values()]
+    owners = [*ALGORITHMS.values(), *policies, GAILRewardWrapper, sb3_marl.buffers.PrioritizedReplayBuffer]
+    names = {*names, *(name for owner in owners for name in keyword_defaults(owner)), *LAYERS}
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", text)] == []
 
 
@@ -58,6 +81,7 @@ def test_every_public_name_and_argument_is_documented():
     ("script", "flags", "printed"),
     [
         ("demo.py", ["--episodes", "1"], "Wrote logs/demo/spread.gif"),
+        ("imitate.py", [], "its imitator"),
         ("learned_optimizer.py", ["--runs", "1"], "winner"),
     ],
 )

@@ -8,13 +8,16 @@ from sb3_marl.algorithms.ddpg.counterfactual import CounterfactualMADDPG
 from sb3_marl.algorithms.ddpg.gasil import GASIL
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.algorithms.ddpg.variants import IDDPG, ITD3, MATD3
+from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
+from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
+from sb3_marl.algorithms.sac.masac import ISAC, MASAC
 from sb3_marl.base.checkpoints import SavableAlgorithm
 from sb3_marl.checks import suggest
 from sb3_marl.storage.archive import CheckpointError, File, read_archive
 
+_FAMILIES = (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL), (MASAC, ISAC), (IDQN, VDN, QMIX), (MAPPO, IPPO)
 ALGORITHMS: dict[str, type[SavableAlgorithm]] = {
-    algorithm.algorithm_name.lower(): algorithm
-    for algorithm in (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL)
+    algorithm.algorithm_name.lower(): algorithm for family in _FAMILIES for algorithm in family
 }
 _ALIASES = {"ddpg": "iddpg"}
 

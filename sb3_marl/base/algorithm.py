@@ -56,9 +56,9 @@ class TeamAlgorithm(BaseAlgorithm):
 
         :param observation: ``{agent: observation}`` for any of the agents, single or batched; or what a
             ``make_vec_env`` env returned; or, for a Gymnasium env, its observation.
-        :param state: SB3's recurrent state, returned as it is by policies without memory.
-        :param episode_start: SB3's flags that reset that state.
-        :param deterministic: take the likeliest discrete action and not a sample. No action noise is ever added.
+        :param state: what the last call returned, or None at first. Policies without memory return it as it is.
+        :param episode_start: for each env copy, whether to forget that state.
+        :param deterministic: take the likeliest action and not a sample. No action noise is ever added.
         :param action_masks: ``{agent: mask}``, for envs that put their masks in ``info``.
         :return: the actions, in the form that goes with ``observation``, and the next state.
         """
@@ -112,10 +112,12 @@ class TeamAlgorithm(BaseAlgorithm):
         return as_vec_env(env)
 
     def _get_policy_from_name(self, policy_name: str) -> Any:
+        if policy_name in ("MlpLstmPolicy", "EntityLstmPolicy") and policy_name not in self.policy_aliases:
+            raise ValueError(f"Only MAPPO and IPPO can train {policy_name}. Use one of those, or VecFrameStack.")
         check_choice("policy", policy_name, self.policy_aliases)
         return self.policy_aliases[policy_name]
 
-    def _start(self, env: Any) -> None:
+    def _start(self, env: Any, seed_globally: bool = True) -> None:
         """The end of a constructor: adopt the env's team, and build everything."""
         if env is None:
             raise ValueError(
@@ -127,7 +129,8 @@ class TeamAlgorithm(BaseAlgorithm):
             raise ValueError(reason)
         self._adopt(worlds.team)
         self._attach(worlds)
-        self.set_random_seed(self.seed)
+        if seed_globally:
+            self.set_random_seed(self.seed)
         self._setup_model()
         self._setup_training()
 

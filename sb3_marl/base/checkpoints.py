@@ -11,14 +11,17 @@ import torch as th
 from stable_baselines3.common.utils import get_system_info
 
 from sb3_marl.agents import AgentID
+from sb3_marl.base.agent_weights import agent_weights, carry_actors, check_fit, fill
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.base.policy import TeamPolicy
 from sb3_marl.checks import check_choice, check_keys, keyword_defaults, listing
+from sb3_marl.envs.contract import team_of
 from sb3_marl.envs.worlds import Worlds
 from sb3_marl.storage.archive import Archive, CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 
 _COUNTERS = ("num_timesteps", "_total_timesteps", "_episode_num", "_n_updates", "_current_progress_remaining")
+_OPTIMIZER_OPTIONS = ("optimizer_class", "optimizer_kwargs", "weight_decay")
 #: Constructor arguments that SB3 keeps under another name.
 _ATTRIBUTES = {"stats_window_size": "_stats_window_size"}
 
@@ -47,7 +50,7 @@ class SavableAlgorithm(TeamAlgorithm):
             check_choice("exclude", name, ["critic", *self._setting_names(), *self._excluded_save_params()])
         for name in include:
             check_choice("include", name, self.extras)
-        actors_only = "critic" in exclude or not self._can_train()
+        actors_only = "critic" in exclude or not self.policy.can_train
         data = {
             "algorithm": self.algorithm_name,
             "team": self.team,
@@ -80,7 +83,8 @@ class SavableAlgorithm(TeamAlgorithm):
         """Open a checkpoint. No code from the file is run, and the global random generators are left alone.
 
         :param path: a path, with or without ``.zip``, or a file open for reading bytes.
-        :param env: an env to go on training in. ``predict`` needs none.
+        :param env: an env to go on training in. ``predict`` needs none. An entity policy also takes one with other
+            numbers of agents and entities; only its actors carry over.
         :param device: where the networks go.
         :param custom_objects: replacements for settings, or for classes within them, by argument name.
         :param print_system_info: print the versions in use, and the one that wrote the file.
@@ -100,6 +104,9 @@ class SavableAlgorithm(TeamAlgorithm):
             model._saved_env = None
             model._seed_generators(model.seed)  # type: ignore[arg-type]
         if env is not None:
+            env = model._wrap_env(env)
+            if model.policy.fits_other_teams and model.team.difference(team_of(env)) is not None:
+                return model._carried_to(env)
             model.set_env(env, force_reset)
             if model.seed is not None and model._last_obs is None:
                 # Reproducible, and yet not a replay of the run's first episodes.
@@ -130,7 +137,7 @@ class SavableAlgorithm(TeamAlgorithm):
         before = self.get_parameters()
         try:
             if "policy" in parameters:
-                _check_fit(parameters["policy"], before["policy"], exact_match)
+                check_fit(parameters["policy"], before["policy"], exact_match)
             super().set_parameters(parameters, exact_match, device)
         except (RuntimeError, ValueError, KeyError) as error:
             super().set_parameters(before)  # type: ignore[arg-type]
@@ -141,21 +148,18 @@ class SavableAlgorithm(TeamAlgorithm):
 
         :param network: ``"actor"`` or ``"critic"``.
         """
-        state = {name: tensor.clone() for name, tensor in self._agent_state(agent, network)[0].items()}
+        state = {name: tensor.clone() for name, tensor in agent_weights(self.policy, agent, network)[0].items()}
         write_archive(path, "network", {"network": network}, {}, {"network": state})
 
     def load_agent(self, path: File, agent: AgentID) -> None:
         """Give ``agent`` the network from ``save_agent``. Agents that share that network get it too."""
         self.team.seat(agent)
         with read_archive(path, "network") as archive:
-            saved, targets = archive.tensors()["network"], self._agent_state(agent, archive.data["network"])
+            saved, network = archive.tensors()["network"], archive.data["network"]
             try:
-                _check_fit(saved, targets[0], exact=True)
+                fill(agent_weights(self.policy, agent, network), saved)
             except ValueError as error:
-                raise CheckpointError(f"it does not fit agent {agent!r}: {error}") from None
-        for target in targets:
-            for name, tensor in target.items():
-                tensor.copy_(saved[name])
+                raise CheckpointError(f"it does not fit agent {agent!r}: {str(error).rstrip('.')}") from None
 
     def _attach(self, worlds: Worlds) -> None:
         if self._saved_reward is not None and worlds.learned_reward is not None:
@@ -163,16 +167,22 @@ class SavableAlgorithm(TeamAlgorithm):
         self._saved_reward = None
         super()._attach(worlds)
 
-    def _agent_state(self, agent: AgentID, network: str) -> list[dict[str, th.Tensor]]:
-        """Views of one agent's tensors, then of any copies that must change with them."""
-        raise NotImplementedError
-
     def _acting_state(self) -> dict[str, th.Tensor]:
         """The state dict of a policy that was built by ``_setup_model`` alone and acts like this one."""
-        raise NotImplementedError
+        state = self.policy.acting_actor.state_dict(prefix="actor.")
+        if self.policy.normalizer is not None:
+            state |= self.policy.normalizer.state_dict(prefix="normalizer.")
+        return state
 
-    def _can_train(self) -> bool:
-        raise NotImplementedError
+    def _carried_to(self, env: Any) -> Self:
+        """A new model for another number of agents or entities, with these actors."""
+        settings: dict[str, Any] = self._settings() | {"device": self.device, "_init_setup_model": False}
+        model = type(self)(env=None, **settings)
+        model._seed_generators(int(self._rng.integers(2**31)))
+        with th.random.fork_rng(devices=[]):
+            model._start(env, seed_globally=False)
+        carry_actors(self.policy, model.policy)
+        return model
 
     def _get_extra(self, name: str) -> Any:
         raise NotImplementedError
@@ -249,7 +259,7 @@ class SavableAlgorithm(TeamAlgorithm):
                 f"Pass custom_objects={{{unsaved[0]!r}: ...}}"
             )
         before, now = data["settings"].get("policy_kwargs", {}), Encoder().encode(self.policy_kwargs)
-        same_optimizer = all(before.get(key) == now.get(key) for key in ("optimizer_class", "optimizer_kwargs"))
+        same_optimizer = all(before.get(key) == now.get(key) for key in _OPTIMIZER_OPTIONS)
         saved = {key: decoder.decode(data[key]) for key in ("progress", "extras")}
         return saved | {"tensors": archive.tensors(), "same_optimizer": same_optimizer}
 
@@ -274,12 +284,3 @@ class SavableAlgorithm(TeamAlgorithm):
 
 def _names(names: Iterable[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
-
-
-def _check_fit(given: Mapping[str, th.Tensor], own: Mapping[str, th.Tensor], exact: bool) -> None:
-    advice = "Use the same spaces, groups, scope and policy_kwargs"
-    if exact and (odd := sorted(given.keys() ^ own.keys())):
-        raise ValueError(f"only one of the two has {odd[0]!r}. {advice}")
-    for name in given.keys() & own.keys():
-        if given[name].shape != own[name].shape:
-            raise ValueError(f"{name!r} has shape {tuple(given[name].shape)}, not {tuple(own[name].shape)}. {advice}")

@@ -4,28 +4,27 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.type_aliases import MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
 
-from sb3_marl.agents import PRESENT, TeamObservation
-from sb3_marl.base.checkpoints import SavableAlgorithm
-from sb3_marl.base.policy import check_subclass
-from sb3_marl.base.snapshots import restore_env, snapshot_env
+from sb3_marl.agents import TeamObservation
+from sb3_marl.base.training import TrainingAlgorithm
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.checks import (
     check_choice,
     check_count,
     check_keys,
     check_number,
+    check_subclass,
     format_bytes,
     keyword_defaults,
     without_sb3_defaults,
 )
 from sb3_marl.envs.worlds import Step, Worlds
-from sb3_marl.exploration import Exploration, random_actions
-from sb3_marl.schedules import storable_schedule
+from sb3_marl.exploration import Exploration, TeamNoise, random_actions
+from sb3_marl.groups import Groups, Scope
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 
@@ -33,13 +32,10 @@ from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 TRANSITIONS_PER_UPDATE = 4
 
 
-class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
-    """SB3's off-policy loop, rearranged so that a run can stop after any step and go on as if it had not.
+class OffPolicyTeamAlgorithm(TrainingAlgorithm, OffPolicyAlgorithm):
+    """SB3's off-policy loop, which may also stop within a rollout. ``MADDPG`` describes the arguments."""
 
-    A step is stored before callbacks see it, and the position within a rollout is part of the model.
-    """
-
-    class_bases: ClassVar[dict[str, type]] = {**SavableAlgorithm.class_bases, "replay_buffer_class": ReplayBuffer}
+    class_bases: ClassVar[dict[str, type]] = {**TrainingAlgorithm.class_bases, "replay_buffer_class": ReplayBuffer}
     extras = ("replay_buffer",)
 
     replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
@@ -50,13 +46,72 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
     _exploration: Exploration | None = None
     #: The noise as it was saved, until ``learn`` takes it over.
     _saved_noise: dict[str, Any] | None = None
-    _scheduled_rate: Any = None
     #: Steps or episodes of the current rollout, and transitions that no update has been made for.
     _rollout_length = 0
     _transitions_owed = 0
-    #: Cloned actors take the first steps themselves, and wait for the critics until this update.
+    #: Cloned actors take the first steps themselves.
     _cloned = False
-    _actors_held_until = 0
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        learning_rate: float | Schedule = 2e-3,
+        *,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 1000,
+        batch_size: int = 256,
+        tau: float = 0.02,
+        gamma: float = 0.95,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int | None = None,
+        n_steps: int = 3,
+        action_noise: TeamNoise = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        policy_groups: Groups = "independent",
+        critic_groups: Groups | None = None,
+        critic_scope: Scope | None = None,
+        critic_loss: str = "mse",
+        max_grad_norm: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
+    ) -> None:
+        unknown = without_sb3_defaults(unknown, optimize_memory_usage=False, use_sde=False)
+        check_keys(type(self).__name__, unknown, keyword_defaults(type(self)))
+        # The env is attached in ``_start``: SB3's constructor would check it against a single agent's rules.
+        super().__init__(
+            policy,
+            None,  # type: ignore[arg-type]
+            learning_rate,
+            buffer_size,
+            learning_starts,
+            batch_size,
+            tau,
+            gamma,
+            train_freq,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            n_steps=n_steps,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
+            seed=seed,
+            sde_support=False,
+        )
+        self.gradient_steps, self.action_noise = gradient_steps, action_noise
+        self.replay_buffer_class = replay_buffer_class
+        self.policy_groups, self.critic_groups, self.critic_scope = policy_groups, critic_groups, critic_scope
+        self.critic_loss, self.max_grad_norm = critic_loss, max_grad_norm
+        if _init_setup_model:
+            self._start(env)
 
     def learn(
         self,
@@ -110,10 +165,10 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
-        if self._can_train():
+        if self.policy.can_train:
             self._setup_replay_buffer()
 
-    set_env.__doc__ = SavableAlgorithm.set_env.__doc__
+    set_env.__doc__ = TrainingAlgorithm.set_env.__doc__
 
     def _collect(self, callback: BaseCallback, log_interval: int | None) -> bool:
         """Step until an update is due or the time is up. Returns False if a callback ends training."""
@@ -137,38 +192,24 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
     def _take_step(self, worlds: Worlds) -> tuple[np.ndarray, np.ndarray, Step]:
         assert self.replay_buffer is not None
         assert self._exploration is not None
-        if self._last_obs is None:  # A callback has evaluated on this env.
-            self._restart_episodes(worlds)
-        observation = worlds.read(self._last_obs)
+        observation = self._current_observation(worlds)
         buffer_actions = self._explore(observation)
-        actions = worlds.to_env(self.policy.unscale_action(buffer_actions))
-        # If the env fails or is interrupted, its state is unknown, and the next ``learn`` must reset it.
-        self._last_obs = None
-        step = worlds.step(actions, self.num_timesteps + self.n_envs)
+        actions, step = self._step_env(worlds, buffer_actions)
         self.replay_buffer.add(
             observation, buffer_actions, step.env_rewards, step.outcome, step.terminated, step.truncated, step.dones
         )
         self._update_statistics(observation, step.rewards)
-        self._last_obs = step.new_obs
-
-        ended = np.flatnonzero(step.dones)
-        self.ep_info_buffer.extend(self._episodes.add(observation[PRESENT], step, ended))  # type: ignore[union-attr]
-        if len(ended):
+        if len(ended := self._count_step(observation, step)):
             self._exploration.end_episodes(ended)
             self._close_episodes(ended)
-            successes = (step.infos[copy].get("is_success") for copy in ended)
-            self.ep_success_buffer.extend(s for s in successes if s is not None)  # type: ignore[union-attr]
-        self.num_timesteps += self.n_envs
-        self._episode_num += len(ended)
         self._transitions_owed += self.n_envs
         self._rollout_length += 1 if self.train_freq.unit is TrainFrequencyUnit.STEP else len(ended)
-        self._update_current_progress_remaining(min(self.num_timesteps, self._total_timesteps), self._total_timesteps)
         return actions, buffer_actions, step
 
     def _explore(self, observation: TeamObservation) -> np.ndarray:
         """Joint actions with their continuous values in [-1, 1]."""
         if self.num_timesteps < self.learning_starts and not self._cloned:
-            return random_actions(self.team, observation, self.n_envs, self._rng)
+            return random_actions(self.team, self.policy.with_own_masks(observation), self.n_envs, self._rng)
         actions = self.policy.scaled_actions(self.policy.tensors(observation), sample=True, generator=self._generator)
         return self._exploration.perturb(actions, self._rng)  # type: ignore[union-attr]
 
@@ -184,7 +225,8 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
             self.replay_buffer.close_episodes(copies, self.gamma)
 
     def _after_cloning(self, hold_updates: int) -> None:
-        self._cloned, self._actors_held_until = True, self._n_updates + hold_updates
+        super()._after_cloning(hold_updates)
+        self._cloned = True
 
     def _train_if_due(self) -> None:
         assert self.replay_buffer is not None
@@ -200,33 +242,22 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         else:
             gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else owed
         if gradient_steps:
-            self._follow_learning_rate()
             self.train(gradient_steps=gradient_steps, batch_size=self.batch_size)
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        for name, minimum in (("buffer_size", 1), ("batch_size", 1), ("learning_starts", 0), ("n_steps", 1)):
+        for name, minimum in (("buffer_size", 1), ("learning_starts", 0), ("n_steps", 1)):
             setattr(self, name, check_count(name, getattr(self, name), minimum))
         if self.gradient_steps is not None:
             self.gradient_steps = check_count("gradient_steps", self.gradient_steps, -1)
-        self.gamma = check_number("gamma", self.gamma, high=1.0)
+        check_choice("critic_loss", self.critic_loss, ("mse", "huber"))
         self.tau = check_number("tau", self.tau, high=1.0, above=True)
         self.train_freq = _train_freq(self.train_freq)
-        self._follow_learning_rate()
         if self.replay_buffer_class is not None:
             check_subclass("replay_buffer_class", self.replay_buffer_class, ReplayBuffer)
         self.replay_buffer_kwargs = without_sb3_defaults(self.replay_buffer_kwargs, handle_timeout_termination=True)
         buffer_options = keyword_defaults(self.replay_buffer_class or ReplayBuffer)
         check_keys("replay_buffer_kwargs", self.replay_buffer_kwargs, buffer_options)
-
-    def _follow_learning_rate(self) -> None:
-        """SB3's users change the rate through either attribute, so only a new ``learning_rate`` resets the schedule."""
-        if self._scheduled_rate is None or self.learning_rate is not self._scheduled_rate:
-            self.learning_rate = self._scheduled_rate = storable_schedule("learning_rate", self.learning_rate)
-            self.lr_schedule = FloatSchedule(self.learning_rate)
-
-    def _settings(self) -> dict[str, Any]:
-        return super()._settings() | {"learning_rate": storable_schedule("lr_schedule", self.lr_schedule)}
 
     def _setup_training(self) -> None:
         if self._worlds is None:
@@ -281,16 +312,9 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
         super()._restart_counters()
         self._rollout_length = self._transitions_owed = 0
 
-    def _continue_episodes(self) -> bool:
-        if self._saved_env is not None and restore_env(self.env, self._episodes, self._saved_env):
-            self._last_obs = self._saved_env["observation"]
-        self._saved_env = None
-        return super()._continue_episodes()
-
     def _restart_episodes(self, worlds: Worlds) -> None:
         assert self.replay_buffer is not None
         assert self._exploration is not None
-        self._saved_env = None
         self.replay_buffer.break_episodes()
         self._exploration.restart(np.arange(self.n_envs))
         super()._restart_episodes(worlds)
@@ -301,22 +325,22 @@ class OffPolicyTeamAlgorithm(SavableAlgorithm, OffPolicyAlgorithm):
             "transitions_owed": self._transitions_owed,
             "noise": self._noise_state(),
             "cloned": self._cloned,
-            "actors_held_until": self._actors_held_until,
         }
 
     def _set_progress(self, progress: dict[str, Any]) -> None:
         super()._set_progress(progress)
         self._rollout_length, self._transitions_owed = progress["rollout_length"], progress["transitions_owed"]
         self._saved_noise = progress["noise"]
-        self._cloned, self._actors_held_until = progress.get("cloned", False), progress.get("actors_held_until", 0)
+        self._cloned = progress.get("cloned", False)
 
     def _get_extra(self, name: str) -> dict[str, Any]:
         if self.replay_buffer is None:
             raise ValueError("This model has no replay buffer to save: it was loaded without one, and without an env.")
-        env = self._saved_env
-        if env is None and self.env is not None and self._last_obs is not None:
-            env = snapshot_env(self.env, self._episodes, self._last_obs)
-        return {"buffer": self.replay_buffer.get_state(), "num_timesteps": self.num_timesteps, "env": env}
+        return {
+            "buffer": self.replay_buffer.get_state(),
+            "num_timesteps": self.num_timesteps,
+            "env": self._env_snapshot(),
+        }
 
     def _set_extra(self, name: str, value: Mapping[str, Any]) -> None:
         buffer = self._setup_replay_buffer()

@@ -1,7 +1,7 @@
 """The base policy: observations in, env-ready actions out, for one agent or a whole ``VecEnv``."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NoReturn
 
@@ -12,13 +12,20 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Flatten
 from torch import nn
 
 from sb3_marl.action_scale import ActionScale
-from sb3_marl.agents import PRESENT, SOLO_AGENT, Block, Team, TeamObservation, blame
-from sb3_marl.batches import Observations, observation_tensors
-from sb3_marl.checks import check_flag, check_keys, keyword_defaults, listing, without_sb3_defaults
+from sb3_marl.agents import PRESENT, Block, Team, TeamObservation
+from sb3_marl.base.queries import Query
+from sb3_marl.batches import Memory, Observations, batch_last, observation_tensors
+from sb3_marl.checks import check_count, check_flag, check_keys, check_subclass, keyword_defaults, without_sb3_defaults
 from sb3_marl.groups import Group, View
+from sb3_marl.networks.actors import Actors, Head
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
-from sb3_marl.networks.normalizers import ObservationNormalizer
+from sb3_marl.networks.heads import cloning_losses
+from sb3_marl.networks.layers import LayerStyle
+from sb3_marl.networks.normalizers import Moments, ObservationNormalizer
 from sb3_marl.networks.optimizers import FusedAdam
+from sb3_marl.networks.stacks import FrontEnd, join
+
+_DEFAULT_WIDTHS = (64, 64)
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,12 @@ class Sharing:
 
 
 class TeamPolicy(BasePolicy):
-    """All of a team's networks.
+    """All of a team's networks. Only the actors exist until ``build_for_training``.
 
+    :param net_arch: hidden widths, or ``{"pi": [...], "qf": [...]}`` (or ``"vf"``) for actors and critics apart.
+    :param activation_fn: the class of the activation.
+    :param layer_norm: LayerNorm after each hidden layer.
+    :param agent_index: tell a shared actor which agent it acts for. A shared critic is always told.
     :param normalize_observations: standardise Box observations with running statistics.
     :param features_extractor_class: an SB3 features extractor; each actor and each critic gets its own.
     :param features_extractor_kwargs: its arguments.
@@ -44,16 +55,23 @@ class TeamPolicy(BasePolicy):
     :param optimizer_kwargs: its arguments, such as ``weight_decay`` for an L2 penalty.
     """
 
-    #: The networks that choose the actions.
-    actor: Any
     #: What becomes of images: flattened, or run through a CNN where there are any, or required.
     images: ClassVar[Literal["flatten", "cnn", "required"]] = "flatten"
+    #: Whether the actors' weights are the same in number for more agents or entities.
+    fits_other_teams: ClassVar[bool] = False
+    #: What scales the critics' values, if anything does.
+    value_moments: Any
+    _batch_norm = False
 
     def __init__(
         self,
         team: Team,
         sharing: Sharing,
         *,
+        net_arch: Sequence[int] | Mapping[str, Sequence[int]] | None = _DEFAULT_WIDTHS,
+        activation_fn: Callable[[], nn.Module] = nn.ReLU,
+        layer_norm: bool = False,
+        agent_index: bool = False,
         normalize_observations: bool = True,
         features_extractor_class: type[BaseFeaturesExtractor] | None = None,
         features_extractor_kwargs: dict[str, Any] | None = None,
@@ -63,6 +81,7 @@ class TeamPolicy(BasePolicy):
     ) -> None:
         unknown = without_sb3_defaults(unknown, share_features_extractor=False, normalize_images=True)
         check_keys("policy_kwargs", unknown, keyword_defaults(type(self)))
+        check_flag("agent_index", agent_index)
         check_flag("normalize_observations", normalize_observations)
         check_subclass("features_extractor_class", features_extractor_class or FlattenExtractor, BaseFeaturesExtractor)
         check_subclass("optimizer_class", optimizer_class, th.optim.Optimizer)
@@ -82,20 +101,40 @@ class TeamPolicy(BasePolicy):
                 f"CnnPolicy needs images (a uint8 Box from 0 to 255), but agent {team.agents[0]!r} observes "
                 f"{team.blocks[0].observation.space}. Use MlpPolicy, or pass a features_extractor_class."
             )
-        self._uses_state = sharing.uses_state
-        self.normalizer = (
-            ObservationNormalizer(team, sharing.actors, self._uses_state) if normalize_observations else None
-        )
-        self._scale = ActionScale(team)
-        self._device = th.device("cpu")
+        self._uses_state, self._scale, self._device = sharing.uses_state, ActionScale(team), th.device("cpu")
+        self.normalizer = None
+        if normalize_observations:
+            self.normalizer = ObservationNormalizer(team, sharing.actors, self._uses_state, self.make_moments)
+        self._actor_widths, self.critic_widths = _split_net_arch(_DEFAULT_WIDTHS if net_arch is None else net_arch)
+        self._style, self._indexed = LayerStyle(activation_fn, layer_norm, self._batch_norm), agent_index
+        self.actor: Any = self.make_actors()
+        self.memory_size: int = self.actor.memory_size
+        self.can_train = False
 
     @abstractmethod
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         """Per block, ``[agents, action size, batch]`` with continuous values in [-1, 1], from normalised inputs."""
 
     @abstractmethod
+    def build_for_training(self) -> None:
+        """Add the critics, targets and optimisers, and set ``can_train``."""
+
+    @property
+    def acting_actor(self) -> Actors:
+        return self.actor
+
+    def copies_of(self, kind: str) -> list[Any]:
+        """The ``"actor"`` or ``"critic"`` networks, and their targets."""
+        return [getattr(self, name) for name in (kind, f"{kind}_target") if hasattr(self, name)]
+
     def cloning_losses(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
         """``[agents, batch]``: how far the actors are from choosing these actions."""
+        losses = []
+        for block, outputs, wanted in zip(self.team.blocks, self.actor(observations, True), actions, strict=True):
+            layout = block.action
+            values, logits = outputs[:, : layout.n_continuous], outputs[:, layout.n_continuous : layout.width]
+            losses.append(cloning_losses(layout, values.tanh() if self.squash_output else values, logits, wanted))
+        return join(losses)
 
     def predict(
         self,
@@ -105,49 +144,42 @@ class TeamPolicy(BasePolicy):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
-        team = self.team
-        if isinstance(observation, Mapping) and PRESENT in observation and observation.keys() - team.index.keys():
-            actions = self.joint_actions(self._from_vec_env(observation, action_masks), deterministic)
-            return team.cast_actions(actions), state
-
-        by_agent, masks = self.by_agent(observation, "observation"), self.by_agent(action_masks, "action_masks")
-        if not by_agent:
+        query = Query(self.team, observation, action_masks)
+        if not query.agents:
             return {}, state
-        packed, batch = team.pack(by_agent, masks)
-        team.check_values(packed)
-        joint = self.joint_actions(packed, deterministic)
-        by_index = team.split_actions(joint if batch else joint[0])
-        result = {agent: by_index[team.index[agent]] for agent in by_agent}
-        if team.solo and by_agent is not observation:
-            action = result[SOLO_AGENT]
-            return np.asarray(action) if isinstance(action, int) else action, state
-        return result, state
+        if not self.memory_size:
+            return query.actions(self.joint_actions(query.observation, deterministic)), state
+        memory = self.recall(state, episode_start, len(query.observation[PRESENT]), self.memory_size)
+        return query.actions(self.joint_actions(query.observation, deterministic, memory)), (memory.next_state(),)
 
-    def by_agent(self, value: Any, name: str) -> Mapping[Any, Any]:
-        """``{agent: value}``, also when a Gymnasium env's user passes the bare value."""
-        if self.team.solo and value is not None:
-            if not (isinstance(value, Mapping) and list(value) == [SOLO_AGENT]):
-                return {SOLO_AGENT: value}
-        elif not isinstance(value, Mapping) and (value is not None or name == "observation"):
-            hint = " reset() returns (observations, infos): pass the first." if isinstance(value, tuple) else ""
+    def recall(self, state: Any, episode_start: Any, n_copies: int, size: int, part: int = 0) -> Memory:
+        """From one part of SB3's ``state``, which is ``[copies, agents, size]``."""
+        shape = (n_copies, len(self.team), size)
+        if state is not None and not (
+            isinstance(state, tuple) and len(state) > part and np.shape(state[part]) == shape
+        ):
             raise ValueError(
-                f"{name} must be a dict with an entry for some of {listing(self.team.agents)}, "
-                f"not a {type(value).__name__}.{hint}"
+                "state must be None, or what the last call of this method returned for as many observations."
             )
-        return value or {}
+        starts = np.zeros(n_copies, bool) if episode_start is None else np.ravel(episode_start)
+        if len(starts) not in (1, n_copies):
+            raise ValueError(f"episode_start has {len(starts)} flags, for {n_copies} env copies. Pass one for each.")
+        held = batch_last(np.zeros(shape) if state is None else state[part], self._device)
+        return Memory(held, th.as_tensor(starts[None] != 0, device=self._device))
 
-    def joint_actions(self, observation: TeamObservation, deterministic: bool) -> np.ndarray:
+    def joint_actions(
+        self, observation: TeamObservation, deterministic: bool, memory: Memory | None = None
+    ) -> np.ndarray:
         """``[batch, joint action]`` in the env's units."""
-        observations = observation_tensors(self.team, observation, self._device)
-        return self.unscale_action(self.scaled_actions(observations, sample=not deterministic))
+        observations = observation_tensors(self.team, observation, self._device, memory=memory)
+        return self._scale.to_env(self.scaled_actions(observations, sample=not deterministic))
 
     def scaled_actions(
         self, observations: Observations, sample: bool, generator: th.Generator | None = None
     ) -> np.ndarray:
         """``[batch, joint action]`` with continuous values in [-1, 1], from raw tensors."""
         with th.inference_mode():
-            actions = self.act(self.normalized(observations), sample, generator)
-        return np.concatenate([part.cpu().numpy().reshape(-1, part.shape[2]).T for part in actions], axis=1)
+            return joined_actions(self.act(self.normalized(observations), sample, generator))
 
     def tensors(self, observation: TeamObservation) -> Observations:
         """Raw tensors, with the state if a critic reads it."""
@@ -157,6 +189,10 @@ class TeamPolicy(BasePolicy):
         normalizer = self.normalizer
         return observations if normalizer is None else normalizer.forward(observations)
 
+    def with_own_masks(self, observation: TeamObservation) -> TeamObservation:
+        """With the action masks that the policy itself adds to the env's."""
+        return observation
+
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
         """Joint actions from [-1, 1] to the env's units. Choices are left alone."""
         return self._scale.to_env(scaled_action)
@@ -164,16 +200,33 @@ class TeamPolicy(BasePolicy):
     def scale_action(self, action: np.ndarray) -> np.ndarray:
         return self._scale.from_env(action)
 
+    def head(self) -> Head:
+        return Head()
+
+    def front_end(self, kind: str) -> FrontEnd:
+        """:param kind: ``"actor"`` or ``"critic"``."""
+        return FrontEnd(self.make_extractor)
+
+    def make_actors(self) -> Actors:
+        parts = self._actor_widths, self.front_end("actor"), self._style, self._indexed, self.head()
+        return Actors(self.team, self.sharing.actors, *parts)
+
+    def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
+        return Moments(group_of_agent, block.observation.measured)
+
     def make_extractor(self, block: Block) -> nn.Module | None:
         if not (self._custom_extractor or (self.images != "flatten" and _has_images(block))):
             return None
         return self.features_extractor_class(extractor_space(block.observation), **self.features_extractor_kwargs)
 
-    def make_optimizer(self, network: nn.Module) -> th.optim.Optimizer:
+    def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
+        return [{"params": list(network.parameters())}]
+
+    def make_optimizer(self, network: nn.Module) -> Any:
         """The algorithm sets the learning rate before every update."""
         kwargs: dict[str, Any] = {"lr": 1e-3, **self.optimizer_kwargs}
         fusable = self.optimizer_class is th.optim.Adam and not {"foreach", "fused"} & kwargs.keys()
-        return (FusedAdam if fusable else self.optimizer_class)(network.parameters(), **kwargs)
+        return (FusedAdam if fusable else self.optimizer_class)(self.parameter_groups(network), **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Remember the device whenever the module moves; looking it up would cost a tenth of ``predict``."""
@@ -181,29 +234,10 @@ class TeamPolicy(BasePolicy):
         self._device = self.device
         return self
 
-    def _from_vec_env(self, observation: Mapping[str, Any], action_masks: Any) -> TeamObservation:
-        team = self.team
-        packed = team.latest({key: np.asarray(observation[key]) for key in team.fields if key in observation})
-        keys = [PRESENT, *(key for block in team.blocks for key in (*block.keys.values(), block.mask_key) if key)]
-        for key in keys:
-            if key not in packed or packed[key].shape[1:] != team.fields[key][0]:
-                raise ValueError(
-                    "This VecEnv's agents or spaces are not those that the model was trained on "
-                    f"({listing(team.agents)}). Build it with the same env_kwargs and wrappers."
-                )
-        for agent, mask in self.by_agent(action_masks, "action_masks").items():
-            block, seat = team.seat(agent)
-            if block.mask_key:
-                packed[block.mask_key] = packed[block.mask_key].copy()
-                with blame("action mask", agent):
-                    packed[block.mask_key][:, seat] &= block.action.pack_mask(mask, packed[PRESENT].shape[:1])
-        team.check_values(packed)
-        return packed
-
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
         """SB3's tensor interface, for a batch of ``VecEnv`` observations."""
         arrays = {key: tensor.cpu().numpy() for key, tensor in observation.items()}
-        return th.as_tensor(self.joint_actions(self._from_vec_env(arrays, None), deterministic), device=self._device)
+        return th.as_tensor(self.predict(arrays, deterministic=deterministic)[0], device=self._device)
 
     def save(self, path: str) -> NoReturn:
         raise TypeError(
@@ -215,10 +249,19 @@ class TeamPolicy(BasePolicy):
         raise TypeError("SB3's policy files are pickles, which can run code. Use sb3_marl.load(path).policy.")
 
 
-def check_subclass(name: str, value: Any, base: type) -> None:
-    if not (isinstance(value, type) and issubclass(value, base)):
-        raise ValueError(f"{name} must be a subclass of {base.__module__}.{base.__name__}, not {value!r}.")
+def joined_actions(by_block: list[th.Tensor]) -> np.ndarray:
+    return np.concatenate([part.cpu().numpy().reshape(-1, part.shape[2]).T for part in by_block], axis=1)
 
 
 def _has_images(block: Block) -> bool:
     return bool(block.observation.image_shapes)
+
+
+def _split_net_arch(net_arch: Any) -> tuple[list[int], list[int]]:
+    pair = (net_arch, net_arch)
+    if isinstance(net_arch, Mapping) and set(net_arch) in ({"pi", "qf"}, {"pi", "vf"}):
+        pair = net_arch["pi"], net_arch.get("qf", net_arch.get("vf"))
+    if not all(isinstance(widths, list | tuple) for widths in pair):
+        raise ValueError(f"net_arch must be a list of widths, or {{'pi': [...], 'qf': [...]}}, not {net_arch!r}.")
+    actor, critic = ([check_count("A width in net_arch", width) for width in widths] for widths in pair)
+    return actor, critic

@@ -147,7 +147,7 @@ def _train(model: Any, run: Run, folder: RunFolder, options: Options) -> int | N
         model.save(folder.model)
         if not (unfinished or options.save_replay_buffer):
             folder.checkpoint.unlink(missing_ok=True)
-    if not (unfinished or model._n_updates):
+    if not (unfinished or model._n_updates) and hasattr(model, "learning_starts"):
         print(f"The run ended before its first update. Raise -n, or lower learning_starts ({model.learning_starts}).")
     return stop.received
 

@@ -43,6 +43,10 @@ def behavior_cloning(
     learning_rate = check_number("learning_rate", learning_rate, above=True)
     hold_updates = check_count("hold_updates", hold_updates, 0)
     policy, team = model.policy, model.team
+    if policy.memory_size:
+        raise ValueError(
+            "behavior_cloning learns from single steps, which cannot train an LSTM. Use GAILRewardWrapper."
+        )
     steps = ExpertSteps(as_demonstrations(demonstrations), team)
     if policy.normalizer is not None:
         policy.normalizer.update(steps.observation)

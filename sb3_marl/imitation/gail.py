@@ -41,8 +41,8 @@ class GAILRewardWrapper(LearnedReward):
     :param vec_env: any env that an algorithm takes. Make this the outermost wrapper.
     :param demonstrations: ``Demonstrations``, or the path of their file.
     :param discriminator_groups: who shares a discriminator, written like ``policy_groups``.
-    :param reward: ``"centered"`` is ``-ln(1 - D) - ln 2`` within [-0.5, 1.5]; ``"positive"`` is ``-ln(1 - D)``;
-        ``"logit"`` is ``ln D - ln(1 - D)``.
+    :param reward: ``"logit"`` is ``ln D - ln(1 - D)``; ``"positive"`` is ``-ln(1 - D)``; ``"centered"`` is that less
+        ``ln 2``, within [-0.5, 1.5].
     :param env_reward_weight: how much of the env's reward is added: a number, or a function of the remaining progress.
     :param schedule_steps: the steps over which that progress falls from 1 to 0.
     :param net_arch: the discriminators' hidden widths.
@@ -60,7 +60,7 @@ class GAILRewardWrapper(LearnedReward):
         demonstrations: Any,
         *,
         discriminator_groups: Groups = "independent",
-        reward: str = "centered",
+        reward: str = "logit",
         env_reward_weight: float | Schedule = 0.0,
         schedule_steps: int | None = None,
         net_arch: Sequence[int] = (64, 64),
@@ -73,7 +73,7 @@ class GAILRewardWrapper(LearnedReward):
         **unknown: Any,
     ) -> None:
         check_keys(type(self).__name__, unknown, keyword_defaults(type(self)))
-        check_choice("reward", reward, ("centered", "positive", "logit"))
+        check_choice("reward", reward, ("logit", "centered", "positive"))
         if callable(env_reward_weight) and schedule_steps is None:
             raise ValueError("A wrapper is not told how long training lasts. With a schedule, pass schedule_steps.")
         if not isinstance(net_arch, list | tuple):
@@ -104,7 +104,7 @@ class GAILRewardWrapper(LearnedReward):
             resolve_groups(team, discriminator_groups, "discriminator_groups"),
             get_device(device),
         )
-        self._n_steps, self._logs, self._warned = 0, dict[str, float](), False
+        self._n_steps, self._warned = 0, False
         self._start_judge(seed)
         self._seen = team.blank((self.num_envs,))
         self._episode_steps = np.zeros((self.num_envs, len(team)), np.int64)
@@ -129,7 +129,7 @@ class GAILRewardWrapper(LearnedReward):
         every, before = self._settings["steps_per_update"], self._n_steps
         self._n_steps += self.num_envs
         for _ in range(self._n_steps // every - before // every):
-            self._logs = self._judge.update(self._settings["batch_size"], self._rng, self._n_steps)
+            self._judge.update(self._settings["batch_size"], self._rng, self._n_steps)
         rewards = self._rewards(self._seen, self._actions, step.rewards)
         for info, own, paid in zip(step.infos, rewards, step.rewards, strict=True):
             info[REWARDS], info[ENV_REWARDS] = own, paid
@@ -182,7 +182,7 @@ class GAILRewardWrapper(LearnedReward):
         return np.where(self._judge.judged, mixed, env_rewards).astype(np.float32)
 
     def _record(self, logger: Logger) -> None:
-        for name, value in self._logs.items():
+        for name, value in self._judge.measure(self._settings["batch_size"]).items() if self._judge.n_written else ():
             logger.record(f"gail/{name}", value)
 
     def _get_progress(self) -> dict[str, Any]:
@@ -214,8 +214,8 @@ class GAILRewardWrapper(LearnedReward):
             warnings.warn(
                 f"Episodes differ in length (from {min(lengths)} to {max(lengths)} steps), which biases GAIL: a "
                 "learner gains by dragging episodes out while its reward is positive, and by ending them while it is "
-                "negative. Use episodes of one length, or choose reward='positive' if the experts survive, and "
-                "reward='logit' if they hurry.",
+                "negative. Use episodes of one length, or reward='positive' if the experts survive. The "
+                "default, which is negative until the learner passes for an expert, suits experts that hurry.",
                 stacklevel=3,
             )
 
@@ -225,6 +225,8 @@ class _LoggingCallback(BaseCallback):
         super().__init__()
         self._wrapper = wrapper
 
-    def _on_step(self) -> bool:
+    def _on_rollout_end(self) -> None:
         self._wrapper._record(self.logger)
+
+    def _on_step(self) -> bool:
         return True

@@ -8,7 +8,7 @@ import torch as th
 from torch import nn
 
 from sb3_marl.agents import PRESENT, Block, TeamObservation
-from sb3_marl.batches import action_tensors, observation_tensors
+from sb3_marl.batches import Observations, action_tensors, batch_last, observation_tensors
 from sb3_marl.checks import format_bytes, total_memory
 from sb3_marl.groups import Group, group_numbers
 from sb3_marl.imitation.steps import ExpertSteps
@@ -18,6 +18,7 @@ from sb3_marl.networks.discriminators import Discriminators
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.optimizers import FusedAdam
+from sb3_marl.networks.stacks import FrontEnd
 
 _ACTIONS = "actions"
 
@@ -39,10 +40,11 @@ class Judge(nn.Module):
         numbers = np.array(group_numbers(groups))
         #: The agents whose group has demonstrations.
         self.judged = np.isin(numbers, numbers[experts.counts > 0])
+        self._n_judged_groups = len(set(numbers[self.judged]))
         self.normalizer = ObservationNormalizer(self.team, groups, with_state=False)
         self.normalizer.update(experts.observation)
         self.normalizer.refresh()
-        self.discriminators = Discriminators(self.team, groups, hidden, _image_extractor)
+        self.discriminators = Discriminators(self.team, groups, hidden, FrontEnd(_image_extractor))
         self.to(device)
         self.optimizer = FusedAdam(self.discriminators.parameters(), lr=learning_rate)
 
@@ -56,10 +58,9 @@ class Judge(nn.Module):
         self.recent = {key: np.zeros((buffer_size, *a.shape[1:]), a.dtype) for key, a in examples.items()}
         self.n_written = np.zeros((), np.int64)
 
-    def forward(self, observation: TeamObservation, actions: np.ndarray, training: bool = False) -> th.Tensor:
+    def forward(self, observation: TeamObservation, actions: np.ndarray) -> th.Tensor:
         """``[agents, batch]`` logits."""
-        observations = self.normalizer.forward(observation_tensors(self.team, observation, self.device))
-        return self.discriminators.forward(observations, action_tensors(self.team, actions, self.device), training)
+        return self.discriminators.forward(*self._tensors(observation, actions))
 
     def remember(self, observation: TeamObservation, actions: np.ndarray) -> None:
         rows = (self.n_written + np.arange(len(actions))) % len(self.recent[_ACTIONS])
@@ -67,20 +68,68 @@ class Judge(nn.Module):
             ring[rows] = actions if key == _ACTIONS else observation[key]
         self.n_written += len(actions)
 
-    def update(self, batch_size: int, rng: np.random.Generator, timestep: int) -> dict[str, float]:
-        """One step on a batch from each side. Returns what there is to log."""
+    def update(self, batch_size: int, rng: np.random.Generator, timestep: int) -> None:
+        """One step on a batch from each side.
+
+        A new learner differs from the experts in every way, and a plain classifier then pays it the same for
+        everything. So half of its actions are judged in the experts' situations, and each step is blended with one of
+        the other side, label and all (Zhang et al. 2018, arXiv 1710.09412). The reward then slopes towards the experts.
+        """
+        both, actions = self._both_sides(batch_size, rng, n_transplanted=batch_size // 2)
+        observations, tensors = self._tensors(both, actions)
+        counted = self._counted(both)
+        shares = th.as_tensor(rng.uniform(0, 0.5, 2 * batch_size), dtype=th.float32, device=self.device)
+        shares = shares * counted.roll(batch_size, 1)
+
+        def blended(values: th.Tensor, block: Block) -> th.Tensor:
+            return values.lerp(values.roll(batch_size, -1), shares[block.rows, None])
+
+        vectors, tensors = (list(map(blended, part, self.team.blocks)) for part in (observations.vectors, tensors))
+        logits = self.discriminators.forward(observations._replace(vectors=vectors), tensors, training=True)
+        expertness = th.cat([1 - shares[:, :batch_size], shares[:, batch_size:]], dim=1)
+        losses = weighted(discriminator_loss(logits, expertness), self._weights(counted))
+        descend("discriminator", [self.discriminators], self.optimizer, losses, None, timestep)
+
+    @th.no_grad()
+    def measure(self, batch_size: int) -> dict[str, float]:
+        """The loss and accuracies on steps as they are. It draws nothing from training's generator."""
+        both, actions = self._both_sides(batch_size, np.random.default_rng(0))
+        logits, counted = self.forward(both, actions), self._counted(both)
+        is_expert = th.arange(2 * batch_size, device=self.device).expand_as(logits) < batch_size
+        loss = weighted(discriminator_loss(logits, is_expert.float()), self._weights(counted)).sum()
+        right = ((logits > 0) == is_expert) * counted
+        expert, learner = (
+            r.sum() / c.sum().clamp(min=1) for r, c in zip(right.chunk(2, 1), counted.chunk(2, 1), strict=True)
+        )
+        return {
+            "loss": loss.item() / self._n_judged_groups,
+            "expert_accuracy": expert.item(),
+            "learner_accuracy": learner.item(),
+        }
+
+    def _both_sides(
+        self, batch_size: int, rng: np.random.Generator, n_transplanted: int = 0
+    ) -> tuple[TeamObservation, np.ndarray]:
+        """The experts' steps, then the learner's, whose first ones get the experts' observations."""
         expert, expert_actions = self.experts.sample(batch_size, rng)
         rows = rng.integers(min(int(self.n_written), len(self.recent[_ACTIONS])), size=batch_size)
         both = {key: np.concatenate([expert[key], self.recent[key][rows]]) for key in expert}
-        logits = self.forward(both, np.concatenate([expert_actions, self.recent[_ACTIONS][rows]]), training=True)
-        counted = th.as_tensor((both[PRESENT] & self.judged).T, dtype=th.float32, device=self.device)
-        losses, accuracies = [], []
-        for is_expert, side, flags in zip((True, False), logits.chunk(2, 1), counted.chunk(2, 1), strict=True):
-            weights = group_weights(flags, self.discriminators.group_of_agent)
-            losses.append(weighted(discriminator_loss(side, is_expert), weights))
-            accuracies.append(float((((side > 0) == is_expert) * flags).sum() / flags.sum().clamp(min=1)))
-        loss = descend("discriminator", [self.discriminators], self.optimizer, th.cat(losses, 1), None, timestep)
-        return {"loss": loss, "expert_accuracy": accuracies[0], "learner_accuracy": accuracies[1]}
+        for block in self.team.blocks:
+            for key in block.keys.values():
+                shown = self.experts.counts[block.rows] > 0
+                both[key][batch_size : batch_size + n_transplanted, shown] = expert[key][:n_transplanted, shown]
+        return both, np.concatenate([expert_actions, self.recent[_ACTIONS][rows]])
+
+    def _tensors(self, observation: TeamObservation, actions: np.ndarray) -> tuple[Observations, list[th.Tensor]]:
+        observations = self.normalizer.forward(observation_tensors(self.team, observation, self.device))
+        return observations, action_tensors(self.team, actions, self.device)
+
+    def _counted(self, both: TeamObservation) -> th.Tensor:
+        return batch_last(both[PRESENT] & self.judged, self.device)
+
+    def _weights(self, counted: th.Tensor) -> th.Tensor:
+        """Each side is a mean of its own."""
+        return th.cat([group_weights(side, self.discriminators.group_of_agent) for side in counted.chunk(2, 1)], dim=1)
 
     def get_state(self) -> dict[str, Any]:
         """Weights and Adam's moments, as arrays."""
@@ -97,8 +146,8 @@ class Judge(nn.Module):
                 "The saved discriminators do not fit this GAILRewardWrapper. Build it with the same "
                 "discriminator_groups and net_arch."
             )
-        self.discriminators.load_state_dict(_tensors(state["weights"]))
-        moments = {index: _tensors(entry) for index, entry in state["moments"].items()}
+        self.discriminators.load_state_dict(_from_arrays(state["weights"]))
+        moments = {index: _from_arrays(entry) for index, entry in state["moments"].items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
 
@@ -110,5 +159,5 @@ def _arrays(tensors: dict[str, th.Tensor]) -> dict[str, np.ndarray]:
     return {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
 
 
-def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, th.Tensor]:
+def _from_arrays(arrays: dict[str, np.ndarray]) -> dict[str, th.Tensor]:
     return {name: th.tensor(array) for name, array in arrays.items()}

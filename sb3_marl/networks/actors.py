@@ -1,32 +1,72 @@
 """Actors: each maps its own agent's observation to pre-tanh values and logits."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch as th
+from torch import nn
 
 from sb3_marl.agents import Team
 from sb3_marl.batches import Observations
 from sb3_marl.groups import Group, Stack, make_stacks
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear
-from sb3_marl.networks.stacks import ExtractorFactory, StackNetwork, TeamNetwork
+from sb3_marl.networks.stacks import FrontEnd, StackNetwork, TeamNetwork, index_buffer
+
+
+@dataclass(frozen=True)
+class Head:
+    """How an actor ends.
+
+    :param log_std_init: with a number, a log standard deviation for each continuous value follows the logits.
+    :param state_dependent_std: those are that number plus an output, and not parameters that start at it.
+    :param small: the last layer starts near zero.
+    """
+
+    log_std_init: float | None = None
+    state_dependent_std: bool = False
+    small: bool = False
 
 
 class ActorStack(StackNetwork):
+    order: th.Tensor | None
+
     def __init__(
-        self, stack: Stack, hidden: Sequence[int], make_extractor: ExtractorFactory, style: LayerStyle, indexed: bool
+        self, stack: Stack, hidden: Sequence[int], front_end: FrontEnd, style: LayerStyle, indexed: bool, head: Head
     ) -> None:
-        super().__init__(stack, make_extractor, style)
-        widths = [*hidden, self.block.action.width]
+        super().__init__(stack, front_end, style)
+        layout, self._log_std_init = self.block.action, head.log_std_init
+        n_outputs = layout.width + layout.n_continuous * head.state_dependent_std
+        # An encoder may supply some of the outputs itself, entity by entity.
+        supplied = np.zeros(0, int) if self.encoder is None else self.encoder.action_places
+        own = np.setdiff1d(np.arange(n_outputs), supplied)
+        index_buffer(self, "order", np.argsort(np.concatenate([own, supplied])), n_outputs)
+
+        widths = [*hidden, len(own)]
         self.first = StackedLinear(self.n_slots, self.n_features, widths[0], hidden=bool(hidden))
         indexed = indexed and self.n_members > 1
         self.member = MemberBias(self.n_slots, self.n_members, widths[0], self.n_features) if indexed else None
         self.rest = StackedLayers(self.n_slots, widths, style)
+        if head.small:
+            (self.rest.linears[-1] if hidden else self.first).start_small()  # type: ignore[operator]
+        fixed_std = head.log_std_init is not None and not head.state_dependent_std
+        self.log_std = nn.Parameter(th.zeros(self.n_slots, layout.n_continuous, 1)) if fixed_std else None
 
-    def forward(self, observations: Observations, training: bool) -> th.Tensor:
-        hidden = self.first.forward(self.fold(self.features(observations, training)))
+    def run(self, observations: Observations, training: bool) -> tuple[th.Tensor, th.Tensor]:
+        """The outputs, and the features that they come from."""
+        features, supplied = self.encode(observations, training)
+        hidden = self.first.forward(self.fold(features))
         if self.member is not None:
             hidden = self.member(hidden, observations.present.shape[1])
-        return self.unfold(self.rest.forward(hidden, self.counted(observations, training)))
+        outputs = self.rest.forward(hidden, self.counted(observations, training))
+        if supplied is not None:
+            outputs = th.cat([outputs, supplied], dim=1)
+            outputs = outputs if self.order is None else outputs.index_select(1, self.order)
+        if self._log_std_init is not None and self.block.action.n_continuous:
+            width = self.block.action.width
+            log_std = outputs[:, width:] if self.log_std is None else self.log_std.expand(-1, -1, outputs.shape[2])
+            outputs = th.cat([outputs[:, :width], log_std + self._log_std_init], dim=1)
+        return self.unfold(outputs), features
 
 
 class Actors(TeamNetwork[ActorStack]):
@@ -37,13 +77,22 @@ class Actors(TeamNetwork[ActorStack]):
         team: Team,
         groups: Sequence[Group],
         hidden: Sequence[int],
-        make_extractor: ExtractorFactory,
+        front_end: FrontEnd,
         style: LayerStyle,
         indexed: bool,
+        head: Head,
     ) -> None:
         stacks = make_stacks(team, groups)
-        super().__init__(team, [ActorStack(stack, hidden, make_extractor, style, indexed) for stack in stacks])
+        super().__init__(team, [ActorStack(stack, hidden, front_end, style, indexed, head) for stack in stacks])
 
     def forward(self, observations: Observations, training: bool = False) -> list[th.Tensor]:
-        """Per block, ``[agents, action width, batch]``."""
-        return self.by_block([network.forward(observations, training) for network in self.networks])
+        """Per block, ``[agents, outputs, batch]``."""
+        return self.by_block([network.run(observations, training)[0] for network in self.networks])
+
+    def run(self, observations: Observations, training: bool = False) -> tuple[list[th.Tensor], list[th.Tensor]]:
+        """The same, with the features too."""
+        outputs, features = zip(*(network.run(observations, training) for network in self.networks), strict=True)
+        return self.by_block(outputs), self.by_block(features)
+
+    def feature_widths(self) -> dict[int, int]:
+        return {network.block.index: network.n_features for network in self.networks}

@@ -12,7 +12,7 @@ from sb3_marl.agents import Team
 from sb3_marl.batches import Observations
 from sb3_marl.groups import Group, Stack, View, make_stacks
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
-from sb3_marl.networks.stacks import ExtractorFactory, StackNetwork, TeamNetwork, index_buffer, join, take_rows
+from sb3_marl.networks.stacks import FrontEnd, StackNetwork, TeamNetwork, index_buffer, join, take_rows
 
 _Network = TypeVar("_Network", bound=StackNetwork)
 
@@ -60,7 +60,8 @@ class ConcatStack(StackNetwork):
         actions = np.stack([rows.action_rows(view) for view in distinct])
         first = observed if late else np.hstack([observed, actions])
         self._register_rows("first_rows", first, rows.n_rows)
-        own = np.reshape([rows.own_columns(index, views[index]) for index in self.stack.agents], (self.n_slots, 1, -1))
+        own = np.array([rows.own_columns(index, views[index]) for index in self.stack.agents])
+        own = own.reshape(self.n_slots, 1, own.size // self.n_slots)
         index_buffer(self, "own_columns", own if late else own + observed.shape[1])
 
         widths, n_inputs = [*hidden, 1], first.shape[1]
@@ -115,16 +116,17 @@ class ConcatCritics(Critics[ConcatStack]):
         groups: Sequence[Group],
         views: Sequence[View],
         hidden: Sequence[int],
-        make_extractor: ExtractorFactory,
+        front_end: FrontEnd,
         style: LayerStyle,
-        late_actions: bool,
+        late_actions: bool = False,
+        with_actions: bool = True,
     ) -> None:
+        """:param with_actions: False makes state-value critics, which are given an empty list of actions."""
         stacks = _stacks_by_view(team, groups, views)
-        super().__init__(team, [ConcatStack(stack, make_extractor, style) for stack in stacks])
+        super().__init__(team, [ConcatStack(stack, front_end, style) for stack in stacks])
         self._uses_state = any(view.uses_state for view in views)
-        rows = _JointRows(
-            team, {network.block.index: network.n_features for network in self.networks}, self._uses_state
-        )
+        widths = {network.block.index: network.n_features for network in self.networks}
+        rows = _JointRows(team, widths, self._uses_state, with_actions)
         for network in self.networks:
             network.connect(rows, views, hidden, style, late_actions)
 
@@ -155,7 +157,7 @@ class ConcatCritics(Critics[ConcatStack]):
         if not observations.all_present:
             present = [observations.present[block.rows, None] for block in self.team.blocks]
             features = [tensor * flags for tensor, flags in zip(features, present, strict=True)]
-            actions = [tensor * flags for tensor, flags in zip(actions, present, strict=True)]
+            actions = [tensor * flags for tensor, flags in zip(actions, present, strict=False)]
         # Absence is flagged and not presence, so that the input is 0 in a team that never changes.
         observed = [tensor.flatten(0, 1) for tensor in features] + [observations.absent]
         if self._uses_state and observations.state is not None:
@@ -166,14 +168,15 @@ class ConcatCritics(Critics[ConcatStack]):
 class _JointRows:
     """Where things are in the joint matrix: features, absence flags, the state, and actions."""
 
-    def __init__(self, team: Team, n_features: dict[int, int], with_state: bool) -> None:
+    def __init__(self, team: Team, n_features: dict[int, int], with_state: bool, with_actions: bool) -> None:
         blocks = [block for block in team.blocks for _ in block.agents]
         self._features = _consecutive([n_features[block.index] for block in blocks])
         self._flags = self._features[-1][-1] + 1 + np.arange(len(team))
         self._state = self._flags[-1] + 1 + np.arange(team.state_size * team.n_frames * with_state)
         n_observed = self._flags[-1] + 1 + len(self._state)
-        self._actions = [n_observed + rows for rows in _consecutive([block.action.width for block in blocks])]
-        self.n_rows = int(self._actions[-1][-1]) + 1
+        widths = [block.action.width * with_actions for block in blocks]
+        self._actions = [n_observed + rows for rows in _consecutive(widths)]
+        self.n_rows = int(n_observed) + sum(widths)
 
     def observation_rows(self, view: View) -> np.ndarray:
         flags = self._flags[list(view.agents)]

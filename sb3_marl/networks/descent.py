@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch as th
 
@@ -10,7 +11,7 @@ from sb3_marl.networks.stacks import TeamNetwork
 
 def descend(
     name: str,
-    networks: Sequence[TeamNetwork],
+    networks: Sequence[Any],
     optimizer: th.optim.Optimizer,
     losses: th.Tensor,
     max_grad_norm: float | None,
@@ -18,11 +19,13 @@ def descend(
 ) -> float:
     """Step down the sum of ``[agents, batch]`` losses, unless that would spoil the weights.
 
+    :param networks: a ``TeamNetwork``, and any more networks that have ``clip_gradients``.
     :param name: what the networks are, and ``timestep`` when this is, for the error message.
     :return: the loss, averaged over groups.
     """
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    loss = losses.sum()
+    auxiliary = (part for n in networks if isinstance(n, TeamNetwork) for part in n.take_auxiliary_losses())
+    loss = sum(auxiliary, losses.sum())
     total = loss.item()
     # Asking for these gradients alone spares the critics' weight gradients in the actors' step.
     gradients = th.autograd.grad(loss, parameters, allow_unused=True) if parameters else ()

@@ -9,7 +9,7 @@ from sb3_marl.agents import Team
 from sb3_marl.batches import Observations
 from sb3_marl.groups import Group, Stack, make_stacks
 from sb3_marl.networks.layers import LayerStyle, StackedLayers, StackedLinear
-from sb3_marl.networks.stacks import ExtractorFactory, StackNetwork, TeamNetwork, join
+from sb3_marl.networks.stacks import FrontEnd, StackNetwork, TeamNetwork, join
 
 _STYLE = LayerStyle(nn.LeakyReLU, layer_norm=True)
 
@@ -17,8 +17,8 @@ _STYLE = LayerStyle(nn.LeakyReLU, layer_norm=True)
 class DiscriminatorStack(StackNetwork):
     """It is not told which member it judges, so that one member's demonstrations teach the whole group."""
 
-    def __init__(self, stack: Stack, hidden: Sequence[int], make_extractor: ExtractorFactory) -> None:
-        super().__init__(stack, make_extractor, _STYLE)
+    def __init__(self, stack: Stack, hidden: Sequence[int], front_end: FrontEnd) -> None:
+        super().__init__(stack, front_end, _STYLE)
         widths = [*hidden, 1]
         self.first = StackedLinear(self.n_slots, self.n_features + self.block.action.width, widths[0], bool(hidden))
         self.rest = StackedLayers(self.n_slots, widths, _STYLE)
@@ -29,11 +29,9 @@ class DiscriminatorStack(StackNetwork):
 
 
 class Discriminators(TeamNetwork[DiscriminatorStack]):
-    def __init__(
-        self, team: Team, groups: Sequence[Group], hidden: Sequence[int], make_extractor: ExtractorFactory
-    ) -> None:
+    def __init__(self, team: Team, groups: Sequence[Group], hidden: Sequence[int], front_end: FrontEnd) -> None:
         stacks = make_stacks(team, groups)
-        super().__init__(team, [DiscriminatorStack(stack, hidden, make_extractor) for stack in stacks])
+        super().__init__(team, [DiscriminatorStack(stack, hidden, front_end) for stack in stacks])
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
         """The logit of being an expert's step, ``[agents, batch]``."""

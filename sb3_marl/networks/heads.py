@@ -6,10 +6,10 @@ from sb3_marl.layouts import ActionLayout
 from sb3_marl.networks.stacks import join
 
 #: Finite, so that an absent agent's all-zero mask gives no NaN.
-_FORBIDDEN = -1e30
+FORBIDDEN = -1e30
 
 
-def _scores(
+def choice_scores(
     layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, sample: bool, generator: th.Generator | None
 ) -> tuple[th.Tensor, ...]:
     """Masked logits for each choice. With Gumbel noise added, their largest is a sample of the softmax."""
@@ -18,7 +18,7 @@ def _scores(
         uniform = th.rand(logits.shape, generator=generator).to(logits.device).clamp_(min=1e-20)
         logits = logits - uniform.log_().neg_().log_()
     if mask is not None:
-        logits = th.where(mask, logits, _FORBIDDEN)
+        logits = th.where(mask, logits, FORBIDDEN)
     return logits.split(layout.categories, dim=1)
 
 
@@ -32,7 +32,7 @@ def packed_actions(
     """Actions to take, ``[agents, size, batch]``: values in [-1, 1], then the index of each choice."""
     if not layout.categories:
         return outputs.tanh()
-    choices = [score.max(1, keepdim=True).indices for score in _scores(layout, outputs, mask, sample, generator)]
+    choices = [score.max(1, keepdim=True).indices for score in choice_scores(layout, outputs, mask, sample, generator)]
     return th.cat([outputs[:, : layout.n_continuous].tanh(), *choices], dim=1)
 
 
@@ -46,7 +46,7 @@ def relaxed_actions(
     """
     if not layout.categories:
         return outputs.tanh()
-    return _with_values(layout, outputs, [s.softmax(1) for s in _scores(layout, outputs, mask, True, generator)])
+    return _with_values(layout, outputs, [s.softmax(1) for s in choice_scores(layout, outputs, mask, True, generator)])
 
 
 def sampled_actions(
@@ -77,7 +77,7 @@ def _one_hot_actions(
 ) -> th.Tensor:
     if not layout.categories:
         return outputs.tanh()
-    scores = _scores(layout, outputs, mask, sample, generator)
+    scores = choice_scores(layout, outputs, mask, sample, generator)
     one_hots = [th.zeros_like(score).scatter_(1, score.max(1, keepdim=True).indices, 1.0) for score in scores]
     return _with_values(layout, outputs, one_hots)
 

@@ -60,6 +60,12 @@ class StackedLinear(nn.Module):
         self.weight = uniform_parameter(n_slots, n_out, n_in, fan_in=fan_in or n_in, hidden=hidden)
         self.bias = uniform_parameter(n_slots, n_out, 1, fan_in=fan_in or n_in)
 
+    @th.no_grad()
+    def start_small(self) -> None:
+        """Give each output a weight vector of norm 0.01 and no bias, so that a new policy favours no action."""
+        self.weight.mul_(0.01 / self.weight.norm(dim=2, keepdim=True))
+        self.bias.zero_()
+
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         """Inputs without a slot axis go to every slot, in one large matmul."""
         weight = self.weight

@@ -1,13 +1,13 @@
 """Running statistics that live in the policy, so that they are saved and deployed with it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.agents import PRESENT, STATE, Block, Team, TeamObservation
 from sb3_marl.batches import Observations
 from sb3_marl.groups import Group, group_numbers
 from sb3_marl.layouts import VECTOR
@@ -53,13 +53,17 @@ class Moments(nn.Module):
             by_group = np.zeros_like(pooled)
             np.add.at(by_group, self._group, pooled)
             pooled = by_group[self._group]
-        count = np.maximum(pooled[..., :1], 1)
+        count = np.where(pooled[..., :1] > 0, pooled[..., :1], 1.0)
         mean, square = pooled[..., 1:2] / count, pooled[..., 2:] / count
         if self.centred:
             self.shift.copy_(th.from_numpy(mean * self._measured))
             square = square - mean * mean
-        # What has not varied yet keeps its own units, so that its first change is not blown up.
-        self.scale.copy_(th.from_numpy(np.where((square > _VARIANCE_FLOOR) & self._measured, square, 1.0) ** -0.5))
+        variance = np.where(self._measured, self._usable_variance(square, pooled[..., :1]), 1.0)
+        self.scale.copy_(th.from_numpy(variance**-0.5))
+
+    def _usable_variance(self, variance: np.ndarray, count: np.ndarray) -> np.ndarray:
+        """What has not varied yet keeps its own units, so that its first change is not blown up."""
+        return np.where(variance > _VARIANCE_FLOOR, variance, 1.0)
 
     def forward(self, values: th.Tensor) -> th.Tensor:
         return (values - self.shift).mul_(self.scale).clamp_(-_CLIP, _CLIP)
@@ -68,11 +72,19 @@ class Moments(nn.Module):
 class ObservationNormalizer(nn.Module):
     """Standardises Box observations, and the state. Agents that share an actor share statistics."""
 
-    def __init__(self, team: Team, groups: Sequence[Group], with_state: bool) -> None:
+    def __init__(
+        self,
+        team: Team,
+        groups: Sequence[Group],
+        with_state: bool,
+        make_moments: Callable[[Sequence[int], Block], Moments] = lambda groups, b: Moments(
+            groups, b.observation.measured
+        ),
+    ) -> None:
         super().__init__()
         numbers = group_numbers(groups)
         self._team = team
-        self.blocks: Any = nn.ModuleList(Moments(numbers[b.rows], b.observation.measured) for b in team.blocks)
+        self.blocks: Any = nn.ModuleList(make_moments(numbers[block.rows], block) for block in team.blocks)
         self.state = Moments([0], np.ones(team.state_size * team.n_frames, bool)) if with_state else None
 
     def update(self, observation: TeamObservation) -> None:

@@ -9,17 +9,17 @@ from sb3_marl.batches import Observations
 from sb3_marl.groups import Group, Stack, View, make_stacks
 from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
-from sb3_marl.networks.stacks import ExtractorFactory, StackNetwork, index_buffer, join, take_rows
+from sb3_marl.networks.stacks import FrontEnd, StackNetwork, index_buffer, join, take_rows
 
 
 class PooledStack(StackNetwork):
     """The first half of the hidden layers embeds an agent. The rest reads that beside the others' mean embedding."""
 
     def __init__(
-        self, stack: Stack, hidden: Sequence[int], make_extractor: ExtractorFactory, style: LayerStyle
+        self, stack: Stack, hidden: Sequence[int], front_end: FrontEnd, style: LayerStyle, with_actions: bool
     ) -> None:
-        super().__init__(stack, make_extractor, style)
-        middle, n_inputs = len(hidden) // 2, self.n_features + self.block.action.width
+        super().__init__(stack, front_end, style)
+        middle, n_inputs = len(hidden) // 2, self.n_features + self.block.action.width * with_actions
         embedding, head = hidden[:middle], [*hidden[middle:], 1]
         self.first = StackedLinear(self.n_slots, n_inputs, embedding[0], hidden=True)
         self.member = MemberBias(self.n_slots, self.n_members, embedding[0], n_inputs) if self.n_members > 1 else None
@@ -32,7 +32,8 @@ class PooledStack(StackNetwork):
 
     def embed(self, features: th.Tensor, actions: list[th.Tensor], counted: th.Tensor | None = None) -> th.Tensor:
         """``[slots, embedding, members * batch]``"""
-        hidden = self.first(th.cat([self.fold(features), self.fold(self.mine(actions[self.block.index]))], dim=1))
+        inputs = [features, self.mine(actions[self.block.index])] if actions else [features]
+        hidden = self.first(join([self.fold(part) for part in inputs], dim=1))
         if self.member is not None:
             hidden = self.member(hidden, features.shape[2])
         return self.embedder(hidden, counted)
@@ -55,8 +56,9 @@ class PooledCritics(Critics[PooledStack]):
         groups: Sequence[Group],
         views: Sequence[View],
         hidden: Sequence[int],
-        make_extractor: ExtractorFactory,
+        front_end: FrontEnd,
         style: LayerStyle,
+        with_actions: bool = True,
     ) -> None:
         if any(view.uses_state for view in views):
             raise ValueError(
@@ -65,7 +67,7 @@ class PooledCritics(Critics[PooledStack]):
         if len(hidden) < 2:
             raise ValueError("pooled_critic needs a critic with at least two hidden layers. Lengthen net_arch.")
         super().__init__(
-            team, [PooledStack(stack, hidden, make_extractor, style) for stack in make_stacks(team, groups)]
+            team, [PooledStack(stack, hidden, front_end, style, with_actions) for stack in make_stacks(team, groups)]
         )
         pools = list(dict.fromkeys(view for view in views if len(view.agents) > 1)) or [views[0]]
         self._n_pools = len(pools)

@@ -1,7 +1,7 @@
 """The bookkeeping between agents and slots, which actors and critics have in common."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch as th
@@ -11,11 +11,20 @@ from sb3_marl.agents import Block, Team
 from sb3_marl.batches import Observations
 from sb3_marl.groups import Stack, group_numbers
 from sb3_marl.losses import group_weights
+from sb3_marl.networks.entities.layers import Context
 from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.layers import LayerStyle
 
-#: Builds one slot's features extractor, or returns None if the block's observations are only flattened.
-ExtractorFactory = Callable[[Block], nn.Module | None]
+
+class FrontEnd(NamedTuple):
+    """How a network gets its features from an observation. With none of these, the observation is flattened."""
+
+    #: Builds one slot's SB3 features extractor, or returns None if the block has none.
+    make_extractor: Callable[[Block], nn.Module | None] = lambda block: None
+    #: Builds the stacked ``Graph`` that comes next, for inputs of a given width.
+    make_encoder: Callable[[Stack, int], Any] | None = None
+    #: By block, the width of features that another network makes, and that arrive in place of the vectors.
+    borrowed: Mapping[int, int] | None = None
 
 
 def index_buffer(module: nn.Module, name: str, indices: Sequence | np.ndarray, total: int | None = None) -> None:
@@ -38,18 +47,25 @@ class StackNetwork(nn.Module):
 
     seats: th.Tensor | None
 
-    def __init__(self, stack: Stack, make_extractor: ExtractorFactory, style: LayerStyle) -> None:
+    def __init__(self, stack: Stack, front_end: FrontEnd, style: LayerStyle) -> None:
         super().__init__()
         self.stack, self.block = stack, stack.block
         self.n_slots, self.n_members = stack.n_slots, stack.n_members
         self._batch_norm = style.batch_norm
         index_buffer(self, "seats", np.array(stack.agents) - self.block.rows.start, len(self.block))
-        extractors = [make_extractor(self.block) for _ in stack.groups]
+        extractors = [front_end.make_extractor(self.block) for _ in stack.groups]
         self.extractors = nn.ModuleList(extractor for extractor in extractors if extractor is not None)
         self._has_extractors = len(self.extractors) > 0
         layout = self.block.observation
         flat_size = layout.size + sum(int(np.prod(shape)) for shape in layout.image_shapes.values())
         self.n_features: int = self.extractors[0].features_dim if self._has_extractors else flat_size  # type: ignore[assignment]
+        if front_end.borrowed is not None:
+            self.n_features = front_end.borrowed[self.block.index]
+        self.encoder: Any = None if front_end.make_encoder is None else front_end.make_encoder(stack, self.n_features)
+        if self.encoder is not None:
+            self.n_features = self.encoder.n_features
+        #: The encoder's auxiliary losses of the last training pass, with the observations of that pass.
+        self.auxiliary: tuple[th.Tensor, Observations] | None = None
 
     def mine(self, per_agent: th.Tensor) -> th.Tensor:
         """This stack's agents out of the block's, slot by slot."""
@@ -68,6 +84,29 @@ class StackNetwork(nn.Module):
 
     def features(self, observations: Observations, training: bool = False) -> th.Tensor:
         """``[agents, features, batch]`` for this stack's agents."""
+        return self.encode(observations, training)[0]
+
+    def encode(self, observations: Observations, training: bool) -> tuple[th.Tensor, th.Tensor | None]:
+        """The features, and any of an actor's outputs that the encoder supplies, which are folded."""
+        inputs, encoder, memory = self._extracted(observations, training), self.encoder, observations.memory
+        if encoder is None:
+            return inputs, None
+        context, agents = Context(inputs := self.fold(inputs)), self.stack.agents
+        if encoder.memory_size:
+            assert memory is not None
+            context.state = self.fold(memory.state[agents, : encoder.memory_size]).unflatten(2, (self.n_members, -1))
+            context.starts = memory.starts
+            context.present = (observations.present[agents] > 0).view(
+                self.n_slots, 1, self.n_members, len(memory.starts), -1
+            )
+        features, supplied = encoder.forward(inputs, context)
+        if memory is not None and encoder.memory_size:
+            memory.after[agents, : encoder.memory_size] = self.unfold(th.cat(context.next_state, 1).detach().flatten(2))
+        if training and context.losses:
+            self.auxiliary = self.unfold(th.stack(context.losses).sum(0)).squeeze(1), observations
+        return self.unfold(features), supplied
+
+    def _extracted(self, observations: Observations, training: bool) -> th.Tensor:
         vectors, images = self.mine(observations.vectors[self.block.index]), observations.images[self.block.index]
         if not (self._has_extractors or images):
             return vectors
@@ -100,7 +139,9 @@ class StackNetwork(nn.Module):
         gradients = {name: p.grad for name, p in self.named_parameters() if p.grad is not None}
         stacked = [grad for name, grad in gradients.items() if not name.startswith("extractors.")]
         looped = [[p.grad for p in e.parameters() if p.grad is not None] for e in self.extractors]
-        squares = th.stack([grad.flatten(1).square().sum(1) for grad in stacked]).sum(0)
+        if not stacked:  # It is frozen.
+            return
+        squares = th.stack([th.linalg.vector_norm(grad.flatten(1), dim=1) for grad in stacked]).square_().sum(0)
         for slot, grads in enumerate(looped):
             squares[slot] += sum(grad.square().sum() for grad in grads)
         factors = (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1.0)
@@ -135,6 +176,7 @@ class TeamNetwork(nn.Module, Generic[_Network]):
         #: The same as ``stacks``, typed and quicker to walk.
         self.networks = tuple(networks)
         self.n_groups = sum(network.n_slots for network in networks)
+        self.memory_size: int = max(n.encoder.memory_size if n.encoder else 0 for n in networks)
         self._full_weights = th.empty(0)
         index_buffer(self, "group_of_agent", group_numbers([g for network in networks for g in network.stack.groups]))
         self._of_block = [[i for i, n in enumerate(networks) if n.block is block] for block in team.blocks]
@@ -169,6 +211,15 @@ class TeamNetwork(nn.Module, Generic[_Network]):
         if self._full_weights.shape != present.shape or self._full_weights.device != present.device:
             self._full_weights = group_weights(present, self.group_of_agent)
         return self._full_weights
+
+    def take_auxiliary_losses(self) -> list[th.Tensor]:
+        """The weighted totals that the last training pass has left."""
+        totals = []
+        for network in self.networks:
+            if network.auxiliary is not None:
+                (losses, observations), network.auxiliary = network.auxiliary, None
+                totals.append((losses * self.loss_weights(observations)[network.stack.agents]).sum())
+        return totals
 
     def clip_gradients(self, max_norm: float) -> None:
         for network in self.networks:

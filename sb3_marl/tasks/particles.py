@@ -10,6 +10,8 @@ _TIME_STEP = 0.1
 _DAMPING = 0.25
 _CONTACT_FORCE = 100.0
 _CONTACT_MARGIN = 1e-3
+#: The direction of each of the five moves: stay, left, right, down, up.
+MOVES = np.array([[0.0, 0.0], [-1.0, 0.0], [1.0, 0.0], [0.0, -1.0], [0.0, 1.0]])
 
 
 @dataclass(frozen=True)

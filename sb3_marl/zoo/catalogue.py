@@ -14,7 +14,7 @@ _FOLDER = Path(__file__).parent
 def preset(name: str) -> dict[str, Any]:
     """The settings of a published system, as arguments: ``MADDPG("MlpPolicy", env, **preset("lowe2017"))``.
 
-    :param name: ``"lowe2017"``, ``"gonzalez"``, ``"svnerd"`` or ``"coach"``.
+    :param name: ``"lowe2017"``, ``"gonzalez"``, ``"svnerd"``, ``"coach"``, ``"hao2019"`` or ``"svnerd-dqn"``.
     """
     return algorithm_arguments(preset_settings(name))
 

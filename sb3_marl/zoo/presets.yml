@@ -43,3 +43,31 @@ coach:
   preactivation_penalty: 0
   action_noise: {type: ornstein-uhlenbeck, theta: 0.15, sigma: 0.2, dt: 0.01}
   policy_kwargs: {late_actions: true, normalize_observations: false, normalize_rewards: false}
+
+# Hao et al. 2019, arXiv 1909.11468, as in the released code (github.com/tjuHaoXiaotian/GASIL). For GASIL.
+hao2019:
+  learning_rate: 1e-3
+  actor_learning_rate: 0.01
+  tau: 0.01
+  gamma: 0.99
+  batch_size: 1024
+  train_freq: 60
+  gradient_steps: 1
+  n_steps: 1
+  ramp_episodes: 12_000
+  replay_buffer_class: PrioritizedReplayBuffer
+  policy_kwargs:
+    net_arch: [32, 32]
+    activation_fn: LeakyReLU
+    optimizer_kwargs: {betas: [0.5, 0.9], weight_decay: 1e-6}
+    normalize_observations: false
+    normalize_rewards: false
+
+# The independent Q-learners of github.com/svnerd/deep_rl. For IDQN.
+svnerd-dqn:
+  tau: 0.1
+  n_steps: 1
+  double_q: false
+  exploration_decay: 0.995
+  exploration_final_eps: 0.001
+  policy_kwargs: {normalize_observations: false, normalize_rewards: false}

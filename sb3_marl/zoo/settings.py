@@ -90,7 +90,7 @@ def algorithm_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _argument(key: str, value: Any) -> Any:
-    if key.endswith("learning_rate"):
+    if key.endswith("learning_rate") or key in ("clip_range", "clip_range_vf", "boltzmann_temperature"):
         return _schedule(key, value)
     if key == "action_noise":
         return _noise(value)

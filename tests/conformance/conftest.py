@@ -1,50 +1,69 @@
-"""Every algorithm in the registry runs this whole suite."""
+"""Every algorithm in the registry runs this whole suite, except for tests whose ``only`` mark leaves it out."""
 
 import pytest
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_marl import make_vec_env
+from sb3_marl import GASIL, IDQN, MAPPO, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
+from tests import games
 
-SMALL = {
-    "buffer_size": 5000,
-    "learning_starts": 10,
-    "batch_size": 16,
-    "seed": 0,
-    "device": "cpu",
+KINDS = {
+    "off-policy": lambda algorithm: not issubclass(algorithm, MAPPO),
+    "on-policy": lambda algorithm: issubclass(algorithm, MAPPO),
+    "continuous": lambda algorithm: not issubclass(algorithm, IDQN),
+    "with critics": lambda algorithm: not issubclass(algorithm, IDQN),
+    "Q-learning": lambda algorithm: issubclass(algorithm, IDQN),
+    "without GASIL": lambda algorithm: algorithm is not GASIL,
 }
 
 
-@pytest.fixture(params=ALGORITHMS.values(), ids=list(ALGORITHMS))
-def algorithm(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "algorithm" in metafunc.fixturenames:
+        kinds = [kind for mark in metafunc.definition.iter_markers("only") for kind in mark.args]
+        names = [name for name, algorithm in ALGORITHMS.items() if all(KINDS[kind](algorithm) for kind in kinds)]
+        metafunc.parametrize("algorithm", names, indirect=True)
+
+
+@pytest.fixture
+def algorithm(request, monkeypatch):
+    if issubclass(ALGORITHMS[request.param], IDQN):
+        monkeypatch.setattr(games, "DEFAULT_ACTION", games.THREE_LEVELS)
+    return ALGORITHMS[request.param]
 
 
 @pytest.fixture
 def make_model(algorithm):
-    """Builds the algorithm small, so that a few dozen steps include updates."""
+    """Builds the algorithm small, so that a few dozen steps include updates.
 
-    def make(env, policy="MlpPolicy", policy_kwargs=None, **settings):
-        return algorithm(policy, env, policy_kwargs={"net_arch": [16, 16], **(policy_kwargs or {})}, **SMALL | settings)
+    ``replay`` and ``rollout`` hold settings for off-policy and for on-policy algorithms alone.
+    """
+
+    def make(env, policy="MlpPolicy", policy_kwargs=None, replay=None, rollout=None, **settings):
+        if issubclass(algorithm, MAPPO):
+            own = {"n_steps": 6, "n_epochs": 1, **(rollout or {})}
+        else:
+            own = {"buffer_size": 5000, "learning_starts": 10, **(replay or {})}
+        settings = {"batch_size": 16, "seed": 0, "device": "cpu"} | own | settings
+        return algorithm(policy, env, policy_kwargs={"net_arch": [16, 16], **(policy_kwargs or {})}, **settings)
 
     return make
 
 
 @pytest.fixture
-def solve(make_model):
+def solve(make_model, algorithm):
     """Trains on a tiny game, with settings that need few updates."""
 
-    def train(env, updates=150, **settings):
-        quick = {
-            "learning_rate": LinearSchedule(0.012, 0.0, 1.0),
-            "tau": 0.5,
-            "batch_size": 128,
-            "learning_starts": 160,
-            "policy_kwargs": {"net_arch": [32]},
-            "gradient_steps": 3,
-        }
+    def train(env, updates=150, replay=None, rollout=None, **settings):
         venv = make_vec_env(env, 8) if callable(env) else env
-        model = make_model(venv, **quick | settings).learn(160)
-        return model.learn(updates * venv.num_envs // 3, log_interval=None, reset_num_timesteps=False)
+        # A round of GASIL holds three updates.
+        rounds = {"gradient_steps": 1 if algorithm is GASIL else 3, "learning_starts": 160, "tau": 0.5}
+        model = make_model(
+            venv,
+            replay=rounds | (replay or {}),
+            rollout={"n_steps": 4, "n_epochs": 10, **(rollout or {})},
+            **{"learning_rate": LinearSchedule(0.012, 0, 1), "batch_size": 128, "policy_kwargs": {"net_arch": [32]}}
+            | settings,
+        )
+        return model.learn(160 + updates * venv.num_envs // 3, log_interval=None)
 
     return train

@@ -11,7 +11,7 @@ import pytest
 import sb3_marl
 from sb3_marl import CheckpointError
 from sb3_marl.algorithms import ALGORITHMS
-from tests.games import LINE, UNIT, Game, clock, team
+from tests.games import UNIT, Game, clock, team
 from tests.helpers import ONE, act, rewrite, same_weights, weights
 
 
@@ -29,7 +29,7 @@ def saved(model, tmp_path):
 def test_a_loaded_model_predicts_without_an_env_or_a_buffer(model, algorithm, saved):
     for loaded in (algorithm.load(saved), sb3_marl.load(saved)):
         assert type(loaded) is algorithm
-        assert loaded.replay_buffer is None
+        assert getattr(loaded, model.extras[0]) is None
         assert same_weights(loaded, model)
         np.testing.assert_equal(act(loaded, {"a": ONE * 3}), act(model, {"a": ONE * 3}))
     with pytest.raises(ValueError, match="no env to learn from.*set_env"):
@@ -108,7 +108,7 @@ def test_an_env_with_other_agents_is_refused(algorithm, saved):
     with pytest.raises(ValueError, match="its agents are 'a', 'c', where the model's are 'a', 'b'"):
         algorithm.load(saved, Game(team("a", "c")))
     with pytest.raises(ValueError, match="agent 'b' has the observation space"):
-        algorithm.load(saved, Game({"a": (LINE, UNIT), "b": (UNIT, UNIT)}))
+        algorithm.load(saved, Game(team("a") | team("b", observed=UNIT)))
 
 
 def test_parameters_move_between_models_whole_or_not_at_all(model, make_model, saved):
@@ -123,6 +123,7 @@ def test_parameters_move_between_models_whole_or_not_at_all(model, make_model, s
     assert same_weights(wider, before)
 
 
+@pytest.mark.only("off-policy")
 def test_a_replay_buffer_is_saved_whole_and_only_fits_its_env(model, make_model, tmp_path):
     model.save_replay_buffer(tmp_path / "buffer")
     other = make_model(Game())

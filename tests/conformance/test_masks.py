@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 
+from sb3_marl import MASAC
 from tests.games import LINE, Game, team
 from tests.helpers import ONE, act, finite
 
@@ -29,7 +30,7 @@ def masked_game(where, mask=allowed, **script):
 @pytest.mark.parametrize("where", ["info", "observation"])
 def test_warm_up_exploration_and_predict_obey_masks(make_model, where):
     game = masked_game(where, stays={"b": (1, 3)})
-    model = make_model(game, learning_starts=30).learn(60)
+    model = make_model(game, replay={"learning_starts": 30}).learn(60)
     for phase in (game.history[:30], game.history[30:]):
         assert {(action - t) % 4 for t, actions in phase for action in actions.values()} == {0, 1}
     assert finite(model)
@@ -40,14 +41,17 @@ def test_warm_up_exploration_and_predict_obey_masks(make_model, where):
             assert model.predict({"a": observation}, deterministic=deterministic, action_masks=masks)[0] == {"a": only}
 
 
-def test_targets_do_not_count_on_a_forbidden_action(solve):
+@pytest.mark.only("off-policy")
+def test_targets_do_not_count_on_a_forbidden_action(solve, algorithm):
     """Action 3 pays 1, but only the first step allows it. Without the mask, its value would be near 1 / (1 - 0.5)."""
 
     def mask(game, agent):
         return np.int8([1, 1, 1, game.t == 0])
 
     game = partial(masked_game, "info", mask, length=2, pay=lambda game, agent: float(game.actions[agent] == 3))
-    model = solve(game, updates=90, gamma=0.5, n_steps=1)
+    model = solve(
+        game, updates=90, gamma=0.5, n_steps=1, **({"ent_coef": 0.01} if issubclass(algorithm, MASAC) else {})
+    )
     assert act(model, {"a": ONE}) == {"a": 3}
     assert model.q_values({"a": ONE, "b": ONE}, {"a": 3, "b": 3})["a"] == pytest.approx(1.0, abs=0.2)
 

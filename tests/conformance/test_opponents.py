@@ -18,13 +18,13 @@ def test_opponents_stay_as_they_are_and_can_be_swapped(make_model, tmp_path):
     before, game = weights(rival), Game()
     env = FixedAgents(game, {"b": rival})
     model = make_model(env).learn(20)
-    for policy in (tmp_path / "older.zip", lambda observations: {"b": observations["b"] / 4}):
+    for policy in (tmp_path / "older.zip", lambda observations: {"b": -observations["b"]}):
         env.set_policies({"b": policy})
         model.learn(20, reset_num_timesteps=False)
 
     assert model.agents == ["a"]
     assert same_weights(rival, before)
-    expected = [act(rival, {"b": ONE})["b"], act(older, {"b": ONE})["b"], [0.25]]
+    expected = [act(rival, {"b": ONE})["b"], act(older, {"b": ONE})["b"], [-1]]
     np.testing.assert_allclose(game.actions_of("b"), np.repeat(expected, 20, axis=0), atol=1e-6)
 
 

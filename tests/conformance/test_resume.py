@@ -2,36 +2,67 @@
 
 import numpy as np
 import pytest
+import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from sb3_marl import load, make_vec_env
+from sb3_marl import GASIL, IDQN, MAPPO, load, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
+from sb3_marl.buffers import PrioritizedReplayBuffer
+from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.noise import OrnsteinUhlenbeckNoise
-from sb3_marl.wrappers import TeamReward
+from sb3_marl.wrappers import FixedAgents, TeamReward
 from tests.games import Game
 from tests.helpers import run_python, same_weights
 
-TOTAL, STOP = 120, 69
+TOTAL, STOP = 90, 69
 SETTINGS = {
     "learning_rate": lambda progress: 0.01 * progress**2,
-    "action_noise": OrnsteinUhlenbeckNoise(0.4, decay=0.8),
-    "buffer_size": 50,
-    "learning_starts": 20,
     "batch_size": 16,
-    "train_freq": 2,
     "policy_kwargs": {"net_arch": [16, 16]},
     "seed": 3,
     "device": "cpu",
 }
-ENVS = {
-    "continuous": lambda: make_vec_env(
-        "batched/simple_spread", 3, env_kwargs={"continuous_actions": True, "max_cycles": 5}
-    ),
-    "discrete and wrapped": lambda: VecFrameStack(
-        TeamReward(make_vec_env("batched/simple_speaker_listener", 3, env_kwargs={"max_cycles": 5})), 2
-    ),
+REPLAY = {
+    "action_noise": OrnsteinUhlenbeckNoise(0.4, decay=0.8),
+    "buffer_size": 50,
+    "learning_starts": 20,
+    "train_freq": 2,
 }
+ROLLOUT = {"n_steps": 5, "n_epochs": 2, "sequence_length": 2}
+
+
+def spread(algorithm, **options):
+    options |= {"continuous_actions": not issubclass(algorithm, IDQN), "max_cycles": 5}
+    return make_vec_env("batched/simple_spread", 3, env_kwargs=options)
+
+
+def wrapped(algorithm):
+    return VecFrameStack(
+        TeamReward(make_vec_env("batched/simple_speaker_listener", 3, env_kwargs={"max_cycles": 5})), 2
+    )
+
+
+def elaborate(algorithm):
+    """Entities, an opponent with a memory, and a learned reward."""
+    rival = MAPPO("EntityLstmPolicy", spread(algorithm, entity_observations=True), seed=0, device="cpu")
+    env = FixedAgents(spread(algorithm, entity_observations=True), {"agent_2": rival})
+    if algorithm is GASIL:
+        return env
+    demos = record_demonstrations(rival, spread(algorithm, entity_observations=True), 2, agents="agent_0", seed=0)
+    return GAILRewardWrapper(env, demos, batch_size=8, buffer_size=40, net_arch=[8])
+
+
+ENVS = spread, wrapped, elaborate
+
+
+def build(algorithm, make_env):
+    settings, policy = SETTINGS | (ROLLOUT if issubclass(algorithm, MAPPO) else REPLAY), "MlpPolicy"
+    if make_env is elaborate and issubclass(algorithm, MAPPO):
+        policy = "EntityLstmPolicy"
+    elif make_env is elaborate:
+        settings["replay_buffer_class"] = PrioritizedReplayBuffer
+    return algorithm(policy, make_env(algorithm), **settings)
 
 
 class SaveAt(BaseCallback):
@@ -43,24 +74,23 @@ class SaveAt(BaseCallback):
 
     def _on_step(self):
         if self.num_timesteps == STOP:
-            self.model.save(self.path, include=["replay_buffer"])
+            self.model.save(self.path, include=self.model.extras)
         return True
 
 
 def finish_runs(folder):
-    for algorithm in ALGORITHMS:
-        for name, make_env in ENVS.items():
-            model = load(f"{folder}/{algorithm} {name}", make_env(), device="cpu")
-            model.learn(TOTAL - STOP, reset_num_timesteps=False).save(f"{folder}/{algorithm} {name} resumed")
+    for key, algorithm in ALGORITHMS.items():
+        for make_env in ENVS:
+            name = f"{folder}/{key} {make_env.__name__}"
+            model = load(name, make_env(algorithm), device="cpu")
+            model.learn(TOTAL - STOP, reset_num_timesteps=False).save(f"{name} resumed")
 
 
 def test_a_new_process_goes_on_bit_for_bit(tmp_path):
     """One process serves all algorithms, because starting it takes longer than they do."""
-    unbroken = {
-        f"{key} {name}": algorithm("MlpPolicy", make_env(), **SETTINGS).learn(TOTAL, SaveAt(tmp_path / f"{key} {name}"))
-        for key, algorithm in ALGORITHMS.items()
-        for name, make_env in ENVS.items()
-    }
+    unbroken = {f"{key} {env.__name__}": build(algorithm, env) for key, algorithm in ALGORITHMS.items() for env in ENVS}
+    for name, model in unbroken.items():
+        model.learn(TOTAL, SaveAt(tmp_path / name))
     run_python("-c", f"from {__name__} import finish_runs; finish_runs({str(tmp_path)!r})")
     for name, model in unbroken.items():
         resumed = load(tmp_path / f"{name} resumed", device="cpu")
@@ -71,15 +101,22 @@ def test_a_new_process_goes_on_bit_for_bit(tmp_path):
 
 
 def test_on_any_env_optimisers_counters_noise_and_schedules_go_on(algorithm, tmp_path):
-    model = algorithm("MlpPolicy", Game(), **SETTINGS).learn(60)
+    model = build(algorithm, lambda algorithm: Game()).learn(60)
     model.save(tmp_path / "model")
-    model.save_replay_buffer(tmp_path / "buffer")
     resumed = algorithm.load(tmp_path / "model", Game(), device="cpu")
-    resumed.load_replay_buffer(tmp_path / "buffer")
+    if not issubclass(algorithm, MAPPO):
+        model.save_replay_buffer(tmp_path / "buffer")
+        resumed.load_replay_buffer(tmp_path / "buffer")
+    before = model._n_updates
     for run in (model, resumed):
         run.learn(20, reset_num_timesteps=False)
-    assert resumed.num_timesteps == 80
-    np.testing.assert_allclose(resumed._exploration.sigma, 0.4 * 0.8**16)
-    assert resumed.critic.optimizer.state_dict()["state"][0]["step"] >= model._n_updates == 15
+    assert (resumed.num_timesteps, resumed._n_updates) == (80, model._n_updates)
+    assert model._n_updates > before
+    if not issubclass(algorithm, MAPPO | IDQN):
+        np.testing.assert_allclose(resumed._exploration.sigma, 0.4 * 0.8**16)
     assert resumed.lr_schedule(0.5) == pytest.approx(0.0025)
-    assert same_weights(resumed, model)
+    th.testing.assert_close(
+        *({name: part.get("state", part) for name, part in run.get_parameters().items()} for run in (resumed, model)),
+        rtol=0,
+        atol=0,
+    )

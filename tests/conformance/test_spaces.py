@@ -5,8 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
+from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_marl import evaluate_agents, make_vec_env
+from sb3_marl import IDQN, MAPPO, MASAC, evaluate_agents, make_vec_env
+from sb3_marl.agents import Team
+from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.noise import GaussianNoise
 from tests.games import LINE, UNIT, Game, Signalling, noise, one_shot, team
 from tests.helpers import ONE, act, finite
@@ -29,31 +32,46 @@ MENAGERIE = {
 }
 
 
+def spaces_for(algorithm):
+    """Where the algorithm lacks continuous actions, it gets a discrete one with the same observation."""
+    return {
+        agent: pair
+        if not algorithm.refusal(Team({agent: pair}))
+        else (pair[0], Dict(say=Discrete(2), bit=MultiBinary(1)))
+        for agent, pair in MENAGERIE.items()
+    }
+
+
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MultiInputPolicy"])
 def test_unlike_agents_train_together_and_survive_a_checkpoint(make_model, algorithm, policy, tmp_path):
-    game = Game(MENAGERIE, observe=noise, pay=lambda game, agent: int(game.t))
+    spaces = spaces_for(algorithm)
+    game = Game(spaces, observe=noise, pay=lambda game, agent: int(game.t))
     model = make_model(game, policy).learn(18)
     assert finite(model)
     model.save(tmp_path / "model")
     observations = game.reset()[0]
     actions = act(model, observations)
     np.testing.assert_equal(act(algorithm.load(tmp_path / "model"), observations), actions)
-    for agent, (_, space) in MENAGERIE.items():
+    for agent, (_, space) in spaces.items():
         assert all(space.contains(action) for action in [*game.actions_of(agent), actions[agent]]), agent
 
 
-def test_nothing_is_padded_and_images_stay_bytes(make_model):
-    model = make_model(Game({name: MENAGERIE[name] for name in ("speaker", "listener", "pixels")}, observe=noise))
-    held = {name: (array.shape[1:], array.dtype) for name, array in model.replay_buffer.arrays.items()}
-    assert held["observation/block0.vector"] == ((1, 3), np.float32)
-    assert held["observation/block1.vector"] == ((1, 11), np.float32)
-    assert held["observation/block2.image0"] == held["next_observation/block2.image0"] == ((1, 8, 6, 3), np.uint8)
+def test_nothing_is_padded_and_images_stay_bytes(make_model, algorithm):
+    model = make_model(
+        Game({name: spaces_for(algorithm)[name] for name in ("speaker", "listener", "pixels")}, observe=noise)
+    )
+    held = {name.split("/")[-1]: array for name, array in getattr(model, model.extras[0]).arrays.items()}
+    assert (held["block0.vector"].shape[-2:], held["block0.vector"].dtype) == ((1, 3), np.float32)
+    assert (held["block1.vector"].shape[-2:], held["block1.vector"].dtype) == ((1, 11), np.float32)
+    assert (held["block2.image0"].shape[-4:], held["block2.image0"].dtype) == ((1, 8, 6, 3), np.uint8)
 
 
+@pytest.mark.only("continuous")
 def test_warm_up_and_noise_cover_an_uneven_range(make_model):
     space = Box(np.float32([-2, 0]), np.float32([1, 5]))
     game = Game(team("a", action=space))
-    make_model(game, learning_starts=100, gradient_steps=0, action_noise=GaussianNoise(0.7)).learn(200)
+    replay = {"learning_starts": 100, "gradient_steps": 0, "action_noise": GaussianNoise(0.7)}
+    make_model(game, learning_rate=0, replay=replay, rollout={"n_steps": 200}).learn(200)
     actions = np.array(game.actions_of("a"))
     assert all(space.contains(action) for action in actions)
     np.testing.assert_allclose(actions[:100].mean(0), [-0.5, 2.5], atol=0.4)
@@ -61,27 +79,37 @@ def test_warm_up_and_noise_cover_an_uneven_range(make_model):
         np.testing.assert_allclose([phase.min(0), phase.max(0)], [space.low, space.high], atol=0.3)
 
 
+@pytest.mark.only("continuous")
 def test_learns_a_point_in_an_uneven_range(solve):
     spaces = team("a", action=Box(np.float32([-2, 0]), np.float32([1, 5])))
     model = solve(partial(one_shot, spaces, lambda game, agent: -np.abs(game.actions["a"] - [-1.2, 3.5]).sum()))
     np.testing.assert_allclose(act(model, {"a": ONE})["a"], [-1.2, 3.5], atol=0.5)
 
 
-def test_solves_the_signalling_game(make_model):
+def test_solves_the_signalling_game(make_model, algorithm):
     """Soft choices, fresh data and an actor that is a plain table keep the pair from settling on two words."""
+    replay = {"learning_starts": 1024, "buffer_size": 1024, "gradient_steps": 2}
+    if issubclass(algorithm, IDQN):
+        replay |= {"learning_rate": 0.03, "boltzmann_temperature": LinearSchedule(0.6, 0.1, 1)}
+    else:
+        softness = {"ent_coef": 0.2} if issubclass(algorithm, MASAC) else {"preactivation_penalty": 0.05}
+        replay |= {"learning_rate": 0.01, "actor_learning_rate": 0.1, "policy_delay": 1, **softness}
     model = make_model(
         make_vec_env(Signalling, 128),
-        learning_rate=0.01,
-        actor_learning_rate=0.1,
-        preactivation_penalty=0.05,
-        policy_delay=1,
-        learning_starts=1024,
-        buffer_size=1024,
         batch_size=256,
-        gradient_steps=2,
-        policy_kwargs={"net_arch": {"pi": [], "qf": [32]}},
+        policy_kwargs={"net_arch": {"pi": [], "qf": [64]}} | ({"n_critics": 1} if issubclass(algorithm, MASAC) else {}),
+        replay=replay,
+        rollout={"learning_rate": 0.05, "n_steps": 4, "n_epochs": 2, "ent_coef": 0.2},
     )
-    assert evaluate_agents(model.learn(25_000, log_interval=None), make_vec_env(Signalling, 30), 30, seed=0).mean == 1
+    scores = []
+
+    def until_solved(_locals, _globals):
+        if model.num_timesteps % 2560 == 0:
+            scores.append(evaluate_agents(model, make_vec_env(Signalling, 30), 30, seed=0).mean)
+        return scores[-2:] != [1, 1]
+
+    model.learn(51_200, until_solved, log_interval=None)
+    assert scores[-2:] == [1, 1]
 
 
 def test_solves_a_multi_discrete_choice_and_sends_integers(solve):
@@ -94,13 +122,11 @@ def test_solves_a_multi_discrete_choice_and_sends_integers(solve):
 @pytest.mark.parametrize(
     ("spaces", "settings", "message"),
     [
-        ({"b": (LINE, LINE)}, {}, "action space of agent 'b' is unbounded.*finite low and high"),
-        ({"b": (LINE, Dict(x=Box(0, np.inf, (1,))))}, {}, "action space of agent 'b' is unbounded"),
         ({"b": (Text(5), UNIT)}, {}, "observation space of agent 'b' holds Text.*Encode it as"),
         ({"b": (Dict(g=Graph(UNIT, None)), UNIT)}, {}, "observation space of agent 'b' holds Graph"),
         ({"b": (LINE, Sequence(UNIT))}, {}, "action space of agent 'b' holds Sequence"),
         ({"b": (UNIT, Discrete(2))}, {"policy_groups": "shared"}, "policy_groups makes 'a' and 'b' share.*'by_role'"),
-        ({"b": (UNIT, Discrete(2))}, {"critic_groups": "shared"}, "critic_groups makes 'a' and 'b' share"),
+        ({"b": (UNIT, Discrete(2))}, {"critic_groups": "shared"}, "critic_groups (makes 'a' and 'b' share|out)"),
         ({}, {"policy_groups": {"hunters": ["wolf_*"]}}, r"policy_groups\['hunters'\] names 'wolf_\*'.*no agent"),
         ({}, {"policy_groups": {"hunters": []}}, "names no agent"),
         ({}, {"policy_groups": {"x": ["a"], "y": ["*"]}}, "puts agent 'a' in both 'x' and 'y'"),
@@ -115,6 +141,22 @@ def test_refuses_before_training(make_model, spaces, settings, message):
     with pytest.raises(ValueError, match=message):
         make_model(game, **settings)
     assert not game.history
+
+
+@pytest.mark.parametrize(
+    "action", [UNIT, LINE, Dict(x=Box(0, np.inf, (1,)), y=Discrete(2))], ids=["box", "line", "half"]
+)
+def test_an_action_space_works_or_is_refused_with_algorithms_that_take_it(make_model, algorithm, action):
+    game = Game(team("a") | team("b", action=action))
+    if issubclass(algorithm, MAPPO) or (action is UNIT and not issubclass(algorithm, IDQN)):
+        assert finite(make_model(game).learn(14))
+        assert all(map(action.contains, game.actions_of("b")))
+        return
+    with pytest.raises(ValueError, match="gent 'b' (is unbounded.*finite low and high|has continuous)") as refusal:
+        make_model(game)
+    named = [other for other in ALGORITHMS.values() if other.algorithm_name in str(refusal.value)]
+    assert named
+    assert not any(other.refusal(Team(game.spaces_by_agent)) for other in named)
 
 
 def test_refuses_an_env_without_possible_agents(make_model):

@@ -7,18 +7,21 @@ import pytest
 from mpe2 import simple_spread_v4
 
 from sb3_marl import make_vec_env
-from tests.games import Game, noise, team
-from tests.helpers import same_weights, stored
+from tests.games import THREE_LEVELS, Game, Signalling, noise, team
+from tests.helpers import same_weights
 
-noisy = partial(Game, team("a", "b", "c"), observe=lambda game, agent: game.rng.normal(size=1))
+#: Every algorithm takes these actions, so that all can use the same workers.
+noisy = partial(Game, team("a", "b", "c", action=THREE_LEVELS), observe=lambda game, agent: game.rng.normal(size=1))
 
 
 def test_a_timestep_is_one_joint_step_of_one_copy(make_model):
     env = make_vec_env(noisy, 4)
-    model = make_model(env, train_freq=100, gradient_steps=1).learn(1200)
-    assert model.num_timesteps == model.replay_buffer.size() == 1200
+    model = make_model(
+        env, replay={"train_freq": 100, "gradient_steps": 1}, rollout={"n_steps": 130, "batch_size": 520}
+    )
+    assert model.learn(1200).num_timesteps == 1200
     assert [len(history) for history in env.get_attr("history")] == [300] * 4
-    assert len(set(stored(model).observations.vectors[0][0, 0, :4].tolist())) == 4
+    assert len(set(model._last_obs["block0.vector"][:, 0, 0])) == 4
 
 
 def test_the_same_seed_repeats_and_another_does_not(make_model):
@@ -28,8 +31,15 @@ def test_the_same_seed_repeats_and_another_does_not(make_model):
 
 
 @pytest.mark.parametrize("n_envs", [1, 3, 12])
+@pytest.mark.only("off-policy")
 def test_updates_per_transition_do_not_depend_on_the_copies(make_model, n_envs):
     assert make_model(make_vec_env(Game, n_envs), learning_starts=12).learn(60)._n_updates == 12
+
+
+@pytest.mark.only("on-policy")
+@pytest.mark.parametrize("n_envs", [32, 256])
+def test_updates_per_step_of_a_rollout_do_not_depend_on_the_copies(algorithm, n_envs):
+    assert algorithm("MlpPolicy", make_vec_env(Signalling, n_envs), n_epochs=1).learn(4096)._n_updates == 16
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +52,7 @@ def on_workers():
 def test_workers_give_the_same_data_as_none(make_model, on_workers):
     local = make_model(make_vec_env(lambda: noisy(stays={"b": (1, 3)}), 3)).learn(45)
     remote = make_model(on_workers).learn(45)
-    np.testing.assert_equal(remote.replay_buffer.arrays, local.replay_buffer.arrays)
+    np.testing.assert_equal(*(getattr(model, model.extras[0]).arrays for model in (remote, local)))
     assert same_weights(remote, local)
 
 

@@ -49,7 +49,7 @@ def fix_verdict(env, probability):
     ],
 )
 def test_mixes_in_the_envs_reward_and_leaves_it_to_agents_without_demonstrations(settings, extra):
-    env = GAILRewardWrapper(Game(pay=lambda game, agent: 8.0), [{"a": HALVES}], **settings)
+    env = GAILRewardWrapper(Game(pay=lambda game, agent: 8.0), [{"a": HALVES}], reward="centered", **settings)
     fix_verdict(env, 0.75)
     env.reset()
     for part in extra:
@@ -68,7 +68,7 @@ def test_one_members_demonstrations_teach_its_group():
 
 
 def test_a_batch_is_paid_by_todays_discriminator_at_each_of_its_steps():
-    env = GAILRewardWrapper(Game(length=2, observe=clock), [{"a": (np.arange(2), np.zeros(2))}])
+    env = GAILRewardWrapper(Game(length=2, observe=clock), [{"a": (np.arange(2), np.zeros(2))}], reward="centered")
     model = MADDPG("MlpPolicy", env, gamma=0.5, n_steps=2, **SMALL).learn(10)
     for probability, each in ((0.75, math.log(2)), (0.01, -0.5)):
         fix_verdict(env, probability)

@@ -45,7 +45,7 @@ class CounterfactualMADDPG(MADDPG):
         super()._update_actors(batch)
 
     def _worst_actor_losses(self, batch: Batch) -> th.Tensor:
-        observations, worst_actor = batch.observations, self._trained["worst_actor"]
+        observations, worst_actor = batch.observations, self.policy.trained["worst_actor"]
         outputs = worst_actor.forward(observations, training=True)
         own = self._actions(relaxed_actions, outputs, observations)
         losses = self.policy.critic[0].with_own_actions(observations, self._others_actions(batch), own)
@@ -54,14 +54,14 @@ class CounterfactualMADDPG(MADDPG):
 
     def _personal_critic_losses(self, batch: Batch) -> th.Tensor:
         """The credit holds the future already, so it is not bootstrapped."""
-        observations, critic = batch.observations, self._trained["personal_critic"]
+        observations, critic = batch.observations, self.policy.trained["personal_critic"]
         credit = self._credit(observations, batch.actions)
         self._last_credit = credit, observations.present
         losses = td_loss(critic.forward(observations, batch.actions, training=True), credit, self.critic_loss)
         return weighted(losses, self._critic_weights(critic, batch))
 
     def _climbed_values(self, batch: Batch, own: list[th.Tensor]) -> th.Tensor:
-        return self._trained["personal_critic"].with_own_actions(batch.observations, batch.actions, own)
+        return self.policy.trained["personal_critic"].with_own_actions(batch.observations, batch.actions, own)
 
     @th.no_grad()
     def _others_actions(self, batch: Batch) -> list[th.Tensor]:
@@ -72,7 +72,7 @@ class CounterfactualMADDPG(MADDPG):
     @th.no_grad()
     def _credit(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
         critic = self.policy.critic[0]
-        worst = self._actions(greedy_actions, self._trained["worst_actor"].forward(observations), observations)
+        worst = self._actions(greedy_actions, self.policy.trained["worst_actor"].forward(observations), observations)
         return critic.forward(observations, actions) - critic.with_own_actions(observations, actions, worst)
 
     def _build_for_training(self) -> None:

@@ -71,7 +71,7 @@ class GASIL(IDDPG):
         super().__init__(policy, env, *args, return_bound=return_bound, **kwargs)
 
     def dump_logs(self) -> None:
-        if self._can_train() and len(scores := self._episode_buffer.scores):
+        if self.policy.can_train and len(scores := self._episode_buffer.scores):
             ranked = np.isfinite(scores)
             means = np.where(ranked, scores, 0).sum(0) / np.where(ranked.any(0), ranked.sum(0), np.nan)
             record_per_agent(self.logger, "train/best_score", self._labels, means)
@@ -99,7 +99,7 @@ class GASIL(IDDPG):
             ((seen, current), expert_weights),
             (self._steps(recent), self._confidence_weights(recent)),
         ):
-            judge = self._trained["discriminator"].forward
+            judge = self.policy.trained["discriminator"].forward
             losses = (
                 weighted(discriminator_loss(judge(seen, taken, training=True), expert=True), expert_weights),
                 weighted(discriminator_loss(judge(*learner, training=True), expert=False), weights),
@@ -110,7 +110,7 @@ class GASIL(IDDPG):
         foot, top = self.confidence
         steps_left = batch_last(drawn.episodes["steps_left"][drawn.rows], self.device)
         weights = drawn.counted * (foot + (top - foot) * self._ramp()) ** steps_left
-        return group_weights(weights, self._trained["discriminator"].group_of_agent)
+        return group_weights(weights, self.policy.trained["discriminator"].group_of_agent)
 
     def _ramp(self) -> float:
         return math.exp(min(0.0, _RAMP_STEEPNESS * (self._episode_num / self.ramp_episodes - 1)))
@@ -134,7 +134,7 @@ class GASIL(IDDPG):
         episodes = drawn.episodes
         observation = self.replay_buffer.observation_at(np.arange(len(episodes["actions"])), episodes)
         bonus = imitation_reward(
-            self._trained["discriminator"].forward(*self._inputs(observation, episodes["actions"]))
+            self.policy.trained["discriminator"].forward(*self._inputs(observation, episodes["actions"]))
         )
         bonus = bonus.cpu().numpy().T * observation[PRESENT] * np.float32(self.imitation_weight * self._ramp())
         episodes = episodes | {"rewards": episodes["rewards"] + bonus}
@@ -169,7 +169,7 @@ class GASIL(IDDPG):
     def _build_for_training(self) -> None:
         super()._build_for_training()
         policy = self.policy
-        judges = Discriminators(self.team, policy.sharing.actors, policy.critic_widths, policy.make_extractor)
+        judges = Discriminators(self.team, policy.sharing.actors, policy.critic_widths, policy.front_end("critic"))
         self._add_network("discriminator", judges)
         self._episode_buffer = EpisodeBuffer(len(self.team), self.n_best_episodes, self.n_recent_episodes)
         self._fix_settings("n_best_episodes", "n_recent_episodes")
@@ -179,5 +179,5 @@ class GASIL(IDDPG):
 
     def _set_extra(self, name: str, value: Mapping[str, Any]) -> None:
         super()._set_extra(name, value)
-        if "episodes" in value and self._can_train():
+        if "episodes" in value and self.policy.can_train:
             self._episode_buffer.set_state(value["episodes"])

@@ -3,30 +3,27 @@
 from collections.abc import Callable
 from functools import reduce
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
 import torch as th
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_marl.algorithms.ddpg.actor_critic import ActorCriticAlgorithm
-from sb3_marl.algorithms.ddpg.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_marl.algorithms.ddpg.policies import POLICIES, MlpPolicy
+from sb3_marl.base.value_learning import ValueLearner
 from sb3_marl.batches import Batch, Observations
-from sb3_marl.buffers import ReplayBuffer
-from sb3_marl.checks import check_choice, check_count, check_keys, check_number, keyword_defaults, without_sb3_defaults
+from sb3_marl.checks import check_choice, check_count, check_number
 from sb3_marl.exploration import DEFAULT_NOISE, TeamNoise
-from sb3_marl.groups import Groups, Scope
 from sb3_marl.losses import return_bound_loss, td_loss, td_target, weighted
 from sb3_marl.networks.heads import relaxed_actions, sampled_actions, smoothed
 from sb3_marl.networks.stacks import join
 
 
-class MADDPG(ActorCriticAlgorithm):
+class MADDPG(ValueLearner):
     """Multi-agent DDPG (Lowe et al. 2017, arXiv 1706.02275).
 
     Each agent acts from its own observation, and learns from a critic that sees the whole team.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``.
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or ``"EntityPolicy"``.
     :param env: a PettingZoo or Gymnasium env, an env's name, or a ``make_vec_env`` result.
     :param learning_rate: the critics' rate, or a function of the remaining progress (from 1 to 0).
     :param actor_learning_rate: the same for the actors; None uses ``learning_rate``.
@@ -68,11 +65,8 @@ class MADDPG(ActorCriticAlgorithm):
     """
 
     algorithm_name = "MADDPG"
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": MlpPolicy,
-        "CnnPolicy": CnnPolicy,
-        "MultiInputPolicy": MultiInputPolicy,
-    }
+    policy_aliases = POLICIES
+    policy: MlpPolicy
 
     def __init__(
         self,
@@ -81,78 +75,24 @@ class MADDPG(ActorCriticAlgorithm):
         learning_rate: float | Schedule = 2e-3,
         *,
         actor_learning_rate: float | Schedule | None = None,
-        buffer_size: int = 1_000_000,
-        learning_starts: int = 1000,
-        batch_size: int = 256,
-        tau: float = 0.02,
-        gamma: float = 0.95,
-        train_freq: int | tuple[int, str] = 1,
-        gradient_steps: int | None = None,
-        n_steps: int = 3,
         action_noise: TeamNoise = DEFAULT_NOISE,
-        replay_buffer_class: type[ReplayBuffer] | None = None,
-        replay_buffer_kwargs: dict[str, Any] | None = None,
-        policy_groups: Groups = "independent",
-        critic_groups: Groups | None = None,
-        critic_scope: Scope | None = None,
         other_actions: str = "replay",
         policy_delay: int = 1,
         target_update_interval: int = 1,
         target_policy_noise: float = 0.0,
         target_noise_clip: float = 0.5,
         target_clip: tuple[float, float] | None = None,
-        critic_loss: str = "mse",
         return_bound: float = 0.0,
         return_bound_decay: float = 0.7,
         preactivation_penalty: float = 0.01,
-        max_grad_norm: float | None = None,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: th.device | str = "auto",
-        _init_setup_model: bool = True,
-        **unknown: Any,
+        **kwargs: Any,
     ) -> None:
-        unknown = without_sb3_defaults(unknown, optimize_memory_usage=False)
-        check_keys(type(self).__name__, unknown, keyword_defaults(type(self)))
-        # The env is attached in ``_start``: SB3's constructor would check it against a single agent's rules.
-        super().__init__(
-            policy,
-            None,  # type: ignore[arg-type]
-            learning_rate,
-            buffer_size,
-            learning_starts,
-            batch_size,
-            tau,
-            gamma,
-            train_freq,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            n_steps=n_steps,
-            policy_kwargs=policy_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            device=device,
-            seed=seed,
-            sde_support=False,
-        )
-        self.actor_learning_rate: Any = actor_learning_rate
-        self.gradient_steps = gradient_steps
-        self.action_noise = action_noise
-        self.replay_buffer_class = replay_buffer_class
-        self.policy_groups, self.critic_groups, self.critic_scope = policy_groups, critic_groups, critic_scope
-        self.other_actions = other_actions
+        self.actor_learning_rate, self.other_actions = actor_learning_rate, other_actions
         self.policy_delay, self.target_update_interval = policy_delay, target_update_interval
         self.target_policy_noise, self.target_noise_clip = target_policy_noise, target_noise_clip
-        self.target_clip = target_clip
-        self.critic_loss = critic_loss
+        self.target_clip, self.preactivation_penalty = target_clip, preactivation_penalty
         self.return_bound, self.return_bound_decay = return_bound, return_bound_decay
-        self.preactivation_penalty = preactivation_penalty
-        self.max_grad_norm = max_grad_norm
-        if _init_setup_model:
-            self._start(env)
+        super().__init__(policy, env, learning_rate, action_noise=action_noise, **kwargs)
 
     def train(self, gradient_steps: int, batch_size: int = 256) -> None:
         """Update every agent ``gradient_steps`` times, each time from one batch that all of them share."""
@@ -238,7 +178,6 @@ class MADDPG(ActorCriticAlgorithm):
     def _check_settings(self) -> None:
         super()._check_settings()
         check_choice("other_actions", self.other_actions, ("replay", "current"))
-        check_choice("critic_loss", self.critic_loss, ("mse", "huber"))
         for name in ("policy_delay", "target_update_interval"):
             setattr(self, name, check_count(name, getattr(self, name)))
         for name in ("target_policy_noise", "target_noise_clip", "return_bound", "preactivation_penalty"):

@@ -7,13 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.checks import check_flag, check_keys, keyword_defaults
+from sb3_marl.checks import check_count, check_flag, check_keys, keyword_defaults
 from sb3_marl.tasks.base import BatchedTask, Role
 from sb3_marl.tasks.drawing import draw_discs
-from sb3_marl.tasks.particles import Body, Physics, lengths
+from sb3_marl.tasks.particles import MOVES, Body, Physics, lengths
 
-#: The direction of each of the five moves: stay, left, right, down, up.
-_MOVES = np.array([[0.0, 0.0], [-1.0, 0.0], [1.0, 0.0], [0.0, -1.0], [0.0, 1.0]])
 #: mpe2's arguments for partial observability, with the defaults that switch it off.
 FULL_OBSERVABILITY = {
     "num_agent_neighbors": None,
@@ -21,6 +19,9 @@ FULL_OBSERVABILITY = {
     "radius": None,
     "knn_mode": "compact",
 }
+
+#: One role's entity observations, each ``[copies, agents, ...]``.
+Scene = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Cast:
 class ParticleTask(BatchedTask):
     """Bodies are ordered as in mpe2: the agents role by role, then the landmarks.
 
-    A task writes ``restart``, ``observe`` and ``rewards``, and passes on the arguments that all tasks take.
+    A task writes ``restart``, ``vectors``, ``entities`` and ``rewards``, and passes on the arguments that all take.
     """
 
     #: mpe2's arguments that this task lacks. They are accepted at mpe2's default only.
@@ -56,18 +57,15 @@ class ParticleTask(BatchedTask):
         continuous_actions: bool = False,
         render_mode: str | None = None,
         dynamic_rescaling: bool = True,
+        entity_observations: bool = False,
         **unknown: Any,
     ) -> None:
         self._refuse(unknown)
         check_flag("continuous_actions", continuous_actions)
         self.casts = casts
         self.continuous_actions, self.dynamic_rescaling = continuous_actions, dynamic_rescaling
-        roles = {
-            name: Role(cast.count, spaces.Box(-np.inf, np.inf, (cast.observation_size,)), self._action_space(cast))
-            for name, cast in casts.items()
-        }
-        state_size = sum(cast.count * cast.observation_size for cast in casts.values())
-        super().__init__(n_envs, roles, max_cycles, state_size=state_size, render_mode=render_mode)
+        check_flag("entity_observations", entity_observations)
+        self.entity_observations, self.num_envs = entity_observations, check_count("n_envs", n_envs)
 
         bodies = [cast.body for cast in casts.values() for _ in range(cast.count)] + list(landmarks)
         self.n_agents = len(bodies) - len(landmarks)
@@ -85,6 +83,55 @@ class ParticleTask(BatchedTask):
         everyone = np.arange(self.n_agents)
         #: For each agent, the indices of the others.
         self.others = [np.delete(everyone, index) for index in everyone]
+        self._fixed_colors = self.color[0].copy()
+        self.prepare()
+
+        observed: dict[str, spaces.Space] = {
+            name: spaces.Box(-np.inf, np.inf, (cast.observation_size,)) for name, cast in casts.items()
+        }
+        if entity_observations:
+            observed = {name: _space_of(scene) for name, scene in self.entities().items()}
+        roles = {name: Role(cast.count, observed[name], self._action_space(cast)) for name, cast in casts.items()}
+        state_size = sum(cast.count * cast.observation_size for cast in casts.values())
+        super().__init__(n_envs, roles, max_cycles, state_size=state_size, render_mode=render_mode)
+
+    def prepare(self) -> None:
+        """Work out whatever ``vectors`` and ``entities`` need, once the bodies are laid out."""
+
+    def vectors(self) -> Mapping[str, np.ndarray]:
+        """mpe2's observations."""
+        raise NotImplementedError
+
+    def entities(self) -> Mapping[str, Scene]:
+        """What those tell, as an agent's own features and sets of landmarks and other agents."""
+        raise NotImplementedError
+
+    def observe(self) -> Mapping[str, Any]:
+        return self.entities() if self.entity_observations else self.vectors()
+
+    def scene(
+        self,
+        observers: slice,
+        *own: np.ndarray,
+        landmarks: bool = True,
+        others: bool = True,
+        watched: slice | None = None,
+    ) -> Scene:
+        """Entities have their offset, and then their colour or role if those differ among them.
+
+        :param watched: the agents whose velocities the others see.
+        """
+        scene = {"own": self.features(*own)} if own else {}
+        if landmarks and len(colors := self._fixed_colors[self.landmarks]):
+            scene["landmarks"] = _with(self.offsets(observers, self.landmarks), colors[:, np.ptp(colors, axis=0) > 0])
+        if others and self.n_agents > 1:
+            indices = np.array(self.others[observers])
+            roles = np.repeat(np.eye(len(self.casts)), [cast.count for cast in self.casts.values()], axis=0)[:, 1:]
+            scene["others"] = _with(self.offsets_to_others(observers), roles[indices])
+            if watched is not None:
+                shown = (indices >= watched.start) & (indices < watched.stop)
+                scene["others"] = _with(scene["others"], self.velocity[:, indices] * shown[..., None])
+        return scene
 
     def rewards(self) -> Mapping[str, np.ndarray]:
         raise NotImplementedError
@@ -134,14 +181,14 @@ class ParticleTask(BatchedTask):
             if cast.body.movable and self.continuous_actions:
                 thrust[:, bodies], action = action[..., 2:5:2] - action[..., 1:5:2], action[..., 5:]
             elif cast.body.movable:
-                thrust[:, bodies], action = _MOVES[action % 5], action // 5
+                thrust[:, bodies], action = MOVES[action % 5], action // 5
             if cast.speaks:
                 self.speech[:, bodies] = action if self.continuous_actions else np.eye(self.n_words)[action]
         self.physics.step(self.position, self.velocity, thrust)
         return self.rewards()
 
     def state(self) -> np.ndarray:
-        observations = self.observe()
+        observations = self.vectors()
         return np.concatenate([observations[name].reshape(self.num_envs, -1) for name in self.casts], axis=1)
 
     def draw(self, copy: int) -> np.ndarray:
@@ -176,3 +223,18 @@ class ParticleTask(BatchedTask):
                     f"The batched task does not support {name}={value!r}. Leave it out, or use the real mpe2 task "
                     "through its 'mpe/...' id."
                 )
+
+
+def _with(entities: np.ndarray, more: np.ndarray) -> np.ndarray:
+    return np.concatenate([entities, np.broadcast_to(more, entities.shape[:3] + more.shape[-1:])], axis=3)
+
+
+def _space_of(scene: Scene) -> spaces.Dict:
+    return spaces.Dict(
+        {
+            key: spaces.MultiBinary(array.shape[2])
+            if array.dtype == bool
+            else spaces.Box(-np.inf, np.inf, array.shape[2:])
+            for key, array in scene.items()
+        }
+    )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_marl.checks import check_count, check_flag
-from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask
+from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body
 
 _HUNTER = Body(0.075, (0.85, 0.35, 0.35), movable=True, collides=True, acceleration=3.0, max_speed=1.0)
@@ -49,12 +49,14 @@ class Tag(ParticleTask):
         size = 2 * (1 + len(obstacles) + n_hunters + 2 * n_prey)
         casts = {"adversary": Cast(n_hunters, _HUNTER, size), "agent": Cast(n_prey, _PREY, size - 2)}
         super().__init__(n_envs, casts, obstacles, **common)
+
+    def prepare(self) -> None:
         self._watched = {name: _other_prey(self, bodies) for name, bodies in self.of.items()}
 
     def restart(self, copies: np.ndarray) -> None:
         self.scatter(copies, _LANDMARK_REACH)
 
-    def observe(self) -> dict[str, np.ndarray]:
+    def vectors(self) -> dict[str, np.ndarray]:
         return {
             name: self.features(
                 self.velocity[:, bodies],
@@ -63,6 +65,12 @@ class Tag(ParticleTask):
                 self.offsets_to_others(bodies),
                 self.velocity.take(self._watched[name], axis=1),
             )
+            for name, bodies in self.of.items()
+        }
+
+    def entities(self) -> dict[str, Scene]:
+        return {
+            name: self.scene(bodies, self.velocity[:, bodies], self.position[:, bodies], watched=self.of["agent"])
             for name, bodies in self.of.items()
         }
 
@@ -111,10 +119,12 @@ class WorldComm(ParticleTask):
             "adversary": Cast(n_hunters - 1, _HUNTER, size + 4),
             "agent": Cast(n_prey, replace(_PREY, radius=0.045), size - 2),
         }
+        self._hunters, first_food = slice(0, n_hunters), n_hunters + n_prey + len(obstacles)
+        self._food = slice(first_food, first_food + len(food))
+        self._forests = slice(self._food.stop, self._food.stop + len(forests))
         super().__init__(n_envs, {name: cast for name, cast in casts.items() if cast.count}, landmarks, **common)
-        self._hunters = slice(0, n_hunters)
-        self._food = slice(self.n_agents + len(obstacles), self.landmarks.stop - len(forests))
-        self._forests = slice(self._food.stop, self.landmarks.stop)
+
+    def prepare(self) -> None:
         self._watched = {name: _other_prey(self, bodies) for name, bodies in self.of.items()}
 
     def restart(self, copies: np.ndarray) -> None:
@@ -122,12 +132,8 @@ class WorldComm(ParticleTask):
         # mpe2 places these a second time. Doing the same gives the same starts for the same seeds.
         self.place(copies, slice(self._food.start, self._forests.stop), _LANDMARK_REACH)
 
-    def observe(self) -> dict[str, np.ndarray]:
-        inside = self.touching(self.agents, self._forests)
-        in_the_open = inside.sum(axis=2) == 0
-        sees = (inside @ inside.transpose(0, 2, 1)) | (in_the_open[:, :, None] & in_the_open[:, None])
-        sees[:, self.of["leadadversary"]] = True
-        observations = {}
+    def vectors(self) -> dict[str, np.ndarray]:
+        (inside, sees), observations = self._sight(), {}
         for name, bodies in self.of.items():
             observers, watched = np.arange(bodies.start, bodies.stop)[:, None], self._watched[name]
             others = self.offsets_to_others(bodies) * sees[:, observers, self.others[bodies], None]
@@ -142,6 +148,23 @@ class WorldComm(ParticleTask):
                 *((forests, prey) if name == "agent" else (prey, forests, heard)),
             )
         return observations
+
+    def entities(self) -> dict[str, Scene]:
+        (inside, sees), scenes = self._sight(), {}
+        for name, bodies in self.of.items():
+            heard = [] if name == "agent" else [self.speech[:, [0] * self.casts[name].count]]
+            own = self.velocity[:, bodies], self.position[:, bodies], inside[:, bodies], *heard
+            visible = sees[:, np.arange(bodies.start, bodies.stop)[:, None], self.others[bodies]]
+            scenes[name] = self.scene(bodies, *own, watched=self.of["agent"]) | {"others_mask": visible}
+        return scenes
+
+    def _sight(self) -> tuple[np.ndarray, np.ndarray]:
+        """Which forests each agent is in, and which agents it sees."""
+        inside = self.touching(self.agents, self._forests)
+        in_the_open = inside.sum(axis=2) == 0
+        sees = (inside @ inside.transpose(0, 2, 1)) | (in_the_open[:, :, None] & in_the_open[:, None])
+        sees[:, self.of["leadadversary"]] = True
+        return inside, sees
 
     def rewards(self) -> dict[str, np.ndarray]:
         prey = self.of["agent"]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_marl.checks import check_number
-from sb3_marl.tasks.mpe.base import Cast, ParticleTask
+from sb3_marl.tasks.mpe.base import Cast, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body, lengths
 
 
@@ -31,12 +31,19 @@ class SpeakerListener(ParticleTask):
         self.scatter(copies)
         self.color[copies, self.of["listener"]] = self.at_goals(self.color)[copies] + 0.45
 
-    def observe(self) -> dict[str, np.ndarray]:
+    def vectors(self) -> dict[str, np.ndarray]:
         listener = self.of["listener"]
         heard = self.speech[:, self.of["speaker"]]
         return {
             "speaker": self.features(self.at_goals(self.color)),
             "listener": self.features(self.velocity[:, listener], self.offsets(listener, self.landmarks), heard),
+        }
+
+    def entities(self) -> dict[str, Scene]:
+        speaker, listener = self.of["speaker"], self.of["listener"]
+        return {
+            "speaker": {"own": self.features(self.at_goals(self.color))},
+            "listener": self.scene(listener, self.velocity[:, listener], self.speech[:, speaker], others=False),
         }
 
     def rewards(self) -> dict[str, np.ndarray]:
@@ -59,9 +66,13 @@ class Reference(ParticleTask):
         self.scatter(copies)
         self.color[copies, self.agents] = self.at_goals(self.color)[copies, ::-1]
 
-    def observe(self) -> dict[str, np.ndarray]:
+    def vectors(self) -> dict[str, np.ndarray]:
         own = self.velocity[:, self.agents], self.offsets(self.agents, self.landmarks), self.at_goals(self.color)
         return {"agent": self.features(*own, self.speech[:, ::-1])}
+
+    def entities(self) -> dict[str, Scene]:
+        own = self.velocity[:, self.agents], self.at_goals(self.color), self.speech[:, ::-1]
+        return {"agent": self.scene(self.agents, *own, others=False)}
 
     def rewards(self) -> dict[str, np.ndarray]:
         # An agent is paid for where it has sent the other.
@@ -88,9 +99,12 @@ class Crypto(ParticleTask):
         self.scatter(copies)
         self.color[copies, self.of["bob"]] = self.at_goals(self.color)[copies, :1]
 
-    def observe(self) -> dict[str, np.ndarray]:
+    def vectors(self) -> dict[str, np.ndarray]:
         (message, key), heard = self._secrets(), self.speech[:, self.of["alice"]]
         return {"eve": self.features(heard), "bob": self.features(key, heard), "alice": self.features(message, key)}
+
+    def entities(self) -> dict[str, Scene]:
+        return {name: {"own": vector} for name, vector in self.vectors().items()}
 
     def rewards(self) -> dict[str, np.ndarray]:
         # Silence counts as no error.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_marl.checks import check_count
-from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask
+from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body
 
 
@@ -28,13 +28,17 @@ class Adversary(ParticleTask):
         self.color[copies, self.landmarks] = 0.15
         self.color[copies, self.n_agents + self.goals[copies, 0], 1] = 0.65
 
-    def observe(self) -> dict[str, np.ndarray]:
+    def vectors(self) -> dict[str, np.ndarray]:
         adversary, agents = self.of["adversary"], self.of["agent"]
         goal = self.at_goals(self.position) - self.position[:, agents]
         return {
             "adversary": self.features(self.offsets(adversary, self.landmarks), self.offsets_to_others(adversary)),
             "agent": self.features(goal, self.offsets(agents, self.landmarks), self.offsets_to_others(agents)),
         }
+
+    def entities(self) -> dict[str, Scene]:
+        goal = self.at_goals(self.position) - self.position[:, self.of["agent"]]
+        return {"adversary": self.scene(self.of["adversary"]), "agent": self.scene(self.of["agent"], goal)}
 
     def rewards(self) -> dict[str, np.ndarray]:
         adversary, agents = self.distances_to_goal(self.of["adversary"]), self.distances_to_goal(self.of["agent"])
@@ -59,7 +63,7 @@ class Push(ParticleTask):
         self.scatter(copies)
         self.color[copies, self.of["agent"]] = 0.25 + 0.5 * np.eye(3)[self.goals[copies] + 1]
 
-    def observe(self) -> dict[str, np.ndarray]:
+    def vectors(self) -> dict[str, np.ndarray]:
         adversary, agent = self.of["adversary"], self.of["agent"]
         return {
             "adversary": self.features(
@@ -73,6 +77,14 @@ class Push(ParticleTask):
                 self.color[:, None, self.landmarks],
                 self.offsets_to_others(agent),
             ),
+        }
+
+    def entities(self) -> dict[str, Scene]:
+        adversary, agent = self.of["adversary"], self.of["agent"]
+        goal = self.at_goals(self.position) - self.position[:, agent]
+        return {
+            "adversary": self.scene(adversary, self.velocity[:, adversary]),
+            "agent": self.scene(agent, self.velocity[:, agent], goal, self.color[:, agent]),
         }
 
     def rewards(self) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_marl.checks import check_count, check_flag, check_number
-from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask
+from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body
 
 _COVERED_WITHIN = 0.1
@@ -27,7 +27,7 @@ class Spread(ParticleTask):
     def restart(self, copies: np.ndarray) -> None:
         self.scatter(copies)
 
-    def observe(self) -> dict[str, np.ndarray]:
+    def vectors(self) -> dict[str, np.ndarray]:
         agents = self.agents
         silence = np.zeros((self.num_envs, self.n_agents, (self.n_agents - 1) * self.n_words))
         return {
@@ -39,6 +39,9 @@ class Spread(ParticleTask):
                 silence,
             )
         }
+
+    def entities(self) -> dict[str, Scene]:
+        return {"agent": self.scene(self.agents, self.velocity[:, self.agents], self.position[:, self.agents])}
 
     def rewards(self) -> dict[str, np.ndarray]:
         collisions = self.touching(self.agents, self.agents).sum(axis=2) - 1

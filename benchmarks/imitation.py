@@ -1,0 +1,85 @@
+"""GAIL, cloning, GASIL and credit: ``python -m benchmarks.imitation NAME [--seeds 0 1 2 3 4]``, then ``draw``."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.learning import FIRST_SCORING_SEED, random_team
+from benchmarks.runner import Result, draw, learn_with_curve, main, tuned_model
+from examples.imitate import steer_to_own_landmark
+from sb3_marl import MADDPG, evaluate_agents, make_vec_env
+from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
+from sb3_marl.zoo.catalogue import tuned_settings
+from tests.learner.test_counterfactual import Effort, TwoPaths, credits, trained
+
+
+def name_and_seek_the_goal(observations: dict) -> dict:
+    """The speaker says the goal's number. The listener heads for that landmark, and brakes in time."""
+    velocity, landmarks, heard = np.split(observations["listener_0"], [2, 8])
+    wanted = (landmarks.reshape(3, 2)[heard.argmax()] - 0.4 * velocity) * heard.any()
+    axis = np.abs(wanted).argmax()
+    move = 0 if abs(wanted[axis]) < 0.1 else 1 + 2 * axis + (wanted[axis] > 0)
+    return {"speaker_0": observations["speaker_0"].argmax(), "listener_0": move}
+
+
+def gail(task: str, env_kwargs: dict, expert: Callable, n_steps: int, seed: int) -> Result:
+    """Everything has its default settings. Scores are over 200 episodes that no demonstration shows."""
+    make_env = partial(make_vec_env, task, env_kwargs=env_kwargs)
+
+    def score(team: Any) -> float:
+        return evaluate_agents(team, make_env(200), 200, seed=FIRST_SCORING_SEED).mean
+
+    demos = record_demonstrations(expert, make_env(100), 100, seed=1000 * (seed + 20))
+    result: Result = {"expert": score(expert)}
+    for count in (10, 100):
+        cloned = behavior_cloning(MADDPG("MlpPolicy", make_env(), seed=seed), demos.episodes[:count])
+        result[f"cloning from {count}"] = score(cloned)
+    model = MADDPG("MlpPolicy", GAILRewardWrapper(make_env(8), demos), seed=seed)
+    result |= {"random": score(random_team(model)), "curve": learn_with_curve(model, n_steps, score)}
+    result["GAIL"] = result["curve"][-1][1]
+    return result | {"share of the gap": (result["GAIL"] - result["random"]) / (result["expert"] - result["random"])}
+
+
+def rescue(algo: str, seed: int) -> Result:
+    def share(team: Any, payoff: int = 11) -> float:
+        returns = evaluate_agents(team, make_vec_env("batched/rescue", 500), 500, seed=FIRST_SCORING_SEED).returns
+        return float(np.mean(returns["hunter_0"] == payoff))
+
+    # The others get GASIL's settings, and three updates for each of its rounds, which hold three.
+    shared = {key: value for key, value in tuned_settings("gasil", "batched/rescue").items() if key != "ramp_episodes"}
+    changes = {} if algo == "gasil" else shared | {"gradient_steps": 3 * shared["gradient_steps"]}
+    model, n_steps = tuned_model(algo, "batched/rescue", seed, **changes)
+    curve = learn_with_curve(model, n_steps, share)
+    return {
+        "curve": curve,
+        "paid 11": curve[-1][1],
+        **{f"paid {payoff}": share(model, payoff) for payoff in (7, 0, -30)},
+    }
+
+
+def credit(seed: int) -> Result:
+    """The games of the tests. At full effort the true credits are 6, 2 and 0."""
+    curve = [(2048 + 4 * updates, credits(trained(Effort, seed, updates), 1.0)) for updates in (0, 10, 30, 100, 300)]
+    first_move = trained(TwoPaths, seed, 150).predict({"agent_0": 0}, deterministic=True)[0]["agent_0"]
+    errors = [(steps, float(np.abs(np.subtract(found, [6, 2, 0])).max())) for steps, found in curve]
+    return {"curve": errors, **{f"agent {i}": value for i, value in enumerate(curve[-1][1])}, "takes +10": first_move}
+
+
+BENCHMARKS = {
+    "gail-spread": partial(gail, "batched/simple_spread", {"continuous_actions": True}, steer_to_own_landmark, 50_000),
+    "gail-speaker-listener": partial(gail, "batched/simple_speaker_listener", {}, name_and_seek_the_goal, 40_000),
+    **{f"rescue-{algo}": partial(rescue, algo) for algo in ("gasil", "iddpg", "maddpg")},
+    "credit": credit,
+}
+
+
+def draw_all() -> None:
+    draw("gail.png", {"spread": ["gail-spread"], "speaker-listener": ["gail-speaker-listener"]}, "the env's return")
+    draw("rescue.png", {"rescue": ["rescue-gasil", "rescue-iddpg", "rescue-maddpg"]}, "share of episodes that pay 11")
+    draw("credit.png", {"three agents, one of them idle": ["credit"]}, "largest error of a credit")
+
+
+if __name__ == "__main__":
+    main(__doc__, BENCHMARKS, 5, draw_all)

@@ -1,0 +1,1 @@
+"""Q-learning: IDQN, VDN and QMIX."""

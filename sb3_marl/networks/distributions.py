@@ -1,0 +1,88 @@
+"""A stochastic actor's choice: normal for continuous values, categorical for each discrete one."""
+
+import math
+
+import torch as th
+from torch.nn import functional
+
+from sb3_marl.agents import Team
+from sb3_marl.batches import Observations
+from sb3_marl.layouts import ActionLayout
+from sb3_marl.networks.heads import FORBIDDEN, choice_scores
+from sb3_marl.networks.stacks import join
+
+_LOG_STD_RANGE = -20.0, 2.0
+_HALF_LOG_TAU = math.log(math.tau) / 2
+
+
+class Distribution:
+    """Of one block. Tensors are ``[agents, entries, batch]``, and results that add up entries ``[agents, batch]``."""
+
+    def __init__(self, layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None) -> None:
+        self.layout, self._outputs, self._mask = layout, outputs, mask
+        if layout.n_continuous:
+            self.means = outputs[:, : layout.n_continuous]
+            self.log_stds = outputs[:, layout.width :].clamp(*_LOG_STD_RANGE)
+        if layout.categories:
+            logits = outputs[:, layout.n_continuous : layout.width] if layout.n_continuous else outputs
+            logits = logits if mask is None else th.where(mask, logits, FORBIDDEN)
+            parts = logits.split(layout.categories, dim=1) if len(layout.categories) > 1 else [logits]
+            self.log_probabilities = join([part.log_softmax(1) for part in parts], dim=1)
+
+    def packed(self, sample: bool, generator: th.Generator | None, squash: bool = False) -> th.Tensor:
+        """Actions to take: the continuous values, then the index of each choice."""
+        parts = []
+        if self.layout.n_continuous:
+            values = self.means + self.log_stds.exp() * self._normal(generator) if sample else self.means
+            parts.append(values.tanh() if squash else values)
+        parts += [score.max(1, keepdim=True).indices.float() for score in self._scores(sample, generator)]
+        return join(parts, dim=1)
+
+    def log_prob(self, actions: th.Tensor) -> th.Tensor:
+        """Of unsquashed actions whose choices are one-hot."""
+        n_continuous, terms = self.layout.n_continuous, []
+        if n_continuous:
+            deviations = (actions[:, :n_continuous] - self.means) * (-self.log_stds).exp()
+            terms.append(-0.5 * deviations.square() - self.log_stds - _HALF_LOG_TAU)
+        if self.layout.categories:
+            terms.append(self.log_probabilities * actions[:, n_continuous:])
+        return join(terms, dim=1).sum(1)
+
+    def entropy(self) -> th.Tensor:
+        terms = [self.log_stds + (0.5 + _HALF_LOG_TAU)] if self.layout.n_continuous else []
+        return join(terms + self._choice_entropies(), dim=1).sum(1)
+
+    def squashed_sample(self, generator: th.Generator, relaxed: bool) -> tuple[th.Tensor, th.Tensor]:
+        """Actions to ask a critic about, and their entropy: exact for choices, and estimated after the tanh.
+
+        :param relaxed: Gumbel-softmax samples, which can be differentiated, in place of one-hot ones.
+        """
+        actions, entropies = [], self._choice_entropies()
+        if self.layout.n_continuous:
+            noise = self._normal(generator)
+            values = self.means + self.log_stds.exp() * noise
+            # The logarithm of tanh's slope, in a form that stays finite.
+            squeeze = 2 * (math.log(2) - values - functional.softplus(-2 * values))
+            actions.append(values.tanh())
+            entropies.append(self.log_stds + squeeze + (0.5 * noise.square() + _HALF_LOG_TAU))
+        for score in self._scores(True, generator):
+            one_hot = None if relaxed else th.zeros_like(score).scatter_(1, score.max(1, keepdim=True).indices, 1.0)
+            actions.append(score.softmax(1) if one_hot is None else one_hot)
+        return join(actions, dim=1), join(entropies, dim=1).sum(1)
+
+    def _choice_entropies(self) -> list[th.Tensor]:
+        return [-self.log_probabilities.exp() * self.log_probabilities] if self.layout.categories else []
+
+    def _normal(self, generator: th.Generator | None) -> th.Tensor:
+        return th.randn(self.means.shape, generator=generator).to(self.means.device)
+
+    def _scores(self, sample: bool, generator: th.Generator | None) -> tuple[th.Tensor, ...]:
+        if not self.layout.categories:
+            return ()
+        return choice_scores(self.layout, self._outputs[:, : self.layout.width], self._mask, sample, generator)
+
+
+def distributions_of(team: Team, outputs: list[th.Tensor], observations: Observations) -> list[Distribution]:
+    return [
+        Distribution(b.action, out, mask) for b, out, mask in zip(team.blocks, outputs, observations.masks, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Networks that are given as a list of layers, and can read sets of entities."""

@@ -1,0 +1,145 @@
+"""Builds the layers of a spec, and runs them over named nodes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_marl.checks import check_choice, check_keys, keyword_defaults, suggest
+from sb3_marl.layouts import ActionLayout
+from sb3_marl.networks.entities.layers import LAYERS, AuxiliaryLoss, Context, Dense, Layer
+from sb3_marl.networks.entities.nodes import ALWAYS, Input, Node, action_parts
+from sb3_marl.networks.stacks import join
+
+MAIN = "main"
+_WIRING = ("type", "name", "input", "output")
+
+
+class Graph(nn.Module):
+    """Its features are the node ``"main"``. A node that is named like a part of the action supplies that part.
+
+    :param action: the layout of the action, if this is an actor's.
+    :param argument: what the spec is called, for error messages.
+    """
+
+    def __init__(
+        self, spec: Any, n_slots: int, inputs: Mapping[str, Input], action: ActionLayout | None, argument: str
+    ) -> None:
+        super().__init__()
+        if not isinstance(spec, list | tuple) or not spec:
+            raise ValueError(f"{argument} must be a list of layers such as {{'type': 'dense', 'units': 64}}.")
+        self._inputs, self._action = inputs, action
+        self._parts = {} if action is None else action_parts(action)
+        self.layers = nn.ModuleList()
+        #: For each layer, its name, the nodes that it reads, and the one that it writes.
+        self.wiring: list[tuple[str, list[str], str]] = []
+        self._nodes = {name: entry.node for name, entry in inputs.items()}
+        #: Observations that auxiliary losses predict. They include hidden entities, so nothing else reads them.
+        self._targets: dict[str, str] = {}
+        for number, entry in enumerate(spec):
+            try:
+                self._add(entry, number, n_slots)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"Layer {number} of {argument}, {entry!r}, cannot be built. {error}") from None
+        if MAIN not in self._nodes or self._nodes[MAIN].n_entities is not None:
+            raise ValueError(
+                f"{argument} must leave a vector in the node {MAIN!r}. After layer {len(spec) - 1}, pool or flatten "
+                "the entities into it."
+            )
+        self.n_features = self._nodes[MAIN].width
+        self.memory_size = sum(layer.memory_size for layer in self.layers)  # type: ignore[misc]
+        written = {output for _, _, output in self.wiring}
+        self._supplied = [name for name in self._parts if name in written]
+        places = [self._parts[name][1][-self._size(self._nodes[name]) :] for name in self._supplied]
+        #: Where the supplied outputs go among an actor's.
+        self.action_places = np.concatenate([np.zeros(0, int), *places])
+
+    def forward(self, observed: th.Tensor, context: Context) -> tuple[th.Tensor, th.Tensor | None]:
+        """The features, and the supplied outputs."""
+        values = {}
+        for name, entry in self._inputs.items():
+            part, node = observed[:, entry.columns], entry.node
+            if node.n_entities is not None:
+                part = part.unflatten(1, (node.n_entities, node.width)).transpose(1, 2)
+            if name in self._targets:
+                values[self._targets[name]] = part
+            values[name] = context.masked(part, node)
+        for layer, (_, inputs, output) in zip(self.layers, self.wiring, strict=True):
+            values[output] = layer.forward(context, *(values[name] for name in inputs))
+        supplied = [context.masked(values[name], self._nodes[name]) for name in self._supplied]
+        flat = [part if part.dim() == 3 else part.transpose(1, 2).flatten(1, 2) for part in supplied]
+        return values[MAIN], join(flat, dim=1) if flat else None
+
+    def choice_flags(self) -> np.ndarray | None:
+        """For each logit, the columns of the observation that must be set for it to be chosen, if any must."""
+        picks = [name for name in self._supplied if self._nodes[name].is_masked and not self._parts[name][0].is_box]
+        if not picks or self._action is None:
+            return None
+        flags = np.full((self._action.n_logits, max(self._nodes[name].flags.shape[1] for name in picks)), ALWAYS)
+        for name in picks:
+            node, (leaf, places) = self._nodes[name], self._parts[name]
+            own = np.repeat(node.flags[:, None], node.width, axis=1)
+            if len(leaf.categories) > 1:
+                own[:, 0] = ALWAYS  # With a choice for each entity, a hidden one gets its first option.
+            flags[places[-self._size(node) :] - self._action.n_continuous, : own.shape[2]] = own.reshape(
+                -1, own.shape[2]
+            )
+        return flags
+
+    def _add(self, entry: Any, number: int, n_slots: int) -> None:
+        if not isinstance(entry, Mapping):
+            raise ValueError("A layer is a dict with a 'type'.")
+        check_choice("Its type", entry.get("type"), LAYERS)
+        kind: Any = LAYERS[entry["type"]]
+        check_keys("It", entry, [*_WIRING, *keyword_defaults(kind)])
+        options = {key: value for key, value in entry.items() if key not in _WIRING}
+        inputs = entry.get("input", MAIN)
+        inputs = [inputs] if isinstance(inputs, str) else list(inputs)
+        if not inputs or (len(inputs) > 1 and not kind.joins_inputs):
+            raise ValueError("Its input must be one node; only concat and entity_concat take several.")
+        output = entry.get("output", inputs[0] if kind is AuxiliaryLoss else MAIN)
+        if (target := options.pop("target", None)) is not None:
+            inputs.append(self._target(target))
+        for name in inputs:
+            if name not in self._nodes:
+                raise ValueError(f"There is no node {name!r} yet. {suggest(name, self._nodes)}")
+        is_head = output in self._parts and kind is Dense
+        layer: Layer = kind(
+            n_slots, *(self._nodes[name] for name in inputs), **({"activation": None} if is_head else {}) | options
+        )
+        if output in self._parts:
+            self._check_action(output, layer.node)
+        if is_head:
+            layer.linear.start_small()  # type: ignore[union-attr,operator]
+        self._nodes[output] = layer.node
+        self.layers.append(layer)
+        self.wiring.append((str(entry.get("name", f"{entry['type']}_{number}")), inputs, output))
+
+    def _target(self, name: str) -> str:
+        if name not in self._inputs:
+            return name
+        entry, self._targets[name] = self._inputs[name], f"{name} (as a target)"
+        self._nodes[self._targets[name]] = replace(entry.node, flags=entry.padding)
+        return self._targets[name]
+
+    def _check_action(self, name: str, node: Node) -> None:
+        leaf, places = self._parts[name]
+        categories: Sequence[int] = leaf.categories.tolist()
+        if node.n_entities is not None and len(categories) == 1:
+            fits = len(places) - self._size(node) in (0, 1)  # One more option, the first, picks nobody.
+        elif node.n_entities is not None and categories:
+            fits = categories == [node.width] * node.n_entities
+        else:
+            fits = len(places) == self._size(node)
+        if not fits:
+            raise ValueError(
+                f"It writes the action {name!r}, whose space {leaf.space} does not fit {node.width} outputs for each "
+                f"of {node.n_entities or 1}. Change its units."
+            )
+
+    @staticmethod
+    def _size(node: Node) -> int:
+        return node.width * (node.n_entities or 1)

@@ -1,0 +1,269 @@
+"""The layer types of a ``network_spec``. Each is built from its input nodes, and names its output node in ``node``."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from torch import nn
+from torch.nn import functional
+
+from sb3_marl.checks import check_choice, check_count, check_flag, check_number
+from sb3_marl.networks.entities.nodes import ALWAYS, Node, entities
+from sb3_marl.networks.layers import StackedLayerNorm, StackedLinear, uniform_parameter
+
+_ACTIVATIONS: dict[str | None, Callable[[th.Tensor], th.Tensor]] = {
+    "relu": th.relu,
+    "tanh": th.tanh,
+    "elu": functional.elu,
+    None: th.positive,
+}
+_HIDDEN = -1e30
+
+
+class Context:
+    """What layers need besides their inputs, for one pass."""
+
+    def __init__(self, observed: th.Tensor) -> None:
+        self._observed, self._visible = observed, dict[int, th.Tensor]()
+        #: For LSTMs: the state, ``[slots, size, members, sequences]``, and the parts of the next one.
+        self.state, self.next_state = observed.new_empty(0), list[th.Tensor]()
+        #: ``[steps, sequences]``, and ``[slots, 1, members, steps, sequences]``
+        self.starts = self.present = self.state
+        #: ``[slots, 1, batch]`` each
+        self.losses: list[th.Tensor] = []
+
+    def visible(self, node: Node) -> th.Tensor:
+        """bool ``[slots, 1, entities, batch]``"""
+        if id(node.flags) not in self._visible:
+            self._visible[id(node.flags)] = flags_set(self._observed, node.flags)[:, None]
+        return self._visible[id(node.flags)]
+
+    def masked(self, values: th.Tensor, node: Node, fill: float = 0.0) -> th.Tensor:
+        return th.where(self.visible(node), values, fill) if node.is_masked else values
+
+
+def flags_set(observed: th.Tensor, flags: np.ndarray) -> th.Tensor:
+    """For each row of ``flags``, whether all of those columns of ``observed`` are set."""
+    columns = th.as_tensor(flags, device=observed.device)
+    return ((observed.detach()[:, columns] > 0.5) | (columns == ALWAYS)[..., None]).all(2)
+
+
+def _on_features(module: Any, values: th.Tensor, *rest: Any) -> th.Tensor:
+    """Entities are folded into the batch, so nothing passes between them."""
+    return module.forward(values.flatten(2), *rest).unflatten(2, values.shape[2:])
+
+
+def _require_entities(node: Node) -> int:
+    if node.n_entities is None:
+        raise ValueError("Its input is a vector, and it needs a set of entities.")
+    return node.n_entities
+
+
+class Layer(nn.Module):
+    joins_inputs: ClassVar[bool] = False
+    node: Node
+    memory_size = 0
+
+
+class Dense(Layer):
+    def __init__(self, n_slots: int, node: Node, *, units: int = 64, activation: str | None = "relu") -> None:
+        super().__init__()
+        check_choice("activation", activation, _ACTIVATIONS)
+        self.node, self._activation = node.with_width(check_count("units", units)), _ACTIVATIONS[activation]
+        self.linear = StackedLinear(n_slots, node.width, self.node.width, hidden=activation is not None)
+
+    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
+        return self._activation(_on_features(self.linear, values))
+
+
+class LayerNorm(Layer):
+    def __init__(self, n_slots: int, node: Node) -> None:
+        super().__init__()
+        self.node, self.norm = node, StackedLayerNorm(n_slots, node.width)
+
+    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
+        return _on_features(self.norm, values, None)
+
+
+class Lstm(Layer):
+    """Its state is zeroed where an episode starts, and held while its agent is absent."""
+
+    def __init__(self, n_slots: int, node: Node, *, units: int = 64) -> None:
+        super().__init__()
+        if node.n_entities is not None:
+            raise ValueError("Its input is a set of entities. Put entity_pooling or flatten_outer first.")
+        units = check_count("units", units)
+        self.node, self.memory_size = Node(units), 2 * units
+        self.linear = StackedLinear(n_slots, node.width, 4 * units, hidden=False)
+        self.recurrent_weight = uniform_parameter(n_slots, 4 * units, units, fan_in=units)
+        with th.no_grad():
+            self.linear.bias[:, units : 2 * units] += 1  # The forget gate starts open.
+
+    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
+        units, start = self.node.width, sum(part.shape[1] for part in context.next_state)
+        state, outputs = context.state[:, start : start + 2 * units], []
+        from_inputs = self.linear.forward(values).unflatten(2, context.present.shape[2:])
+        for gates, starts, present in zip(
+            from_inputs.unbind(3), context.starts, context.present.unbind(3), strict=True
+        ):
+            state = state.masked_fill(starts, 0.0)
+            hidden, cell = state.chunk(2, dim=1)
+            gates = gates + (self.recurrent_weight @ hidden.flatten(2)).view_as(gates)
+            take, keep, new, show = gates.chunk(4, dim=1)
+            cell = keep.sigmoid() * cell + take.sigmoid() * new.tanh()
+            outputs.append(show.sigmoid() * cell.tanh())
+            state = th.where(present, th.cat([outputs[-1], cell], dim=1), state)
+        context.next_state.append(state)
+        return th.stack(outputs, dim=3).flatten(2)
+
+
+class Concat(Layer):
+    joins_inputs = True
+
+    def __init__(self, n_slots: int, *nodes: Node) -> None:
+        super().__init__()
+        sets, width = [node for node in nodes if node.n_entities is not None], sum(node.width for node in nodes)
+        if len(counts := {node.n_entities for node in sets}) > 1:
+            raise ValueError(f"Its inputs have {counts} entities. To join along entities, use entity_concat.")
+        self.node = Node(width, sets[0].n_entities, np.hstack([node.flags for node in sets])) if sets else Node(width)
+
+    def forward(self, context: Context, *parts: th.Tensor) -> th.Tensor:
+        if (count := self.node.n_entities) is not None:
+            parts = tuple(part if part.dim() == 4 else part[:, :, None].expand(-1, -1, count, -1) for part in parts)
+        return th.cat(parts, dim=1)
+
+
+class EntityConcat(Layer):
+    joins_inputs = True
+
+    def __init__(self, n_slots: int, *nodes: Node) -> None:
+        super().__init__()
+        if len(widths := {node.width for node in nodes}) > 1:
+            raise ValueError(f"Its inputs have the widths {sorted(widths)}. Make them equal with dense layers.")
+        flags = [entities(node.width, 1).flags if node.n_entities is None else node.flags for node in nodes]
+        most = max(part.shape[1] for part in flags)
+        joined = np.vstack(
+            [np.pad(part, ((0, 0), (0, most - part.shape[1])), constant_values=ALWAYS) for part in flags]
+        )
+        self.node = Node(nodes[0].width, len(joined), joined)
+
+    def forward(self, context: Context, *parts: th.Tensor) -> th.Tensor:
+        return th.cat([part if part.dim() == 4 else part[:, :, None] for part in parts], dim=2)
+
+
+class ResidualSelfAttention(Layer):
+    def __init__(
+        self,
+        n_slots: int,
+        node: Node,
+        *,
+        heads: int = 2,
+        layer_norm: bool = True,
+        post_layer_norm: bool = False,
+        mlp_layers: int = 0,
+    ) -> None:
+        super().__init__()
+        _require_entities(node)
+        check_flag("layer_norm", layer_norm)
+        check_flag("post_layer_norm", post_layer_norm)
+        self.node, self._heads, width = node, check_count("heads", heads), node.width
+        if width % self._heads:
+            raise ValueError(f"Its input is {width} wide, which {heads} heads cannot share. Make it a multiple.")
+        self.norm = LayerNorm(n_slots, node) if layer_norm else None
+        self.queries_keys_values = StackedLinear(n_slots, width, 3 * width, hidden=False)
+        self.linear = StackedLinear(n_slots, width, width, hidden=False)
+        self.mlp = nn.ModuleList(
+            Dense(n_slots, node, units=width) for _ in range(check_count("mlp_layers", mlp_layers, 0))
+        )
+        self.post_norm = LayerNorm(n_slots, node) if post_layer_norm else None
+
+    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
+        projected = _on_features(self.queries_keys_values, values if self.norm is None else self.norm(context, values))
+        # Each is [slots, heads, width of a head, entities, batch].
+        queries, keys, offered = projected.unflatten(1, (3, self._heads, -1)).unbind(1)
+        # One query at a time keeps the batch last, and the memory linear in the number of entities.
+        attended = []
+        for query in (queries * queries.shape[2] ** -0.5).split(1, dim=3):
+            weights = context.masked((query * keys).sum(2), self.node, _HIDDEN).softmax(2)
+            attended.append((weights[:, :, None] * offered).sum(3))
+        values = values + _on_features(self.linear, th.stack(attended, dim=3).flatten(1, 2))
+        for dense in self.mlp:
+            values = values + dense(context, values)
+        return values if self.post_norm is None else self.post_norm(context, values)
+
+
+class EntityPooling(Layer):
+    def __init__(self, n_slots: int, node: Node, *, pool: str = "mean") -> None:
+        super().__init__()
+        check_choice("pool", pool, ("mean", "max"))
+        _require_entities(node)
+        self.node, self._input, self._pool = Node(node.width), node, pool
+
+    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
+        count = context.visible(self._input).sum(2)
+        if self._pool == "mean":
+            return context.masked(values, self._input).sum(2) / count.clamp(min=1)
+        return th.where(count > 0, context.masked(values, self._input, _HIDDEN).amax(2), 0.0)
+
+
+class CircularConvolution(Layer):
+    """Along the entities, or along a vector's entries."""
+
+    def __init__(
+        self, n_slots: int, node: Node, *, filters: int = 8, kernel_size: int = 3, activation: str | None = "relu"
+    ) -> None:
+        super().__init__()
+        self._input = entities(1, node.width) if node.n_entities is None else node
+        size = check_count("kernel_size", kernel_size)
+        self._shifts = [(size - 1) // 2 - tap for tap in range(size)]
+        taps = self._input.with_width(size * self._input.width)
+        self.dense = Dense(n_slots, taps, units=check_count("filters", filters), activation=activation)
+        self.node = self.dense.node
+
+    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
+        values = context.masked(values if values.dim() == 4 else values[:, None], self._input)
+        return self.dense(context, th.cat([values.roll(shift, dims=2) for shift in self._shifts], dim=1))
+
+
+class FlattenOuter(Layer):
+    def __init__(self, n_slots: int, node: Node) -> None:
+        super().__init__()
+        self.node, self._input = Node(node.width * _require_entities(node)), node
+
+    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
+        return context.masked(values, self._input).transpose(1, 2).flatten(1, 2)
+
+
+class AuxiliaryLoss(Layer):
+    """The mean squared distance to a target node, or to zero. It passes its input on."""
+
+    def __init__(self, n_slots: int, node: Node, target: Node | None = None, *, weight: float = 1.0) -> None:
+        super().__init__()
+        if target is not None and (target.width, target.n_entities) != (node.width, node.n_entities):
+            raise ValueError(
+                f"Its input has (width, entities) {node.width, node.n_entities}, and its target "
+                f"{target.width, target.n_entities}. Make them equal."
+            )
+        self.node, self._counted, self._weight = node, target or node, check_number("weight", weight)
+
+    def forward(self, context: Context, values: th.Tensor, target: th.Tensor | None = None) -> th.Tensor:
+        errors = (values if target is None else values - target.detach()).square().mean(1, keepdim=True)
+        if self._counted.n_entities is not None:
+            errors = context.masked(errors, self._counted).sum(2) / context.visible(self._counted).sum(2).clamp(min=1)
+        context.losses.append(self._weight * errors)
+        return values
+
+
+LAYERS: dict[str, type[Layer]] = {
+    "dense": Dense,
+    "layernorm": LayerNorm,
+    "lstm": Lstm,
+    "concat": Concat,
+    "entity_concat": EntityConcat,
+    "residual_sa_block": ResidualSelfAttention,
+    "entity_pooling": EntityPooling,
+    "circ_conv1d": CircularConvolution,
+    "flatten_outer": FlattenOuter,
+    "auxiliary_loss": AuxiliaryLoss,
+}

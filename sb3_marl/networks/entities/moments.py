@@ -1,0 +1,50 @@
+"""Moving averages of observations that hold entities."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch as th
+
+from sb3_marl.layouts import ObservationLayout
+from sb3_marl.networks.entities.nodes import ALWAYS, input_nodes
+from sb3_marl.networks.normalizers import Moments
+from sb3_marl.networks.stacks import index_buffer
+
+_DECAY, _SMALLEST_VARIANCE, _CLIP = 0.99999, 0.01, 5.0
+
+
+class EntityMoments(Moments):
+    """The entities of a set share their statistics, which count only those that are visible.
+
+    Sums and counts decay alike, so their ratios need no further bias correction.
+    """
+
+    feature_of_column: th.Tensor
+
+    def __init__(self, group_of_agent: Sequence[int], layout: ObservationLayout) -> None:
+        # Feature 0 stands for all columns that are left alone.
+        features, self._flags = np.zeros(layout.size, int), np.full((layout.size, 2), ALWAYS)
+        for entry in input_nodes(layout).values():
+            node = entry.node
+            if layout.measured[entry.columns].all():
+                features[entry.columns] = features.max() + 1 + np.tile(np.arange(node.width), node.n_entities or 1)
+            if node.n_entities is not None:
+                self._flags[entry.columns] = np.repeat(node.flags, node.width, axis=0)
+        super().__init__(group_of_agent, np.arange(features.max() + 1) > 0)
+        self._features = features
+        index_buffer(self, "feature_of_column", features)
+
+    def update(self, values: np.ndarray, present: np.ndarray) -> None:
+        counted = present[..., None] & ((values[..., self._flags] > 0.5) | (self._flags == ALWAYS)).all(-1)
+        values = np.multiply(values, counted, dtype=np.float64)
+        sums = np.zeros(self.sums.shape)
+        by_column = np.stack([counted.sum(0), values.sum(0), (values * values).sum(0)], axis=-1)
+        np.add.at(sums.swapaxes(0, 1), self._features, by_column.swapaxes(0, 1))
+        self.sums.mul_(_DECAY).add_(th.from_numpy(sums).to(self.sums.device))
+
+    def forward(self, values: th.Tensor) -> th.Tensor:
+        shift, scale = (tensor.index_select(1, self.feature_of_column) for tensor in (self.shift, self.scale))
+        return (values - shift).mul_(scale).clamp_(-_CLIP, _CLIP)
+
+    def _usable_variance(self, variance: np.ndarray, count: np.ndarray) -> np.ndarray:
+        return np.where(count > 0, np.maximum(variance, _SMALLEST_VARIANCE), 1.0)

@@ -1,0 +1,85 @@
+"""The named parts of an observation and of an action, as the nodes that layers read and write."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from sb3_marl.layouts import MASK_KEY, ActionLayout, Leaf, ObservationLayout
+
+VISIBLE, EXISTS = "_mask", "_exists"
+#: A column that stands for a flag that is always 1.
+ALWAYS = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A vector, as ``[slots, width, batch]``, or a set of entities, as ``[slots, width, entities, batch]``."""
+
+    width: int
+    n_entities: int | None = None
+    #: ``[entities, flags]``: columns of the observation. An entity is visible where all of its flags are set.
+    flags: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), int))
+
+    @property
+    def is_masked(self) -> bool:
+        return bool(np.any(self.flags != ALWAYS))
+
+    def with_width(self, width: int) -> "Node":
+        return replace(self, width=width)
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    node: Node
+    columns: slice
+    #: The flags that leave out padding, whoever looks.
+    padding: np.ndarray
+
+
+def entities(width: int, n_entities: int) -> Node:
+    return Node(width, n_entities, np.full((n_entities, 1), ALWAYS))
+
+
+def name_of(leaf: Leaf, whole: str) -> str:
+    return "/".join(map(str, leaf.path)) or whole
+
+
+def input_nodes(layout: ObservationLayout, omniscient: bool = False) -> dict[str, Input]:
+    """A Box with two axes is a set of entities. ``<name>_mask`` and ``<name>_exists`` are its flags, and no nodes."""
+    if layout.image_shapes:
+        raise ValueError("holds an image, which the entity policies do not read. Use MultiInputPolicy")
+    leaves = {
+        name_of(leaf, "observation"): (leaf, place) for leaf, place in zip(layout.leaves, layout.places, strict=True)
+    }
+    inputs, flag_names = {}, {MASK_KEY}
+    for name, (leaf, columns) in leaves.items():
+        assert isinstance(columns, slice)
+        if not (leaf.is_box and len(leaf.shape) == 2):
+            inputs[name] = Input(Node(columns.stop - columns.start), columns, np.zeros((0, 0), int))
+            continue
+        count, width = leaf.shape
+        flags = np.full((count, 2), ALWAYS)
+        for place, key in enumerate((name + EXISTS, name + VISIBLE)):
+            if key in leaves:
+                own, at = leaves[key]
+                if own.is_one_hot or own.shape != (count,):
+                    raise ValueError(f"has {own.space} as {key!r}, for {count} entities. Use MultiBinary({count})")
+                flags[:, place] = np.r_[at]
+                flag_names.add(key)
+        inputs[name] = Input(Node(width, count, flags[:, :1] if omniscient else flags), columns, flags[:, :1])
+    kept = {name: entry for name, entry in inputs.items() if name not in flag_names}
+    return {name: entry for name, entry in kept.items() if entry.columns.stop > entry.columns.start}
+
+
+def action_parts(layout: ActionLayout) -> dict[str, tuple[Leaf, np.ndarray]]:
+    """Each part of an action, with its places among an actor's outputs."""
+    parts, next_value, next_logit = {}, 0, layout.n_continuous
+    for leaf in layout.leaves:
+        if leaf.is_box:
+            places = next_value + np.arange(leaf.space.low.size)
+            next_value += len(places)
+        else:
+            places = next_logit + np.arange(leaf.categories.sum())
+            next_logit += len(places)
+        parts[name_of(leaf, "action")] = leaf, places
+    return parts

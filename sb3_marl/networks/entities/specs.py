@@ -1,0 +1,50 @@
+"""The spec that an entity policy builds from the spaces, when it is given none."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sb3_marl.layouts import ActionLayout
+from sb3_marl.networks.entities.nodes import Input, action_parts
+
+Spec = list[dict[str, Any]]
+
+
+def default_spec(inputs: Mapping[str, Input], action: ActionLayout | None, width: int, lstm_size: int | None) -> Spec:
+    """Each entity is embedded with the agent's own features. All attend to each other, and are pooled."""
+    spec: Spec = []
+    own, sets = list[str](), list[str]()
+    for name, entry in inputs.items():
+        if name.startswith("lidar"):
+            spec.append({"type": "circ_conv1d", "name": name, "input": name, "output": name, "filters": 4})
+            spec.append({"type": "flatten_outer", "input": name, "output": name})
+        (own if name.startswith("lidar") or entry.node.n_entities is None else sets).append(name)
+    # The suffixes keep our nodes apart from the user's.
+    joined, embedded = ["(own)"] * bool(own), ["(own embedded)"] * bool(own)
+    if own:
+        spec.append({"type": "concat", "input": own, "output": "(own)"})
+        spec.append(
+            {"type": "dense", "name": "embed_own", "input": "(own)", "output": "(own embedded)", "units": width}
+        )
+    for name in sets:
+        node = f"({name} embedded)"
+        spec.append({"type": "concat", "input": [*joined, name], "output": node})
+        spec.append({"type": "dense", "name": f"embed_{name}", "input": node, "output": node, "units": width})
+        for part in _picks_from(name, inputs, action):
+            spec.append({"type": "dense", "name": part, "input": node, "output": part, "units": 1})
+    if sets:
+        spec.append({"type": "entity_concat", "input": embedded + [f"({name} embedded)" for name in sets]})
+        spec.append({"type": "residual_sa_block", "name": "attention", "heads": 2 - width % 2, "layer_norm": False})
+        spec.append({"type": "entity_pooling"})
+    spec.append({"type": "concat", "input": embedded + ["main"] * bool(sets)})
+    spec.append({"type": "dense", "name": "trunk", "units": 2 * width})
+    return spec + ([{"type": "lstm", "name": "lstm", "units": lstm_size}] if lstm_size else [])
+
+
+def _picks_from(name: str, inputs: Mapping[str, Input], action: ActionLayout | None) -> list[str]:
+    """The parts of the action that are named after this set, and have an option for each entity, or one more."""
+    count = inputs[name].node.n_entities or 0
+    return [
+        part
+        for part, (leaf, _) in (action_parts(action) if action else {}).items()
+        if part.endswith(f"_{name}") and leaf.categories.tolist() in ([count], [count + 1])
+    ]

@@ -1,0 +1,80 @@
+"""From the values of a team's members to one value of the team."""
+
+from collections.abc import Sequence
+
+import torch as th
+from torch import nn
+from torch.nn import functional
+
+from sb3_marl.agents import Team
+from sb3_marl.batches import Observations
+from sb3_marl.groups import View, group_numbers
+from sb3_marl.networks.stacks import index_buffer
+
+
+class SumMixers(nn.Module):
+    """VDN (Sunehag et al. 2018). Values are ``[all agents, batch]``: each agent gets that of its own team."""
+
+    team_of_agent: th.Tensor
+    membership: th.Tensor
+
+    def __init__(self, views: Sequence[View]) -> None:
+        super().__init__()
+        self.views = views
+        numbers = group_numbers([view.agents for view in views])
+        index_buffer(self, "team_of_agent", numbers)
+        self.register_buffer("membership", functional.one_hot(th.tensor(numbers)).T.float(), persistent=False)
+
+    def forward(self, values: th.Tensor, features: list[th.Tensor], observations: Observations) -> th.Tensor:
+        return self.team_sums(values * observations.present)
+
+    def team_sums(self, values: th.Tensor) -> th.Tensor:
+        return (self.membership @ values)[self.team_of_agent]
+
+    def team_means(self, values: th.Tensor) -> th.Tensor:
+        return self.team_sums(values) / self.membership.sum(1, keepdim=True)[self.team_of_agent]
+
+    def clip_gradients(self, max_norm: float) -> None:
+        """A sum has no weights."""
+
+
+class _Hypernetwork(nn.Module):
+    """One team's two mixing layers, whose weights are never negative, and come from what the team sees."""
+
+    def __init__(self, n_inputs: int, n_agents: int, width: int) -> None:
+        super().__init__()
+        self._sizes = [n_agents * width, width, width, 1]
+        self.layers = nn.Sequential(nn.Linear(n_inputs, 2 * width), nn.ReLU(), nn.Linear(2 * width, sum(self._sizes)))
+
+    def forward(self, values: th.Tensor, inputs: th.Tensor) -> th.Tensor:
+        first, first_bias, second, second_bias = self.layers(inputs.T).split(self._sizes, dim=1)
+        hidden = (first.abs().unflatten(1, (len(values), -1)) * values.T[..., None]).sum(1) + first_bias
+        return (functional.elu(hidden) * second.abs()).sum(1) + second_bias[:, 0]
+
+
+class MonotonicMixers(SumMixers):
+    """QMIX (Rashid et al. 2018). It reads the state, or the features that the members' Q-networks have made."""
+
+    def __init__(self, views: Sequence[View], team: Team, feature_widths: dict[int, int], width: int) -> None:
+        super().__init__(views)
+        self._seats = [(block.index, seat) for block in team.blocks for seat in range(len(block))]
+        self.hypernetworks = nn.ModuleList()
+        for view in views:
+            n_features = sum(feature_widths[self._seats[index][0]] for index in view.agents)
+            n_inputs = team.state_size * team.n_frames if view.uses_state else n_features
+            self.hypernetworks.append(_Hypernetwork(n_inputs + len(view.agents), len(view.agents), width))
+
+    def forward(self, values: th.Tensor, features: list[th.Tensor], observations: Observations) -> th.Tensor:
+        present, mixed = observations.present, []
+        for view, hypernetwork in zip(self.views, self.hypernetworks, strict=True):
+            members = list(view.agents)
+            if view.uses_state and observations.state is not None:
+                seen = [observations.state[0]]
+            else:
+                seen = [features[self._seats[i][0]][self._seats[i][1]].detach() * present[i] for i in members]
+            mixed.append(hypernetwork((values * present)[members], th.cat([*seen, observations.absent[members]])))
+        return th.stack(mixed)[self.team_of_agent]
+
+    def clip_gradients(self, max_norm: float) -> None:
+        for hypernetwork in self.hypernetworks:
+            nn.utils.clip_grad_norm_(hypernetwork.parameters(), max_norm)

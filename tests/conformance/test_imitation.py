@@ -1,0 +1,50 @@
+"""Learning from demonstrations."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from sb3_marl import GASIL, IDQN, make_vec_env
+from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
+from tests.games import Game, one_shot, team
+from tests.helpers import ONE, act, finite
+
+
+def sign(game, agent):
+    return game.rng.choice([-1, 1]) * ONE
+
+
+def expert(observations):
+    return {agent: seen if agent == "a" else -seen for agent, seen in observations.items()}
+
+
+def assert_expert(model, seen):
+    np.testing.assert_allclose(list(act(model, {"a": seen, "b": seen}).values()), [seen, -seen], atol=0.3)
+
+
+def test_demonstrations_of_3_and_7_steps_train_and_are_flagged(make_model, algorithm):
+    demos = [{"a": (np.ones(length), np.zeros(length))} for length in (3, 7)]
+    with pytest.warns(UserWarning, match="differ in length .from 3 to 7 steps., which biases GAIL"):
+        env = GAILRewardWrapper(Game(), demos, batch_size=8)
+    if algorithm is GASIL:
+        with pytest.raises(ValueError, match="GASIL and return_bound learn from the env's own returns"):
+            make_model(env)
+    else:
+        assert finite(model := make_model(env).learn(20))
+        assert model._n_updates
+
+
+@pytest.mark.only("without GASIL")
+def test_gail_copies_a_script_although_the_hidden_reward_pays_for_the_opposite(solve, algorithm):
+    game = partial(one_shot, team("a", "b"), lambda game, agent: 100 * (game.actions["b"] - game.actions["a"])[0])
+    env = GAILRewardWrapper(make_vec_env(game, 8), record_demonstrations(expert, game, 2), learning_rate=0.01)
+    assert_expert(
+        solve(env, updates=105, replay={} if issubclass(algorithm, IDQN) else {"actor_learning_rate": 0.02}), ONE
+    )
+
+
+def test_cloning_copies_a_script(make_model):
+    demos = record_demonstrations(expert, Game(observe=sign), 4, seed=0)
+    model = behavior_cloning(make_model(Game()), demos, gradient_steps=40, batch_size=16, learning_rate=0.02)
+    assert_expert(model, ONE), assert_expert(model, -ONE)

@@ -1,0 +1,79 @@
+"""MASAC's entropy terms, on paper and in a one-step game."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium.spaces import Dict, Discrete
+
+from sb3_marl import ISAC, MASAC, make_vec_env
+from sb3_marl.layouts import ActionLayout
+from sb3_marl.networks.distributions import Distribution
+from tests.games import UNIT, Game, one_shot, team
+from tests.helpers import ONE, capture_logs
+from tests.learner.test_losses import per_agent
+
+
+def test_the_squashed_entropy_is_torchs():
+    outputs = th.tensor([0.7, -0.3]).view(1, 2, 1).expand(-1, -1, 50)
+    actions, entropy = Distribution(ActionLayout(UNIT), outputs, None).squashed_sample(
+        th.Generator().manual_seed(0), True
+    )
+    squashed = th.distributions.TransformedDistribution(
+        th.distributions.Normal(0.7, math.exp(-0.3)), th.distributions.TanhTransform()
+    )
+    th.testing.assert_close(entropy[0], -squashed.log_prob(actions[0, 0]), atol=1e-3, rtol=1e-3)
+
+
+def constant_team(**settings):
+    """Both agents toss a fair coin, and are paid 1. The twins say (2, 5) and (3, 4); their targets ten times that."""
+    plain = {"net_arch": [], "normalize_rewards": False}
+    game = Game(team("a", "b", action=Discrete(2)), length=1)
+    model = MASAC("MlpPolicy", game, gamma=0.5, buffer_size=1, policy_kwargs=plain, device="cpu", **settings).learn(1)
+    model.actor.networks[0].first.weight.data.zero_()
+    for critics, factor in ((model.critic, 1), (model.policy.critic_target, 10)):
+        for critic, values in zip(critics, ([2.0, 5.0], [3.0, 4.0]), strict=True):
+            critic.networks[0].first.weight.data.zero_()
+            critic.networks[0].first.bias.data[:, 0, 0] = factor * th.tensor(values)
+    return model, model._sample(4)
+
+
+def test_losses_on_paper():
+    model, batch = constant_team(ent_coef="auto_3")
+    model.policy.temperature.log_ratio.data[1] = math.log(2)
+    bonus = np.array([3, 6]) * math.log(2)
+    targets = 1 + 0.5 * ([20, 40] + bonus)
+    assert per_agent(model._critic_losses(batch)) == pytest.approx((targets - [2, 5]) ** 2 + (targets - [3, 4]) ** 2)
+    losses, entropy = model._actor_losses(batch)
+    assert per_agent(losses) == pytest.approx(-([2, 4] + bonus))
+    (slope,) = th.autograd.grad(
+        model._temperature_losses(batch.observations, entropy).sum(), model.policy.temperature.log_ratio
+    )
+    assert slope.flatten().tolist() == pytest.approx([(1 - 0.4) * math.log(2)] * 2)
+
+
+def test_the_automatic_target_counts_only_allowed_choices():
+    game = Game(
+        team("a", action=Dict(move=UNIT, say=Discrete(5))),
+        inform=lambda game, agent: {"action_mask": np.int8([1, 1, 1, 0, 0])},
+    )
+    model = MASAC("MlpPolicy", game, buffer_size=1).learn(1)
+    assert model._automatic_target(model._sample(1).observations).item() == pytest.approx(-1 + 0.4 * math.log(3))
+
+
+@pytest.mark.parametrize(("action", "target"), [(UNIT, -0.5), (Discrete(4), 0.7)], ids=["continuous", "discrete"])
+def test_the_temperature_holds_the_entropy_at_its_target(action, target):
+    game = partial(one_shot, team("a", action=action), lambda game, agent: -np.square(game.actions["a"] - 0.2).sum())
+    settings = {"learning_starts": 200, "batch_size": 128, "buffer_size": 999, "policy_kwargs": {"net_arch": [16]}}
+    model = ISAC("MlpPolicy", make_vec_env(game, 4), 0.02, target_entropy=target, seed=0, **settings)
+    logs = capture_logs(model)
+    model.learn(1000, log_interval=1000)
+    assert logs["train/entropy/a"] == pytest.approx(target, abs=0.25)
+    assert model.predict({"a": ONE}, deterministic=True)[0]["a"] == pytest.approx(0.2, abs=0.21)
+
+
+def test_a_bad_temperature_is_refused():
+    with pytest.raises(ValueError, match="ent_coef must be a number, 'auto' or the like of 'auto_0.1', not 'auto0.1'"):
+        MASAC("MlpPolicy", Game(), ent_coef="auto0.1")
