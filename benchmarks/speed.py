@@ -1,4 +1,4 @@
-"""Our speed as ratios: ``python -m benchmarks.speed [peers] [stepping] [predict] [scaling] [workers]``.
+"""Our speed as ratios: ``python -m benchmarks.speed [PART ...]``, for all parts or those named in ``main``.
 
 The first run installs AgileRL and BenchMARL, each in an environment of its own. Run it on a quiet Linux machine.
 The sides take turns, and each figure is a median over the turns.
@@ -16,13 +16,15 @@ from pathlib import Path
 
 import numpy as np
 import stable_baselines3
+import supersuit
 import torch as th
 from gymnasium import Env, spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from benchmarks.contenders import Work, seconds_per_unit
 from benchmarks.learning import SPREAD, Mpe2Clock
-from sb3_marl import MADDPG, make_vec_env
+from sb3_marl import MADDPG, MAPPO, make_vec_env
+from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from sb3_marl.checks import check_choice
 from sb3_marl.registry import make_env
 
@@ -144,8 +146,31 @@ def workers() -> None:
             env.close()
 
 
+def prioritized() -> None:
+    updates = {}
+    for buffer in (ReplayBuffer, PrioritizedReplayBuffer):
+        env = make_vec_env("batched/simple_spread", 2000, env_kwargs=SPREAD[1])
+        model = MADDPG("MlpPolicy", env, gradient_steps=0, replay_buffer_class=buffer, device="cpu")
+        updates[buffer.__name__] = timer(partial(model.learn(1_000_000, log_interval=None).train, 10, 256), 3, 10)
+    compare("update, a million steps stored", updates, turns=15)
+
+
+def ppo() -> None:
+    """Rollouts of 2,048 joint steps from 8 worlds, and ten epochs in minibatches of 256 joint steps."""
+    shared = {"n_steps": 256, "n_epochs": 10, "device": "cpu"}
+    shared["policy_kwargs"] = {"net_arch": [64, 64], "activation_fn": th.nn.ReLU}
+    ours = MAPPO(
+        "MlpPolicy", make_vec_env("batched/simple_spread", 8), batch_size=256, policy_groups="shared", **shared
+    )
+    one_per_agent = supersuit.pettingzoo_env_to_vec_env_v1(make_env(SPREAD[0]))
+    env = supersuit.concat_vec_envs_v1(one_per_agent, 8, num_cpus=0, base_class="stable_baselines3")
+    theirs = stable_baselines3.PPO("MlpPolicy", env, batch_size=3 * 256, **shared)
+    rollouts = {"MAPPO": partial(ours.learn, 2048), "SB3's PPO": partial(theirs.learn, 3 * 2048)}
+    compare("training step, PPO", {name: timer(call, 1, 2048) for name, call in rollouts.items()}, turns=5)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, stepping, predict, scaling, workers)}
+    parts = {part.__name__: part for part in (peers, stepping, predict, scaling, workers, prioritized, ppo)}
     th.set_num_threads(1)
     for name in sys.argv[1:] or parts:
         check_choice("The benchmark", name, parts)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_marl.agents import PRESENT, AgentID, Team, TeamObservation, blame, same_space
+from sb3_marl.agents import PRESENT, SOLO_AGENT, AgentID, Team, TeamObservation, blame, same_space
 from sb3_marl.algorithms import load
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.checks import listing
@@ -34,7 +35,9 @@ class Controller:
     """
 
     def __init__(self, policy: Any, team: Team, agents: Sequence[AgentID], deterministic: bool, n_envs: int) -> None:
-        self.policy = load(policy, device="cpu") if isinstance(policy, str | os.PathLike) else policy
+        self.policy: Any = load(policy, device="cpu") if isinstance(policy, str | os.PathLike) else policy
+        if team.solo and isinstance(policy, BaseAlgorithm) and not isinstance(policy, TeamAlgorithm):
+            self.policy = lambda seen: {SOLO_AGENT: policy.predict(seen[SOLO_AGENT], deterministic=deterministic)[0]}
         self.team, self.agents, self.deterministic = team, list(agents), deterministic
         self._is_model = isinstance(self.policy, TeamAlgorithm)
         self._same_team = self._is_model and self.policy.team.difference(team) is None

@@ -19,13 +19,13 @@ _FAMILIES = (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL), (MASAC, I
 ALGORITHMS: dict[str, type[SavableAlgorithm]] = {
     algorithm.algorithm_name.lower(): algorithm for family in _FAMILIES for algorithm in family
 }
-_ALIASES = {"ddpg": "iddpg"}
+ALIASES = {"ddpg": "iddpg"}
 
 
 def find_algorithm(name: str) -> type[SavableAlgorithm]:
-    key = _ALIASES.get(name.lower(), name.lower())
+    key = ALIASES.get(name.lower(), name.lower())
     if key not in ALGORITHMS:
-        raise ValueError(f"Unknown algorithm {name!r}. {suggest(name, [*ALGORITHMS, *_ALIASES])}")
+        raise ValueError(f"Unknown algorithm {name!r}. {suggest(name, [*ALGORITHMS, *ALIASES])}")
     return ALGORITHMS[key]
 
 

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 import torch as th
 
-from sb3_marl.agents import AgentID
+from sb3_marl.agents import AgentID, Block
 from sb3_marl.base.policy import TeamPolicy
 from sb3_marl.checks import check_choice
 from sb3_marl.groups import role_of
+from sb3_marl.networks.entities.nodes import input_nodes
 
 Weights = dict[str, th.Tensor]
 
@@ -56,6 +57,16 @@ def fill(targets: list[Weights], weights: Weights) -> None:
             tensor.copy_(weights[name])
 
 
+def _outline(block: Block) -> tuple:
+    """A block's spaces, apart from the numbers of entities."""
+    widths = [(name, entry.node.width) for name, entry in input_nodes(block.observation).items()]
+    return (
+        widths,
+        [leaf.path for leaf in block.action.leaves],
+        set(zip(block.action.low, block.action.high, strict=True)),
+    )
+
+
 def carry_actors(source: TeamPolicy, target: TeamPolicy) -> None:
     """Give each of another team's actors the weights of the agent with the same id, or else the same role."""
     for group in target.sharing.actors:
@@ -66,6 +77,10 @@ def carry_actors(source: TeamPolicy, target: TeamPolicy) -> None:
         try:
             if not alike:
                 raise ValueError("the model has no agent of its role")
+            if _outline(source.team.seat(alike[0])[0]) != _outline(target.team.seat(agent)[0]):
+                raise ValueError(
+                    f"its spaces are {target.team.agent_spaces[agent]}, not {source.team.agent_spaces[alike[0]]}"
+                )
             fill(agent_weights(target, agent, "actor"), agent_weights(source, alike[0], "actor")[0])
         except ValueError as error:
             raise ValueError(

@@ -48,7 +48,7 @@ class TeamAlgorithm(BaseAlgorithm):
         self,
         observation: Any,
         state: Any = None,
-        episode_start: np.ndarray | None = None,
+        episode_start: Any = None,
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
@@ -57,7 +57,7 @@ class TeamAlgorithm(BaseAlgorithm):
         :param observation: ``{agent: observation}`` for any of the agents, single or batched; or what a
             ``make_vec_env`` env returned; or, for a Gymnasium env, its observation.
         :param state: what the last call returned, or None at first. Policies without memory return it as it is.
-        :param episode_start: for each env copy, whether to forget that state.
+        :param episode_start: for each env copy, whether all agents forget that state; or ``{agent: flags}``.
         :param deterministic: take the likeliest action and not a sample. No action noise is ever added.
         :param action_masks: ``{agent: mask}``, for envs that put their masks in ``info``.
         :return: the actions, in the form that goes with ``observation``, and the next state.
@@ -92,6 +92,8 @@ class TeamAlgorithm(BaseAlgorithm):
             raise ValueError(
                 f"The env does not fit this model: {difference}. Build the env with the arguments and wrappers that "
                 "the model was trained with."
+                + " For other numbers of agents or entities, use load(path, env)."
+                * self.policy.reads_entities
             )
 
     def set_random_seed(self, seed: int | None = None) -> None:

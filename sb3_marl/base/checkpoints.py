@@ -105,7 +105,11 @@ class SavableAlgorithm(TeamAlgorithm):
             model._seed_generators(model.seed)  # type: ignore[arg-type]
         if env is not None:
             env = model._wrap_env(env)
-            if model.policy.fits_other_teams and model.team.difference(team_of(env)) is not None:
+            if model.policy.reads_entities and (difference := model.team.difference(team_of(env))) is not None:
+                if saved["extras"]:
+                    warnings.warn(
+                        f"Only the actors carry over to this env, and training starts anew: {difference}.", stacklevel=2
+                    )
                 return model._carried_to(env)
             model.set_env(env, force_reset)
             if model.seed is not None and model._last_obs is None:
@@ -178,9 +182,12 @@ class SavableAlgorithm(TeamAlgorithm):
         """A new model for another number of agents or entities, with these actors."""
         settings: dict[str, Any] = self._settings() | {"device": self.device, "_init_setup_model": False}
         model = type(self)(env=None, **settings)
-        model._seed_generators(int(self._rng.integers(2**31)))
+        model._seed_generators(seed := int(self._rng.integers(2**31)))
         with th.random.fork_rng(devices=[]):
+            th.default_generator.manual_seed(seed)
             model._start(env, seed_globally=False)
+        if model.seed is not None:
+            env.seed(seed)
         carry_actors(self.policy, model.policy)
         return model
 

@@ -54,7 +54,7 @@ class WithEntities(TeamPolicy):
     :param train_only: the same for the only layers that do.
     """
 
-    fits_other_teams = True
+    reads_entities = True
     #: Whether the algorithm trains on sequences, as an LSTM needs.
     takes_lstms: ClassVar[bool] = False
     _lstm_size: int | None = None
@@ -104,7 +104,8 @@ class WithEntities(TeamPolicy):
                 raise ValueError(f"{argument} has an lstm layer, which only MAPPO and IPPO can train. Remove it.")
             return graph
 
-        return FrontEnd(make_encoder=make)
+        actors = () if kind == "actor" else self.actor.networks
+        return FrontEnd(make_encoder=make, picks={n.block.index: n.encoder.picks for n in actors if n.encoder.picks})
 
     def head(self) -> Head:
         return replace(super().head(), small=True)

@@ -1,5 +1,6 @@
 """The base policy: observations in, env-ready actions out, for one agent or a whole ``VecEnv``."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from sb3_marl.batches import Memory, Observations, batch_last, observation_tenso
 from sb3_marl.checks import check_count, check_flag, check_keys, check_subclass, keyword_defaults, without_sb3_defaults
 from sb3_marl.groups import Group, View
 from sb3_marl.networks.actors import Actors, Head
+from sb3_marl.networks.entities.nodes import hidden_sets
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.heads import cloning_losses
 from sb3_marl.networks.layers import LayerStyle
@@ -57,8 +59,8 @@ class TeamPolicy(BasePolicy):
 
     #: What becomes of images: flattened, or run through a CNN where there are any, or required.
     images: ClassVar[Literal["flatten", "cnn", "required"]] = "flatten"
-    #: Whether the actors' weights are the same in number for more agents or entities.
-    fits_other_teams: ClassVar[bool] = False
+    #: Whether it obeys entities' masks, with weights that also fit other numbers of them.
+    reads_entities: ClassVar[bool] = False
     #: What scales the critics' values, if anything does.
     value_moments: Any
     _batch_norm = False
@@ -101,6 +103,8 @@ class TeamPolicy(BasePolicy):
                 f"CnnPolicy needs images (a uint8 Box from 0 to 255), but agent {team.agents[0]!r} observes "
                 f"{team.blocks[0].observation.space}. Use MlpPolicy, or pass a features_extractor_class."
             )
+        if not (self.reads_entities or self._custom_extractor):
+            _warn_of_hidden_entities(team)
         self._uses_state, self._scale, self._device = sharing.uses_state, ActionScale(team), th.device("cpu")
         self.normalizer = None
         if normalize_observations:
@@ -161,10 +165,14 @@ class TeamPolicy(BasePolicy):
             raise ValueError(
                 "state must be None, or what the last call of this method returned for as many observations."
             )
-        starts = np.zeros(n_copies, bool) if episode_start is None else np.ravel(episode_start)
+        held = batch_last(np.zeros(shape) if state is None else state[part], self._device)
+        if isinstance(episode_start, Mapping):
+            for agent, flags in episode_start.items():
+                self.team.seat(agent)
+                held[self.team.index[agent]] *= th.as_tensor(np.ravel(flags) == 0, device=self._device)
+        starts = np.zeros(1) if isinstance(episode_start, Mapping | None) else np.ravel(episode_start)
         if len(starts) not in (1, n_copies):
             raise ValueError(f"episode_start has {len(starts)} flags, for {n_copies} env copies. Pass one for each.")
-        held = batch_last(np.zeros(shape) if state is None else state[part], self._device)
         return Memory(held, th.as_tensor(starts[None] != 0, device=self._device))
 
     def joint_actions(
@@ -251,6 +259,15 @@ class TeamPolicy(BasePolicy):
 
 def joined_actions(by_block: list[th.Tensor]) -> np.ndarray:
     return np.concatenate([part.cpu().numpy().reshape(-1, part.shape[2]).T for part in by_block], axis=1)
+
+
+def _warn_of_hidden_entities(team: Team) -> None:
+    if names := [name for block in team.blocks for name in hidden_sets(block.observation)]:
+        warnings.warn(
+            f"This policy reads all of {names[0]!r}, also what '{names[0]}_mask' hides. Unless the env blanks hidden "
+            "entities itself, use EntityPolicy.",
+            stacklevel=2,
+        )
 
 
 def _has_images(block: Block) -> bool:

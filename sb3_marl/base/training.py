@@ -27,7 +27,8 @@ class TrainingAlgorithm(SavableAlgorithm):
     def _current_observation(self, worlds: Worlds) -> TeamObservation:
         if self._last_obs is None:  # A callback has evaluated on this env.
             self._restart_episodes(worlds)
-        return worlds.read(self._last_obs)
+        # A wrapper may write the next observation into the same arrays.
+        return {key: array.copy() for key, array in worlds.read(self._last_obs).items()}
 
     def _step_env(self, worlds: Worlds, scaled_actions: np.ndarray) -> tuple[np.ndarray, Step]:
         actions = worlds.to_env(self.policy.unscale_action(scaled_actions))

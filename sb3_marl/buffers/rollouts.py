@@ -75,7 +75,7 @@ class RolloutBuffer:
 
         :param extra: more ``[steps, copies, ...]`` arrays to take along.
         """
-        length, kept = self.sequence_length, [*self.observation_keys, "actions", "log_probs", "values", STARTS]
+        length, kept = self.sequence_length, [*self.observation_keys, "actions", "log_probs", STARTS]
         flat = {
             name: a.reshape(-1, *a.shape[2:])
             for name, a in ({name: self.arrays[name] for name in kept} | extra).items()

@@ -53,7 +53,7 @@ def check_env(env: Any, n_steps: int = 1000, verbose: bool = True) -> EnvReport:
     try:
         worlds = _open(env, findings)
         if worlds is not None:
-            fitting, lines = _algorithms(worlds.team, findings)
+            fitting, lines = _algorithms(worlds.team)
             summary = [*_describe(worlds.team), *lines]
             try:
                 _play(worlds, n_steps, findings)
@@ -102,16 +102,13 @@ def _brief(cell: Any) -> str:
     return text if len(text) <= 100 else text[:97] + "..."
 
 
-def _algorithms(team: Team, findings: Findings) -> tuple[list[str], list[str]]:
+def _algorithms(team: Team) -> tuple[list[str], list[str]]:
     fitting, refusals = [], dict[str, list[str]]()
     for algorithm in ALGORITHMS.values():
         if reason := algorithm.refusal(team):
             refusals.setdefault(reason, []).append(algorithm.algorithm_name)
         else:
             fitting.append(algorithm.algorithm_name)
-    if not fitting:
-        findings.error("no algorithm", next(iter(refusals)))
-        return [], ["Algorithms that fit: none"]
     policy = "CnnPolicy" if any(block.observation.image_shapes for block in team.blocks) else "MlpPolicy"
     lines = [f"Not {', '.join(names)}: {reason}" for reason, names in refusals.items()]
     return fitting, [f"Algorithms that fit, with {policy}: {', '.join(fitting)}", *lines]

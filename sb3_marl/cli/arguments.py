@@ -7,6 +7,7 @@ from typing import Any
 
 import torch as th
 
+from sb3_marl.algorithms import ALIASES
 from sb3_marl.checks import check_count
 from sb3_marl.zoo.settings import parse_value
 
@@ -30,6 +31,11 @@ def add_compute_flags(parser: Any, device: str) -> None:
     parser.add_argument(
         "--num-threads", type=count, default=1, help="torch threads; small networks want 1 (the default)"
     )
+
+
+def algorithm(text: str) -> str:
+    """One name for each algorithm, so that its runs share a folder. An unknown name is refused later."""
+    return ALIASES.get(text.lower(), text.lower())
 
 
 def _device(text: str) -> str:

@@ -13,12 +13,14 @@ from sb3_marl.cli.arguments import (
     ENV_HELP,
     add_command,
     add_compute_flags,
+    algorithm,
     check_trusted,
     count,
     optional_count,
     parse_pairs,
     use_threads,
 )
+from sb3_marl.envs.contract import team_of
 from sb3_marl.envs.viewer import Window, shrink, write_gif
 from sb3_marl.evaluation import evaluate_agents, play
 from sb3_marl.experiments.folders import RunFolder
@@ -34,7 +36,7 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             "model", nargs="?", help="a checkpoint or a run's folder; default: found by --algo and --env"
         )
-        parser.add_argument("--algo", type=str.lower, default="maddpg", help="the algorithm (default: maddpg)")
+        parser.add_argument("--algo", type=algorithm, default="maddpg", help="the algorithm (default: maddpg)")
         parser.add_argument("--env", help=f"{ENV_HELP}; with a model given, the env to play in")
         parser.add_argument("-f", "--folder", "--log-folder", default="logs", help="where runs are (default: logs)")
         parser.add_argument("--exp-id", type=int, default=0, help="the run's number (default: the latest)")
@@ -43,7 +45,7 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             "--seed", type=optional_count, default=0, help="episode i starts from seed + i (default: 0)"
         )
-        parser.add_argument("--stochastic", action="store_true", help="sample discrete actions")
+        parser.add_argument("--stochastic", action="store_true", help="sample the actions")
         add_compute_flags(parser, "cpu")
     watching.add_argument("-n", "--n-timesteps", type=count, help="stop after this many steps")
     output = watching.add_mutually_exclusive_group()
@@ -109,7 +111,10 @@ def _open(args: argparse.Namespace, extra_kwargs: dict[str, Any]) -> tuple[Any, 
     check_trusted(name, args.env)
     recorded = (folder.settings().get("env_kwargs") if folder else None) or {}
     kwargs = {**recorded, **parse_pairs(args.env_kwargs, "--env-kwargs"), **extra_kwargs}
-    return model, make_vec_env(name, env_kwargs=kwargs)
+    env = make_vec_env(name, env_kwargs=kwargs)
+    if model.policy.reads_entities and model.team.difference(team_of(env)) is not None:
+        model = load(path, env, args.device)
+    return model, env
 
 
 def _find_model(args: argparse.Namespace) -> tuple[Path, RunFolder | None]:

@@ -12,6 +12,7 @@ from sb3_marl.cli.arguments import (
     add_command,
     add_compute_flags,
     add_pairs,
+    algorithm,
     check_trusted,
     count,
     optional_count,
@@ -27,7 +28,7 @@ from sb3_marl.zoo.settings import plain_settings
 
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "train", "Train a team, with tuned settings where there are any.", train)
-    parser.add_argument("--algo", type=str.lower, help="the algorithm (default: maddpg)")
+    parser.add_argument("--algo", type=algorithm, help="the algorithm (default: maddpg)")
     parser.add_argument("--env", help=ENV_HELP)
     parser.add_argument("--seed", type=optional_count, help="default: a random one, which is recorded")
     parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps to train for, in all")

@@ -11,7 +11,7 @@ from sb3_marl.checks import listing
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
 
-_KIND = "demonstrations file"
+_KIND = "demonstration set"
 _FORM = "Pass a list of episodes, each {agent: (observations, actions)}, with a row for each step in both."
 
 

@@ -30,7 +30,7 @@ from sb3_marl.schedules import storable_schedule
 from sb3_marl.storage.archive import File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
 
-_KIND = "GAIL reward"
+_KIND = "learned reward"
 
 
 class GAILRewardWrapper(LearnedReward):
@@ -150,7 +150,6 @@ class GAILRewardWrapper(LearnedReward):
         recent = {key: ring[: int(judge.n_written)] for key, ring in judge.recent.items()}
         data = {
             "team": self._worlds.team,
-            "settings": self._settings,
             "agents": self._demonstrations._by_agent(),
             "progress": self._get_progress(),
             "recent": {"steps": recent, "n_written": int(judge.n_written)},
@@ -163,7 +162,7 @@ class GAILRewardWrapper(LearnedReward):
         with read_archive(path, _KIND) as archive:
             data = Decoder(archive.array).decode(archive.data)
             demonstrations = Demonstrations._from_agents(data["agents"])
-        wrapper = cls(vec_env, demonstrations, device=device, **data["settings"])
+        wrapper = cls(vec_env, demonstrations, device=device, **data["progress"]["settings"])
         if (difference := data["team"].difference(wrapper._worlds.team)) is not None:
             raise ValueError(f"The env does not fit these discriminators: {difference}. Build it as it was before.")
         wrapper._resume(data["progress"])
@@ -186,11 +185,21 @@ class GAILRewardWrapper(LearnedReward):
             logger.record(f"gail/{name}", value)
 
     def _get_progress(self) -> dict[str, Any]:
-        return {"judge": self._judge.get_state(), "n_steps": self._n_steps, "rng": self._rng.bit_generator.state}
+        return {
+            "judge": self._judge.get_state(),
+            "settings": self._settings,
+            "n_steps": self._n_steps,
+            "rng": self._rng.bit_generator.state,
+        }
 
     def _resume(self, progress: dict[str, Any]) -> None:
         if not self._n_steps:
             self._judge.set_state(progress["judge"])
+            saved, own = Encoder().encode(progress["settings"]), Encoder().encode(self._settings)
+            if changed := [name for name in saved if saved[name] != own[name]]:
+                warnings.warn(
+                    f"The saved GAILRewardWrapper had other settings for {changed}. This one's apply.", stacklevel=2
+                )
             self._n_steps, self._rng.bit_generator.state = progress["n_steps"], progress["rng"]
 
     def _running_arrays(self) -> list[np.ndarray]:

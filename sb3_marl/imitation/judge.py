@@ -132,21 +132,21 @@ class Judge(nn.Module):
         return th.cat([group_weights(side, self.discriminators.group_of_agent) for side in counted.chunk(2, 1)], dim=1)
 
     def get_state(self) -> dict[str, Any]:
-        """Weights and Adam's moments, as arrays."""
+        """Weights, statistics and Adam's moments, as arrays."""
         moments = self.optimizer.state_dict()["state"]
         return {
-            "weights": _arrays(self.discriminators.state_dict()),
+            "weights": _arrays(self.state_dict()),
             "moments": {i: _arrays(m) for i, m in moments.items()},
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        own = self.discriminators.state_dict()
+        own = self.state_dict()
         if {name: w.shape for name, w in state["weights"].items()} != {name: w.shape for name, w in own.items()}:
             raise ValueError(
                 "The saved discriminators do not fit this GAILRewardWrapper. Build it with the same "
                 "discriminator_groups and net_arch."
             )
-        self.discriminators.load_state_dict(_from_arrays(state["weights"]))
+        self.load_state_dict(_from_arrays(state["weights"]))
         moments = {index: _from_arrays(entry) for index, entry in state["moments"].items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 

@@ -1,6 +1,9 @@
 """Demonstrations that have been checked against a team, and packed as its arrays."""
 
+from typing import Any
+
 import numpy as np
+from gymnasium import spaces
 
 from sb3_marl.action_scale import ActionScale
 from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
@@ -27,11 +30,14 @@ class ExpertSteps:
             try:
                 if agent not in team.index:
                     raise ValueError(f"It has no agent {agent!r}. {suggest(agent, team.agents)}")
+                block = team.seat(agent)[0]
                 team.write(
-                    {key: array[:count] for key, array in self.observation.items()}, agent, entry["observations"]
+                    {key: array[:count] for key, array in self.observation.items()},
+                    agent,
+                    _shaped(block.observation.space, entry["observations"]),
                 )
                 joint[:count, team.columns_of(agent)] = _packed(
-                    team.seat(agent)[0].action, entry["actions"], count, agent
+                    block.action, _shaped(block.action.space, entry["actions"]), count, agent
                 )
             except ValueError as error:
                 raise ValueError(
@@ -52,6 +58,16 @@ class ExpertSteps:
             for key in filter(None, (*block.keys.values(), block.mask_key)):
                 observation[key] = self.observation[key][rows[:, block.rows], np.arange(len(block))]
         return observation, np.take_along_axis(self.actions, rows[:, self._agent_of_column], axis=0)
+
+
+def _shaped(space: spaces.Space, value: Any) -> Any:
+    """Steps that were logged as tuples are read as a Tuple space's, until the space tells otherwise."""
+    if isinstance(space, spaces.Dict) and isinstance(value, dict):
+        return {key: _shaped(space[key], part) if key in space.spaces else part for key, part in value.items()}
+    if isinstance(space, spaces.Tuple):
+        parts = tuple(value.swapaxes(0, 1)) if isinstance(value, np.ndarray) and value.ndim > 1 else value
+        return tuple(map(_shaped, space.spaces, parts)) if isinstance(parts, tuple) else value
+    return np.stack([_shaped(space, part) for part in value], axis=1) if isinstance(value, tuple) else value
 
 
 def _packed(layout: ActionLayout, actions: object, count: int, agent: object) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -19,7 +20,7 @@ class Head:
     """How an actor ends.
 
     :param log_std_init: with a number, a log standard deviation for each continuous value follows the logits.
-    :param state_dependent_std: those are that number plus an output, and not parameters that start at it.
+    :param state_dependent_std: those are outputs, and not parameters. Either way they start at that number.
     :param small: the last layer starts near zero.
     """
 
@@ -35,7 +36,7 @@ class ActorStack(StackNetwork):
         self, stack: Stack, hidden: Sequence[int], front_end: FrontEnd, style: LayerStyle, indexed: bool, head: Head
     ) -> None:
         super().__init__(stack, front_end, style)
-        layout, self._log_std_init = self.block.action, head.log_std_init
+        layout = self.block.action
         n_outputs = layout.width + layout.n_continuous * head.state_dependent_std
         # An encoder may supply some of the outputs itself, entity by entity.
         supplied = np.zeros(0, int) if self.encoder is None else self.encoder.action_places
@@ -47,10 +48,14 @@ class ActorStack(StackNetwork):
         indexed = indexed and self.n_members > 1
         self.member = MemberBias(self.n_slots, self.n_members, widths[0], self.n_features) if indexed else None
         self.rest = StackedLayers(self.n_slots, widths, style)
+        last: Any = self.rest.linears[-1] if hidden else self.first
         if head.small:
-            (self.rest.linears[-1] if hidden else self.first).start_small()  # type: ignore[operator]
-        fixed_std = head.log_std_init is not None and not head.state_dependent_std
-        self.log_std = nn.Parameter(th.zeros(self.n_slots, layout.n_continuous, 1)) if fixed_std else None
+            last.start_small()
+        self.log_std = None
+        if head.log_std_init is not None and head.state_dependent_std:
+            last.bias.data[:, own >= layout.width] = head.log_std_init
+        elif head.log_std_init is not None and layout.n_continuous:
+            self.log_std = nn.Parameter(th.full((self.n_slots, layout.n_continuous, 1), head.log_std_init))
 
     def run(self, observations: Observations, training: bool) -> tuple[th.Tensor, th.Tensor]:
         """The outputs, and the features that they come from."""
@@ -62,10 +67,8 @@ class ActorStack(StackNetwork):
         if supplied is not None:
             outputs = th.cat([outputs, supplied], dim=1)
             outputs = outputs if self.order is None else outputs.index_select(1, self.order)
-        if self._log_std_init is not None and self.block.action.n_continuous:
-            width = self.block.action.width
-            log_std = outputs[:, width:] if self.log_std is None else self.log_std.expand(-1, -1, outputs.shape[2])
-            outputs = th.cat([outputs[:, :width], log_std + self._log_std_init], dim=1)
+        if self.log_std is not None:
+            outputs = th.cat([outputs, self.log_std.expand(-1, -1, outputs.shape[2])], dim=1)
         return self.unfold(outputs), features
 
 

@@ -20,6 +20,8 @@ _Network = TypeVar("_Network", bound=StackNetwork)
 class Critics(TeamNetwork[_Network], ABC):
     """One critic for each agent. Values are ``[all agents, batch]``; actions are given per block."""
 
+    _front_end: FrontEnd
+
     @abstractmethod
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
         """Each agent's value of the joint action."""
@@ -124,14 +126,15 @@ class ConcatCritics(Critics[ConcatStack]):
         """:param with_actions: False makes state-value critics, which are given an empty list of actions."""
         stacks = _stacks_by_view(team, groups, views)
         super().__init__(team, [ConcatStack(stack, front_end, style) for stack in stacks])
-        self._uses_state = any(view.uses_state for view in views)
+        self._front_end, self._uses_state = front_end, any(view.uses_state for view in views)
         widths = {network.block.index: network.n_features for network in self.networks}
-        rows = _JointRows(team, widths, self._uses_state, with_actions)
+        action_widths = [front_end.action_width(block) * with_actions for block in team.blocks]
+        rows = _JointRows(team, widths, self._uses_state, action_widths)
         for network in self.networks:
             network.connect(rows, views, hidden, style, late_actions)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
-        joint = self._joint_inputs(observations, actions, training)
+        joint = self._joint_inputs(observations, self._front_end.described(observations, actions), training)
         values = []
         for network in self.networks:
             counted = network.counted(observations, training)
@@ -140,6 +143,7 @@ class ConcatCritics(Critics[ConcatStack]):
         return self._values(values)
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
+        actions, own = self._front_end.described(observations, actions), self._front_end.described(observations, own)
         with th.no_grad():
             joint = self._joint_inputs(observations, actions, training=False)
             # Detached, because autograd would copy a view that is changed in place.
@@ -168,13 +172,13 @@ class ConcatCritics(Critics[ConcatStack]):
 class _JointRows:
     """Where things are in the joint matrix: features, absence flags, the state, and actions."""
 
-    def __init__(self, team: Team, n_features: dict[int, int], with_state: bool, with_actions: bool) -> None:
+    def __init__(self, team: Team, n_features: dict[int, int], with_state: bool, action_widths: list[int]) -> None:
         blocks = [block for block in team.blocks for _ in block.agents]
         self._features = _consecutive([n_features[block.index] for block in blocks])
         self._flags = self._features[-1][-1] + 1 + np.arange(len(team))
         self._state = self._flags[-1] + 1 + np.arange(team.state_size * team.n_frames * with_state)
         n_observed = self._flags[-1] + 1 + len(self._state)
-        widths = [block.action.width * with_actions for block in blocks]
+        widths = [action_widths[block.index] for block in blocks]
         self._actions = [n_observed + rows for rows in _consecutive(widths)]
         self.n_rows = int(n_observed) + sum(widths)
 

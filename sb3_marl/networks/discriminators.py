@@ -20,7 +20,9 @@ class DiscriminatorStack(StackNetwork):
     def __init__(self, stack: Stack, hidden: Sequence[int], front_end: FrontEnd) -> None:
         super().__init__(stack, front_end, _STYLE)
         widths = [*hidden, 1]
-        self.first = StackedLinear(self.n_slots, self.n_features + self.block.action.width, widths[0], bool(hidden))
+        self.first = StackedLinear(
+            self.n_slots, self.n_features + front_end.action_width(self.block), widths[0], bool(hidden)
+        )
         self.rest = StackedLayers(self.n_slots, widths, _STYLE)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
@@ -32,8 +34,10 @@ class Discriminators(TeamNetwork[DiscriminatorStack]):
     def __init__(self, team: Team, groups: Sequence[Group], hidden: Sequence[int], front_end: FrontEnd) -> None:
         stacks = make_stacks(team, groups)
         super().__init__(team, [DiscriminatorStack(stack, hidden, front_end) for stack in stacks])
+        self._front_end = front_end
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
         """The logit of being an expert's step, ``[agents, batch]``."""
+        actions = self._front_end.described(observations, actions)
         logits = [network.forward(observations, actions, training) for network in self.networks]
         return join(self.by_block(logits)).squeeze(1)

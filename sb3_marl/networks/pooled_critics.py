@@ -19,7 +19,7 @@ class PooledStack(StackNetwork):
         self, stack: Stack, hidden: Sequence[int], front_end: FrontEnd, style: LayerStyle, with_actions: bool
     ) -> None:
         super().__init__(stack, front_end, style)
-        middle, n_inputs = len(hidden) // 2, self.n_features + self.block.action.width * with_actions
+        middle, n_inputs = len(hidden) // 2, self.n_features + front_end.action_width(self.block) * with_actions
         embedding, head = hidden[:middle], [*hidden[middle:], 1]
         self.first = StackedLinear(self.n_slots, n_inputs, embedding[0], hidden=True)
         self.member = MemberBias(self.n_slots, self.n_members, embedding[0], n_inputs) if self.n_members > 1 else None
@@ -70,13 +70,14 @@ class PooledCritics(Critics[PooledStack]):
             team, [PooledStack(stack, hidden, front_end, style, with_actions) for stack in make_stacks(team, groups)]
         )
         pools = list(dict.fromkeys(view for view in views if len(view.agents) > 1)) or [views[0]]
-        self._n_pools = len(pools)
+        self._front_end, self._n_pools = front_end, len(pools)
         for number, pool in enumerate(pools):
             index_buffer(self, f"pool_{number}", pool.agents, len(team))
         index_buffer(self, "pool_of_agent", [pools.index(view) if view in pools else 0 for view in views])
         self.register_buffer("sees_others", th.tensor([[[len(v.agents) > 1]] for v in views]), persistent=False)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
+        actions = self._front_end.described(observations, actions)
         counted = [network.counted(observations, training) for network in self.networks]
         embeddings = [
             network.embed(network.features(observations, training), actions, flags)
@@ -87,6 +88,7 @@ class PooledCritics(Critics[PooledStack]):
         return self._values([network.value(embedding, others, flags) for network, embedding, flags in parts])
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
+        actions, own = self._front_end.described(observations, actions), self._front_end.described(observations, own)
         with th.no_grad():
             features = [(network, network.features(observations)) for network in self.networks]
             others = self._mean_of_others([network.embed(seen, actions) for network, seen in features], observations)

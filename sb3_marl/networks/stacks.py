@@ -12,6 +12,7 @@ from sb3_marl.batches import Observations
 from sb3_marl.groups import Stack, group_numbers
 from sb3_marl.losses import group_weights
 from sb3_marl.networks.entities.layers import Context
+from sb3_marl.networks.entities.picks import Pick
 from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.layers import LayerStyle
 
@@ -25,6 +26,22 @@ class FrontEnd(NamedTuple):
     make_encoder: Callable[[Stack, int], Any] | None = None
     #: By block, the width of features that another network makes, and that arrive in place of the vectors.
     borrowed: Mapping[int, int] | None = None
+    #: By block, the parts of an action that are about entities.
+    picks: Mapping[int, Sequence[Pick]] = {}
+
+    def action_width(self, block: Block) -> int:
+        return block.action.width + sum(pick.width for pick in self.picks.get(block.index, ()))
+
+    def described(self, observations: Observations, actions: list[th.Tensor]) -> list[th.Tensor]:
+        """The actions, with the features of the entities that they pick."""
+        if not self.picks:
+            return actions
+        return [
+            join(
+                [action, *(pick.describe(observations.vectors[index], action) for pick in self.picks.get(index, ()))], 1
+            )
+            for index, action in enumerate(actions)
+        ]
 
 
 def index_buffer(module: nn.Module, name: str, indices: Sequence | np.ndarray, total: int | None = None) -> None:

@@ -30,9 +30,9 @@ UNPACKED_RATIO = 100
 File = str | os.PathLike | IO[bytes] | io.BufferedIOBase
 
 _SUFFIXES = {
-    **dict.fromkeys(("checkpoint", "network", "GAIL reward"), (".zip",)),
+    **dict.fromkeys(("checkpoint", "network", "learned reward"), (".zip",)),
     "replay buffer": (".npz", ".pkl", ".zip"),
-    "demonstrations file": (".npz", ".zip"),
+    "demonstration set": (".npz", ".zip"),
 }
 
 

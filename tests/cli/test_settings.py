@@ -111,4 +111,4 @@ TUNED = [(path.stem, env) for path in sorted((catalogue._FOLDER / "tuned").iterd
 def test_tuned_settings_build_their_model(algo, env):
     settings = catalogue.tuned_settings(algo, env)
     run = Run(algo, env, 0, settings | {"n_envs": 1, "n_workers": 0})
-    assert ALGORITHMS[algo]("MlpPolicy", run.make_env(), **algorithm_arguments(settings)).agents
+    assert ALGORITHMS[algo](settings.get("policy", "MlpPolicy"), run.make_env(), **algorithm_arguments(settings)).agents

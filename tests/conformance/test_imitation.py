@@ -48,3 +48,6 @@ def test_cloning_copies_a_script(make_model):
     demos = record_demonstrations(expert, Game(observe=sign), 4, seed=0)
     model = behavior_cloning(make_model(Game()), demos, gradient_steps=40, batch_size=16, learning_rate=0.02)
     assert_expert(model, ONE), assert_expert(model, -ONE)
+    if model.extras == ("replay_buffer",):
+        model.learning_starts = 30
+        assert np.mean(model.learn(30).env.env_method("actions_of", "a")[0]) > 0.5

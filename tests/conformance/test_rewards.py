@@ -52,7 +52,7 @@ def test_eval_callback_keeps_the_best_model_of_one_side(make_model, algorithm, t
 
 
 @pytest.mark.only("Q-learning")
-def test_agents_that_share_a_q_network_learn_their_own_rewards_if_it_is_told_who_they_are(solve):
+def test_agents_that_share_a_q_network_learn_their_own_rewards_if_it_knows_them(solve):
     def pay(game, agent):
         return {"a": 1 + game.actions["a"][0], "b": -3 - game.actions["b"][0]}[agent]
 

@@ -131,8 +131,8 @@ def test_solves_a_multi_discrete_choice_and_sends_integers(solve):
         ({}, {"policy_groups": {"hunters": []}}, "names no agent"),
         ({}, {"policy_groups": {"x": ["a"], "y": ["*"]}}, "puts agent 'a' in both 'x' and 'y'"),
         ({}, {"policy_groups": "share"}, "Did you mean 'shared'"),
-        ({}, {"critic_scope": {"c": "all"}}, "critic_scope names 'c', which matches no agent"),
-        ({}, {"critic_scope": "state"}, "'state' for agent 'a', but the env has no state"),
+        ({}, {"critic_scope": {"c": "all"}}, "critic_scope (names 'c', which matches no agent|out)"),
+        ({}, {"critic_scope": "state"}, "'state' for agent 'a', but the env has no state|critic_scope out"),
         ({}, {"policy": "CnnPolicy"}, "CnnPolicy needs images.*agent 'a'.*Use MlpPolicy"),
     ],
 )

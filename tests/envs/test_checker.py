@@ -19,11 +19,14 @@ def test_a_sound_env_gets_a_table_and_its_algorithms(capsys):
     assert all(text in printed for text in ("'speaker_0'", "(11,)", "Discrete(5)", "14 numbers", "No problems found"))
 
 
+def test_lists_the_algorithms_that_take_the_actions():
+    assert check_env(Game(team("a", action=LINE)), verbose=False).algorithms == ["MAPPO", "IPPO"]
+
+
 @pytest.mark.parametrize(
     ("script", "errors"),
     [
         ({"spaces_by_agent": {"a": (Text(3), UNIT), "b": (LINE, Text(3))}}, ["'a' holds Text", "'b' holds Text"]),
-        ({"spaces_by_agent": team("a", action=LINE)}, ["finite low and high"]),
         ({"observe": lambda game, agent: {"a": ONE * np.nan, "b": np.ones(2)}[agent]}, ["'a'.*NaN", "'b'.*has shape"]),
         ({"pay": lambda game, agent: {"a": np.inf, "b": "lots"}[agent]}, ["'a'.*is inf", "'b'.*one number"]),
         ({"pay": lambda game, agent: 1 / 0}, ["raised ZeroDivisionError"]),

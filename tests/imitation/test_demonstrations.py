@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from sb3_marl import MADDPG, CheckpointError, make_vec_env
 from sb3_marl.imitation import Demonstrations, GAILRewardWrapper, behavior_cloning, record_demonstrations
@@ -51,6 +51,13 @@ def test_logged_arrays_may_differ_in_agents_and_lengths(tmp_path):
     assert [act(model, {"a": step})["a"] for step in steps[:2]] == [2, 0]
     assert act(model, {"b": np.ones(1)})["b"] == pytest.approx(0, abs=0.05)
     np.testing.assert_equal(act(model, {"c": np.ones(1)}), untaught)
+
+
+def test_the_space_tells_what_a_list_of_tuples_means():
+    steps = [(0, 1), (0, 1)]
+    game = Game({"a": (Box(0, 1, (2,)), Box(-1, 1, (2,))), "b": (LINE, Tuple([Discrete(2), Discrete(2)]))})
+    env = GAILRewardWrapper(game, [{"a": (steps, steps), "b": ([0, 0], np.array(steps))}])
+    assert env._experts.actions.tolist() == [[0, 1, 0, 1]] * 2
 
 
 @pytest.mark.parametrize(

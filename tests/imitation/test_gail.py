@@ -64,7 +64,7 @@ def test_one_members_demonstrations_teach_its_group():
     for _ in range(60):
         env.step(env.action_space.sample()[None])
     paid = env.step(np.array([[-0.5, 0.5]]))[3][0]["agent_rewards"]
-    assert paid[0] < 0 < paid[1]
+    assert paid[0] + 0.5 < paid[1]
 
 
 def test_a_batch_is_paid_by_todays_discriminator_at_each_of_its_steps():
@@ -101,6 +101,9 @@ def test_a_saved_wrapper_goes_on_as_it_would_have(tmp_path):
     before = play(env)
     env.save(tmp_path / "gail")
     assert play(GAILRewardWrapper.load(tmp_path / "gail", Game())) == play(env) != before
+    MADDPG("MlpPolicy", env, **SMALL).save(tmp_path / "model")
+    with pytest.warns(UserWarning, match=r"had other settings for \['reward'\]"):
+        MADDPG.load(tmp_path / "model", GAILRewardWrapper(Game(), DEMOS, reward="positive", **settings))
     with pytest.raises(ValueError, match="does not fit these discriminators: its agents are"):
         GAILRewardWrapper.load(tmp_path / "gail", Game(team("a", "b", "c")))
 
@@ -128,6 +131,11 @@ def test_sb3s_ppo_learns_to_copy_an_expert_who_does_what_the_env_does_not_pay():
     assert model.predict(np.float32([[0], [1]]), deterministic=True)[0].tolist() == [1, 0]
     assert logs["rollout/ep_rew_mean"] < 0.3
     assert "gail/loss" in logs
+    assert all(
+        seen + action == 1
+        for episode in record_demonstrations(model, Mirror, 4).episodes
+        for seen, action in episode.values()
+    )
 
 
 def test_a_learner_that_ends_episodes_sooner_than_the_experts_is_flagged():

@@ -10,7 +10,7 @@ from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, load, make_vec_env
 from sb3_marl.networks.entities.layers import CircularConvolution, Context, Lstm, ResidualSelfAttention
 from sb3_marl.networks.entities.nodes import Node, entities
 from tests.games import UNIT, Game, noise, team
-from tests.helpers import act, finite, weights
+from tests.helpers import act, finite, same_weights, weights
 
 SCENE = Dict(
     own=Box(-9, 9, (2,)),
@@ -95,6 +95,22 @@ def test_only_a_visible_entity_or_nobody_is_picked(algorithm):
     assert all(flags[pick] for flags, pick in zip(allowed, picks, strict=False))
     assert len(set(picks)) > 3
     assert finite(model)
+
+
+@pytest.mark.parametrize(("algorithm", "options"), [(MADDPG, {}), (MASAC, {"pooled_critic": True, "net_arch": [8, 8]})])
+def test_a_critic_knows_which_entity_was_picked(algorithm, options):
+    model, seen = make(algorithm, Dict(eat_food=Discrete(5)), **options), scene()
+    swapped = seen | {"food": seen["food"][[2, 1, 0, 3]]}
+    first, second = (
+        [model.q_values({"a": s}, {"a": {"eat_food": pick}})["a"] for s in (seen, swapped)] for pick in (0, 1)
+    )
+    assert first[0] == pytest.approx(first[1], abs=1e-5)
+    assert second[0] != pytest.approx(second[1], abs=1e-3)
+
+
+def test_a_flat_policy_warns_that_it_reads_hidden_entities():
+    with pytest.warns(UserWarning, match="also what 'food_mask' hides"):
+        make(policy="MlpPolicy", steps=0)
 
 
 def test_a_pick_follows_its_entity_through_a_reordering():
@@ -239,7 +255,7 @@ def test_a_team_of_three_loads_onto_six(algorithm, tmp_path):
     # A mean does not change when every entity is there twice.
     spec = [{"type": "dense", "input": "landmarks"}, {"type": "entity_pooling"}]
     three = algorithm(
-        "EntityPolicy", spread(3), 0.03, policy_groups="shared", policy_kwargs={"network_spec": spec}, **own
+        "EntityPolicy", spread(3), 0.03, policy_groups="shared", policy_kwargs={"network_spec": spec}, seed=0, **own
     ).learn(16)
     three.save(tmp_path / "three")
     six = load(tmp_path / "three", spread(6))
@@ -248,7 +264,9 @@ def test_a_team_of_three_loads_onto_six(algorithm, tmp_path):
     np.testing.assert_allclose(
         act(six, {"agent_5": doubled})["agent_5"], act(three, {"agent_0": seen})["agent_0"], atol=1e-6
     )
-    assert finite(six.learn(16))
+    assert same_weights(six.learn(16), load(tmp_path / "three", spread(6)).learn(16))
+    with pytest.raises(ValueError, match="do not carry over to agent 'agent_0'.*its spaces are"):
+        load(tmp_path / "three", make_vec_env("batched/simple_spread", env_kwargs={"entity_observations": True}))
     algorithm("EntityPolicy", spread(3), **own).save(tmp_path / "default")
     with pytest.raises(ValueError, match="do not carry over to agent 'hider_0'.*no agent of its role"):
         load(tmp_path / "default", "batched/hide_and_seek")

@@ -123,7 +123,7 @@ def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy)
     ).learn(28)
     model.learn(14, stop_when_full(model), reset_num_timesteps=False)
     policy, buffer, compared = model.policy, model.rollout_buffer, 0
-    for batch in buffer.minibatches({}, 6, np.random.default_rng(0)):
+    for batch in buffer.minibatches({"values": buffer.arrays["values"]}, 6, np.random.default_rng(0)):
         memories = [Memory(batch_last(batch[name], model.device), th.as_tensor(batch["starts"])) for name in MEMORIES]
         with th.no_grad():
             choices, values = policy.assess(policy.tensors(batch), memories)
@@ -145,6 +145,17 @@ def test_target_kl_ends_a_round_early():
         for limit in (None, 1e-4)
     ]
     assert counts == [5, 1]
+
+
+def test_short_runs_add_up_to_a_rollout():
+    model = MAPPO("MlpPolicy", Game(), n_steps=8, n_epochs=1).learn(8)
+    assert [model.learn(3)._n_updates for _ in range(3)] == [1, 1, 2]
+
+
+def test_clipped_values_still_learn_when_their_units_change():
+    model = MAPPO("MlpPolicy", Game(pay=lambda game, agent: 50 + game.t, observe=clock), n_steps=8, clip_range_vf=0.2)
+    before = weights(model)["critic.0.stacks.0.first.bias"]
+    assert not th.equal(weights(model.learn(8))["critic.0.stacks.0.first.bias"], before)
 
 
 def test_a_run_too_short_for_an_update_says_so():
@@ -235,5 +246,9 @@ def test_an_lstm_recalls_wherever_it_is_used(tmp_path):
 
     assert [last_choice(bit, restart=False) for bit in (-1, 1)] == [0, 1]
     assert last_choice(-1, restart=True) == last_choice(1, restart=True)
+    state = model.predict({"agent_0": ONE, "agent_1": ONE})[1]
+    state = model.predict({"agent_1": ONE * 0}, state, {"agent_0": False, "agent_1": True})[1]
+    np.testing.assert_equal(state[0][:, 1], model.predict({"agent_1": ONE * 0})[1][0][:, 1])
+    assert state[0][:, 0].any()
     with pytest.raises(ValueError, match="state must be None, or what the last call"):
         model.predict({"agent_1": ONE}, state=np.zeros(3))

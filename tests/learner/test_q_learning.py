@@ -128,7 +128,7 @@ def test_epsilon_falls_in_a_line_or_by_episode_and_stays_on_its_floor():
 
 
 def test_the_target_interval_counts_timesteps():
-    settings = {"tau": 1.0, "target_update_interval": 10, "learning_starts": 0, "gradient_steps": 1, "buffer_size": 99}
+    settings = {"target_update_interval": 10, "learning_starts": 0, "gradient_steps": 1, "buffer_size": 99}
     model = IDQN("MlpPolicy", make_vec_env(partial(Game, PAIR, observe=clock), 2), batch_size=4, **settings)
     caught_up = [
         same_weights(

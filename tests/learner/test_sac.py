@@ -42,14 +42,14 @@ def constant_team(**settings):
 
 def test_losses_on_paper():
     model, batch = constant_team(ent_coef="auto_3")
-    model.policy.temperature.log_ratio.data[1] = math.log(2)
+    model.policy.temperature.logarithm.data[1] = math.log(6)
     bonus = np.array([3, 6]) * math.log(2)
     targets = 1 + 0.5 * ([20, 40] + bonus)
     assert per_agent(model._critic_losses(batch)) == pytest.approx((targets - [2, 5]) ** 2 + (targets - [3, 4]) ** 2)
     losses, entropy = model._actor_losses(batch)
     assert per_agent(losses) == pytest.approx(-([2, 4] + bonus))
     (slope,) = th.autograd.grad(
-        model._temperature_losses(batch.observations, entropy).sum(), model.policy.temperature.log_ratio
+        model._temperature_losses(batch.observations, entropy).sum(), model.policy.temperature.logarithm
     )
     assert slope.flatten().tolist() == pytest.approx([(1 - 0.4) * math.log(2)] * 2)
 

@@ -12,10 +12,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_marl import ITD3, MADDPG, MATD3, make_vec_env
+from sb3_marl import GASIL, ITD3, MADDPG, MAPPO, MASAC, MATD3, QMIX, CounterfactualMADDPG, make_vec_env
+from sb3_marl.buffers import PrioritizedReplayBuffer
+from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.storage.archive import FORMAT_VERSION
 from tests.games import UNIT, Game, noise
+from tests.helpers import act
 
 FOLDER = Path(__file__).parent / "fixtures"
 SMALL = {"buffer_size": 24, "learning_starts": 8, "batch_size": 8, "seed": 0, "device": "cpu"}
@@ -49,9 +52,7 @@ def answers(model):
     return np.hstack([*actions.values(), *values]).tolist()
 
 
-def main():
-    folder = FOLDER / f"v{FORMAT_VERSION}"
-    folder.mkdir(parents=True)
+def write_maddpg_family(folder):
     mixed = MATD3(
         "MultiInputPolicy",
         mixed_game(),
@@ -96,5 +97,72 @@ def main():
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
+def hide_and_seek():
+    return make_vec_env("batched/hide_and_seek", 2, env_kwargs={"n_hiders": 1, "n_boxes": 1, "max_cycles": 4})
+
+
+def short_spread():
+    return make_vec_env("batched/simple_spread", 2, env_kwargs={"N": 2, "max_cycles": 4})
+
+
+def demonstrations():
+    return record_demonstrations(
+        lambda seen: dict.fromkeys(seen, np.full(5, 0.25)), spread(), 1, agents="agent_1", seed=0
+    )
+
+
+def imitating():
+    return GAILRewardWrapper(spread(), demonstrations(), net_arch=[4], batch_size=4, buffer_size=8)
+
+
+def others():
+    """By file name: the algorithm, its policy, its env and its settings."""
+    tiny, entities = {"net_arch": [4]}, {"net_arch": [2], "embedding_size": 2}
+    replay = SMALL | {"policy_kwargs": tiny}
+    return {
+        "gasil": (
+            GASIL,
+            "MlpPolicy",
+            short_spread,
+            replay | {"n_suffixes": 1, "n_best_episodes": 1, "n_recent_episodes": 1},
+        ),
+        "credit": (CounterfactualMADDPG, "MlpPolicy", imitating, replay),
+        "masac": (MASAC, "MlpPolicy", spread, replay | {"replay_buffer_class": PrioritizedReplayBuffer}),
+        "qmix": (QMIX, "EntityPolicy", hide_and_seek, replay | {"policy_kwargs": entities | {"mixer_width": 2}}),
+        "mappo": (
+            MAPPO,
+            "EntityLstmPolicy",
+            hide_and_seek,
+            {"n_steps": 4, "policy_kwargs": entities | {"lstm_hidden_size": 2}},
+        ),
+    }
+
+
+def first_answers(model, env):
+    env.seed(0)
+    observation = env.reset()
+    if isinstance(model, MAPPO):
+        actions, values = model.predict_with_values(observation, deterministic=True)[:2]
+    else:
+        seen = {agent: model.team.unpack(observation, agent) for agent in model.agents}
+        actions, values = model.predict(observation, deterministic=True)[0], model.q_values(seen, act(model, seen))
+    return np.hstack([actions.ravel(), *values.values()]).tolist()
+
+
+def write_other_families(folder):
+    expected = {}
+    for name, (algorithm, policy, make_env, settings) in others().items():
+        model = algorithm(policy, make_env(), **settings).learn(20)
+        model.save(folder / name, include=model.extras)
+        expected[name] = first_answers(model, make_env())
+        if name == "credit":
+            model.env.save(folder / "gail")
+            expected["gail"] = model.env._judge.measure(4)["loss"]
+    demonstrations().save(folder / "demonstrations")
+    (folder / "others.json").write_text(json.dumps(expected) + "\n")
+
+
 if __name__ == "__main__":
-    main()
+    (FOLDER / f"v{FORMAT_VERSION}").mkdir(parents=True)
+    write_maddpg_family(FOLDER / f"v{FORMAT_VERSION}")
+    write_other_families(FOLDER / f"v{FORMAT_VERSION}")

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from sb3_marl import load
+from sb3_marl.imitation import Demonstrations, GAILRewardWrapper
 from sb3_marl.storage.archive import FORMAT_VERSION
 from tests.helpers import ONE, act, finite, stored
-from tests.storage.make_fixtures import FOLDER, answers, mixed_game, spread
+from tests.storage.make_fixtures import FOLDER, answers, first_answers, mixed_game, others, spread
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -43,3 +44,22 @@ def test_one_agents_actor_loads(folder):
     assert act(model, {"x": ONE})["x"] != pytest.approx(expected)
     model.load_agent(folder / "agent", "x")
     assert act(model, {"x": ONE})["x"] == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", others())
+def test_the_other_families_answer_as_they_did_and_resume(folder, name):
+    make_env = others()[name][2]
+    model = load(folder / name, make_env())
+    assert first_answers(model, make_env()) == pytest.approx(
+        json.loads((folder / "others.json").read_text())[name], abs=1e-4
+    )
+    updates = model._n_updates
+    assert model.learn(4, reset_num_timesteps=False)._n_updates > updates > 0
+
+
+def test_demonstrations_and_discriminators_open(folder):
+    ((observations, actions),) = Demonstrations.load(folder / "demonstrations").episodes[0].values()
+    assert (observations.shape, actions.tolist()) == ((25, 12), [[0.25] * 5] * 25)
+    loss = GAILRewardWrapper.load(folder / "gail", spread())._judge.measure(4)["loss"]
+    assert loss == pytest.approx(json.loads((folder / "others.json").read_text())["gail"], abs=1e-4)

@@ -117,7 +117,7 @@ def test_equal_seeds_and_actions_give_mpe2s_episodes(name, arguments, continuous
 def test_takes_each_of_mpe2s_arguments_with_its_default(name):
     task = BATCHED_TASKS[f"batched/{name}"]
     theirs = {p.name: p.default for p in inspect.signature(mpe2_module(name).raw_env).parameters.values()}
-    assert keyword_defaults(task) | task.lacks | {"benchmark_data": False} == theirs
+    assert keyword_defaults(task) | task.lacks | {"benchmark_data": False} == theirs | {"entity_observations": False}
     task(1, **theirs)
 
 

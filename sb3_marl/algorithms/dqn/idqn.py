@@ -22,7 +22,8 @@ class IDQN(ValueLearner):
     It takes MADDPG's arguments for the buffer, the updates and ``policy_groups``, and these:
 
     :param double_q: the online network picks the next action, and the target network values it.
-    :param target_update_interval: timesteps between target updates, as in SB3; None follows every update.
+    :param target_update_interval: timesteps between target updates, with ``tau`` 1 by default, as in SB3. None
+        follows every update.
     :param exploration_initial_eps: the chance of a random action at first.
     :param exploration_final_eps: the floor of that chance.
     :param exploration_fraction: the share of training over which it falls to the floor in a line.
@@ -56,6 +57,8 @@ class IDQN(ValueLearner):
         self.exploration_initial_eps, self.exploration_final_eps = exploration_initial_eps, exploration_final_eps
         self.exploration_fraction, self.exploration_decay = exploration_fraction, exploration_decay
         self.boltzmann_temperature: Any = boltzmann_temperature
+        if target_update_interval is not None:
+            kwargs.setdefault("tau", 1.0)
         super().__init__(policy, env, learning_rate, **kwargs)
 
     @property
@@ -129,7 +132,8 @@ class IDQN(ValueLearner):
         return super()._explore(observation)
 
     def _set_exploration(self) -> None:
-        self.policy.epsilon = self.exploration_rate
+        showing_the_clone = self._cloned and self.num_timesteps < self.learning_starts
+        self.policy.epsilon = self.exploration_final_eps if showing_the_clone else self.exploration_rate
         self.policy.boltzmann_temperature = self._scheduled(self.boltzmann_temperature)
 
     def _setup_model(self) -> None:
@@ -141,6 +145,8 @@ class IDQN(ValueLearner):
     def _check_settings(self) -> None:
         super()._check_settings()
         check_flag("double_q", self.double_q)
+        if self.default_scope == "self" and self.critic_scope not in (None, "self"):
+            raise ValueError("In IDQN each agent learns alone. Leave critic_scope out, or use VDN or QMIX.")
         if self.critic_groups not in (None, self.policy_groups):
             raise ValueError(
                 "An agent's Q-network is its actor and its critic. Leave critic_groups out, and set policy_groups."

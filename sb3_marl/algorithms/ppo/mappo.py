@@ -118,12 +118,18 @@ class MAPPO(OnPolicyTeamAlgorithm):
         update_learning_rate(policy.optimizer, self._current_rate())
         advantages, present = self._advantages(), buffer.arrays[PRESENT]
         returns = advantages + buffer.arrays["values"]
+        # What the critics put out, before their units change.
+        outputs = policy.to_critic_units(batch_last(buffer.arrays["values"].reshape(-1, len(self.team)), self.device))
         if policy.value_moments is not None:
             policy.value_moments.update(returns.reshape(-1, len(self.team), 1), present.reshape(-1, len(self.team)))
             policy.value_moments.refresh()
 
         figures, buffer.pos = defaultdict(list), 0
-        extra = {"advantages": advantages, "returns": returns}
+        extra = {
+            "advantages": advantages,
+            "returns": returns,
+            "outputs": outputs.T.cpu().numpy().reshape(returns.shape),
+        }
         for batch in (b for _ in range(self.n_epochs) for b in buffer.minibatches(extra, self.batch_size, self._rng)):
             losses, measured = self._losses(batch)
             for name, values in measured.items():
@@ -165,7 +171,7 @@ class MAPPO(OnPolicyTeamAlgorithm):
         entropy = join([choice.entropy() for choice in choices])
 
         if (reach := self._scheduled(self.clip_range_vf)) is not None:
-            before = policy.to_critic_units(batch_last(batch["values"], device))
+            before = batch_last(batch["outputs"], device)
             values = before + (values - before).clamp(-reach, reach)
         value_losses = weighted(
             td_loss(values, policy.to_critic_units(returns)), policy.critic[0].loss_weights(observations)

@@ -124,8 +124,6 @@ class OnPolicyTeamAlgorithm(TrainingAlgorithm, OnPolicyAlgorithm):  # type: igno
     def _take_step(self, worlds: Worlds) -> tuple[np.ndarray, Decision, Step]:
         policy, observation = self.policy, self._current_observation(worlds)
         decision = policy.decide(observation, self._state, self._starts, True, self._generator)
-        # Wrappers may write the next observation into the same arrays.
-        observation = {key: array.copy() for key, array in observation.items()}
         actions, step = self._step_env(worlds, decision.actions)
         final_values = np.zeros_like(decision.values)
         if len(cut := np.flatnonzero((timed_out := step.truncated & ~step.terminated).any(axis=1))):
@@ -178,7 +176,7 @@ class OnPolicyTeamAlgorithm(TrainingAlgorithm, OnPolicyAlgorithm):  # type: igno
 
     def _restart_counters(self) -> None:
         super()._restart_counters()
-        self._n_rollouts = self.rollout_buffer.pos = 0
+        self._n_rollouts = 0
 
     def _continue_episodes(self) -> bool:
         return super()._continue_episodes() and len(self._starts) == self.n_envs

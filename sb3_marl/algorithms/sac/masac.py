@@ -1,5 +1,6 @@
 """MASAC and ISAC."""
 
+import math
 from functools import reduce
 from typing import Any
 
@@ -131,7 +132,13 @@ class MASAC(ValueLearner):
 
     def _temperatures(self) -> th.Tensor:
         """``[agents, 1]``"""
-        return self._first_temperature * (self.policy.temperature().detach() * isinstance(self.ent_coef, str)).exp()
+        logarithms = self.policy.temperature().detach()
+        return logarithms.exp() if isinstance(self.ent_coef, str) else th.full_like(logarithms, self.ent_coef)
+
+    def _build_for_training(self) -> None:
+        super()._build_for_training()
+        if first := _first_temperature(self.ent_coef):
+            self.policy.temperature.logarithm.data.fill_(math.log(first))
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -139,10 +146,8 @@ class MASAC(ValueLearner):
         for name in ("policy_delay", "target_update_interval"):
             setattr(self, name, check_count(name, getattr(self, name)))
         if self.target_entropy != "auto":
-            self.target_entropy = check_number(
-                "target_entropy, unless it is 'auto',", self.target_entropy, -float("inf")
-            )
-        self._first_temperature = _first_temperature(self.ent_coef)
+            self.target_entropy = check_number("target_entropy, unless it is 'auto',", self.target_entropy, -math.inf)
+        _first_temperature(self.ent_coef)
 
 
 class ISAC(MASAC):

@@ -19,19 +19,19 @@ from sb3_marl.networks.stacks import index_buffer
 
 
 class Temperatures(nn.Module):
-    """The weight of the entropy, for each group of actors, as a logarithm of its ratio to the first weight."""
+    """The logarithm of the entropy's weight, for each group of actors."""
 
     group_of_agent: th.Tensor
 
     def __init__(self, team: Team, groups: Sequence[Group]) -> None:
         super().__init__()
         self.team, self.n_groups = team, len(groups)
-        self.log_ratio = nn.Parameter(th.zeros(len(groups), 1))
+        self.logarithm = nn.Parameter(th.zeros(len(groups), 1))
         index_buffer(self, "group_of_agent", group_numbers(groups))
 
     def forward(self) -> th.Tensor:
         """``[agents, 1]``"""
-        return self.log_ratio[self.group_of_agent]
+        return self.logarithm[self.group_of_agent]
 
     def clip_gradients(self, max_norm: float) -> None:
         """As in SB3, a temperature is not clipped."""

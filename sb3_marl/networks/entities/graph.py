@@ -12,6 +12,7 @@ from sb3_marl.checks import check_choice, check_keys, keyword_defaults, suggest
 from sb3_marl.layouts import ActionLayout
 from sb3_marl.networks.entities.layers import LAYERS, AuxiliaryLoss, Context, Dense, Layer
 from sb3_marl.networks.entities.nodes import ALWAYS, Input, Node, action_parts
+from sb3_marl.networks.entities.picks import Pick
 from sb3_marl.networks.stacks import join
 
 MAIN = "main"
@@ -54,6 +55,8 @@ class Graph(nn.Module):
         written = {output for _, _, output in self.wiring}
         self._supplied = [name for name in self._parts if name in written]
         places = [self._parts[name][1][-self._size(self._nodes[name]) :] for name in self._supplied]
+        parts = (Pick(self._nodes[name], own) for name, own in zip(self._supplied, places, strict=True))
+        self.picks = [pick for pick in parts if pick.node.n_entities is not None]
         #: Where the supplied outputs go among an actor's.
         self.action_places = np.concatenate([np.zeros(0, int), *places])
 

@@ -54,6 +54,15 @@ def _on_features(module: Any, values: th.Tensor, *rest: Any) -> th.Tensor:
     return module.forward(values.flatten(2), *rest).unflatten(2, values.shape[2:])
 
 
+def _on_a_diagonal(parts: list[np.ndarray]) -> np.ndarray:
+    return np.block(
+        [
+            [part if i == j else np.full((len(part), other.shape[1]), ALWAYS) for j, other in enumerate(parts)]
+            for i, part in enumerate(parts)
+        ]
+    )
+
+
 def _require_entities(node: Node) -> int:
     if node.n_entities is None:
         raise ValueError("Its input is a vector, and it needs a set of entities.")
@@ -126,7 +135,10 @@ class Concat(Layer):
         sets, width = [node for node in nodes if node.n_entities is not None], sum(node.width for node in nodes)
         if len(counts := {node.n_entities for node in sets}) > 1:
             raise ValueError(f"Its inputs have {counts} entities. To join along entities, use entity_concat.")
-        self.node = Node(width, sets[0].n_entities, np.hstack([node.flags for node in sets])) if sets else Node(width)
+        self.node = Node(width)
+        if sets:
+            flags, columns = np.hstack([node.flags for node in sets]), np.hstack([node.columns for node in sets])
+            self.node = Node(width, sets[0].n_entities, flags, columns)
 
     def forward(self, context: Context, *parts: th.Tensor) -> th.Tensor:
         if (count := self.node.n_entities) is not None:
@@ -141,12 +153,9 @@ class EntityConcat(Layer):
         super().__init__()
         if len(widths := {node.width for node in nodes}) > 1:
             raise ValueError(f"Its inputs have the widths {sorted(widths)}. Make them equal with dense layers.")
-        flags = [entities(node.width, 1).flags if node.n_entities is None else node.flags for node in nodes]
-        most = max(part.shape[1] for part in flags)
-        joined = np.vstack(
-            [np.pad(part, ((0, 0), (0, most - part.shape[1])), constant_values=ALWAYS) for part in flags]
-        )
-        self.node = Node(nodes[0].width, len(joined), joined)
+        sets = [entities(node.width, 1) if node.n_entities is None else node for node in nodes]
+        flags = _on_a_diagonal([node.flags for node in sets])
+        self.node = Node(nodes[0].width, len(flags), flags, _on_a_diagonal([node.columns for node in sets]))
 
     def forward(self, context: Context, *parts: th.Tensor) -> th.Tensor:
         return th.cat([part if part.dim() == 4 else part[:, :, None] for part in parts], dim=2)
@@ -180,14 +189,15 @@ class ResidualSelfAttention(Layer):
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
         projected = _on_features(self.queries_keys_values, values if self.norm is None else self.norm(context, values))
-        # Each is [slots, heads, width of a head, entities, batch].
-        queries, keys, offered = projected.unflatten(1, (3, self._heads, -1)).unbind(1)
-        # One query at a time keeps the batch last, and the memory linear in the number of entities.
-        attended = []
-        for query in (queries * queries.shape[2] ** -0.5).split(1, dim=3):
-            weights = context.masked((query * keys).sum(2), self.node, _HIDDEN).softmax(2)
-            attended.append((weights[:, :, None] * offered).sum(3))
-        values = values + _on_features(self.linear, th.stack(attended, dim=3).flatten(1, 2))
+        # Each is [slots * batch, heads, entities, width of a head].
+        parts = projected.unflatten(1, (3, self._heads, -1)).permute(1, 0, 5, 2, 4, 3).flatten(1, 2).contiguous()
+        hidden = None
+        if self.node.is_masked:  # A finite bias, so that seeing nothing gives no NaN.
+            hidden = (_HIDDEN * ~context.visible(self.node)).permute(0, 3, 1, 2).flatten(0, 1)[:, None].contiguous()
+        queries, keys, offered = parts.unbind()
+        attended = functional.scaled_dot_product_attention(queries, keys, offered, hidden)
+        attended = attended.unflatten(0, (len(values), -1)).permute(0, 2, 4, 3, 1).flatten(1, 2)
+        values = values + _on_features(self.linear, attended)
         for dense in self.mlp:
             values = values + dense(context, values)
         return values if self.post_norm is None else self.post_norm(context, values)

@@ -1,6 +1,7 @@
 """The named parts of an observation and of an action, as the nodes that layers read and write."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -19,8 +20,10 @@ class Node:
     n_entities: int | None = None
     #: ``[entities, flags]``: columns of the observation. An entity is visible where all of its flags are set.
     flags: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), int))
+    #: ``[entities, features]``: the columns that each entity came from, padded with ``ALWAYS``.
+    columns: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), int))
 
-    @property
+    @cached_property
     def is_masked(self) -> bool:
         return bool(np.any(self.flags != ALWAYS))
 
@@ -37,7 +40,7 @@ class Input:
 
 
 def entities(width: int, n_entities: int) -> Node:
-    return Node(width, n_entities, np.full((n_entities, 1), ALWAYS))
+    return Node(width, n_entities, np.full((n_entities, 1), ALWAYS), np.zeros((n_entities, 0), int))
 
 
 def name_of(leaf: Leaf, whole: str) -> str:
@@ -66,9 +69,16 @@ def input_nodes(layout: ObservationLayout, omniscient: bool = False) -> dict[str
                     raise ValueError(f"has {own.space} as {key!r}, for {count} entities. Use MultiBinary({count})")
                 flags[:, place] = np.r_[at]
                 flag_names.add(key)
-        inputs[name] = Input(Node(width, count, flags[:, :1] if omniscient else flags), columns, flags[:, :1])
+        node = Node(width, count, flags[:, :1] if omniscient else flags, np.r_[columns].reshape(count, width))
+        inputs[name] = Input(node, columns, flags[:, :1])
     kept = {name: entry for name, entry in inputs.items() if name not in flag_names}
     return {name: entry for name, entry in kept.items() if entry.columns.stop > entry.columns.start}
+
+
+def hidden_sets(layout: ObservationLayout) -> list[str]:
+    """The sets of entities that have a visibility mask."""
+    shapes = {name_of(leaf, ""): leaf.shape for leaf in layout.leaves}
+    return [name for name, shape in shapes.items() if len(shape) == 2 and shapes.get(name + VISIBLE) == shape[:1]]
 
 
 def action_parts(layout: ActionLayout) -> dict[str, tuple[Leaf, np.ndarray]]:

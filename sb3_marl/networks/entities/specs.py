@@ -1,4 +1,7 @@
-"""The spec that an entity policy builds from the spaces, when it is given none."""
+"""The spec that an entity policy builds from the spaces, when it is given none.
+
+Checkpoints hold its weights by position, so a change here needs a new format version.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,15 +32,21 @@ def default_spec(inputs: Mapping[str, Input], action: ActionLayout | None, width
         node = f"({name} embedded)"
         spec.append({"type": "concat", "input": [*joined, name], "output": node})
         spec.append({"type": "dense", "name": f"embed_{name}", "input": node, "output": node, "units": width})
-        for part in _picks_from(name, inputs, action):
-            spec.append({"type": "dense", "name": part, "input": node, "output": part, "units": 1})
     if sets:
         spec.append({"type": "entity_concat", "input": embedded + [f"({name} embedded)" for name in sets]})
         spec.append({"type": "residual_sa_block", "name": "attention", "heads": 2 - width % 2, "layer_norm": False})
         spec.append({"type": "entity_pooling"})
     spec.append({"type": "concat", "input": embedded + ["main"] * bool(sets)})
     spec.append({"type": "dense", "name": "trunk", "units": 2 * width})
-    return spec + ([{"type": "lstm", "name": "lstm", "units": lstm_size}] if lstm_size else [])
+    if lstm_size:
+        spec.append({"type": "lstm", "name": "lstm", "units": lstm_size})
+    for name in sets:
+        for part in _picks_from(name, inputs, action):
+            node = f"({part} weighed)"
+            spec.append({"type": "concat", "input": [f"({name} embedded)", "main"], "output": node})
+            spec.append({"type": "dense", "name": f"weigh_{part}", "input": node, "output": node, "units": width})
+            spec.append({"type": "dense", "name": part, "input": node, "output": part, "units": 1})
+    return spec
 
 
 def _picks_from(name: str, inputs: Mapping[str, Input], action: ActionLayout | None) -> list[str]:
