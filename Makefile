@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint format
+.PHONY: demo test test-all lint format
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
+
+test-all: lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet --all-variants
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

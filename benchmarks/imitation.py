@@ -42,14 +42,14 @@ def gail(task: str, env_kwargs: dict, expert: Callable, n_steps: int, seed: int)
     return result | {"share of the gap": (result["GAIL"] - result["random"]) / (result["expert"] - result["random"])}
 
 
-def rescue(algo: str, seed: int) -> Result:
+def rescue(algo: str, seed: int, gradient_steps: int = 1) -> Result:
     def share(team: Any, payoff: int = 11) -> float:
         returns = evaluate_agents(team, make_vec_env("batched/rescue", 500), 500, seed=FIRST_SCORING_SEED).returns
         return float(np.mean(returns["hunter_0"] == payoff))
 
-    # The others get GASIL's settings, and three updates for each of its rounds, which hold three.
+    # The others get GASIL's settings.
     shared = {key: value for key, value in tuned_settings("gasil", "batched/rescue").items() if key != "ramp_episodes"}
-    changes = {} if algo == "gasil" else shared | {"gradient_steps": 3 * shared["gradient_steps"]}
+    changes = {} if algo == "gasil" else shared | {"gradient_steps": gradient_steps}
     model, n_steps = tuned_model(algo, "batched/rescue", seed, **changes)
     curve = learn_with_curve(model, n_steps, share)
     return {
@@ -68,9 +68,11 @@ def credit(seed: int) -> Result:
 
 
 BENCHMARKS = {
-    "gail-spread": partial(gail, "batched/simple_spread", {"continuous_actions": True}, steer_to_own_landmark, 50_000),
+    "gail-spread": partial(gail, "batched/simple_spread", {"continuous_actions": True}, steer_to_own_landmark, 100_000),
     "gail-speaker-listener": partial(gail, "batched/simple_speaker_listener", {}, name_and_seek_the_goal, 40_000),
     **{f"rescue-{algo}": partial(rescue, algo) for algo in ("gasil", "iddpg", "maddpg")},
+    # A round of GASIL holds three updates. These get as many.
+    **{f"rescue-{algo}-3": partial(rescue, algo, gradient_steps=3) for algo in ("iddpg", "maddpg")},
     "credit": credit,
 }
 

@@ -19,7 +19,7 @@ def steer_to_own_landmark(observations: dict) -> dict:
 def main() -> None:
     env = make_vec_env("batched/simple_spread", n_envs=8, env_kwargs={"continuous_actions": True})
     demonstrations = record_demonstrations(steer_to_own_landmark, env, n_episodes=100, seed=1000)
-    model = MADDPG("MlpPolicy", GAILRewardWrapper(env, demonstrations), seed=0).learn(50_000, progress_bar=True)
+    model = MADDPG("MlpPolicy", GAILRewardWrapper(env, demonstrations), seed=0).learn(100_000, progress_bar=True)
     for name, team in (("the script", steer_to_own_landmark), ("its imitator", model)):
         print(f"{name}: {evaluate_agents(team, env, n_eval_episodes=96, seed=0).mean:.1f}")
 

@@ -1,4 +1,8 @@
-"""Every algorithm in the registry runs this whole suite, except for tests whose ``only`` mark leaves it out."""
+"""Every algorithm in the registry runs this whole suite, except for tests whose ``only`` mark leaves it out.
+
+The variants that only change some defaults run all of it under ``--all-variants``, and otherwise the tests that are
+marked ``every_variant``.
+"""
 
 import pytest
 from stable_baselines3.common.utils import LinearSchedule
@@ -15,12 +19,15 @@ KINDS = {
     "Q-learning": lambda algorithm: issubclass(algorithm, IDQN),
     "without GASIL": lambda algorithm: algorithm is not GASIL,
 }
+VARIANTS = ("matd3", "iddpg", "itd3", "isac", "vdn", "ippo")
 
 
 def pytest_generate_tests(metafunc):
     if "algorithm" in metafunc.fixturenames:
         kinds = [kind for mark in metafunc.definition.iter_markers("only") for kind in mark.args]
         names = [name for name, algorithm in ALGORITHMS.items() if all(KINDS[kind](algorithm) for kind in kinds)]
+        if not (metafunc.config.getoption("all_variants") or metafunc.definition.get_closest_marker("every_variant")):
+            names = [name for name in names if name not in VARIANTS]
         metafunc.parametrize("algorithm", names, indirect=True)
 
 

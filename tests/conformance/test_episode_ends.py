@@ -55,6 +55,7 @@ def test_one_that_dies_is_worth_its_last_reward_and_the_survivor_more(solve, alg
     assert values_of(model, BOTH) == pytest.approx(expected, rel=0.1)
 
 
+@pytest.mark.every_variant
 def test_a_late_agent_acts_and_is_counted_only_while_present(make_model):
     game = Game(length=6, observe=clock, stays={"b": (2, 4)}, pay=lambda game, agent: 3.0)
     model = make_model(game, replay={"train_freq": 6}).learn(36)

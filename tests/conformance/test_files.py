@@ -26,6 +26,7 @@ def saved(model, tmp_path):
     return tmp_path / "model.zip"
 
 
+@pytest.mark.every_variant
 def test_a_loaded_model_predicts_without_an_env_or_a_buffer(model, algorithm, saved):
     for loaded in (algorithm.load(saved), sb3_marl.load(saved)):
         assert type(loaded) is algorithm

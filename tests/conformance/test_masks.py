@@ -28,6 +28,7 @@ def masked_game(where, mask=allowed, **script):
 
 
 @pytest.mark.parametrize("where", ["info", "observation"])
+@pytest.mark.every_variant
 def test_warm_up_exploration_and_predict_obey_masks(make_model, where):
     game = masked_game(where, stays={"b": (1, 3)})
     model = make_model(game, replay={"learning_starts": 30}).learn(60)

@@ -12,6 +12,7 @@ from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.noise import OrnsteinUhlenbeckNoise
 from sb3_marl.wrappers import FixedAgents, TeamReward
+from tests.conformance.conftest import VARIANTS
 from tests.games import Game
 from tests.helpers import run_python, same_weights
 
@@ -78,20 +79,21 @@ class SaveAt(BaseCallback):
         return True
 
 
-def finish_runs(folder):
-    for key, algorithm in ALGORITHMS.items():
+def finish_runs(folder, keys):
+    for key in keys:
         for make_env in ENVS:
             name = f"{folder}/{key} {make_env.__name__}"
-            model = load(name, make_env(algorithm), device="cpu")
+            model = load(name, make_env(ALGORITHMS[key]), device="cpu")
             model.learn(TOTAL - STOP, reset_num_timesteps=False).save(f"{name} resumed")
 
 
-def test_a_new_process_goes_on_bit_for_bit(tmp_path):
+def test_a_new_process_goes_on_bit_for_bit(tmp_path, pytestconfig):
     """One process serves all algorithms, because starting it takes longer than they do."""
-    unbroken = {f"{key} {env.__name__}": build(algorithm, env) for key, algorithm in ALGORITHMS.items() for env in ENVS}
+    keys = [key for key in ALGORITHMS if key not in VARIANTS or pytestconfig.getoption("all_variants")]
+    unbroken = {f"{key} {env.__name__}": build(ALGORITHMS[key], env) for key in keys for env in ENVS}
     for name, model in unbroken.items():
         model.learn(TOTAL, SaveAt(tmp_path / name))
-    run_python("-c", f"from {__name__} import finish_runs; finish_runs({str(tmp_path)!r})")
+    run_python("-c", f"from {__name__} import finish_runs; finish_runs({str(tmp_path)!r}, {keys})")
     for name, model in unbroken.items():
         resumed = load(tmp_path / f"{name} resumed", device="cpu")
         assert not same_weights(load(tmp_path / name, device="cpu"), model)
@@ -100,6 +102,7 @@ def test_a_new_process_goes_on_bit_for_bit(tmp_path):
         assert [e["r"] for e in resumed.ep_info_buffer] == [e["r"] for e in model.ep_info_buffer]
 
 
+@pytest.mark.every_variant
 def test_on_any_env_optimisers_counters_noise_and_schedules_go_on(algorithm, tmp_path):
     model = build(algorithm, lambda algorithm: Game()).learn(60)
     model.save(tmp_path / "model")

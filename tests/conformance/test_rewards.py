@@ -14,6 +14,7 @@ from tests.helpers import ONE, act, capture_logs, values_of
 BOTH = {"a": ONE, "b": ONE}
 
 
+@pytest.mark.every_variant
 def test_returns_are_logged_per_agent_as_a_mean_and_as_a_sum(make_model):
     model = make_model(Game(team("a", "b", "c")))
     logs = capture_logs(model)
@@ -28,8 +29,9 @@ def test_under_a_shared_critic_each_agent_learns_its_own_reward(solve):
         return {"a": 1 + game.actions["a"][0], "b": -3 - game.actions["b"][0]}[agent]
 
     model = solve(partial(one_shot, team("a", "b"), pay), critic_groups="shared", replay={"actor_learning_rate": 0.02})
-    np.testing.assert_allclose(list(act(model, BOTH).values()), [[1], [-1]], atol=0.3)
-    assert values_of(model, BOTH, {"a": ONE, "b": -ONE}) == pytest.approx({"a": 2, "b": -2}, abs=0.25)
+    (a,), (b,) = act(model, BOTH).values()
+    np.testing.assert_allclose([a, b], [1, -1], atol=0.3)
+    assert values_of(model, BOTH) == pytest.approx({"a": 1 + a, "b": -3 - b}, abs=0.25)
 
 
 def test_a_team_reward_reaches_the_agent_that_earns_it(solve, algorithm):

@@ -146,6 +146,7 @@ def test_refuses_before_training(make_model, spaces, settings, message):
 @pytest.mark.parametrize(
     "action", [UNIT, LINE, Dict(x=Box(0, np.inf, (1,)), y=Discrete(2))], ids=["box", "line", "half"]
 )
+@pytest.mark.every_variant
 def test_an_action_space_works_or_is_refused_with_algorithms_that_take_it(make_model, algorithm, action):
     game = Game(team("a") | team("b", action=action))
     if issubclass(algorithm, MAPPO) or (action is UNIT and not issubclass(algorithm, IDQN)):

@@ -3,11 +3,12 @@
 import numpy as np
 import pettingzoo
 import pytest
+from pettingzoo import AECEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from sb3_marl import make_vec_env
 from sb3_marl.registry import make_env
-from tests.games import Game
+from tests.games import UNIT, Game
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,27 @@ def test_same_data_as_the_envs_own_step(name, kwargs):
         np.testing.assert_equal(ours, theirs)
         departures += np.any(ours[3][0]["agent_terminated"] | ours[3][0]["agent_truncated"])
     assert departures
+
+
+class Tolls(AECEnv):
+    """Each agent's turn pays both."""
+
+    metadata, render_mode, possible_agents = {"is_parallelizable": True}, None, ["a", "b"]
+    observation_space = action_space = staticmethod(lambda agent: UNIT)
+    observe = staticmethod(lambda agent: np.zeros(1, np.float32))
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.infos = ["a", "b"], "a", {"a": {}, "b": {}}
+        self.terminations = self.truncations = dict.fromkeys("ab", False)
+
+    def step(self, action):
+        self.rewards, self.agent_selection = dict.fromkeys("ab", action[0]), "b" if self.agent_selection == "a" else "a"
+
+
+def test_rewards_add_up_over_a_cycle():
+    env = make_vec_env(Tolls)
+    env.reset()
+    assert env.step(np.array([[0.5, 0.25]]))[3][0]["agent_rewards"].tolist() == [0.75, 0.75]
 
 
 def test_an_info_that_the_env_reuses_is_copied():
