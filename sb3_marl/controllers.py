@@ -50,11 +50,9 @@ class Controller:
             )
         self._wants_masks = not self._is_model and "action_masks" in inspect.signature(self.policy).parameters
         self._columns = team.columns_of_all(agents)
+        shape = (len(self.policy.team), self.policy.policy.memory_size) if self._is_model else (0, 0)
         #: A model's LSTM state in each env copy. Whoever steps the env zeroes it where an episode starts.
-        self.memory = np.zeros(
-            (n_envs, *((len(self.policy.team), self.policy.policy.memory_size) if self._is_model else (0, 0))),
-            np.float32,
-        )
+        self.memory = np.zeros((n_envs, *shape), np.float32)
 
     def act(self, observation: TeamObservation, joint: np.ndarray) -> None:
         """Fill in these agents' part of ``joint``, in the env's units."""

@@ -31,14 +31,10 @@ class ExpertSteps:
                 if agent not in team.index:
                     raise ValueError(f"It has no agent {agent!r}. {suggest(agent, team.agents)}")
                 block = team.seat(agent)[0]
-                team.write(
-                    {key: array[:count] for key, array in self.observation.items()},
-                    agent,
-                    _shaped(block.observation.space, entry["observations"]),
-                )
-                joint[:count, team.columns_of(agent)] = _packed(
-                    block.action, _shaped(block.action.space, entry["actions"]), count, agent
-                )
+                own_rows = {key: array[:count] for key, array in self.observation.items()}
+                team.write(own_rows, agent, _shaped(block.observation.space, entry["observations"]))
+                actions = _shaped(block.action.space, entry["actions"])
+                joint[:count, team.columns_of(agent)] = _packed(block.action, actions, count, agent)
             except ValueError as error:
                 raise ValueError(
                     f"The demonstrations do not fit the env. {error} Arrays have the steps as their first axis. "

@@ -69,6 +69,28 @@ def test_enjoy_shows_a_window_or_writes_a_gif(logs, tmp_path):
         assert gif.n_frames > 3
 
 
+def test_an_entity_team_resumes_plays_at_another_size_and_samples_repeatably(tmp_path, capsys):
+    flags = ["--algo", "mappo", "--env", "batched/hide_and_seek", "-f", str(tmp_path)]
+    assert main(["train", *flags, "-n", "12", "-params", "n_envs:2", "n_steps:4", "--save-replay-buffer"]) == 0
+    assert main(["train", *flags, "-n", "16", "--resume"]) == 0
+    assert load(tmp_path / "mappo/batched-hide_and_seek_1/batched-hide_and_seek")._n_rollouts == 2
+    capsys.readouterr()
+    printed = []
+    for _ in range(2):
+        assert (
+            main(["enjoy", *flags, "--env-kwargs", "n_hiders:3", "--stochastic", "--no-render", "--episodes", "1"]) == 0
+        )
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1]
+    assert "hider_2" in printed[0]
+
+
+def test_both_names_of_ddpg_share_their_runs(tmp_path):
+    flags = ["--env", "Pendulum-v1", "-f", str(tmp_path)]
+    assert main(["train", "--algo", "ddpg", *flags, "-n", "2"]) == 0
+    assert main(["eval", "--algo", "iddpg", *flags, "--episodes", "1"]) == 0
+
+
 def test_check_fails_only_on_errors(capsys):
     assert main(["check", "--env", "tests.games:Game"]) == 0
     assert main(["check", "--env", "tests.conformance.test_vector_envs:FourValues"]) == 1

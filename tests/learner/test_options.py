@@ -1,9 +1,11 @@
 """Each option does what its name says."""
 
+import gymnasium
 import numpy as np
 import pytest
 import torch as th
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
+from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import LinearSchedule
 
@@ -206,3 +208,10 @@ def test_presets_train(name, rate, tau, batch_size):
     model = MADDPG("MlpPolicy", Game(), **zoo.preset(name) | {"learning_starts": 96, "buffer_size": 200}).learn(100)
     assert (model.learning_rate, model.tau, model.batch_size) == (rate, tau, batch_size)
     assert model._n_updates > 0
+
+
+def test_a_gymnasium_envs_only_key_may_be_the_agents_own_id():
+    env = TransformObservation(
+        gymnasium.make("Pendulum-v1"), lambda seen: {"agent_0": seen}, Dict(agent_0=Box(-9, 9, (3,)))
+    )
+    assert act(DDPG("MlpPolicy", env, buffer_size=1), env.reset()[0]).shape == (1,)

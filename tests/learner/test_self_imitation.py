@@ -8,7 +8,7 @@ import pytest
 import torch as th
 from gymnasium.spaces import Discrete
 
-from sb3_marl import GASIL, IDDPG, MADDPG, make_vec_env
+from sb3_marl import GASIL, IDDPG, MADDPG, make_vec_env, zoo
 from sb3_marl.buffers.episodes import EpisodeBuffer
 from sb3_marl.losses import return_bound_loss
 from tests.games import Game, clock, one_shot, team
@@ -93,3 +93,14 @@ def test_only_gasil_climbs_to_the_top_of_the_climbing_game(algorithm, climbs):
     settings = {"learning_starts": 200, "batch_size": 64, "gradient_steps": 2, "policy_kwargs": {"net_arch": [16]}}
     model = algorithm("MlpPolicy", make_vec_env(game, 8), 0.02, **own, **settings, **QUIET).learn(400)
     assert (act(model, {"a": ONE, "b": ONE}) == {"a": 0, "b": 0}) == climbs
+
+
+def test_the_papers_preset_trains_on_rescue():
+    model = GASIL("MlpPolicy", "batched/rescue", **zoo.preset("hao2019"), learning_starts=60, buffer_size=200).learn(
+        120
+    )
+    assert (model._n_updates, model.actor.optimizer.param_groups[0]["lr"], len(model._episode_buffer.recent) > 0) == (
+        1,
+        0.01,
+        True,
+    )

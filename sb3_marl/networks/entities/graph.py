@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_marl.checks import check_choice, check_keys, keyword_defaults, suggest
 from sb3_marl.layouts import ActionLayout
-from sb3_marl.networks.entities.layers import LAYERS, AuxiliaryLoss, Context, Dense, Layer
+from sb3_marl.networks.entities.layers import LAYERS, AuxiliaryLoss, Context, Dense
 from sb3_marl.networks.entities.nodes import ALWAYS, Input, Node, action_parts
 from sb3_marl.networks.entities.picks import Pick
 from sb3_marl.networks.stacks import join
@@ -110,13 +110,13 @@ class Graph(nn.Module):
             if name not in self._nodes:
                 raise ValueError(f"There is no node {name!r} yet. {suggest(name, self._nodes)}")
         is_head = output in self._parts and kind is Dense
-        layer: Layer = kind(
-            n_slots, *(self._nodes[name] for name in inputs), **({"activation": None} if is_head else {}) | options
-        )
+        if is_head:
+            options.setdefault("activation", None)
+        layer = kind(n_slots, *(self._nodes[name] for name in inputs), **options)
         if output in self._parts:
             self._check_action(output, layer.node)
         if is_head:
-            layer.linear.start_small()  # type: ignore[union-attr,operator]
+            layer.linear.start_small()
         self._nodes[output] = layer.node
         self.layers.append(layer)
         self.wiring.append((str(entry.get("name", f"{entry['type']}_{number}")), inputs, output))
