@@ -1,4 +1,4 @@
-"""GAIL, cloning, GASIL and credit: ``python -m benchmarks.imitation NAME [--seeds 0 1 2 3 4]``, then ``draw``."""
+"""GAIL, GASIL, credit and replay: ``python -m benchmarks.imitation NAME [--seeds 0 1 2 3 4]``, then ``draw``."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,10 +9,13 @@ import numpy as np
 from benchmarks.learning import FIRST_SCORING_SEED, random_team
 from benchmarks.runner import Result, draw, learn_with_curve, main, tuned_model
 from examples.imitate import steer_to_own_landmark
-from sb3_marl import MADDPG, evaluate_agents, make_vec_env
+from sb3_marl import IDQN, MADDPG, evaluate_agents, make_vec_env
+from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.zoo.catalogue import tuned_settings
 from tests.learner.test_counterfactual import Effort, TwoPaths, credits, trained
+
+SPEAKER_LISTENER = "batched/simple_speaker_listener"
 
 
 def name_and_seek_the_goal(observations: dict) -> dict:
@@ -67,19 +70,31 @@ def credit(seed: int) -> Result:
     return {"curve": errors, **{f"agent {i}": value for i, value in enumerate(curve[-1][1])}, "takes +10": first_move}
 
 
+def replay(buffer: type[ReplayBuffer], seed: int) -> Result:
+    def score(team: Any) -> float:
+        return evaluate_agents(team, make_vec_env(SPEAKER_LISTENER, 200), 200, seed=FIRST_SCORING_SEED).mean
+
+    env = make_vec_env(SPEAKER_LISTENER, 32)
+    model = IDQN("MlpPolicy", env, gradient_steps=1, replay_buffer_class=buffer, seed=seed)
+    return {"curve": (curve := learn_with_curve(model, 96_000, score)), "return": curve[-1][1]}
+
+
 BENCHMARKS = {
     "gail-spread": partial(gail, "batched/simple_spread", {"continuous_actions": True}, steer_to_own_landmark, 100_000),
-    "gail-speaker-listener": partial(gail, "batched/simple_speaker_listener", {}, name_and_seek_the_goal, 40_000),
+    "gail-speaker-listener": partial(gail, SPEAKER_LISTENER, {}, name_and_seek_the_goal, 40_000),
     **{f"rescue-{algo}": partial(rescue, algo) for algo in ("gasil", "iddpg", "maddpg")},
     # A round of GASIL holds three updates. These get as many.
     **{f"rescue-{algo}-3": partial(rescue, algo, gradient_steps=3) for algo in ("iddpg", "maddpg")},
     "credit": credit,
+    "uniform": partial(replay, ReplayBuffer),
+    "prioritized": partial(replay, PrioritizedReplayBuffer),
 }
 
 
 def draw_all() -> None:
     draw("gail.png", {"spread": ["gail-spread"], "speaker-listener": ["gail-speaker-listener"]}, "the env's return")
     draw("rescue.png", {"rescue": ["rescue-gasil", "rescue-iddpg", "rescue-maddpg"]}, "share of episodes that pay 11")
+    draw("replay.png", {"IDQN on speaker-listener": ["uniform", "prioritized"]}, "return")
     draw("credit.png", {"three agents, one of them idle": ["credit"]}, "largest error of a credit")
 
 
