@@ -1,4 +1,4 @@
-"""MAPPO, Q-learning, MASAC and entities: ``python -m benchmarks.families NAME [--seeds 0 1 2]``, then ``draw``.
+"""MAPPO, MASAC and entities: ``python -m benchmarks.families NAME [--seeds 0 1 2]``, then ``draw``.
 
 Each trains with its tuned settings on a batched task. Final scores are from the real env, where there is one.
 """
@@ -85,13 +85,17 @@ def hide_and_seek(seed: int) -> Result:
     return result
 
 
-SPREADS = {f"spread-{algo}": partial(spread, algo) for algo in ("mappo", "idqn", "qmix", "masac")}
-BENCHMARKS = {**SPREADS, "foraging": foraging, "transfer": transfer, "hide-and-seek": hide_and_seek}
+BENCHMARKS = {
+    "spread-masac": partial(spread, "masac"),
+    "foraging": foraging,
+    "transfer": transfer,
+    "hide-and-seek": hide_and_seek,
+}
 
 if __name__ == "__main__":
     main(
         __doc__,
         BENCHMARKS,
         3,
-        partial(draw, "families.png", {"spread": list(SPREADS), "foraging": ["foraging"]}, "score"),
+        partial(draw, "families.png", {"spread": ["spread-masac"], "foraging": ["foraging"]}, "score"),
     )
