@@ -33,5 +33,5 @@ $(VENV)/installed: setup.py constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/installed-dev: setup.py constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,digits,vmas]'
+	$(INSTALL) --editable '.[dev,digits,vmas,onnx,plot,video,tune,dask]'
 	@touch $@ $(VENV)/installed

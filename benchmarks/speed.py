@@ -156,17 +156,18 @@ def prioritized() -> None:
 
 
 def ppo() -> None:
-    """Rollouts of 2,048 joint steps from 8 worlds, and ten epochs in minibatches of 256 joint steps."""
-    shared = {"n_steps": 256, "n_epochs": 10, "device": "cpu"}
-    shared["policy_kwargs"] = {"net_arch": [64, 64], "activation_fn": th.nn.ReLU}
-    ours = MAPPO(
-        "MlpPolicy", make_vec_env("batched/simple_spread", 8), batch_size=256, policy_groups="shared", **shared
-    )
-    one_per_agent = supersuit.pettingzoo_env_to_vec_env_v1(make_env(SPREAD[0]))
-    env = supersuit.concat_vec_envs_v1(one_per_agent, 8, num_cpus=0, base_class="stable_baselines3")
-    theirs = stable_baselines3.PPO("MlpPolicy", env, batch_size=3 * 256, **shared)
-    rollouts = {"MAPPO": partial(ours.learn, 2048), "SB3's PPO": partial(theirs.learn, 3 * 2048)}
-    compare("training step, PPO", {name: timer(call, 1, 2048) for name, call in rollouts.items()}, turns=5)
+    """Rollouts of 2,048 joint steps, and ten epochs in minibatches of 256 joint steps."""
+    for n_worlds in (8, 64):
+        shared = {"n_steps": 2048 // n_worlds, "n_epochs": 10, "device": "cpu"}
+        shared["policy_kwargs"] = {"net_arch": [64, 64], "activation_fn": th.nn.ReLU}
+        batched = make_vec_env("batched/simple_spread", n_worlds)
+        ours = MAPPO("MlpPolicy", batched, batch_size=256, policy_groups="shared", **shared)
+        one_per_agent = supersuit.pettingzoo_env_to_vec_env_v1(make_env(SPREAD[0]))
+        env = supersuit.concat_vec_envs_v1(one_per_agent, n_worlds, num_cpus=0, base_class="stable_baselines3")
+        theirs = stable_baselines3.PPO("MlpPolicy", env, batch_size=3 * 256, **shared)
+        rollouts = {"MAPPO": partial(ours.learn, 2048), "SB3's PPO": partial(theirs.learn, 3 * 2048)}
+        timers = {name: timer(call, 1, 2048) for name, call in rollouts.items()}
+        compare(f"training step, PPO, {n_worlds} worlds", timers, turns=5)
 
 
 def main() -> None:

@@ -14,7 +14,9 @@ from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
 from sb3_marl.checker.report import EnvReport, check_env
 from sb3_marl.evaluation import Evaluation, evaluate_agents
+from sb3_marl.export import export_onnx
 from sb3_marl.registry import make_vec_env
+from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.storage.archive import CheckpointError
 from sb3_marl.version import __version__
 
@@ -36,10 +38,12 @@ __all__ = [
     "CounterfactualMADDPG",
     "EnvReport",
     "Evaluation",
+    "SB3Model",
     "__version__",
     "buffers",
     "check_env",
     "evaluate_agents",
+    "export_onnx",
     "imitation",
     "load",
     "make_vec_env",

@@ -131,10 +131,8 @@ def action_tensors(team: Team, actions: np.ndarray, device: th.device) -> list[t
     for block in team.blocks:
         layout, packed = block.action, block.actions_in(actions)
         if layout.categories:
-            wide = np.zeros((*packed.shape[:2], layout.width), np.float32)
-            wide[..., : layout.n_continuous] = packed[..., : layout.n_continuous]
-            chosen = packed[..., layout.n_continuous :].astype(np.int64) + layout.offsets + layout.n_continuous
-            np.put_along_axis(wide, chosen, 1.0, axis=-1)
-            packed = wide
+            values, choices = packed[..., : layout.n_continuous], packed[..., layout.n_continuous :]
+            one_hot = choices.repeat(layout.categories, axis=-1) == layout.options
+            packed = np.concatenate([values, one_hot], axis=-1) if layout.n_continuous else one_hot
         tensors.append(batch_last(packed, device))
     return tensors

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_marl.agents import PRESENT, SOLO_AGENT, AgentID, Team, TeamObservation, blame, same_space
+from sb3_marl.agents import PRESENT, AgentID, Team, TeamObservation, blame, same_space
 from sb3_marl.algorithms import load
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.checks import listing
 from sb3_marl.groups import per_agent
+from sb3_marl.layouts import leaves_of
+from sb3_marl.sb3_files.model import SB3Model
 
 
 @contextmanager
@@ -36,19 +39,20 @@ class Controller:
 
     def __init__(self, policy: Any, team: Team, agents: Sequence[AgentID], deterministic: bool, n_envs: int) -> None:
         self.policy: Any = load(policy, device="cpu") if isinstance(policy, str | os.PathLike) else policy
-        if team.solo and isinstance(policy, BaseAlgorithm) and not isinstance(policy, TeamAlgorithm):
-            self.policy = lambda seen: {SOLO_AGENT: policy.predict(seen[SOLO_AGENT], deterministic=deterministic)[0]}
         self.team, self.agents, self.deterministic = team, list(agents), deterministic
         self._is_model = isinstance(self.policy, TeamAlgorithm)
         self._same_team = self._is_model and self.policy.team.difference(team) is None
-        if self._is_model and not self._same_team:
+        self._is_sb3s = isinstance(self.policy, SB3Model | BaseAlgorithm) and not self._is_model
+        if self._is_sb3s:
+            self._check_sb3_model()
+        elif self._is_model and not self._same_team:
             self._check_model()
         elif not self._is_model and not callable(self.policy):
             raise ValueError(
                 f"Cannot drive {listing(agents)} with a {type(policy).__name__}. Pass a model, the path of a "
                 "checkpoint, or a function from {agent: observation} to {agent: action}."
             )
-        self._wants_masks = not self._is_model and "action_masks" in inspect.signature(self.policy).parameters
+        self._wants_masks = callable(self.policy) and "action_masks" in inspect.signature(self.policy).parameters
         self._columns = team.columns_of_all(agents)
         shape = (len(self.policy.team), self.policy.policy.memory_size) if self._is_model else (0, 0)
         #: A model's LSTM state in each env copy. Whoever steps the env zeroes it where an episode starts.
@@ -57,6 +61,8 @@ class Controller:
     def act(self, observation: TeamObservation, joint: np.ndarray) -> None:
         """Fill in these agents' part of ``joint``, in the env's units."""
         team, present, state = self.team, observation[PRESENT], (self.memory,)
+        if self._is_sb3s:
+            return self._ask_sb3_model(observation, joint)
         if not self._is_model:
             return self._call_function(observation, joint)
         if self._same_team:
@@ -73,6 +79,17 @@ class Controller:
             rows = [self.policy.team.index[agent] for agent in self.agents]
             acted = present[:, [team.index[agent] for agent in self.agents], None]
             self.memory[:, rows] = np.where(acted, state[0][:, rows], self.memory[:, rows])
+
+    def _ask_sb3_model(self, observation: TeamObservation, joint: np.ndarray) -> None:
+        """Each agent is a single-agent env to it."""
+        for agent, seen in ((agent, self.team.unpack(observation, agent)) for agent in self.agents):
+            self._write(joint, {agent: self.policy.predict(seen, deterministic=self.deterministic)[0]}, [agent])
+        for agent, mask in self._masks(observation).items():
+            if not mask[observation[PRESENT][:, self.team.index[agent]]].all():
+                raise ValueError(
+                    f"Agent {agent!r} has an action mask, which an SB3 model cannot obey. Drive it with a function "
+                    "that takes action_masks."
+                )
 
     def _call_function(self, observation: TeamObservation, joint: np.ndarray) -> None:
         team, masks = self.team, self._masks(observation)
@@ -99,6 +116,17 @@ class Controller:
                     raise ValueError("holds NaN or infinity")
             joint[..., self.team.columns_of(agent)] = packed
 
+    def _check_sb3_model(self) -> None:
+        trained = self.policy.observation_space, self.policy.action_space
+        for agent in self.agents:
+            block = self.team.seat(agent)[0]
+            given = block.observation.space, block.action.space
+            if given[1] != trained[1] or _sizes(given[0]) != _sizes(trained[0]):
+                raise ValueError(
+                    f"The SB3 model cannot drive agent {agent!r}: its spaces are {given} here, and were {trained} in "
+                    "training. Build the env with the arguments and wrappers that the model was trained with."
+                )
+
     def _check_model(self) -> None:
         own = self.policy.team
         if len(self.agents) == len(self.team) and (
@@ -116,6 +144,11 @@ class Controller:
                         f"The model cannot drive agent {agent!r}: its {kind} space is {given} here, and was {trained} "
                         "in training. Build the env with the arguments and wrappers that the model was trained with."
                     )
+
+
+def _sizes(space: spaces.Space) -> Any:
+    """Whatever the bounds, which change between an env's versions, and wherever SB3 has moved the channels."""
+    return {leaf.path: (sorted(leaf.shape), leaf.categories.tolist()) for leaf in leaves_of(space)}
 
 
 def make_controllers(

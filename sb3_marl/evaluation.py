@@ -33,10 +33,14 @@ class Evaluation:
         return float(np.mean(list(self.returns.values())))
 
     def __repr__(self) -> str:
+        return (
+            f"{format_table(*self._rows())}\n{len(self.lengths)} episodes of {self.lengths.mean():.1f} steps on average"
+        )
+
+    def _rows(self) -> tuple[list[str], list[list[Any]]]:
         named = [*self.returns.items(), ("mean over agents", np.mean(list(self.returns.values()), axis=0))]
-        rows = [[name, *(f"{x:.2f}" for x in (r.mean(), r.std(), r.min(), r.max()))] for name, r in named]
-        table = format_table(["agent", "return", "std", "min", "max"], rows, numbers=True)
-        return f"{table}\n{len(self.lengths)} episodes of {self.lengths.mean():.1f} steps on average"
+        rows = [[str(name), *map(float, (r.mean(), r.std(), r.min(), r.max()))] for name, r in named]
+        return ["agent", "return", "std", "min", "max"], rows
 
 
 def evaluate_agents(

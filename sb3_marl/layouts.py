@@ -186,7 +186,7 @@ class ObservationLayout:
         values = []
         for leaf, place in zip(self.leaves, self.places, strict=True):
             if isinstance(place, str):
-                image = np.moveaxis(fields[place], -1, -3) if self._channels_first(leaf) else fields[place]
+                image = np.moveaxis(fields[place], -1, -3) if self.channels_first(leaf) else fields[place]
                 values.append(image.reshape(image.shape[:-3] + leaf.shape).copy())
                 continue
             part = fields[VECTOR][..., place]
@@ -208,13 +208,13 @@ class ObservationLayout:
         space = spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
         return ObservationLayout(space, channels_last=True)
 
-    def _channels_first(self, leaf: Leaf) -> bool:
+    def channels_first(self, leaf: Leaf) -> bool:
         return not self.channels_last and len(leaf.shape) == 3 and leaf.shape[0] < min(leaf.shape[1:])
 
     def _to_image(self, leaf: Leaf, array: np.ndarray) -> np.ndarray:
         if len(leaf.shape) == 2:
             return array[..., None]
-        return np.moveaxis(array, -3, -1) if self._channels_first(leaf) else array
+        return np.moveaxis(array, -3, -1) if self.channels_first(leaf) else array
 
 
 class ActionLayout:
@@ -234,6 +234,8 @@ class ActionLayout:
         self.width = self.n_continuous + self.n_logits
         #: Where each choice starts among the logits, and in a mask.
         self.offsets = np.cumsum(self.categories, dtype=int) - np.array(self.categories, int)
+        #: The index of each logit within its own choice.
+        self.options = np.arange(self.n_logits) - self.offsets.repeat(self.categories)
         if not self.size:
             raise ValueError("is empty. An agent with nothing to choose can have Discrete(1)")
 

@@ -98,6 +98,11 @@ def make_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Any:
     return VmasTask(made) if is_vmas(made) else made
 
 
+def check_env_name(name: str) -> None:
+    """Refuse a name that stands for nothing, without building the env."""
+    _batched(name)
+
+
 def _batched(env: Any) -> Callable[..., BatchedTask] | None:
     """What builds ``env`` from a number of copies, if it is a batched task."""
     if isinstance(env, str):

@@ -1,4 +1,4 @@
-"""Installed outside the checkout, the package trains, saves, loads and predicts."""
+"""Installed outside the checkout, the package trains, saves, loads, predicts, and shows a team of its zoo."""
 
 import os
 import shutil
@@ -19,6 +19,7 @@ assert main("train --env batched/simple_spread -n 60 -params n_envs:2 learning_s
 model = sb3_marl.load("logs/maddpg/batched-simple_spread_1/batched-simple_spread")
 env = simple_spread_v4.parallel_env(continuous_actions=True)
 env.step(model.predict(env.reset()[0])[0])
+assert main("enjoy --env simple_tag -n 2 --gif tag.gif".split()) == 0
 print(sb3_marl.zoo.preset("coach")["batch_size"])
 """
 

@@ -12,7 +12,8 @@ from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
 from sb3_marl.base.checkpoints import SavableAlgorithm
-from sb3_marl.checks import suggest
+from sb3_marl.checks import check_keys, suggest
+from sb3_marl.sb3_files.reader import is_sb3_file, read_sb3_model
 from sb3_marl.storage.archive import CheckpointError, File, read_archive
 
 _FAMILIES = (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL), (MASAC, ISAC), (IDQN, VDN, QMIX), (MAPPO, IPPO)
@@ -22,15 +23,30 @@ ALGORITHMS: dict[str, type[SavableAlgorithm]] = {
 ALIASES = {"ddpg": "iddpg"}
 
 
+def algorithm_key(name: str) -> str:
+    """One name for each algorithm, so that its runs share a folder. An unknown name is refused later."""
+    return ALIASES.get(name.lower(), name.lower())
+
+
 def find_algorithm(name: str) -> type[SavableAlgorithm]:
-    key = ALIASES.get(name.lower(), name.lower())
-    if key not in ALGORITHMS:
+    if (key := algorithm_key(name)) not in ALGORITHMS:
         raise ValueError(f"Unknown algorithm {name!r}. {suggest(name, [*ALGORITHMS, *ALIASES])}")
     return ALGORITHMS[key]
 
 
 def load(path: File, env: Any = None, device: th.device | str = "auto", **kwargs: Any) -> Any:
-    """Open a checkpoint of any algorithm. The arguments are those of ``MADDPG.load``."""
+    """Open a checkpoint of any algorithm, with the arguments of ``MADDPG.load``; or one of SB3, or a run's folder.
+
+    A file of SB3 gives an ``SB3Model``. It takes ``custom_objects``, and ``vec_normalize``: the path of its statistics
+    if they are not in its RL Zoo folder. With an ``env``, one of DDPG or TD3 gives our ``DDPG`` or ``ITD3``.
+    """
+    if is_sb3_file(path):
+        reading = {name: kwargs[name] for name in ("custom_objects", "vec_normalize") if name in kwargs}
+        model = read_sb3_model(path, device, **reading)[0]
+        if env is not None:
+            return (ITD3 if model.algorithm_name == "TD3" else IDDPG).load(path, env, device, **kwargs)
+        check_keys("Without an env, load of an SB3 file", kwargs, ("custom_objects", "vec_normalize"))
+        return model
     with read_archive(path, "checkpoint") as archive:
         name = archive.data["algorithm"]
         if name.lower() not in ALGORITHMS:

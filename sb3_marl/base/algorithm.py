@@ -23,6 +23,9 @@ from sb3_marl.groups import Groups, Scope, resolve_groups, resolve_views
 from sb3_marl.registry import as_vec_env
 from sb3_marl.storage.values import Encoder
 
+#: Critic updates that trained actors wait for, before they climb those critics.
+HOLD_UPDATES = 1000
+
 
 class TeamAlgorithm(BaseAlgorithm):
     """All randomness of training comes from ``_rng`` and ``_generator``, so other models cannot disturb it."""
@@ -195,8 +198,8 @@ class TeamAlgorithm(BaseAlgorithm):
         """Build the rest, as far as it does not exist yet. A model that only holds actors comes here in ``learn``."""
         raise NotImplementedError
 
-    def _after_cloning(self, hold_updates: int) -> None:
-        """Hear that the actors have been trained on demonstrations."""
+    def _after_cloning(self, hold_updates: int = HOLD_UPDATES) -> None:
+        """Hear that the actors have been trained elsewhere: on demonstrations, or in another run."""
 
     def _setup_learn(
         self,

@@ -10,14 +10,14 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.utils import get_system_info
 
-from sb3_marl.agents import AgentID
+from sb3_marl.agents import AgentID, Team
 from sb3_marl.base.agent_weights import agent_weights, carry_actors, check_fit, fill
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.base.policy import TeamPolicy
 from sb3_marl.checks import check_choice, check_keys, keyword_defaults, listing
 from sb3_marl.envs.contract import team_of
 from sb3_marl.envs.worlds import Worlds
-from sb3_marl.storage.archive import Archive, CheckpointError, File, read_archive, write_archive
+from sb3_marl.storage.archive import CheckedZip, CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 
 _COUNTERS = ("num_timesteps", "_total_timesteps", "_episode_num", "_n_updates", "_current_progress_remaining")
@@ -235,8 +235,8 @@ class SavableAlgorithm(TeamAlgorithm):
         self.ep_info_buffer = deque(entries, maxlen=self._stats_window_size)
         self.ep_success_buffer = deque(maxlen=self._stats_window_size)
 
-    def _read(self, archive: Archive, replacements: Mapping[str, Any]) -> dict[str, Any]:
-        """Adopt the file's team and settings, and return the rest of it."""
+    def _read(self, archive: CheckedZip, replacements: Mapping[str, Any]) -> dict[str, Any]:
+        """Adopt the file's settings, and return the rest of it."""
         data = archive.data
         if data["algorithm"] != self.algorithm_name:
             raise CheckpointError(
@@ -244,7 +244,6 @@ class SavableAlgorithm(TeamAlgorithm):
                 f"Use {data['algorithm']}.load, or sb3_marl.load for any algorithm"
             )
         decoder = Decoder(archive.array, replacements, self.class_bases)
-        self._adopt(decoder.decode(data["team"]))
         for name in ["policy", *self._setting_names()]:
             if name == "policy_kwargs" and isinstance(replacements.get(name), Mapping):
                 given = replacements[name]
@@ -267,16 +266,21 @@ class SavableAlgorithm(TeamAlgorithm):
             )
         before, now = data["settings"].get("policy_kwargs", {}), Encoder().encode(self.policy_kwargs)
         same_optimizer = all(before.get(key) == now.get(key) for key in _OPTIMIZER_OPTIONS)
-        saved = {key: decoder.decode(data[key]) for key in ("progress", "extras")}
+        saved = {key: decoder.decode(data[key]) for key in ("team", "progress", "extras")}
         return saved | {"tensors": archive.tensors(), "same_optimizer": same_optimizer}
 
-    def _restore(self, saved: dict[str, Any]) -> None:
+    def _build_for(self, team: Team, with_critics: bool) -> None:
+        """Networks for a file's weights to go into, without an env."""
+        self._adopt(team)
         self._check_settings()
         self._seed_generators(np.random.SeedSequence(self.seed).generate_state(1)[0])
         with th.random.fork_rng(devices=[]):  # Networks draw their initial weights from the global generator.
             self._setup_model()
-            if saved["progress"] is not None:
+            if with_critics:
                 self._setup_training()
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self._build_for(saved["team"], with_critics=saved["progress"] is not None)
         try:
             if not saved["same_optimizer"]:
                 saved["tensors"] = self.get_parameters() | {"policy": saved["tensors"]["policy"]}

@@ -10,6 +10,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
 
 from sb3_marl.agents import TeamObservation
+from sb3_marl.base.algorithm import HOLD_UPDATES
 from sb3_marl.base.training import TrainingAlgorithm
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.checks import (
@@ -49,8 +50,8 @@ class OffPolicyTeamAlgorithm(TrainingAlgorithm, OffPolicyAlgorithm):
     #: Steps or episodes of the current rollout, and transitions that no update has been made for.
     _rollout_length = 0
     _transitions_owed = 0
-    #: Cloned actors take the first steps themselves.
-    _cloned = False
+    #: Cloned actors take the first steps themselves, and wait for the critics until this update.
+    _cloned, _actors_held_until = False, 0
 
     def __init__(
         self,
@@ -224,9 +225,10 @@ class OffPolicyTeamAlgorithm(TrainingAlgorithm, OffPolicyAlgorithm):
         if self.replay_buffer is not None and self._uses_returns():
             self.replay_buffer.close_episodes(copies, self.gamma)
 
-    def _after_cloning(self, hold_updates: int) -> None:
-        super()._after_cloning(hold_updates)
-        self._cloned = True
+    def _after_cloning(self, hold_updates: int = HOLD_UPDATES) -> None:
+        self._cloned, self._actors_held_until = True, self._n_updates + hold_updates
+        for target in self.policy.copies_of("actor")[1:]:
+            target.load_state_dict(self.policy.actor.state_dict())
 
     def _train_if_due(self) -> None:
         assert self.replay_buffer is not None
@@ -325,13 +327,14 @@ class OffPolicyTeamAlgorithm(TrainingAlgorithm, OffPolicyAlgorithm):
             "transitions_owed": self._transitions_owed,
             "noise": self._noise_state(),
             "cloned": self._cloned,
+            "actors_held_until": self._actors_held_until,
         }
 
     def _set_progress(self, progress: dict[str, Any]) -> None:
         super()._set_progress(progress)
         self._rollout_length, self._transitions_owed = progress["rollout_length"], progress["transitions_owed"]
         self._saved_noise = progress["noise"]
-        self._cloned = progress.get("cloned", False)
+        self._cloned, self._actors_held_until = progress.get("cloned", False), progress.get("actors_held_until", 0)
 
     def _get_extra(self, name: str) -> dict[str, Any]:
         if self.replay_buffer is None:

@@ -21,8 +21,6 @@ class TrainingAlgorithm(SavableAlgorithm):
     gamma: float
     max_grad_norm: Any
     _scheduled_rate: Any = None
-    #: Cloned actors wait for the critics until this update.
-    _actors_held_until = 0
 
     def _current_observation(self, worlds: Worlds) -> TeamObservation:
         if self._last_obs is None:  # A callback has evaluated on this env.
@@ -75,18 +73,6 @@ class TrainingAlgorithm(SavableAlgorithm):
 
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | {"learning_rate": storable_schedule("lr_schedule", self.lr_schedule)}
-
-    def _after_cloning(self, hold_updates: int) -> None:
-        self._actors_held_until = self._n_updates + hold_updates
-        for target in self.policy.copies_of("actor")[1:]:
-            target.load_state_dict(self.policy.actor.state_dict())
-
-    def _get_progress(self) -> dict[str, Any]:
-        return super()._get_progress() | {"actors_held_until": self._actors_held_until}
-
-    def _set_progress(self, progress: dict[str, Any]) -> None:
-        super()._set_progress(progress)
-        self._actors_held_until = progress.get("actors_held_until", 0)
 
     def _env_snapshot(self) -> dict[str, Any] | None:
         if self._saved_env is None and self.env is not None and self._last_obs is not None:

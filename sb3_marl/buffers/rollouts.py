@@ -28,7 +28,8 @@ class RolloutBuffer:
         sequence_length: int,
     ) -> None:
         self.n_steps, self.n_envs, self.pos = n_steps, n_envs, 0
-        self.sequence_length = min(sequence_length, n_steps) if any(memory_sizes) else 1
+        self._recurrent = any(memory_sizes)
+        self.sequence_length = min(sequence_length, n_steps) if self._recurrent else 1
         self.observation_keys = [key for key in team.fields if with_state or key != STATE]
         columns = {key: team.fields[key] for key in self.observation_keys}
         columns |= {"actions": ((team.action_size,), np.float32), STARTS: ((), np.bool_)}
@@ -52,6 +53,10 @@ class RolloutBuffer:
     @property
     def full(self) -> bool:
         return self.pos == self.n_steps
+
+    def has_shape(self, n_steps: int, n_envs: int, sequence_length: int) -> bool:
+        same_sequences = not self._recurrent or self.sequence_length == min(sequence_length, n_steps)
+        return (self.n_steps, self.n_envs) == (n_steps, n_envs) and same_sequences
 
     def add(self, step: dict[str, np.ndarray], memories: tuple[np.ndarray, ...]) -> None:
         for name, array in self.arrays.items():

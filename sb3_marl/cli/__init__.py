@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from sb3_marl.cli import check, play, train
+from sb3_marl.cli import check, enjoy, evaluate, export, plot, sweep, train, tune
 from sb3_marl.version import __version__
 
 _INTERRUPTED = 130
@@ -13,11 +13,11 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        "sb3-marl", description="Train, score and watch teams of agents.", allow_abbrev=False
+        "sb3-marl", description="Train, watch, compare and export teams of agents.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"sb3-marl {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (train, play, check):
+    for module in (train, enjoy, evaluate, plot, export, sweep, tune, check):
         module.add_commands(commands)
     args = parser.parse_args(argv)
     # As under ``python -m``, "module:callable" finds a module in the working folder.

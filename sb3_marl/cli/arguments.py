@@ -7,17 +7,20 @@ from typing import Any
 
 import torch as th
 
-from sb3_marl.algorithms import ALIASES
 from sb3_marl.checks import check_count
+from sb3_marl.experiments.tables import Table
 from sb3_marl.zoo.settings import parse_value
 
 ENV_HELP = "a batched task, a PettingZoo or Gymnasium id, or module:callable"
 
 
-def add_command(commands: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int]) -> Any:
+def add_command(
+    commands: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int], has_env: bool = True
+) -> Any:
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run)
-    add_pairs(parser, "--env-kwargs", help="arguments for the env, such as N:5")
+    if has_env:
+        add_pairs(parser, "--env-kwargs", help="arguments for the env, such as N:5")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     return parser
 
@@ -33,9 +36,24 @@ def add_compute_flags(parser: Any, device: str) -> None:
     )
 
 
-def algorithm(text: str) -> str:
-    """One name for each algorithm, so that its runs share a folder. An unknown name is refused later."""
-    return ALIASES.get(text.lower(), text.lower())
+def add_playing_flags(parser: Any, n_episodes: int) -> None:
+    parser.add_argument("--episodes", type=count, default=n_episodes, help=f"default: {n_episodes}")
+    parser.add_argument("--seed", type=optional_count, default=0, help="episode i starts from seed + i (default: 0)")
+    parser.add_argument("--stochastic", action="store_true", help="sample the actions")
+    add_compute_flags(parser, "cpu")
+
+
+def add_table_flags(parser: Any) -> None:
+    parser.add_argument("--csv", metavar="FILE", help="write the figures to this file too")
+    parser.add_argument("--json", metavar="FILE", help="the same as JSON")
+
+
+def write_table(table: Table, args: argparse.Namespace, **details: Any) -> None:
+    """:param details: what only the JSON file holds."""
+    if args.csv:
+        table.write_csv(args.csv)
+    if args.json:
+        table.write_json(args.json, **details)
 
 
 def _device(text: str) -> str:

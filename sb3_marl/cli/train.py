@@ -6,37 +6,30 @@ import shlex
 from dataclasses import fields, replace
 from typing import Any
 
-from sb3_marl.algorithms import find_algorithm
+from sb3_marl.algorithms import algorithm_key
 from sb3_marl.cli.arguments import (
     ENV_HELP,
     add_command,
     add_compute_flags,
-    add_pairs,
-    algorithm,
     check_trusted,
     count,
     optional_count,
-    parse_pairs,
     use_threads,
 )
+from sb3_marl.cli.settings import add_settings_flags, chosen_settings
 from sb3_marl.experiments import runs
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.runs import Options, Run
-from sb3_marl.zoo.catalogue import file_settings, preset_settings, tuned_settings
-from sb3_marl.zoo.settings import plain_settings
 
 
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "train", "Train a team, with tuned settings where there are any.", train)
-    parser.add_argument("--algo", type=algorithm, help="the algorithm (default: maddpg)")
+    parser.add_argument("--algo", type=algorithm_key, help="the algorithm (default: maddpg)")
     parser.add_argument("--env", help=ENV_HELP)
     parser.add_argument("--seed", type=optional_count, help="default: a random one, which is recorded")
     parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps to train for, in all")
     parser.add_argument("-f", "--log-folder", default="logs", help="where runs go (default: logs)")
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("-conf", "--conf-file", help="a YAML file of settings, in place of the tuned ones")
-    source.add_argument("--preset", help="a published system's settings, in place of the tuned ones")
-    add_pairs(parser, "-params", "--hyperparams", help="settings to change, such as gamma:0.9 n_envs:8")
+    add_settings_flags(parser)
     parser.add_argument(
         "--resume", nargs="?", const="", metavar="RUN", help="go on with this run folder, or with the latest that fits"
     )
@@ -57,7 +50,7 @@ def train(args: argparse.Namespace) -> int:
         raise ValueError("Name an env, such as --env batched/simple_spread.")
     if args.resume is None:
         algo, seed = args.algo or "maddpg", secrets.randbelow(2**31) if args.seed is None else args.seed
-        run = Run(algo, args.env, seed, _settings(args, algo, args.env))
+        run = Run(algo, args.env, seed, chosen_settings(args, algo, args.env))
         folder, signal_number = runs.start(run, args.log_folder, options)
     else:
         folder = _folder_to_resume(args)
@@ -69,26 +62,6 @@ def train(args: argparse.Namespace) -> int:
     if args.verbose:
         print(f"Saved {folder.model}")
     return 0
-
-
-def _settings(args: argparse.Namespace, algo: str, env: str, base: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The flags on top of a file, a preset, ``base`` or the tuned settings, in that order of preference."""
-    tuned = tuned_settings(find_algorithm(algo).algorithm_name, env)
-    if args.conf_file or args.preset:
-        settings = (
-            preset_settings(args.preset) if args.preset else file_settings(args.conf_file, env, runs.setting_keys(algo))
-        )
-        # Other settings do not make it another task.
-        if "env_kwargs" in tuned:
-            settings.setdefault("env_kwargs", tuned["env_kwargs"])
-    else:
-        settings = dict(tuned if base is None else base)
-    changes = plain_settings(parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
-    for layer in (changes, {"env_kwargs": parse_pairs(args.env_kwargs, "--env-kwargs")}):
-        for key, value in layer.items():
-            merges = key.endswith("_kwargs") and isinstance(value, dict) and isinstance(settings.get(key), dict)
-            settings[key] = settings[key] | value if merges else value
-    return settings | ({"n_timesteps": args.n_timesteps} if args.n_timesteps is not None else {})
 
 
 def _folder_to_resume(args: argparse.Namespace) -> RunFolder:
@@ -108,7 +81,7 @@ def _resumed_run(args: argparse.Namespace, folder: RunFolder) -> Run:
     """The recorded run. Repeating its flags is fine, but only its length may change."""
     run = Run.read(folder)
     check_trusted(run.env, args.env)
-    settings = {"n_timesteps": run.n_timesteps} | _settings(args, run.algo, run.env, run.settings)
+    settings = {"n_timesteps": run.n_timesteps} | chosen_settings(args, run.algo, run.env, run.settings)
     changed = [
         key for key in {*settings, *run.settings} - {"n_timesteps"} if settings.get(key) != run.settings.get(key)
     ]

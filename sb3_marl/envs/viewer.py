@@ -1,11 +1,14 @@
-"""Shows frames in a window, or writes them to a GIF."""
+"""Shows frames in a window, or writes them to a GIF or an MP4."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
+
+from sb3_marl.checks import import_extra
 
 
 class Window:
@@ -41,3 +44,19 @@ def write_gif(path: str | Path, frames: Sequence[Image.Image], frames_per_second
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     first, *rest = (frame.quantize(64) for frame in frames)
     first.save(path, format="GIF", save_all=True, append_images=rest, duration=1000 / frames_per_second, loop=0)
+
+
+def mp4_writer() -> Any:
+    return import_extra("imageio_ffmpeg", "video", "Writing an MP4").write_frames
+
+
+def write_mp4(path: str | Path, frames: Sequence[Image.Image], frames_per_second: float) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(b"")  # ffmpeg would fail without an exception.
+    size = [side + side % 2 for side in frames[0].size]  # H.264 needs even sides.
+    options = {"fps": frames_per_second, "macro_block_size": 2, "output_params": ["-f", "mp4"]}
+    # As an absolute path, the name is neither an option nor a protocol to ffmpeg.
+    with closing(mp4_writer()(str(Path(path).absolute()), tuple(size), **options)) as writer:
+        writer.send(None)
+        for frame in frames:
+            writer.send(frame.convert("RGB").resize(size).tobytes())

@@ -91,6 +91,18 @@ class Autosave(BaseCallback):
         return True
 
 
+@contextmanager
+def interrupted_by_sigterm() -> Iterator[None]:
+    """It then ends a command as Ctrl-C does, with its clean-up."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        yield
+    finally:
+        if is_main:
+            signal.signal(signal.SIGTERM, previous)
+
+
 class StopOnSignal(BaseCallback):
     """Ends training at the next step, where the model is whole. A second Ctrl-C ends it at once."""
 

@@ -1,20 +1,26 @@
 """A run's folder, laid out as RL Zoo does it: ``<log folder>/<algo>/<env>_<number>/``."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from sb3_marl.storage.archive import open_zip
 from sb3_marl.storage.atomic import replacing
-from sb3_marl.zoo.settings import plain_settings
-from sb3_marl.zoo.yaml_reader import read_yaml
+from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.zoo.settings import plain_settings, setting_label
 
 
 def folder_name(env: str) -> str:
     """An env's name as one harmless part of a path."""
     return re.sub(r"[^\w.-]", "-", env).lstrip(".")[:120] or "env"
+
+
+def _by_number(path: Path) -> list[Any]:
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,12 @@ class RunFolder:
         """The run in this folder, if there is one, whatever the folder is called now."""
         return next((cls(Path(path), file.parent.name) for file in Path(path).glob("*/args.yml")), None)
 
+    @classmethod
+    def within(cls, path: str | Path) -> "list[RunFolder]":
+        """The run in this folder, or else those in a log folder or in one algorithm's part of it."""
+        found = (sorted(Path(path).glob(f"{levels}*/args.yml"), key=_by_number) for levels in ("", "*/", "*/*/"))
+        return [cls(file.parents[1], file.parent.name) for file in next(filter(None, found), [])]
+
     @property
     def model(self) -> Path:
         return self.path / f"{self.name}.zip"
@@ -67,6 +79,23 @@ class RunFolder:
     def progress(self) -> Path:
         return self.path / "progress.csv"
 
+    @property
+    def scores(self) -> Path:
+        """A sweep writes it last, so it marks a finished run."""
+        return self.path / "scores.json"
+
+    @property
+    def error(self) -> Path:
+        return self.path / "error.txt"
+
+    def is_finished(self) -> bool:
+        """Whether its model has taken all of its steps. A run of RL Zoo only saves one at its end."""
+        if not self.model.is_file():
+            return False
+        with open_zip(self.model, "checkpoint") as archive:
+            progress = archive.data.get("progress")
+        return progress is None or bool(progress["num_timesteps"] >= self.settings().get("n_timesteps", 0))
+
     def describe(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:
         for name, content in (("config.yml", settings), ("args.yml", arguments)):
             with replacing(self.path / self.name / name) as file:
@@ -83,3 +112,15 @@ class RunFolder:
     def settings(self) -> dict[str, Any]:
         path = self.path / self.name / "config.yml"
         return plain_settings(read_yaml(path), str(path))
+
+
+def variants_of(folders: Sequence[RunFolder]) -> list[str]:
+    """What each run's settings are called. Runs are seeds of one thing only if their settings are equal too."""
+    described = [(folder.arguments(), folder.settings()) for folder in folders]
+    names = [(arguments["algo"], arguments["env"], str(arguments.get("variant", ""))) for arguments, _ in described]
+    variants = []
+    for name, (_, own) in zip(names, described, strict=True):
+        peers = [settings for other, (_, settings) in zip(names, described, strict=True) if other == name]
+        keys = sorted({key for peer in peers for key in {*peer, *own} if peer.get(key) != own.get(key)})
+        variants.append(" ".join([name[2], *(setting_label(key, own.get(key, "default")) for key in keys)]).strip())
+    return variants

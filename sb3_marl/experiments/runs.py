@@ -2,11 +2,12 @@
 
 import zipfile
 from contextlib import closing, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -21,7 +22,12 @@ DEFAULT_TIMESTEPS = 100_000
 #: Arguments of an algorithm that have flags of their own, and are no settings.
 _FLAGS = ("seed", "device", "tensorboard_log", "verbose")
 #: Keeps the evaluation env's episodes apart from those of the training copies, which start at the seed.
-_EVAL_SEED_OFFSET = 1_000_000
+EVAL_SEED_OFFSET = 1_000_000
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Run:
     env: str
     seed: int
     settings: dict[str, Any]
+    #: What a sweep calls these settings, among others for the same algorithm and env.
+    variant: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         for key in _FLAGS:
@@ -39,11 +47,23 @@ class Run:
                 raise ValueError(f"{key} is not a setting. Pass it as --{key.replace('_', '-')}.")
         check_keys(find_algorithm(self.algo).algorithm_name, self.settings, setting_keys(self.algo))
         check_count("n_timesteps", self.settings.get("n_timesteps", DEFAULT_TIMESTEPS))
+        algorithm_arguments(self.settings)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Run":
         arguments = folder.arguments()
-        return cls(str(arguments["algo"]), str(arguments["env"]), arguments["seed"], folder.settings())
+        algo, env, variant = (str(arguments.get(key, "")) for key in ("algo", "env", "variant"))
+        return cls(algo, env, arguments["seed"], folder.settings(), variant)
+
+    def identity(self) -> str:
+        """Equal for runs that give the same result, in whatever order their settings are written."""
+        settings = {key: value for key, value in self.settings.items() if value != {}}
+        return yaml.dump([self.algo, self.env, self.seed, settings | {"n_timesteps": self.n_timesteps}], Dumper=_Dumper)
+
+    def describe_in(self, folder: RunFolder, flags: dict[str, Any]) -> None:
+        arguments = {"algo": self.algo, "env": self.env, "seed": self.seed, **flags}
+        named = {"variant": self.variant} if self.variant else {}
+        folder.describe(arguments | named, {**self.settings, "n_timesteps": self.n_timesteps})
 
     @property
     def n_timesteps(self) -> int:
@@ -73,7 +93,7 @@ class Options:
         return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Options, name)}
 
     def on_top_of(self, recorded: dict[str, Any]) -> "Options":
-        earlier = Options(**{field.name: recorded[field.name] for field in fields(self) if field.name in recorded})
+        earlier = Options(**{entry.name: recorded[entry.name] for entry in fields(self) if entry.name in recorded})
         return replace(self, **earlier.lasting() | self.lasting())
 
 
@@ -84,26 +104,26 @@ def setting_keys(algo: str) -> list[str]:
 def start(run: Run, log_folder: str | Path, options: Options) -> tuple[RunFolder, int | None]:
     """Train in a new folder. Returns it, with the number of the signal that stopped the run, if one did."""
     with closing(run.make_env()) as env:
-        model = _new_model(run, env, options)
+        model = new_model(run, env, options)
         # Only now, so that a refused run leaves no folder behind.
         folder = RunFolder.create(log_folder, run.algo, run.env)
         return folder, _train(model, run, folder, options)
 
 
-def resume(run: Run, folder: RunFolder, options: Options) -> int | None:
+def resume(run: Run, folder: RunFolder, options: Options, *extra: BaseCallback) -> int | None:
     """Go on until ``run.n_timesteps``. Returns the number of the signal that stopped the run, if one did."""
     options = options.on_top_of(folder.arguments())
     with closing(run.make_env()) as env:
         if saved := next((path for path in (folder.checkpoint, folder.model) if path.is_file()), None):
             model = find_algorithm(run.algo).load(saved, env, options.device, tensorboard_log=options.tensorboard_log)
         else:  # It was killed before its first save.
-            model = _new_model(run, env, options)
+            model = new_model(run, env, options)
         if model.num_timesteps >= run.n_timesteps + model.n_envs:
             raise ValueError(f"This run has taken {model.num_timesteps:,} steps already. -n is the total: raise it.")
-        return _train(model, run, folder, options)
+        return _train(model, run, folder, options, *extra)
 
 
-def _new_model(run: Run, env: VecEnv, options: Options) -> Any:
+def new_model(run: Run, env: VecEnv, options: Options) -> Any:
     algorithm: Any = find_algorithm(run.algo)
     return algorithm(
         run.settings.get("policy", "MultiInputPolicy"),
@@ -115,12 +135,11 @@ def _new_model(run: Run, env: VecEnv, options: Options) -> Any:
     )
 
 
-def _train(model: Any, run: Run, folder: RunFolder, options: Options) -> int | None:
+def _train(model: Any, run: Run, folder: RunFolder, options: Options, *extra: BaseCallback) -> int | None:
     total = run.n_timesteps
     autosave, stop = Autosave(folder.checkpoint, options.save_freq), StopOnSignal()
     with stop.listening():
-        arguments = {"algo": run.algo, "env": run.env, "seed": run.seed, **options.lasting()}
-        folder.describe(arguments, {**run.settings, "n_timesteps": total})
+        run.describe_in(folder, options.lasting())
         if options.verbose:
             print(f"{model.algorithm_name} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")
             print(f"Writing to {folder.path}", flush=True)
@@ -130,7 +149,7 @@ def _train(model: Any, run: Run, folder: RunFolder, options: Options) -> int | N
         try:
             model.learn(
                 max(total - model.num_timesteps, 0),
-                [*callbacks, autosave, stop],
+                [*callbacks, *extra, autosave, stop],
                 log_interval=None,
                 reset_num_timesteps=not model.num_timesteps,
                 progress_bar=options.progress_bar,
@@ -155,7 +174,7 @@ def _train(model: Any, run: Run, folder: RunFolder, options: Options) -> int | N
 def _evaluation(model: Any, run: Run, folder: RunFolder, options: Options) -> EvalCallback:
     assert options.eval_freq
     callback = EvalCallback(
-        make_vec_env(run.env, 1, run.seed + _EVAL_SEED_OFFSET, run.settings.get("env_kwargs")),
+        make_vec_env(run.env, 1, run.seed + EVAL_SEED_OFFSET, run.settings.get("env_kwargs")),
         n_eval_episodes=options.eval_episodes,
         eval_freq=max(options.eval_freq // model.n_envs, 1),
         log_path=str(folder.path),

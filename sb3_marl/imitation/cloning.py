@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from stable_baselines3.common.utils import update_learning_rate
 
-from sb3_marl.base.algorithm import TeamAlgorithm
+from sb3_marl.base.algorithm import HOLD_UPDATES, TeamAlgorithm
 from sb3_marl.batches import action_tensors, observation_tensors
 from sb3_marl.checks import check_count, check_number
 from sb3_marl.imitation.demonstrations import as_demonstrations
@@ -23,7 +23,7 @@ def behavior_cloning(
     gradient_steps: int = 2000,
     batch_size: int = 256,
     learning_rate: float = 3e-3,
-    hold_updates: int = 1000,
+    hold_updates: int = HOLD_UPDATES,
 ) -> _Model:
     """Train a model's actors to choose the demonstrated actions, and return the model.
 

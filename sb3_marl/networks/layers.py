@@ -13,7 +13,7 @@ from torch import nn
 
 from sb3_marl.checks import check_flag
 
-_EPSILON = 1e-5
+EPSILON = 1e-5
 _BATCH_NORM_MOMENTUM = 0.1
 
 
@@ -94,7 +94,7 @@ class StackedLayerNorm(nn.Module):
 
     def forward(self, inputs: th.Tensor, present: th.Tensor | None) -> th.Tensor:
         centred = inputs - inputs.mean(1, keepdim=True)
-        scale = ((centred * centred).mean(1, keepdim=True) + _EPSILON).rsqrt()
+        scale = ((centred * centred).mean(1, keepdim=True) + EPSILON).rsqrt()
         return th.addcmul(self.bias, centred * scale, self.weight)
 
 
@@ -123,7 +123,7 @@ class StackedBatchNorm(nn.Module):
                 unbiased = var * count / (count - 1).clamp(min=1)
                 for running, value in ((self.running_mean, mean), (self.running_var, unbiased)):
                     running.copy_(th.where(usable, running.lerp(value, _BATCH_NORM_MOMENTUM), running))
-        return th.addcmul(self.bias, inputs - mean, self.weight * (var + _EPSILON).rsqrt())
+        return th.addcmul(self.bias, inputs - mean, self.weight * (var + EPSILON).rsqrt())
 
 
 def _relu(inputs: th.Tensor) -> th.Tensor:
@@ -147,14 +147,14 @@ class StackedLayers(nn.Module):
             for depth, (n_in, n_out) in enumerate(pairwise(widths), 1)
         )
         self.activation: Any = _relu if style.activation_fn is nn.ReLU else style.activation_fn()
-        self._steps = [
+        self.steps: list[tuple[Any, Any]] = [
             (self.norms[i] if norm else None, next(iter(self.linears[i:]), None)) for i in range(len(hidden))
         ]
 
     def forward(self, hidden: th.Tensor, present: th.Tensor | None = None) -> th.Tensor:
         """May overwrite ``hidden``. Pass ``present`` (``[slots, 1, batch]``) only while this network is trained."""
         activation = self.activation
-        for norm, linear in self._steps:
+        for norm, linear in self.steps:
             hidden = activation(hidden if norm is None else norm(hidden, present))
             if linear is not None:
                 hidden = linear.forward(hidden)

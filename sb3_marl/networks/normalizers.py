@@ -12,7 +12,6 @@ from sb3_marl.batches import Observations
 from sb3_marl.groups import Group, group_numbers
 from sb3_marl.layouts import VECTOR
 
-_CLIP = 10.0
 _VARIANCE_FLOOR = 1e-8
 
 
@@ -29,6 +28,8 @@ class Moments(nn.Module):
     sums: th.Tensor
     shift: th.Tensor
     scale: th.Tensor
+    #: Normalised values are clipped to this size.
+    limit = 10.0
 
     def __init__(self, group_of_agent: Sequence[int], measured: np.ndarray, centred: bool = True) -> None:
         super().__init__()
@@ -65,8 +66,13 @@ class Moments(nn.Module):
         """What has not varied yet keeps its own units, so that its first change is not blown up."""
         return np.where(variance > _VARIANCE_FLOOR, variance, 1.0)
 
+    def by_column(self) -> tuple[th.Tensor, th.Tensor]:
+        """The shift and the scale of each entry of a value."""
+        return self.shift, self.scale
+
     def forward(self, values: th.Tensor) -> th.Tensor:
-        return (values - self.shift).mul_(self.scale).clamp_(-_CLIP, _CLIP)
+        shift, scale = self.by_column()
+        return (values - shift).mul_(scale).clamp_(-self.limit, self.limit)
 
 
 class ObservationNormalizer(nn.Module):

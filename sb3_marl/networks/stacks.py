@@ -1,6 +1,7 @@
 """The bookkeeping between agents and slots, which actors and critics have in common."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -153,20 +154,23 @@ class StackNetwork(nn.Module):
 
     def clip_gradients(self, max_norm: float) -> None:
         """Clip each slot on its own, so that one agent's large gradient does not shrink another's."""
-        gradients = {name: p.grad for name, p in self.named_parameters() if p.grad is not None}
-        stacked = [grad for name, grad in gradients.items() if not name.startswith("extractors.")]
+        stacked = [p.grad for p in self._stacked_parameters if p.grad is not None]
         looped = [[p.grad for p in e.parameters() if p.grad is not None] for e in self.extractors]
         if not stacked:  # It is frozen.
             return
-        squares = th.stack([th.linalg.vector_norm(grad.flatten(1), dim=1) for grad in stacked]).square_().sum(0)
+        squares = th.cat([grad.view(self.n_slots, -1) for grad in stacked], dim=1).square_().sum(1)
         for slot, grads in enumerate(looped):
             squares[slot] += sum(grad.square().sum() for grad in grads)
         factors = (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1.0)
-        for grad in stacked:
-            grad.mul_(factors.view(-1, *[1] * (grad.dim() - 1)))
+        th._foreach_mul_([grad.view(self.n_slots, -1) for grad in stacked], [factors[:, None]] * len(stacked))
         for slot, grads in enumerate(looped):
             for grad in grads:
                 grad.mul_(factors[slot])
+
+    @cached_property
+    def _stacked_parameters(self) -> list[nn.Parameter]:
+        """Walking the modules at every update would cost more than the clipping."""
+        return [p for name, p in self.named_parameters() if not name.startswith("extractors.")]
 
     @staticmethod
     def _slot_views(tensors: Mapping[str, th.Tensor], slot: int) -> Iterator[tuple[str, th.Tensor]]:

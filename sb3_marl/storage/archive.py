@@ -70,11 +70,11 @@ def write_archive(
         archive.writestr("_stable_baselines3_version", stable_baselines3.__version__)
 
 
-class Archive:
-    """An open file whose limits, kind and version have been checked. The zip's checksums guard every read."""
+class CheckedZip:
+    """An open zip that is laid out like SB3's, and within our limits. Its checksums guard every read."""
 
-    def __init__(self, archive: zipfile.ZipFile, n_bytes: int, kind: str) -> None:
-        self._archive = archive
+    def __init__(self, archive: zipfile.ZipFile, n_bytes: int, kind: str, path: Path | None) -> None:
+        self._archive, self.path = archive, path
         self._allowed_bytes = min(UNPACKED_ALLOWANCE + UNPACKED_RATIO * n_bytes, total_memory())
         self._check_limits(archive)
         if "data" not in archive.namelist():
@@ -82,10 +82,15 @@ class Archive:
         if archive.getinfo("data").file_size > MAX_DATA_BYTES:
             raise CheckpointError(f"its 'data' member is larger than the limit of {MAX_DATA_BYTES // 2**20} MiB")
         self.data: dict[str, Any] = _parse_json(self._read("data"))
-        found = self.data.get("format") if isinstance(self.data, dict) else None
-        if found != f"sb3_marl {kind}":
-            if found is None and "_stable_baselines3_version" in archive.namelist():
-                raise CheckpointError("it was not saved by sb3_marl. Open a Stable-Baselines3 model with SB3")
+        self.is_sb3s = isinstance(self.data, dict) and "format" not in self.data and "policy_class" in self.data
+
+    def check_format(self, kind: str) -> None:
+        if self.is_sb3s:
+            raise CheckpointError(
+                "it was saved by Stable-Baselines3. Act with it through sb3_marl.load, or, if it is DDPG's or TD3's, "
+                "train it on through DDPG.load or ITD3.load"
+            )
+        if (found := self.data.get("format") if isinstance(self.data, dict) else None) != f"sb3_marl {kind}":
             raise CheckpointError(f"its format is {found!r}, and not 'sb3_marl {kind}'")
         if (version := self.data["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise CheckpointError(
@@ -102,17 +107,17 @@ class Archive:
         return array
 
     def tensors(self) -> dict[str, Any]:
-        states = {}
-        for name in self.data["tensors"]:
-            serialized = io.BytesIO(self._read(f"{name}.pth"))
-            with zipfile.ZipFile(serialized) as inner:  # torch's format is itself a zip.
+        return {name: self.state_dict(name) for name in self.data["tensors"]}
+
+    def state_dict(self, name: str) -> dict[str, Any]:
+        serialized = self._read(f"{name}.pth")
+        if serialized.startswith(b"PK"):  # Since torch 1.6, its format is itself a zip.
+            with zipfile.ZipFile(io.BytesIO(serialized)) as inner:
                 self._check_limits(inner)
-            serialized.seek(0)
-            try:
-                states[name] = th.load(serialized, map_location="cpu", weights_only=True)
-            except pickle.UnpicklingError:
-                raise CheckpointError(f"its member '{name}.pth' holds more than tensors, and is not loaded") from None
-        return states
+        try:
+            return th.load(io.BytesIO(serialized), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise CheckpointError(f"its member '{name}.pth' holds more than tensors, and is not loaded") from None
 
     def _read(self, name: str) -> bytes:
         # With a length, a member that understates its size is not unpacked in full first.
@@ -133,10 +138,19 @@ class Archive:
 
 
 @contextmanager
-def read_archive(file: File, kind: str) -> Iterator[Archive]:
+def read_archive(file: File, kind: str) -> Iterator[CheckedZip]:
+    """One of our own files, whose kind and version have been checked."""
+    with open_zip(file, kind) as archive:
+        archive.check_format(kind)
+        yield archive
+
+
+@contextmanager
+def open_zip(file: File, kind: str) -> Iterator[CheckedZip]:
     """Whatever goes wrong in the ``with`` block is the file's fault, and becomes a ``CheckpointError``."""
     with ExitStack() as stack:
-        source: Any = stack.enter_context(_find(file, kind).open("rb")) if isinstance(file, str | os.PathLike) else file
+        path = _find(file, kind) if isinstance(file, str | os.PathLike) else None
+        source: Any = file if path is None else stack.enter_context(path.open("rb"))
         if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
             raise TypeError(f"Expected a path or a file opened with 'rb', not {file!r}.")
         name = getattr(source, "name", "the file")
@@ -144,7 +158,7 @@ def read_archive(file: File, kind: str) -> Iterator[Archive]:
             n_bytes = source.seek(0, io.SEEK_END)
             if n_bytes > total_memory():
                 raise CheckpointError(f"it has {format_bytes(n_bytes)}, more than this machine's memory")
-            yield Archive(stack.enter_context(zipfile.ZipFile(source)), n_bytes, kind)
+            yield CheckedZip(stack.enter_context(zipfile.ZipFile(source)), n_bytes, kind, path)
         except CheckpointError as error:
             raise CheckpointError(f"Cannot load {name}: {error}.") from error.__cause__
         except Exception as error:
@@ -155,9 +169,18 @@ def read_archive(file: File, kind: str) -> Iterator[Archive]:
 
 
 def _find(path: str | os.PathLike, kind: str) -> Path:
-    for candidate in (with_suffix(path, kind), Path(path).expanduser()):
+    given = Path(path).expanduser()
+    for candidate in (with_suffix(given, kind) if given.name else given, given):
         if candidate.is_file():
             return candidate
+    if kind == "checkpoint" and given.is_dir():
+        # In a run's folder, the model is named like the folder of its settings.
+        zips = sorted(given.glob("*.zip"))
+        if len(models := [file for file in zips if file.with_suffix("").is_dir()] or zips) == 1:
+            return models[0]
+        raise FileNotFoundError(
+            f"The folder {given} holds {len(zips)} checkpoints. Name one, or the folder of one run."
+        )
     raise FileNotFoundError(f"There is no {kind} at {with_suffix(path, kind)}.")
 
 

@@ -24,6 +24,7 @@ from sb3_marl.storage.archive import CheckpointError
 _TYPE = "$type"
 #: Larger arrays become ``.npy`` members.
 _LARGEST_INLINE_ARRAY = 64
+_CLASS_BASES = {"features_extractor_class": BaseFeaturesExtractor, "optimizer_class": th.optim.Optimizer}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,11 +154,7 @@ class Decoder:
     ) -> None:
         self._read_array = read_array
         self._replacements = replacements or {}
-        self._class_bases = {
-            "features_extractor_class": BaseFeaturesExtractor,
-            "optimizer_class": th.optim.Optimizer,
-            **(class_bases or {}),
-        }
+        self._class_bases = {**_CLASS_BASES, **(class_bases or {})}
 
     def decode(self, value: Any, key: str = "") -> Any:
         if isinstance(value, list):
@@ -182,26 +179,27 @@ class Decoder:
             case "array" if np.dtype(fields["dtype"]).kind in "biuf":
                 return np.array(fields["values"], fields["dtype"]).reshape(fields["shape"])
             case "class":
-                return self._find_class(fields["module"], fields["name"], key)
+                return find_class(fields["module"], fields["name"], key, self._class_bases)
         return _RECORDS[kind][2](**fields)
 
-    def _find_class(self, module: str, name: str, key: str) -> type:
-        """Nothing is imported, and ``vars`` keeps a module's ``__getattr__`` from importing for us."""
-        found: Any = sys.modules.get(module)
-        for part in name.split("."):
-            found = getattr(found, "__dict__", {}).get(part)
-        if found is None:
-            raise CheckpointError(
-                f"its {key} is the class {module}.{name}, and loading never imports code. Import that class first, "
-                f"or pass custom_objects={{{key!r}: {name.rpartition('.')[2]}}}"
-            )
-        base = self._class_bases.get(key, th.nn.Module)
-        if not (isinstance(found, type) and issubclass(found, base)):
-            raise CheckpointError(
-                f"its {key} is {module}.{name}, which is not a subclass of {base.__name__}. If you trust it, "
-                f"pass it in custom_objects={{{key!r}: ...}}"
-            )
-        return found
+
+def find_class(module: str, name: str, key: str, bases: Mapping[str, type] = _CLASS_BASES) -> type:
+    """Nothing is imported, and ``vars`` keeps a module's ``__getattr__`` from importing for us."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if found is None:
+        raise CheckpointError(
+            f"its {key} is the class {module}.{name}, and loading never imports code. Import that class first, "
+            f"or pass custom_objects={{{key!r}: {name.rpartition('.')[2]}}}"
+        )
+    base = bases.get(key, th.nn.Module)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise CheckpointError(
+            f"its {key} is {module}.{name}, which is not a subclass of {base.__name__}. If you trust it, "
+            f"pass it in custom_objects={{{key!r}: ...}}"
+        )
+    return found
 
 
 def find_unsaved(value: Any, key: str = "") -> tuple[str, Unsaved] | None:

@@ -1,5 +1,6 @@
-"""Settings that are known to work."""
+"""Pretrained teams, and settings that are known to work."""
 
 from sb3_marl.zoo.catalogue import preset
+from sb3_marl.zoo.teams import available, describe, load
 
-__all__ = ["preset"]
+__all__ = ["available", "describe", "load", "preset"]

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from sb3_marl.checks import check_choice, suggest
+from sb3_marl.storage.yaml_reader import read_yaml
 from sb3_marl.zoo.settings import algorithm_arguments, plain_settings
-from sb3_marl.zoo.yaml_reader import read_yaml
 
 _FOLDER = Path(__file__).parent
 

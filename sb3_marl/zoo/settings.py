@@ -1,6 +1,7 @@
 """Turns settings, as YAML and the command line spell them, into an algorithm's arguments. Internal."""
 
 import ast
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_marl import buffers
 from sb3_marl.checks import check_choice, check_keys, check_number, keyword_defaults, suggest
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from sb3_marl.zoo.yaml_reader import MAX_BYTES, parse_yaml
+from sb3_marl.storage.yaml_reader import MAX_BYTES, parse_yaml
 
 #: Settings of a run, as opposed to arguments of its algorithm.
 RUN_KEYS = ("policy", "n_timesteps", "n_envs", "n_workers", "env_kwargs")
@@ -83,6 +84,29 @@ def plain_settings(settings: Any, source: str) -> dict[str, Any]:
         step = {"dt": 0.01} if _NOISES.get(str(kind).lower()) is OrnsteinUhlenbeckNoise else {}
         plain["action_noise"] = {"type": kind, "sigma": plain.pop("noise_std"), **step}
     return plain
+
+
+def overlaid(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """``env_kwargs`` and its like are changed key by key."""
+    result = dict(settings)
+    for key, value in changes.items():
+        merges = str(key).endswith("_kwargs") and isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = result[key] | value if merges else value
+    return result
+
+
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """``env_kwargs.N`` stands for ``N`` within ``env_kwargs``."""
+    result: dict[str, Any] = {}
+    for key, value in settings.items():
+        outer, _, inner = str(key).partition("_kwargs.")
+        result = overlaid(result, {f"{outer}_kwargs": {inner: value}} if inner else {key: value})
+    return result
+
+
+def setting_label(key: str, value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return f"{str(key).rpartition('.')[2]}={text}"
 
 
 def algorithm_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import torch as th
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.experiments.runs import Run, setting_keys
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
+from sb3_marl.storage.yaml_reader import read_yaml
 from sb3_marl.zoo import catalogue
 from sb3_marl.zoo.settings import algorithm_arguments, parse_value
-from sb3_marl.zoo.yaml_reader import read_yaml
 
 TEXT = "# Réglages\nlearning_rate: 1e-3\nbuffer_size: 1e6\nn_timesteps: 100_000\npolicy_kwargs:\n  net_arch: [64, 32]\n"
 MEANT = {"learning_rate": 0.001, "buffer_size": 10**6, "n_timesteps": 10**5, "policy_kwargs": {"net_arch": [64, 32]}}

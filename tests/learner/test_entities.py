@@ -39,6 +39,26 @@ def make(algorithm=MAPPO, action=UNIT, policy="EntityPolicy", steps=16, **option
     return algorithm(policy, game, 0.003, batch_size=8, policy_kwargs=options, seed=0, device="cpu", **own).learn(steps)
 
 
+def test_a_slice_finds_entities_in_a_flat_vector():
+    def build(**cut):
+        spec = [{"type": "slice", "input": "observation", **cut}, {"type": "dense"}, {"type": "entity_pooling"}]
+        return MAPPO("EntityPolicy", Game(team("a", observed=Box(0, 9, (8,)))), policy_kwargs={"network_spec": spec})
+
+    model = build(start=1, stop=7, n_entities=3, of=8)
+    first, reordered, mixed_up = (
+        act(model, {"a": np.float32(list(digits))})["a"] for digits in ("01234560", "95612349", "02134560")
+    )
+    assert reordered == pytest.approx(first, abs=1e-7)
+    assert mixed_up != pytest.approx(first, abs=1e-5)
+    for cut, message in (
+        ({"stop": 9}, "Stay within"),
+        ({"n_entities": 3}, "multiple of 3"),
+        ({"of": 9}, "vector of 9"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            build(**cut)
+
+
 def scene(mask=(1, 0, 1, 1), exists=(1, 1, 1, 0)):
     rng = np.random.default_rng(1)
     return {

@@ -152,6 +152,12 @@ def test_short_runs_add_up_to_a_rollout():
     assert [model.learn(3)._n_updates for _ in range(3)] == [1, 1, 2]
 
 
+def test_saved_steps_that_no_longer_fit_are_dropped_with_a_warning(tmp_path):
+    MAPPO("MlpPolicy", Game(), n_steps=4, n_epochs=1).learn(7).save(tmp_path / "model", include=["rollout_buffer"])
+    with pytest.warns(UserWarning, match="unfinished rollout are dropped"):
+        assert load(tmp_path / "model", Game(), n_steps=2).learn(1, reset_num_timesteps=False).rollout_buffer.pos == 1
+
+
 def test_clipped_values_still_learn_when_their_units_change():
     model = MAPPO("MlpPolicy", Game(pay=lambda game, agent: 50 + game.t, observe=clock), n_steps=8, clip_range_vf=0.2)
     before = weights(model)["critic.0.stacks.0.first.bias"]

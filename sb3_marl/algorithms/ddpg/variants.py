@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sb3_marl.algorithms.ddpg.from_sb3 import StartsFromSB3
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 
 
@@ -22,14 +23,14 @@ class MATD3(MADDPG):
         self.policy_kwargs.setdefault("n_critics", 2)
 
 
-class IDDPG(MADDPG):
+class IDDPG(StartsFromSB3):
     """Independent DDPG: each critic sees only its own agent."""
 
     algorithm_name = "IDDPG"
     default_scope = "self"
 
 
-class ITD3(MATD3):
+class ITD3(StartsFromSB3, MATD3):
     """Independent TD3: each critic sees only its own agent."""
 
     algorithm_name = "ITD3"

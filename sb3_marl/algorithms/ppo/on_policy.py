@@ -165,14 +165,16 @@ class OnPolicyTeamAlgorithm(TrainingAlgorithm, OnPolicyAlgorithm):  # type: igno
         if self._worlds is None:
             return
         n_steps = self.n_steps or max(_STEPS_PER_ROLLOUT // self.n_envs, _FEWEST_STEPS_PER_COPY)
-        shape = n_steps, self.n_envs, self.sequence_length
-        if self.rollout_buffer is None or shape != self._rollout_shape:
-            parts = self.team, policy.sharing.uses_state, policy.memory_sizes, self.sequence_length
+        parts = self.team, policy.sharing.uses_state, policy.memory_sizes, self.sequence_length
+        if self.rollout_buffer is None or not self.rollout_buffer.has_shape(n_steps, self.n_envs, self.sequence_length):
             self.rollout_buffer = RolloutBuffer(n_steps, self.n_envs, *parts)
-            self._rollout_shape: tuple[int, ...] = shape
-        if self._saved_rollout is not None:
-            self.rollout_buffer.set_state(self._saved_rollout)
-            self._saved_rollout = None
+        saved, self._saved_rollout = self._saved_rollout, None
+        if saved is not None and not self.rollout_buffer.set_state(saved) and len(saved["arrays"][STARTS]):
+            warnings.warn(
+                "The saved steps of an unfinished rollout are dropped, because n_steps, sequence_length or the number "
+                "of env copies has changed.",
+                stacklevel=4,
+            )
 
     def _restart_counters(self) -> None:
         super()._restart_counters()
@@ -189,7 +191,7 @@ class OnPolicyTeamAlgorithm(TrainingAlgorithm, OnPolicyAlgorithm):  # type: igno
         )
         super()._restart_episodes(worlds)
 
-    def _after_cloning(self, hold_updates: int) -> None:
+    def _after_cloning(self, hold_updates: int = 0) -> None:
         """The steps so far came from other actors. Those that follow move too little in an update to need holding."""
         self._saved_rollout = None
         if self.rollout_buffer is not None:

@@ -100,7 +100,7 @@ class MlpPolicy(TeamPolicy):
             for_critics = for_critics._replace(vectors=features, images=[{}] * len(features))
         return distributions_of(self.team, outputs, observations), self.critic[0].forward(for_critics, [], training)
 
-    @th.no_grad()
+    @th.inference_mode()
     def decide(
         self, observation: TeamObservation, state: Any, starts: Any, sample: bool, generator: th.Generator | None = None
     ) -> Decision:

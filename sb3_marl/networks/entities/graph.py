@@ -32,7 +32,7 @@ class Graph(nn.Module):
         super().__init__()
         if not isinstance(spec, list | tuple) or not spec:
             raise ValueError(f"{argument} must be a list of layers such as {{'type': 'dense', 'units': 64}}.")
-        self._inputs, self._action = inputs, action
+        self.inputs, self._action = inputs, action
         self._parts = {} if action is None else action_parts(action)
         self.layers = nn.ModuleList()
         #: For each layer, its name, the nodes that it reads, and the one that it writes.
@@ -53,9 +53,9 @@ class Graph(nn.Module):
         self.n_features = self._nodes[MAIN].width
         self.memory_size = sum(layer.memory_size for layer in self.layers)  # type: ignore[misc]
         written = {output for _, _, output in self.wiring}
-        self._supplied = [name for name in self._parts if name in written]
-        places = [self._parts[name][1][-self._size(self._nodes[name]) :] for name in self._supplied]
-        parts = (Pick(self._nodes[name], own) for name, own in zip(self._supplied, places, strict=True))
+        self.supplied = [name for name in self._parts if name in written]
+        places = [self._parts[name][1][-self._size(self._nodes[name]) :] for name in self.supplied]
+        parts = (Pick(self._nodes[name], own) for name, own in zip(self.supplied, places, strict=True))
         self.picks = [pick for pick in parts if pick.node.n_entities is not None]
         #: Where the supplied outputs go among an actor's.
         self.action_places = np.concatenate([np.zeros(0, int), *places])
@@ -63,7 +63,7 @@ class Graph(nn.Module):
     def forward(self, observed: th.Tensor, context: Context) -> tuple[th.Tensor, th.Tensor | None]:
         """The features, and the supplied outputs."""
         values = {}
-        for name, entry in self._inputs.items():
+        for name, entry in self.inputs.items():
             part, node = observed[:, entry.columns], entry.node
             if node.n_entities is not None:
                 part = part.unflatten(1, (node.n_entities, node.width)).transpose(1, 2)
@@ -72,13 +72,13 @@ class Graph(nn.Module):
             values[name] = context.masked(part, node)
         for layer, (_, inputs, output) in zip(self.layers, self.wiring, strict=True):
             values[output] = layer.forward(context, *(values[name] for name in inputs))
-        supplied = [context.masked(values[name], self._nodes[name]) for name in self._supplied]
+        supplied = [context.masked(values[name], self._nodes[name]) for name in self.supplied]
         flat = [part if part.dim() == 3 else part.transpose(1, 2).flatten(1, 2) for part in supplied]
         return values[MAIN], join(flat, dim=1) if flat else None
 
     def choice_flags(self) -> np.ndarray | None:
         """For each logit, the columns of the observation that must be set for it to be chosen, if any must."""
-        picks = [name for name in self._supplied if self._nodes[name].is_masked and not self._parts[name][0].is_box]
+        picks = [name for name in self.supplied if self._nodes[name].is_masked and not self._parts[name][0].is_box]
         if not picks or self._action is None:
             return None
         flags = np.full((self._action.n_logits, max(self._nodes[name].flags.shape[1] for name in picks)), ALWAYS)
@@ -122,9 +122,9 @@ class Graph(nn.Module):
         self.wiring.append((str(entry.get("name", f"{entry['type']}_{number}")), inputs, output))
 
     def _target(self, name: str) -> str:
-        if name not in self._inputs:
+        if name not in self.inputs:
             return name
-        entry, self._targets[name] = self._inputs[name], f"{name} (as a target)"
+        entry, self._targets[name] = self.inputs[name], f"{name} (as a target)"
         self._nodes[self._targets[name]] = replace(entry.node, flags=entry.padding)
         return self._targets[name]
 

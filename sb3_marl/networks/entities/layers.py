@@ -18,7 +18,7 @@ _ACTIVATIONS: dict[str | None, Callable[[th.Tensor], th.Tensor]] = {
     "elu": functional.elu,
     None: th.positive,
 }
-_HIDDEN = -1e30
+HIDDEN = -1e30
 
 
 class Context:
@@ -75,15 +75,48 @@ class Layer(nn.Module):
     memory_size = 0
 
 
+class Slice(Layer):
+    """Entries ``start`` to ``stop`` of a vector: as a vector, or as this many entities of equal width.
+
+    :param of: the width of the vector that these places are meant for.
+    """
+
+    def __init__(
+        self,
+        n_slots: int,
+        node: Node,
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        n_entities: int | None = None,
+        of: int | None = None,
+    ) -> None:
+        super().__init__()
+        if node.n_entities is not None:
+            raise ValueError("Its input is a set of entities, and it needs a vector.")
+        if of not in (None, node.width):
+            raise ValueError(f"It is written for a vector of {of}, and gets one of {node.width}. Adapt the spec.")
+        self.start = check_count("start", start, 0)
+        self.stop = check_count("stop", node.width if stop is None else stop, self.start + 1)
+        width, count = self.stop - self.start, 1 if n_entities is None else check_count("n_entities", n_entities)
+        if self.stop > node.width or width % count:
+            raise ValueError(f"Its input has {node.width} entries. Stay within them, and take a multiple of {count}.")
+        self.node = Node(width) if n_entities is None else entities(width // count, count)
+
+    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
+        part, count = values[:, self.start : self.stop], self.node.n_entities
+        return part if count is None else part.unflatten(1, (count, -1)).transpose(1, 2)
+
+
 class Dense(Layer):
     def __init__(self, n_slots: int, node: Node, *, units: int = 64, activation: str | None = "relu") -> None:
         super().__init__()
         check_choice("activation", activation, _ACTIVATIONS)
-        self.node, self._activation = node.with_width(check_count("units", units)), _ACTIVATIONS[activation]
+        self.node, self.activation = node.with_width(check_count("units", units)), activation
         self.linear = StackedLinear(n_slots, node.width, self.node.width, hidden=activation is not None)
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
-        return self._activation(_on_features(self.linear, values))
+        return _ACTIVATIONS[self.activation](_on_features(self.linear, values))
 
 
 class LayerNorm(Layer):
@@ -176,8 +209,8 @@ class ResidualSelfAttention(Layer):
         _require_entities(node)
         check_flag("layer_norm", layer_norm)
         check_flag("post_layer_norm", post_layer_norm)
-        self.node, self._heads, width = node, check_count("heads", heads), node.width
-        if width % self._heads:
+        self.node, self.heads, width = node, check_count("heads", heads), node.width
+        if width % self.heads:
             raise ValueError(f"Its input is {width} wide, which {heads} heads cannot share. Make it a multiple.")
         self.norm = LayerNorm(n_slots, node) if layer_norm else None
         self.queries_keys_values = StackedLinear(n_slots, width, 3 * width, hidden=False)
@@ -190,10 +223,10 @@ class ResidualSelfAttention(Layer):
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
         projected = _on_features(self.queries_keys_values, values if self.norm is None else self.norm(context, values))
         # Each is [slots * batch, heads, entities, width of a head].
-        parts = projected.unflatten(1, (3, self._heads, -1)).permute(1, 0, 5, 2, 4, 3).flatten(1, 2).contiguous()
+        parts = projected.unflatten(1, (3, self.heads, -1)).permute(1, 0, 5, 2, 4, 3).flatten(1, 2).contiguous()
         hidden = None
         if self.node.is_masked:  # A finite bias, so that seeing nothing gives no NaN.
-            hidden = (_HIDDEN * ~context.visible(self.node)).permute(0, 3, 1, 2).flatten(0, 1)[:, None].contiguous()
+            hidden = (HIDDEN * ~context.visible(self.node)).permute(0, 3, 1, 2).flatten(0, 1)[:, None].contiguous()
         queries, keys, offered = parts.unbind()
         attended = functional.scaled_dot_product_attention(queries, keys, offered, hidden)
         attended = attended.unflatten(0, (len(values), -1)).permute(0, 2, 4, 3, 1).flatten(1, 2)
@@ -208,13 +241,13 @@ class EntityPooling(Layer):
         super().__init__()
         check_choice("pool", pool, ("mean", "max"))
         _require_entities(node)
-        self.node, self._input, self._pool = Node(node.width), node, pool
+        self.node, self._input, self.pool = Node(node.width), node, pool
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
         count = context.visible(self._input).sum(2)
-        if self._pool == "mean":
+        if self.pool == "mean":
             return context.masked(values, self._input).sum(2) / count.clamp(min=1)
-        return th.where(count > 0, context.masked(values, self._input, _HIDDEN).amax(2), 0.0)
+        return th.where(count > 0, context.masked(values, self._input, HIDDEN).amax(2), 0.0)
 
 
 class CircularConvolution(Layer):
@@ -226,14 +259,14 @@ class CircularConvolution(Layer):
         super().__init__()
         self._input = entities(1, node.width) if node.n_entities is None else node
         size = check_count("kernel_size", kernel_size)
-        self._shifts = [(size - 1) // 2 - tap for tap in range(size)]
+        self.shifts = [(size - 1) // 2 - tap for tap in range(size)]
         taps = self._input.with_width(size * self._input.width)
         self.dense = Dense(n_slots, taps, units=check_count("filters", filters), activation=activation)
         self.node = self.dense.node
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
         values = context.masked(values if values.dim() == 4 else values[:, None], self._input)
-        return self.dense(context, th.cat([values.roll(shift, dims=2) for shift in self._shifts], dim=1))
+        return self.dense(context, th.cat([values.roll(shift, dims=2) for shift in self.shifts], dim=1))
 
 
 class FlattenOuter(Layer):
@@ -267,6 +300,7 @@ class AuxiliaryLoss(Layer):
 
 LAYERS: dict[str, type[Layer]] = {
     "dense": Dense,
+    "slice": Slice,
     "layernorm": LayerNorm,
     "lstm": Lstm,
     "concat": Concat,

@@ -10,7 +10,7 @@ from sb3_marl.networks.entities.nodes import ALWAYS, input_nodes
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.stacks import index_buffer
 
-_DECAY, _SMALLEST_VARIANCE, _CLIP = 0.99999, 0.01, 5.0
+_DECAY, _SMALLEST_VARIANCE = 0.99999, 0.01
 
 
 class EntityMoments(Moments):
@@ -20,6 +20,7 @@ class EntityMoments(Moments):
     """
 
     feature_of_column: th.Tensor
+    limit = 5.0
 
     def __init__(self, group_of_agent: Sequence[int], layout: ObservationLayout) -> None:
         # Feature 0 stands for all columns that are left alone.
@@ -42,9 +43,8 @@ class EntityMoments(Moments):
         np.add.at(sums.swapaxes(0, 1), self._features, by_column.swapaxes(0, 1))
         self.sums.mul_(_DECAY).add_(th.from_numpy(sums).to(self.sums.device))
 
-    def forward(self, values: th.Tensor) -> th.Tensor:
-        shift, scale = (tensor.index_select(1, self.feature_of_column) for tensor in (self.shift, self.scale))
-        return (values - shift).mul_(scale).clamp_(-_CLIP, _CLIP)
+    def by_column(self) -> tuple[th.Tensor, th.Tensor]:
+        return self.shift.index_select(1, self.feature_of_column), self.scale.index_select(1, self.feature_of_column)
 
     def _usable_variance(self, variance: np.ndarray, count: np.ndarray) -> np.ndarray:
         return np.where(count > 0, np.maximum(variance, _SMALLEST_VARIANCE), 1.0)

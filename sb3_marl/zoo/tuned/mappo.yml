@@ -22,3 +22,45 @@ lbforaging:Foraging-8x8-2p-2f-coop-v3:
   n_epochs: 3
   learning_rate: {start: 2e-3, end: 5e-4}
   policy_groups: shared
+
+batched/simple_reference: &particles
+  n_timesteps: 1_024_000
+  n_envs: 128
+  n_steps: 25
+  batch_size: 640
+  n_epochs: 3
+  learning_rate: lin_4e-3
+  gamma: 0.9
+  gae_lambda: 0.8
+  policy_groups: by_role
+
+batched/simple_world_comm:
+  <<: *particles
+  n_timesteps: 512_000
+
+batched/simple_spread:
+  policy: EntityPolicy
+  n_timesteps: 9_984_000
+  n_envs: 256
+  n_steps: 25
+  batch_size: 640
+  n_epochs: 2
+  learning_rate: lin_3e-3
+  gamma: 0.9
+  gae_lambda: 0.7
+  policy_groups: shared
+  policy_kwargs:
+    net_arch: {pi: [], vf: [32]}
+    # Each landmark is weighed beside the velocity and the other agents, and the strongest signals are kept.
+    network_spec: &by_landmark
+      - {type: slice, input: observation, of: 18, output: velocity, stop: 2}
+      - {type: slice, input: observation, output: landmarks, start: 4, stop: 10, n_entities: 3}
+      - {type: slice, input: observation, output: others, start: 10, stop: 14}
+      - {type: concat, input: [velocity, others], output: own}
+      - {type: concat, input: [own, landmarks]}
+      - {type: dense, units: 48}
+      - {type: dense, units: 48}
+      - {type: entity_pooling, pool: max}
+      - {type: concat, input: [own, main]}
+      - {type: dense, units: 64}
+    v_network_spec: *by_landmark

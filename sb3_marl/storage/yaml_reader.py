@@ -1,4 +1,4 @@
-"""Reads YAML as people type it, within limits, and as plain data only. Internal."""
+"""Reads YAML as people type it, within limits, and as plain data only."""
 
 import codecs
 import re
@@ -47,6 +47,12 @@ for _name, _pattern, _first in (
 ):
     _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"^(?:{_pattern})$", re.ASCII), list(_first))
 _Loader.add_constructor(_TAG + "int", lambda loader, node: int(loader.construct_scalar(node)))  # type: ignore[arg-type]
+# RL Zoo's own files have these two tags.
+_Loader.add_constructor(_TAG + "python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True))  # type: ignore[arg-type]
+_Loader.add_constructor(
+    _TAG + "python/object/apply:collections.OrderedDict",
+    lambda loader, node: dict(*loader.construct_sequence(node, deep=True)),  # type: ignore[arg-type]
+)
 
 
 def read_yaml(path: str | Path) -> Any:
@@ -74,7 +80,7 @@ def parse_yaml(text: str, source: str) -> Any:
         hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
         hint = " Only plain values are read, not Python objects." if "constructor for the tag" in problem else hint
         raise ValueError(f"Cannot read {source}{line}: {problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError, KeyError) as error:
+    except (yaml.YAMLError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"Cannot read {source}: {error}.") from None
 
 

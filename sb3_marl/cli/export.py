@@ -1,0 +1,26 @@
+"""``sb3-marl export``"""
+
+import argparse
+from typing import Any
+
+from sb3_marl.algorithms import load
+from sb3_marl.cli.arguments import add_command
+from sb3_marl.cli.models import add_model_flags, find_model
+from sb3_marl.experiments.folders import folder_name
+from sb3_marl.export import export_onnx
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "export", "Write one agent's actor as an ONNX file.", export, has_env=False)
+    add_model_flags(parser)
+    parser.add_argument("--agent", help="its id; a team of one needs none")
+    parser.add_argument("--action-mask", action="store_true", help="add an input for a mask from the env's info")
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: the agent's id, with .onnx")
+
+
+def export(args: argparse.Namespace) -> int:
+    model = load(find_model(args).path, device="cpu")
+    agent = {str(agent): agent for agent in getattr(model, "agents", ())}.get(args.agent, args.agent)
+    path = export_onnx(model, args.output or folder_name(args.agent or "actor"), agent, action_mask=args.action_mask)
+    print(f"Wrote {path}")
+    return 0

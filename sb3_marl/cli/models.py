@@ -1,0 +1,156 @@
+"""The flags that name trained models: by path, by algorithm and env, or in the zoo."""
+
+import argparse
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl import zoo
+from sb3_marl.algorithms import algorithm_key, load
+from sb3_marl.base.algorithm import TeamAlgorithm
+from sb3_marl.cli.arguments import ENV_HELP, check_trusted, parse_pairs
+from sb3_marl.envs.contract import team_of
+from sb3_marl.experiments.folders import RunFolder, variants_of
+from sb3_marl.registry import BATCHED_TASKS, make_vec_env
+from sb3_marl.zoo.teams import path_of, task_name
+
+_FIRST_SHOWN = "maddpg", "simple_spread"
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A model's file, and what is known of its training."""
+
+    path: Path
+    name: str
+    algo: str = ""
+    env: str | None = None
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+    variant: str = ""
+    #: Set if this is that run's result, and not just any file in its folder.
+    folder: RunFolder | None = None
+
+    def env_name(self, args: argparse.Namespace) -> str:
+        if (name := _full_name(args.env) if args.env else self.env) is None:
+            raise ValueError(f"{self.path} is not in a run's folder, so its env is unknown. Add --env.")
+        check_trusted(name, args.env)
+        return name
+
+    def make_env(self, args: argparse.Namespace, n_envs: int = 1, **more_kwargs: Any) -> VecEnv:
+        kwargs = {**self.env_kwargs, **parse_pairs(args.env_kwargs, "--env-kwargs"), **more_kwargs}
+        return make_vec_env(self.env_name(args), n_envs, env_kwargs=kwargs)
+
+    def model_for(self, env: VecEnv, device: str) -> Any:
+        model = load(self.path, device=device)
+        resizable = isinstance(model, TeamAlgorithm) and model.policy.reads_entities
+        return load(self.path, env, device) if resizable and model.team.difference(team_of(env)) else model
+
+
+def add_model_flags(parser: Any, several: bool = False) -> None:
+    what = "checkpoints, runs' folders or log folders" if several else "a checkpoint or a run's folder"
+    parser.add_argument("model", nargs="*" if several else "?", help=f"{what}; default: found by --algo and --env")
+    parser.add_argument("--algo", type=str.lower, help="the algorithm (default: maddpg)")
+    parser.add_argument("--env", help=f"{ENV_HELP}; with a model given, the env to play in")
+    parser.add_argument("-f", "--folder", "--log-folder", help="where runs are (default: logs, and then the zoo)")
+    parser.add_argument("--exp-id", type=int, default=0, help="the run's number (default: the latest)")
+    parser.add_argument("--load-best", action="store_true", help="the best model of --eval-freq, not the last")
+    parser.add_argument("--zoo", action="store_true", help="a pretrained team, even if there is a run of yours")
+
+
+def find_model(args: argparse.Namespace) -> Saved:
+    if len(found := find_models(args, [args.model] if args.model else [])) > 1:
+        raise ValueError(f"{args.model} holds {len(found)} runs. Name one, such as {found[0].name}.")
+    return found[0]
+
+
+def find_models(args: argparse.Namespace, paths: list[str]) -> list[Saved]:
+    if paths and args.zoo:
+        raise ValueError("--zoo takes its team from --algo and --env. Leave the model's path out.")
+    if paths:
+        found = {saved.path: saved for path in paths for saved in _at(Path(path), args)}
+        runs = [saved for saved in found.values() if saved.folder]
+        for saved, variant in zip(runs, variants_of([saved.folder for saved in runs if saved.folder]), strict=True):
+            found[saved.path] = replace(saved, variant=variant)
+        return list(found.values())
+    algo, log_folder = args.algo or "maddpg", args.folder or "logs"
+    names = (algorithm_key(algo), algo) if args.env and not args.zoo else ()  # RL Zoo's folder is "ddpg".
+    known = next(filter(None, (RunFolder.existing(log_folder, name, _full_name(args.env)) for name in names)), {})
+    if (folder := known.get(args.exp_id or max(known, default=0))) is not None:
+        return [_of_run(folder, _model_of(folder, args))]
+    own_run_meant = args.folder or args.exp_id or args.load_best
+    if args.zoo or not (own_run_meant or (args.env and task_name(args.env) not in {env for _, env in zoo.available()})):
+        return [_of_zoo(args)]
+    if not args.env:
+        raise ValueError("Name a checkpoint or a run's folder, or give --algo and --env.")
+    advice = f"It has the runs {list(known)}." if known else "Train one, point -f at the right folder, or add --zoo."
+    raise ValueError(f"{log_folder} holds no such {algo} run on {args.env}. {advice}")
+
+
+def _full_name(env: str) -> str:
+    """The zoo leaves the prefix out."""
+    return f"batched/{env}" if f"batched/{env}" in BATCHED_TASKS else env
+
+
+def _at(path: Path, args: argparse.Namespace) -> list[Saved]:
+    if not path.is_dir() or Path(f"{path}.zip").is_file():
+        folder = RunFolder.at(path.parent)
+        if folder is None:
+            return [Saved(path, str(path), variant=str(path))]
+        saved = _of_run(folder, path)
+        is_result = folder.model in (path, Path(f"{path}.zip"))
+        return [saved if is_result else replace(saved, name=str(path), variant=str(path), folder=None)]
+    if not (folders := RunFolder.within(path)):
+        raise ValueError(f"{path} holds no runs. Their folders look like logs/maddpg/ENV_1.")
+    if len(folders) > 1:
+        folders = _finished(select_runs(folders, args.algo, args.env))
+    return [_of_run(folder, _model_of(folder, args)) for folder in folders]
+
+
+def select_runs(folders: list[RunFolder], algo: str | None, env: str | None) -> list[RunFolder]:
+    """An mpe2 id also stands for its batched task."""
+
+    def fits(arguments: dict[str, Any]) -> bool:
+        same_algo = not algo or algorithm_key(algo) == algorithm_key(str(arguments["algo"]))
+        return same_algo and (not env or task_name(env) == task_name(arguments["env"]))
+
+    if not (chosen := [folder for folder in folders if fits(folder.arguments())]):
+        raise ValueError(f"None of the {len(folders)} runs there has that --algo and --env.")
+    return chosen
+
+
+def _finished(folders: list[RunFolder]) -> list[RunFolder]:
+    unfinished = [folder for folder in folders if not folder.is_finished()]
+    if len(unfinished) == len(folders):
+        raise ValueError(f"None of the {len(folders)} runs there is finished. To score one anyway, name its folder.")
+    for folder in unfinished:
+        print(f"Leaving out {folder.path}, which is not finished.", file=sys.stderr)
+    return [folder for folder in folders if folder not in unfinished]
+
+
+def _model_of(folder: RunFolder, args: argparse.Namespace) -> Path:
+    if args.load_best:
+        if not folder.best_model.is_file():
+            raise ValueError(f"{folder.path} has no best model. Train with --eval-freq to keep one.")
+        return folder.best_model
+    saved = [path for path in (folder.model, folder.checkpoint) if path.is_file()]
+    return max(saved, key=lambda path: path.stat().st_mtime, default=folder.model)
+
+
+def _of_run(folder: RunFolder, path: Path) -> Saved:
+    arguments = folder.arguments()
+    algo, env, variant = (str(arguments.get(key, "")) for key in ("algo", "env", "variant"))
+    env_kwargs = folder.settings().get("env_kwargs") or arguments.get("env_kwargs") or {}
+    return Saved(path, str(folder.path), algo, env, env_kwargs, arguments["seed"], variant, folder)
+
+
+def _of_zoo(args: argparse.Namespace) -> Saved:
+    wanted = [(algo, env) for algo, env in [_FIRST_SHOWN, *zoo.available()] if args.algo in (None, algo)]
+    task = task_name(args.env) if args.env else (wanted or [_FIRST_SHOWN])[0][1]
+    algo = args.algo or next((algo for algo, env in wanted if env == task), "maddpg")
+    record = zoo.describe(algo, task)
+    print(f"This is the zoo's {algo} team for {task}, from: {record['command']}", file=sys.stderr)
+    return Saved(path_of(algo, task), f"zoo/{algo}/{task}", algo, record["env"], record["env_kwargs"], record["seed"])

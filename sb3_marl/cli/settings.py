@@ -1,0 +1,40 @@
+"""The flags that choose a run's settings."""
+
+import argparse
+from typing import Any
+
+from sb3_marl.algorithms import find_algorithm
+from sb3_marl.cli.arguments import add_pairs, parse_pairs
+from sb3_marl.experiments.runs import setting_keys
+from sb3_marl.zoo.catalogue import file_settings, preset_settings, tuned_settings
+from sb3_marl.zoo.settings import overlaid, plain_settings
+
+
+def add_settings_flags(parser: Any) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("-conf", "--conf-file", help="a YAML file of settings, in place of the tuned ones")
+    source.add_argument("--preset", help="a published system's settings, in place of the tuned ones")
+    add_pairs(parser, "-params", "--hyperparams", help="settings to change, such as gamma:0.9 n_envs:8")
+
+
+def chosen_settings(
+    args: argparse.Namespace, algo: str, env: str, base: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """The flags on top of a file, a preset, ``base`` or the tuned settings, in that order of preference."""
+    tuned = tuned_settings(find_algorithm(algo).algorithm_name, env)
+    if args.conf_file or args.preset:
+        settings = (
+            preset_settings(args.preset) if args.preset else file_settings(args.conf_file, env, setting_keys(algo))
+        )
+        # Other settings do not make it another task.
+        if "env_kwargs" in tuned:
+            settings.setdefault("env_kwargs", tuned["env_kwargs"])
+    else:
+        settings = tuned if base is None else base
+    settings = overlaid(settings, changed_settings(args))
+    settings = overlaid(settings, {"env_kwargs": parse_pairs(args.env_kwargs, "--env-kwargs")})
+    return settings | ({"n_timesteps": args.n_timesteps} if args.n_timesteps is not None else {})
+
+
+def changed_settings(args: argparse.Namespace) -> dict[str, Any]:
+    return plain_settings(parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")

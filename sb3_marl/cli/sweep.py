@@ -1,0 +1,67 @@
+"""``sb3-marl sweep``"""
+
+import argparse
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from sb3_marl.cli.arguments import add_command, add_compute_flags, count
+from sb3_marl.experiments.callbacks import interrupted_by_sigterm
+from sb3_marl.experiments.cluster import on_cluster
+from sb3_marl.experiments.jobs import Ended, Job, jobs_in
+from sb3_marl.experiments.processes import in_processes, usable_cores
+from sb3_marl.experiments.scores import Scores, summary
+from sb3_marl.experiments.sweep_files import read_sweep
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "sweep", "Train and score every run of a YAML file.", sweep, has_env=False)
+    parser.add_argument("file", help="algorithms, envs, seeds and settings")
+    parser.add_argument("-f", "--log-folder", default="logs", help="where runs go (default: logs)")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-j", "--n-jobs", type=count, help="runs at a time (default: as many as the cores allow)")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    parser.add_argument("--episodes", type=count, default=100, help="episodes to score each run on (default: 100)")
+    add_compute_flags(parser, "cpu")
+
+
+def sweep(args: argparse.Namespace) -> int:
+    runs = read_sweep(args.file, on_this_machine=not args.scheduler)
+    jobs = jobs_in(runs, args.log_folder, args.episodes, args.device, args.num_threads)
+    waiting = [job for job in jobs if not job.is_done()]
+    print(f"{len(jobs)} runs, of which {len(jobs) - len(waiting)} are finished.", flush=True)
+    try:
+        n_failed = _work_through(waiting, args) if waiting else 0
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        raise
+    if scores := [Scores.read(job.folder) for job in jobs if job.is_done()]:
+        print(table := summary(scores))
+        table.write_csv(path := Path(args.log_folder, f"{Path(args.file).stem}.csv"))
+        table.write_json(path.with_suffix(".json"), runs=[vars(run) for run in scores])
+        print(f"Wrote {path} and {path.with_suffix('.json')}")
+    if n_failed:
+        print(f"{n_failed} of {len(jobs)} runs failed. The same command tries them again.", file=sys.stderr)
+    return 1 if n_failed else 0
+
+
+def _work_through(jobs: list[Job], args: argparse.Namespace) -> int:
+    """Returns the number of runs that failed."""
+    if args.scheduler:
+        events = on_cluster(jobs, args.scheduler)
+    else:
+        events = in_processes(jobs, args.n_jobs or max(usable_cores() // args.num_threads, 1))
+    shares, ended, console = [0.0] * len(jobs), list[Ended](), Console()
+    with interrupted_by_sigterm(), closing(events), Progress(console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Sweep", total=len(jobs))
+        for number, event in events:
+            shares[number] = 1.0 if isinstance(event, Ended) else event
+            bar.update(task, completed=sum(shares))
+            if isinstance(event, Ended):
+                ended.append(event)
+                print(f"[{len(ended)}/{len(jobs)}] {jobs[number].record(event)}", flush=True)
+    return sum(event.error is not None for event in ended)

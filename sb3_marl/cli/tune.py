@@ -1,0 +1,48 @@
+"""``sb3-marl tune``"""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import Any
+
+from sb3_marl.algorithms import algorithm_key
+from sb3_marl.cli.arguments import ENV_HELP, add_command, add_compute_flags, count, optional_count, use_threads
+from sb3_marl.cli.settings import add_settings_flags, changed_settings, chosen_settings
+from sb3_marl.experiments.callbacks import interrupted_by_sigterm
+from sb3_marl.experiments.folders import folder_name
+from sb3_marl.experiments.runs import Run
+from sb3_marl.experiments.search_spaces import default_space, read_space
+from sb3_marl.experiments.tuning import Search, Study
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "tune", "Search for settings with Optuna, and write the best to a file.", tune)
+    parser.add_argument("--algo", type=algorithm_key, default="maddpg", help="the algorithm (default: maddpg)")
+    parser.add_argument("--env", required=True, help=ENV_HELP)
+    parser.add_argument("--seed", type=optional_count, default=0, help="seeds the search and its trials (default: 0)")
+    parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps of a trial")
+    parser.add_argument("-f", "--log-folder", default="logs", help="where the study goes (default: logs)")
+    add_settings_flags(parser)
+    parser.add_argument("--space", metavar="FILE", help="the settings to search, in place of the usual ones")
+    parser.add_argument("--score-by", metavar="AGENTS", help="raise these agents' return, and not the mean of all")
+    parser.add_argument("--study-name", default="study", help="a study goes on if it exists (default: study)")
+    parser.add_argument("--n-trials", type=count, default=50, help="trials in all (default: 50)")
+    parser.add_argument("--n-startup-trials", type=count, default=5, help="random and unpruned ones (default: 5)")
+    parser.add_argument("--n-evaluations", type=count, default=5, help="in a trial; pruning follows each (default: 5)")
+    parser.add_argument("--eval-episodes", type=count, default=50, help="episodes in each (default: 50)")
+    add_compute_flags(parser, "auto")
+
+
+def tune(args: argparse.Namespace) -> int:
+    use_threads(args)
+    run = Run(args.algo, args.env, args.seed or 0, chosen_settings(args, args.algo, args.env))
+    space = read_space(args.space) if args.space else default_space(args.algo)
+    space = {key: dimension for key, dimension in space.items() if key not in changed_settings(args)}
+    search = Search(run, space, args.n_evaluations, args.eval_episodes, args.score_by)
+    folder = Path(args.log_folder, args.algo, f"{folder_name(args.env)}_tuning", folder_name(args.study_name))
+    study = Study(search, folder, args.n_startup_trials, args.device)
+    with interrupted_by_sigterm():
+        study.go_on(args.n_trials)
+    command = ["sb3-marl", "train", "--algo", args.algo, "--env", args.env, "--conf-file", str(study.best_file)]
+    print(f"To train with the best settings: {shlex.join(command)}")
+    return 0

@@ -1,0 +1,78 @@
+"""Carries out jobs on a Dask cluster. A run's files come back as its result, so no disk is shared."""
+
+import queue
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from secrets import token_hex
+from typing import Any
+
+from sb3_marl.checks import import_extra
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.jobs import Ended, Events, Job
+from sb3_marl.storage.atomic import replacing
+
+_SECONDS_TO_CONNECT = 20
+#: New networks draw from torch's global generator, so two runs in one process would disturb each other.
+_ONE_RUN_AT_A_TIME = threading.Lock()
+
+
+def on_cluster(jobs: Sequence[Job], address: str) -> Events:
+    """Dask starts a run again, on another worker, if its own dies."""
+    distributed, topic = import_extra("distributed", "dask", "--scheduler"), f"sb3-marl-{token_hex(8)}"
+    try:
+        client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+    except OSError as error:
+        raise OSError(
+            f"No Dask scheduler answers at {address}. Start one, or correct the address. ({error})"
+        ) from error
+    with client:
+        _remark_on_workers(list(client.nthreads().values()))
+        news: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        client.subscribe_topic(topic, lambda event: news.put(event[1]))
+        running = {}
+        for number, job in enumerate(jobs):
+            if job.folder.is_finished():
+                yield number, job.carry_out(lambda share: None)  # Only its score is missing.
+                continue
+            running[number] = client.submit(_work, job, topic, number, key=f"{topic}-{number}")
+            running[number].add_done_callback(lambda _, number=number: news.put((number, None)))
+        while running:
+            number, share = news.get()
+            if number in running:
+                yield number, _collect(jobs[number], running.pop(number)) if share is None else share
+
+
+def _remark_on_workers(threads: list[int]) -> None:
+    if not threads:
+        print("The cluster has no workers yet. Waiting for some.", file=sys.stderr)
+    elif max(threads) > 1:
+        print("A worker does one run at a time. Start more, each with --nthreads 1, to use its cores.", file=sys.stderr)
+
+
+def _collect(job: Job, future: Any) -> Ended:
+    try:
+        ended, files = future.result()
+    except Exception as error:  # It killed one worker after another, or the cluster is gone.
+        return Ended(f"{type(error).__name__}: {error}")
+    finally:
+        future.release()
+    if ended.error is None:
+        # In this order, the folder never looks finished before it is.
+        for path in (job.folder.progress, job.folder.model, job.folder.scores):
+            with replacing(path) as file:
+                file.write(files[path.name])
+        job.folder.checkpoint.unlink(missing_ok=True)
+    return ended
+
+
+def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:
+    worker = import_extra("distributed", "dask", "A worker").get_worker()
+    with _ONE_RUN_AT_A_TIME, tempfile.TemporaryDirectory() as scratch:
+        job.run.describe_in(folder := RunFolder(Path(scratch), job.folder.name), {})
+        ended = replace(job, folder=folder).carry_out(lambda share: worker.log_event(topic, (number, share)))
+        results = () if ended.error else (folder.progress, folder.model, folder.scores)
+        return ended, {path.name: path.read_bytes() for path in results}

@@ -1,0 +1,105 @@
+"""One run of a sweep, wherever it is carried out."""
+
+import traceback
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_marl.algorithms import load
+from sb3_marl.evaluation import evaluate_agents
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.runs import Options, Run, resume
+from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores, copies_for
+from sb3_marl.registry import make_vec_env
+from sb3_marl.storage.atomic import replacing
+from sb3_marl.tables import printable
+
+_REPORTS_PER_RUN = 50
+
+
+@dataclass(frozen=True)
+class Ended:
+    """:param error: why the run failed, in a line, if it did."""
+
+    error: str | None = None
+    details: str = ""
+
+
+#: A job's place in its list, with the share of its steps that it has taken, or with its end.
+Events = Generator[tuple[int, float | Ended], None, None]
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Run
+    folder: RunFolder
+    n_episodes: int
+    device: str
+    n_threads: int
+
+    def is_done(self) -> bool:
+        with suppress(OSError, ValueError):
+            return all(len(returns) == self.n_episodes for returns in Scores.read(self.folder).returns.values())
+        return False
+
+    def carry_out(self, report: Callable[[float], object]) -> Ended:
+        """Train, or go on training, and score the model."""
+        run, folder = self.run, self.folder
+        try:
+            th.set_num_threads(self.n_threads)
+            options, progress = Options(self.device, verbose=0), _Progress(run.n_timesteps, report)
+            if not folder.is_finished() and resume(run, folder, options, progress) is not None:
+                return Ended("it was stopped by a signal")
+            n_envs, env_kwargs = copies_for(run.env, self.n_episodes), run.settings.get("env_kwargs")
+            with closing(make_vec_env(run.env, n_envs, env_kwargs=env_kwargs)) as env:
+                model = load(folder.model, device=self.device)
+                result = evaluate_agents(model, env, self.n_episodes, seed=FIRST_SCORING_SEED)
+            Scores.of(result, str(folder.path), run.algo, run.env, run.variant, run.seed).write(folder)
+        except (Exception, SystemExit) as error:
+            return Ended(f"{type(error).__name__}: {error}", traceback.format_exc())
+        return Ended()
+
+    def record(self, ended: Ended) -> str:
+        """Keep an error in the run's folder, and return a line on how the run went."""
+        run = self.run
+        name = printable(f"{run.algo} {run.variant}".rstrip() + f" on {run.env}, seed {run.seed}")
+        if ended.error is None:
+            self.folder.error.unlink(missing_ok=True)
+            scores = Scores.read(self.folder).by_role()
+            return f"{name}: " + ", ".join(f"{printable(role)} {score:.2f}" for role, score in scores.items())
+        with replacing(self.folder.error) as file:
+            file.write((ended.details or ended.error).encode(errors="replace"))
+        return f"{name} FAILED, see {self.folder.error}: {printable(ended.error)}"
+
+
+def jobs_in(runs: Sequence[Run], log_folder: str | Path, n_episodes: int, device: str, n_threads: int) -> list[Job]:
+    """Each run gets the folder of an earlier one with the same algorithm, env, seed and settings, or a new one."""
+    earlier = {}
+    for algo, env in dict.fromkeys((run.algo, run.env) for run in runs):
+        for folder in RunFolder.existing(log_folder, algo, env).values():
+            with suppress(OSError, ValueError, TypeError):  # It is not a run of ours.
+                if (identity := Run.read(folder).identity()) not in earlier or folder.is_finished():
+                    earlier[identity] = folder
+    jobs = []
+    for run in runs:
+        known = earlier.get(run.identity())
+        folder = known or RunFolder.create(log_folder, run.algo, run.env)
+        run.describe_in(folder, Options().on_top_of(known.arguments() if known else {}).lasting())
+        jobs.append(Job(run, folder, n_episodes, device, n_threads))
+    return jobs
+
+
+class _Progress(BaseCallback):
+    def __init__(self, total: int, report: Callable[[float], object]) -> None:
+        super().__init__()
+        self._total, self._report, self._reported = total, report, 0.0
+
+    def _on_step(self) -> bool:
+        if (share := min(self.num_timesteps / self._total, 1.0)) >= self._reported + 1 / _REPORTS_PER_RUN:
+            self._report(share)
+            self._reported = share
+        return True

@@ -1,0 +1,55 @@
+"""Carries out jobs on this machine, each in a process of its own, so that one's crash is not another's."""
+
+import multiprocessing
+import os
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from sb3_marl.experiments.jobs import Ended, Events, Job
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_processes(jobs: Sequence[Job], n_at_once: int) -> Events:
+    """If this is closed early, the running jobs save themselves and stop."""
+    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
+    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    if can_fork:  # Seconds of imports are then paid once. torch's optimisers import the second on first use.
+        context.set_forkserver_preload([__name__, "torch._dynamo"])
+    waiting, running = deque(enumerate(jobs)), dict[Any, tuple[int, Any]]()
+    try:
+        while waiting or running:
+            while waiting and len(running) < n_at_once:
+                (number, job), (ours, theirs) = waiting.popleft(), context.Pipe(duplex=False)
+                (process := context.Process(target=_work, args=(job, theirs))).start()
+                theirs.close()
+                running[ours] = number, process
+            for connection in wait(list(running)):
+                number, process = running[connection]
+                if isinstance(event := _receive(connection, process), Ended):
+                    process.join()
+                    del running[connection]
+                yield number, event
+    finally:
+        for _, process in running.values():
+            process.terminate()
+        for _, process in running.values():
+            process.join()
+
+
+def _receive(connection: Any, process: Any) -> float | Ended:
+    try:
+        return connection.recv()
+    except EOFError:
+        process.join()
+        return Ended(f"its process died with the exit code {process.exitcode}; -9 often means a lack of memory")
+
+
+def _work(job: Job, connection: Connection) -> None:
+    with suppress(KeyboardInterrupt, BrokenPipeError):
+        connection.send(job.carry_out(connection.send))

@@ -1,0 +1,74 @@
+"""What runs scored, and the summary over their seeds."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from sb3_marl.evaluation import Evaluation
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.statistics import bootstrap_interval, interquartile_mean
+from sb3_marl.experiments.tables import Table
+from sb3_marl.groups import role_of
+from sb3_marl.registry import BATCHED_TASKS
+from sb3_marl.storage.atomic import replacing
+
+#: Sweeps and the zoo score the episodes from this reset seed on, which tuning does not see.
+FIRST_SCORING_SEED = 10_000
+_MOST_COPIES = 100
+
+
+@dataclass(frozen=True)
+class Scores:
+    run: str
+    algo: str
+    env: str
+    variant: str
+    seed: int | None
+    #: For each agent, its return in each episode.
+    returns: dict[str, list[float]]
+
+    @classmethod
+    def of(cls, result: Evaluation, *description: Any) -> Self:
+        return cls(*description, {str(agent): returns.tolist() for agent, returns in result.returns.items()})  # type: ignore[call-arg]
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        arguments, returns = folder.arguments(), json.loads(folder.scores.read_bytes())
+        algo, env, variant = (arguments.get(key, "") for key in ("algo", "env", "variant"))
+        return cls(str(folder.path), algo, env, variant, arguments["seed"], returns)
+
+    def write(self, folder: RunFolder) -> None:
+        with replacing(folder.scores) as file:
+            file.write(json.dumps(self.returns).encode())
+
+    def by_role(self) -> dict[str, float]:
+        return {role: float(np.mean([self.returns[a] for a in agents])) for role, agents in roles(self.returns).items()}
+
+
+def roles(agents: Iterable[str]) -> dict[str, list[str]]:
+    members: dict[str, list[str]] = {}
+    for agent in agents:
+        members.setdefault(role_of(agent) or "agent", []).append(agent)
+    return members
+
+
+def copies_for(env: str, n_episodes: int) -> int:
+    """Our batched tasks play many episodes in the time of one. Other envs may be costly to build."""
+    return min(n_episodes, _MOST_COPIES) if env in BATCHED_TASKS else 1
+
+
+def summary(runs: Sequence[Scores]) -> Table:
+    """Roles stay apart, because the mean over opponents says nothing."""
+    groups: dict[tuple[str, ...], list[float]] = {}
+    for run in runs:
+        for role, score in run.by_role().items():
+            groups.setdefault((run.env, run.algo, run.variant, role), []).append(score)
+    rows = []
+    for names, scores in sorted(groups.items(), key=lambda group: group[0][0]):
+        interval = bootstrap_interval(np.array(scores)).tolist() if len(scores) > 1 else [None, None]
+        rows.append([*names, len(scores), float(interquartile_mean(np.array(scores))), *interval])
+    note = "iqm is the interquartile mean, over runs, of the return per agent; low and high bound its 95% interval."
+    return Table(["env", "algo", "variant", "role", "runs", "iqm", "low", "high"], rows, note)

@@ -1,0 +1,72 @@
+"""The settings that a search may change, and their ranges."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sb3_marl.checks import check_flag, check_keys, check_number
+from sb3_marl.experiments.runs import setting_keys
+from sb3_marl.storage.yaml_reader import read_yaml
+
+#: By setting, a list of choices, or ``low``, ``high`` and perhaps ``log``.
+Space = dict[str, Any]
+
+_COMMON: Space = {
+    "learning_rate": {"low": 1e-4, "high": 1e-2, "log": True},
+    "gamma": [0.85, 0.9, 0.95, 0.98, 0.99],
+    "batch_size": [128, 256, 512],
+}
+#: By a setting that only this kind of algorithm has.
+_OF_KINDS: dict[str, Space] = {
+    "tau": {"tau": {"low": 0.005, "high": 0.2, "log": True}, "n_steps": [1, 3, 5]},
+    "preactivation_penalty": {
+        "preactivation_penalty": {"low": 1e-4, "high": 0.05, "log": True},
+        "action_noise": [{"type": "gaussian", "sigma": sigma} for sigma in (0.1, 0.2, 0.3, 0.5)],
+    },
+    "double_q": {"exploration_fraction": {"low": 0.05, "high": 0.5}},
+    "gae_lambda": {
+        "gae_lambda": [0.7, 0.8, 0.9, 0.95],
+        "n_epochs": [2, 3, 5, 10],
+        "ent_coef": {"low": 1e-4, "high": 0.05, "log": True},
+    },
+}
+
+
+def default_space(algo: str) -> Space:
+    spaces = [_COMMON, *(space for marker, space in _OF_KINDS.items() if marker in setting_keys(algo))]
+    return {key: dimension for space in spaces for key, dimension in space.items()}
+
+
+def read_space(path: str | Path) -> Space:
+    if not (isinstance(space := read_yaml(path), Mapping) and space):
+        raise ValueError(f"{path} must hold lines such as 'gamma: [0.9, 0.95]' or 'tau: {{low: 0.01, high: 0.1}}'.")
+    for key, dimension in space.items():
+        if isinstance(dimension, Mapping):
+            check_keys(f"{key} in {path}", dimension, ("low", "high", "log"))
+            check_flag(f"{key}'s log", log := dimension.get("log", False))
+            low = check_number(f"{key}'s low", dimension.get("low"), 0.0 if log else -float("inf"), above=log)
+            check_number(f"{key}'s high", dimension.get("high"), low)
+        elif not (isinstance(dimension, list) and dimension):
+            raise ValueError(f"{key} in {path} must be a list of choices, or have a low and a high, not {dimension!r}.")
+    return {str(key): dimension for key, dimension in space.items()}
+
+
+def corners(space: Space) -> list[dict[str, Any]]:
+    """A few points that hold every choice, and both ends of every range."""
+    values = {key: each if isinstance(each, list) else [each["low"], each["high"]] for key, each in space.items()}
+    n_points = max(map(len, values.values()))
+    return [{key: each[number % len(each)] for key, each in values.items()} for number in range(n_points)]
+
+
+def suggested(trial: Any, space: Space) -> dict[str, Any]:
+    return {key: _suggested(trial, key, dimension) for key, dimension in space.items()}
+
+
+def _suggested(trial: Any, key: str, dimension: Any) -> Any:
+    if isinstance(dimension, list):  # Optuna stores only plain choices, so each is known by its text.
+        return dimension[(texts := list(map(json.dumps, dimension))).index(trial.suggest_categorical(key, texts))]
+    low, high, log = dimension["low"], dimension["high"], dimension.get("log", False)
+    if isinstance(low, int) and isinstance(high, int) and high > 1:
+        return trial.suggest_int(key, low, high, log=log)
+    return float(f"{trial.suggest_float(key, low, high, log=log):.4g}")

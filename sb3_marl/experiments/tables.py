@@ -1,0 +1,43 @@
+"""Results as rows: printed, or written as CSV or JSON."""
+
+import csv
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sb3_marl.storage.atomic import replacing
+from sb3_marl.tables import format_table
+
+#: A spreadsheet runs a cell that starts with one of these.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[Any]]
+    #: What the figures mean, for the screen.
+    note: str = ""
+
+    def __str__(self) -> str:
+        """Without the columns that are empty."""
+        shown = [place for place in range(len(self.header)) if any(row[place] not in ("", None) for row in self.rows)]
+        header, *rows = ([row[place] for place in shown] for row in (self.header, *self.rows))
+        return f"{format_table(header, rows)}\n{self.note}".rstrip()
+
+    def write_csv(self, path: str | Path) -> None:
+        text = io.StringIO()
+        csv.writer(text).writerows([_as_text(cell) for cell in row] for row in (self.header, *self.rows))
+        with replacing(Path(path)) as file:
+            file.write(text.getvalue().encode())
+
+    def write_json(self, path: str | Path, **details: Any) -> None:
+        content = {"table": [dict(zip(self.header, row, strict=True)) for row in self.rows], **details}
+        with replacing(Path(path)) as file:
+            file.write(json.dumps(content, indent=1).encode())
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

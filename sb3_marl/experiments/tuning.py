@@ -1,0 +1,144 @@
+"""A search for settings, as an Optuna study in a folder."""
+
+import json
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_marl.checks import import_extra
+from sb3_marl.envs.contract import team_of
+from sb3_marl.evaluation import evaluate_agents
+from sb3_marl.experiments.runs import EVAL_SEED_OFFSET, Options, Run, new_model
+from sb3_marl.experiments.scores import copies_for
+from sb3_marl.experiments.search_spaces import Space, corners, suggested
+from sb3_marl.groups import select
+from sb3_marl.registry import make_vec_env
+from sb3_marl.storage.atomic import replacing
+from sb3_marl.zoo.settings import nested, overlaid, plain_settings
+
+
+@dataclass(frozen=True)
+class Search:
+    """All that decides what a trial's score means."""
+
+    run: Run
+    space: Space
+    n_evaluations: int
+    n_episodes: int
+    score_by: str | None
+
+    def identity(self) -> str:
+        return json.dumps([replace(self.run, seed=0).identity(), *list(vars(self).values())[1:]], sort_keys=True)
+
+    def run_at(self, point: dict[str, Any], number: int = 0) -> Run:
+        changes, rate = nested(plain_settings(point, "The search space")), self.run.settings.get("learning_rate")
+        if isinstance(changes.get("learning_rate"), float) and str(rate).startswith("lin_"):
+            changes["learning_rate"] = f"lin_{changes['learning_rate']}"  # A falling rate goes on falling.
+        settings = overlaid({"n_timesteps": self.run.n_timesteps} | self.run.settings, changes)
+        return replace(self.run, seed=self.run.seed + number, settings=settings)
+
+    def check(self, device: str) -> None:
+        """Refuse now what would end the study at some later trial."""
+        if not self.space:
+            raise ValueError("--hyperparams fixes every setting of the search space. Leave some to be searched.")
+        for run in map(self.run_at, corners(self.space)):
+            with closing(make_vec_env(run.env, env_kwargs=run.settings.get("env_kwargs"))) as env:
+                new_model(run, env, Options(device))
+                select(team_of(env).agents, self.score_by or "*", "--score-by")
+
+
+class Study:
+    def __init__(self, search: Search, folder: Path, n_startup_trials: int, device: str) -> None:
+        self._optuna = optuna = import_extra("optuna", "tune", "sb3-marl tune")
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._search, self._device, self.best_file = search, device, folder / "best.yml"
+        search.check(device)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._study = study = optuna.create_study(
+            storage=optuna.storages.JournalStorage(
+                optuna.storages.journal.JournalFileBackend(str(folder / "trials.log"))
+            ),
+            study_name="sb3-marl",
+            direction="maximize",
+            pruner=optuna.pruners.MedianPruner(n_startup_trials),
+            load_if_exists=True,
+        )
+        if study.user_attrs.get("search", search.identity()) != search.identity():
+            raise ValueError(
+                f"The study in {folder} has other settings, another search space or another way of scoring, so its "
+                "trials do not compare with these. Repeat its flags, or choose another --study-name."
+            )
+        study.set_user_attr("search", search.identity())
+        self._n_startup_trials = n_startup_trials
+
+    def go_on(self, n_trials: int) -> None:
+        """Until that many trials have ended. One that was interrupted does not count."""
+        study, states = self._study, self._optuna.trial.TrialState
+        while (n_ended := len(study.get_trials(False, (states.COMPLETE, states.PRUNED)))) < n_trials:
+            trial = study.ask()
+            # Seeded by the trial, so that a resumed study does not draw its first settings again.
+            seed = int(np.random.SeedSequence([self._search.run.seed, trial.number]).generate_state(1)[0])
+            study.sampler = self._optuna.samplers.TPESampler(
+                n_startup_trials=self._n_startup_trials, seed=seed, multivariate=False
+            )
+            point = suggested(trial, self._search.space)
+            print(f"[{n_ended + 1}/{n_trials}] {self._try(trial, point)} with {json.dumps(point)}", flush=True)
+            self._write_best()
+        if not self._write_best():
+            raise ValueError("Every trial diverged. Search lower learning rates, or check the scale of the rewards.")
+        print(f"The best of {n_ended} trials scored {study.best_value:.2f}.")
+
+    def _try(self, trial: Any, point: dict[str, Any]) -> str:
+        run, states = self._search.run_at(point, trial.number), self._optuna.trial.TrialState
+        trial.set_user_attr("settings", yaml.safe_dump(run.settings, sort_keys=False, allow_unicode=True))
+        n_envs = copies_for(run.env, self._search.n_episodes)
+        try:
+            with (
+                closing(run.make_env()) as env,
+                closing(make_vec_env(run.env, n_envs, env_kwargs=run.settings.get("env_kwargs"))) as scoring_env,
+            ):
+                judge = _Judge(trial, self._search, run.n_timesteps, scoring_env)
+                new_model(run, env, Options(self._device)).learn(run.n_timesteps, judge, log_interval=None)
+                score = None if judge.pruned else judge.score()
+        except FloatingPointError:
+            self._study.tell(trial, state=states.PRUNED)
+            return "diverged"
+        except BaseException:
+            self._study.tell(trial, state=states.FAIL)
+            raise
+        self._study.tell(trial, score, states.PRUNED if judge.pruned else states.COMPLETE)
+        return f"pruned after {judge.num_timesteps:,} steps" if judge.pruned else f"scored {score:.2f}"
+
+    def _write_best(self) -> bool:
+        if not self._study.get_trials(False, [self._optuna.trial.TrialState.COMPLETE]):
+            return False
+        with replacing(self.best_file) as file:
+            file.write(self._study.best_trial.user_attrs["settings"].encode())
+        return True
+
+
+class _Judge(BaseCallback):
+    """Scores a trial along the way, always on the same episodes, and stops it if Optuna says so."""
+
+    def __init__(self, trial: Any, search: Search, n_timesteps: int, env: Any) -> None:
+        super().__init__()
+        self._trial, self._search, self._n_timesteps, self._env = trial, search, n_timesteps, env
+        self._n_reports, self.pruned = 0, False
+
+    def score(self) -> float:
+        result = evaluate_agents(self.model, self._env, self._search.n_episodes, seed=EVAL_SEED_OFFSET)
+        agents = select(list(result.returns), self._search.score_by or "*", "--score-by")
+        return float(np.mean([result.returns[agent] for agent in agents]))
+
+    def _on_step(self) -> bool:
+        due = self.num_timesteps * self._search.n_evaluations // self._n_timesteps
+        if self._n_reports < due < self._search.n_evaluations:
+            self._n_reports = due
+            self._trial.report(self.score(), due)
+            self.pruned = self._trial.should_prune()
+        return not self.pruned

@@ -1,0 +1,48 @@
+"""The pretrained teams that ship with the package."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch as th
+
+from sb3_marl import algorithms
+from sb3_marl.checks import listing, suggest
+from sb3_marl.storage.yaml_reader import read_yaml
+
+FOLDER = Path(__file__).parent / "pretrained"
+
+
+def available() -> list[tuple[str, str]]:
+    """The ``(algo, env)`` pairs that ``load`` takes."""
+    return sorted((path.parent.name, path.stem) for path in FOLDER.glob("*/*.zip"))
+
+
+def load(algo: str, env: str, device: th.device | str = "auto") -> Any:
+    """A pretrained team's actors. To train them on, call ``set_env`` and ``learn``.
+
+    :param algo: an algorithm's name, such as ``"maddpg"``.
+    :param env: a task's name, such as ``"simple_spread"``, with or without ``"batched/"``; or its mpe2 id.
+    :param device: where the networks go.
+    """
+    model = algorithms.load(path_of(algo, env), device=device)
+    model._after_cloning()
+    return model
+
+
+def describe(algo: str, env: str) -> dict[str, Any]:
+    """A team's ``env``, ``env_kwargs``, ``settings``, ``seed``, ``command`` and ``score``, which is by role."""
+    return dict(read_yaml(path_of(algo, env).with_suffix(".yml")))
+
+
+def task_name(env: str) -> str:
+    return re.sub(r"^(batched|mpe)/|[-_]v\d+$", "", str(env))
+
+
+def path_of(algo: str, env: str) -> Path:
+    teams, algo, task = available(), str(algo).lower(), task_name(env)
+    if (algo, task) in teams:
+        return FOLDER / algo / f"{task}.zip"
+    if others := [name for name, known in teams if known == task]:
+        raise ValueError(f"The zoo has no {algo!r} team for {task!r}. For that task, it has {listing(others)}.")
+    raise ValueError(f"The zoo has no team for {env!r}. {suggest(task, sorted({known for _, known in teams}))}")
