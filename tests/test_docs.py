@@ -13,20 +13,24 @@ import sb3_marl
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.base.off_policy import OffPolicyTeamAlgorithm
 from sb3_marl.checks import keyword_defaults
-from sb3_marl.cli import main
+from sb3_marl.cli import main, sweep
+from sb3_marl.experiments.runs import Run
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning
 from sb3_marl.networks.entities.layers import LAYERS
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BRIEF = {"eval": "--episodes 1", "enjoy": "-n 2", "check": "-n 30", "sweep": "--episodes 1", "tune": "--n-trials 1"}
 
 
 @pytest.fixture(autouse=True)
-def short_runs(monkeypatch, tmp_path):
+def short_runs(monkeypatch, tmp_path, request):
+    n_steps = 26 if "experiments" in request.node.name else 3  # A curve needs a whole episode.
+
     def shorten(family, **settings):
         def short(model, total_timesteps, *args, learn=family.learn, **kwargs):
             vars(model).update(settings)
-            return learn(model, min(total_timesteps, 3 * model.n_envs), *args, **kwargs)
+            return learn(model, min(total_timesteps, n_steps * model.n_envs), *args, **kwargs)
 
         monkeypatch.setattr(family, "learn", short)
 
@@ -38,6 +42,9 @@ def short_runs(monkeypatch, tmp_path):
         partialmethod(lambda model, _, *args, learn, **kwargs: learn(model, 0, *args, **kwargs), learn=PPO.learn),
     )
     monkeypatch.setitem(behavior_cloning.__kwdefaults__, "gradient_steps", 2)
+    monkeypatch.setattr(Run, "n_timesteps", property(lambda run: n_steps * run.settings.get("n_envs", 1)))
+    # Other processes would not be cut short.
+    monkeypatch.setattr(sweep, "in_processes", lambda jobs, _: ((n, job.carry_out(bool)) for n, job in enumerate(jobs)))
     monkeypatch.chdir(tmp_path)
 
 
@@ -48,13 +55,12 @@ def test_a_pages_code_runs_and_its_links_hold(page, tmp_path):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "yaml":
-            (tmp_path / "settings.yml").write_text(code)
+            (tmp_path / code.split()[1]).write_text(code)  # Its first line is a comment with its name.
         else:
             for _, command, *flags in (
                 shlex.split(line, comments=True) for line in re.findall(r"(?m)^sb3-marl .*", code)
             ):
-                brief = {"eval": ["--episodes", "1"], "enjoy": ["-n", "2"], "check": ["-n", "30"]}.get(command, [])
-                assert main([command, *flags, *brief]) == 0
+                assert main([command, *flags, *BRIEF.get(command, "").split()]) == 0
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
 
@@ -71,10 +77,20 @@ def test_every_public_name_and_argument_is_documented():
         sb3_marl.zoo,
     ]
     names = [name for module in modules for name in module.__all__]
+    reference = (ROOT / "docs/reference.md").read_text("utf-8")
+    described = set(re.findall(r"(?m)^::: .*\.(\w+)$", reference)) | {
+        module.__name__.split(".")[-1] for module in modules
+    }
+    assert set(names) - described == {"DDPG", "__version__"}
     policies = [policy for algorithm in ALGORITHMS.values() for policy in algorithm.policy_aliases.values()]
     owners = [*ALGORITHMS.values(), *policies, GAILRewardWrapper, sb3_marl.buffers.PrioritizedReplayBuffer]
     names = {*names, *(name for owner in owners for name in keyword_defaults(owner)), *LAYERS}
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", text)] == []
+
+
+def test_the_site_builds_without_a_warning(tmp_path):
+    run_python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
+    assert "steps with random actions before the first update" in (tmp_path / "reference.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

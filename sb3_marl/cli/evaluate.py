@@ -27,7 +27,7 @@ def add_commands(commands: Any) -> None:
 
 def evaluate(args: argparse.Namespace) -> int:
     use_threads(args)
-    models = find_models(args, args.model)
+    models = find_models(args, args.model or ([args.folder] if args.folder and not args.env else []))
     if args.cross_play:
         print(f"The return of {args.cross_play} when the row's model drives them, and the column's the others:")
         print(table := _cross_play(models, args))

@@ -43,7 +43,8 @@ class Job:
 
     def is_done(self) -> bool:
         with suppress(OSError, ValueError):
-            return all(len(returns) == self.n_episodes for returns in Scores.read(self.folder).returns.values())
+            counts = set(map(len, Scores.read(self.folder).returns.values()))
+            return counts == {self.n_episodes} and self.folder.model.is_file()
         return False
 
     def carry_out(self, report: Callable[[float], object]) -> Ended:

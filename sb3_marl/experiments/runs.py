@@ -139,6 +139,7 @@ def _train(model: Any, run: Run, folder: RunFolder, options: Options, *extra: Ba
     total = run.n_timesteps
     autosave, stop = Autosave(folder.checkpoint, options.save_freq), StopOnSignal()
     with stop.listening():
+        folder.scores.unlink(missing_ok=True)  # They were those of a shorter run.
         run.describe_in(folder, options.lasting())
         if options.verbose:
             print(f"{model.algorithm_name} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")

@@ -28,11 +28,11 @@ def tune(
 
 def test_a_study_prunes_resumes_and_writes_settings_that_train_takes(tmp_path, capsys):
     assert tune(tmp_path, "--n-trials", "2") == 0
-    assert tune(tmp_path, "--n-trials", "7") == 0
+    assert tune(tmp_path, "--n-trials", "10") == 0
     printed = capsys.readouterr().out
-    trials = re.findall(r'\[(\d)/\d] (scored \S+|pruned).* with {"learning_rate": (\S+),', printed)
-    assert [int(number) for number, _, _ in trials] == [1, 2, 3, 4, 5, 6, 7]
-    assert len({rate for _, _, rate in trials}) == 7
+    trials = re.findall(r'\[(\d+)/\d+] (scored \S+|pruned).* with {"learning_rate": (\S+),', printed)
+    assert [int(number) for number, _, _ in trials] == list(range(1, 11))
+    assert len({rate for _, _, rate in trials}) == 10
     assert "pruned after 12 steps" in printed
 
     _, best_rate = max((float(end.split()[1]), float(rate)) for _, end, rate in trials if end != "pruned")

@@ -95,7 +95,10 @@ class Slice(Layer):
         if node.n_entities is not None:
             raise ValueError("Its input is a set of entities, and it needs a vector.")
         if of not in (None, node.width):
-            raise ValueError(f"It is written for a vector of {of}, and gets one of {node.width}. Adapt the spec.")
+            raise ValueError(
+                f"It is written for a vector of {of}, and gets one of {node.width}. Adapt the spec to this env, or set "
+                "it to None for the default one."
+            )
         self.start = check_count("start", start, 0)
         self.stop = check_count("stop", node.width if stop is None else stop, self.start + 1)
         width, count = self.stop - self.start, 1 if n_entities is None else check_count("n_entities", n_entities)

@@ -40,7 +40,7 @@ batched/simple_world_comm:
 
 batched/simple_spread:
   policy: EntityPolicy
-  n_timesteps: 9_984_000
+  n_timesteps: 6_400_000
   n_envs: 256
   n_steps: 25
   batch_size: 640
