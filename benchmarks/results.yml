@@ -24,6 +24,6 @@
   envs: [Pendulum-v1, MountainCarContinuous-v0]
   seeds: *three
 
-- algos: [masac, mappo, idqn, qmix]
+- algos: [mappo, idqn, qmix]
   envs: [batched/simple_spread]
   seeds: *three

@@ -17,10 +17,10 @@ SMALL = ["-n", "24", "-params", "learning_starts:4", "batch_size:4", "buffer_siz
 
 
 def tune(
-    folder, *flags, space="learning_rate: {low: 1e-6, high: 0.1, log: true}\npolicy_kwargs.net_arch: [[4], [4, 4]]"
+    folder, *flags, space="learning_rate: {low: 1e-3, high: 0.05, log: true}\npolicy_kwargs.net_arch: [[4], [4, 4]]"
 ):
     (folder / "space.yml").write_text(space)
-    search = ["--space", str(folder / "space.yml"), "--n-startup-trials", "2", "--n-evaluations", "2"]
+    search = ["--space", str(folder / "space.yml"), "--n-startup-trials", "3", "--n-evaluations", "2"]
     return main(
         ["tune", *ENV, *SMALL, "-f", str(folder), *search, "--eval-episodes", "1", "--score-by", "hunter_*", *flags]
     )

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from torch.nn import functional
 
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, load, make_vec_env
-from sb3_marl.networks.entities.layers import CircularConvolution, Context, Lstm, ResidualSelfAttention
+from sb3_marl.networks.entities.layers import CircularConvolution, Context, EntityPooling, Lstm, ResidualSelfAttention
 from sb3_marl.networks.entities.nodes import Node, entities
 from tests.games import UNIT, Game, noise, team
 from tests.helpers import act, finite, same_weights, weights
@@ -57,6 +57,12 @@ def test_a_slice_finds_entities_in_a_flat_vector():
     ):
         with pytest.raises(ValueError, match=message):
             build(**cut)
+
+
+def test_max_pooling_has_torchs_gradient_also_at_ties():
+    values, shares = th.randint(3, (2, 4, 3, 5)).float().requires_grad_(), th.randn(2, 4, 5)
+    pooled = EntityPooling(2, entities(4, 3), pool="max").forward(Context(values), values)
+    assert th.equal(*(th.autograd.grad(result, values, shares)[0] for result in (pooled, values.amax(2))))
 
 
 def scene(mask=(1, 0, 1, 1), exists=(1, 1, 1, 0)):

@@ -239,6 +239,21 @@ class ResidualSelfAttention(Layer):
         return values if self.post_norm is None else self.post_norm(context, values)
 
 
+class _Largest(th.autograd.Function):
+    """``amax`` over the entities, with its very gradient. torch's goes through bool tensors, which are slow."""
+
+    @staticmethod
+    def forward(ctx: Any, values: th.Tensor) -> th.Tensor:
+        ctx.save_for_backward(values, largest := values.amax(2))
+        return largest
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> th.Tensor:
+        values, largest = ctx.saved_tensors
+        chosen = (values - largest[:, :, None]).sign_().add_(1)
+        return chosen.mul_((gradient / chosen.sum(2))[:, :, None])
+
+
 class EntityPooling(Layer):
     def __init__(self, n_slots: int, node: Node, *, pool: str = "mean") -> None:
         super().__init__()
@@ -247,10 +262,12 @@ class EntityPooling(Layer):
         self.node, self._input, self.pool = Node(node.width), node, pool
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
+        if not self._input.is_masked:
+            return values.sum(2) / values.shape[2] if self.pool == "mean" else _Largest.apply(values)
         count = context.visible(self._input).sum(2)
         if self.pool == "mean":
             return context.masked(values, self._input).sum(2) / count.clamp(min=1)
-        return th.where(count > 0, context.masked(values, self._input, HIDDEN).amax(2), 0.0)
+        return th.where(count > 0, _Largest.apply(context.masked(values, self._input, HIDDEN)), 0.0)
 
 
 class CircularConvolution(Layer):
