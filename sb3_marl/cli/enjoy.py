@@ -35,7 +35,7 @@ def enjoy(args: argparse.Namespace) -> int:
     on_screen = not (film or args.no_render) and _has_screen()
     with closing(saved.make_env(args, 1, **{"render_mode": "rgb_array"} if on_screen or film else {})) as env:
         rate: Any = env.metadata.get("render_fps") or 10
-        model = saved.model_for(env, args.device)
+        model = saved.model(args, args.device, env)
         window, frames, steps = Window(rate) if on_screen else None, [], 0
 
         def show() -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,10 @@ def add_commands(commands: Any) -> None:
 
 def evaluate(args: argparse.Namespace) -> int:
     use_threads(args)
-    models = find_models(args, args.model or ([args.folder] if args.folder and not args.env else []))
+    whole_folder = args.folder and not (args.env or args.exp_id or args.zoo)
+    models = find_models(args, args.model or ([args.folder] if whole_folder else []))
+    if args.env and len({saved.env for saved in models}) > 1:  # All play in one env, but are not seeds of one thing.
+        models = [replace(saved, variant=f"{saved.variant} from {saved.env}".strip()) for saved in models]
     if args.cross_play:
         print(f"The return of {args.cross_play} when the row's model drives them, and the column's the others:")
         print(table := _cross_play(models, args))
@@ -46,7 +50,7 @@ def evaluate(args: argparse.Namespace) -> int:
 
 def _score(saved: Saved, args: argparse.Namespace) -> Evaluation:
     with closing(saved.make_env(args, copies_for(saved.env_name(args), args.episodes))) as env:
-        return evaluate_agents(saved.model_for(env, args.device), env, args.episodes, not args.stochastic, args.seed)
+        return evaluate_agents(saved.model(args, args.device, env), env, args.episodes, not args.stochastic, args.seed)
 
 
 def _cross_play(models: list[Saved], args: argparse.Namespace) -> Table:
@@ -58,7 +62,7 @@ def _cross_play(models: list[Saved], args: argparse.Namespace) -> Table:
     ]:
         raise ValueError(f"{first.name} and {odd[0].name} are of different envs. Choose the runs of one, with --env.")
     with closing(first.make_env(args, copies_for(first.env_name(args), args.episodes))) as env:
-        agents, teams = team_of(env).agents, [saved.model_for(env, args.device) for saved in models]
+        agents, teams = team_of(env).agents, [saved.model(args, args.device, env) for saved in models]
         if len(side := tuple(select(agents, args.cross_play, "--cross-play"))) == len(agents):
             raise ValueError("--cross-play names every agent. Name one side, and leave the others to the second model.")
         for number, (saved, own) in enumerate(zip(models, teams, strict=True), 1):

@@ -3,7 +3,6 @@
 import argparse
 from typing import Any
 
-from sb3_marl.algorithms import load
 from sb3_marl.cli.arguments import add_command
 from sb3_marl.cli.models import add_model_flags, find_model
 from sb3_marl.experiments.folders import folder_name
@@ -19,7 +18,7 @@ def add_commands(commands: Any) -> None:
 
 
 def export(args: argparse.Namespace) -> int:
-    model = load(find_model(args).path, device="cpu")
+    model = find_model(args).model(args, "cpu")
     agent = {str(agent): agent for agent in getattr(model, "agents", ())}.get(args.agent, args.agent)
     path = export_onnx(model, args.output or folder_name(args.agent or "actor"), agent, action_mask=args.action_mask)
     print(f"Wrote {path}")

@@ -13,7 +13,8 @@ from sb3_marl.algorithms import algorithm_key, load
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.cli.arguments import ENV_HELP, check_trusted, parse_pairs
 from sb3_marl.envs.contract import team_of
-from sb3_marl.experiments.folders import RunFolder, variants_of
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.pooling import runs_within, variants_of
 from sb3_marl.registry import BATCHED_TASKS, make_vec_env
 from sb3_marl.zoo.teams import path_of, task_name
 
@@ -31,8 +32,6 @@ class Saved:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
     variant: str = ""
-    #: Set if this is that run's result, and not just any file in its folder.
-    folder: RunFolder | None = None
 
     def env_name(self, args: argparse.Namespace) -> str:
         if (name := _full_name(args.env) if args.env else self.env) is None:
@@ -44,10 +43,11 @@ class Saved:
         kwargs = {**self.env_kwargs, **parse_pairs(args.env_kwargs, "--env-kwargs"), **more_kwargs}
         return make_vec_env(self.env_name(args), n_envs, env_kwargs=kwargs)
 
-    def model_for(self, env: VecEnv, device: str) -> Any:
-        model = load(self.path, device=device)
+    def model(self, args: argparse.Namespace, device: str, env: VecEnv | None = None) -> Any:
+        """:param env: an entity policy is fitted to its numbers of agents and entities."""
+        model = load(self.path, None, device, **{"vec_normalize": args.vec_normalize} if args.vec_normalize else {})
         resizable = isinstance(model, TeamAlgorithm) and model.policy.reads_entities
-        return load(self.path, env, device) if resizable and model.team.difference(team_of(env)) else model
+        return load(self.path, env, device) if env and resizable and model.team.difference(team_of(env)) else model
 
 
 def add_model_flags(parser: Any, several: bool = False) -> None:
@@ -58,6 +58,7 @@ def add_model_flags(parser: Any, several: bool = False) -> None:
     parser.add_argument("-f", "--folder", "--log-folder", help="where runs are (default: logs, and then the zoo)")
     parser.add_argument("--exp-id", type=int, default=0, help="the run's number (default: the latest)")
     parser.add_argument("--load-best", action="store_true", help="the best model of --eval-freq, not the last")
+    parser.add_argument("--vec-normalize", metavar="FILE", help="the statistics that go with a model of SB3")
     parser.add_argument("--zoo", action="store_true", help="a pretrained team, even if there is a run of yours")
 
 
@@ -71,14 +72,11 @@ def find_models(args: argparse.Namespace, paths: list[str]) -> list[Saved]:
     if paths and args.zoo:
         raise ValueError("--zoo takes its team from --algo and --env. Leave the model's path out.")
     if paths:
-        found = {saved.path: saved for path in paths for saved in _at(Path(path), args)}
-        runs = [saved for saved in found.values() if saved.folder]
-        for saved, variant in zip(runs, variants_of([saved.folder for saved in runs if saved.folder]), strict=True):
-            found[saved.path] = replace(saved, variant=variant)
-        return list(found.values())
+        return _at_paths(paths, args)
     algo, log_folder = args.algo or "maddpg", args.folder or "logs"
     names = (algorithm_key(algo), algo) if args.env and not args.zoo else ()  # RL Zoo's folder is "ddpg".
     known = next(filter(None, (RunFolder.existing(log_folder, name, _full_name(args.env)) for name in names)), {})
+    known = {number: run for number, run in known.items() if run.latest_save()}  # A sweep's may still be empty.
     if (folder := known.get(args.exp_id or max(known, default=0))) is not None:
         return [_of_run(folder, _model_of(folder, args))]
     own_run_meant = args.folder or args.exp_id or args.load_best
@@ -95,56 +93,36 @@ def _full_name(env: str) -> str:
     return f"batched/{env}" if f"batched/{env}" in BATCHED_TASKS else env
 
 
-def _at(path: Path, args: argparse.Namespace) -> list[Saved]:
-    if not path.is_dir() or Path(f"{path}.zip").is_file():
-        folder = RunFolder.at(path.parent)
-        if folder is None:
-            return [Saved(path, str(path), variant=str(path))]
-        saved = _of_run(folder, path)
-        is_result = folder.model in (path, Path(f"{path}.zip"))
-        return [saved if is_result else replace(saved, name=str(path), variant=str(path), folder=None)]
-    if not (folders := RunFolder.within(path)):
-        raise ValueError(f"{path} holds no runs. Their folders look like logs/maddpg/ENV_1.")
-    if len(folders) > 1:
-        folders = _finished(select_runs(folders, args.algo, args.env))
-    return [_of_run(folder, _model_of(folder, args)) for folder in folders]
-
-
-def select_runs(folders: list[RunFolder], algo: str | None, env: str | None) -> list[RunFolder]:
-    """An mpe2 id also stands for its batched task."""
-
-    def fits(arguments: dict[str, Any]) -> bool:
-        same_algo = not algo or algorithm_key(algo) == algorithm_key(str(arguments["algo"]))
-        return same_algo and (not env or task_name(env) == task_name(arguments["env"]))
-
-    if not (chosen := [folder for folder in folders if fits(folder.arguments())]):
-        raise ValueError(f"None of the {len(folders)} runs there has that --algo and --env.")
-    return chosen
-
-
-def _finished(folders: list[RunFolder]) -> list[RunFolder]:
-    unfinished = [folder for folder in folders if not folder.is_finished()]
-    if len(unfinished) == len(folders):
-        raise ValueError(f"None of the {len(folders)} runs there is finished. To score one anyway, name its folder.")
-    for folder in unfinished:
-        print(f"Leaving out {folder.path}, which is not finished.", file=sys.stderr)
-    return [folder for folder in folders if folder not in unfinished]
+def _at_paths(paths: list[str], args: argparse.Namespace) -> list[Saved]:
+    files, folders = [], []
+    for path in paths:
+        if Path(path).is_dir() and not Path(f"{path}.zip").is_file():
+            folders += runs_within(path, args.algo, args.env)
+        else:
+            folder = RunFolder.at(Path(path).parent)
+            known = _of_run(folder, Path(path)) if folder else Saved(Path(path), path)
+            files.append(replace(known, name=path, variant=path))
+    if empty := [folder for folder in folders if folder.latest_save() is None]:
+        names = ", ".join(str(folder.path) for folder in empty)
+        if len(empty) == len(folders):
+            raise ValueError(f"No model has been saved in {names}. Train it first.")
+        print(f"Leaving out what has no model yet: {names}", file=sys.stderr)
+    variants = variants_of([folder for folder in folders if folder not in empty])
+    return files + [_of_run(folder, _model_of(folder, args), variant) for folder, variant in variants.items()]
 
 
 def _model_of(folder: RunFolder, args: argparse.Namespace) -> Path:
-    if args.load_best:
-        if not folder.best_model.is_file():
-            raise ValueError(f"{folder.path} has no best model. Train with --eval-freq to keep one.")
-        return folder.best_model
-    saved = [path for path in (folder.model, folder.checkpoint) if path.is_file()]
-    return max(saved, key=lambda path: path.stat().st_mtime, default=folder.model)
+    if args.load_best and not folder.best_model.is_file():
+        raise ValueError(f"{folder.path} has no best model. Train with --eval-freq to keep one.")
+    return folder.best_model if args.load_best else folder.latest_save() or folder.model
 
 
-def _of_run(folder: RunFolder, path: Path) -> Saved:
+def _of_run(folder: RunFolder, path: Path, variant: str = "") -> Saved:
     arguments = folder.arguments()
-    algo, env, variant = (str(arguments.get(key, "")) for key in ("algo", "env", "variant"))
     env_kwargs = folder.settings().get("env_kwargs") or arguments.get("env_kwargs") or {}
-    return Saved(path, str(folder.path), algo, env, env_kwargs, arguments["seed"], variant, folder)
+    return Saved(
+        path, str(folder.path), arguments["algo"], str(arguments["env"]), env_kwargs, arguments["seed"], variant
+    )
 
 
 def _of_zoo(args: argparse.Namespace) -> Saved:

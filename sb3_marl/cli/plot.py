@@ -4,10 +4,9 @@ import argparse
 from typing import Any
 
 from sb3_marl.cli.arguments import add_command, add_table_flags, write_table
-from sb3_marl.cli.models import select_runs
 from sb3_marl.experiments.curves import curves_of, points
-from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.plots import draw
+from sb3_marl.experiments.pooling import runs_within
 
 
 def add_commands(commands: Any) -> None:
@@ -25,12 +24,8 @@ def add_commands(commands: Any) -> None:
 
 
 def plot(args: argparse.Namespace) -> int:
-    folders: list[RunFolder] = []
-    for path in args.runs or [args.folder]:
-        if not (found := RunFolder.within(path)):
-            raise ValueError(f"{path} holds no runs. Their folders look like logs/maddpg/ENV_1.")
-        folders += found
-    curves = curves_of(select_runs(list(dict.fromkeys(folders)), args.algo, args.env), args.x_axis, args.by)
+    folders = [folder for path in args.runs or [args.folder] for folder in runs_within(path, args.algo, args.env)]
+    curves = curves_of(folders, args.x_axis, args.by)
     print(f"Wrote {draw(curves, args.x_axis, args.output)}")
     write_table(points(curves, args.x_axis), args)
     return 0

@@ -7,7 +7,7 @@ from sb3_marl.algorithms import find_algorithm
 from sb3_marl.cli.arguments import add_pairs, parse_pairs
 from sb3_marl.experiments.runs import setting_keys
 from sb3_marl.zoo.catalogue import file_settings, preset_settings, tuned_settings
-from sb3_marl.zoo.settings import overlaid, plain_settings
+from sb3_marl.zoo.settings import overlaid, with_changes
 
 
 def add_settings_flags(parser: Any) -> None:
@@ -31,10 +31,6 @@ def chosen_settings(
             settings.setdefault("env_kwargs", tuned["env_kwargs"])
     else:
         settings = tuned if base is None else base
-    settings = overlaid(settings, changed_settings(args))
+    settings = with_changes(settings, parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
     settings = overlaid(settings, {"env_kwargs": parse_pairs(args.env_kwargs, "--env-kwargs")})
     return settings | ({"n_timesteps": args.n_timesteps} if args.n_timesteps is not None else {})
-
-
-def changed_settings(args: argparse.Namespace) -> dict[str, Any]:
-    return plain_settings(parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")

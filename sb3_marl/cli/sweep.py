@@ -41,7 +41,7 @@ def sweep(args: argparse.Namespace) -> int:
         raise
     if scores := [Scores.read(job.folder) for job in jobs if job.is_done()]:
         print(table := summary(scores))
-        table.write_csv(path := Path(args.log_folder, f"{Path(args.file).stem}.csv"))
+        table.write_csv(path := Path(args.log_folder, f"{Path(args.file).stem}-scores.csv"))
         table.write_json(path.with_suffix(".json"), runs=[vars(run) for run in scores])
         print(f"Wrote {path} and {path.with_suffix('.json')}")
     if n_failed:

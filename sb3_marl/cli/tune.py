@@ -6,13 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from sb3_marl.algorithms import algorithm_key
-from sb3_marl.cli.arguments import ENV_HELP, add_command, add_compute_flags, count, optional_count, use_threads
-from sb3_marl.cli.settings import add_settings_flags, changed_settings, chosen_settings
+from sb3_marl.cli.arguments import (
+    ENV_HELP,
+    add_command,
+    add_compute_flags,
+    count,
+    optional_count,
+    parse_pairs,
+    use_threads,
+)
+from sb3_marl.cli.settings import add_settings_flags, chosen_settings
 from sb3_marl.experiments.callbacks import interrupted_by_sigterm
 from sb3_marl.experiments.folders import folder_name
 from sb3_marl.experiments.runs import Run
 from sb3_marl.experiments.search_spaces import default_space, read_space
 from sb3_marl.experiments.tuning import Search, Study
+from sb3_marl.zoo.settings import plain_settings
 
 
 def add_commands(commands: Any) -> None:
@@ -37,7 +46,8 @@ def tune(args: argparse.Namespace) -> int:
     use_threads(args)
     run = Run(args.algo, args.env, args.seed or 0, chosen_settings(args, args.algo, args.env))
     space = read_space(args.space) if args.space else default_space(args.algo)
-    space = {key: dimension for key, dimension in space.items() if key not in changed_settings(args)}
+    fixed = plain_settings(parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
+    space = {key: dimension for key, dimension in space.items() if key not in fixed}
     search = Search(run, space, args.n_evaluations, args.eval_episodes, args.score_by)
     folder = Path(args.log_folder, args.algo, f"{folder_name(args.env)}_tuning", folder_name(args.study_name))
     study = Study(search, folder, args.n_startup_trials, args.device)

@@ -1,5 +1,6 @@
 """Carries out jobs on a Dask cluster. A run's files come back as its result, so no disk is shared."""
 
+import multiprocessing
 import queue
 import sys
 import tempfile
@@ -71,6 +72,8 @@ def _collect(job: Job, future: Any) -> Ended:
 
 def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:
     worker = import_extra("distributed", "dask", "A worker").get_worker()
+    if multiprocessing.current_process().daemon:  # It may start no processes. The data is the same without them.
+        job = replace(job, run=replace(job.run, settings=job.run.settings | {"n_workers": 0}))
     with _ONE_RUN_AT_A_TIME, tempfile.TemporaryDirectory() as scratch:
         job.run.describe_in(folder := RunFolder(Path(scratch), job.folder.name), {})
         ended = replace(job, folder=folder).carry_out(lambda share: worker.log_event(topic, (number, share)))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_marl.experiments.folders import RunFolder, variants_of
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.pooling import variants_of
 from sb3_marl.experiments.scores import roles
 from sb3_marl.experiments.statistics import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.tables import Table
@@ -31,7 +32,7 @@ class Curve(NamedTuple):
 
 def curves_of(folders: Sequence[RunFolder], x_axis: str, by: str) -> list[Curve]:
     groups: dict[tuple[str, str, str, str], list[np.ndarray]] = {}
-    for folder, variant in zip(folders, variants_of(folders), strict=True):
+    for folder, variant in variants_of(folders).items():
         if not (columns := _read(folder)):
             print(f"Leaving out {folder.path}, which has recorded no returns.", file=sys.stderr)
             continue
@@ -41,7 +42,7 @@ def curves_of(folders: Sequence[RunFolder], x_axis: str, by: str) -> list[Curve]
                 key = str(arguments["env"]), name, str(arguments["algo"]), variant
                 groups.setdefault(key, []).append(np.stack([x, y])[:, known])
     if not groups:
-        raise ValueError("None of these runs has finished an episode. Train for longer.")
+        raise ValueError("None of these runs has returns in a progress.csv, which sb3-marl writes once episodes end.")
     return [Curve(*key, len(lines), *_pooled(lines)) for key, lines in sorted(groups.items(), key=lambda g: g[0][0])]
 
 

@@ -1,7 +1,10 @@
 """A run's folder, laid out as RL Zoo does it: ``<log folder>/<algo>/<env>_<number>/``."""
 
+import os
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,7 @@ import yaml
 from sb3_marl.storage.archive import open_zip
 from sb3_marl.storage.atomic import replacing
 from sb3_marl.storage.yaml_reader import read_yaml
-from sb3_marl.zoo.settings import plain_settings, setting_label
+from sb3_marl.zoo.settings import plain_settings
 
 
 def folder_name(env: str) -> str:
@@ -58,8 +61,8 @@ class RunFolder:
 
     @classmethod
     def within(cls, path: str | Path) -> "list[RunFolder]":
-        """The run in this folder, or else those in a log folder or in one algorithm's part of it."""
-        found = (sorted(Path(path).glob(f"{levels}*/args.yml"), key=_by_number) for levels in ("", "*/", "*/*/"))
+        """The runs in a log folder, or in one algorithm's part of it."""
+        found = (sorted(Path(path).glob(f"{levels}*/args.yml"), key=_by_number) for levels in ("*/", "*/*/"))
         return [cls(file.parents[1], file.parent.name) for file in next(filter(None, found), [])]
 
     @property
@@ -88,6 +91,26 @@ class RunFolder:
     def error(self) -> Path:
         return self.path / "error.txt"
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps a second process from training in this folder, where the system has locks that end with a process."""
+        with ExitStack() as stack:
+            if sys.platform != "win32":
+                import fcntl
+
+                stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise ValueError(f"Another process is training in {self.path}. Wait for it, or stop it.") from None
+                except OSError:  # Some network file systems have no locks.
+                    pass
+            yield
+
+    def latest_save(self) -> Path | None:
+        saved = [path for path in (self.model, self.checkpoint) if path.is_file()]
+        return max(saved, key=lambda path: path.stat().st_mtime, default=None)
+
     def is_finished(self) -> bool:
         """Whether its model has taken all of its steps. A run of RL Zoo only saves one at its end."""
         if not self.model.is_file():
@@ -112,15 +135,3 @@ class RunFolder:
     def settings(self) -> dict[str, Any]:
         path = self.path / self.name / "config.yml"
         return plain_settings(read_yaml(path), str(path))
-
-
-def variants_of(folders: Sequence[RunFolder]) -> list[str]:
-    """What each run's settings are called. Runs are seeds of one thing only if their settings are equal too."""
-    described = [(folder.arguments(), folder.settings()) for folder in folders]
-    names = [(arguments["algo"], arguments["env"], str(arguments.get("variant", ""))) for arguments, _ in described]
-    variants = []
-    for name, (_, own) in zip(names, described, strict=True):
-        peers = [settings for other, (_, settings) in zip(names, described, strict=True) if other == name]
-        keys = sorted({key for peer in peers for key in {*peer, *own} if peer.get(key) != own.get(key)})
-        variants.append(" ".join([name[2], *(setting_label(key, own.get(key, "default")) for key in keys)]).strip())
-    return variants

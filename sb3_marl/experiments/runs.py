@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -16,18 +15,13 @@ from sb3_marl.checks import check_count, check_keys, keyword_defaults
 from sb3_marl.experiments.callbacks import Autosave, Curve, StopOnSignal
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.registry import make_vec_env
-from sb3_marl.zoo.settings import NOISE_KEYS, RUN_KEYS, algorithm_arguments
+from sb3_marl.zoo.settings import NOISE_KEYS, RUN_KEYS, algorithm_arguments, fingerprint
 
 DEFAULT_TIMESTEPS = 100_000
 #: Arguments of an algorithm that have flags of their own, and are no settings.
 _FLAGS = ("seed", "device", "tensorboard_log", "verbose")
 #: Keeps the evaluation env's episodes apart from those of the training copies, which start at the seed.
 EVAL_SEED_OFFSET = 1_000_000
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,6 @@ class Run:
                 raise ValueError(f"{key} is not a setting. Pass it as --{key.replace('_', '-')}.")
         check_keys(find_algorithm(self.algo).algorithm_name, self.settings, setting_keys(self.algo))
         check_count("n_timesteps", self.settings.get("n_timesteps", DEFAULT_TIMESTEPS))
-        algorithm_arguments(self.settings)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Run":
@@ -55,10 +48,17 @@ class Run:
         algo, env, variant = (str(arguments.get(key, "")) for key in ("algo", "env", "variant"))
         return cls(algo, env, arguments["seed"], folder.settings(), variant)
 
+    def check_values(self) -> None:
+        """As far as that needs no env."""
+        algorithm: Any = find_algorithm(self.algo)
+        arguments = algorithm_arguments(self.settings)
+        algorithm(
+            self.settings.get("policy", "MlpPolicy"), None, _init_setup_model=False, **arguments
+        )._check_settings()
+
     def identity(self) -> str:
         """Equal for runs that give the same result, in whatever order their settings are written."""
-        settings = {key: value for key, value in self.settings.items() if value != {}}
-        return yaml.dump([self.algo, self.env, self.seed, settings | {"n_timesteps": self.n_timesteps}], Dumper=_Dumper)
+        return fingerprint([self.algo, self.env, self.seed], self.settings | {"n_timesteps": self.n_timesteps})
 
     def describe_in(self, folder: RunFolder, flags: dict[str, Any]) -> None:
         arguments = {"algo": self.algo, "env": self.env, "seed": self.seed, **flags}
@@ -107,13 +107,14 @@ def start(run: Run, log_folder: str | Path, options: Options) -> tuple[RunFolder
         model = new_model(run, env, options)
         # Only now, so that a refused run leaves no folder behind.
         folder = RunFolder.create(log_folder, run.algo, run.env)
-        return folder, _train(model, run, folder, options)
+        with folder.claimed():
+            return folder, _train(model, run, folder, options)
 
 
 def resume(run: Run, folder: RunFolder, options: Options, *extra: BaseCallback) -> int | None:
     """Go on until ``run.n_timesteps``. Returns the number of the signal that stopped the run, if one did."""
     options = options.on_top_of(folder.arguments())
-    with closing(run.make_env()) as env:
+    with folder.claimed(), closing(run.make_env()) as env:
         if saved := next((path for path in (folder.checkpoint, folder.model) if path.is_file()), None):
             model = find_algorithm(run.algo).load(saved, env, options.device, tensorboard_log=options.tensorboard_log)
         else:  # It was killed before its first save.
@@ -157,9 +158,11 @@ def _train(model: Any, run: Run, folder: RunFolder, options: Options, *extra: Ba
             )
         except Exception:
             if model.num_timesteps:  # The weights are sound, because a bad step or update is refused before it counts.
-                model.save(folder.model)
-                print(f"Training failed. The model so far is saved as {folder.model}")
-                autosave.save()
+                # With all of its steps taken, it would pass for finished, and its last update would not be tried again.
+                model.save(path := folder.model if model.num_timesteps < total else folder.path / "failed.zip")
+                print(f"Training failed. The model so far is saved as {path}")
+                if path == folder.model:
+                    autosave.save()
             raise
         unfinished = model.num_timesteps < total or stop.received is not None
         if unfinished or options.save_replay_buffer:

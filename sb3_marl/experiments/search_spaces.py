@@ -67,6 +67,6 @@ def _suggested(trial: Any, key: str, dimension: Any) -> Any:
     if isinstance(dimension, list):  # Optuna stores only plain choices, so each is known by its text.
         return dimension[(texts := list(map(json.dumps, dimension))).index(trial.suggest_categorical(key, texts))]
     low, high, log = dimension["low"], dimension["high"], dimension.get("log", False)
-    if isinstance(low, int) and isinstance(high, int) and high > 1:
-        return trial.suggest_int(key, low, high, log=log)
+    if low % 1 == high % 1 == 0 and high > 1:
+        return trial.suggest_int(key, int(low), int(high), log=log)
     return float(f"{trial.suggest_float(key, low, high, log=log):.4g}")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from sb3_marl.experiments.runs import Run
 from sb3_marl.registry import check_env_name
 from sb3_marl.storage.yaml_reader import read_yaml
 from sb3_marl.zoo.catalogue import tuned_settings
-from sb3_marl.zoo.settings import nested, overlaid, plain_settings, setting_label
+from sb3_marl.zoo.settings import setting_label, with_changes
 
 MAX_RUNS = 10_000
 _KEYS = ("algos", "envs", "seeds", "settings", "grid", "name")
@@ -20,16 +21,18 @@ _KEYS = ("algos", "envs", "seeds", "settings", "grid", "name")
 
 def read_sweep(path: str | Path, on_this_machine: bool) -> list[Run]:
     """:param on_this_machine: whether the envs that need a package of the user's must be found here."""
-    content, runs = read_yaml(path), dict[str, Run]()
+    content, runs, variants = read_yaml(path), dict[str, Run](), dict[str, str]()
     for number, block in enumerate(blocks := content if isinstance(content, list) and content else [content], 1):
         try:
             for run in _runs_of(block, MAX_RUNS - len(runs), on_this_machine):
-                runs.setdefault(run.identity(), run)
+                # Equal settings in two blocks are one thing, under its first name.
+                variant = variants.setdefault(replace(run, seed=0).identity(), run.variant)
+                runs.setdefault(run.identity(), replace(run, variant=variant))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path}{f', block {number}' * (len(blocks) > 1)}: {error}") from None
-    settings_of: dict[tuple[str, ...], dict] = {}
+    settings_of: dict[tuple[str, ...], str] = {}
     for run in runs.values():
-        if settings_of.setdefault((run.algo, run.env, run.variant), run.settings) != run.settings:
+        if settings_of.setdefault((run.algo, run.env, run.variant), own := replace(run, seed=0).identity()) != own:
             raise ValueError(f"{path} gives {run.algo} on {run.env} different settings. Give each block its own name.")
     return list(runs.values())
 
@@ -39,7 +42,7 @@ def _runs_of(block: Any, room: int, on_this_machine: bool) -> Iterator[Run]:
         raise ValueError(f"A sweep is lines such as 'algos: [maddpg]', or a list of such blocks, and not {block!r}.")
     check_keys("A sweep", block, _KEYS)
     algos, envs, seeds = (_listed(key, block.get(key)) for key in ("algos", "envs", "seeds"))
-    settings, grid = nested(plain_settings(block.get("settings") or {}, "settings")), block.get("grid") or {}
+    settings, grid = block.get("settings") or {}, block.get("grid") or {}
     if not (isinstance(grid, Mapping) and all(isinstance(values, list) and values for values in grid.values())):
         raise ValueError(f"grid must give a list of values for each setting, such as gamma: [0.9, 0.95], not {grid!r}.")
     if math.prod(map(len, (algos, envs, seeds, *grid.values()))) > room:
@@ -47,14 +50,15 @@ def _runs_of(block: Any, room: int, on_this_machine: bool) -> Iterator[Run]:
     for env, algo in product(map(str, envs), map(str, algos)):
         if on_this_machine or ":" not in env:
             check_env_name(env)
-        base = overlaid(tuned_settings(find_algorithm(algo).algorithm_name, env), settings)
+        base = with_changes(tuned_settings(find_algorithm(algo).algorithm_name, env), settings, "settings")
         for values in product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
             variant = " ".join(
                 [str(block.get("name") or ""), *(setting_label(*pair) for pair in point.items())]
             ).strip()
-            own = overlaid(base, nested(plain_settings(point, "grid")))
-            yield from (Run(algorithm_key(algo), env, check_count("A seed", seed, 0), own, variant) for seed in seeds)
+            run = Run(algorithm_key(algo), env, 0, with_changes(base, point, "grid"), variant)
+            run.check_values()
+            yield from (replace(run, seed=check_count("A seed", seed, 0)) for seed in seeds)
 
 
 def _listed(key: str, value: Any) -> list[Any]:

@@ -19,7 +19,7 @@ from sb3_marl.experiments.search_spaces import Space, corners, suggested
 from sb3_marl.groups import select
 from sb3_marl.registry import make_vec_env
 from sb3_marl.storage.atomic import replacing
-from sb3_marl.zoo.settings import nested, overlaid, plain_settings
+from sb3_marl.zoo.settings import with_changes
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Search:
         return json.dumps([replace(self.run, seed=0).identity(), *list(vars(self).values())[1:]], sort_keys=True)
 
     def run_at(self, point: dict[str, Any], number: int = 0) -> Run:
-        changes, rate = nested(plain_settings(point, "The search space")), self.run.settings.get("learning_rate")
-        if isinstance(changes.get("learning_rate"), float) and str(rate).startswith("lin_"):
-            changes["learning_rate"] = f"lin_{changes['learning_rate']}"  # A falling rate goes on falling.
-        settings = overlaid({"n_timesteps": self.run.n_timesteps} | self.run.settings, changes)
+        falls = str(self.run.settings.get("learning_rate")).startswith("lin_")
+        if isinstance(rate := point.get("learning_rate"), float) and falls:
+            point = point | {"learning_rate": f"lin_{rate}"}
+        settings = with_changes({"n_timesteps": self.run.n_timesteps} | self.run.settings, point, "The search space")
         return replace(self.run, seed=self.run.seed + number, settings=settings)
 
     def check(self, device: str) -> None:

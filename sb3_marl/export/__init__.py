@@ -25,7 +25,7 @@ def export_onnx(model: Any, path: str | os.PathLike, agent: AgentID = None, *, a
     :param model: a model, or the path of a checkpoint.
     :param path: the file to write. ``.onnx`` is added if it is missing.
     :param agent: its id. A team of one needs none.
-    :param action_mask: add an input for a mask that the env puts in ``info``. One in the observation is always obeyed.
+    :param action_mask: add an input for a mask that the env puts in ``info``. One in the observation needs none.
     :return: the file's path.
     """
     check_flag("action_mask", action_mask)

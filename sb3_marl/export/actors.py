@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from torch import nn
 
 from sb3_marl.action_scale import ActionScale
@@ -27,6 +28,11 @@ def write_actor(add: Builder, policy: TeamPolicy, agent: AgentID, with_mask: boo
     (block, seat), index = policy.team.seat(agent), policy.team.index[agent]
     network: Any = next(network for network in policy.acting_actor.networks if index in network.stack.agents)
     slot, member = divmod(network.stack.agents.index(index), network.n_members)
+    if policy.team.n_frames > 1 and not isinstance(space := policy.team.agent_spaces[agent][0], spaces.Box):
+        raise ValueError(
+            f"Under VecFrameStack, only a Box observation can be exported, and agent {agent!r} has {space}. Stack the "
+            "frames in the env itself, so that they are part of its observation."
+        )
     vector, images, mask = _observation(add, block)
     if with_mask:
         if not block.action.categories:

@@ -67,6 +67,7 @@ class Builder:
                 th.onnx.export(module, samples, written, input_names=names, **options)  # type: ignore[arg-type]
         except RuntimeError as error:
             raise ValueError(f"torch cannot write a part of this network as ONNX: {error}") from error
+        _check_other_batch(written.getvalue(), [sample[:1] for sample in samples])
         prefix = f"traced_{len(self._graph.node)}/"
         graph = self._onnx.compose.add_prefix_graph(self._onnx.load_from_string(written.getvalue()).graph, prefix)
         for name, value in zip(names, inputs, strict=True):
@@ -105,3 +106,19 @@ class Builder:
 
     def _described(self, name: str, shape: Shape, dtype: Any) -> Any:
         return self._onnx.helper.make_tensor_value_info(name, self._type(dtype), ["batch", *map(int, shape)])
+
+
+def _check_other_batch(traced: bytes, samples: list[th.Tensor]) -> None:
+    """A trace takes Python's numbers for constants, and so may hold the size of its own batch."""
+    onnxruntime = import_extra("onnxruntime", "onnx", "Exporting to ONNX")
+    session = onnxruntime.InferenceSession(traced, providers=["CPUExecutionProvider"])
+    given = {f"input_{number}": sample.cpu().numpy() for number, sample in enumerate(samples)}
+    try:
+        outputs = session.run(None, {entry.name: given[entry.name] for entry in session.get_inputs()})[0]
+    except Exception:  # onnxruntime's errors have no common base of their own.
+        outputs = []
+    if len(outputs) != len(samples[0]):
+        raise ValueError(
+            "A part of this network only traces for one size of batch. In your features extractor, write x.shape[0] "
+            "for len(x)."
+        )

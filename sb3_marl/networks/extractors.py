@@ -60,7 +60,7 @@ class ImageExtractor(BaseFeaturesExtractor):
     def forward(self, observations: Any) -> th.Tensor:
         inputs = observations if isinstance(observations, dict) else {"": observations}
         outputs = [part(inputs[key]) for key, part in zip(self._keys, self.parts, strict=True)]
-        return th.cat([output.reshape(len(output), -1) for output in outputs], dim=1)
+        return th.cat([output.reshape(output.shape[0], -1) for output in outputs], dim=1)
 
 
 def _cnn(space: Any, n_features: int) -> nn.Module:

@@ -50,10 +50,11 @@ def read_sb3_model(
         path = vec_normalize or (archive.path and find_statistics(archive.path))
         statistics = read_statistics(path, policy.observation_space) if path else {}
     name = _algorithm_name(type(policy), data)
+    # The off-policy algorithms set this entry with or without VecNormalize, so their files do not tell.
     if not path and name in ("PPO", "A2C") and data.get("_last_original_obs") is not None:
         warnings.warn(
             "This model was trained under VecNormalize, and may act badly without its statistics. Pass their file as "
-            "vec_normalize=.",
+            "vec_normalize=, or as --vec-normalize.",
             stacklevel=3,
         )
     numbers = {key: value for key, value in data.items() if isinstance(value, int | float)}
@@ -134,4 +135,5 @@ def _net_arch(weights: dict[str, th.Tensor]) -> Any:
 
 
 def _widths(weights: dict[str, th.Tensor], network: str) -> list[int]:
-    return [len(tensor) for key, tensor in weights.items() if re.fullmatch(rf"{network}\.\d+\.weight", key)]
+    layers = [tensor for key, tensor in weights.items() if re.fullmatch(rf"{network}\.\d+\.weight", key)]
+    return [len(tensor) for tensor in layers if tensor.dim() == 2]  # An activation may have weights too.

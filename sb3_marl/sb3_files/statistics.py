@@ -1,6 +1,7 @@
 """The observation statistics of a ``VecNormalize``, and where RL Zoo keeps them."""
 
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,7 +37,9 @@ def read_statistics(path: str | os.PathLike, observation_space: spaces.Space) ->
         by_key, result = fields["obs_rms"] if isinstance(fields["obs_rms"], dict) else {None: fields["obs_rms"]}, {}
         for key, moments in by_key.items():
             space: Any = observation_space if key is None else observation_space[key]  # type: ignore[index]
-            mean, variance = (_as_observed(value(moments.state[name]), space.shape) for name in ("mean", "var"))
+            mean, variance = (value(moments.state[name]) for name in ("mean", "var"))
+            if mean.shape != space.shape:
+                raise ValueError(f"they have the shape {mean.shape}, and frames cannot be stacked after them")
             result[key] = Statistics(
                 mean, np.sqrt(variance + value(fields["epsilon"])), float(value(fields["clip_obs"]))
             )
@@ -48,16 +51,12 @@ def read_statistics(path: str | os.PathLike, observation_space: spaces.Space) ->
         ) from error
 
 
-def _as_observed(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """RL Zoo stacks frames after it has normalised them."""
-    n_frames = shape[-1] // values.shape[-1]
-    if (stacked := np.tile(values, n_frames)).shape != shape:
-        raise ValueError(f"they have the shape {values.shape}")
-    return stacked
-
-
 def find_statistics(model_path: Path) -> Path | None:
-    """Those of the RL Zoo run that this zip belongs to, if it belongs to one."""
+    """Those that SB3's ``CheckpointCallback`` has put beside this zip, or those of its RL Zoo run."""
+    if step := re.fullmatch(r"(.+)(_\d+_steps)", model_path.stem):
+        beside = model_path.with_name(f"{step[1]}_vecnormalize{step[2]}.pkl")
+        if beside.is_file():
+            return beside
     of_any_env = model_path.stem == "best_model" or model_path.stem.startswith("rl_model_")
     folders = [path.parent for path in model_path.parent.glob("*/args.yml")] if of_any_env else []
     folder = folders[0] if len(folders) == 1 else model_path.with_suffix("")

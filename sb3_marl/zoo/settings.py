@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch as th
+import yaml
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import buffers
@@ -95,13 +96,25 @@ def overlaid(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
     return result
 
 
-def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """``env_kwargs.N`` stands for ``N`` within ``env_kwargs``."""
-    result: dict[str, Any] = {}
-    for key, value in settings.items():
+def with_changes(settings: Mapping[str, Any], written: Any, source: str) -> dict[str, Any]:
+    """Apply settings as a user wrote them. ``env_kwargs.N`` stands for ``N`` within ``env_kwargs``."""
+    result, changes, noise = dict(settings), plain_settings(written, source), settings.get("action_noise")
+    if "noise_std" in written and "noise_type" not in written and isinstance(noise, dict) and "type" in noise:
+        changes["action_noise"] = noise | {"sigma": changes["action_noise"]["sigma"]}
+    for key, value in changes.items():
         outer, _, inner = str(key).partition("_kwargs.")
         result = overlaid(result, {f"{outer}_kwargs": {inner: value}} if inner else {key: value})
     return result
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def fingerprint(names: list[Any], settings: Mapping[str, Any]) -> str:
+    """Equal for equal settings, in whatever order they are written. An empty dict counts as left out."""
+    return yaml.dump([names, {key: value for key, value in settings.items() if value != {}}], Dumper=_Dumper)
 
 
 def setting_label(key: str, value: Any) -> str:

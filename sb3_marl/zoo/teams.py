@@ -36,7 +36,8 @@ def describe(algo: str, env: str) -> dict[str, Any]:
 
 
 def task_name(env: str) -> str:
-    return re.sub(r"^(batched|mpe)/|[-_]v\d+$", "", str(env))
+    """Other envs keep their names, versions included."""
+    return re.sub(r"^batched/|^(?:mpe/)?(simple_\w+)[-_]v\d+$", r"\1", str(env))
 
 
 def path_of(algo: str, env: str) -> Path:

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import torch as th
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, export_onnx, make_vec_env, zoo
@@ -139,7 +140,15 @@ def test_a_q_network_over_entities(tmp_path):
     check_export(shaken(IDQN("EntityPolicy", env, policy_groups="by_role", **OFF)), "adversary_2", tmp_path)
 
 
+class CountsItsBatch(FlattenExtractor):
+    def forward(self, observations):
+        return observations.reshape(len(observations), -1)
+
+
 def test_refusals(tmp_path, monkeypatch):
+    options = {"features_extractor_class": CountsItsBatch}
+    with pytest.raises(ValueError, match="only traces for one size of batch"):
+        export_onnx(MADDPG("MlpPolicy", game(Box(0, 1, (4,)), PIXELS), policy_kwargs=options), tmp_path / "actor", "a")
     model = MADDPG("MlpPolicy", Game())
     for arguments, message in (
         ({}, "Name the agent to export: one of 'a', 'b'"),
@@ -148,6 +157,8 @@ def test_refusals(tmp_path, monkeypatch):
     ):
         with pytest.raises(ValueError, match=message):
             export_onnx(model, tmp_path / "actor", **arguments)
+    with pytest.raises(ValueError, match="only a Box observation"):
+        export_onnx(MADDPG("MlpPolicy", VecFrameStack(make_vec_env(game(NESTED, MIXED)), 2)), tmp_path / "actor", "a")
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"pip install 'sb3_marl\[onnx\]'"):
         export_onnx(model, tmp_path / "actor", "a")

@@ -13,6 +13,7 @@ import pytest
 import stable_baselines3 as sb3
 import torch as th
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env as sb3_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
@@ -67,7 +68,7 @@ def samples(space, count=12):
         ("PPO", (MultiDiscrete([2, 3]), PUSH), {"use_sde": True, "policy_kwargs": {"squash_output": True}}),
         ("PPO", (Box(0, 255, (3, 36, 36), np.uint8), MultiDiscrete([20, 30])), {"policy": "CnnPolicy"}),
         ("A2C", (VECTOR, MultiBinary(9)), {}),
-        ("DQN", (VECTOR, Discrete(40)), {}),
+        ("DQN", (VECTOR, Discrete(40)), {"policy_kwargs": {"activation_fn": th.nn.PReLU}}),
     ],
 )
 def test_a_file_of_the_installed_sb3_predicts_and_exports(name, spaces, options, tmp_path):
@@ -214,12 +215,22 @@ def test_a_pickle_that_repeats_its_parts_is_refused():
 
 
 def test_shared_layers_of_old_releases_go_before_both_sides():
-    old = {f"mlp_extractor.{name}.weight": [name] for name in ("shared_net.0", "policy_net.0")}
-    assert _modernized(old) == {
-        "mlp_extractor.policy_net.0.weight": ["shared_net.0"],
-        "mlp_extractor.value_net.0.weight": ["shared_net.0"],
-        "mlp_extractor.policy_net.2.weight": ["policy_net.0"],
+    old = {"mlp_extractor.shared_net.0.weight": th.zeros(3, 2), "mlp_extractor.policy_net.0.weight": th.zeros(5, 3)}
+    assert {name: len(tensor) for name, tensor in _modernized(old).items()} == {
+        "mlp_extractor.policy_net.0.weight": 3,
+        "mlp_extractor.value_net.0.weight": 3,
+        "mlp_extractor.policy_net.2.weight": 5,
     }
+
+
+def test_a_checkpoint_callbacks_statistics_are_found_and_another_envs_are_refused(tmp_path, capsys):
+    env = VecNormalize(sb3_vec_env(Noise))
+    theirs = sb3_model("SAC", env).learn(6, CheckpointCallback(6, tmp_path, save_vecnormalize=True))
+    ours, seen = load(tmp_path / "rl_model_6_steps"), samples(VECTOR)
+    np.testing.assert_array_equal(act(ours, seen), act(theirs, env.normalize_obs(seen)))
+    sb3_model("SAC", Noise(Box(0, 1, (6,)))).save(tmp_path / "wider")
+    assert main(["export", str(tmp_path / "wider"), "--vec-normalize", str(next(tmp_path.glob("*.pkl")))]) == 1
+    assert "they have the shape (3,)" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not RL_ZOO.is_dir(), reason="RL_ZOO_CHECKPOINTS names no copy of DLR-RM/rl-trained-agents")

@@ -30,6 +30,11 @@ def test_the_interval_is_as_wide_as_the_means_spread():
     assert np.mean((low < 0) & (high > 0)) > 0.85
 
 
+@pytest.fixture
+def finished_unless_seed_9(monkeypatch):
+    monkeypatch.setattr(RunFolder, "is_finished", lambda folder: folder.arguments()["seed"] != 9)
+
+
 def recorded(logs, seed, rows, variant="", **settings):
     Run("maddpg", "chase", seed, settings, variant).describe_in(folder := RunFolder.create(logs, "maddpg", "chase"), {})
     folder.progress.write_text(f"timesteps,seconds,ep_rew_mean,ep_rew/cat_0,ep_rew/cat_1,ep_rew/mouse_0\n{rows}")
@@ -40,9 +45,11 @@ def plotted(logs, *flags):
     return list(csv.DictReader((logs / "curves.csv").open()))
 
 
+@pytest.mark.usefixtures("finished_unless_seed_9")
 def test_curves_pool_seeds_where_all_of_them_ran(tmp_path):
+    recorded(tmp_path, 0, "10,1,99,99,99,99\n")  # The next run repeats its seed.
     recorded(tmp_path, 0, "10,1,0,0,2,5\n20,2,1,2,4,5\n30,3,1")
-    recorded(tmp_path, 1, "10,2,2,4,nan,7\n30,6,4,8,8,7\n")
+    recorded(tmp_path, 1, "10,2,2,4,nan,7\n30,6,4,8,8,7\n", env_kwargs={})
     recorded(tmp_path, 2, "")
     cats = [row for row in plotted(tmp_path) if row["agents"] == "cat"]
     assert [[float(row[key]) for key in ("steps", "low", "iqm", "high")] for row in (cats[0], cats[-1])] == [
@@ -54,14 +61,17 @@ def test_curves_pool_seeds_where_all_of_them_ran(tmp_path):
     assert {row["agents"] for row in plotted(tmp_path, "--by", "agent")} == {"cat_0", "cat_1", "mouse_0"}
 
 
+@pytest.mark.usefixtures("finished_unless_seed_9")
 def test_other_settings_are_other_curves_and_names_stay_text(tmp_path):
     recorded(tmp_path, 0, "1,1,0,0,0,0\n", gamma=0.5)
     recorded(tmp_path, 1, "1,1,0,0,0,0\n")
-    recorded(tmp_path, 0, "1,1,0,0,0,0\n", variant=r"=1+$\nonsense$")
+    recorded(tmp_path, 0, "1,1,0,0,0,0\n", variant=r"=1+$\nonsense$", gamma=0.7)
+    recorded(tmp_path, 9, "1,1,0,0,0,0\n")
     assert [row["variant"] for row in plotted(tmp_path, "--by", "team")] == [
         "gamma=0.5",
         "gamma=default",
         r"'=1+$\nonsense$",
+        "gamma=default unfinished",
     ]
     assert r"maddpg =1+$\nonsense$" in (tmp_path / "curves.svg").read_text()
 
@@ -88,6 +98,17 @@ def test_cross_play_lets_the_row_drive_the_named_side(logs, tmp_path):
     assert expected[0][1] != expected[1][0]
     table = json.loads((tmp_path / "table.json").read_text())["table"]
     assert [[row["with 1"], row["with 2"]] for row in table] == expected
+
+
+def test_runs_of_different_envs_stay_apart_in_one_env_and_an_empty_run_hides_nothing(tmp_path, capsys):
+    for seed, env in enumerate(("batched/simple_push", "mpe/simple_push-v3")):
+        assert main(["train", "--env", env, "--seed", str(seed), "-n", "2", "-f", str(tmp_path)]) == 0
+    flags = ["--env", "batched/simple_push", "--episodes", "1", "--json", str(tmp_path / "a.json")]
+    assert main(["eval", str(tmp_path), *flags]) == 0
+    assert [row["runs"] for row in json.loads((tmp_path / "a.json").read_text())["table"]] == [1] * 4
+    assert main(["eval", str(tmp_path), "--algo", "mappo"]) == 1
+    RunFolder.create(tmp_path, "maddpg", "batched/simple_push")
+    assert main(["eval", "-f", str(tmp_path), *flags]) == 0
 
 
 def test_one_teams_figures_as_files(logs, tmp_path):

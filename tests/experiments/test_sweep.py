@@ -61,7 +61,7 @@ def test_local_runs_survive_their_neighbours_and_are_not_repeated(local, capsys)
     assert "exit code 3" in runs[5].error.read_text()
 
     scores = [evaluate_agents(run.model, hunt, 3, seed=10_000).returns["prey_0"].mean() for run in runs[:2]]
-    row = list(csv.DictReader((local / "logs/study.csv").open()))[1]
+    row = list(csv.DictReader((local / "logs/study-scores.csv").open()))[1]
     assert (row["variant"], row["role"], row["runs"]) == ("gamma=0.5", "prey", "2")
     assert [float(row[key]) for key in ("low", "iqm", "high")] == pytest.approx(
         [min(scores), sum(scores) / 2, max(scores)]
@@ -78,7 +78,7 @@ def test_local_runs_survive_their_neighbours_and_are_not_repeated(local, capsys)
 
     assert main(["eval", str(local / "logs"), "--env", "tests.experiments.envs:hunt", "--episodes", "1"]) == 0
     output = capsys.readouterr()
-    assert output.err.count("is not finished") == 2
+    assert "no model yet" in output.err
     assert [line.split()[2:5] for line in output.out.splitlines()[2:4]] == [
         ["gamma=0.5", role, "3"] for role in ("hunter", "prey")
     ]
@@ -117,7 +117,7 @@ def test_a_killed_dask_worker_loses_no_run(local, tmp_path):
         assert same_weights(load(ours.model), load(theirs.model))
         assert ours.scores.read_text() == theirs.scores.read_text()
         assert ours.progress.read_text().count("\n") == theirs.progress.read_text().count("\n")
-    assert len(json.loads((tmp_path / "logs/study.json").read_text())["runs"]) == 4
+    assert len(json.loads((tmp_path / "logs/study-scores.json").read_text())["runs"]) == 4
 
 
 def test_a_stopped_run_goes_on_and_other_episodes_only_score_it_again(tmp_path, monkeypatch):
@@ -135,6 +135,29 @@ def test_a_stopped_run_goes_on_and_other_episodes_only_score_it_again(tmp_path, 
     assert attempt(3) == (False, Ended(), [], True)
 
 
+def test_a_failure_in_the_last_update_is_not_taken_for_the_end_and_a_folder_has_one_trainer(tmp_path):
+    settings = "{n_timesteps: 8, n_steps: 8, batch_size: 2, learning_rate: 1e30}"
+    (tmp_path / "study.yml").write_text(f"{{algos: ippo, envs: CartPole-v1, seeds: [0], settings: {settings}}}")
+    (job,) = jobs_in(read_sweep(tmp_path / "study.yml", True), tmp_path, 1, "cpu", 1)
+    assert [job.carry_out(bool).error.split(":")[0] for _ in range(2)] == ["FloatingPointError"] * 2
+    with job.folder.claimed():
+        assert "Another process is training" in job.carry_out(bool).error
+
+
+def test_blocks_with_equal_settings_are_one_and_a_grid_keeps_the_kind_of_noise(tmp_path):
+    first = "&a {algos: ddpg, envs: Pendulum-v1, seeds: [0], name: base, settings: {noise_type: ou, noise_std: 0.1}}"
+    (tmp_path / "study.yml").write_text(
+        f"[{first}, {{<<: *a, name: '', seeds: [0, 1], grid: {{noise_std: [0.1, 0.3]}}}}]"
+    )
+    runs = read_sweep(tmp_path / "study.yml", True)
+    assert [(run.variant, run.seed) for run in runs] == [
+        ("base", 0),
+        ("base", 1),
+        *(("noise_std=0.3", s) for s in (0, 1)),
+    ]
+    assert runs[-1].settings["action_noise"] == {"type": "ou", "sigma": 0.3, "dt": 0.01}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -144,6 +167,7 @@ def test_a_stopped_run_goes_on_and_other_episodes_only_score_it_again(tmp_path, 
         ("{algos: ddpg, envs: [Pendulum-v7], seeds: [0]}", "Did you mean 'Pendulum-v1'"),
         ("{algos: ddpg, envs: Pendulum-v1, seeds: 5}", "seeds must be a list"),
         ("{algos: ddpg, envs: Pendulum-v1, seeds: [0], grid: {gamma: 0.9}}", "a list of values"),
+        ("{algos: ddpg, envs: Pendulum-v1, seeds: [0], grid: {gamma: [0.9, 95]}}", "at most 1, not 95"),
         ("{algos: [ddpg, ippo], envs: Pendulum-v1, seeds: [0], grid: {tau: [0.1]}}", "IPPO has no argument 'tau'"),
         (
             "{algos: ddpg, envs: Pendulum-v1, seeds: &a [1,2,3,4,5,6,7], grid: {a: *a, b: *a, c: *a, d: *a}}",
