@@ -2,17 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Packages are installed uncompiled. Without cached bytecode, every new process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint docs format
+.PHONY: demo test test-all pytest lint docs format
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
-test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
+# The linters use one core, so they run beside the tests.
+test: $(VENV)/installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
-test-all: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet --all-variants
+test-all:
+	$(MAKE) --no-print-directory test PYTEST_FLAGS=--all-variants
+
+pytest: $(VENV)/installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet $(PYTEST_FLAGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

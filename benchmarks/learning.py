@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 import torch as th
 
-from sb3_marl import DDPG, MADDPG, evaluate_agents, load, make_vec_env
+from sb3_marl import MADDPG, evaluate_agents, load, make_vec_env
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.registry import make_env
 
@@ -26,7 +26,6 @@ SPREAD = "mpe/simple_spread-v4", {"continuous_actions": True}
 SPEAKER_LISTENER = "mpe/simple_speaker_listener-v4", {}
 MULTIWALKER = "sisl/multiwalker-v10", {}
 HALF_CHEETAH = "gymnasium_robotics:mamujoco_v1.parallel_env", {"scenario": "HalfCheetah", "agent_conf": "2x3"}
-PENDULUM = "Pendulum-v1", {}
 Env = tuple[str, dict[str, Any]]
 
 
@@ -117,7 +116,6 @@ BENCHMARKS: dict[str, Callable[[int], str]] = {
     "spread": spread,
     "spread-defaults": with_defaults(MADDPG, SPREAD, 100_000, 200),
     "speaker-listener": with_defaults(MADDPG, SPEAKER_LISTENER, 100_000, 200),
-    "pendulum": with_defaults(DDPG, PENDULUM, 20_000, 50),
     "multiwalker": multiwalker,
     "half-cheetah": with_defaults(MADDPG, HALF_CHEETAH, 30_000, 10),
 }

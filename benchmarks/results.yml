@@ -4,13 +4,13 @@
   seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
 
 - algos: [maddpg]
-  envs: [batched/simple_spread, batched/simple_adversary, batched/simple_tag]
+  envs: &contests [batched/simple_adversary, batched/simple_tag]
   seeds: &three [0, 1, 2]
 
 # An agent whose critic sees only itself is an IDDPG agent, so one run can hold both algorithms.
 - name: IDDPG adversaries
   algos: [maddpg]
-  envs: &contests [batched/simple_adversary, batched/simple_tag]
+  envs: *contests
   seeds: *three
   settings: {critic_scope: {adversary_*: self}}
 

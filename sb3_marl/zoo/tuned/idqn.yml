@@ -2,7 +2,7 @@ batched/simple_spread:
   policy: EntityPolicy
   n_timesteps: 1_996_800
   n_envs: 256
-  gradient_steps: 6
+  gradient_steps: 4
   learning_starts: 6400
   buffer_size: 80_000
   learning_rate: lin_3e-3
