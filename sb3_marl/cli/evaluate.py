@@ -55,11 +55,8 @@ def _score(saved: Saved, args: argparse.Namespace) -> Evaluation:
 
 def _cross_play(models: list[Saved], args: argparse.Namespace) -> Table:
     first, rows = models[0], []
-    if odd := [
-        saved
-        for saved in models
-        if (saved.env_name(args), saved.env_kwargs) != (first.env_name(args), first.env_kwargs)
-    ]:
+    task = first.env_name(args), first.env_kwargs
+    if odd := [saved for saved in models if (saved.env_name(args), saved.env_kwargs) != task]:
         raise ValueError(f"{first.name} and {odd[0].name} are of different envs. Choose the runs of one, with --env.")
     with closing(first.make_env(args, copies_for(first.env_name(args), args.episodes))) as env:
         agents, teams = team_of(env).agents, [saved.model(args, args.device, env) for saved in models]

@@ -51,10 +51,8 @@ class Run:
     def check_values(self) -> None:
         """As far as that needs no env."""
         algorithm: Any = find_algorithm(self.algo)
-        arguments = algorithm_arguments(self.settings)
-        algorithm(
-            self.settings.get("policy", "MlpPolicy"), None, _init_setup_model=False, **arguments
-        )._check_settings()
+        policy, arguments = self.settings.get("policy", "MlpPolicy"), algorithm_arguments(self.settings)
+        algorithm(policy, None, _init_setup_model=False, **arguments)._check_settings()
 
     def identity(self) -> str:
         """Equal for runs that give the same result, in whatever order their settings are written."""

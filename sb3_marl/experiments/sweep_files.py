@@ -53,10 +53,8 @@ def _runs_of(block: Any, room: int, on_this_machine: bool) -> Iterator[Run]:
         base = with_changes(tuned_settings(find_algorithm(algo).algorithm_name, env), settings, "settings")
         for values in product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
-            variant = " ".join(
-                [str(block.get("name") or ""), *(setting_label(*pair) for pair in point.items())]
-            ).strip()
-            run = Run(algorithm_key(algo), env, 0, with_changes(base, point, "grid"), variant)
+            words = [str(block.get("name") or ""), *(setting_label(*pair) for pair in point.items())]
+            run = Run(algorithm_key(algo), env, 0, with_changes(base, point, "grid"), " ".join(words).strip())
             run.check_values()
             yield from (replace(run, seed=check_count("A seed", seed, 0)) for seed in seeds)
 

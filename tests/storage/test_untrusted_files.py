@@ -103,7 +103,7 @@ def test_too_many_members(saved, monkeypatch):
 def test_a_single_agent_sb3_model_is_told_apart(tmp_path):
     stable_baselines3.A2C("MlpPolicy", "CartPole-v1", device="cpu").save(tmp_path / "a2c")
     with pytest.raises(CheckpointError, match="saved by Stable-Baselines3"):
-        load(tmp_path / "a2c")
+        MADDPG.load(tmp_path / "a2c")
 
 
 def test_damage_gives_a_named_error_or_the_same_model(saved):
