@@ -44,7 +44,7 @@ def variants_of(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:
         arguments, settings = (runs := list(by_seed.values()))[0].arguments(), runs[0].settings()
         given = next(filter(None, (str(run.arguments().get("variant", "")) for run in runs)), "")
         described.append(((arguments["algo"], arguments["env"], given), {k: v for k, v in settings.items() if v != {}}))
-    variants = {}
+    variants: dict[RunFolder, str] = {}
     for ((_, finished), by_seed), (name, own) in zip(kinds.items(), described, strict=True):
         peers = [settings for other, settings in described if other == name]
         keys = sorted({key for peer in peers for key in {*peer, *own} if peer.get(key) != own.get(key)})

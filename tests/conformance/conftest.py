@@ -1,7 +1,7 @@
 """Every algorithm in the registry runs this whole suite, except for tests whose ``only`` mark leaves it out.
 
-The variants that only change some defaults run all of it under ``--all-variants``, and otherwise the tests that are
-marked ``every_variant``.
+The variants that only change some defaults, and the two extensions of MADDPG, run all of it under ``--all-variants``,
+and otherwise the tests that are marked ``every_variant``.
 """
 
 import pytest
@@ -20,6 +20,8 @@ KINDS = {
     "without GASIL": lambda algorithm: algorithm is not GASIL,
 }
 VARIANTS = ("matd3", "iddpg", "itd3", "isac", "vdn", "ippo")
+#: They share MADDPG's loop, are slow, and have tests of their own.
+EXTENSIONS = ("counterfactualmaddpg", "gasil")
 
 
 def pytest_generate_tests(metafunc):
@@ -27,7 +29,7 @@ def pytest_generate_tests(metafunc):
         kinds = [kind for mark in metafunc.definition.iter_markers("only") for kind in mark.args]
         names = [name for name, algorithm in ALGORITHMS.items() if all(KINDS[kind](algorithm) for kind in kinds)]
         if not (metafunc.config.getoption("all_variants") or metafunc.definition.get_closest_marker("every_variant")):
-            names = [name for name in names if name not in VARIANTS]
+            names = [name for name in names if name not in VARIANTS + EXTENSIONS]
         metafunc.parametrize("algorithm", names, indirect=True)
 
 
