@@ -19,9 +19,9 @@ import torch as th
 
 from sb3_marl import MADDPG, evaluate_agents, load, make_vec_env
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.scores import FIRST_SCORING_SEED
 from sb3_marl.registry import make_env
 
-FIRST_SCORING_SEED = 10_000
 SPREAD = "mpe/simple_spread-v4", {"continuous_actions": True}
 SPEAKER_LISTENER = "mpe/simple_speaker_listener-v4", {}
 MULTIWALKER = "sisl/multiwalker-v10", {}

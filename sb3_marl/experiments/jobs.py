@@ -13,8 +13,7 @@ from sb3_marl.algorithms import load
 from sb3_marl.evaluation import evaluate_agents
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.runs import Options, Run, resume
-from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores, copies_for
-from sb3_marl.registry import make_vec_env
+from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores
 from sb3_marl.storage.atomic import replacing
 from sb3_marl.tables import printable
 
@@ -55,8 +54,7 @@ class Job:
             options, progress = Options(self.device, verbose=0), _Progress(run.n_timesteps, report)
             if not folder.is_finished() and resume(run, folder, options, progress) is not None:
                 return Ended("it was stopped by a signal")
-            n_envs, env_kwargs = copies_for(run.env, self.n_episodes), run.settings.get("env_kwargs")
-            with closing(make_vec_env(run.env, n_envs, env_kwargs=env_kwargs)) as env:
+            with closing(run.make_scoring_env(self.n_episodes)) as env:
                 model = load(folder.model, device=self.device)
                 result = evaluate_agents(model, env, self.n_episodes, seed=FIRST_SCORING_SEED)
             Scores.of(result, str(folder.path), run.algo, run.env, run.variant, run.seed).write(folder)

@@ -14,6 +14,7 @@ from sb3_marl.algorithms import find_algorithm
 from sb3_marl.checks import check_count, check_keys, keyword_defaults
 from sb3_marl.experiments.callbacks import Autosave, Curve, StopOnSignal
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.scores import copies_for
 from sb3_marl.registry import make_vec_env
 from sb3_marl.zoo.settings import NOISE_KEYS, RUN_KEYS, algorithm_arguments, fingerprint
 
@@ -70,6 +71,9 @@ class Run:
     def make_env(self) -> VecEnv:
         get = self.settings.get
         return make_vec_env(self.env, get("n_envs", 1), self.seed, get("env_kwargs"), get("n_workers", 0))
+
+    def make_scoring_env(self, n_episodes: int) -> VecEnv:
+        return make_vec_env(self.env, copies_for(self.env, n_episodes), env_kwargs=self.settings.get("env_kwargs"))
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,8 @@ from sb3_marl.checks import import_extra
 from sb3_marl.envs.contract import team_of
 from sb3_marl.evaluation import evaluate_agents
 from sb3_marl.experiments.runs import EVAL_SEED_OFFSET, Options, Run, new_model
-from sb3_marl.experiments.scores import copies_for
 from sb3_marl.experiments.search_spaces import Space, corners, suggested
 from sb3_marl.groups import select
-from sb3_marl.registry import make_vec_env
 from sb3_marl.storage.atomic import replacing
 from sb3_marl.zoo.settings import with_changes
 
@@ -47,7 +45,7 @@ class Search:
         if not self.space:
             raise ValueError("--hyperparams fixes every setting of the search space. Leave some to be searched.")
         for run in map(self.run_at, corners(self.space)):
-            with closing(make_vec_env(run.env, env_kwargs=run.settings.get("env_kwargs"))) as env:
+            with closing(run.make_scoring_env(1)) as env:
                 new_model(run, env, Options(device))
                 select(team_of(env).agents, self.score_by or "*", "--score-by")
 
@@ -96,12 +94,8 @@ class Study:
     def _try(self, trial: Any, point: dict[str, Any]) -> str:
         run, states = self._search.run_at(point, trial.number), self._optuna.trial.TrialState
         trial.set_user_attr("settings", yaml.safe_dump(run.settings, sort_keys=False, allow_unicode=True))
-        n_envs = copies_for(run.env, self._search.n_episodes)
         try:
-            with (
-                closing(run.make_env()) as env,
-                closing(make_vec_env(run.env, n_envs, env_kwargs=run.settings.get("env_kwargs"))) as scoring_env,
-            ):
+            with closing(run.make_env()) as env, closing(run.make_scoring_env(self._search.n_episodes)) as scoring_env:
                 judge = _Judge(trial, self._search, run.n_timesteps, scoring_env)
                 new_model(run, env, Options(self._device)).learn(run.n_timesteps, judge, log_interval=None)
                 score = None if judge.pruned else judge.score()

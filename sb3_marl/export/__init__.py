@@ -1,7 +1,7 @@
 """One agent's actor as an ONNX file. Internal, apart from ``export_onnx``.
 
-Our own layers are written node by node, with the batch first: torch's exporters turn their stacked, batch-last
-tensors into several times as many nodes, or fail on them. Only ordinary torch modules, such as a CNN, are traced.
+Our own layers are written node by node, with the batch first: both of torch's exporters fail on some of them.
+Only ordinary torch modules, such as a CNN, are traced.
 """
 
 import os
