@@ -75,6 +75,8 @@ class SlotWriter:
         match layer:
             case layers.Dense():
                 value = self.linear(layer.linear, value)
+                if layer.activation == "silu":
+                    return add("Mul", value, add("Sigmoid", value))
                 return add(layer.activation.capitalize(), value) if layer.activation else value
             case layers.Slice():
                 value = add.columns(value, layer.start, layer.stop)

@@ -125,6 +125,7 @@ def test_every_layer_of_a_spec(tmp_path):
         {"type": "layernorm"},
         {"type": "entity_pooling"},
         {"type": "concat", "input": ["main", "flat", "largest"]},
+        {"type": "dense", "units": 6, "activation": "silu"},
         {"type": "lstm", "units": 2},
         {"type": "auxiliary_loss", "target": "own"},
         {"type": "lstm", "units": 5},

@@ -16,6 +16,7 @@ _ACTIVATIONS: dict[str | None, Callable[[th.Tensor], th.Tensor]] = {
     "relu": th.relu,
     "tanh": th.tanh,
     "elu": functional.elu,
+    "silu": functional.silu,
     None: th.positive,
 }
 HIDDEN = -1e30
