@@ -14,6 +14,8 @@ import torch as th
 from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
 from sb3_marl.layouts import VECTOR
 
+#: Small batches are drawn several at a time, which spares most of the calls, but should stay within the cache.
+BYTES_PER_DRAW = 2**20
 _CPU = th.device("cpu")
 
 

@@ -75,11 +75,12 @@ def generalized_advantages(
 
 
 def standardized(values: th.Tensor, present: th.Tensor, group_of_agent: th.Tensor) -> th.Tensor:
-    """To mean 0 and deviation 1 within each group, over its present samples. A lone sample is left as it is."""
+    """To mean 0 and deviation 1 over a group's present samples, along the last axis. A lone one is left as it is."""
     _check_shapes(values=values, present=present)
 
     def group_sums(tensor: th.Tensor) -> th.Tensor:
-        return tensor.new_zeros(len(tensor)).index_add_(0, group_of_agent, tensor.sum(1))[group_of_agent, None]
+        sums = tensor.sum(-1, keepdim=True)
+        return th.zeros_like(sums).index_add_(0, group_of_agent, sums)[group_of_agent]
 
     count = group_sums(present)
     centred = values - group_sums(values * present) / count.clamp(min=1)
@@ -88,5 +89,7 @@ def standardized(values: th.Tensor, present: th.Tensor, group_of_agent: th.Tenso
 
 
 def clipped_surrogate_loss(ratios: th.Tensor, advantages: th.Tensor, clip_range: float) -> th.Tensor:
+    """``-min(r A, clip(r) A)``, in the equal form ``max(-r A, -A - clip_range |A|)``, whose gradient costs less."""
     _check_shapes(ratios=ratios, advantages=advantages)
-    return -th.minimum(advantages * ratios, advantages * ratios.clamp(1 - clip_range, 1 + clip_range))
+    costs = -advantages
+    return (costs * ratios).clamp_min(costs.sub(costs.abs(), alpha=clip_range))

@@ -8,12 +8,10 @@ import numpy as np
 import torch as th
 
 from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
-from sb3_marl.batches import Batch, action_tensors, batch_last, observation_tensors
+from sb3_marl.batches import BYTES_PER_DRAW, Batch, action_tensors, batch_last, observation_tensors
 from sb3_marl.checks import check_flag, format_bytes, total_memory
 
 _NOW, _NEXT = "observation/", "next_observation/"
-#: What is drawn at once should stay within the cache.
-_BYTES_PER_DRAW = 2**20
 _RETURN_COLUMNS, _UNKNOWN = ("returns", "steps_left"), -1
 
 #: Gives the rewards to learn from, for a batch of observations, joint actions and the env's rewards.
@@ -128,7 +126,7 @@ class ReplayBuffer:
         self.pos, self.full = end % self.buffer_size, self.full or end >= self.buffer_size
 
     def batches_per_draw(self, batch_size: int) -> int:
-        return max(1, _BYTES_PER_DRAW * self.buffer_size // (self.n_bytes * batch_size))
+        return max(1, BYTES_PER_DRAW * self.buffer_size // (self.n_bytes * batch_size))
 
     def sample(
         self,

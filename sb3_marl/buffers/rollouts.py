@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_marl.agents import PRESENT, STATE, Team
+from sb3_marl.batches import BYTES_PER_DRAW
 from sb3_marl.checks import format_bytes, total_memory
 
 #: Whether an env copy is at the first step of an episode; the state of the actors' and the critics' LSTMs.
@@ -73,10 +74,12 @@ class RolloutBuffer:
             self.arrays["final_values"][last] += self.arrays["values"][last] * ~ends
             ends[:] = True
 
-    def minibatches(
+    def draws(
         self, extra: dict[str, np.ndarray], batch_size: int, rng: np.random.Generator
-    ) -> Iterator[dict[str, np.ndarray]]:
-        """One pass in random order. A minibatch holds whole sequences, step after step, and their LSTM states.
+    ) -> Iterator[tuple[dict[str, np.ndarray], int]]:
+        """One pass in random order, as arrays that hold some equal minibatches end to end, and their number.
+
+        A minibatch holds whole sequences, step after step, and their LSTM states.
 
         :param extra: more ``[steps, copies, ...]`` arrays to take along.
         """
@@ -86,16 +89,22 @@ class RolloutBuffer:
             for name, a in ({name: self.arrays[name] for name in kept} | extra).items()
         }
         order, per_batch = rng.permutation(len(self.memories[0]) * self.n_envs), max(batch_size // length, 1)
-        for first in range(0, len(order), per_batch):
-            sequences, copies = np.divmod(order[first : first + per_batch], self.n_envs)
-            steps = sequences * length + np.arange(length)[:, None]
-            rows = (np.minimum(steps, self.n_steps - 1) * self.n_envs + copies).ravel()
-            batch = {name: array.take(rows, axis=0) for name, array in flat.items()}
-            batch[PRESENT] &= (steps < self.n_steps).reshape(-1, 1)  # The last sequence may be padded.
-            batch[STARTS] = batch[STARTS].reshape(length, -1)
-            yield batch | {
-                name: memory[sequences, copies] for name, memory in zip(MEMORIES, self.memories, strict=True)
-            }
+        at_once = max(BYTES_PER_DRAW // (per_batch * length * sum(array[0].nbytes for array in flat.values())), 1)
+        n_whole = len(order) // per_batch
+        whole, rest = order[: n_whole * per_batch].reshape(n_whole, per_batch), order[None, n_whole * per_batch :]
+        for chosen in [whole[first : first + at_once] for first in range(0, n_whole, at_once)] + [rest] * (
+            rest.size > 0
+        ):
+            sequences, copies = np.divmod(chosen, self.n_envs)
+            # ``[minibatches, steps, sequences]``
+            steps = sequences[:, None] * length + np.arange(length)[:, None]
+            rows = (np.minimum(steps, self.n_steps - 1) * self.n_envs + copies[:, None]).ravel()
+            drawn = {name: array.take(rows, axis=0) for name, array in flat.items()}
+            drawn[PRESENT] &= (steps < self.n_steps).reshape(-1, 1)  # The last sequence may be padded.
+            drawn[STARTS] = np.hstack(list(drawn[STARTS].reshape(steps.shape)))
+            for name, memory in zip(MEMORIES, self.memories, strict=True):
+                drawn[name] = memory[sequences.ravel(), copies.ravel()]
+            yield drawn, len(chosen)
 
     def get_state(self) -> dict[str, Any]:
         return {"arrays": {name: array[: self.pos] for name, array in self.arrays.items()}, "memories": self.memories}

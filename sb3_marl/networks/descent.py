@@ -31,8 +31,9 @@ def descend(
     gradients = th.autograd.grad(loss, parameters, allow_unused=True) if parameters else ()
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = None if gradient is None else gradient.contiguous()
-    if used := [gradient for gradient in gradients if gradient is not None]:
-        if not math.isfinite(total + sum(th.stack(th._foreach_norm(used)).tolist())):
+    if used := {p: gradient for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None}:
+        norms = dict(zip(used, th.stack(th._foreach_norm(list(used.values()))).tolist(), strict=True))
+        if not math.isfinite(total + sum(norms.values())):
             agent = networks[0].team.agents[int(losses.detach().abs().sum(1).nan_to_num(math.inf).argmax())]
             raise FloatingPointError(
                 f"The {name} loss of agent {agent!r} or its gradient is NaN or infinite at step {timestep}. "
@@ -41,6 +42,6 @@ def descend(
             )
         if max_grad_norm is not None:
             for network in networks:
-                network.clip_gradients(max_grad_norm)
+                network.clip_gradients(max_grad_norm, norms)
         optimizer.step()
     return total / networks[0].n_groups

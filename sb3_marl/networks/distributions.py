@@ -45,7 +45,7 @@ class Distribution:
             deviations = (actions[:, :n_continuous] - self.means) * (-self.log_stds).exp()
             terms.append(-0.5 * deviations.square() - self.log_stds - _HALF_LOG_TAU)
         if self.layout.categories:
-            terms.append(self.log_probabilities * actions[:, n_continuous:])
+            terms.append(self.log_probabilities * (actions[:, n_continuous:] if n_continuous else actions))
         return join(terms, dim=1).sum(1)
 
     def entropy(self) -> th.Tensor:

@@ -1,6 +1,6 @@
 """From the values of a team's members to one value of the team."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch as th
 from torch import nn
@@ -34,7 +34,7 @@ class SumMixers(nn.Module):
     def team_means(self, values: th.Tensor) -> th.Tensor:
         return self.team_sums(values) / self.membership.sum(1, keepdim=True)[self.team_of_agent]
 
-    def clip_gradients(self, max_norm: float) -> None:
+    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
         """A sum has no weights."""
 
 
@@ -75,6 +75,6 @@ class MonotonicMixers(SumMixers):
             mixed.append(hypernetwork((values * present)[members], th.cat([*seen, observations.absent[members]])))
         return th.stack(mixed)[self.team_of_agent]
 
-    def clip_gradients(self, max_norm: float) -> None:
+    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
         for hypernetwork in self.hypernetworks:
             nn.utils.clip_grad_norm_(hypernetwork.parameters(), max_norm)

@@ -1,5 +1,6 @@
 """The bookkeeping between agents and slots, which actors and critics have in common."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -93,11 +94,15 @@ class StackNetwork(nn.Module):
         """``[agents, features, batch]`` to ``[slots, features, members * batch]``."""
         if self.n_members == 1:
             return per_agent
+        if self.n_slots == 1:
+            return per_agent.transpose(0, 1).reshape(1, per_agent.shape[1], self.n_members * per_agent.shape[2])
         return per_agent.unflatten(0, (self.n_slots, self.n_members)).transpose(1, 2).flatten(2)
 
     def unfold(self, per_slot: th.Tensor) -> th.Tensor:
         if self.n_members == 1:
             return per_slot
+        if self.n_slots == 1:
+            return per_slot.reshape(-1, self.n_members, per_slot.shape[2] // self.n_members).transpose(0, 1)
         return per_slot.unflatten(2, (self.n_members, -1)).transpose(1, 2).flatten(0, 1)
 
     def features(self, observations: Observations, training: bool = False) -> th.Tensor:
@@ -152,24 +157,35 @@ class StackNetwork(nn.Module):
         """Views of one slot's weights, under names that do not depend on the slot."""
         return dict(self._slot_views(self.state_dict(), slot))
 
-    def clip_gradients(self, max_norm: float) -> None:
-        """Clip each slot on its own, so that one agent's large gradient does not shrink another's."""
-        stacked = [p.grad for p in self._stacked_parameters if p.grad is not None]
-        looped = [[p.grad for p in e.parameters() if p.grad is not None] for e in self.extractors]
-        if not stacked:  # It is frozen.
+    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
+        """Clip each slot on its own, so that one agent's large gradient does not shrink another's.
+
+        :param norms: of each parameter's gradient, if it has one.
+        """
+        used = [p for p in self._all_parameters if p in norms]
+        if (norm := math.hypot(*(norms[p] for p in used))) <= max_norm:
             return
-        squares = th.cat([grad.view(self.n_slots, -1) for grad in stacked], dim=1).square_().sum(1)
+        if self.n_slots == 1:
+            th._foreach_mul_([p.grad for p in used], th.tensor(max_norm / (norm + 1e-6)))  # type: ignore[misc]
+            return
+        stacked = [p.grad.view(self.n_slots, -1) for p in self._stacked_parameters if p.grad is not None]
+        looped = [[p.grad for p in e.parameters() if p.grad is not None] for e in self.extractors]
+        squares = th.cat(stacked, dim=1).square_().sum(1)
         for slot, grads in enumerate(looped):
             squares[slot] += sum(grad.square().sum() for grad in grads)
         factors = (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1.0)
-        th._foreach_mul_([grad.view(self.n_slots, -1) for grad in stacked], [factors[:, None]] * len(stacked))
+        th._foreach_mul_(stacked, [factors[:, None]] * len(stacked))
         for slot, grads in enumerate(looped):
             for grad in grads:
                 grad.mul_(factors[slot])
 
     @cached_property
-    def _stacked_parameters(self) -> list[nn.Parameter]:
+    def _all_parameters(self) -> list[nn.Parameter]:
         """Walking the modules at every update would cost more than the clipping."""
+        return list(self.parameters())
+
+    @cached_property
+    def _stacked_parameters(self) -> list[nn.Parameter]:
         return [p for name, p in self.named_parameters() if not name.startswith("extractors.")]
 
     @staticmethod
@@ -242,6 +258,6 @@ class TeamNetwork(nn.Module, Generic[_Network]):
                 totals.append((losses * self.loss_weights(observations)[network.stack.agents]).sum())
         return totals
 
-    def clip_gradients(self, max_norm: float) -> None:
+    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
         for network in self.networks:
-            network.clip_gradients(max_norm)
+            network.clip_gradients(max_norm, norms)

@@ -40,6 +40,8 @@ CASES = {
     "one pair": {"critic_groups": {"some": ["wolf_0", "wolf_3"]}, "policy_kwargs": {"layer_norm": True}},
     "mixed scopes": {"critic_scope": {"wolf_0": "self", "wolf_2": "state", "sheep_*": "role"}},
     "clipped": {"policy_groups": PAIRS, "max_grad_norm": 0.05},
+    "clipped, by role": {"policy_groups": "by_role", "max_grad_norm": 0.05},
+    "under the limit": {"policy_groups": "by_role", "max_grad_norm": 1000.0},
 }
 
 

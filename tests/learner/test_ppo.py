@@ -13,9 +13,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_marl import IPPO, MAPPO, evaluate_agents, load, make_vec_env
+from sb3_marl.algorithms.ppo.minibatches import minibatches_of
 from sb3_marl.algorithms.ppo.policies import log_probs_of
-from sb3_marl.batches import Memory, action_tensors, batch_last
-from sb3_marl.buffers.rollouts import MEMORIES
+from sb3_marl.batches import Memory
 from sb3_marl.layouts import ActionLayout
 from sb3_marl.losses import standardized
 from sb3_marl.networks.distributions import Distribution
@@ -114,7 +114,8 @@ def test_advantages_are_standardised_within_each_actors_group():
 
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy", "EntityLstmPolicy"])
-def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy):
+@pytest.mark.parametrize("batch_size", [6, 4])
+def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy, batch_size):
     """Statistics must not move in between, and sequences must replay the LSTMs, with episodes starting within them."""
     game = Game(team("a", "b", "c", observed=Box(-9, 9, (2, 2))), length=4, observe=noise, stays={"b": (1, 3)})
     settings = {"n_steps": 7, "sequence_length": 3, "batch_size": 6, "policy_groups": {"pair": ["a", "b"]}, "seed": 0}
@@ -123,20 +124,39 @@ def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy)
     ).learn(28)
     model.learn(14, stop_when_full(model), reset_num_timesteps=False)
     policy, buffer, compared = model.policy, model.rollout_buffer, 0
-    for batch in buffer.minibatches({"values": buffer.arrays["values"]}, 6, np.random.default_rng(0)):
-        memories = [Memory(batch_last(batch[name], model.device), th.as_tensor(batch["starts"])) for name in MEMORIES]
+    # The values travel in the place of the returns.
+    extra = dict.fromkeys(("advantages", "returns", "outputs"), buffer.arrays["values"])
+    draws = list(buffer.draws(extra, batch_size, np.random.default_rng(0)))
+    assert draws[0][1] > 1
+    for batch in (batch for drawn, count in draws for batch in minibatches_of(drawn, count, policy, False)):
         with th.no_grad():
-            choices, values = policy.assess(policy.tensors(batch), memories)
-            log_probs = log_probs_of(choices, action_tensors(model.team, batch["actions"], model.device))
-        present = batch["team.present"]
-        np.testing.assert_allclose(log_probs.T[present], batch["log_probs"][present], atol=1e-4)
-        np.testing.assert_allclose(policy.to_reward_units(values).T[present], batch["values"][present], atol=1e-4)
+            choices, values = policy.assess(batch.observations, [Memory(*memory) for memory in batch.memories])
+        present = batch.observations.present > 0
+        log_probs = log_probs_of(choices, batch.actions)
+        np.testing.assert_allclose(log_probs[present], batch.log_probs[present], atol=1e-4)
+        np.testing.assert_allclose(values[present], batch.targets[present], atol=1e-4)
         compared += present.sum()
     assert compared == buffer.arrays["team.present"].sum()
 
     model.learning_rate, model.clip_range, logs = 0, 1e-3, capture_logs(model)
     model.learn(0, reset_num_timesteps=False)
     assert logs["train/clip_fraction"] == 0
+
+
+def test_minibatches_that_are_drawn_together_learn_and_log_as_if_drawn_alone(monkeypatch):
+    def trained():
+        game = Game(team("a", "b"), length=4, observe=noise, pay=lambda game, agent: game.t, stays={"b": (1, 3)})
+        model = MAPPO("MlpPolicy", game, 0.01, n_steps=23, batch_size=4, n_epochs=3, seed=0)
+        logs = capture_logs(model)
+        return weights(model.learn(23)), {name: value for name, value in logs.items() if name.startswith("train/")}
+
+    together = trained()
+    monkeypatch.setattr("sb3_marl.buffers.rollouts.BYTES_PER_DRAW", 1)
+    monkeypatch.setattr("sb3_marl.algorithms.ppo.figures._MINIBATCHES_AT_ONCE", 1)
+    alone = trained()
+    th.testing.assert_close(together[0], alone[0], atol=1e-4, rtol=0)
+    assert together[1] == pytest.approx(alone[1], abs=1e-4)
+    assert together[1]["train/n_updates"] == 18
 
 
 def test_target_kl_ends_a_round_early():

@@ -1,6 +1,6 @@
 """MAPPO and IPPO."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
 from sb3_marl.agents import PRESENT
+from sb3_marl.algorithms.ppo.figures import Figures, Terms
+from sb3_marl.algorithms.ppo.minibatches import Minibatch, minibatches_of
 from sb3_marl.algorithms.ppo.on_policy import OnPolicyTeamAlgorithm
 from sb3_marl.algorithms.ppo.policies import POLICIES, MlpPolicy, log_probs_of
-from sb3_marl.batches import Memory, action_tensors, batch_last
-from sb3_marl.buffers.rollouts import MEMORIES, STARTS
+from sb3_marl.batches import Memory, batch_last
 from sb3_marl.checks import check_count, check_flag, check_keys, check_number, keyword_defaults, without_sb3_defaults
 from sb3_marl.groups import Groups, Scope
-from sb3_marl.losses import clipped_surrogate_loss, standardized, td_loss, weighted
+from sb3_marl.losses import clipped_surrogate_loss, td_loss, weighted
 from sb3_marl.networks.descent import descend
 from sb3_marl.networks.stacks import join
 from sb3_marl.schedules import storable_schedule
@@ -124,19 +125,18 @@ class MAPPO(OnPolicyTeamAlgorithm):
             policy.value_moments.update(returns.reshape(-1, len(self.team), 1), present.reshape(-1, len(self.team)))
             policy.value_moments.refresh()
 
-        figures, buffer.pos = defaultdict(list), 0
         extra = {
             "advantages": advantages,
             "returns": returns,
             "outputs": outputs.T.cpu().numpy().reshape(returns.shape),
         }
-        for batch in (b for _ in range(self.n_epochs) for b in buffer.minibatches(extra, self.batch_size, self._rng)):
-            losses, measured = self._losses(batch)
-            for name, values in measured.items():
-                figures[name].append(values)
-            if self.target_kl is not None and self._largest_of_an_actor(measured["approx_kl"]) > 1.5 * self.target_kl:
+        buffer.pos, networks, clip_range = 0, [policy.actor, *policy.critic], self._scheduled(self.clip_range)
+        figures = Figures(clip_range, policy.actor.n_groups, policy.critic[0].n_groups)
+        for batch in self._minibatches(extra):
+            losses, terms = self._losses(batch, clip_range)
+            figures.add(terms)
+            if self.target_kl is not None and self._largest_divergence(terms) > 1.5 * self.target_kl:
                 break
-            networks = [policy.actor, *policy.critic]
             loss = descend("PPO", networks, policy.optimizer, losses, self.max_grad_norm, self.num_timesteps)
             self.logger.record("train/loss", loss)
             self._n_updates += 1
@@ -144,51 +144,41 @@ class MAPPO(OnPolicyTeamAlgorithm):
         if policy.normalizer is not None:
             policy.normalizer.refresh()
 
-        for name, rows in figures.items():
-            n_groups = (policy.critic[0] if name == "value_loss" else policy.actor).n_groups
-            self.logger.record(f"train/{name}", th.stack(rows).mean(0).sum().item() / n_groups)
+        for name, mean in figures.means().items():
+            self.logger.record(f"train/{name}", mean)
         self.logger.record(
             "train/explained_variance", explained_variance(buffer.arrays["values"][present], returns[present])
         )
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
-    def _losses(self, batch: dict[str, np.ndarray]) -> tuple[th.Tensor, dict[str, th.Tensor]]:
-        """``[agents, batch]`` losses, weighted so that their sum is the loss; and each agent's part of some figures."""
-        policy, device = self.policy, self.device
-        observations, starts = policy.tensors(batch), th.as_tensor(batch[STARTS], device=device)
-        memories = [Memory(batch_last(batch[name], device), starts) for name in MEMORIES if any(policy.memory_sizes)]
-        choices, values = policy.assess(observations, memories, training=True)
-        old_log_probs, advantages, returns = (
-            batch_last(batch[key], device) for key in ("log_probs", "advantages", "returns")
-        )
+    def _minibatches(self, extra: dict[str, np.ndarray]) -> Iterator[Minibatch]:
+        for _ in range(self.n_epochs):
+            for drawn, count in self.rollout_buffer.draws(extra, self.batch_size, self._rng):
+                yield from minibatches_of(drawn, count, self.policy, self.normalize_advantage)
 
-        if self.normalize_advantage:
-            advantages = standardized(advantages, observations.present, policy.actor.group_of_agent)
-        log_probs = log_probs_of(choices, action_tensors(self.team, batch["actions"], device))
-        log_ratios = (log_probs - old_log_probs) * observations.present
-        ratios, clip_range = log_ratios.exp(), self._scheduled(self.clip_range)
-        surrogate = clipped_surrogate_loss(ratios, advantages, clip_range)
+    def _losses(self, batch: Minibatch, clip_range: float) -> tuple[th.Tensor, Terms]:
+        """``[agents, batch]`` losses, weighted so that their sum is the loss; and what they are made of."""
+        policy, observations = self.policy, batch.observations
+        choices, values = policy.assess(observations, [Memory(*memory) for memory in batch.memories], training=True)
+        log_ratios = log_probs_of(choices, batch.actions) - batch.log_probs
+        if not observations.all_present:
+            log_ratios = log_ratios * observations.present
+        surrogate = clipped_surrogate_loss(log_ratios.exp(), batch.advantages, clip_range)
         entropy = join([choice.entropy() for choice in choices])
 
         if (reach := self._scheduled(self.clip_range_vf)) is not None:
-            before = batch_last(batch["outputs"], device)
-            values = before + (values - before).clamp(-reach, reach)
-        value_losses = weighted(
-            td_loss(values, policy.to_critic_units(returns)), policy.critic[0].loss_weights(observations)
-        )
+            values = batch.outputs + (values - batch.outputs).clamp(-reach, reach)
+        value_losses = weighted(td_loss(values, batch.targets), policy.critic[0].loss_weights(observations))
 
         weights = policy.actor.loss_weights(observations)
-        with th.no_grad():
-            moved = ratios - 1
-            parts = th.stack([surrogate, -entropy, moved - log_ratios, moved.abs() > clip_range]) * weights
-            measured = dict(
-                zip(("policy_gradient_loss", "entropy_loss", "approx_kl", "clip_fraction"), parts.sum(2), strict=True)
-            )
-            measured["value_loss"] = value_losses.sum(1)
-        return weighted(surrogate - self.ent_coef * entropy, weights) + self.vf_coef * value_losses, measured
+        actor_losses = weighted(surrogate.sub(entropy, alpha=self.ent_coef), weights)
+        terms = Terms(surrogate, entropy, log_ratios, weights, value_losses)
+        return actor_losses.add(value_losses, alpha=self.vf_coef), terms
 
-    def _largest_of_an_actor(self, parts: th.Tensor) -> float:
-        return th.zeros_like(parts).index_add_(0, self.policy.actor.group_of_agent, parts).max().item()
+    @th.no_grad()
+    def _largest_divergence(self, terms: Terms) -> float:
+        by_agent = weighted(terms.divergences(), terms.weights).sum(1)
+        return th.zeros_like(by_agent).index_add_(0, self.policy.actor.group_of_agent, by_agent).max().item()
 
     def _check_settings(self) -> None:
         super()._check_settings()

@@ -89,11 +89,10 @@ class MlpPolicy(TeamPolicy):
     def assess(
         self, observations: Observations, memories: list[Memory], training: bool = False
     ) -> tuple[list[Distribution], th.Tensor]:
-        """Each block's choice, and ``[agents, batch]`` values in the critics' units, from raw tensors.
+        """Each block's choice, and ``[agents, batch]`` values in the critics' units, from normalised tensors.
 
         :param memories: the actors' and the critics', or none if neither has an LSTM.
         """
-        observations = self.normalized(observations)
         for_actors, for_critics = [observations._replace(memory=memory) for memory in memories] or [observations] * 2
         outputs, features = self.actor.run(for_actors, training)
         if self.share_features_extractor:
@@ -106,7 +105,7 @@ class MlpPolicy(TeamPolicy):
     ) -> Decision:
         n_copies, sizes = len(observation[PRESENT]), self.memory_sizes
         memories = [self.recall(state, starts, n_copies, size, part) for part, size in enumerate(sizes) if any(sizes)]
-        choices, values = self.assess(self.tensors(observation), memories)
+        choices, values = self.assess(self.normalized(self.tensors(observation)), memories)
         actions = joined_actions([choice.packed(sample, generator) for choice in choices])
         log_probs = log_probs_of(choices, action_tensors(self.team, actions, self._device))
         state = tuple(memory.next_state() for memory in memories) or state
