@@ -77,6 +77,11 @@ class WithEntities(TeamPolicy):
         check_flag("omniscient_critic", omniscient_critic)
         if kwargs.get("features_extractor_class") is not None:
             raise ValueError("An entity policy takes no features_extractor_class. Describe it in network_spec.")
+        if kwargs.get("share_features_extractor") and v_network_spec is not None:
+            raise ValueError(
+                "With share_features_extractor, critics read the output of network_spec, and v_network_spec would go "
+                "unused. Set one of the two to its default."
+            )
         if team.n_frames > 1:
             raise ValueError("VecFrameStack flattens the entities. Remove it; EntityLstmPolicy has a memory.")
         for block in team.blocks:
