@@ -4,8 +4,8 @@ import csv
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -92,15 +92,20 @@ class Autosave(BaseCallback):
 
 
 @contextmanager
-def interrupted_by_sigterm() -> Iterator[None]:
-    """It then ends a command as Ctrl-C does, with its clean-up."""
+def _handling(numbers: Sequence[int], handler: Any) -> Iterator[None]:
+    """Only the main thread can handle signals, so in another this does nothing."""
     is_main = threading.current_thread() is threading.main_thread()
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
     finally:
-        if is_main:
-            signal.signal(signal.SIGTERM, previous)
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def interrupted_by_sigterm() -> AbstractContextManager[None]:
+    """It then ends a command as Ctrl-C does, with its clean-up."""
+    return _handling([signal.SIGTERM], signal.default_int_handler)
 
 
 class StopOnSignal(BaseCallback):
@@ -108,15 +113,8 @@ class StopOnSignal(BaseCallback):
 
     received: int | None = None
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._receive) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def listening(self) -> AbstractContextManager[None]:
+        return _handling([signal.SIGINT, signal.SIGTERM], self._receive)
 
     def _receive(self, number: int, frame: Any) -> None:
         # ``timeout`` and ``make`` pass a signal on, so that one Ctrl-C can arrive twice in the same instant.
