@@ -1,14 +1,17 @@
 batched/simple_spread:
   policy: EntityPolicy
-  n_timesteps: 1_996_800
+  n_timesteps: 1_280_000
   n_envs: 256
   gradient_steps: 4
   learning_starts: 6400
-  buffer_size: 80_000
-  learning_rate: lin_3e-3
-  gamma: 0.9
-  tau: 0.05
-  exploration_final_eps: 0.03
+  # The teammates keep changing, so old steps mislead.
+  buffer_size: 40_000
+  learning_rate: lin_5e-3
+  gamma: 0.85
+  n_steps: 2
+  tau: 0.1
+  critic_loss: huber
+  boltzmann_temperature: {start: 0.15, end: 0.02}
   policy_groups: shared
   policy_kwargs:
     # Each landmark is weighed beside the velocity and the other agents, and the strongest signals are kept.
@@ -18,8 +21,9 @@ batched/simple_spread:
       - {type: slice, input: observation, output: others, start: 10, stop: 14}
       - {type: concat, input: [velocity, others], output: own}
       - {type: concat, input: [own, landmarks]}
-      - {type: dense, units: 48}
-      - {type: dense, units: 48}
+      - {type: dense, units: 64, activation: silu}
+      - {type: dense, units: 64, activation: silu}
       - {type: entity_pooling, pool: max}
       - {type: concat, input: [own, main]}
-      - {type: dense, units: 64}
+      - {type: layernorm}
+      - {type: dense, units: 96, activation: silu}

@@ -41,26 +41,29 @@ batched/simple_world_comm:
 batched/simple_spread:
   policy: EntityPolicy
   n_timesteps: 6_400_000
-  n_envs: 256
+  n_envs: 128
   n_steps: 25
-  batch_size: 640
+  batch_size: 320
   n_epochs: 2
-  learning_rate: lin_3e-3
-  gamma: 0.9
-  gae_lambda: 0.7
+  learning_rate: lin_4e-3
+  gamma: 0.86
+  gae_lambda: 0.8
+  ent_coef: 0.04
   policy_groups: shared
   policy_kwargs:
-    net_arch: {pi: [], vf: [32]}
+    net_arch: {pi: [], vf: [64]}
+    share_features_extractor: true
     # Each landmark is weighed beside the velocity and the other agents, and the strongest signals are kept.
-    network_spec: &by_landmark
+    network_spec:
       - {type: slice, input: observation, of: 18, output: velocity, stop: 2}
       - {type: slice, input: observation, output: landmarks, start: 4, stop: 10, n_entities: 3}
       - {type: slice, input: observation, output: others, start: 10, stop: 14}
       - {type: concat, input: [velocity, others], output: own}
       - {type: concat, input: [own, landmarks]}
-      - {type: dense, units: 48}
-      - {type: dense, units: 48}
+      - {type: dense, units: 64, activation: silu}
+      - {type: dense, units: 64, activation: silu}
       - {type: entity_pooling, pool: max}
       - {type: concat, input: [own, main]}
-      - {type: dense, units: 64}
-    v_network_spec: *by_landmark
+      - {type: layernorm}
+      - {type: dense, units: 96, activation: silu}
+      - {type: dense, units: 96, activation: silu}
