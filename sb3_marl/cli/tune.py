@@ -45,7 +45,7 @@ def add_commands(commands: Any) -> None:
 def tune(args: argparse.Namespace) -> int:
     use_threads(args)
     run = Run(args.algo, args.env, args.seed or 0, chosen_settings(args, args.algo, args.env))
-    space = read_space(args.space) if args.space else default_space(args.algo)
+    space = read_space(args.space) if args.space else default_space(args.algo, run.settings)
     fixed = plain_settings(parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
     space = {key: dimension for key, dimension in space.items() if key not in fixed}
     search = Search(run, space, args.n_evaluations, args.eval_episodes, args.score_by)

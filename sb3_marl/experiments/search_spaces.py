@@ -33,9 +33,10 @@ _OF_KINDS: dict[str, Space] = {
 }
 
 
-def default_space(algo: str) -> Space:
+def default_space(algo: str, settings: Mapping[str, Any]) -> Space:
     spaces = [_COMMON, *(space for marker, space in _OF_KINDS.items() if marker in setting_keys(algo))]
-    return {key: dimension for space in spaces for key, dimension in space.items()}
+    unused = () if settings.get("boltzmann_temperature") is None else ("exploration_fraction",)
+    return {key: dimension for space in spaces for key, dimension in space.items() if key not in unused}
 
 
 def read_space(path: str | Path) -> Space:

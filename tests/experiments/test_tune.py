@@ -68,9 +68,14 @@ def test_a_bad_space_is_refused_before_any_trial(space, message, tmp_path, capsy
     assert not (tmp_path / "maddpg").exists()
 
 
+def test_the_default_space_leaves_out_what_a_temperature_replaces():
+    plain, softmax = default_space("idqn", {}), default_space("idqn", {"boltzmann_temperature": 0.1})
+    assert plain.keys() - softmax.keys() == {"exploration_fraction"}
+
+
 def test_every_algorithm_takes_its_default_space_and_keeps_a_falling_rate():
     for algo in ALGORITHMS:
         settings = {"learning_rate": "lin_0.1", "policy_kwargs": {"net_arch": [2]}}
-        search = Search(Run(algo, "CartPole-v1", 0, settings), default_space(algo), 1, 1, None)
+        search = Search(Run(algo, "CartPole-v1", 0, settings), default_space(algo, settings), 1, 1, None)
         search.check("cpu")
     assert search.run_at({"learning_rate": 0.5}).settings["learning_rate"] == "lin_0.5"

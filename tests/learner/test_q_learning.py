@@ -137,3 +137,9 @@ def test_the_target_interval_counts_timesteps():
         for _ in range(10)
     ]
     assert np.flatnonzero(caught_up).tolist() == [4, 9]
+
+
+@pytest.mark.parametrize("name", ["exploration_final_eps", "exploration_fraction", "exploration_decay"])
+def test_a_chance_of_random_actions_is_refused_beside_a_temperature(name):
+    with pytest.raises(ValueError, match=f"{name} would have no effect.*boltzmann_temperature to None"):
+        IDQN("MlpPolicy", "CartPole-v1", boltzmann_temperature=0.1, **{name: 0.5})

@@ -10,7 +10,7 @@ from sb3_marl.agents import Team, TeamObservation
 from sb3_marl.algorithms.dqn.policies import POLICIES, QMIX_POLICIES, MlpPolicy
 from sb3_marl.base.value_learning import ValueLearner
 from sb3_marl.batches import Batch
-from sb3_marl.checks import check_count, check_flag, check_number
+from sb3_marl.checks import check_count, check_flag, check_number, keyword_defaults
 from sb3_marl.losses import group_weights, td_loss, td_target, weighted
 from sb3_marl.networks.heads import greedy_actions
 from sb3_marl.schedules import storable_schedule
@@ -159,6 +159,12 @@ class IDQN(ValueLearner):
             self.exploration_decay = check_number("exploration_decay", self.exploration_decay, high=1.0, above=True)
         if self.boltzmann_temperature is not None:
             self.boltzmann_temperature = storable_schedule("boltzmann_temperature", self.boltzmann_temperature)
+            for name, default in keyword_defaults(IDQN).items():
+                if name.startswith("exploration_") and getattr(self, name) != default:
+                    raise ValueError(
+                        f"{name} would have no effect, because boltzmann_temperature takes the place of random "
+                        "actions. Leave it out, or set boltzmann_temperature to None."
+                    )
 
     def _get_progress(self) -> dict[str, Any]:
         return super()._get_progress() | {"targets_updated_at": self._targets_updated_at}
