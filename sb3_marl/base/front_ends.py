@@ -107,6 +107,8 @@ class WithEntities(TeamPolicy):
             graph = Graph(spec, stack.n_slots, inputs, action, f"{argument} for agent {stack.block.agents[0]!r}")
             if graph.memory_size and not self.takes_lstms:
                 raise ValueError(f"{argument} has an lstm layer, which only MAPPO and IPPO can train. Remove it.")
+            if is_actor and self._lstm_size and not graph.memory_size:
+                raise ValueError("EntityLstmPolicy's network_spec has no lstm layer. Add one, or use EntityPolicy.")
             return graph
 
         actors = () if kind == "actor" else self.actor.networks

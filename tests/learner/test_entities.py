@@ -263,6 +263,7 @@ def test_an_auxiliary_loss_counts_hidden_entities_and_trains_its_layers():
         ({"algorithm": MADDPG, "network_spec": [{"type": "lstm", "input": "own"}]}, "only MAPPO and IPPO"),
         ({"algorithm": MADDPG, "policy": "EntityLstmPolicy"}, "Only MAPPO and IPPO can train EntityLstmPolicy"),
         ({"v_network_spec": EVERY_LAYER, "share_features_extractor": True}, "v_network_spec would go unused"),
+        ({"policy": "EntityLstmPolicy", "network_spec": [{"type": "dense", "input": "own"}]}, "has no lstm layer"),
         ({"freeze": "actor/atention"}, "matches no layer. Did you mean 'actor/attention'"),
     ],
 )
