@@ -90,18 +90,19 @@ class RolloutBuffer:
         }
         order, per_batch = rng.permutation(len(self.memories[0]) * self.n_envs), max(batch_size // length, 1)
         at_once = max(BYTES_PER_DRAW // (per_batch * length * sum(array[0].nbytes for array in flat.values())), 1)
-        n_whole = len(order) // per_batch
-        whole, rest = order[: n_whole * per_batch].reshape(n_whole, per_batch), order[None, n_whole * per_batch :]
-        for chosen in [whole[first : first + at_once] for first in range(0, n_whole, at_once)] + [rest] * (
-            rest.size > 0
-        ):
+        whole, rest = np.split(order, [len(order) // per_batch * per_batch])
+        by_minibatch = whole.reshape(-1, per_batch)
+        together = [by_minibatch[first : first + at_once] for first in range(0, len(by_minibatch), at_once)]
+        if len(rest):
+            together.append(rest[None])
+        for chosen in together:
             sequences, copies = np.divmod(chosen, self.n_envs)
             # ``[minibatches, steps, sequences]``
             steps = sequences[:, None] * length + np.arange(length)[:, None]
             rows = (np.minimum(steps, self.n_steps - 1) * self.n_envs + copies[:, None]).ravel()
             drawn = {name: array.take(rows, axis=0) for name, array in flat.items()}
             drawn[PRESENT] &= (steps < self.n_steps).reshape(-1, 1)  # The last sequence may be padded.
-            drawn[STARTS] = np.hstack(list(drawn[STARTS].reshape(steps.shape)))
+            drawn[STARTS] = np.hstack(list(drawn[STARTS].reshape(steps.shape)))  # [steps, minibatches * sequences]
             for name, memory in zip(MEMORIES, self.memories, strict=True):
                 drawn[name] = memory[sequences.ravel(), copies.ravel()]
             yield drawn, len(chosen)

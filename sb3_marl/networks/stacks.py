@@ -164,17 +164,19 @@ class StackNetwork(nn.Module):
         """
         used = [p for p in self._all_parameters if p in norms]
         if (norm := math.hypot(*(norms[p] for p in used))) <= max_norm:
-            return
+            return  # No slot's norm is larger than that of all together.
         if self.n_slots == 1:
+            # A plain number would be made into a tensor once for each gradient.
             th._foreach_mul_([p.grad for p in used], th.tensor(max_norm / (norm + 1e-6)))  # type: ignore[misc]
             return
         stacked = [p.grad.view(self.n_slots, -1) for p in self._stacked_parameters if p.grad is not None]
         looped = [[p.grad for p in e.parameters() if p.grad is not None] for e in self.extractors]
-        squares = th.cat(stacked, dim=1).square_().sum(1)
+        squares = th.cat(stacked, dim=1).square_().sum(1) if stacked else used[0].new_zeros(self.n_slots)
         for slot, grads in enumerate(looped):
             squares[slot] += sum(grad.square().sum() for grad in grads)
         factors = (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1.0)
-        th._foreach_mul_(stacked, [factors[:, None]] * len(stacked))
+        if stacked:  # The rest may be frozen while the extractors learn.
+            th._foreach_mul_(stacked, [factors[:, None]] * len(stacked))
         for slot, grads in enumerate(looped):
             for grad in grads:
                 grad.mul_(factors[slot])

@@ -179,6 +179,18 @@ def test_each_network_trains_an_extractor_of_its_own():
     assert not any(th.equal(weights(model)[name], tensor) for name, tensor in before.items())
 
 
+def test_extractors_are_clipped_when_nothing_else_learns():
+    options = {"features_extractor_class": Doubler, "features_extractor_kwargs": {"width": 4}}
+    model = make(policy_kwargs=options, max_grad_norm=1e-4)
+    for name, parameter in model.policy.actor.named_parameters():
+        parameter.requires_grad_("extractors" in name)
+    model.train(1, 16)
+    stack = max(model.policy.actor.networks, key=lambda stack: stack.n_slots)
+    norms = [th.cat([p.grad.flatten() for p in extractor.parameters()]).norm().item() for extractor in stack.extractors]
+    assert len(norms) > 1
+    assert norms == pytest.approx([1e-4] * len(norms), rel=0.01)
+
+
 def test_one_agents_networks_move_to_another_agent(tmp_path):
     game = Game(team("a", "b", observed=Box(3, 9, (1,))), observe=noise)
     source, target = make(IDDPG, game), make(IDDPG, Game(team("x", "y")), seed=1)

@@ -1,15 +1,15 @@
 """What a round of PPO's updates reports."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch as th
 
-_NAMES = "policy_gradient_loss", "entropy_loss", "approx_kl", "clip_fraction", "value_loss"
 _MINIBATCHES_AT_ONCE = 16
 
 
 class Terms(NamedTuple):
-    """Of one minibatch, ``[agents, batch]`` each."""
+    """Of one minibatch, ``[agents, batch]`` each. Detached, so that keeping them keeps no graph."""
 
     surrogate: th.Tensor
     entropy: th.Tensor
@@ -28,9 +28,9 @@ class Figures:
     """Means over minibatches. Several are measured at once, since a call costs more than its arithmetic."""
 
     def __init__(self, clip_range: float, n_actors: int, n_critics: int) -> None:
-        self._clip_range, self._n_groups = clip_range, th.tensor([n_actors] * 4 + [n_critics])
+        self._clip_range, self._n_actors, self._n_critics = clip_range, n_actors, n_critics
         self._waiting: list[Terms] = []
-        self._sums, self._count = th.zeros(len(_NAMES)), 0
+        self._sums, self._count = defaultdict[str, float](float), 0
 
     def add(self, terms: Terms) -> None:
         if len(self._waiting) == _MINIBATCHES_AT_ONCE:
@@ -39,13 +39,18 @@ class Figures:
 
     def means(self) -> dict[str, float]:
         self._measure()
-        return dict(zip(_NAMES, (self._sums / self._n_groups / self._count).tolist(), strict=True))
+        return {name: total / self._count for name, total in self._sums.items()}
 
-    @th.no_grad()
     def _measure(self) -> None:
         terms = Terms(*(th.cat(parts, dim=1) for parts in zip(*self._waiting, strict=True)))
-        clipped = terms.log_ratios.expm1().abs() > self._clip_range
-        of_actors = th.stack([terms.surrogate, -terms.entropy, terms.divergences(), clipped]) * terms.weights
-        self._sums += th.cat([of_actors, terms.value_losses[None]]).sum((1, 2)).cpu()
+        of_actors = {
+            "policy_gradient_loss": terms.surrogate,
+            "entropy_loss": -terms.entropy,
+            "approx_kl": terms.divergences(),
+            "clip_fraction": terms.log_ratios.expm1().abs() > self._clip_range,
+        }
+        for name, values in of_actors.items():
+            self._sums[name] += (values * terms.weights).sum().item() / self._n_actors
+        self._sums["value_loss"] += terms.value_losses.sum().item() / self._n_critics
         self._count += len(self._waiting)
         self._waiting.clear()

@@ -130,7 +130,8 @@ class MAPPO(OnPolicyTeamAlgorithm):
             "returns": returns,
             "outputs": outputs.T.cpu().numpy().reshape(returns.shape),
         }
-        buffer.pos, networks, clip_range = 0, [policy.actor, *policy.critic], self._scheduled(self.clip_range)
+        buffer.pos = 0
+        networks, clip_range = [policy.actor, *policy.critic], self._scheduled(self.clip_range)
         figures = Figures(clip_range, policy.actor.n_groups, policy.critic[0].n_groups)
         for batch in self._minibatches(extra):
             losses, terms = self._losses(batch, clip_range)
@@ -172,10 +173,9 @@ class MAPPO(OnPolicyTeamAlgorithm):
 
         weights = policy.actor.loss_weights(observations)
         actor_losses = weighted(surrogate.sub(entropy, alpha=self.ent_coef), weights)
-        terms = Terms(surrogate, entropy, log_ratios, weights, value_losses)
+        terms = Terms(surrogate.detach(), entropy.detach(), log_ratios.detach(), weights, value_losses.detach())
         return actor_losses.add(value_losses, alpha=self.vf_coef), terms
 
-    @th.no_grad()
     def _largest_divergence(self, terms: Terms) -> float:
         by_agent = weighted(terms.divergences(), terms.weights).sum(1)
         return th.zeros_like(by_agent).index_add_(0, self.policy.actor.group_of_agent, by_agent).max().item()
