@@ -2,15 +2,19 @@ env: batched/simple_spread
 env_kwargs: {}
 settings:
   policy: EntityPolicy
-  n_timesteps: 1996800
+  n_timesteps: 1280000
   n_envs: 256
   gradient_steps: 4
   learning_starts: 6400
-  buffer_size: 80000
-  learning_rate: lin_3e-3
-  gamma: 0.9
-  tau: 0.05
-  exploration_final_eps: 0.03
+  buffer_size: 40000
+  learning_rate: lin_5e-3
+  gamma: 0.85
+  n_steps: 2
+  tau: 0.1
+  critic_loss: huber
+  boltzmann_temperature:
+    start: 0.15
+    end: 0.02
   policy_groups: shared
   policy_kwargs:
     network_spec:
@@ -40,18 +44,22 @@ settings:
       - own
       - landmarks
     - type: dense
-      units: 48
+      units: 64
+      activation: silu
     - type: dense
-      units: 48
+      units: 64
+      activation: silu
     - type: entity_pooling
       pool: max
     - type: concat
       input:
       - own
       - main
+    - type: layernorm
     - type: dense
-      units: 64
+      units: 96
+      activation: silu
 seed: 0
 command: sb3-marl train --algo idqn --env batched/simple_spread --seed 0
 score:
-  agent: -9.75
+  agent: -9.14
