@@ -11,7 +11,7 @@ from sb3_marl.version import __version__
 _INTERRUPTED = 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "sb3-marl", description="Train, watch, compare and export teams of agents.", allow_abbrev=False
     )
@@ -19,7 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for module in (train, enjoy, evaluate, plot, export, sweep, tune, check):
         module.add_commands(commands)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
     # As under ``python -m``, "module:callable" finds a module in the working folder.
     sys.path.append(os.getcwd())
     try:
