@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 
 from sb3_marl.batches import Batch
-from sb3_marl.buffers.replay import Relabel, ReplayBuffer
+from sb3_marl.buffers.replay import Relabel, ReplayBuffer, Teams
 from sb3_marl.checks import check_number
 
 _SMALLEST_PRIORITY = 1e-6
@@ -74,11 +74,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         n_steps: int = 1,
         gamma: float = 1.0,
         relabel: Relabel | None = None,
+        teams: Teams = (),
     ) -> Batch:
         rows = self._tree.draw(batch_size, rng)
         masses = self._tree.masses[rows]
         weights = th.as_tensor((masses.min() / masses) ** self.beta, dtype=th.float32, device=self.device)
-        return self.read(rows, n_steps, gamma, relabel)._replace(rows=rows, importance=weights)
+        return self.read(rows, n_steps, gamma, relabel, teams=teams)._replace(rows=rows, importance=weights)
 
     def note_errors(self, batch: Batch, values: th.Tensor, targets: th.Tensor) -> None:
         if batch.rows is None:

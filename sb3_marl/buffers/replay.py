@@ -1,6 +1,6 @@
 """Uniform replay of joint transitions, with n-step returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +16,8 @@ _RETURN_COLUMNS, _UNKNOWN = ("returns", "steps_left"), -1
 
 #: Gives the rewards to learn from, for a batch of observations, joint actions and the env's rewards.
 Relabel = Callable[[TeamObservation, np.ndarray, np.ndarray], np.ndarray]
+#: The indices of each team's members.
+Teams = Sequence[Sequence[int]]
 
 
 class ReplayBuffer:
@@ -135,8 +137,9 @@ class ReplayBuffer:
         n_steps: int = 1,
         gamma: float = 1.0,
         relabel: Relabel | None = None,
+        teams: Teams = (),
     ) -> Batch:
-        return self.read(rng.integers(self.size(), size=batch_size), n_steps, gamma, relabel)
+        return self.read(rng.integers(self.size(), size=batch_size), n_steps, gamma, relabel, teams=teams)
 
     def read(
         self,
@@ -145,10 +148,13 @@ class ReplayBuffer:
         gamma: float = 1.0,
         relabel: Relabel | None = None,
         arrays: dict[str, np.ndarray] | None = None,
+        teams: Teams = (),
     ) -> Batch:
         """The transitions that start at ``rows`` and last up to ``n_steps``.
 
         :param arrays: steps from ``copy_steps``, to read in place of the buffer's.
+        :param teams: agents whose values are mixed into one. Their returns do not stop at their own deaths, but when
+            no member of the team is left, so what a member earns after it respawns still counts.
         """
         arrays = arrays or self.arrays
         # At an episode's end a row follows itself.
@@ -158,7 +164,7 @@ class ReplayBuffer:
             steps = chain.ravel()
             stored = self.observation_at(steps, arrays), arrays["actions"][steps], paid.reshape(len(steps), -1)
             paid = relabel(*stored).reshape(paid.shape)
-        factors = (~arrays["terminated"].take(chain, axis=0) | self.bootstrap_terminal) * np.float32(gamma)
+        factors = self._goes_on(arrays, chain, teams) * np.float32(gamma)
         rewards, discounts = paid[0], factors[0]
         for step in range(1, n_steps):
             moved = (chain[step] != chain[step - 1])[:, None]
@@ -176,6 +182,15 @@ class ReplayBuffer:
             batch_last(discounts, self.device),
             **returns,
         )
+
+    def _goes_on(self, arrays: dict[str, np.ndarray], chain: np.ndarray, teams: Teams) -> np.ndarray:
+        """Whether each agent's return runs past each step in ``chain``, as ``[steps, batch, agents]``."""
+        goes_on: np.ndarray = ~arrays["terminated"].take(chain, axis=0) | self.bootstrap_terminal
+        if teams and not goes_on.all():
+            survives = goes_on & arrays[_NEXT + PRESENT].take(chain, axis=0)
+            for members in teams:
+                goes_on[..., members] = survives[..., members].any(axis=-1, keepdims=True)
+        return goes_on
 
     def observation_at(self, rows: np.ndarray, arrays: dict[str, np.ndarray]) -> TeamObservation:
         return {key: arrays[_NOW + key].take(rows, axis=0) for key in self._keys}

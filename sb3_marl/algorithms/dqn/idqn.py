@@ -99,6 +99,17 @@ class IDQN(ValueLearner):
             f"ones. Use {others}."
         )
 
+    def _sample(self, batch_size: int) -> Batch:
+        assert self.replay_buffer is not None
+        mixer = self.policy.mixer
+        if mixer is None:
+            return super()._sample(batch_size)
+        learned_reward = self._worlds.learned_reward if self._worlds else None
+        relabel = learned_reward._rewards if learned_reward else None
+        teams = [view.agents for view in mixer.views]
+        batch = self.replay_buffer.sample(batch_size, self._rng, self.n_steps, self.gamma, relabel, teams)
+        return self._normalized(batch)
+
     @th.no_grad()
     def _td_targets(self, batch: Batch) -> th.Tensor:
         """``r + discount * Q'(s', the best allowed actions)``"""
