@@ -4,6 +4,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from sb3_marl.envs.worlds import Worlds
 from sb3_marl.groups import Groups, Scope, resolve_groups, resolve_views
 from sb3_marl.registry import as_vec_env
 from sb3_marl.storage.values import Encoder
+from sb3_marl.threads import multiply_adds_per_sample, threads_for
 
 #: Critic updates that trained actors wait for, before they climb those critics.
 HOLD_UPDATES = 1000
@@ -111,6 +113,9 @@ class TeamAlgorithm(BaseAlgorithm):
         if self._worlds is not None and self._worlds.learned_reward is not None:
             self._worlds.learned_reward._record(self.logger)
         super().dump_logs()
+
+    def _threads_for(self, batch_size: int) -> AbstractContextManager[None]:
+        return threads_for(multiply_adds_per_sample(self.policy) * batch_size)
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:

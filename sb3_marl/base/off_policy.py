@@ -138,9 +138,10 @@ class OffPolicyTeamAlgorithm(TrainingAlgorithm, OffPolicyAlgorithm):
             total_timesteps, callback, reset_num_timesteps, tb_log_name or self.algorithm_name, progress_bar
         )
         callback.on_training_start(locals(), globals())
-        self._train_if_due()
-        while self.num_timesteps < total_timesteps and self._collect(callback, log_interval):
+        with self._threads_for(self.batch_size):
             self._train_if_due()
+            while self.num_timesteps < total_timesteps and self._collect(callback, log_interval):
+                self._train_if_due()
         callback.on_training_end()
         return self
 

@@ -26,6 +26,7 @@ from sb3_marl.networks.layers import LayerStyle
 from sb3_marl.networks.normalizers import Moments, ObservationNormalizer
 from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.networks.stacks import FrontEnd, join
+from sb3_marl.threads import multiply_adds_per_sample, threads_for
 
 _DEFAULT_WIDTHS = (64, 64)
 
@@ -114,6 +115,7 @@ class TeamPolicy(BasePolicy):
         self.actor: Any = self.make_actors()
         self.memory_size: int = self.actor.memory_size
         self.can_train = False
+        self._acting_cost = multiply_adds_per_sample(self.actor)
 
     @abstractmethod
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
@@ -179,8 +181,9 @@ class TeamPolicy(BasePolicy):
         self, observation: TeamObservation, deterministic: bool, memory: Memory | None = None
     ) -> np.ndarray:
         """``[batch, joint action]`` in the env's units."""
-        observations = observation_tensors(self.team, observation, self._device, memory=memory)
-        return self._scale.to_env(self.scaled_actions(observations, sample=not deterministic))
+        with threads_for(self._acting_cost * len(observation[PRESENT])):
+            observations = observation_tensors(self.team, observation, self._device, memory=memory)
+            return self._scale.to_env(self.scaled_actions(observations, sample=not deterministic))
 
     def scaled_actions(
         self, observations: Observations, sample: bool, generator: th.Generator | None = None

@@ -52,7 +52,7 @@ class ValueLearner(OffPolicyTeamAlgorithm):
             block, seat = team.seat(agent)
             with blame("action", agent):
                 block.actions_in(joint)[:, seat] = block.action.pack(action, query.batch)
-        with th.no_grad():
+        with th.no_grad(), self._threads_for(len(joint)):
             tensors = action_tensors(team, policy.scale_action(joint), self.device)
             values = policy.to_reward_units(ask(policy.normalized(policy.tensors(query.observation)), tensors))
         return query.numbers(values.cpu().numpy())

@@ -5,10 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import torch as th
-
 from sb3_marl.checks import check_count
 from sb3_marl.experiments.tables import Table
+from sb3_marl.threads import set_threads
 from sb3_marl.zoo.settings import parse_value
 
 ENV_HELP = "a batched task, a PettingZoo or Gymnasium id, or module:callable"
@@ -31,9 +30,7 @@ def add_pairs(parser: Any, *flags: str, help: str) -> None:
 
 def add_compute_flags(parser: Any, device: str) -> None:
     parser.add_argument("--device", type=_device, default=device, help=f"cpu, cuda or auto (default: {device})")
-    parser.add_argument(
-        "--num-threads", type=count, default=1, help="torch threads; small networks want 1 (the default)"
-    )
+    parser.add_argument("--num-threads", type=count, help="torch threads (default: one, or all for large networks)")
 
 
 def add_playing_flags(parser: Any, n_episodes: int) -> None:
@@ -63,7 +60,7 @@ def _device(text: str) -> str:
 
 
 def use_threads(args: argparse.Namespace) -> None:
-    th.set_num_threads(args.num_threads)
+    set_threads(args.num_threads)
 
 
 def check_trusted(recorded_env: str, given_env: str | None) -> None:

@@ -31,7 +31,8 @@ def add_commands(commands: Any) -> None:
 
 def sweep(args: argparse.Namespace) -> int:
     runs = read_sweep(args.file, on_this_machine=not args.scheduler)
-    jobs = jobs_in(runs, args.log_folder, args.episodes, args.device, args.num_threads)
+    n_threads = args.num_threads or 1  # The runs share the cores among them.
+    jobs = jobs_in(runs, args.log_folder, args.episodes, args.device, n_threads)
     waiting = [job for job in jobs if not job.is_done()]
     print(f"{len(jobs)} runs, of which {len(jobs) - len(waiting)} are finished.", flush=True)
     try:
@@ -54,7 +55,7 @@ def _work_through(jobs: list[Job], args: argparse.Namespace) -> int:
     if args.scheduler:
         events = on_cluster(jobs, args.scheduler)
     else:
-        events = in_processes(jobs, args.n_jobs or max(usable_cores() // args.num_threads, 1))
+        events = in_processes(jobs, args.n_jobs or max(usable_cores() // jobs[0].n_threads, 1))
     shares, ended, console = [0.0] * len(jobs), list[Ended](), Console()
     with interrupted_by_sigterm(), closing(events), Progress(console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("Sweep", total=len(jobs))

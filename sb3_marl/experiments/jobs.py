@@ -6,7 +6,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_marl.algorithms import load
@@ -16,6 +15,7 @@ from sb3_marl.experiments.runs import Options, Run, resume
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores
 from sb3_marl.storage.atomic import replacing
 from sb3_marl.tables import printable
+from sb3_marl.threads import set_threads
 
 _REPORTS_PER_RUN = 50
 
@@ -50,7 +50,7 @@ class Job:
         """Train, or go on training, and score the model."""
         run, folder = self.run, self.folder
         try:
-            th.set_num_threads(self.n_threads)
+            set_threads(self.n_threads)
             options, progress = Options(self.device, verbose=0), _Progress(run.n_timesteps, report)
             if not folder.is_finished() and resume(run, folder, options, progress) is not None:
                 return Ended("it was stopped by a signal")

@@ -7,6 +7,7 @@ import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_marl.sb3_files.statistics import StatisticsByKey
+from sb3_marl.threads import multiply_adds_per_sample, threads_for
 
 
 class SB3Model:
@@ -17,6 +18,7 @@ class SB3Model:
         self.algorithm_name = algorithm_name
         self.observation_space, self.action_space = policy.observation_space, policy.action_space
         self._policy, self._statistics = policy, statistics
+        self._acting_cost = multiply_adds_per_sample(policy)
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
@@ -28,4 +30,5 @@ class SB3Model:
                 raise ValueError(f"The observation must be an array of shape {mean.shape}, or a batch of those.")
             normalized = np.clip((raw - mean) / deviation, -limit, limit).astype(np.float32)
             observation = normalized if key is None else {**observation, key: normalized}
-        return self._policy.predict(observation, state, episode_start, deterministic)
+        with threads_for(self._acting_cost):
+            return self._policy.predict(observation, state, episode_start, deterministic)

@@ -62,12 +62,13 @@ class OnPolicyTeamAlgorithm(TrainingAlgorithm, OnPolicyAlgorithm):  # type: igno
             total_timesteps, callback, reset_num_timesteps, tb_log_name or self.algorithm_name, progress_bar
         )
         callback.on_training_start(locals(), globals())
-        while self._collect(callback):
-            self.train()
-            self._n_rollouts += 1
-            if log_interval and self._n_rollouts % log_interval == 0:
-                self.logger.record("time/iterations", self._n_rollouts, exclude="tensorboard")
-                self.dump_logs()
+        with self._threads_for(self.batch_size):
+            while self._collect(callback):
+                self.train()
+                self._n_rollouts += 1
+                if log_interval and self._n_rollouts % log_interval == 0:
+                    self.logger.record("time/iterations", self._n_rollouts, exclude="tensorboard")
+                    self.dump_logs()
         callback.on_training_end()
         if not self._n_updates and 0 < total_timesteps <= self.num_timesteps:
             warnings.warn(
@@ -98,7 +99,8 @@ class OnPolicyTeamAlgorithm(TrainingAlgorithm, OnPolicyAlgorithm):  # type: igno
             return {}, {}, {}, state
         if self.policy.sharing.uses_state:
             query.add_state(global_state)
-        decision = self.policy.decide(query.observation, state, episode_start, sample=not deterministic)
+        with self._threads_for(len(query.observation[PRESENT])):
+            decision = self.policy.decide(query.observation, state, episode_start, sample=not deterministic)
         actions = query.actions(self.policy.unscale_action(decision.actions))
         return actions, query.numbers(decision.values.T), query.numbers(decision.log_probs.T), decision.state
 
