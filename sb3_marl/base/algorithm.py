@@ -142,6 +142,7 @@ class TeamAlgorithm(BaseAlgorithm):
         if seed_globally:
             self.set_random_seed(self.seed)
         self._setup_model()
+        self.policy.warn_of_large_critics()
         self._setup_training()
 
     def _check_settings(self) -> None:

@@ -54,6 +54,7 @@ class SavableAlgorithm(TeamAlgorithm):
         data = {
             "algorithm": self.algorithm_name,
             "team": self.team,
+            "masked_agents": [agent for agent in self.team.agents if agent in self.policy.masked_agents],
             "settings": {name: value for name, value in self._settings().items() if name not in exclude},
             "progress": None if actors_only else self._get_progress(),
             "extras": {name: self._get_extra(name) for name in include},
@@ -94,6 +95,11 @@ class SavableAlgorithm(TeamAlgorithm):
         model = cls(policy="MlpPolicy", env=None, device=device, _init_setup_model=False)  # type: ignore[call-arg]
         check_keys(f"{cls.__name__}.load", kwargs, model._setting_names())
         replacements = {**(custom_objects or {}), **kwargs}
+        if not isinstance(replacements.get("policy_kwargs", {}), Mapping):
+            raise ValueError(
+                f"policy_kwargs must be a dict of the options to change, not {replacements['policy_kwargs']!r}. "
+                "Leave it out to keep the saved ones."
+            )
         with read_archive(path, "checkpoint") as archive:
             if print_system_info:
                 get_system_info()
@@ -189,6 +195,7 @@ class SavableAlgorithm(TeamAlgorithm):
         if model.seed is not None:
             env.seed(seed)
         carry_actors(self.policy, model.policy)
+        model._after_cloning()
         return model
 
     def _get_extra(self, name: str) -> Any:
@@ -267,6 +274,7 @@ class SavableAlgorithm(TeamAlgorithm):
         before, now = data["settings"].get("policy_kwargs", {}), Encoder().encode(self.policy_kwargs)
         same_optimizer = all(before.get(key) == now.get(key) for key in _OPTIMIZER_OPTIONS)
         saved = {key: decoder.decode(data[key]) for key in ("team", "progress", "extras")}
+        saved["masked_agents"] = decoder.decode(data.get("masked_agents", []))
         return saved | {"tensors": archive.tensors(), "same_optimizer": same_optimizer}
 
     def _build_for(self, team: Team, with_critics: bool) -> None:
@@ -285,7 +293,10 @@ class SavableAlgorithm(TeamAlgorithm):
             if not saved["same_optimizer"]:
                 saved["tensors"] = self.get_parameters() | {"policy": saved["tensors"]["policy"]}
             self.set_parameters(saved["tensors"])
-            if saved["progress"] is not None:
+            self.policy.masked_agents.update(saved["masked_agents"])
+            if saved["progress"] is None:
+                self._after_cloning()
+            else:
                 self._set_progress(saved["progress"])
             for name, value in saved["extras"].items():
                 self._set_extra(name, value)

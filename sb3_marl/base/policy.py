@@ -13,7 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Flatten
 from torch import nn
 
 from sb3_marl.action_scale import ActionScale
-from sb3_marl.agents import PRESENT, Block, Team, TeamObservation
+from sb3_marl.agents import PRESENT, AgentID, Block, Team, TeamObservation
 from sb3_marl.base.queries import Query
 from sb3_marl.batches import Memory, Observations, batch_last, observation_tensors
 from sb3_marl.checks import check_count, check_flag, check_keys, check_subclass, keyword_defaults, without_sb3_defaults
@@ -29,6 +29,8 @@ from sb3_marl.networks.stacks import FrontEnd, join
 from sb3_marl.threads import multiply_adds_per_sample, threads_for
 
 _DEFAULT_WIDTHS = (64, 64)
+#: With more weights than this in the central critics' first layers, an update takes about a second.
+_MANY_CRITIC_WEIGHTS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class TeamPolicy(BasePolicy):
     reads_entities: ClassVar[bool] = False
     #: What scales the critics' values, if anything does.
     value_moments: Any
+    #: Whether a critic's input joins the features of all agents in its scope.
+    concatenates_agents = False
     _batch_norm = False
 
     def __init__(
@@ -115,6 +119,8 @@ class TeamPolicy(BasePolicy):
         self.actor: Any = self.make_actors()
         self.memory_size: int = self.actor.memory_size
         self.can_train = False
+        #: The agents whose env has forbidden actions during training, through masks outside their observations.
+        self.masked_agents: set[AgentID] = set()
         self._acting_cost = multiply_adds_per_sample(self.actor)
 
     @abstractmethod
@@ -153,10 +159,55 @@ class TeamPolicy(BasePolicy):
         query = Query(self.team, observation, action_masks)
         if not query.agents:
             return {}, state
+        self.warn_of_missing_masks(query.agents, observation, action_masks)
         if not self.memory_size:
             return query.actions(self.joint_actions(query.observation, deterministic)), state
         memory = self.recall(state, episode_start, len(query.observation[PRESENT]), self.memory_size)
         return query.actions(self.joint_actions(query.observation, deterministic, memory)), (memory.next_state(),)
+
+    def warn_of_large_critics(self) -> None:
+        """Critics that each read every agent grow with the square of the team. This tells before they are built."""
+        if not self.concatenates_agents:
+            return
+        n_features = self.actor.feature_widths()
+        widths = np.array(
+            [n_features[block.index] + block.action.width for block in self.team.blocks for _ in block.agents]
+        )
+        views = [self.sharing.views[group[0]] for group in self.sharing.critics]
+        n_inputs = sum(widths[list(view.agents)].sum() for view in views if len(view.agents) > 1)
+        n_weights = n_inputs * (self.critic_widths or [1])[0]
+        if n_weights > _MANY_CRITIC_WEIGHTS:
+            warnings.warn(
+                f"The central critics of {len(self.team)} agents will have about {n_weights / 1e6:,.0f} million "
+                "weights, so updates will be slow. For a large team, pass policy_kwargs={'pooled_critic': True}, "
+                "and share networks with policy_groups='shared' or 'by_role'.",
+                stacklevel=2,
+            )
+
+    def note_masks(self, observation: TeamObservation) -> None:
+        """Remember whose actions the env restricts, so that ``predict`` can tell when a mask is forgotten."""
+        for block in self.team.blocks:
+            if block.mask_key is None or block.observation.has_mask or self.masked_agents.issuperset(block.agents):
+                continue
+            masks = observation[block.mask_key]
+            if not masks.all():
+                restricted = (~masks.all(axis=2) & observation[PRESENT][:, block.rows]).any(axis=0)
+                self.masked_agents.update(block.agents[index] for index in np.flatnonzero(restricted))
+
+    def warn_of_missing_masks(self, agents: Sequence[AgentID], observation: Any, action_masks: Any) -> None:
+        # A VecEnv's observation holds its masks.
+        if not self.masked_agents or (isinstance(observation, Mapping) and PRESENT in observation):
+            return
+        if action_masks is not None and (self.team.solo or not isinstance(action_masks, Mapping)):
+            return
+        given = action_masks or {}
+        unmasked = [agent for agent in agents if agent in self.masked_agents and given.get(agent) is None]
+        if unmasked:
+            warnings.warn(
+                f"Agent {unmasked[0]!r} was trained with action masks, but predict got none, so its action may be "
+                "illegal. Pass the env's mask in action_masks.",
+                stacklevel=4,
+            )
 
     def recall(self, state: Any, episode_start: Any, n_copies: int, size: int, part: int = 0) -> Memory:
         """From one part of SB3's ``state``, which is ``[copies, agents, size]``."""

@@ -38,6 +38,7 @@ class TrainingAlgorithm(SavableAlgorithm):
         """Returns the copies whose episodes have ended."""
         assert self.ep_info_buffer is not None
         assert self.ep_success_buffer is not None
+        self.policy.note_masks(observation)
         self._last_obs, ended = step.new_obs, np.flatnonzero(step.dones)
         self.ep_info_buffer.extend(self._episodes.add(observation[PRESENT], step, ended))
         successes = (step.infos[copy].get("is_success") for copy in ended)

@@ -103,6 +103,7 @@ class ActorCriticPolicy(ValuePolicy):
             raise ValueError("pooled_critic embeds each observation with its action, so it excludes late_actions.")
         self.n_critics = check_count("n_critics", n_critics)
         self.pooled_critic, self.late_actions = pooled_critic, late_actions
+        self.concatenates_agents = not pooled_critic
 
     def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
         return self.critic[0].forward(observations, actions)

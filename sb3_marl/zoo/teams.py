@@ -25,9 +25,7 @@ def load(algo: str, env: str, device: th.device | str = "auto") -> Any:
     :param env: a task's name, such as ``"simple_spread"``, with or without ``"batched/"``; or its mpe2 id.
     :param device: where the networks go.
     """
-    model = algorithms.load(path_of(algo, env), device=device)
-    model._after_cloning()
-    return model
+    return algorithms.load(path_of(algo, env), device=device)
 
 
 def describe(algo: str, env: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 
-from sb3_marl import MASAC
+from sb3_marl import MASAC, load
 from tests.games import LINE, Game, team
 from tests.helpers import ONE, act, finite
 
@@ -40,6 +40,18 @@ def test_warm_up_exploration_and_predict_obey_masks(make_model, where):
         masks = {"a": mask} if where == "info" else None
         for deterministic in (True, False):
             assert model.predict({"a": observation}, deterministic=deterministic, action_masks=masks)[0] == {"a": only}
+
+
+@pytest.mark.filterwarnings("error:.*action_masks")
+def test_predict_warns_of_a_forgotten_mask_also_after_loading(make_model, tmp_path):
+    model = make_model(masked_game("info")).learn(12)
+    model.save(tmp_path / "actors", exclude=["critic"])
+    for trained in (model, load(tmp_path / "actors")):
+        with pytest.warns(UserWarning, match="'b' was trained with action masks.*action_masks"):
+            trained.predict({"a": ONE, "b": ONE}, action_masks={"a": np.ones(4, np.int8)})
+        trained.predict({"a": ONE}, action_masks={"a": np.ones(4, np.int8)})
+        trained.predict(model.env.reset())
+    make_model(Game(team("a", action=Discrete(4)))).learn(12).predict({"a": ONE})
 
 
 @pytest.mark.only("off-policy")

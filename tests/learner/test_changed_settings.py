@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import NormalActionNoise
 
@@ -86,3 +87,17 @@ def test_sb3s_other_arguments_pass_at_their_defaults():
     assert same_weights(reloaded(model.learn(12)), model)
     with pytest.raises(ValueError, match="optimize_memory_usage=True is not supported"):
         small(optimize_memory_usage=True)
+
+
+def test_a_bad_argument_of_load_is_named_and_not_blamed_on_the_file():
+    with pytest.raises(ValueError, match="^policy_kwargs must be a dict"):
+        reloaded(small(), policy_kwargs=None)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_large_team_with_default_critics_is_warned_before_they_are_built():
+    crowd = Game(team(*range(300), observed=spaces.Box(-1, 1, (20,))))
+    with pytest.raises(UserWarning, match="about 121 million weights.*pooled_critic.*policy_groups"):
+        small(crowd)
+    small(crowd, policy_groups="shared")
+    small(crowd, critic_scope="self")

@@ -97,6 +97,7 @@ class OnPolicyTeamAlgorithm(TrainingAlgorithm, OnPolicyAlgorithm):  # type: igno
             raise ValueError("This model was saved with exclude=['critic'], so it has no critics to ask.")
         if not (query := Query(self.team, observation, action_masks)).agents:
             return {}, {}, {}, state
+        self.policy.warn_of_missing_masks(query.agents, observation, action_masks)
         if self.policy.sharing.uses_state:
             query.add_state(global_state)
         with self._threads_for(len(query.observation[PRESENT])):

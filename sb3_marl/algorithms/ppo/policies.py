@@ -64,6 +64,7 @@ class MlpPolicy(TeamPolicy):
         self._squash_output = False
         self.pooled_critic, self.share_features_extractor = pooled_critic, share_features_extractor
         self.normalize_values = normalize_values
+        self.concatenates_agents = not pooled_critic
 
     def head(self) -> Head:
         return self._head
