@@ -13,6 +13,7 @@ from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
 from sb3_marl.checker.report import EnvReport, check_env
+from sb3_marl.envs.forms.detect import as_team
 from sb3_marl.evaluation import Evaluation, evaluate_agents
 from sb3_marl.export import export_onnx
 from sb3_marl.registry import make_vec_env
@@ -40,6 +41,7 @@ __all__ = [
     "Evaluation",
     "SB3Model",
     "__version__",
+    "as_team",
     "buffers",
     "check_env",
     "evaluate_agents",

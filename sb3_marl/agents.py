@@ -257,6 +257,48 @@ def plain_id(agent: Any) -> AgentID:
     raise ValueError(f"The agent id {agent!r} is a {type(agent).__name__}. Use text, integers or tuples of those.")
 
 
+def numbered_agents(count: int) -> list[AgentID]:
+    """The ids of agents that their env knows only by position."""
+    return [f"agent_{index}" for index in range(count)]
+
+
+def action_layouts(action_spaces: Mapping[AgentID, spaces.Space]) -> dict[AgentID, ActionLayout]:
+    layouts = {}
+    for agent, space in action_spaces.items():
+        with blame("action space", agent):
+            _refuse_foreign_space(space)
+            layouts[agent] = ActionLayout(space)
+    return layouts
+
+
+def split_masks(masks: Any, layouts: Mapping[AgentID, ActionLayout], source: str) -> Mapping[AgentID, Any]:
+    """Each agent's action mask, from a dict, from one entry per agent, or from all flags joined as in sb3-contrib.
+
+    :param source: what holds the masks, for the error.
+    """
+    if isinstance(masks, Mapping):
+        return masks
+    entries = list(masks) if np.iterable(masks) else []
+    if len(entries) == len(layouts) and not any(np.isscalar(entry) for entry in entries):
+        return dict(zip(layouts, entries, strict=True))
+    flags = np.array([flag for entry in entries for flag in np.ravel(entry)])
+    sizes = [layout.n_logits for layout in layouts.values()]
+    if len(flags) != sum(sizes):
+        raise ValueError(
+            f"{source} must hold a mask for each of {listing(layouts)}: in a dict, in a list in that order, or joined "
+            f"into {sum(sizes)} flags. It holds {len(flags)} flags."
+        )
+    return dict(zip(layouts, np.split(flags, np.cumsum(sizes)[:-1]), strict=True))
+
+
+def _refuse_foreign_space(space: Any) -> None:
+    """Completes the sentence that ``blame`` begins."""
+    if type(space).__module__.startswith("gym."):
+        raise ValueError("comes from the old gym package. Build it with 'from gymnasium import spaces'")
+    if isinstance(space, list | tuple):
+        raise ValueError("is a list of spaces. For one agent per entry, put them in a spaces.Tuple")
+
+
 def _make_blocks(agent_spaces: Mapping[AgentID, tuple[spaces.Space, spaces.Space]]) -> list[Block]:
     kinds: list[tuple[Sequence[spaces.Space], list[AgentID]]] = []
     for agent, pair in agent_spaces.items():
@@ -270,8 +312,10 @@ def _make_blocks(agent_spaces: Mapping[AgentID, tuple[spaces.Space, spaces.Space
     blocks, row, column = [], 0, 0
     for index, ((observation_space, action_space), agents) in enumerate(kinds):
         with blame("observation space", agents[0]):
+            _refuse_foreign_space(observation_space)
             observation = ObservationLayout(observation_space)
         with blame("action space", agents[0]):
+            _refuse_foreign_space(action_space)
             action = ActionLayout(action_space)
         rows, columns = slice(row, row + len(agents)), slice(column, column + len(agents) * action.size)
         blocks.append(Block(index, tuple(agents), observation, action, rows, columns))

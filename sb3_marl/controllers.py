@@ -81,15 +81,24 @@ class Controller:
             self.memory[:, rows] = np.where(acted, state[0][:, rows], self.memory[:, rows])
 
     def _ask_sb3_model(self, observation: TeamObservation, joint: np.ndarray) -> None:
-        """Each agent is a single-agent env to it."""
-        for agent, seen in ((agent, self.team.unpack(observation, agent)) for agent in self.agents):
-            self._write(joint, {agent: self.policy.predict(seen, deterministic=self.deterministic)[0]}, [agent])
-        for agent, mask in self._masks(observation).items():
-            if not mask[observation[PRESENT][:, self.team.index[agent]]].all():
-                raise ValueError(
-                    f"Agent {agent!r} has an action mask, which an SB3 model cannot obey. Drive it with a function "
-                    "that takes action_masks."
-                )
+        """Each agent is a single-agent env to it. Only sb3-contrib's MaskablePPO takes masks."""
+        masks = self._masks(observation)
+        takes_masks = "action_masks" in inspect.signature(self.policy.predict).parameters
+        for agent in self.agents:
+            options = {}
+            if agent in masks:
+                absent = ~observation[PRESENT][:, self.team.index[agent], None]
+                allowed = masks[agent] | absent
+                if takes_masks:
+                    options["action_masks"] = allowed
+                elif not allowed.all():
+                    raise ValueError(
+                        f"Agent {agent!r} has an action mask, which an SB3 model cannot obey. Drive it with a "
+                        "function that takes action_masks."
+                    )
+            seen = self.team.unpack(observation, agent)
+            action, _ = self.policy.predict(seen, deterministic=self.deterministic, **options)
+            self._write(joint, {agent: action}, [agent])
 
     def _call_function(self, observation: TeamObservation, joint: np.ndarray) -> None:
         team, masks = self.team, self._masks(observation)

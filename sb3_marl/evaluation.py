@@ -12,9 +12,10 @@ from sb3_marl.agents import AgentID, TeamObservation
 from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.checks import check_count, listing
 from sb3_marl.controllers import Controller, make_controllers, sampling_from
+from sb3_marl.envs.forms.base import innermost
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.worlds import Step, Worlds
-from sb3_marl.registry import as_vec_env
+from sb3_marl.registry import as_vec_env, is_factory
 from sb3_marl.tables import format_table
 
 
@@ -66,7 +67,7 @@ def opened(env: Any) -> Iterator[VecEnv]:
     try:
         yield venv
     finally:
-        if isinstance(env, str) or callable(env):
+        if isinstance(env, str) or is_factory(env):
             venv.close()
 
 
@@ -143,7 +144,7 @@ def moves(
 def _roots(venv: VecEnv) -> set[int]:
     """The identities of what holds the worlds' state."""
     held = [getattr(env, "env", env) for env in getattr(venv.unwrapped, "envs", ())]
-    return {id(venv.unwrapped), *(id(getattr(env, "unwrapped", env)) for env in held)}
+    return {id(venv.unwrapped), *(id(innermost(env)) for env in held)}
 
 
 def _controllers(model: Any, worlds: Worlds, deterministic: bool) -> list[Controller]:

@@ -1,6 +1,7 @@
 """From a name, a factory or an env to a ``VecEnv``."""
 
 import importlib
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,8 +12,10 @@ from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from sb3_marl.checks import check_count, suggest
+from sb3_marl.envs.forms.detect import as_team
+from sb3_marl.envs.forms.unsupported import OLD_GYM, refuse_foreign_vector_env
 from sb3_marl.envs.parallel import turn_based
-from sb3_marl.envs.vectorize import refuse_foreign_vector_env, vectorize
+from sb3_marl.envs.vectorize import vectorize
 from sb3_marl.tasks import BatchedTask
 from sb3_marl.tasks.hide_and_seek import HideAndSeek
 from sb3_marl.tasks.learning_rates import LearningRates
@@ -22,6 +25,8 @@ from sb3_marl.tasks.mpe.deception import Adversary, Push
 from sb3_marl.tasks.mpe.spread import Spread
 from sb3_marl.tasks.rescue import Rescue
 from sb3_marl.tasks.vmas import VmasTask, is_vmas, make_scenario
+
+_TEAM_PREFIX = "team/"
 
 BATCHED_TASKS: dict[str, type[BatchedTask]] = {
     "batched/simple_spread": Spread,
@@ -47,9 +52,10 @@ def make_vec_env(
 ) -> VecEnv:
     """Build an SB3 ``VecEnv`` with one world in each slot.
 
-    :param env: a function that returns a PettingZoo or Gymnasium env; a PettingZoo id (``"mpe/simple_spread-v4"``);
+    :param env: a function that returns an env of any supported form; a PettingZoo id (``"mpe/simple_spread-v4"``);
         a batched task, by name (``"batched/simple_spread"``) or class; a VMAS scenario
         (``"vmas/navigation"``); a Gymnasium id; ``"module:callable"``; or, for one copy, an env.
+        ``"team/"`` before the name of a Gymnasium env applies ``as_team``.
     :param n_envs: the number of copies.
     :param seed: copy ``i`` starts from ``seed + i``.
     :param env_kwargs: arguments for the env's constructor.
@@ -68,7 +74,7 @@ def make_vec_env(
         if n_workers:
             raise ValueError("A batched task steps all of its copies in one process. Use n_workers=0.")
         venv = VecMonitor(make_task(n_envs, **kwargs))
-    elif callable(source := _resolve(env)):
+    elif is_factory(source := _resolve(env)):
         venv = vectorize(partial(source, **kwargs), n_envs, n_workers)
     elif n_envs > 1 or n_workers or kwargs:
         raise ValueError(
@@ -94,8 +100,15 @@ def make_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Any:
     """One copy, before any adapter."""
     if make_task := _batched(env):
         return make_task(1, **env_kwargs or {})
-    made = source(**env_kwargs or {}) if callable(source := _resolve(env)) else source
+    source = _resolve(env)
+    made = source(**env_kwargs or {}) if is_factory(source) else source
     return VmasTask(made) if is_vmas(made) else made
+
+
+def is_factory(source: Any) -> bool:
+    """Whether calling this builds an env. An env that is a torch module, as in TorchRL, is callable too."""
+    is_env = hasattr(source, "reset") and hasattr(source, "step") and not isinstance(source, type)
+    return callable(source) and not is_env
 
 
 def check_env_name(name: str) -> None:
@@ -116,6 +129,8 @@ def _resolve(name: Any) -> Any:
     """The factory that a name stands for. Anything else is returned as it is."""
     if not isinstance(name, str):
         return name
+    if name.startswith(_TEAM_PREFIX) and name not in gymnasium.registry:
+        return partial(_make_team, _resolve(name.removeprefix(_TEAM_PREFIX)))
     module_name, colon, entry = name.rpartition(":")
     if colon:
         try:
@@ -131,9 +146,21 @@ def _resolve(name: Any) -> Any:
         if callable(found):
             return found
         if entry not in gymnasium.registry and "/" not in entry:
+            _refuse_old_gym_id(entry)
             known = [key for key, value in vars(module).items() if callable(value)] + list(gymnasium.registry)
             raise ValueError(f"{module_name!r} has no function or registered env {entry!r}. {suggest(entry, known)}")
     return _registered(entry)
+
+
+def _make_team(factory: Callable[..., Any], /, **env_kwargs: Any) -> pettingzoo.ParallelEnv:
+    return as_team(factory(**env_kwargs))
+
+
+def _refuse_old_gym_id(name: str) -> None:
+    old_registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
+    # Before gym 0.24, the registry kept its dict in env_specs.
+    if name in getattr(old_registry, "env_specs", old_registry):
+        raise ValueError(f"{name!r} is registered with {OLD_GYM}")
 
 
 def _registered(name: str) -> Callable[..., Any]:
@@ -148,6 +175,7 @@ def _registered(name: str) -> Callable[..., Any]:
         if spec.namespace == "classic":
             raise turn_based(name)
         return partial(pettingzoo.make, "aec", spec)
+    _refuse_old_gym_id(name)
     known = [*gymnasium.registry, *pettingzoo.parallel_registry, *BATCHED_TASKS]
     if name.startswith("batched/"):
         known = list(BATCHED_TASKS)

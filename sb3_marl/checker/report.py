@@ -1,22 +1,26 @@
 """``check_env`` and its report."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_marl.action_scale import ActionScale
 from sb3_marl.agents import PRESENT, Team, TeamObservation
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.checker.spy import Findings, Spy, check_spaces
 from sb3_marl.checks import check_count, listing
 from sb3_marl.envs.contract import StateError
-from sb3_marl.envs.parallel import as_parallel
-from sb3_marl.envs.vectorize import refuse_foreign_vector_env
+from sb3_marl.envs.forms.detect import one_agent_warning, read_form
+from sb3_marl.envs.forms.unsupported import refuse_foreign_vector_env
+from sb3_marl.envs.local import LocalVecEnv
+from sb3_marl.envs.vectorize import world_of
 from sb3_marl.envs.worlds import Worlds
 from sb3_marl.exploration import random_actions
-from sb3_marl.registry import as_vec_env, make_env
+from sb3_marl.registry import make_env
 from sb3_marl.tables import format_table
 
 _SEED = 0
@@ -26,7 +30,7 @@ _MOST_EPISODES = 10
 
 @dataclass(frozen=True, repr=False)
 class EnvReport:
-    """The result of ``check_env``. It prints as a table, followed by the findings."""
+    """The result of ``check_env``. It prints as the env's form and a table, followed by the findings."""
 
     #: What stops training. Each entry names the cause and the fix.
     errors: list[str]
@@ -51,10 +55,11 @@ def check_env(env: Any, n_steps: int = 1000, verbose: bool = True) -> EnvReport:
     n_steps = check_count("n_steps", n_steps)
     findings, summary, fitting = Findings(), list[str](), list[str]()
     try:
-        worlds = _open(env, findings)
+        form_name, worlds = _open(env, findings)
+        summary.append(f"Form: {form_name}\n")
         if worlds is not None:
             fitting, lines = _algorithms(worlds.team)
-            summary = [*_describe(worlds.team), *lines]
+            summary += [*_describe(worlds.team), *lines]
             try:
                 _play(worlds, n_steps, findings)
             except StateError as error:
@@ -74,17 +79,27 @@ def check_env(env: Any, n_steps: int = 1000, verbose: bool = True) -> EnvReport:
     return report
 
 
-def _open(env: Any, findings: Findings) -> Worlds | None:
+def _open(env: Any, findings: Findings) -> tuple[str, Worlds | None]:
+    """The name of the env's form, and its driver unless its spaces are unusable."""
     env = make_env(env)
     refuse_foreign_vector_env(env)
-    if not isinstance(env, VecEnv | gymnasium.Env):
-        env = as_parallel(env)
-        if not check_spaces(env, findings):
-            return None
-        env = Spy(env, findings)
-    worlds = Worlds(as_vec_env(env))
+    if isinstance(env, VecEnv):
+        form_name = "a VecEnv"
+        venv = env
+    else:
+        form = read_form(env)
+        form_name = form.name
+        if not form.solo:
+            if not check_spaces(form.parallel_env, findings):
+                return form_name, None
+            form = form._replace(parallel_env=Spy(form.parallel_env, findings))
+        venv = LocalVecEnv([partial(world_of, env, form)])
+    worlds = Worlds(venv)
     worlds.report_state(True)
-    return worlds
+    warning = one_agent_warning(worlds.team)
+    if warning:
+        findings.warn("one agent", warning)
+    return form_name, worlds
 
 
 def _describe(team: Team) -> list[str]:
@@ -123,10 +138,11 @@ def _play(worlds: Worlds, n_steps: int, findings: Findings) -> None:
             "Two resets with the same seed gave different observations, so runs cannot be repeated. "
             "Draw all randomness from a generator that reset(seed=...) seeds.",
         )
+    scale = ActionScale(team)
     endings, length = [], 0
     for timestep in range(1, n_steps + 1):
         scaled = random_actions(team, observation, len(observation[PRESENT]), rng)
-        step = worlds.step(worlds.to_env(_within_bounds(team, scaled)), timestep)
+        step = worlds.step(worlds.to_env(scale.to_env(scaled)), timestep)
         observation, length = worlds.read(step.new_obs), length + 1
         if step.dones[0]:
             endings.append((length, bool(step.truncated[0].any())))
@@ -152,13 +168,3 @@ def _play(worlds: Worlds, n_steps: int, findings: Findings) -> None:
 def _seeded_start(worlds: Worlds) -> TeamObservation:
     worlds.venv.seed(_SEED)
     return {key: array.copy() for key, array in worlds.read(worlds.reset()).items()}
-
-
-def _within_bounds(team: Team, scaled: np.ndarray) -> np.ndarray:
-    """Stretch [-1, 1] over each Box; an unbounded side stays at 1."""
-    for block in team.blocks:
-        layout = block.action
-        low, high = np.nan_to_num(layout.low, neginf=-1.0), np.nan_to_num(layout.high, posinf=1.0)
-        values = block.actions_in(scaled)[..., : layout.n_continuous]
-        values[...] = low + (values + 1) / 2 * (high - low)
-    return scaled

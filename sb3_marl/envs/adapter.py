@@ -12,7 +12,8 @@ from pettingzoo import AECEnv, ParallelEnv
 from sb3_marl.agents import PRESENT, SOLO_AGENT, STATE, AgentID, Team, TeamObservation
 from sb3_marl.envs.contract import INFOS, StateError, step_info
 from sb3_marl.envs.cycles import stepper_of
-from sb3_marl.envs.parallel import GymnasiumTeam, checked_reset, checked_step
+from sb3_marl.envs.forms.gymnasium_env import GymnasiumTeam
+from sb3_marl.envs.parallel import checked_reset, checked_step
 from sb3_marl.layouts import MASK_KEY, VECTOR, ObservationLayout
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_marl.agents import SOLO_AGENT, STATE, TeamObservation
+from sb3_marl.agents import SOLO_AGENT, STATE, Team, TeamObservation
 from sb3_marl.envs.contract import (
     REWARDS,
     TERMINATED,
@@ -17,7 +17,10 @@ from sb3_marl.envs.contract import (
     speaks_contract,
     team_of,
 )
+from sb3_marl.envs.forms.masks import MASK_METHOD
 from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward, learned_reward_of
+from sb3_marl.envs.local import LocalVecEnv
+from sb3_marl.envs.workers import WorkerVecEnv
 from sb3_marl.envs.wrapper import TeamWrapper
 from sb3_marl.layouts import MASK_KEY
 
@@ -50,6 +53,8 @@ class Worlds:
         self.learned_reward = learned_reward_of(venv)
         self._reports_state = False
         self._checks_rewards = not self._plain and _may_hide_rewards(venv)
+        if self._plain and _hides_mask_method(venv, self.team):
+            raise needs_our_vec_env(f"the masks of this env's {MASK_METHOD}()")
 
     def report_state(self, enabled: bool) -> None:
         if self.team.state_size:
@@ -125,6 +130,14 @@ class Worlds:
         self.team.check_values(observation, f" at step {timestep}", masks)
         if self._reports_state and not np.isfinite(observation[STATE]).all():
             raise StateError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")
+
+
+def _hides_mask_method(venv: VecEnv, team: Team) -> bool:
+    """Whether a stock ``VecEnv`` holds masks that its observations lack. Ours have looked for them already."""
+    block = team.blocks[0]
+    if not block.mask_key or block.observation.has_mask or isinstance(venv.unwrapped, LocalVecEnv | WorkerVecEnv):
+        return False
+    return venv.has_attr(MASK_METHOD)
 
 
 def _may_hide_rewards(venv: VecEnv) -> bool:

@@ -1,0 +1,86 @@
+"""PettingZoo's form, which is the one that training reads."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from pettingzoo import AECEnv
+from pettingzoo.utils.conversions import aec_to_parallel
+
+from sb3_marl.agents import AgentID
+from sb3_marl.envs.forms.base import wrapped_attribute
+from sb3_marl.envs.forms.masks import MASK_METHOD, MaskMethod
+from sb3_marl.envs.forms.rllib import ALL, RLlibEpisode
+from sb3_marl.envs.parallel import RESET_API, checked_reset, checked_step, turn_based
+
+
+class PettingZooTeam:
+    """Passes a parallel env's results on, with what ``action_masks()`` says.
+
+    An env that was ported from RLlib may keep its conventions. They hold from the first ``"__all__"`` on.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.unwrapped = getattr(env, "unwrapped", env)
+        has_method = callable(wrapped_attribute(env, MASK_METHOD))
+        action_spaces = {agent: env.action_space(agent) for agent in env.possible_agents} if has_method else {}
+        self._mask_method = MaskMethod(env, action_spaces)
+        self._episode = RLlibEpisode()
+        self._follows_rllib = False
+        self._lists_agents = True
+
+    @property
+    def agents(self) -> list[AgentID]:
+        return self._episode.agents if self._follows_rllib else self.env.agents
+
+    def reset(self, **kwargs: Any) -> tuple[dict, dict]:
+        observations, infos = checked_reset(self.env, **kwargs)
+        self._lists_agents = len(getattr(self.env, "agents", ())) > 0
+        if not self._lists_agents and isinstance(observations, Mapping):
+            self._follows_rllib = True
+        if self._follows_rllib:
+            self._episode.start(observations, self._candidates())
+        return observations, self._mask_method.add_to(infos, observations, terminations={})
+
+    def step(self, actions: dict) -> tuple[Any, ...]:
+        result = checked_step(self.env, actions)
+        if not all(isinstance(part, Mapping) for part in result[:4]):
+            return result  # The caller reports which part is wrong.
+        if ALL in result[2] or ALL in result[3]:
+            self._follows_rllib = True
+        if self._follows_rllib:
+            result = self._episode.advance(actions, result, self._candidates())
+        observations, rewards, terminations, truncations, infos = result
+        infos = self._mask_method.add_to(infos, observations, terminations)
+        return observations, rewards, terminations, truncations, infos
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def _candidates(self) -> list[AgentID]:
+        return self.env.agents if self._lists_agents else self.env.possible_agents
+
+
+def as_parallel(env: Any) -> Any:
+    """A PettingZoo env of either API as a parallel one."""
+    if isinstance(env, AECEnv):
+        if not getattr(env, "metadata", {}).get("is_parallelizable", False):
+            raise turn_based(str(env))
+        env = aec_to_parallel(env)
+    if not len(getattr(env, "possible_agents", ())):
+        raise ValueError(
+            "The env has no possible_agents. Networks are built before training, so list every agent that can "
+            "ever appear in env.possible_agents."
+        )
+    if len(set(env.possible_agents)) != len(env.possible_agents):
+        raise ValueError(f"The env's possible_agents lists an agent twice: {env.possible_agents}. Make the ids unique.")
+    parameters = inspect.signature(env.reset).parameters
+    if "seed" not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        raise ValueError(f"The env's reset() takes no seed. {RESET_API}")
+    # An AEC env cannot come from RLlib, and it steps faster without a wrapper: see cycles.py.
+    if isinstance(getattr(env, "unwrapped", env), AECEnv) and not callable(wrapped_attribute(env, MASK_METHOD)):
+        return env
+    return PettingZooTeam(env)

@@ -1,0 +1,180 @@
+"""RLlib's form: dicts by agent, where an observation asks an agent to act and ``"__all__"`` ends the episode."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from sb3_marl.agents import AgentID
+from sb3_marl.envs.forms.base import FormAdapter, StepResult, wrapped_attribute
+from sb3_marl.envs.forms.masks import MaskMethod, given_mask, legal_action
+from sb3_marl.envs.parallel import checked_reset, checked_step
+from sb3_marl.layouts import MASK_KEY
+
+ALL = "__all__"
+COMMON = "__common__"
+
+
+class RLlibEpisode:
+    """Follows who acts in one episode, and turns ``"__all__"`` into each agent's own flags."""
+
+    def __init__(self) -> None:
+        #: The agents that act at the next step.
+        self.agents: list[AgentID] = []
+        #: The agents that lost their observation without ending. If they are heard of again, they were waiting.
+        self._silent: set[AgentID] = set()
+
+    def start(self, observations: Mapping, candidates: Iterable[AgentID]) -> None:
+        self.agents = [agent for agent in candidates if agent in observations]
+        self._silent = set()
+
+    def advance(self, acted: Iterable[AgentID], result: Sequence[Any], candidates: Iterable[AgentID]) -> StepResult:
+        """:param candidates: the agents that an observation may call to act."""
+        observations, rewards, terminated, truncated, infos = result
+        candidates = list(candidates)
+        # A bare flag, as from Gymnasium's TimeLimit, holds for everyone.
+        terminated = terminated if isinstance(terminated, Mapping) else {ALL: terminated}
+        truncated = truncated if isinstance(truncated, Mapping) else {ALL: truncated}
+        terminations = {}
+        truncations = {}
+        for agent in [*acted, *observations]:
+            # An agent's own flags come first: "__all__" is terminated also when some agents ran out of time.
+            key = agent if terminated.get(agent) or truncated.get(agent) else ALL
+            terminations[agent] = bool(terminated.get(key))
+            truncations[agent] = bool(truncated.get(key))
+        playing = [agent for agent in candidates if agent in terminations]
+        playing = [agent for agent in playing if not (terminations[agent] or truncations[agent])]
+        self.agents = [agent for agent in playing if agent in observations]
+        for agent in self._silent:
+            if agent in self.agents or rewards.get(agent):
+                raise _takes_turns(agent)
+        silent = [agent for agent in playing if agent not in observations]
+        if silent and not self.agents:
+            raise _takes_turns(silent[0])
+        self._silent.update(silent)
+        return observations, rewards, terminations, truncations, infos
+
+
+def _takes_turns(agent: AgentID) -> ValueError:
+    return ValueError(
+        f"Agent {agent!r} had no observation for a while, but had not ended, so it was waiting for its turn. "
+        "Turn-based envs are not supported: these algorithms need agents that act at the same time. Give each agent "
+        "an observation at every step until it ends, with an action mask that allows only a no-op while it waits."
+    )
+
+
+class RLlibTeam(FormAdapter):
+    """RLlib's ``MultiAgentEnv``, or any other env whose results are dicts by agent."""
+
+    def __init__(self, env: Any) -> None:
+        agent_spaces = {
+            agent: (_space_of(env, agent, "observation"), _space_of(env, agent, "action")) for agent in _agents_of(env)
+        }
+        super().__init__(env, agent_spaces)
+        self._episode = RLlibEpisode()
+        self._mask_method = MaskMethod(env, self.action_spaces)
+        if not callable(wrapped_attribute(env, "state")):
+            self.state_space = None
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
+        observations, infos = checked_reset(self.env, seed=seed, **({"options": options} if options else {}))
+        self._episode.start(observations, self._candidates(observations))
+        self.agents = self._episode.agents
+        return observations, self._mask_method.add_to(self._by_agent_and_common(infos), observations, {})
+
+    def step(self, actions: dict) -> StepResult:
+        observations, rewards, terminated, truncated, infos = checked_step(self.env, actions)
+        if not isinstance(rewards, Mapping):
+            rewards = dict.fromkeys(actions, rewards)
+        result = observations, rewards, terminated, truncated, self._by_agent_and_common(infos)
+        result = self._episode.advance(actions, result, self._candidates(observations))
+        self.agents = self._episode.agents
+        observations, rewards, terminations, truncations, infos = result
+        infos = self._mask_method.add_to(infos, observations, terminations)
+        return observations, rewards, terminations, truncations, infos
+
+    def state(self) -> np.ndarray:
+        state = wrapped_attribute(self.env, "state")
+        if not callable(state):
+            raise NotImplementedError
+        return state()
+
+    def pays_each_agent(self) -> bool:
+        """Whether Dict spaces mean several agents. Only the results of a step tell, so this takes one."""
+        observations, infos = self.reset()
+        actions = {}
+        for agent in self.agents:
+            mask = given_mask(observations[agent], infos.get(agent))
+            actions[agent] = legal_action(self.action_spaces[agent], mask, agent)
+        _, reward, terminated, _, _ = checked_step(self.env, actions)
+        return isinstance(reward, Mapping) or isinstance(terminated, Mapping)
+
+    def _candidates(self, observations: Any) -> list[AgentID]:
+        if not isinstance(observations, Mapping):
+            raise ValueError(f"The env's observations are a {type(observations).__name__}. Return a dict by agent.")
+        # Unknown agents stay in, so that they are reported and not dropped.
+        unknown = [key for key in observations if key not in self.action_spaces and key not in (ALL, COMMON)]
+        return self.possible_agents + unknown
+
+    def _by_agent_and_common(self, infos: Mapping | None) -> dict:
+        """Entries that belong to no agent go under ``"__common__"``, where RLlib keeps them."""
+        by_agent = {key: value for key, value in (infos or {}).items() if key in self.action_spaces}
+        common = {key: value for key, value in (infos or {}).items() if key not in self.action_spaces}
+        if isinstance(common.get(COMMON), Mapping):
+            common |= common.pop(COMMON)
+        if common.get(MASK_KEY) is not None:
+            for agent, mask in self._split_masks(common[MASK_KEY]).items():
+                by_agent[agent] = {MASK_KEY: mask, **(by_agent.get(agent) or {})}
+        return by_agent | {COMMON: common} if common else by_agent
+
+
+def declared_agents(env: Any) -> list[AgentID]:
+    """The agents that an env lists, in any of the ways that RLlib's versions have had. Empty if it lists none."""
+    # RLlib copies this set into possible_agents, in an order that changes from one process to the next.
+    old_ids = wrapped_attribute(env, "_agent_ids")
+    possible_agents = wrapped_attribute(env, "possible_agents")
+    if possible_agents is not None and len(possible_agents) and set(possible_agents) != old_ids:
+        return list(possible_agents)
+    get_agent_ids = wrapped_attribute(env, "get_agent_ids")
+    if not old_ids and callable(get_agent_ids):
+        old_ids = get_agent_ids()
+    if old_ids:
+        return sorted(old_ids, key=lambda agent: (type(agent).__name__, agent))
+    action_spaces = wrapped_attribute(env, "action_spaces")
+    return list(action_spaces) if isinstance(action_spaces, Mapping) else []
+
+
+def is_inherited_stub(method: Any) -> bool:
+    """Whether this is ``ParallelEnv``'s own method for a space, which the env has not defined."""
+    return getattr(method, "__func__", None) in (ParallelEnv.observation_space, ParallelEnv.action_space)
+
+
+def _agents_of(env: Any) -> list[AgentID]:
+    declared = declared_agents(env)
+    if declared:
+        return declared
+    first_agents = list(checked_reset(env)[0])
+    action_space = wrapped_attribute(env, "action_space")
+    if isinstance(action_space, spaces.Dict) and set(first_agents) <= set(action_space.spaces):
+        return list(action_space.spaces)
+    return first_agents
+
+
+def _space_of(env: Any, agent: AgentID, kind: str) -> spaces.Space:
+    """Looks where RLlib does, in its order. ``kind`` is ``"observation"`` or ``"action"``."""
+    getter = wrapped_attribute(env, f"get_{kind}_space")
+    by_agent = wrapped_attribute(env, f"{kind}_spaces")
+    space = wrapped_attribute(env, f"{kind}_space")
+    if callable(getter):
+        space = getter(agent)
+    elif isinstance(by_agent, Mapping):
+        space = by_agent.get(agent)
+    elif isinstance(space, spaces.Dict | dict) and agent in space.keys():  # noqa: SIM118
+        space = space[agent]
+    elif callable(space) and not is_inherited_stub(space):
+        space = space(agent)
+    if space is None or callable(space):
+        raise ValueError(f"The env gives no {kind} space for agent {agent!r}. Add it to the dict env.{kind}_spaces.")
+    return space
