@@ -1,5 +1,6 @@
 """Prioritized replay (Schaul et al. 2016, arXiv 1511.05952)."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,12 @@ class SumTree:
         for below, above in zip(self._levels, self._levels[1:], strict=False):
             indices = indices // _FAN_OUT
             above[indices] = below.reshape(-1, _FAN_OUT).take(indices, axis=0).sum(axis=1)
+
+    def fill(self, masses: np.ndarray) -> None:
+        """Set the first masses. ``set`` would take ``_FAN_OUT`` times their memory to do so."""
+        self.masses[: len(masses)] = masses
+        for below, above in pairwise(self._levels):
+            above[:] = below.reshape(-1, _FAN_OUT).sum(axis=1)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         # A share in (0, 1] of a running sum first reaches it at an entry that has mass.
@@ -103,7 +110,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             raise ValueError("its priorities are not all positive numbers")
         super().set_state(state | {"arrays": saved | {"priorities": priorities}})
         self._tree, self._largest = SumTree(self.buffer_size), largest
-        self._set_priorities(np.arange(self.size()), self.arrays["priorities"][: self.size()])
+        self._tree.fill(self.arrays["priorities"][: self.size()].astype(np.float64) ** self.alpha)
 
     def _columns(self) -> dict[str, Any]:
         return super()._columns() | {"priorities": ((), np.float32)}

@@ -13,6 +13,8 @@ from sb3_marl.checks import check_flag, format_bytes, total_memory
 
 _NOW, _NEXT = "observation/", "next_observation/"
 _RETURN_COLUMNS, _UNKNOWN = ("returns", "steps_left"), -1
+#: Loading holds this much of a buffer twice.
+BYTES_PER_MOVE = 4 * 2**20
 
 #: Gives the rewards to learn from, for a batch of observations, joint actions and the env's rewards.
 Relabel = Callable[[TeamObservation, np.ndarray, np.ndarray], np.ndarray]
@@ -202,7 +204,7 @@ class ReplayBuffer:
         """From now on, have room for what ``close_episodes`` finds."""
         for name in _RETURN_COLUMNS:
             if name not in self.arrays:
-                self.arrays[name] = np.zeros_like(self.arrays["rewards"])
+                self.arrays[name] = np.zeros((self.buffer_size, len(self.team)), np.float32)
                 self.arrays[name][: self.size()] = _UNKNOWN
 
     def close_episodes(self, copies: np.ndarray, gamma: float) -> list[np.ndarray]:
@@ -234,10 +236,11 @@ class ReplayBuffer:
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Take over saved steps. Nothing changes unless they all fit."""
+        """Take over saved steps. Nothing changes unless they all fit. Arrays that are not views end up empty."""
         saved = state["arrays"]
         size, position = len(saved["following"]), state["position"]
-        saved = {name: np.full((size, len(self.team)), _UNKNOWN, np.float32) for name in _RETURN_COLUMNS} | saved
+        unknown_returns = np.broadcast_to(np.float32(_UNKNOWN), (size, len(self.team)))
+        saved = dict.fromkeys(_RETURN_COLUMNS, unknown_returns) | saved
         if size > self.buffer_size:
             raise ValueError(f"it holds {size:,} steps, more than buffer_size={self.buffer_size:,}. Raise buffer_size")
         if state["bootstrap_terminal"] != self.bootstrap_terminal:
@@ -258,8 +261,25 @@ class ReplayBuffer:
         # A ring that had wrapped is unrolled if it now has more room, so that the oldest steps still go first.
         turn = position % size if 0 < size < self.buffer_size else 0
         for name, array in self.arrays.items():
-            array[: size - turn], array[size - turn : size] = saved[name][turn:], saved[name][:turn]
-        self.arrays["following"][:size] = (self.arrays["following"][:size] - turn) % max(size, 1)
+            _move_rows(saved[name], array, turn)
+        next_rows = self.arrays["following"][:size]
+        next_rows -= turn
+        next_rows %= max(size, 1)
         self._open_rows = np.where(open_rows >= 0, (open_rows - turn) % max(size, 1), -1)
         self.full = size == self.buffer_size
         self.pos = position % size if self.full else size
+
+
+def _move_rows(source: np.ndarray, target: np.ndarray, first_row: int) -> None:
+    """Fill the start of ``target`` with ``source``, rotated so that its ``first_row`` comes first.
+
+    The target's rows take no memory until they are written. So the source is cut shorter after each piece that is
+    copied from its end, and the two together never take much more than one of them.
+    """
+    n_rows = len(source)
+    rows_per_move = max(1, BYTES_PER_MOVE // max(1, target[0].nbytes))
+    for start in reversed(range(0, n_rows, rows_per_move)):
+        stop = min(start + rows_per_move, n_rows)
+        target[(np.arange(start, stop) - first_row) % n_rows] = source[start:stop]
+        if source.flags.owndata:
+            source.resize((start, *source.shape[1:]), refcheck=False)

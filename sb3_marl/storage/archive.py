@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import numpy as np
 import stable_baselines3
@@ -40,6 +40,30 @@ class CheckpointError(ValueError):
     """A saved file is damaged, too large, of another kind or of a newer format, or does not fit the model."""
 
 
+def _damaged(cause: str, kind: str = "file") -> CheckpointError:
+    return CheckpointError(f"it is damaged, truncated or not an sb3_marl {kind} ({cause}). Use another copy")
+
+
+@contextmanager
+def reporting_damage(kind: str = "file") -> Iterator[None]:
+    """For code that works on a file's contents alone, so that any error in it is the file's fault."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except MemoryError as error:
+        raise CheckpointError(f"it asks for more memory than is free ({error})") from error
+    except Exception as error:
+        raise _damaged(f"{type(error).__name__}: {error}", kind) from error
+
+
+class _Entries(dict):
+    """The top level of a file's JSON."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise _damaged(f"it has no entry {key!r}")
+
+
 def with_suffix(path: str | os.PathLike, kind: str) -> Path:
     """Dots in a name are common (``lr0.001``), so only a known suffix counts as one."""
     path, suffixes = Path(path).expanduser(), _SUFFIXES[kind]
@@ -54,11 +78,22 @@ def write_archive(
     """:param tensors: state dicts, each of which becomes a ``.pth`` member."""
     header = {"format": f"sb3_marl {kind}", "format_version": FORMAT_VERSION, "sb3_marl_version": __version__}
     text = json.dumps({**header, "tensors": list(tensors), **data}, indent=1, allow_nan=False)
-    with ExitStack() as stack:
-        target: Any = file
-        if isinstance(file, str | os.PathLike):
-            target = stack.enter_context(replacing(with_suffix(file, kind)))
-        archive = stack.enter_context(zipfile.ZipFile(target, "w"))
+    if not isinstance(file, str | os.PathLike):
+        _write_members(file, text, arrays, tensors)
+        return
+    path = with_suffix(file, kind)
+    try:
+        with replacing(path) as target:
+            _write_members(target, text, arrays, tensors)
+    except OSError as error:
+        # A failed write names no file, and a failed open names the temporary one.
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+
+
+def _write_members(
+    target: IO[bytes] | io.BufferedIOBase, text: str, arrays: Mapping[str, np.ndarray], tensors: Mapping[str, Any]
+) -> None:
+    with zipfile.ZipFile(target, "w") as archive:
         archive.writestr("data", text)
         for name, state in tensors.items():
             serialized = io.BytesIO()
@@ -81,8 +116,9 @@ class CheckedZip:
             raise CheckpointError(f"it has no 'data' member, so it is damaged or is not an sb3_marl {kind}")
         if archive.getinfo("data").file_size > MAX_DATA_BYTES:
             raise CheckpointError(f"its 'data' member is larger than the limit of {MAX_DATA_BYTES // 2**20} MiB")
-        self.data: dict[str, Any] = _parse_json(self._read("data"))
-        self.is_sb3s = isinstance(self.data, dict) and "format" not in self.data and "policy_class" in self.data
+        data = _parse_json(self._read("data"))
+        self.data: dict[str, Any] = _Entries(data if isinstance(data, dict) else {})
+        self.is_sb3s = "format" not in self.data and "policy_class" in self.data
 
     def check_format(self, kind: str) -> None:
         if self.is_sb3s:
@@ -90,7 +126,7 @@ class CheckedZip:
                 "it was saved by Stable-Baselines3. Act with it through sb3_marl.load, or, if it is DDPG's or TD3's, "
                 "train it on through DDPG.load or ITD3.load"
             )
-        if (found := self.data.get("format") if isinstance(self.data, dict) else None) != f"sb3_marl {kind}":
+        if (found := self.data.get("format")) != f"sb3_marl {kind}":
             raise CheckpointError(f"its format is {found!r}, and not 'sb3_marl {kind}'")
         if (version := self.data["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise CheckpointError(
@@ -99,16 +135,24 @@ class CheckedZip:
             )
 
     def array(self, name: str) -> np.ndarray:
-        with self._archive.open(name) as member:
+        """The array owns its memory, which lets a replay buffer free it piece by piece while it takes the rows."""
+        with reporting_damage(), self._archive.open(name) as member:
             array: np.ndarray = np.lib.format.read_array(member, allow_pickle=False)
             # The checksum is only compared at the end of a member.
             if member.read(1):
                 raise CheckpointError(f"its member {name!r} is longer than its header says")
+        if isinstance(array.base, np.ndarray) and array.flags.c_contiguous:
+            # NumPy has returned a view of the flat array that it read. Resizing to the same size copies nothing.
+            owner = array.base
+            owner.resize(array.shape, refcheck=False)
+            return owner
         return array
 
+    @reporting_damage()
     def tensors(self) -> dict[str, Any]:
         return {name: self.state_dict(name) for name in self.data["tensors"]}
 
+    @reporting_damage()
     def state_dict(self, name: str) -> dict[str, Any]:
         serialized = self._read(f"{name}.pth")
         if serialized.startswith(b"PK"):  # Since torch 1.6, its format is itself a zip.
@@ -147,7 +191,7 @@ def read_archive(file: File, kind: str) -> Iterator[CheckedZip]:
 
 @contextmanager
 def open_zip(file: File, kind: str) -> Iterator[CheckedZip]:
-    """Whatever goes wrong in the ``with`` block is the file's fault, and becomes a ``CheckpointError``."""
+    """An error in the ``with`` block becomes a ``CheckpointError``. Only one from reading is reported as damage."""
     with ExitStack() as stack:
         path = _find(file, kind) if isinstance(file, str | os.PathLike) else None
         source: Any = file if path is None else stack.enter_context(path.open("rb"))
@@ -155,16 +199,18 @@ def open_zip(file: File, kind: str) -> Iterator[CheckedZip]:
             raise TypeError(f"Expected a path or a file opened with 'rb', not {file!r}.")
         name = getattr(source, "name", "the file")
         try:
-            n_bytes = source.seek(0, io.SEEK_END)
-            if n_bytes > total_memory():
-                raise CheckpointError(f"it has {format_bytes(n_bytes)}, more than this machine's memory")
-            yield CheckedZip(stack.enter_context(zipfile.ZipFile(source)), n_bytes, kind, path)
+            with reporting_damage(kind):
+                n_bytes = source.seek(0, io.SEEK_END)
+                if n_bytes > total_memory():
+                    raise CheckpointError(f"it has {format_bytes(n_bytes)}, more than this machine's memory")
+                archive = CheckedZip(stack.enter_context(zipfile.ZipFile(source)), n_bytes, kind, path)
+            yield archive
         except CheckpointError as error:
             raise CheckpointError(f"Cannot load {name}: {error}.") from error.__cause__
         except Exception as error:
             raise CheckpointError(
-                f"Cannot load {name}: it is damaged, truncated or not an sb3_marl {kind} "
-                f"({type(error).__name__}: {error}). Use another copy."
+                f"Loading {name} stopped at {type(error).__name__}: {str(error).rstrip('.')}. What was read from it "
+                "matched its checksums, so check the arguments of this call first, and then where the file came from."
             ) from error
 
 

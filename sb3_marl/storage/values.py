@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_marl.agents import Team
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.schedules import TableSchedule
-from sb3_marl.storage.archive import CheckpointError
+from sb3_marl.storage.archive import CheckpointError, reporting_damage
 
 _TYPE = "$type"
 #: Larger arrays become ``.npy`` members.
@@ -112,7 +112,10 @@ class Encoder:
             return {_TYPE: "float", "value": str(value)}
         if isinstance(value, str | int | float | None):
             return value
-        if isinstance(value, list | set | frozenset | range):
+        if isinstance(value, set | frozenset):
+            # Equal sets can iterate in different orders. The key also orders ids of different types.
+            return sorted((self.encode(item, key) for item in value), key=repr)
+        if isinstance(value, list | range):
             return [self.encode(item, key) for item in value]
         if isinstance(value, tuple):
             return {_TYPE: "tuple", "items": self.encode(list(value), key)}
@@ -157,16 +160,20 @@ class Decoder:
         self._class_bases = {**_CLASS_BASES, **(class_bases or {})}
 
     def decode(self, value: Any, key: str = "") -> Any:
+        with reporting_damage():
+            return self._decode(value, key)
+
+    def _decode(self, value: Any, key: str) -> Any:
         if isinstance(value, list):
-            return [self.decode(item, key) for item in value]
+            return [self._decode(item, key) for item in value]
         if not isinstance(value, dict):
             return value
         kind = value.get(_TYPE)
         if kind is None:
-            return {name: self.decode(item, name) for name, item in value.items()}
+            return {name: self._decode(item, name) for name, item in value.items()}
         if kind in ("class", "unsaved") and key in self._replacements:
             return self._replacements[key]
-        fields = {name: self.decode(item, key) for name, item in value.items() if name != _TYPE}
+        fields = {name: self._decode(item, key) for name, item in value.items() if name != _TYPE}
         match kind:
             case "float":
                 return float(fields["value"])

@@ -1,0 +1,62 @@
+"""Loading a replay buffer does not hold its steps twice."""
+
+import io
+import tracemalloc
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+from sb3_marl import MADDPG
+from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer, replay
+from tests.games import Game, noise, team
+
+N_STEPS = 50
+
+
+def wide_model(buffer_class, buffer_size):
+    game = Game(team("a", observed=Box(-1, 1, (5000,))), observe=noise)
+    settings = {"replay_buffer_class": buffer_class, "policy_kwargs": {"net_arch": []}, "seed": 0}
+    return MADDPG("MlpPolicy", game, buffer_size=buffer_size, **settings)
+
+
+@pytest.mark.parametrize("buffer_size", [N_STEPS, 2 * N_STEPS])
+@pytest.mark.parametrize("buffer_class", [ReplayBuffer, PrioritizedReplayBuffer])
+def test_what_was_read_is_freed_as_the_buffer_fills(buffer_class, buffer_size, monkeypatch):
+    source = wide_model(buffer_class, N_STEPS).learn(N_STEPS + 7)
+    file = io.BytesIO()
+    source.save_replay_buffer(file)
+    model = wide_model(buffer_class, buffer_size)
+    monkeypatch.setattr(replay, "BYTES_PER_MOVE", 60_000)
+
+    # A buffer's untouched rows take no memory, so the peak is the most that was ever read and filled at once.
+    totals = []
+
+    class Watched(np.ndarray):
+        def __setitem__(self, rows, values):
+            super().__setitem__(rows, values)
+            filled = sum(np.count_nonzero(array) * array.itemsize for array in arrays.values())
+            totals.append(tracemalloc.get_traced_memory()[0] + filled)
+
+    arrays = dict(model.replay_buffer.arrays)
+    model.replay_buffer.arrays = {name: array.view(Watched) for name, array in arrays.items()}
+    tracemalloc.start()
+    try:
+        model.load_replay_buffer(file)
+    finally:
+        tracemalloc.stop()
+    assert 0.9 < max(totals) / source.replay_buffer.n_bytes < 1.2
+
+    # With room to spare, the ring is unrolled: its oldest step, in row 7, comes first.
+    shift = 0 if buffer_size == N_STEPS else -7
+    for name, array in source.replay_buffer.arrays.items():
+        if name != "following":
+            np.testing.assert_array_equal(arrays[name][:N_STEPS], np.roll(array, shift, axis=0))
+
+
+def test_a_buffer_that_gives_its_state_to_another_keeps_its_steps():
+    source = wide_model(ReplayBuffer, 4).learn(4).replay_buffer
+    other = wide_model(ReplayBuffer, 4).replay_buffer
+    other.set_state(source.get_state())
+    np.testing.assert_equal(other.arrays, source.arrays)
+    assert source.arrays["rewards"].tolist() == [[1]] * 4
