@@ -66,7 +66,8 @@ def _algorithm_name(policy_class: type, data: Mapping[str, Any]) -> str:
         case "common":
             return "PPO" if "clip_range" in data else "A2C"
         case "td3":
-            return "DDPG" if data.get("policy_delay") == 1 else "TD3"
+            # SB3's DDPG is its TD3 with no delay and no noise on the target's actions. A file does not name its class.
+            return "DDPG" if data.get("policy_delay") == 1 and data.get("target_noise_clip") == 0 else "TD3"
         case family:
             return family.upper()
 

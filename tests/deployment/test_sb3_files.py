@@ -131,6 +131,13 @@ def test_ddpg_and_td3_start_ours(name, algorithm, tmp_path):
     np.testing.assert_allclose(act(algorithm.load(tmp_path / "Noise-v0"), seen), expected, atol=1e-5)
 
 
+def test_td3_without_a_delay_is_still_td3(tmp_path):
+    sb3_model("TD3", policy_delay=1, target_policy_noise=0.3).save(tmp_path / "td3")
+    assert load(tmp_path / "td3").algorithm_name == "TD3"
+    ours = load(tmp_path / "td3", Noise())
+    assert (type(ours), ours.policy_delay, ours.target_policy_noise) == (ITD3, 1, 0.3)
+
+
 def test_what_cannot_go_on_learning_says_so(tmp_path):
     sb3_model("SAC").save(tmp_path / "sac")
     sb3_model("TD3").save(tmp_path / "td3")
