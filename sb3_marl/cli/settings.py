@@ -5,9 +5,9 @@ from typing import Any
 
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.cli.arguments import add_pairs, parse_pairs
-from sb3_marl.experiments.runs import setting_keys
-from sb3_marl.zoo.catalogue import file_settings, preset_settings, tuned_settings
-from sb3_marl.zoo.settings import overlaid, with_changes
+from sb3_marl.experiments.settings_files import checked_run, read_settings
+from sb3_marl.zoo.catalogue import preset_settings, tuned_settings
+from sb3_marl.zoo.settings import with_changes
 
 
 def add_settings_flags(parser: Any) -> None:
@@ -23,14 +23,14 @@ def chosen_settings(
     """The flags on top of a file, a preset, ``base`` or the tuned settings, in that order of preference."""
     tuned = tuned_settings(find_algorithm(algo).algorithm_name, env)
     if args.conf_file or args.preset:
-        settings = (
-            preset_settings(args.preset) if args.preset else file_settings(args.conf_file, env, setting_keys(algo))
-        )
+        settings = preset_settings(args.preset) if args.preset else read_settings(args.conf_file, algo, env)
         # Other settings do not make it another task.
         if "env_kwargs" in tuned:
             settings.setdefault("env_kwargs", tuned["env_kwargs"])
     else:
         settings = tuned if base is None else base
     settings = with_changes(settings, parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
-    settings = overlaid(settings, {"env_kwargs": parse_pairs(args.env_kwargs, "--env-kwargs")})
-    return settings | ({"n_timesteps": args.n_timesteps} if args.n_timesteps is not None else {})
+    settings = with_changes(settings, {"env_kwargs": parse_pairs(args.env_kwargs, "--env-kwargs")}, "--env-kwargs")
+    if args.n_timesteps is not None:
+        settings["n_timesteps"] = args.n_timesteps
+    return checked_run(algo, env, settings).settings

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from sb3_marl.storage.archive import open_zip
 from sb3_marl.storage.atomic import replacing
 from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.storage.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import plain_settings
 
 
@@ -122,7 +121,7 @@ class RunFolder:
     def describe(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:
         for name, content in (("config.yml", settings), ("args.yml", arguments)):
             with replacing(self.path / self.name / name) as file:
-                file.write(yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
+                file.write(to_yaml(content).encode())
 
     def arguments(self) -> dict[str, Any]:
         """``algo``, ``env`` and ``seed``, and the flags that a resumed run keeps."""

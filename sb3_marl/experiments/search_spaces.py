@@ -7,7 +7,9 @@ from typing import Any
 
 from sb3_marl.checks import check_flag, check_keys, check_number
 from sb3_marl.experiments.runs import setting_keys
+from sb3_marl.storage.typed_text import shortened
 from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings
 
 #: By setting, a list of choices, or ``low``, ``high`` and perhaps ``log``.
 Space = dict[str, Any]
@@ -40,17 +42,27 @@ def default_space(algo: str, settings: Mapping[str, Any]) -> Space:
 
 
 def read_space(path: str | Path) -> Space:
-    if not (isinstance(space := read_yaml(path), Mapping) and space):
+    space = read_yaml(path)
+    if not (isinstance(space, Mapping) and space):
         raise ValueError(f"{path} must hold lines such as 'gamma: [0.9, 0.95]' or 'tau: {{low: 0.01, high: 0.1}}'.")
-    for key, dimension in space.items():
-        if isinstance(dimension, Mapping):
-            check_keys(f"{key} in {path}", dimension, ("low", "high", "log"))
-            check_flag(f"{key}'s log", log := dimension.get("log", False))
-            low = check_number(f"{key}'s low", dimension.get("low"), 0.0 if log else -float("inf"), above=log)
-            check_number(f"{key}'s high", dimension.get("high"), low)
-        elif not (isinstance(dimension, list) and dimension):
-            raise ValueError(f"{key} in {path} must be a list of choices, or have a low and a high, not {dimension!r}.")
-    return {str(key): dimension for key, dimension in space.items()}
+    try:
+        return {str(key): _dimension(key, written) for key, written in space.items()}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {shortened(error, MAX_MESSAGE)}") from None
+
+
+def _dimension(key: str, written: Any) -> list[Any] | dict[str, Any]:
+    if isinstance(written, list) and written:
+        return written
+    if not isinstance(written, Mapping):
+        raise ValueError(f"{key} must be a list of choices, or have a low and a high, not {written!r}.")
+    check_keys(key, written, ("low", "high", "log"))
+    bounds = plain_settings(written, key)
+    log = bounds.get("log", False)
+    check_flag(f"{key}'s log", log)
+    low = check_number(f"{key}'s low", bounds.get("low"), 0.0 if log else -float("inf"), above=log)
+    check_number(f"{key}'s high", bounds.get("high"), low)
+    return bounds
 
 
 def corners(space: Space) -> list[dict[str, Any]]:

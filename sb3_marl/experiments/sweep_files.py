@@ -10,26 +10,34 @@ from typing import Any
 from sb3_marl.algorithms import algorithm_key, find_algorithm
 from sb3_marl.checks import check_count, check_keys
 from sb3_marl.experiments.runs import Run
+from sb3_marl.experiments.settings_files import checked_run
 from sb3_marl.registry import check_env_name
+from sb3_marl.storage.typed_text import shortened
 from sb3_marl.storage.yaml_reader import read_yaml
 from sb3_marl.zoo.catalogue import tuned_settings
-from sb3_marl.zoo.settings import setting_label, with_changes
+from sb3_marl.zoo.settings import MAX_MESSAGE, setting_label, with_changes
 
 MAX_RUNS = 10_000
+#: Of the settings of a block's runs, together. Every run holds its own copy.
+_MAX_CHARACTERS = 20_000_000
 _KEYS = ("algos", "envs", "seeds", "settings", "grid", "name")
 
 
 def read_sweep(path: str | Path, on_this_machine: bool) -> list[Run]:
     """:param on_this_machine: whether the envs that need a package of the user's must be found here."""
-    content, runs, variants = read_yaml(path), dict[str, Run](), dict[str, str]()
-    for number, block in enumerate(blocks := content if isinstance(content, list) and content else [content], 1):
+    content = read_yaml(path)
+    blocks = content if isinstance(content, list) and content else [content]
+    runs: dict[str, Run] = {}
+    variants: dict[str, str] = {}
+    for number, block in enumerate(blocks, 1):
         try:
             for run in _runs_of(block, MAX_RUNS - len(runs), on_this_machine):
                 # Equal settings in two blocks are one thing, under its first name.
                 variant = variants.setdefault(replace(run, seed=0).identity(), run.variant)
                 runs.setdefault(run.identity(), replace(run, variant=variant))
         except (ValueError, TypeError) as error:
-            raise ValueError(f"{path}{f', block {number}' * (len(blocks) > 1)}: {error}") from None
+            place = f"{path}, block {number}" if len(blocks) > 1 else path
+            raise ValueError(f"{place}: {shortened(error, MAX_MESSAGE)}") from None
     settings_of: dict[tuple[str, ...], str] = {}
     for run in runs.values():
         if settings_of.setdefault((run.algo, run.env, run.variant), own := replace(run, seed=0).identity()) != own:
@@ -45,8 +53,12 @@ def _runs_of(block: Any, room: int, on_this_machine: bool) -> Iterator[Run]:
     settings, grid = block.get("settings") or {}, block.get("grid") or {}
     if not (isinstance(grid, Mapping) and all(isinstance(values, list) and values for values in grid.values())):
         raise ValueError(f"grid must give a list of values for each setting, such as gamma: [0.9, 0.95], not {grid!r}.")
-    if math.prod(map(len, (algos, envs, seeds, *grid.values()))) > room:
+    n_runs = math.prod(map(len, (algos, envs, seeds, *grid.values())))
+    if n_runs > room:
         raise ValueError(f"It has more runs than the limit of {MAX_RUNS:,}. Split it, or use sb3-marl tune.")
+    longest_point = [max(map(repr, values), key=len) for values in grid.values()]
+    if n_runs * len(repr([block.get("name"), settings, longest_point])) > _MAX_CHARACTERS:
+        raise ValueError(f"The settings of its runs add up to more than {_MAX_CHARACTERS:,} characters. Split it.")
     for env, algo in product(map(str, envs), map(str, algos)):
         if on_this_machine or ":" not in env:
             check_env_name(env)
@@ -54,8 +66,7 @@ def _runs_of(block: Any, room: int, on_this_machine: bool) -> Iterator[Run]:
         for values in product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
             words = [str(block.get("name") or ""), *(setting_label(*pair) for pair in point.items())]
-            run = Run(algorithm_key(algo), env, 0, with_changes(base, point, "grid"), " ".join(words).strip())
-            run.check_values()
+            run = checked_run(algorithm_key(algo), env, with_changes(base, point, "grid"), " ".join(words).strip())
             yield from (replace(run, seed=check_count("A seed", seed, 0)) for seed in seeds)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_marl.checks import import_extra
@@ -17,6 +16,7 @@ from sb3_marl.experiments.runs import EVAL_SEED_OFFSET, Options, Run, new_model
 from sb3_marl.experiments.search_spaces import Space, corners, suggested
 from sb3_marl.groups import select
 from sb3_marl.storage.atomic import replacing
+from sb3_marl.storage.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import with_changes
 
 
@@ -93,7 +93,7 @@ class Study:
 
     def _try(self, trial: Any, point: dict[str, Any]) -> str:
         run, states = self._search.run_at(point, trial.number), self._optuna.trial.TrialState
-        trial.set_user_attr("settings", yaml.safe_dump(run.settings, sort_keys=False, allow_unicode=True))
+        trial.set_user_attr("settings", to_yaml(run.settings))
         try:
             with closing(run.make_env()) as env, closing(run.make_scoring_env(self._search.n_episodes)) as scoring_env:
                 judge = _Judge(trial, self._search, run.n_timesteps, scoring_env)

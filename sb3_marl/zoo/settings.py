@@ -3,7 +3,8 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch as th
@@ -13,15 +14,20 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_marl import buffers
 from sb3_marl.checks import check_choice, check_keys, check_number, keyword_defaults, suggest
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from sb3_marl.storage.yaml_reader import MAX_BYTES, parse_yaml
+from sb3_marl.storage.typed_text import COMMA_RUN, HOW_TO_WRITE_NUMBERS, PASTED_CHARACTERS, check_commas, shortened
+from sb3_marl.storage.yaml_reader import MAX_BYTES, check_separators, parse_yaml
 
 #: Settings of a run, as opposed to arguments of its algorithm.
 RUN_KEYS = ("policy", "n_timesteps", "n_envs", "n_workers", "env_kwargs")
 #: RL Zoo's way to set the noise.
 NOISE_KEYS = ("noise_type", "noise_std")
+#: The most characters of a message that quotes a user's settings.
+MAX_MESSAGE = 600
 
 #: No setting is text that starts like a container or a number.
-_QUOTED_VALUE = re.compile(r"\s*(dict\(|[(\[{]|-?\.?\d)")
+_QUOTED_VALUE = re.compile(r"\s*(dict\(|[(\[{]|[-\N{MINUS SIGN}]?\.?\d)")
+_PYTHON_STRING = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')""")
+_LOOKS_LIKE_NO_TEXT = re.compile(r"[-+]?\.?\d[\d.,_]*+(e[-+]?\d+)?|true|false|none|null", re.IGNORECASE)
 _NOISES: dict[str, type] = {
     "gaussian": GaussianNoise,
     "normal": GaussianNoise,
@@ -40,13 +46,32 @@ def parse_value(text: str) -> Any:
     """A value in Python's notation, RL Zoo's ``dict(...)`` included, or else in YAML's. Nothing is evaluated."""
     if len(text) > MAX_BYTES:
         raise ValueError(f"A setting is longer than the limit of {MAX_BYTES:,} characters.")
+    source = shortened(repr(text))
     try:
-        tree = ast.parse(text.strip(), mode="eval").body
+        check_separators(text)
+        tidied = _tidied(text)
+    except ValueError as error:
+        raise ValueError(f"Cannot read {source}: {error}.") from None
+    try:
+        tree = ast.parse(tidied.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return parse_yaml(text, repr(text))
-    if isinstance(tree, ast.Call | ast.Tuple | ast.List | ast.Dict | ast.Constant):
+        return parse_yaml(text, source)
+    if not isinstance(tree, ast.Call | ast.Tuple | ast.List | ast.Dict | ast.Constant):
+        return parse_yaml(text, source)
+    try:
         return _literal(tree)
-    return parse_yaml(text, repr(text))
+    except RecursionError:
+        raise ValueError(f"Cannot read {source}: it is nested too deeply.") from None
+
+
+def _tidied(text: str) -> str:
+    """Outside of quotes, replace pasted characters and refuse numbers with commas in them."""
+    parts = _PYTHON_STRING.split(text)
+    for index in range(0, len(parts), 2):  # The odd ones are the strings.
+        parts[index] = parts[index].translate(PASTED_CHARACTERS)
+        for run in COMMA_RUN.finditer(parts[index]):
+            check_commas(parts[index], run.start())
+    return "".join(parts)
 
 
 def _literal(node: ast.expr) -> Any:
@@ -62,21 +87,24 @@ def _literal(node: ast.expr) -> Any:
         case ast.Call(func=ast.Name(id="dict"), args=[]) if all(keyword.arg for keyword in node.keywords):
             return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
     text = ast.unparse(node)
+    source = shortened(repr(text))
     if not isinstance(node, ast.Name | ast.Attribute | ast.BinOp) or "(" in text:
-        raise ValueError(f"Cannot read {text!r}: settings are plain values, and no code is run.")
-    return parse_yaml(text.replace(" - ", "-"), repr(text))
+        raise ValueError(f"Cannot read {source}: settings are plain values, and no code is run.")
+    return parse_yaml(text.replace(" - ", "-"), source)
 
 
 def plain_settings(settings: Any, source: str) -> dict[str, Any]:
     """Check that this is a block of settings, and read quoted numbers and the Python that RL Zoo puts in strings."""
     if not isinstance(settings, Mapping):
-        raise ValueError(
-            f"{source} must hold lines of 'setting: value', with a space after the colon, not {settings!r}."
-        )
-    plain = {
-        key: parse_value(value) if isinstance(value, str) and _QUOTED_VALUE.match(value) else value
-        for key, value in settings.items()
-    }
+        found = shortened(repr(settings))
+        raise ValueError(f"{source} must hold lines of 'setting: value', with a space after the colon, not {found}.")
+    plain = dict(settings)
+    for key, value in settings.items():
+        if isinstance(value, str) and _QUOTED_VALUE.match(value):
+            try:
+                plain[key] = parse_value(value)
+            except ValueError as error:
+                raise ValueError(f"{shortened(key)} in {source}: {error}") from None
     if any(key in plain for key in NOISE_KEYS):
         if "action_noise" in plain or "noise_std" not in plain:
             raise ValueError(f"{source} must set the noise either as action_noise, or as noise_type with noise_std.")
@@ -85,6 +113,29 @@ def plain_settings(settings: Any, source: str) -> dict[str, Any]:
         step = {"dt": 0.01} if _NOISES.get(str(kind).lower()) is OrnsteinUhlenbeckNoise else {}
         plain["action_noise"] = {"type": kind, "sigma": plain.pop("noise_std"), **step}
     return plain
+
+
+def warn_of_quoted_values(settings: Mapping[str, Any]) -> None:
+    """Text within ``env_kwargs`` and its like stays text, since a level may well be called "08". It may be a slip."""
+    for key, value in settings.items():
+        if not str(key).endswith("_kwargs"):
+            continue
+        for name, text in _texts_within(key, value):
+            if _LOOKS_LIKE_NO_TEXT.fullmatch(text):
+                fix = HOW_TO_WRITE_NUMBERS if "," in text else "If it is not meant as text, take away its quotes"
+                warnings.warn(f"{shortened(name)} is passed on as the text {shortened(text)!r}. {fix}.", stacklevel=2)
+                break
+
+
+def _texts_within(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _texts_within(f"{name}.{shortened(key)}", item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_within(name, item)
 
 
 def overlaid(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,7 +149,10 @@ def overlaid(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
 
 def with_changes(settings: Mapping[str, Any], written: Any, source: str) -> dict[str, Any]:
     """Apply settings as a user wrote them. ``env_kwargs.N`` stands for ``N`` within ``env_kwargs``."""
-    result, changes, noise = dict(settings), plain_settings(written, source), settings.get("action_noise")
+    result = dict(settings)
+    changes = plain_settings(written, source)
+    warn_of_quoted_values(changes)
+    noise = settings.get("action_noise")
     if "noise_std" in written and "noise_type" not in written and isinstance(noise, dict) and "type" in noise:
         changes["action_noise"] = noise | {"sigma": changes["action_noise"]["sigma"]}
     for key, value in changes.items():

@@ -6,7 +6,9 @@ import pytest
 import torch as th
 
 from sb3_marl.algorithms import ALGORITHMS
-from sb3_marl.experiments.runs import Run, setting_keys
+from sb3_marl.cli import main
+from sb3_marl.experiments.runs import Run
+from sb3_marl.experiments.settings_files import read_settings
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.storage.yaml_reader import read_yaml
 from sb3_marl.zoo import catalogue
@@ -18,9 +20,9 @@ MEANT = {"learning_rate": 0.001, "buffer_size": 10**6, "n_timesteps": 10**5, "po
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
+    def read(content, env="my-env"):
         (tmp_path / "settings.yml").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return catalogue.file_settings(tmp_path / "settings.yml", "my-env", setting_keys("maddpg"))
+        return read_settings(tmp_path / "settings.yml", "maddpg", env)
 
     return read
 
@@ -62,12 +64,114 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for 
         ("a: " + "[" * 10_000, "nested deeper than the limit of 32"),
         ("a: &a [*a]", "nested deeper than the limit of 32"),
         (BOMB, "more than the limit of 100,000 values"),
+        (f"a: &a {'x' * 1000}\nb: [{'*a, ' * 30_000}]", "aliases expanded, it is larger than the limit of 1 MiB"),
+        # The bracket is never closed, so only a refusal that comes before parsing names the limit.
+        ("a: [" + "1," * 500_000, "more than the limit of 100,000 values"),
+        (b"gamma: \x81\x8d", "Save it as UTF-8"),
+        (TEXT.encode("utf-16-le"), "line 1: it holds the control character"),
+        (
+            "default: {gamma: 0.9}\nlearning-rate: 0.1",
+            "'learning-rate' outside .* mean 'learning_rate'",
+        ),
+        ("default: {gamma: 0.9}\ntau: 0.1", "'tau' outside of its blocks. Move it"),
+        ("my-env: {gamma: 0.9}\npolicy-kwargs: {net_arch: [8]}", "Did you mean 'policy_kwargs'"),
+        ("default: {gamma: 0.9}\nmy-emv: {gamma: 0.8}", "'my-emv', which is no env. Did you mean 'my-env'"),
+        ("n_timesteps: 100,000", "n_timesteps in .* 100,000 could be one number or several"),
+        ("gamma: 0.9\na: [1,000, 5,000]", "line 2: 1,000 could be one number or several"),
+        ("a: [500, 1,500]", "1,500 could be"),
+        ("a: [0,01,0,1]", "0,01,0,1 could be"),
+        ("{n_timesteps: 250,500, gamma: 0.9}", "250,500 could be"),
+        ("policy_kwargs: dict(net_arch=[1,024, 64])", "1,024 could be"),
     ],
     ids=lambda text: text[:20],
 )
 def test_refused_with_the_cause(read, content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
+
+
+SPREAD = "batched/simple_spread"
+
+
+@pytest.mark.parametrize("name", ["batched/simple_sprad", "bached/simple_spread", "simple_spread"])
+def test_a_block_that_misses_its_env_is_named(read, name):
+    with pytest.raises(ValueError, match=f"'{name}', which is no env. Did you mean '{SPREAD}'"):
+        read(f"default: {{gamma: 0.9}}\n{name}: {{gamma: 0.8}}", SPREAD)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_blocks_for_other_envs_and_for_anchors_are_no_mistakes(read):
+    text = "base: &base {gamma: 0.9}\ndefault: *base\nmpe/simple_spread_v4: {gamma: 0.8}\nNotInstalled-v0: {tau: 1}"
+    assert read(text, SPREAD) == {"gamma": 0.9}
+    assert read(text, "mpe/simple_spread-v4") == {"gamma": 0.8}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("default: {}\nlr: 0.1", r"set nothing: \['lr'\]"),
+        ("default: {}\nnot_installed:my-emv: {}", "'not_installed:my-emv' but none for 'my-env'"),
+        ('env_kwargs: {N: "4"}', "env_kwargs.N is passed on as the text '4'.*take away its quotes"),
+        ('env_kwargs: {a: {b: ["false"]}}', "env_kwargs.a.b is passed on as the text 'false'"),
+        ("env_kwargs:\n  max_cycles: 1,000", "the text '1,000'. Write numbers without commas"),
+    ],
+)
+def test_what_may_be_meant_gets_a_warning(read, content, message):
+    with pytest.warns(UserWarning, match=message):
+        read(content)
+
+
+def test_lists_need_no_spaces(read):
+    text = "a: [[64,64], [128,256], [0,100,200], [0.5,0.05], [08,09], [128,256,\n  512], ['1,000']]  # 1,000"
+    assert read(text)["a"] == [[64, 64], [128, 256], [0, 100, 200], [0.5, 0.05], [8, 9], [128, 256, 512], ["1,000"]]
+
+
+def test_quoted_text_is_left_alone(read):
+    pasted = "a:\tb\N{NO-BREAK SPACE}\N{MINUS SIGN}1\t# c"
+    text = f"single:\t'{pasted}'\t\ndouble: \"{pasted}\"\nblock: |-\n  {pasted}\nbare: \N{MINUS SIGN}1\t# one"
+    assert read(text) == {"single": pasted, "double": pasted, "block": pasted, "bare": -1}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("→", "utf-8"), ("×b-", "utf-8"), ("日本語", "utf-8"), ("日本語", "utf-16"), ("Größe in €", "cp1252")],
+)
+def test_a_few_characters_are_enough_to_tell_the_encoding(read, text, encoding):
+    assert read(f"a: {text}\n".encode(encoding)) == {"a": text}
+
+
+LONG = "x" * 20_000
+SWEEP = "algos: ddpg\nenvs: Pendulum-v1\nseeds: [0]\n"
+TRAIN = f"train --env {SPREAD} --conf-file"
+
+
+@pytest.mark.parametrize(
+    ("command", "content", "message"),
+    [
+        (TRAIN, "n_envs: 1e12", "1,000,000,000,000 do not fit"),
+        (TRAIN, "n_timesteps: 250,500", "n_timesteps takes one number"),
+        (TRAIN, "gamma: 0,95", "gamma takes one number"),
+        (TRAIN, f"[{LONG}]", "must hold lines of"),
+        (TRAIN, f"gamma: {LONG}", "gamma must be"),
+        (TRAIN, f"gamma: '[{LONG}()]'", "no code is run"),
+        (TRAIN, f"gamma: *{LONG}", "undefined alias"),
+        (TRAIN, f"? {LONG}\n: 1", "has no argument"),
+        (TRAIN, f"? {LONG}\n: {{}}", "has no settings for"),
+        (f"tune --env {SPREAD} --space", f"gamma: {LONG}", "a list of choices"),
+        ("sweep", f"[[{LONG}]]", "A sweep is lines"),
+        ("sweep", SWEEP + "grid: {buffer_size: [1,000, 5,000]}", "line 4: 1,000 could be one number"),
+        ("sweep", SWEEP + "grid: {n_envs: [1e12]}", "do not fit"),
+        ("sweep", SWEEP.replace("[0]", str(list(range(1001)))) + f"name: {LONG}", "add up to more than"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_commands_refusal_is_short(command, content, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file.yml").write_text(content)
+    assert main([*command.split(), "file.yml"]) == 1
+    printed = capsys.readouterr().err
+    assert message in printed
+    assert len(printed) < 800
 
 
 def test_a_misspelt_key_gets_the_nearest(read):
@@ -84,6 +188,8 @@ def test_a_misspelt_key_gets_the_nearest(read):
         ("-1", -1),
         ("by_role", "by_role"),
         ("[1, episode]", [1, "episode"]),
+        ("256,256", [256, 256]),
+        ("dict(a='1,000\N{MINUS SIGN}',\N{NO-BREAK SPACE}b=\N{MINUS SIGN}1)", {"a": "1,000\N{MINUS SIGN}", "b": -1}),
     ],
 )
 def test_values_on_the_command_line(text, value):

@@ -1,0 +1,113 @@
+"""From a user's file of settings to those of one run."""
+
+import difflib
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sb3_marl.algorithms import find_algorithm
+from sb3_marl.checks import check_count, format_bytes, keyword_defaults, suggest, total_memory
+from sb3_marl.experiments.runs import Run, setting_keys
+from sb3_marl.registry import check_env_name
+from sb3_marl.storage.typed_text import HOW_TO_WRITE_NUMBERS, shortened
+from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings, warn_of_quoted_values
+
+#: No env's copy takes less memory than this, once its steps are stored.
+_LEAST_BYTES_PER_COPY = 1000
+#: How alike two names must be, from 0 to 1, for one to count as a misspelling of the other.
+_ALIKE = 0.8
+
+
+def read_settings(path: str | Path, algo: str, env: str) -> dict[str, Any]:
+    """A file holds either settings, or blocks of them by env, with ``default`` for the others."""
+    content = read_yaml(path)
+    if isinstance(content, Mapping):
+        content = _block_for(env, content, setting_keys(algo), path)
+    settings = plain_settings(content, str(path))
+    warn_of_quoted_values(settings)
+    return settings
+
+
+def checked_run(algo: str, env: str, settings: dict[str, Any], variant: str = "") -> Run:
+    """A run with seed 0, whose settings have passed every check that needs no env."""
+    try:
+        _check_single_numbers(algo, settings)
+        _check_n_envs(settings.get("n_envs", 1))
+        run = Run(algo, env, 0, settings, variant)
+        run.check_values()
+    except (ValueError, TypeError) as error:
+        # The checks quote the value that they refuse, and a file's value can be of any length.
+        error.args = (shortened(error, MAX_MESSAGE),)
+        raise
+    return run
+
+
+def _check_single_numbers(algo: str, settings: Mapping[str, Any]) -> None:
+    """``250,500`` and ``0,95`` are read as lists, as they are in Python."""
+    defaults = keyword_defaults(find_algorithm(algo))
+    for key, value in settings.items():
+        takes_a_number = key in ("n_timesteps", "n_envs", "n_workers") or isinstance(defaults.get(key), int | float)
+        if takes_a_number and isinstance(value, list) and all(isinstance(item, int | float) for item in value):
+            raise ValueError(f"{key} takes one number, not the list {shortened(value)}. {HOW_TO_WRITE_NUMBERS}.")
+
+
+def _check_n_envs(value: Any) -> None:
+    n_envs = check_count("n_envs", value)
+    if n_envs * _LEAST_BYTES_PER_COPY > total_memory():
+        raise ValueError(
+            f"n_envs is the number of copies of the env, and {n_envs:,} do not fit in {format_bytes(total_memory())} "
+            "of memory. Lower it. The length of a run is n_timesteps."
+        )
+
+
+def _block_for(env: str, content: Mapping[Any, Any], known_keys: list[str], path: str | Path) -> Any:
+    # PettingZoo takes both simple_spread_v4 and simple_spread-v4.
+    spellings = [env, env.replace("_v", "-v"), env.replace("-v", "_v")]
+    chosen = next((name for name in (*spellings, "default") if name in content), None)
+    if chosen is None:
+        only_blocks = all(isinstance(block, Mapping) and key not in known_keys for key, block in content.items())
+        if content and only_blocks:
+            nearest = shortened(suggest(env, content), MAX_MESSAGE)
+            raise ValueError(f"{path} has no settings for {env!r}. {nearest} Or name a block 'default'.")
+        return content
+
+    others = {shortened(key): value for key, value in content.items() if key not in (chosen, "default")}
+    _check_strays(others, known_keys, path)
+    if chosen == "default":
+        _check_block_names(list(others), env, path)
+    return content[chosen]
+
+
+def _check_strays(others: Mapping[str, Any], known_keys: list[str], path: str | Path) -> None:
+    """A setting beside the blocks would apply to no env."""
+    for key in others:
+        nearest = difflib.get_close_matches(key.lower(), known_keys, n=1, cutoff=_ALIKE)
+        if nearest:
+            spelling = "" if key in known_keys else f" Did you mean {nearest[0]!r}?"
+            raise ValueError(f"{path} has {key!r} outside of its blocks.{spelling} Move it into one.")
+    # Any other line may be there for its anchor, as in "rate: &rate 0.1".
+    strays = [key for key, value in others.items() if not isinstance(value, Mapping)]
+    if strays:
+        warnings.warn(f"{path} has lines outside of its blocks, which set nothing: {shortened(strays)}.", stacklevel=2)
+
+
+def _check_block_names(names: list[str], env: str, path: str | Path) -> None:
+    """The run is about to use ``default``. One of these blocks may have been meant for it."""
+    alike = [name for name in names if difflib.SequenceMatcher(None, _stem(name), _stem(env)).ratio() >= _ALIKE]
+    for name in alike:
+        # Only importing its package would tell whether such an env exists, and a file must not cause that.
+        if ":" in name or name.startswith("vmas/"):
+            warnings.warn(f"{path} has a block for {name!r} but none for {env!r}, so 'default' applies.", stacklevel=2)
+            continue
+        try:
+            check_env_name(name)
+        except ValueError:
+            raise ValueError(f"{path} has a block for {name!r}, which is no env. Did you mean {env!r}?") from None
+
+
+def _stem(env: str) -> str:
+    """An env's name without its package, which it shares with many others."""
+    return re.split("[:/]", env)[-1].lower()
