@@ -24,7 +24,11 @@ _ACTIONS = "actions"
 
 
 class Judge(nn.Module):
-    """Observations are standardised by the experts' statistics, which never change."""
+    """Observations are standardised by the experts' statistics, which never change.
+
+    A feature that the experts hold constant may be just what gives a learner away. It takes its scale from the first
+    batch in which the learner departs from that constant.
+    """
 
     def __init__(
         self,
@@ -76,6 +80,7 @@ class Judge(nn.Module):
         the other side, label and all (Zhang et al. 2018, arXiv 1710.09412). The reward then slopes towards the experts.
         """
         both, actions = self._both_sides(batch_size, rng, n_transplanted=batch_size // 2)
+        self.normalizer.scale_ignored(both)
         observations, tensors = self._tensors(both, actions)
         counted = self._counted(both)
         shares = th.as_tensor(rng.uniform(0, 0.5, 2 * batch_size), dtype=th.float32, device=self.device)

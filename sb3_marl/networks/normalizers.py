@@ -1,7 +1,8 @@
 """Running statistics that live in the policy, so that they are saved and deployed with it."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch as th
@@ -12,13 +13,25 @@ from sb3_marl.batches import Observations
 from sb3_marl.groups import Group, group_numbers
 from sb3_marl.layouts import VECTOR
 
-_VARIANCE_FLOOR = 1e-8
+#: A deviation below this share of the mean is float32's rounding: two to four units in the last place.
+_RELATIVE_NOISE = 2.0**-22
+#: A deviation below this is float64's rounding of a value that is meant to be 0, such as sin(pi).
+_ABSOLUTE_NOISE = 1e-15
+
+
+def _inverse_deviation(variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """``1 / sqrt(variance)``, and 0 for a feature that has varied by no more than rounding."""
+    noise = np.maximum(_RELATIVE_NOISE * np.abs(mean), _ABSOLUTE_NOISE)
+    return 1 / np.sqrt(np.where(variance > noise * noise, variance, np.inf))
 
 
 class Moments(nn.Module):
     """Sums over what each agent saw while present, pooled within its group.
 
-    ``shift`` and ``scale`` (``[agents, features, 1]``) change only in ``refresh``, and start as 0 and 1.
+    ``shift`` and ``scale`` (``[agents, features, 1]``) start as 0 and 1, and ``update`` leaves them alone.
+    A feature that has not varied has no known unit, and any scale but 0 would make its unit matter. So it is
+    ignored, with a scale of 0, until it varies.
+
     The bookkeeping is done in NumPy, whose small operations cost a fraction of torch's.
 
     :param measured: the features to normalise; the others pass unchanged.
@@ -30,6 +43,8 @@ class Moments(nn.Module):
     scale: th.Tensor
     #: Normalised values are clipped to this size.
     limit = 10.0
+    #: Version 0.1 gave every variance below the first number the second as its scale.
+    _old_floor = (1e-8, 1.0)
 
     def __init__(self, group_of_agent: Sequence[int], measured: np.ndarray, centred: bool = True) -> None:
         super().__init__()
@@ -39,32 +54,61 @@ class Moments(nn.Module):
         self.register_buffer("sums", th.zeros(*shape, 3, dtype=th.float64))
         self.register_buffer("shift", th.zeros(*shape, 1))
         self.register_buffer("scale", th.ones(*shape, 1))
-        self._measured, self._group = measured[:, None], np.unique(group_of_agent, return_inverse=True)[1]
+        self._measured = measured[:, None]
+        self._group = np.unique(group_of_agent, return_inverse=True)[1]
 
     def update(self, values: np.ndarray, present: np.ndarray) -> None:
         """Add ``[batch, agents, features]`` values, where ``present`` (``[batch, agents]``) is set."""
         values = np.multiply(values, present[..., None], dtype=np.float64)
-        sums = np.empty(self.sums.shape)
-        sums[..., 0], sums[..., 1], sums[..., 2] = present.sum(0)[:, None], values.sum(0), (values * values).sum(0)
-        self.sums.add_(th.from_numpy(sums).to(self.sums.device))
+        sums = self.sums.numpy()
+        sums[..., 0] += present.sum(0)[:, None]
+        sums[..., 1] += values.sum(0)
+        sums[..., 2] += (values * values).sum(0)
 
-    def refresh(self) -> None:
-        pooled = self.sums.cpu().numpy()
-        if self._group.max() + 1 < len(self._group):
-            by_group = np.zeros_like(pooled)
-            np.add.at(by_group, self._group, pooled)
-            pooled = by_group[self._group]
-        count = np.where(pooled[..., :1] > 0, pooled[..., :1], 1.0)
-        mean, square = pooled[..., 1:2] / count, pooled[..., 2:] / count
-        if self.centred:
-            self.shift.copy_(th.from_numpy(mean * self._measured))
-            square = square - mean * mean
-        variance = np.where(self._measured, self._usable_variance(square, pooled[..., :1]), 1.0)
-        self.scale.copy_(th.from_numpy(variance**-0.5))
+    def refresh(self, only_blind: bool = False) -> None:
+        """Set ``shift`` and ``scale`` from the sums.
 
-    def _usable_variance(self, variance: np.ndarray, count: np.ndarray) -> np.ndarray:
-        """What has not varied yet keeps its own units, so that its first change is not blown up."""
-        return np.where(variance > _VARIANCE_FLOOR, variance, 1.0)
+        :param only_blind: do so only for the agents that ignore all their features.
+        """
+        count, mean, variance = self._statistics()
+        old_shift = self.shift.cpu().numpy()
+        old_scale = self.scale.cpu().numpy()
+        scale = self._scale_for(variance, mean)
+
+        # Weights that were trained for a scale keep it: when rounding in long sums hides a small spread, and when a
+        # checkpoint's scale comes from the old floor. A shift of 0 means that there has been no refresh.
+        floor, floored_scale = self._old_floor
+        at_old_floor = (old_scale == floored_scale) & (variance <= floor)
+        keep_scale = (old_shift != 0) & ((scale == 0) | at_old_floor)
+
+        changed = self._measured & (count > 0)
+        if only_blind:
+            changed &= ~(self._measured & (old_scale > 0)).any(axis=1, keepdims=True)
+        self.shift.copy_(th.from_numpy(np.where(changed, mean, old_shift).astype(np.float32)))
+        self.scale.copy_(th.from_numpy(np.where(changed & ~keep_scale, scale, old_scale).astype(np.float32)))
+
+    def ignore_unseen(self) -> None:
+        """Ignore the features that have no statistics yet, which would otherwise pass in the env's units."""
+        count, _, _ = self._statistics()
+        unseen = th.as_tensor(self._measured & (count == 0), device=self.scale.device)
+        self.scale.masked_fill_(unseen, 0.0)
+
+    def scale_ignored(self, values: np.ndarray, present: np.ndarray) -> None:
+        """Scale each ignored feature by how far these values are from its constant. The arguments are ``update``'s."""
+        old_scale = self.scale.cpu().numpy()
+        if old_scale.all():
+            return
+        shift = self.shift.cpu().numpy()
+        distances = np.subtract(values[..., None], shift, dtype=np.float64) * present[..., None, None]
+        count = self._pooled(present.sum(0))[:, None, None]
+        variance = self._pooled(np.square(distances).sum(0)) / np.maximum(count, 1)
+        scale = np.where(old_scale == 0, _inverse_deviation(variance, shift), old_scale)
+        self.scale.copy_(th.from_numpy(scale.astype(np.float32)))
+
+    def deviations(self) -> np.ndarray:
+        """``[agents, features]``, from the sums as they are now. If not ``centred``, the root mean squares."""
+        _, _, variance = self._statistics()
+        return np.sqrt(np.maximum(variance[..., 0], 0.0))
 
     def by_column(self) -> tuple[th.Tensor, th.Tensor]:
         """The shift and the scale of each entry of a value."""
@@ -73,6 +117,34 @@ class Moments(nn.Module):
     def forward(self, values: th.Tensor) -> th.Tensor:
         shift, scale = self.by_column()
         return (values - shift).mul_(scale).clamp_(-self.limit, self.limit)
+
+    def unnormalized(self, values: th.Tensor) -> th.Tensor:
+        """``[agents, batch]`` values of a lone feature, in the env's units. An ignored feature is its constant."""
+        scale = self.scale[:, 0]
+        return self.shift[:, 0] + values / scale.masked_fill(scale == 0, math.inf)
+
+    def _statistics(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The count, the mean and the variance of each agent's group, ``[agents, features, 1]`` each."""
+        sums = self._pooled(self.sums.numpy())
+        count = sums[..., :1]
+        averages = sums / np.where(count > 0, count, 1.0)
+        mean = averages[..., 1:2] if self.centred else np.zeros_like(count)
+        return count, mean, averages[..., 2:] - mean * mean
+
+    def _pooled(self, by_agent: np.ndarray) -> np.ndarray:
+        """Each agent's row, replaced by the total of its group."""
+        if self._group.max() + 1 == len(self._group):
+            return by_agent
+        by_group = np.zeros_like(by_agent)
+        np.add.at(by_group, self._group, by_agent)
+        return np.asarray(by_group[self._group])
+
+    def _scale_for(self, variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        return _inverse_deviation(variance, mean)
+
+    def _apply(self, fn: Callable[[th.Tensor], th.Tensor], recurse: bool = True) -> Self:
+        """``to(device)`` leaves the sums on the CPU: NumPy keeps them, and Apple's GPUs have no float64."""
+        return super()._apply(lambda tensor: tensor if tensor is self.sums else fn(tensor), recurse)
 
 
 class ObservationNormalizer(nn.Module):
@@ -101,10 +173,18 @@ class ObservationNormalizer(nn.Module):
         if self.state is not None and STATE in observation:
             self.state.update(observation[STATE][:, None], np.ones_like(present[:, :1]))
 
-    def refresh(self) -> None:
-        for moments in (*self.blocks, self.state):
-            if moments is not None:
-                moments.refresh()
+    def refresh(self, only_blind: bool = False) -> None:
+        for moments in self._all_moments():
+            moments.refresh(only_blind)
+
+    def ignore_unseen(self) -> None:
+        for moments in self._all_moments():
+            moments.ignore_unseen()
+
+    def scale_ignored(self, observation: TeamObservation) -> None:
+        for moments, block in zip(self.blocks, self._team.blocks, strict=True):
+            if block.observation.size:
+                moments.scale_ignored(observation[block.keys[VECTOR]], observation[PRESENT][:, block.rows])
 
     def forward(self, observations: Observations) -> Observations:
         vectors = [moments.forward(vectors) for moments, vectors in zip(self.blocks, observations.vectors, strict=True)]
@@ -112,3 +192,6 @@ class ObservationNormalizer(nn.Module):
         if self.state is not None and state is not None:
             state = self.state(state)
         return observations._replace(vectors=vectors, state=state)
+
+    def _all_moments(self) -> list[Moments]:
+        return [*self.blocks] if self.state is None else [*self.blocks, self.state]

@@ -10,19 +10,22 @@ from sb3_marl.networks.entities.nodes import ALWAYS, input_nodes
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.stacks import index_buffer
 
-_DECAY, _SMALLEST_VARIANCE = 0.99999, 0.01
+_DECAY = 0.99999
 
 
 class EntityMoments(Moments):
     """The entities of a set share their statistics, which count only those that are visible.
 
     Sums and counts decay alike, so their ratios need no further bias correction.
+
+    :param variance_floor: the least variance that a feature is taken to have, in the env's units.
     """
 
     feature_of_column: th.Tensor
     limit = 5.0
+    _old_floor = (0.01, 10.0)
 
-    def __init__(self, group_of_agent: Sequence[int], layout: ObservationLayout) -> None:
+    def __init__(self, group_of_agent: Sequence[int], layout: ObservationLayout, variance_floor: float = 0.0) -> None:
         # Feature 0 stands for all columns that are left alone.
         features, self._flags = np.zeros(layout.size, int), np.full((layout.size, 2), ALWAYS)
         for entry in input_nodes(layout).values():
@@ -33,6 +36,7 @@ class EntityMoments(Moments):
                 self._flags[entry.columns] = np.repeat(node.flags, node.width, axis=0)
         super().__init__(group_of_agent, np.arange(features.max() + 1) > 0)
         self._features = features
+        self._variance_floor = variance_floor
         index_buffer(self, "feature_of_column", features)
 
     def update(self, values: np.ndarray, present: np.ndarray) -> None:
@@ -41,10 +45,10 @@ class EntityMoments(Moments):
         sums = np.zeros(self.sums.shape)
         by_column = np.stack([counted.sum(0), values.sum(0), (values * values).sum(0)], axis=-1)
         np.add.at(sums.swapaxes(0, 1), self._features, by_column.swapaxes(0, 1))
-        self.sums.mul_(_DECAY).add_(th.from_numpy(sums).to(self.sums.device))
+        self.sums.mul_(_DECAY).add_(th.from_numpy(sums))
 
     def by_column(self) -> tuple[th.Tensor, th.Tensor]:
         return self.shift.index_select(1, self.feature_of_column), self.scale.index_select(1, self.feature_of_column)
 
-    def _usable_variance(self, variance: np.ndarray, count: np.ndarray) -> np.ndarray:
-        return np.where(count > 0, np.maximum(variance, _SMALLEST_VARIANCE), 1.0)
+    def _scale_for(self, variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        return super()._scale_for(np.maximum(variance, self._variance_floor), mean)
