@@ -75,7 +75,7 @@ def generalized_advantages(
 
 
 def standardized(values: th.Tensor, present: th.Tensor, group_of_agent: th.Tensor) -> th.Tensor:
-    """To mean 0 and deviation 1 over a group's present samples, along the last axis. A lone one is left as it is."""
+    """To mean 0 and deviation 1 over a group's present samples, along the last axis. A lone one becomes its sign."""
     _check_shapes(values=values, present=present)
 
     def group_sums(tensor: th.Tensor) -> th.Tensor:
@@ -83,9 +83,12 @@ def standardized(values: th.Tensor, present: th.Tensor, group_of_agent: th.Tenso
         return th.zeros_like(sums).index_add_(0, group_of_agent, sums)[group_of_agent]
 
     count = group_sums(present)
-    centred = values - group_sums(values * present) / count.clamp(min=1)
+    mean = group_sums(values * present) / count.clamp(min=1)
+    centred = values - mean
     deviation = (group_sums(centred.square() * present) / (count - 1).clamp(min=1)).sqrt()
-    return th.where(count > 1, centred / (deviation + 1e-8), values)
+    # Values that differ by rounding alone all become 0. The threshold is relative, so that units do not matter.
+    deviation = th.where(deviation > 1e-6 * mean.abs(), deviation, math.inf)
+    return th.where(count > 1, centred / deviation, values.sign())
 
 
 def clipped_surrogate_loss(ratios: th.Tensor, advantages: th.Tensor, clip_range: float) -> th.Tensor:

@@ -49,6 +49,7 @@ class WithEntities(TeamPolicy):
     :param network_spec: the actors' layers, in place of the default ones.
     :param v_network_spec: the same for the critics.
     :param omniscient_critic: critics see hidden entities too, though no padding.
+    :param variance_floor: the least variance that an input is taken to have, in the env's units.
     :param weight_decay: an L2 penalty on kernels, and not on biases or norms.
     :param freeze: names or patterns of layers that do not learn, such as ``"actor/embed_*"``.
     :param train_only: the same for the only layers that do.
@@ -69,6 +70,7 @@ class WithEntities(TeamPolicy):
         network_spec: Sequence[Mapping[str, Any]] | None = None,
         v_network_spec: Sequence[Mapping[str, Any]] | None = None,
         omniscient_critic: bool = True,
+        variance_floor: float = 0.0,
         weight_decay: float = 0.0,
         freeze: Sequence[str] | str | None = None,
         train_only: Sequence[str] | str | None = None,
@@ -88,6 +90,7 @@ class WithEntities(TeamPolicy):
             with blame("observation space", block.agents[0]):
                 input_nodes(block.observation)
         self._embedding_size, self._omniscient = check_count("embedding_size", embedding_size), omniscient_critic
+        self._variance_floor = check_number("variance_floor", variance_floor)
         self._specs = {"network_spec": network_spec, "v_network_spec": v_network_spec}
         self._weight_decay, self._freeze, self._train_only = (
             check_number("weight_decay", weight_decay),
@@ -118,7 +121,7 @@ class WithEntities(TeamPolicy):
         return replace(super().head(), small=True)
 
     def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
-        return EntityMoments(group_of_agent, block.observation)
+        return EntityMoments(group_of_agent, block.observation, self._variance_floor)
 
     def normalized(self, observations: Observations) -> Observations:
         """Also forbids the choice of a hidden entity."""

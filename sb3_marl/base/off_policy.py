@@ -212,6 +212,9 @@ class OffPolicyTeamAlgorithm(TrainingAlgorithm, OffPolicyAlgorithm):
         """Joint actions with their continuous values in [-1, 1]."""
         if self.num_timesteps < self.learning_starts and not self._cloned:
             return random_actions(self.team, self.policy.with_own_masks(observation), self.n_envs, self._rng)
+        warm_up_ends = not self._cloned and self.num_timesteps < self.learning_starts + self.n_envs
+        if warm_up_ends and self.policy.normalizer is not None:
+            self.policy.normalizer.refresh()  # Updates refresh it, and until the first it would pass the env's units.
         actions = self.policy.scaled_actions(self.policy.tensors(observation), sample=True, generator=self._generator)
         return self._exploration.perturb(actions, self._rng)  # type: ignore[union-attr]
 

@@ -49,7 +49,7 @@ class ValuePolicy(TeamPolicy):
         return rewards if self.reward_moments is None else rewards * self.reward_moments.scale[:, 0]
 
     def to_reward_units(self, values: th.Tensor) -> th.Tensor:
-        return values if self.reward_moments is None else values / self.reward_moments.scale[:, 0]
+        return values if self.reward_moments is None else self.reward_moments.unnormalized(values)
 
     def refresh_statistics(self) -> None:
         for statistics in (self.normalizer, self.reward_moments):

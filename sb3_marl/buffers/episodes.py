@@ -8,7 +8,7 @@ import numpy as np
 #: The replay buffer's arrays for consecutive steps, with links that count from the first.
 Episode = dict[str, np.ndarray]
 
-#: Every new episode lowers the stored scores by this, so that it displaces an older one that is as good.
+#: Every new episode lowers the stored scores by this many units, so that it displaces an older one that is as good.
 AGEING = 0.01
 
 
@@ -35,10 +35,14 @@ class EpisodeBuffer:
         self.scores = np.zeros((0, n_agents))
         self.recent: deque[Episode] = deque(maxlen=n_recent)
 
-    def add(self, episode: Episode, candidates: list[Episode], scores: np.ndarray) -> None:
-        """:param candidates: the episode and any of its suffixes, with their ``[candidates, agents]`` scores."""
+    def add(
+        self, episode: Episode, candidates: list[Episode], scores: np.ndarray, unit: float | np.ndarray = 1.0
+    ) -> None:
+        """:param candidates: the episode and any of its suffixes, with their ``[candidates, agents]`` scores.
+        :param unit: the size of a typical reward, for all agents or for each.
+        """
         self.recent.append(episode)
-        pool, scores = self.best + candidates, np.concatenate([self.scores - AGEING, scores])
+        pool, scores = self.best + candidates, np.concatenate([self.scores - AGEING * unit, scores])
         np.put_along_axis(scores, np.argsort(-scores, axis=0, kind="stable")[self.n_best :], -np.inf, axis=0)
         kept = np.flatnonzero(np.isfinite(scores).any(axis=1))
         self.best, self.scores = [pool[index] for index in kept], scores[kept]

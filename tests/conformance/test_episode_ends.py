@@ -98,7 +98,7 @@ def test_an_agent_that_never_appears_keeps_its_first_actor(make_model):
 def test_advantages_end_with_each_agents_own_episode(make_model):
     """V is the step count plus 10. b joins at 1 and dies at 3; a is cut off at 4, and then by the rollout's end."""
     game = Game(length=4, observe=clock, stays={"b": (1, 3)}, pay=lambda game, agent: game.t)
-    plain = {"net_arch": [], "normalize_observations": False}
+    plain = {"net_arch": [], "normalize_observations": False, "normalize_values": False}
     model = make_model(game, policy_kwargs=plain, critic_scope="self", gamma=0.5, gae_lambda=0.5, n_steps=5)
     layer = model.policy.critic[0].networks[0].first
     layer.weight.data.fill_(1), layer.bias.data.fill_(10)

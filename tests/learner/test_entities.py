@@ -36,7 +36,8 @@ EVERY_LAYER = [
 def make(algorithm=MAPPO, action=UNIT, policy="EntityPolicy", steps=16, **options):
     own = {"n_steps": 8, "n_epochs": 1} if algorithm is MAPPO else {"learning_starts": 8, "buffer_size": 99}
     game = Game(team("a", "b", observed=SCENE, action=action), observe=noise, pay=lambda game, agent: game.rng.normal())
-    return algorithm(policy, game, 0.003, batch_size=8, policy_kwargs=options, seed=0, device="cpu", **own).learn(steps)
+    model = algorithm(policy, game, 0.003, batch_size=8, policy_kwargs=options, seed=0, device="cpu", **own)
+    return model.learn(steps) if steps else model
 
 
 def test_a_slice_finds_entities_in_a_flat_vector():
@@ -188,7 +189,7 @@ def test_attention_convolution_and_lstm_equal_torchs():
 
 
 def test_statistics_are_shared_by_visible_entities_and_leave_masks_alone():
-    model = make(steps=0)
+    model = make(variance_floor=0.01, steps=0)
     seen = scene() | {
         "food": np.array([[1, 5, 0], [99, 99, 99], [3, 5, 0.02], [99, 99, 99]]),
         "own": np.array([4.0, 4]),

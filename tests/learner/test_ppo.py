@@ -110,7 +110,7 @@ def test_log_probabilities_and_entropies_add_over_the_parts_of_an_action():
 def test_advantages_are_standardised_within_each_actors_group():
     values, present = th.tensor([[1.0, 99], [3, 5], [10, 30], [7, 99]]), th.tensor([[1.0, 0], [1, 1], [1, 1], [1, 0]])
     result = standardized(values, present, th.tensor([0, 0, 1, 2]))[present > 0]
-    assert result.tolist() == pytest.approx([-1, 0, 1, -(0.5**0.5), 0.5**0.5, 7])
+    assert result.tolist() == pytest.approx([-1, 0, 1, -(0.5**0.5), 0.5**0.5, 1])
 
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy", "EntityLstmPolicy"])

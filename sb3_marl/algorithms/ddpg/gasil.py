@@ -37,6 +37,7 @@ class GASIL(IDDPG):
     It takes MADDPG's arguments, with ``gradient_steps`` counting rounds of three updates, and these:
 
     :param imitation_weight: the weight of the imitation reward, in the env's reward units, once the ramp is up.
+        None is the root mean square of each agent's rewards, or 1 without ``normalize_rewards``.
     :param return_bound: the weight of the return lower bound in updates on the best episodes, once the ramp is up.
     :param confidence: a discriminator weights a step by ``c ** (steps to the episode's end)``. This is ``c`` at
         the foot and at the top of the ramp.
@@ -55,7 +56,7 @@ class GASIL(IDDPG):
         policy: Any,
         env: Any,
         *args: Any,
-        imitation_weight: float = 1.0,
+        imitation_weight: float | None = None,
         return_bound: float = 1.0,
         confidence: tuple[float, float] = (0.8, 1.0),
         ramp_episodes: int = 12_000,
@@ -136,10 +137,16 @@ class GASIL(IDDPG):
         bonus = imitation_reward(
             self.policy.trained["discriminator"].forward(*self._inputs(observation, episodes["actions"]))
         )
-        bonus = bonus.cpu().numpy().T * observation[PRESENT] * np.float32(self.imitation_weight * self._ramp())
+        weight = self._reward_size() if self.imitation_weight is None else self.imitation_weight
+        bonus = bonus.cpu().numpy().T * observation[PRESENT] * np.float32(weight * self._ramp())
         episodes = episodes | {"rewards": episodes["rewards"] + bonus}
         batch = self.replay_buffer.read(drawn.rows, self.n_steps, self.gamma, arrays=episodes)
         return self._normalized(batch)._replace(counted=drawn.counted)
+
+    def _reward_size(self) -> np.ndarray:
+        """``[agents]``: the reward that the critics count as 1."""
+        moments = self.policy.reward_moments
+        return np.ones(len(self.team)) if moments is None else moments.deviations()[:, 0]
 
     def _uses_returns(self) -> bool:
         return True
@@ -152,11 +159,13 @@ class GASIL(IDDPG):
             starts = [0, *np.sort(1 + self._rng.permutation(len(rows) - 1)[: self.n_suffixes]).tolist()]
             scores = episode["returns"][starts] if self.n_suffixes else episode["rewards"].sum(0, keepdims=True)
             scores = np.where([present[start:].any(0) for start in starts], scores, -np.inf)
-            self._episode_buffer.add(episode, [suffix_of(episode, start) for start in starts], scores)
+            unit = self.imitation_weight or self._reward_size()
+            self._episode_buffer.add(episode, [suffix_of(episode, start) for start in starts], scores, unit)
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        self.imitation_weight = check_number("imitation_weight", self.imitation_weight)
+        if self.imitation_weight is not None:
+            self.imitation_weight = check_number("imitation_weight", self.imitation_weight)
         for name in ("ramp_episodes", "n_best_episodes", "n_recent_episodes", "episodes_per_update"):
             setattr(self, name, check_count(name, getattr(self, name)))
         self.n_suffixes = check_count("n_suffixes", self.n_suffixes, 0)

@@ -124,6 +124,9 @@ class MAPPO(OnPolicyTeamAlgorithm):
         if policy.value_moments is not None:
             policy.value_moments.update(returns.reshape(-1, len(self.team), 1), present.reshape(-1, len(self.team)))
             policy.value_moments.refresh()
+        if policy.normalizer is not None:
+            # The first rollout was played blind, for lack of statistics, but its update can learn from what was seen.
+            policy.normalizer.refresh(only_blind=True)
 
         extra = {
             "advantages": advantages,
@@ -133,10 +136,10 @@ class MAPPO(OnPolicyTeamAlgorithm):
         buffer.pos = 0
         networks, clip_range = [policy.actor, *policy.critic], self._scheduled(self.clip_range)
         figures = Figures(clip_range, policy.actor.n_groups, policy.critic[0].n_groups)
-        for batch in self._minibatches(extra):
+        for step, batch in enumerate(self._minibatches(extra)):
             losses, terms = self._losses(batch, clip_range)
             figures.add(terms)
-            if self.target_kl is not None and self._largest_divergence(terms) > 1.5 * self.target_kl:
+            if step > 0 and self.target_kl is not None and self._largest_divergence(terms) > 1.5 * self.target_kl:
                 break
             loss = descend("PPO", networks, policy.optimizer, losses, self.max_grad_norm, self.num_timesteps)
             self.logger.record("train/loss", loss)

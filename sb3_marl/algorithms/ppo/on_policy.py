@@ -187,6 +187,10 @@ class OnPolicyTeamAlgorithm(TrainingAlgorithm, OnPolicyAlgorithm):  # type: igno
         return super()._continue_episodes() and len(self._starts) == self.n_envs
 
     def _restart_episodes(self, worlds: Worlds) -> None:
+        # Until the env's units are known, the networks ignore what they see, and every value is 0.
+        for statistics in (self.policy.normalizer, self.policy.value_moments):
+            if statistics is not None:
+                statistics.ignore_unseen()
         self.rollout_buffer.break_episodes()
         self._starts = np.ones(self.n_envs, bool)
         self._state = tuple(

@@ -118,7 +118,7 @@ class MlpPolicy(TeamPolicy):
 
     def to_reward_units(self, values: th.Tensor) -> th.Tensor:
         moments = self.value_moments
-        return values if moments is None else moments.shift[:, 0] + values / moments.scale[:, 0]
+        return values if moments is None else moments.unnormalized(values)
 
 
 def log_probs_of(choices: list[Distribution], actions: list[th.Tensor]) -> th.Tensor:

@@ -10,5 +10,6 @@ batched/rescue:
   tau: 0.05
   n_steps: 5
   action_noise: {type: ornstein-uhlenbeck, sigma: 0.3}
+  imitation_weight: 1
   ramp_episodes: 3000
   return_bound_decay: 0.95

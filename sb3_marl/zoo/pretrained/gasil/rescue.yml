@@ -13,6 +13,7 @@ settings:
   action_noise:
     type: ornstein-uhlenbeck
     sigma: 0.3
+  imitation_weight: 1
   ramp_episodes: 3000
   return_bound_decay: 0.95
 seed: 0
