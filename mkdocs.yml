@@ -52,6 +52,7 @@ nav:
       - batched-tasks.md
       - opponents.md
   - Running:
+      - callbacks.md
       - command-line.md
       - experiments.md
       - saving.md

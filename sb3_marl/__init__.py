@@ -3,7 +3,7 @@
 The public names are those in ``__all__`` here and in the modules that it lists. Everything else is internal.
 """
 
-from sb3_marl import buffers, imitation, noise, tasks, wrappers, zoo
+from sb3_marl import buffers, callbacks, imitation, noise, tasks, wrappers, zoo
 from sb3_marl.algorithms import load
 from sb3_marl.algorithms.ddpg.counterfactual import CounterfactualMADDPG
 from sb3_marl.algorithms.ddpg.gasil import GASIL
@@ -43,6 +43,7 @@ __all__ = [
     "__version__",
     "as_team",
     "buffers",
+    "callbacks",
     "check_env",
     "evaluate_agents",
     "export_onnx",

@@ -70,6 +70,7 @@ def test_every_public_name_and_argument_is_documented():
     modules = [
         sb3_marl,
         sb3_marl.buffers,
+        sb3_marl.callbacks,
         sb3_marl.imitation,
         sb3_marl.noise,
         sb3_marl.tasks,

@@ -1,0 +1,119 @@
+"""SB3's callbacks, where they need to know about several agents."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common import callbacks
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.base.episodes import log_labels, record_per_agent
+from sb3_marl.envs.contract import REWARDS, speaks_contract, team_of
+from sb3_marl.evaluation import _roots
+from sb3_marl.registry import as_vec_env
+
+__all__ = ["EvalCallback"]
+
+
+class EvalCallback(callbacks.EvalCallback):
+    """SB3's ``EvalCallback``, for any env that an algorithm takes. It also logs each agent's mean return.
+
+    :param eval_env: an env, a function that builds one, a name or a ``VecEnv``; not the one that the model trains on.
+    :param callback_on_new_best: called when the mean return is the best so far.
+    :param callback_after_eval: called after each evaluation.
+    :param n_eval_episodes: episodes in an evaluation.
+    :param eval_freq: steps of the training ``VecEnv`` between evaluations. Each is ``n_envs`` timesteps.
+    :param log_path: a folder for ``evaluations.npz``.
+    :param best_model_save_path: a folder for ``best_model.zip``.
+    :param deterministic: take the likeliest actions and not samples.
+    :param render: render the env at each step.
+    :param verbose: 0 prints nothing.
+    :param warn: warn if a ``VecEnv`` has no monitor.
+    """
+
+    def __init__(
+        self,
+        eval_env: Any,
+        callback_on_new_best: BaseCallback | None = None,
+        callback_after_eval: BaseCallback | None = None,
+        n_eval_episodes: int = 5,
+        eval_freq: int = 10_000,
+        log_path: str | None = None,
+        best_model_save_path: str | None = None,
+        deterministic: bool = True,
+        render: bool = False,
+        verbose: int = 1,
+        warn: bool = True,
+    ) -> None:
+        super().__init__(
+            as_vec_env(eval_env),
+            callback_on_new_best=callback_on_new_best,
+            callback_after_eval=callback_after_eval,
+            n_eval_episodes=n_eval_episodes,
+            eval_freq=eval_freq,
+            log_path=log_path,
+            best_model_save_path=best_model_save_path,
+            deterministic=deterministic,
+            render=render,
+            verbose=verbose,
+            warn=warn,
+        )
+        self._agent_returns = AgentReturns(self.eval_env)
+
+    def _init_callback(self) -> None:
+        if _roots(self.training_env) & _roots(self.eval_env):
+            raise ValueError(
+                "eval_env is the env that the model trains on, so an evaluation would reset it in the middle of a "
+                "training episode. Pass a second env, or the function that builds it."
+            )
+        if speaks_contract(self.training_env):
+            difference = team_of(self.training_env).difference(team_of(self.eval_env))
+            if difference is not None:
+                raise ValueError(
+                    f"eval_env does not fit the model: {difference}. Give it the training env's arguments and wrappers."
+                )
+        with warnings.catch_warnings():
+            # SB3 compares the VecEnvs' classes, which also differ for envs that fit, as with and without workers.
+            warnings.filterwarnings("ignore", "Training and eval env are not of the same type")
+            super()._init_callback()
+
+    def _on_step(self) -> bool:
+        self._agent_returns.clear()
+        return super()._on_step()
+
+    def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
+        # This is SB3's only hook into an evaluation that runs before it writes the log.
+        super()._log_success_callback(locals_, globals_)
+        self._agent_returns.add_step(locals_)
+        if locals_["done"]:
+            self._agent_returns.record(self.logger)
+
+
+class AgentReturns:
+    """Internal: each agent's returns during SB3's ``evaluate_policy``. For a single-agent env, it records nothing."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self._labels = log_labels(team_of(env).agents) if speaks_contract(env) else []
+        self._running: dict[int, np.ndarray] = {}
+        self._finished: list[np.ndarray] = []
+
+    def clear(self) -> None:
+        self._running.clear()
+        self._finished.clear()
+
+    def add_step(self, locals_: dict[str, Any]) -> None:
+        """:param locals_: what ``evaluate_policy`` passes to its callback, for one step of one env copy."""
+        if not self._labels:
+            return
+        env_index = locals_["i"]
+        returns = self._running.pop(env_index, np.zeros(len(self._labels))) + locals_["info"][REWARDS]
+        if locals_["done"]:
+            self._finished.append(returns)
+        else:
+            self._running[env_index] = returns
+
+    def record(self, logger: Logger) -> None:
+        if self._finished:
+            record_per_agent(logger, "eval/ep_rew", self._labels, np.mean(self._finished, axis=0))
