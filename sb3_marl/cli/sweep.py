@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.progress import Progress
 
 from sb3_marl.cli.arguments import add_command, add_compute_flags, count
-from sb3_marl.experiments.callbacks import interrupted_by_sigterm
 from sb3_marl.experiments.cluster import on_cluster
 from sb3_marl.experiments.jobs import Ended, Job, jobs_in
+from sb3_marl.experiments.logs import say, warning_if_unwritable
 from sb3_marl.experiments.processes import in_processes, usable_cores
 from sb3_marl.experiments.scores import Scores, summary
+from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.experiments.sweep_files import read_sweep
 
 
@@ -40,14 +41,24 @@ def sweep(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         raise
-    if scores := [Scores.read(job.folder) for job in jobs if job.is_done()]:
-        print(table := summary(scores))
-        table.write_csv(path := Path(args.log_folder, f"{Path(args.file).stem}-scores.csv"))
-        table.write_json(path.with_suffix(".json"), runs=[vars(run) for run in scores])
-        print(f"Wrote {path} and {path.with_suffix('.json')}")
+    scores = [Scores.read(job.folder) for job in jobs if job.is_done()]
+    if scores:
+        _summarize(scores, Path(args.log_folder, f"{Path(args.file).stem}-scores.csv"))
     if n_failed:
         print(f"{n_failed} of {len(jobs)} runs failed. The same command tries them again.", file=sys.stderr)
     return 1 if n_failed else 0
+
+
+def _summarize(scores: list[Scores], csv_path: Path) -> None:
+    table = summary(scores)
+    say(str(table))
+    with warning_if_unwritable(csv_path):
+        table.write_csv(csv_path)
+        say(f"Wrote {csv_path}")
+    json_path = csv_path.with_suffix(".json")
+    with warning_if_unwritable(json_path):
+        table.write_json(json_path, runs=[vars(run) for run in scores])
+        say(f"Wrote {json_path}")
 
 
 def _work_through(jobs: list[Job], args: argparse.Namespace) -> int:
@@ -57,12 +68,12 @@ def _work_through(jobs: list[Job], args: argparse.Namespace) -> int:
     else:
         events = in_processes(jobs, args.n_jobs or max(usable_cores() // jobs[0].n_threads, 1))
     shares, ended, console = [0.0] * len(jobs), list[Ended](), Console()
-    with interrupted_by_sigterm(), closing(events), Progress(console=console, disable=not console.is_terminal) as bar:
+    with StopSignals(), closing(events), Progress(console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("Sweep", total=len(jobs))
         for number, event in events:
             shares[number] = 1.0 if isinstance(event, Ended) else event
             bar.update(task, completed=sum(shares))
             if isinstance(event, Ended):
                 ended.append(event)
-                print(f"[{len(ended)}/{len(jobs)}] {jobs[number].record(event)}", flush=True)
+                say(f"[{len(ended)}/{len(jobs)}] {jobs[number].record(event)}")
     return sum(event.error is not None for event in ended)

@@ -2,7 +2,6 @@
 
 import argparse
 import secrets
-import shlex
 from dataclasses import fields, replace
 from typing import Any
 
@@ -19,6 +18,7 @@ from sb3_marl.cli.arguments import (
 from sb3_marl.cli.settings import add_settings_flags, chosen_settings
 from sb3_marl.experiments import runs
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.logs import say
 from sb3_marl.experiments.runs import Options, Run
 
 
@@ -56,11 +56,10 @@ def train(args: argparse.Namespace) -> int:
         folder = _folder_to_resume(args)
         signal_number = runs.resume(_resumed_run(args, folder), folder, options)
     if signal_number is not None:
-        command = ["sb3-marl", "train", "--env", folder.arguments()["env"], "--resume", str(folder.path)]
-        print(f"Stopped and saved. To go on: {shlex.join(command)}")
+        say(runs.how_to_resume(folder))
         return 128 + signal_number
     if args.verbose:
-        print(f"Saved {folder.model}")
+        say(f"Saved {folder.model}")
     return 0
 
 

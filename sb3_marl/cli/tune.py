@@ -16,10 +16,10 @@ from sb3_marl.cli.arguments import (
     use_threads,
 )
 from sb3_marl.cli.settings import add_settings_flags, chosen_settings
-from sb3_marl.experiments.callbacks import interrupted_by_sigterm
 from sb3_marl.experiments.folders import folder_name
 from sb3_marl.experiments.runs import Run
 from sb3_marl.experiments.search_spaces import default_space, read_space
+from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.experiments.tuning import Search, Study
 from sb3_marl.zoo.settings import plain_settings
 
@@ -50,8 +50,8 @@ def tune(args: argparse.Namespace) -> int:
     space = {key: dimension for key, dimension in space.items() if key not in fixed}
     search = Search(run, space, args.n_evaluations, args.eval_episodes, args.score_by)
     folder = Path(args.log_folder, args.algo, f"{folder_name(args.env)}_tuning", folder_name(args.study_name))
-    study = Study(search, folder, args.n_startup_trials, args.device)
-    with interrupted_by_sigterm():
+    with StopSignals():
+        study = Study(search, folder, args.n_startup_trials, args.device)
         study.go_on(args.n_trials)
     command = ["sb3-marl", "train", "--algo", args.algo, "--env", args.env, "--conf-file", str(study.best_file)]
     print(f"To train with the best settings: {shlex.join(command)}")

@@ -1,12 +1,16 @@
 """Env copies in worker processes, several to a worker."""
 
 import multiprocessing
+import os
 import signal
 import sys
+import threading
+import time
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
 from typing import Any
@@ -14,6 +18,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 import numpy as np
+import psutil
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
@@ -169,6 +174,7 @@ def _serve(pipe: Any) -> None:
     # a worker leaves when the pipe closes.
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, signal.SIG_IGN)
+    threading.Thread(target=_exit_when_orphaned, daemon=True).start()
     share = _Share()
     with suppress(EOFError, OSError):
         while True:
@@ -188,14 +194,45 @@ def _serve(pipe: Any) -> None:
         share.venv.close()
 
 
+def _exit_when_orphaned() -> None:
+    """A worker whose env is stuck never sees its pipe close, and a parent that was killed cannot kill it."""
+    wait_for_parent_to_end()
+    time.sleep(_SECONDS_TO_EXIT)
+    kill_descendants(os.getpid())
+    os._exit(1)
+
+
 def _shut_down(pipes: list[Any], processes: list[Any]) -> None:
     for pipe in pipes:
         pipe.close()
-    for process in processes:
-        process.join(_SECONDS_TO_EXIT)
-        if process.is_alive():
-            process.kill()
-            process.join()
+    deadline = time.monotonic() + _SECONDS_TO_EXIT
+    try:
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+    finally:  # Ctrl-C may end the wait.
+        for process in processes:
+            kill_with_descendants(process)
+
+
+def wait_for_parent_to_end() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+
+
+def kill_with_descendants(process: BaseProcess) -> None:
+    if process.pid is not None and process.is_alive():
+        kill_descendants(process.pid)
+        process.kill()
+        process.join()
+
+
+def kill_descendants(process_id: int) -> None:
+    """An env may have started a simulator, which would otherwise outlive it."""
+    with suppress(psutil.Error):
+        for descendant in psutil.Process(process_id).children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from typing import Any
 from sb3_marl.checks import import_extra
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.jobs import Ended, Events, Job
+from sb3_marl.experiments.logs import write_log
 from sb3_marl.storage.atomic import replacing
 
 _SECONDS_TO_CONNECT = 20
@@ -61,13 +62,23 @@ def _collect(job: Job, future: Any) -> Ended:
         return Ended(f"{type(error).__name__}: {error}")
     finally:
         future.release()
-    if ended.error is None:
-        # In this order, the folder never looks finished before it is.
-        for path in (job.folder.progress, job.folder.model, job.folder.scores):
-            with replacing(path) as file:
-                file.write(files[path.name])
-        job.folder.checkpoint.unlink(missing_ok=True)
+    if ended.error is not None:
+        return ended
+    folder = job.folder
+    try:
+        _write(folder.model, files)
+        folder.checkpoint.unlink(missing_ok=True)
+        if folder.progress.name in files:
+            write_log(folder.progress, files[folder.progress.name].decode())
+        _write(folder.scores, files)  # Last, because it marks the run as finished.
+    except OSError as error:
+        return Ended(f"{type(error).__name__}: {error}")
     return ended
+
+
+def _write(path: Path, files: dict[str, bytes]) -> None:
+    with replacing(path) as file:
+        file.write(files[path.name])
 
 
 def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:
@@ -78,4 +89,4 @@ def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:
         job.run.describe_in(folder := RunFolder(Path(scratch), job.folder.name), {})
         ended = replace(job, folder=folder).carry_out(lambda share: worker.log_event(topic, (number, share)))
         results = () if ended.error else (folder.progress, folder.model, folder.scores)
-        return ended, {path.name: path.read_bytes() for path in results}
+        return ended, {path.name: path.read_bytes() for path in results if path.is_file()}

@@ -1,15 +1,15 @@
 """A run's folder, laid out as RL Zoo does it: ``<log folder>/<algo>/<env>_<number>/``."""
 
-import os
 import re
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.storage.archive import open_zip
+import filelock
+
+from sb3_marl.storage.archive import CheckpointError, open_zip
 from sb3_marl.storage.atomic import replacing
 from sb3_marl.storage.yaml_reader import read_yaml
 from sb3_marl.storage.yaml_writer import to_yaml
@@ -23,6 +23,13 @@ def folder_name(env: str) -> str:
 
 def _by_number(path: Path) -> list[Any]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def timesteps_in(path: Path) -> int | None:
+    """How long a saved model has trained. None if the file does not say, as SB3's and damaged ones do not."""
+    with suppress(CheckpointError), open_zip(path, "checkpoint") as archive:
+        return int(archive.data["progress"]["num_timesteps"])
+    return None
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,10 @@ class RunFolder:
         return self.path / "progress.csv"
 
     @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations.npz"
+
+    @property
     def scores(self) -> Path:
         """A sweep writes it last, so it marks a finished run."""
         return self.path / "scores.json"
@@ -92,30 +103,37 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keeps a second process from training in this folder, where the system has locks that end with a process."""
-        with ExitStack() as stack:
-            if sys.platform != "win32":
-                import fcntl
-
-                stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise ValueError(f"Another process is training in {self.path}. Wait for it, or stop it.") from None
-                except OSError:  # Some network file systems have no locks.
-                    pass
+        """Keeps a second process from training in this folder. The lock ends with its process."""
+        lock = filelock.FileLock(self.path / self.name / "lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(f"Another process is training in {self.path}. Wait for it, or stop it.") from None
+        except (OSError, NotImplementedError):  # Some network file systems have no locks.
+            pass
+        try:
             yield
+        finally:
+            lock.release()
 
     def latest_save(self) -> Path | None:
+        """The model, unless the checkpoint has trained for longer."""
         saved = [path for path in (self.model, self.checkpoint) if path.is_file()]
-        return max(saved, key=lambda path: path.stat().st_mtime, default=None)
+        if len(saved) < 2:
+            return next(iter(saved), None)
+        return max(saved, key=lambda path: timesteps_in(path) or 0)
 
     def is_finished(self) -> bool:
         """Whether its model has taken all of its steps. A run of RL Zoo only saves one at its end."""
         if not self.model.is_file():
             return False
-        with open_zip(self.model, "checkpoint") as archive:
-            progress = archive.data.get("progress")
+        try:
+            with open_zip(self.model, "checkpoint") as archive:
+                progress = archive.data.get("progress")
+        except CheckpointError:
+            if self.checkpoint.is_file():  # The run can go on from that.
+                return False
+            raise
         return progress is None or bool(progress["num_timesteps"] >= self.settings().get("n_timesteps", 0))
 
     def describe(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:

@@ -11,9 +11,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_marl.algorithms import load
 from sb3_marl.evaluation import evaluate_agents
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.logs import write_log
 from sb3_marl.experiments.runs import Options, Run, resume
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores
-from sb3_marl.storage.atomic import replacing
 from sb3_marl.tables import printable
 from sb3_marl.threads import set_threads
 
@@ -70,8 +70,7 @@ class Job:
             self.folder.error.unlink(missing_ok=True)
             scores = Scores.read(self.folder).by_role()
             return f"{name}: " + ", ".join(f"{printable(role)} {score:.2f}" for role, score in scores.items())
-        with replacing(self.folder.error) as file:
-            file.write((ended.details or ended.error).encode(errors="replace"))
+        write_log(self.folder.error, ended.details or ended.error)
         return f"{name} FAILED, see {self.folder.error}: {printable(ended.error)}"
 
 

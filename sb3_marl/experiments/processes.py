@@ -2,13 +2,21 @@
 
 import multiprocessing
 import os
+import signal
+import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
+from sb3_marl.envs.workers import kill_with_descendants, wait_for_parent_to_end
 from sb3_marl.experiments.jobs import Ended, Events, Job
+
+#: Enough to end an update and save. A job whose env is stuck takes a few, unless native code holds Python's lock.
+_SECONDS_TO_STOP = 30.0
 
 
 def usable_cores() -> int:
@@ -36,10 +44,19 @@ def in_processes(jobs: Sequence[Job], n_at_once: int) -> Events:
                     del running[connection]
                 yield number, event
     finally:
-        for _, process in running.values():
-            process.terminate()
-        for _, process in running.values():
-            process.join()
+        _stop([process for _, process in running.values()])
+
+
+def _stop(processes: list[BaseProcess]) -> None:
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    try:
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+    finally:  # A second Ctrl-C ends the wait.
+        for process in processes:
+            kill_with_descendants(process)
 
 
 def _receive(connection: Any, process: Any) -> float | Ended:
@@ -51,5 +68,12 @@ def _receive(connection: Any, process: Any) -> float | Ended:
 
 
 def _work(job: Job, connection: Connection) -> None:
+    threading.Thread(target=_stop_when_orphaned, daemon=True).start()
     with suppress(KeyboardInterrupt, BrokenPipeError):
         connection.send(job.carry_out(connection.send))
+
+
+def _stop_when_orphaned() -> None:
+    """A sweep that was killed cannot tell its jobs to stop."""
+    wait_for_parent_to_end()
+    signal.raise_signal(signal.SIGTERM)

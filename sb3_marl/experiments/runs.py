@@ -1,20 +1,22 @@
 """One training run: from its settings to a model in its folder."""
 
-import zipfile
-from contextlib import closing, suppress
+import shlex
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.checks import check_count, check_keys, keyword_defaults
-from sb3_marl.experiments.callbacks import Autosave, Curve, StopOnSignal
+from sb3_marl.experiments.evaluations import EvaluationAbandoned, Evaluations
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.logs import Curve, say, tensorboard_logger, warn_once
+from sb3_marl.experiments.saving import Saver, load_latest
 from sb3_marl.experiments.scores import copies_for
+from sb3_marl.experiments.signals import StopOnSignal, StopSignals
 from sb3_marl.registry import make_vec_env
 from sb3_marl.zoo.settings import NOISE_KEYS, RUN_KEYS, algorithm_arguments, fingerprint
 
@@ -105,25 +107,23 @@ def setting_keys(algo: str) -> list[str]:
 
 def start(run: Run, log_folder: str | Path, options: Options) -> tuple[RunFolder, int | None]:
     """Train in a new folder. Returns it, with the number of the signal that stopped the run, if one did."""
-    with closing(run.make_env()) as env:
+    with StopSignals() as signals, closing(run.make_env()) as env:
         model = new_model(run, env, options)
         # Only now, so that a refused run leaves no folder behind.
         folder = RunFolder.create(log_folder, run.algo, run.env)
         with folder.claimed():
-            return folder, _train(model, run, folder, options)
+            return folder, _train(model, run, folder, options, signals)
 
 
 def resume(run: Run, folder: RunFolder, options: Options, *extra: BaseCallback) -> int | None:
     """Go on until ``run.n_timesteps``. Returns the number of the signal that stopped the run, if one did."""
     options = options.on_top_of(folder.arguments())
-    with folder.claimed(), closing(run.make_env()) as env:
-        if saved := next((path for path in (folder.checkpoint, folder.model) if path.is_file()), None):
-            model = find_algorithm(run.algo).load(saved, env, options.device, tensorboard_log=options.tensorboard_log)
-        else:  # It was killed before its first save.
-            model = new_model(run, env, options)
+    with StopSignals() as signals, folder.claimed(), closing(run.make_env()) as env:
+        saved = load_latest(find_algorithm(run.algo), folder, env, options.device, options.tensorboard_log)
+        model = saved or new_model(run, env, options)
         if model.num_timesteps >= run.n_timesteps + model.n_envs:
             raise ValueError(f"This run has taken {model.num_timesteps:,} steps already. -n is the total: raise it.")
-        return _train(model, run, folder, options, *extra)
+        return _train(model, run, folder, options, signals, *extra)
 
 
 def new_model(run: Run, env: VecEnv, options: Options) -> Any:
@@ -138,63 +138,71 @@ def new_model(run: Run, env: VecEnv, options: Options) -> Any:
     )
 
 
-def _train(model: Any, run: Run, folder: RunFolder, options: Options, *extra: BaseCallback) -> int | None:
+def how_to_resume(folder: RunFolder) -> str:
+    command = ["sb3-marl", "train", "--env", folder.arguments()["env"], "--resume", str(folder.path)]
+    return f"Stopped and saved. To go on: {shlex.join(command)}"
+
+
+def _train(
+    model: Any, run: Run, folder: RunFolder, options: Options, signals: StopSignals, *extra: BaseCallback
+) -> int | None:
     total = run.n_timesteps
-    autosave, stop = Autosave(folder.checkpoint, options.save_freq), StopOnSignal()
-    with stop.listening():
+    saver = Saver(model, folder, total, options.save_freq)
+
+    def save_without_the_env() -> None:
+        saver.save(with_checkpoint=True)
+        say(how_to_resume(folder))
+
+    with signals.deferred(save_without_the_env), ExitStack() as stack:
         folder.scores.unlink(missing_ok=True)  # They were those of a shorter run.
         run.describe_in(folder, options.lasting())
         if options.verbose:
-            print(f"{model.algorithm_name} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")
-            print(f"Writing to {folder.path}", flush=True)
-        callbacks: list[BaseCallback] = [Curve(folder.progress, total, 0 if options.progress_bar else options.verbose)]
+            say(f"{model.algorithm_name} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")
+            say(f"Writing to {folder.path}")
+        is_new = model.num_timesteps == 0
+        logger = tensorboard_logger(options.tensorboard_log, model.algorithm_name, is_new)
+        model.set_logger(stack.enter_context(closing(logger)))
+        callbacks: list[BaseCallback] = [
+            Curve(folder.progress, total, model.agents, 0 if options.progress_bar else options.verbose)
+        ]
         if options.eval_freq:
-            callbacks.append(_evaluation(model, run, folder, options))
+            env = stack.enter_context(closing(make_vec_env(run.env, env_kwargs=run.settings.get("env_kwargs"))))
+            seed = run.seed + EVAL_SEED_OFFSET
+            callbacks.append(
+                Evaluations(env, seed, folder, options.eval_freq, options.eval_episodes, signals, options.verbose)
+            )
         try:
             model.learn(
                 max(total - model.num_timesteps, 0),
-                [*callbacks, *extra, autosave, stop],
+                [*callbacks, *extra, saver, StopOnSignal(signals)],
                 log_interval=None,
-                reset_num_timesteps=not model.num_timesteps,
+                reset_num_timesteps=is_new,
                 progress_bar=options.progress_bar,
             )
+        except EvaluationAbandoned:
+            pass
         except Exception:
-            if model.num_timesteps:  # The weights are sound, because a bad step or update is refused before it counts.
-                # With all of its steps taken, it would pass for finished, and its last update would not be tried again.
-                model.save(path := folder.model if model.num_timesteps < total else folder.path / "failed.zip")
-                print(f"Training failed. The model so far is saved as {path}")
-                if path == folder.model:
-                    autosave.save()
+            _save_after_failure(model, folder, total, saver)
             raise
-        unfinished = model.num_timesteps < total or stop.received is not None
-        if unfinished or options.save_replay_buffer:
-            autosave.save()
-        model.save(folder.model)
-        if not (unfinished or options.save_replay_buffer):
-            folder.checkpoint.unlink(missing_ok=True)
+        unfinished = model.num_timesteps < total or signals.received is not None
+        saver.save(with_checkpoint=unfinished or options.save_replay_buffer)
     if not (unfinished or model._n_updates) and hasattr(model, "learning_starts"):
-        print(f"The run ended before its first update. Raise -n, or lower learning_starts ({model.learning_starts}).")
-    return stop.received
+        say(f"The run ended before its first update. Raise -n, or lower learning_starts ({model.learning_starts}).")
+    return signals.received
 
 
-def _evaluation(model: Any, run: Run, folder: RunFolder, options: Options) -> EvalCallback:
-    assert options.eval_freq
-    callback = EvalCallback(
-        make_vec_env(run.env, 1, run.seed + EVAL_SEED_OFFSET, run.settings.get("env_kwargs")),
-        n_eval_episodes=options.eval_episodes,
-        eval_freq=max(options.eval_freq // model.n_envs, 1),
-        log_path=str(folder.path),
-        best_model_save_path=str(folder.path),
-        verbose=options.verbose,
-    )
-    callback.n_calls = model.num_timesteps // model.n_envs
-    # A resumed run must not replace its best model with a worse one.
-    if (log := folder.path / "evaluations.npz").is_file():
-        with suppress(zipfile.BadZipFile, EOFError), np.load(log) as earlier:
-            callback.best_mean_reward = float(earlier["results"].mean(axis=1).max())
-            if earlier["results"].shape[1] == options.eval_episodes:
-                kept = earlier["timesteps"] <= model.num_timesteps
-                callback.evaluations_timesteps = earlier["timesteps"][kept].tolist()
-                callback.evaluations_results = earlier["results"][kept].tolist()
-                callback.evaluations_length = earlier["ep_lengths"][kept].tolist()
-    return callback
+def _save_after_failure(model: Any, folder: RunFolder, total_timesteps: int, saver: Saver) -> None:
+    """The weights are sound, because a bad step or update is refused before it counts."""
+    if model.num_timesteps == 0:
+        return
+    try:
+        if model.num_timesteps < total_timesteps:
+            path = folder.model
+            saver.save(with_checkpoint=True)
+        else:  # Under its usual name it would pass for finished, and its last update would not be tried again.
+            path = folder.path / "failed.zip"
+            model.save(path)
+    except OSError as error:  # The error to raise is the one that ended training.
+        warn_once(str(error))
+    else:
+        say(f"Training failed. The model so far is saved as {path}")

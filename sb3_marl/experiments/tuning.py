@@ -1,9 +1,11 @@
 """A search for settings, as an Optuna study in a folder."""
 
 import json
+import os
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,16 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_marl.checks import import_extra
 from sb3_marl.envs.contract import team_of
 from sb3_marl.evaluation import evaluate_agents
+from sb3_marl.experiments.logs import say, warning_if_unwritable
 from sb3_marl.experiments.runs import EVAL_SEED_OFFSET, Options, Run, new_model
 from sb3_marl.experiments.search_spaces import Space, corners, suggested
 from sb3_marl.groups import select
 from sb3_marl.storage.atomic import replacing
 from sb3_marl.storage.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import with_changes
+
+#: A write holds the study's lock for milliseconds, so one that is this old was left by a killed process.
+_SECONDS_UNTIL_LOCK_IS_STALE = 10
 
 
 @dataclass(frozen=True)
@@ -58,9 +64,7 @@ class Study:
         search.check(device)
         folder.mkdir(parents=True, exist_ok=True)
         self._study = study = optuna.create_study(
-            storage=optuna.storages.JournalStorage(
-                optuna.storages.journal.JournalFileBackend(str(folder / "trials.log"))
-            ),
+            storage=_open_journal(optuna, folder.resolve() / "trials.log"),
             study_name="sb3-marl",
             direction="maximize",
             pruner=optuna.pruners.MedianPruner(n_startup_trials),
@@ -85,11 +89,12 @@ class Study:
                 n_startup_trials=self._n_startup_trials, seed=seed, multivariate=False
             )
             point = suggested(trial, self._search.space)
-            print(f"[{n_ended + 1}/{n_trials}] {self._try(trial, point)} with {json.dumps(point)}", flush=True)
-            self._write_best()
+            say(f"[{n_ended + 1}/{n_trials}] {self._try(trial, point)} with {json.dumps(point)}")
+            with warning_if_unwritable(self.best_file):
+                self._write_best()
         if not self._write_best():
             raise ValueError("Every trial diverged. Search lower learning rates, or check the scale of the rewards.")
-        print(f"The best of {n_ended} trials scored {study.best_value:.2f}.")
+        say(f"The best of {n_ended} trials scored {study.best_value:.2f}.")
 
     def _try(self, trial: Any, point: dict[str, Any]) -> str:
         run, states = self._search.run_at(point, trial.number), self._optuna.trial.TrialState
@@ -114,6 +119,32 @@ class Study:
         with replacing(self.best_file) as file:
             file.write(self._study.best_trial.user_attrs["settings"].encode())
         return True
+
+
+def _open_journal(optuna: ModuleType, path: Path) -> Any:
+    """Optuna's storage, cleared of what a killed process or a full disk has left behind."""
+    # Optuna's default lock, which earlier studies used, is a symbolic link. It needs privileges on Windows, and
+    # one that points nowhere is waited on for ever.
+    lock_path = path.with_name(f"{path.name}.lock")
+    if lock_path.is_symlink():
+        lock_path.unlink(missing_ok=True)
+    lock = optuna.storages.journal.JournalFileOpenLock(str(path), grace_period=_SECONDS_UNTIL_LOCK_IS_STALE)
+
+    class Journal(optuna.storages.journal.JournalFileBackend):  # type: ignore[name-defined]
+        def append_logs(self, logs: list[dict[str, Any]]) -> None:
+            try:
+                super().append_logs(logs)
+            except OSError as error:
+                raise OSError(f"Cannot write {path}: {error.strerror}. The trials so far are kept.") from error
+
+    backend = Journal(str(path), lock)
+    lock.acquire()
+    try:
+        # The next entry would be joined to an unfinished last line, and the journal could never be read again.
+        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+    finally:
+        lock.release()
+    return optuna.storages.JournalStorage(backend)
 
 
 class _Judge(BaseCallback):

@@ -28,8 +28,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         if path.is_file():
             shutil.copymode(path, temporary)
         os.replace(temporary, path)
+    except OSError as error:
+        # A failed write names no file, and the temporary name would mean nothing to the user.
+        if error.errno is not None and error.filename in (None, str(temporary)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
 
 
 def _remove_leftovers(folder: Path, prefix: str) -> None:

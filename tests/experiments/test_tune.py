@@ -1,12 +1,14 @@
 """``sb3-marl tune``"""
 
 import re
+from pathlib import Path
 
 import pytest
 
 from sb3_marl import load
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.cli import main
+from sb3_marl.experiments import tuning
 from sb3_marl.experiments.runs import Run
 from sb3_marl.experiments.search_spaces import default_space
 from sb3_marl.experiments.tuning import Search
@@ -44,6 +46,24 @@ def test_a_study_prunes_resumes_and_writes_settings_that_train_takes(tmp_path, c
 
     assert tune(tmp_path, "-n", "30") == 1
     assert "choose another --study-name" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:The value of `grace_period`")
+@pytest.mark.parametrize("lock", ["file", "link"])
+def test_a_study_goes_on_after_a_kill_in_the_middle_of_a_write(lock, tmp_path, monkeypatch, capsys):
+    """The first release locked with a link, which pointed nowhere if the log folder was given as a relative path."""
+    monkeypatch.setattr(tuning, "_SECONDS_UNTIL_LOCK_IS_STALE", 0.2)
+    monkeypatch.chdir(tmp_path)
+    assert tune(Path("."), "--n-trials", "1") == 0
+    (journal,) = Path(".").rglob("trials.log")
+    journal.write_bytes(journal.read_bytes() + b'{"op_code":4,"wor')
+    if lock == "link":
+        journal.with_name("trials.log.lock").symlink_to(journal)
+    else:
+        journal.with_name("trials.log.lock").touch()
+    monkeypatch.setattr("os.symlink", None)  # Windows gives it to few users.
+    assert tune(Path("."), "--n-trials", "2") == 0
+    assert re.findall(r"\[(\d)/\d] scored", capsys.readouterr().out) == ["1", "2"]
 
 
 def test_a_trial_that_diverges_does_not_end_the_study(tmp_path, capsys):

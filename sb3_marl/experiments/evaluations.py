@@ -1,0 +1,152 @@
+"""The evaluations of ``--eval-freq``, which a resumed run continues as if it had never stopped."""
+
+import zipfile
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.algorithms import load
+from sb3_marl.callbacks import AgentReturns
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.logs import say, warn_once, warning_if_unwritable
+from sb3_marl.experiments.signals import StopSignals
+from sb3_marl.storage.archive import CheckpointError
+from sb3_marl.storage.atomic import replacing
+
+
+class _Result(NamedTuple):
+    """One evaluation. The fields are the arrays of SB3's ``evaluations.npz``."""
+
+    timesteps: int
+    results: list[float]
+    ep_lengths: list[int]
+    #: Empty unless the env reports ``info["is_success"]``.
+    successes: list[bool]
+
+
+class EvaluationAbandoned(Exception):
+    """A signal has arrived during an evaluation."""
+
+
+class Evaluations(BaseCallback):
+    """Writes what SB3's ``EvalCallback`` does. Each evaluation starts from one seed, so it depends on no earlier one.
+
+    :param every: timesteps between evaluations, rounded down to whole steps of the training ``VecEnv``.
+    """
+
+    def __init__(
+        self, env: VecEnv, seed: int, folder: RunFolder, every: int, n_episodes: int, signals: StopSignals, verbose: int
+    ) -> None:
+        super().__init__(verbose)
+        self._env = env
+        self._seed = seed
+        self._folder = folder
+        self._every = every
+        self._n_episodes = n_episodes
+        self._signals = signals
+        self._agent_returns = AgentReturns(env)
+        self._results: list[_Result] = []
+        self._best_mean = -np.inf
+
+    def _on_training_start(self) -> None:
+        self._results = self._earlier_results()
+        # If this is abandoned, ``learn`` ends before it takes a step, and the next resume tries again.
+        self._best_mean = self._score_of_best_model()
+        # The run may have stopped during an evaluation.
+        if self._is_due() and self.num_timesteps not in [result.timesteps for result in self._results]:
+            self._evaluate()
+
+    def _on_step(self) -> bool:
+        if self._is_due():
+            with suppress(EvaluationAbandoned):
+                self._evaluate()
+        return True
+
+    def _is_due(self) -> bool:
+        n_envs = self.model.n_envs
+        n_steps = self.num_timesteps // n_envs
+        return n_steps > 0 and n_steps % max(self._every // n_envs, 1) == 0
+
+    def _evaluate(self) -> None:
+        result = self._play(self.model)
+        self._report(result)
+        mean = float(np.mean(result.results))
+        # The model comes before the log, because an evaluation that is in the log is not repeated.
+        if mean > self._best_mean:
+            if self.verbose:
+                say("New best mean reward!")
+            with warning_if_unwritable(self._folder.best_model):
+                self.model.save(self._folder.best_model)
+                self._best_mean = mean
+        self._results.append(result)
+        self._write_results()
+
+    def _play(self, model: BaseAlgorithm) -> _Result:
+        result = _Result(self.num_timesteps, [], [], [])
+
+        def after_step(locals_: dict[str, Any], _: dict[str, Any]) -> None:
+            if self._signals.received is not None:
+                raise EvaluationAbandoned
+            self._agent_returns.add_step(locals_)
+            if locals_["done"] and locals_["info"].get("is_success") is not None:
+                result.successes.append(locals_["info"]["is_success"])
+
+        self._agent_returns.clear()
+        self._env.seed(self._seed)
+        returns, lengths = evaluate_policy(
+            model, self._env, self._n_episodes, callback=after_step, return_episode_rewards=True
+        )
+        return result._replace(results=np.ravel(returns).tolist(), ep_lengths=np.ravel(lengths).tolist())
+
+    def _report(self, result: _Result) -> None:
+        mean = float(np.mean(result.results))
+        mean_length = float(np.mean(result.ep_lengths))
+        if self.verbose:
+            say(f"Eval num_timesteps={result.timesteps}, episode_reward={mean:.2f} +/- {np.std(result.results):.2f}")
+            say(f"Episode length: {mean_length:.2f} +/- {np.std(result.ep_lengths):.2f}")
+        self.logger.record("eval/mean_reward", mean)
+        self.logger.record("eval/mean_ep_length", mean_length)
+        self._agent_returns.record(self.logger)
+        if result.successes:
+            self.logger.record("eval/success_rate", np.mean(result.successes))
+            if self.verbose:
+                say(f"Success rate: {np.mean(result.successes):.2%}")
+        self.logger.dump(result.timesteps)
+
+    def _score_of_best_model(self) -> float:
+        """It plays again, because the log may lack its score, or have it for other episodes."""
+        if not self._folder.best_model.is_file():
+            return -np.inf
+        try:
+            best_model = load(self._folder.best_model, device=self.model.device)
+        except CheckpointError:
+            warn_once(f"{self._folder.best_model} is damaged. The next evaluation replaces it.")
+            return -np.inf
+        return float(np.mean(self._play(best_model).results))
+
+    def _earlier_results(self) -> list[_Result]:
+        path = self._folder.evaluations
+        if not path.is_file():
+            return []
+        try:
+            with np.load(path) as arrays:
+                columns = {name: arrays[name].tolist() for name in arrays}
+            columns.setdefault("successes", [[]] * len(columns["timesteps"]))
+            results = [_Result(*row) for row in zip(*(columns[name] for name in _Result._fields), strict=True)]
+        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+            warn_once(f"{path} cannot be read, so it starts anew.")
+            return []
+        # A killed run may have evaluated more than it had saved. The file holds one number of episodes.
+        return [r for r in results if r.timesteps <= self.num_timesteps and len(r.results) == self._n_episodes]
+
+    def _write_results(self) -> None:
+        columns: dict[str, Any] = {name: [getattr(r, name) for r in self._results] for name in _Result._fields}
+        if any(len(successes) != self._n_episodes for successes in columns["successes"]):
+            del columns["successes"]
+        with warning_if_unwritable(self._folder.evaluations), replacing(self._folder.evaluations) as file:
+            np.savez(file, **columns)

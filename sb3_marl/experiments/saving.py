@@ -1,0 +1,151 @@
+"""When and in what order a run saves itself, and what it resumes from. The model counts for more than the buffer."""
+
+import errno
+import shutil
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.algorithms import load
+from sb3_marl.base.checkpoints import SavableAlgorithm
+from sb3_marl.experiments.folders import RunFolder, timesteps_in
+from sb3_marl.experiments.logs import warn_once, warning_if_unwritable
+from sb3_marl.storage.archive import CheckpointError
+
+_SECONDS_BETWEEN_SAVES = 60.0
+#: A large buffer is saved less often, so that saving takes no more than this share of the time.
+_MOST_TIME_SAVING = 0.05
+
+
+class Saver(BaseCallback):
+    """Writes a checkpoint every ``every`` timesteps, or else by the clock. ``save`` is for the end of training."""
+
+    model: SavableAlgorithm
+
+    def __init__(self, model: SavableAlgorithm, folder: RunFolder, total_timesteps: int, every: int | None) -> None:
+        super().__init__()
+        self.model = model
+        self._folder = folder
+        self._total = total_timesteps
+        self._every = every
+        self._due_at = time.monotonic() + _SECONDS_BETWEEN_SAVES
+        # The watchdog for stuck envs saves from its own thread.
+        self._lock = threading.Lock()
+
+    def save(self, with_checkpoint: bool) -> None:
+        with self._lock:
+            self._save_model()
+            if not with_checkpoint:
+                with suppress(OSError):
+                    self._folder.checkpoint.unlink()
+                return
+            try:
+                self._save_checkpoint()
+            except OSError as error:
+                raise OSError(
+                    f"Cannot write {self._folder.checkpoint}: {error.strerror}. The model is saved as "
+                    f"{self._folder.model}, but its buffer is not. Make room for it, or lower buffer_size."
+                ) from error
+
+    def _on_step(self) -> bool:
+        if self._every:
+            due = self.num_timesteps // self._every > (self.num_timesteps - self.model.n_envs) // self._every
+        else:
+            due = time.monotonic() >= self._due_at
+        if due:
+            started = time.monotonic()
+            with self._lock:
+                self._save_during_training()
+            took = time.monotonic() - started
+            self._due_at = started + max(_SECONDS_BETWEEN_SAVES, took / _MOST_TIME_SAVING)
+        return True
+
+    def _save_during_training(self) -> None:
+        with warning_if_unwritable(self._folder.checkpoint):
+            self._save_checkpoint()
+            return
+        # The model alone may fit. At the last step it would pass for finished, though an update is still to come.
+        if self.num_timesteps < self._total:
+            with warning_if_unwritable(self._folder.model):
+                self.model.save(self._folder.model)
+
+    def _save_checkpoint(self) -> None:
+        self.model.save(self._folder.checkpoint, include=self.model.extras)
+
+    def _save_model(self) -> None:
+        try:
+            self.model.save(self._folder.model)
+        except OSError as error:
+            # The spare copy comes first, in case another program takes the room that is about to be made.
+            spare = self._save_spare_copy()
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._save_in_place_of_earlier_files():
+                if spare is None:
+                    outcome = "The folder for temporary files did not take the model either."
+                else:
+                    outcome = f"The model is saved as {spare} instead. Move it to the run's folder when you can."
+                raise OSError(f"Cannot write {self._folder.model}: {error.strerror}. {outcome}") from error
+            if spare is not None:
+                shutil.rmtree(spare.parent, ignore_errors=True)
+
+    def _save_spare_copy(self) -> Path | None:
+        with suppress(OSError):
+            path = Path(tempfile.mkdtemp(prefix="sb3-marl-"), self._folder.model.name)
+            self.model.save(path)
+            return path
+        return None
+
+    def _save_in_place_of_earlier_files(self) -> bool:
+        """Replacing a file takes room for two, which a full disk lacks. Returns whether the model is saved."""
+        for earlier in (self._folder.model, self._folder.checkpoint):
+            with suppress(OSError):
+                earlier.unlink()
+                warn_once(f"The disk is full, so the earlier {earlier} gives way to the latest model.")
+                self.model.save(self._folder.model)
+                return True
+        return False
+
+
+def load_latest(
+    algorithm: type[SavableAlgorithm], folder: RunFolder, env: VecEnv, device: str, tensorboard_log: str | None
+) -> SavableAlgorithm | None:
+    """The model to go on with, or None if the run was killed before its first save."""
+    saved = [path for path in (folder.checkpoint, folder.model) if path.is_file()]
+    if not saved:
+        return None
+    path = saved[0]
+    if len(saved) == 2 and _is_behind(folder.checkpoint, folder.model):
+        path = folder.model
+        warn_once(f"{folder.checkpoint} is older than the model, so the run goes on from {path}, with no buffer.")
+    try:
+        return algorithm.load(path, env, device, tensorboard_log=tensorboard_log)
+    except CheckpointError as error:
+        advice = _whole_file_in(folder, damaged=path)
+        if advice is None:
+            raise
+        raise CheckpointError(f"{str(error).removesuffix(' Use another copy.')} {advice}") from error
+
+
+def _is_behind(checkpoint: Path, model: Path) -> bool:
+    checkpoint_steps = timesteps_in(checkpoint)
+    return checkpoint_steps is not None and checkpoint_steps < (timesteps_in(model) or 0)
+
+
+def _whole_file_in(folder: RunFolder, damaged: Path) -> str | None:
+    """Sentences that name a file which still loads, and say how to go on from it."""
+    for path in (folder.model, folder.checkpoint, folder.best_model):
+        if path == damaged:
+            continue
+        try:
+            steps = load(path, device="cpu").num_timesteps
+        except (CheckpointError, OSError):
+            continue
+        fix = f"delete {damaged.name}"
+        if path == folder.best_model:
+            fix += f" and copy {path.name} to {folder.model.name}"
+        return f"{path} is whole, and has taken {steps:,} steps. To go on from it, {fix}, and resume again."
+    return None

@@ -1,0 +1,77 @@
+"""``--eval-freq`` in a run that stops and goes on."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from sb3_marl import load
+from sb3_marl.cli import main
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.tasks.mpe.spread import Spread
+from tests.helpers import same_weights
+
+SETTINGS = {
+    "maddpg": ["learning_starts:8", "batch_size:4", "buffer_size:100", "gradient_steps:1", "train_freq:1"],
+    "mappo": ["n_steps:2", "n_epochs:1", "batch_size:8"],
+}
+
+
+class Killed(BaseException):
+    """Nothing is saved after it."""
+
+
+def train(folder, algo, *flags):
+    settings = ["n_envs:4", "learning_rate:0.05", *SETTINGS[algo]]
+    task = ["--env", "batched/simple_spread", "--env-kwargs", "max_cycles:3", "--algo", algo, "--seed", "1"]
+    (folder / "settings.yml").write_text("policy_kwargs: {net_arch: [8]}")
+    task += ["--conf-file", str(folder / "settings.yml")]
+    evaluating = ["--eval-freq", "8", "--eval-episodes", "2", "--save-freq", "12"]
+    return main(["train", *task, *evaluating, "-n", "48", "-f", str(folder), "-params", *settings, *flags])
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def unbroken(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert train(folder, request.param) == 0
+    return RunFolder.within(folder)[0]
+
+
+# There are two steps of training, then six of an evaluation, and so on.
+@pytest.mark.parametrize(
+    ("how", "at_steps"),
+    [("signal", [25]), ("signal", [28]), ("signal", [28, 36]), ("kill", [33])],
+    ids=["between evaluations", "in an evaluation", "in the same one twice", "killed with a later evaluation logged"],
+)
+def test_evaluations_and_best_model_are_those_of_the_unbroken_run(how, at_steps, unbroken, tmp_path, monkeypatch):
+    advance = Spread.advance
+    steps = []
+
+    def advance_or_stop(task, actions):
+        steps.append(task.num_envs)
+        if len(steps) in at_steps and how == "kill":
+            raise Killed
+        if len(steps) in at_steps:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return advance(task, actions)
+
+    monkeypatch.setattr(Spread, "advance", advance_or_stop)
+    algo = unbroken.arguments()["algo"]
+    if how == "kill":
+        with pytest.raises(Killed):
+            train(tmp_path, algo)
+    else:
+        assert train(tmp_path, algo) == 143
+    for _ in at_steps[1:]:
+        assert train(tmp_path, algo, "--resume") == 143
+    assert train(tmp_path, algo, "--resume") == 0
+
+    (run,) = RunFolder.within(tmp_path)
+    with np.load(run.evaluations) as ours, np.load(unbroken.evaluations) as theirs:
+        assert ours["timesteps"].tolist() == [8, 16, 24, 32, 40, 48]
+        assert {name: ours[name].tolist() for name in ours} == {name: theirs[name].tolist() for name in theirs}
+        best_at = ours["timesteps"][ours["results"].mean(axis=1).argmax()]
+    assert load(run.best_model).num_timesteps == best_at
+    assert same_weights(load(run.best_model), load(unbroken.best_model))
+    assert same_weights(load(run.model), load(unbroken.model))
