@@ -49,6 +49,7 @@ nav:
       - prioritized-replay.md
   - Environments:
       - environments.md
+      - env-wrappers.md
       - batched-tasks.md
       - opponents.md
   - Running:

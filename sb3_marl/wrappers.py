@@ -134,7 +134,8 @@ class FixedAgents(TeamWrapper):
     def step_wait(self) -> VecEnvStepReturn:
         observation, dones, infos = self.step_inner()
         self._forget(dones)
-        for info in infos:
+        for copy, info in enumerate(infos):
+            self._forget_lives(copy, info[TERMINATED] | info[TRUNCATED])
             info.update({key: info[key][self._rows] for key in (REWARDS, TERMINATED, TRUNCATED)})
             if "terminal_observation" in info:
                 info["terminal_observation"] = self._visible(info["terminal_observation"], axis=0)
@@ -149,6 +150,14 @@ class FixedAgents(TeamWrapper):
     def _forget(self, copies: Any) -> None:
         for controller in self._controllers:
             controller.memory[copies] = 0
+
+    def _forget_lives(self, copy: int, ended: np.ndarray) -> None:
+        """An agent that respawns starts its next life with an empty LSTM state."""
+        for index in np.flatnonzero(ended):
+            agent = self.inner_team.agents[index]
+            for controller in self._controllers:
+                if controller.memory.size and agent in controller.agents:
+                    controller.memory[copy, controller.policy.team.index[agent]] = 0
 
     def _visible(self, observation: TeamObservation, axis: int) -> TeamObservation:
         return {key: observation[source].take(entries, axis) for key, (source, entries) in self._sources.items()}

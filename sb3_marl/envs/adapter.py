@@ -9,19 +9,27 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
-from sb3_marl.agents import PRESENT, SOLO_AGENT, STATE, AgentID, Team, TeamObservation
+from sb3_marl.agents import PRESENT, SOLO_AGENT, STATE, AgentID, Team, TeamObservation, blame
+from sb3_marl.envs.attributes import get_env_attr, set_env_attr, user_layers
 from sb3_marl.envs.contract import INFOS, StateError, step_info
 from sb3_marl.envs.cycles import stepper_of
-from sb3_marl.envs.forms.gymnasium_env import GymnasiumTeam
+from sb3_marl.envs.faulty_wrappers import refuse_faulty_wrappers
+from sb3_marl.envs.forms.masks import given_mask, legal_action
+from sb3_marl.envs.lives import Lives
 from sb3_marl.envs.parallel import checked_reset, checked_step
 from sb3_marl.layouts import MASK_KEY, VECTOR, ObservationLayout
+
+#: A ``VecEnv`` relies on the adapter's version of these, whatever the user's env calls by the same names.
+_ADAPTER_NAMES = ("team", "observation_space", "action_space", "reset", "step", "render", "close", "_report_state")
 
 
 class TeamEnv(gymnasium.Env):
     """Packs the agents' dicts into arrays, and sends each present agent its part of the joint action."""
 
     def __init__(self, env: ParallelEnv, solo: bool = False) -> None:
-        self.env, self._stepper = env, stepper_of(env)
+        refuse_faulty_wrappers(env)
+        self.env = env
+        self._stepper = stepper_of(env)
         self._state_layout = _state_layout(env)
         agent_spaces = {agent: spaces_of(env, agent) for agent in env.possible_agents}
         self.team = Team(agent_spaces, self._state_layout.size if self._state_layout else 0, solo)
@@ -29,7 +37,9 @@ class TeamEnv(gymnasium.Env):
         self.metadata = dict(getattr(env, "metadata", {}))
         self.render_mode = getattr(env, "render_mode", None)
         self._reports_state = False
-        self._acting: list[AgentID] = []
+        self._lives = Lives([])
+        #: An env may look up an action for everyone in ``env.agents``, so the dead among them get one.
+        self._idle_actions: dict[AgentID, Any] = {}
         self._last = self.team.blank()
         self._steps = 0
 
@@ -40,20 +50,22 @@ class TeamEnv(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[TeamObservation, dict]:
         observations, infos = checked_reset(self.env, seed=seed, **({"options": options} if options else {}))
         self._steps = 0
-        self._acting = self._listed_agents()
-        if not self._acting:
+        self._lives = Lives(self._listed_agents())
+        self._idle_actions = {}
+        if not self._lives.acting:
             raise ValueError("The env has no agents after reset(). Set env.agents to those that act first.")
         return self._observe(observations, infos, []), {}
 
     def step(self, action: np.ndarray) -> tuple[TeamObservation, float, bool, bool, dict]:
-        team, acted = self.team, self._acting
+        team = self.team
+        acted = self._lives.acting
         if np.shape(action) != (team.action_size,):
             raise ValueError(
                 f"This env takes joint actions of {team.action_size} numbers, but got the shape {np.shape(action)}. "
                 "Build it with the env_kwargs that the model was trained with."
             )
         by_index = team.split_actions(np.asarray(action))
-        actions = {agent: by_index[team.index[agent]] for agent in acted}
+        actions = {agent: by_index[team.index[agent]] for agent in acted} | self._idle_actions
         observations, paid, terminations, truncations, infos = results = checked_step(self._stepper, actions)
         self._steps += 1
         for name, value in zip(("observations", "rewards", "terminations", "truncations"), results, strict=False):
@@ -62,13 +74,16 @@ class TeamEnv(gymnasium.Env):
                     f"The env's step() returned a {type(value).__name__} as {name}. Return a dict by agent."
                 )
 
-        self._acting = [a for a in self._listed_agents() if not (terminations.get(a) or truncations.get(a))]
-        staying = set(self._acting)
+        listed = self._listed_agents()
+        ended = {agent for agent in listed if terminations.get(agent) or truncations.get(agent)}
+        self._advance_lives(listed, ended, observations, infos or {})
+        staying = set(self._lives.acting)
         leaving = [agent for agent in acted if agent not in staying]
         rewards, terminated, truncated = [0.0] * len(team), [False] * len(team), [False] * len(team)
         for agent in acted:
             rewards[team.index[agent]] = reward_number(paid.get(agent, 0.0), agent, self._when)
-        for agent in leaving:
+        respawned = [agent for agent in acted if agent in staying and agent in ended]
+        for agent in leaving + respawned:
             # With neither flag, an agent is bootstrapped only if there is a last observation to value.
             ends = bool(terminations.get(agent)) or not (truncations.get(agent) or agent in observations)
             terminated[team.index[agent]], truncated[team.index[agent]] = ends, not ends
@@ -92,18 +107,21 @@ class TeamEnv(gymnasium.Env):
 
     def get_wrapper_attr(self, name: str) -> Any:
         """Lets ``get_attr`` and ``env_method`` reach the user's env."""
-        for owner in (self, self.env):
-            if hasattr(owner, name):
-                return getattr(owner, name)
-        return getattr(_unwrapped(self.env), name)
+        if name in _ADAPTER_NAMES:
+            return getattr(self, name)
+        if name == "env":
+            return user_layers(self.env)[0]
+        try:
+            return get_env_attr(self.env, name)
+        except AttributeError:
+            if hasattr(self, name):
+                return getattr(self, name)
+            raise
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Lets ``set_attr`` reach the user's env, once this adapter has all of its own attributes."""
-        if name not in self.__dict__ and "_steps" in self.__dict__ and not hasattr(self, name):
-            if isinstance(self.env, GymnasiumTeam):
-                self.env.env.set_wrapper_attr(name, value)
-            else:
-                setattr(_unwrapped(self.env), name, value)
+        """Passes new names on to the user's env, once this adapter has all of its own attributes."""
+        if "_steps" in self.__dict__ and not hasattr(self, name):
+            set_env_attr(self.env, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -119,18 +137,37 @@ class TeamEnv(gymnasium.Env):
                 raise ValueError(f"Agent {agent!r} appeared{self._when}, but is not in possible_agents. Add it there.")
         return list(self.env.agents)
 
+    def _advance_lives(self, listed: list[AgentID], ended: set[AgentID], observations: Mapping, infos: Mapping) -> None:
+        masks = {agent: given_mask(observations.get(agent), infos.get(agent)) for agent in ended}
+
+        def has_legal_action(agent: AgentID) -> bool:
+            layout = self.team.seat(agent)[0].action
+            if masks[agent] is None or not layout.categories:
+                return True
+            with blame("action mask", agent, self._when):
+                return bool(layout.allows_an_action(layout.pack_mask(masks[agent])))
+
+        self._lives.advance(
+            listed, ended, lambda agent: observations.get(agent) is not None and has_legal_action(agent)
+        )
+        self._idle_actions = {
+            agent: legal_action(self.team.agent_spaces[agent][1], masks[agent], agent)
+            for agent in self._lives.dead
+            if has_legal_action(agent)
+        }
+
     def _observe(self, observations: Any, infos: Any, leaving: list[AgentID]) -> TeamObservation:
         team, when = self.team, self._when
         if not isinstance(observations, Mapping):
             raise ValueError(f"The env's observations are a {type(observations).__name__}. Return a dict by agent.")
         packed = team.blank()
-        for agent in self._acting:
+        for agent in self._lives.acting:
             if agent not in observations:
                 raise ValueError(
                     f"Agent {agent!r} is in env.agents{when}, but has no observation. Return one, or remove the agent."
                 )
             packed[PRESENT][team.index[agent]] = True
-        for agent in self._acting + leaving:
+        for agent in self._lives.acting + leaving:
             if observations.get(agent) is not None or agent not in leaving:
                 mask = ((infos or {}).get(agent) or {}).get(MASK_KEY)
                 team.write(packed, agent, observations[agent], mask, when)
