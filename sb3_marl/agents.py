@@ -137,7 +137,9 @@ class Team:
             return spaces.MultiDiscrete([n for layout in layouts for n in layout.categories])
         low = np.concatenate([np.append(layout.low, [0] * len(layout.categories)) for layout in layouts])
         high = np.concatenate([np.append(layout.high, [n - 1 for n in layout.categories]) for layout in layouts])
-        return spaces.Box(low.astype(np.float32), high.astype(np.float32))
+        # The largest float64, which envs write for "no bound", becomes infinity.
+        with np.errstate(over="ignore"):
+            return spaces.Box(low.astype(np.float32), high.astype(np.float32))
 
     def blank(self, batch: Shape = ()) -> TeamObservation:
         """An observation with nobody present, and no action forbidden."""

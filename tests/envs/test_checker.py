@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Text
+from gymnasium.spaces import Box, Text
 
 from sb3_marl import check_env
 from tests.games import LINE, UNIT, Game, team
@@ -65,3 +65,13 @@ def test_warnings(game, warnings):
     report = check_env(game, 60, verbose=False)
     assert not report.errors
     assert all(expected in found for found, expected in zip(report.warnings, warnings, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_largest_float_counts_as_no_bound(dtype):
+    largest = np.finfo(dtype).max
+    anything = Box(-largest, largest, (1,), dtype)
+    game = Game(team("a", observed=anything, action=anything), pay=lambda game, agent: game.actions[agent][0] ** 2)
+    report = check_env(game, verbose=False)
+    assert report.errors == report.warnings == []
+    assert 0.5 < np.abs(game.actions_of("a")).max() <= 1

@@ -1,5 +1,7 @@
 """What ``make_vec_env`` takes, and what it refuses."""
 
+import re
+
 import gymnasium
 import numpy as np
 import pytest
@@ -8,8 +10,8 @@ from mpe2 import simple_spread_v4
 from stable_baselines3.common.env_util import make_vec_env as make_sb3_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_marl import DDPG, MADDPG, evaluate_agents, make_vec_env
-from tests.games import Game
+from sb3_marl import DDPG, MADDPG, check_env, evaluate_agents, make_vec_env
+from tests.games import LINE, Game, team
 from tests.helpers import same_weights, stored
 
 SMALL = {"learning_starts": 10, "batch_size": 8, "buffer_size": 300, "seed": 0}
@@ -82,3 +84,32 @@ def test_a_gymnasium_envs_masks_are_obeyed():
     assert batch.observations.masks[0][batch.actions[0] > 0].tolist() == [True] * 40
     with pytest.raises(ValueError, match="action masks.*sb3_marl.make_vec_env"):
         DDPG("MlpPolicy", make_sb3_vec_env("Taxi-v4"), **SMALL).learn(1)
+
+
+def foreign(module="elsewhere", base=object, **attributes):
+    """An env of another library, with only the attributes that give it away."""
+    return type("Env", (base,), {"__module__": module, "reset": lambda self: 0, "step": lambda self: 0} | attributes)()
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (foreign("gym.core"), "old gym package.*GymV21CompatibilityV0"),
+        (Game(team("a", action=foreign("gym.spaces.box"))), "action space of agent 'a' comes from the old gym"),
+        (foreign(base=gymnasium.Env, observation_space=[LINE], action_space=[LINE]), "list of spaces.*spaces.Tuple"),
+        (foreign(base=gymnasium.Env), "lacks an observation_space"),
+        (foreign(observation_spec=dict), "dm_env.*Shimmy"),
+        (foreign(observation_spec=None, rollout=dict, __call__=dict), "TorchRL.*that it wraps"),
+        (foreign(reset=lambda self, key: 0, action_spaces={"a": LINE}), "JAX-style.*ParallelEnv"),
+        (foreign(behavior_specs={}), "UnityParallelEnv"),
+        (foreign(num_envs=8), "vector env.*make_vec_env"),
+        (foreign(base=gymnasium.Env, num_envs=8, single_action_space=LINE), "vector env.*make_vec_env"),
+        (foreign(get_avail_actions=list), r"SMAC.*get_env_info\(\)"),
+        ([Game, Game], "one env, but got a list"),
+        (foreign(), "no form that is known"),
+    ],
+)
+def test_other_forms_are_refused_with_their_conversion(env, message):
+    with pytest.raises(ValueError, match=message):
+        make_vec_env(env)
+    assert re.search(message, check_env(env, verbose=False).errors[0])

@@ -47,11 +47,11 @@ def read_form(env: Any) -> Form:
         return Form("PettingZoo AEC, stepped a cycle at a time", as_parallel(env))
     if _is_pettingzoo(env):
         return Form("PettingZoo parallel", as_parallel(env))
-    refuse_functional_env(env)
     if _is_smac(env):
         return _team_form(SmacTeam(env))
     if isinstance(env, gymnasium.Env):
         return _gymnasium_form(env)
+    refuse_functional_env(env)
     if "gym" not in packages_of(env) and hasattr(env, "step") and declared_agents(env):
         return _team_form(RLlibTeam(env))
     refuse_unknown_form(env)
@@ -76,7 +76,8 @@ def as_team(env: gymnasium.Env) -> ParallelEnv:
         return RLlibTeam(env)
     raise ValueError(
         "A team needs one observation and one action for each agent, in Tuple spaces of one length or Dict spaces "
-        f"with the same keys. This env has {env.observation_space} and {env.action_space}."
+        f"with the same keys. This env has {env.observation_space} and {env.action_space}. If it changes its "
+        "spaces at reset(), reset it first."
     )
 
 
@@ -132,9 +133,11 @@ def _gymnasium_form(env: gymnasium.Env) -> Form:
         if team.pays_each_agent():
             return _team_form(team)
     Team({SOLO_AGENT: (observation_space, action_space)})  # Refuses unsupported spaces by name.
-    if is_nested(observation_space, action_space) or has_masks(env):
-        return Form(_SOLO_FORM, GymnasiumTeam(env, solo=True), solo=True)
-    return Form(_SOLO_FORM, None, solo=True)
+    needs_adapter = is_nested(observation_space, action_space) or has_masks(env)
+    if type(env.action_space) is not type(action_space):
+        # highway-env applies a new configuration at its next reset, and has_masks may have made that.
+        return _gymnasium_form(env)
+    return Form(_SOLO_FORM, GymnasiumTeam(env, solo=True) if needs_adapter else None, solo=True)
 
 
 def _answers_by_agent(env: gymnasium.Env) -> bool:

@@ -1,5 +1,6 @@
 """Gymnasium's form: one agent, or one agent for each entry of Tuple spaces."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,14 @@ class CheckedGymnasiumEnv(gymnasium.Wrapper):
         return checked_reset(self.env, **kwargs)
 
     def step(self, action: Any) -> Any:
-        return checked_step(self.env, action)
+        result = checked_step(self.env, action)
+        if MASK_KEY in result[4] and not isinstance(self.action_space, spaces.Box):
+            warnings.warn(
+                f"The env's step() gives an {MASK_KEY!r}, but its reset() gave none, so masks are not obeyed. "
+                "Put one in the info of reset() too.",
+                stacklevel=1,
+            )
+        return result
 
 
 class GymnasiumTeam(FormAdapter):

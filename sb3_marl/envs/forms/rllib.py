@@ -75,7 +75,9 @@ class RLlibTeam(FormAdapter):
         super().__init__(env, agent_spaces)
         self._episode = RLlibEpisode()
         self._mask_method = MaskMethod(env, self.action_spaces)
-        if not callable(wrapped_attribute(env, "state")):
+        self._state = wrapped_attribute(env, "state")
+        if not callable(self._state) or is_inherited_stub(self._state):
+            self._state = None
             self.state_space = None
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
@@ -96,10 +98,9 @@ class RLlibTeam(FormAdapter):
         return observations, rewards, terminations, truncations, infos
 
     def state(self) -> np.ndarray:
-        state = wrapped_attribute(self.env, "state")
-        if not callable(state):
+        if self._state is None:
             raise NotImplementedError
-        return state()
+        return self._state()
 
     def pays_each_agent(self) -> bool:
         """Whether Dict spaces mean several agents. Only the results of a step tell, so this takes one."""
@@ -147,8 +148,9 @@ def declared_agents(env: Any) -> list[AgentID]:
 
 
 def is_inherited_stub(method: Any) -> bool:
-    """Whether this is ``ParallelEnv``'s own method for a space, which the env has not defined."""
-    return getattr(method, "__func__", None) in (ParallelEnv.observation_space, ParallelEnv.action_space)
+    """Whether this is ``ParallelEnv``'s placeholder for a method that the env has not defined."""
+    stubs = ParallelEnv.observation_space, ParallelEnv.action_space, ParallelEnv.state
+    return getattr(method, "__func__", None) in stubs
 
 
 def _agents_of(env: Any) -> list[AgentID]:
@@ -167,12 +169,13 @@ def _space_of(env: Any, agent: AgentID, kind: str) -> spaces.Space:
     getter = wrapped_attribute(env, f"get_{kind}_space")
     by_agent = wrapped_attribute(env, f"{kind}_spaces")
     space = wrapped_attribute(env, f"{kind}_space")
+    entries: Any = space.spaces if isinstance(space, spaces.Dict) else space
     if callable(getter):
         space = getter(agent)
     elif isinstance(by_agent, Mapping):
         space = by_agent.get(agent)
-    elif isinstance(space, spaces.Dict | dict) and agent in space.keys():  # noqa: SIM118
-        space = space[agent]
+    elif isinstance(entries, Mapping) and agent in entries:
+        space = entries[agent]
     elif callable(space) and not is_inherited_stub(space):
         space = space(agent)
     if space is None or callable(space):

@@ -4,6 +4,7 @@ import inspect
 from typing import Any, NoReturn
 
 import gymnasium
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import layers_of
 from sb3_marl.envs.forms.base import packages_of
@@ -45,7 +46,7 @@ def refuse_foreign_vector_env(env: Any) -> None:
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise ValueError("Gymnasium's vector envs are not supported. Use make_vec_env(factory, n_envs=...).")
     # Isaac Lab and PufferLib derive theirs from gymnasium.Env, or from nothing.
-    if hasattr(env, "single_action_space") and getattr(env, "num_envs", 1) > 1:
+    if not isinstance(env, VecEnv) and hasattr(env, "single_action_space") and getattr(env, "num_envs", 1) > 1:
         raise ValueError(f"{type(env).__name__} is a vector env, which holds many copies. {_ONE_COPY}")
 
 
