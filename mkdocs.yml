@@ -55,6 +55,7 @@ nav:
   - Running:
       - callbacks.md
       - command-line.md
+      - settings-files.md
       - experiments.md
       - saving.md
       - deployment.md
