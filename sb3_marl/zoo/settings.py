@@ -26,7 +26,8 @@ MAX_MESSAGE = 600
 
 #: No setting is text that starts like a container or a number.
 _QUOTED_VALUE = re.compile(r"\s*(dict\(|[(\[{]|[-\N{MINUS SIGN}]?\.?\d)")
-_PYTHON_STRING = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')""")
+#: The closing quote is optional, so that a text full of open quotes is still scanned only once.
+_PYTHON_STRING = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)""")
 _LOOKS_LIKE_NO_TEXT = re.compile(r"[-+]?\.?\d[\d.,_]*+(e[-+]?\d+)?|true|false|none|null", re.IGNORECASE)
 _NOISES: dict[str, type] = {
     "gaussian": GaussianNoise,
