@@ -67,8 +67,10 @@ class Spy:
         for agent in actions:
             if agent not in rewards:
                 self._warn("unpaid", agent, "acted but got no reward, which counts as 0. Return one for it")
-            if agent in ended and agent in self.env.agents:
-                self._warn("lingers", agent, "has ended but is still in env.agents. It gets no more actions: remove it")
+            if agent in ended and agent in self.env.agents and not ended.issuperset(self.env.agents):
+                self._warn(
+                    "lingers", agent, "has ended but is still in env.agents, so it may respawn. If not, remove it"
+                )
             if agent not in ended and agent not in self.env.agents:
                 self._warn("vanishes", agent, "left with neither a termination nor a truncation. Set one of the two")
             if truncations.get(agent) and not terminations.get(agent) and agent not in observations:

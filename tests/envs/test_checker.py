@@ -45,6 +45,14 @@ class Silent(Game):
         return observations, {}, terminated, terminated, infos
 
 
+class Lingering(Game):
+    """Agent "a" is reported as ended at step 2, and stays."""
+
+    def step(self, actions):
+        observations, rewards, terminated, truncated, infos = super().step(actions)
+        return observations, rewards, terminated | {"a": self.t == 2}, truncated, infos
+
+
 class FragileState(Game):
     def state(self):
         return np.array([1 / (2 - self.t)])
@@ -58,6 +66,7 @@ class FragileState(Game):
         (Game(observe=lambda game, agent: np.random.rand(1)), ["same seed gave different observations"]),
         (Game(team("a", observed=UNIT), observe=lambda game, agent: ONE * 2), ["outside its Box"]),
         (FragileState(), ["state() at step 2 of an episode raised ZeroDivisionError"]),
+        (Lingering(), ["'a' has ended but is still in env.agents, so it may respawn"]),
         (Silent(), ["got no reward", "neither a termination nor a truncation"]),
     ],
 )

@@ -7,7 +7,7 @@ import gymnasium
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import layers_of
-from sb3_marl.envs.forms.base import packages_of
+from sb3_marl.envs.forms.base import innermost, packages_of
 
 OLD_GYM = (
     "the old gym package, which Gymnasium has replaced. Port it with 'import gymnasium as gym', or wrap it in Shimmy's "
@@ -63,7 +63,7 @@ def refuse_functional_env(env: Any) -> None:
 
 
 def refuse_unknown_form(env: Any) -> NoReturn:
-    name = type(env).__name__
+    name = type(innermost(env)).__name__
     if inspect.ismodule(env):
         raise ValueError(f"Expected a PettingZoo or Gymnasium env, but got a {name}. Call its parallel_env().")
     if isinstance(env, list | tuple):
