@@ -1,5 +1,6 @@
 """An ONNX graph, written one node at a time."""
 
+import copy
 import io
 import warnings
 from collections.abc import Mapping, Sequence
@@ -57,8 +58,9 @@ class Builder:
 
     def traced(self, module: nn.Module, inputs: Mapping[Value, Shape]) -> Value:
         """An ordinary torch module, as in evaluation, from float32 inputs with these shapes to one output."""
-        device = next(module.parameters(), th.zeros(0)).device
-        samples = tuple(th.zeros(2, *shape, device=device) for shape in inputs.values())
+        if not all(tensor.is_cpu for tensor in (*module.parameters(), *module.buffers())):
+            module = copy.deepcopy(module).cpu()  # The file is then the same, whichever device trained the model.
+        samples = tuple(th.zeros(2, *shape) for shape in inputs.values())
         names, written = [f"input_{number}" for number in range(len(inputs))], io.BytesIO()
         # The exporter that is built on torch.export takes many seconds even for one layer.
         options: Any = {"dynamo": False, "opset_version": _OPSET, "dynamic_axes": {name: [0] for name in names}}
@@ -112,7 +114,7 @@ def _check_other_batch(traced: bytes, samples: list[th.Tensor]) -> None:
     """A trace takes Python's numbers for constants, and so may hold the size of its own batch."""
     onnxruntime = import_extra("onnxruntime", "onnx", "Exporting to ONNX")
     session = onnxruntime.InferenceSession(traced, providers=["CPUExecutionProvider"])
-    given = {f"input_{number}": sample.cpu().numpy() for number, sample in enumerate(samples)}
+    given = {f"input_{number}": sample.numpy() for number, sample in enumerate(samples)}
     try:
         outputs = session.run(None, {entry.name: given[entry.name] for entry in session.get_inputs()})[0]
     except Exception:  # onnxruntime's errors have no common base of their own.

@@ -11,6 +11,7 @@ class FusedAdam(th.optim.Adam):
     """``torch.optim.Adam(fused=True)``, with the same state and results.
 
     With networks this small, torch's checks and regrouping at every step take several times as long as the kernel.
+    So the usual step calls the kernel itself. It does so on the CPU only: other devices take torch's own path.
     """
 
     def __init__(self, parameters: Any, **kwargs: Any) -> None:
@@ -21,7 +22,7 @@ class FusedAdam(th.optim.Adam):
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         states = [self.state.get(parameter) for parameter in parameters]
         unusual = closure or len(self.param_groups) > 1 or group["amsgrad"] or group["decoupled_weight_decay"]
-        if unusual or not states or not all(states):
+        if unusual or not states or not all(states) or not parameters[0].is_cpu:
             return super().step(closure)
         steps, means, squares = ([state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq"))  # type: ignore[index]
         with th.no_grad():

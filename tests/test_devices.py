@@ -1,0 +1,177 @@
+"""On an accelerator, every algorithm takes the steps that it takes on the CPU.
+
+Each test runs on a simulated accelerator, and on any real one that the machine has.
+"""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import stable_baselines3
+import torch as th
+from gymnasium.spaces import Box, Dict, Discrete
+
+from sb3_marl import GASIL, IDQN, ITD3, MADDPG, MAPPO, MASAC, MATD3, QMIX, VDN, CounterfactualMADDPG, export_onnx, load
+from sb3_marl.buffers import PrioritizedReplayBuffer
+from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
+from tests.accelerator import Accelerator
+from tests.games import UNIT, Game, noise
+from tests.helpers import act, capture_logs, finite, same_weights, values_of, weights
+from tests.learner.test_entities import EVERY_LAYER, SCENE
+from tests.storage.make_fixtures import FOLDER, answers
+
+VECTOR = Box(-1, 1, (3,))
+OBSERVED = {
+    "MlpPolicy": VECTOR,
+    "MlpLstmPolicy": VECTOR,
+    "MultiInputPolicy": Dict(eyes=Box(0, 255, (4, 4, 3), np.uint8), mood=Discrete(2)),
+    "EntityPolicy": SCENE,
+    "EntityLstmPolicy": SCENE,
+}
+PRIORITIZED = {"replay_buffer_class": PrioritizedReplayBuffer}
+SHARED = {"policy_groups": "shared"}
+STATE = {"critic_scope": "state"}
+#: The algorithm, its policy, its settings and its ``policy_kwargs``.
+CASES = [
+    (MADDPG, "MultiInputPolicy", PRIORITIZED, {"pooled_critic": True}),
+    (MADDPG, "EntityPolicy", SHARED, {"weight_decay": 0.01}),
+    (MATD3, "MlpPolicy", STATE | {"target_clip": (-9, 9)}, {"late_actions": True, "batch_norm": True}),
+    (CounterfactualMADDPG, "MlpPolicy", {}, {"layer_norm": True}),
+    (GASIL, "MlpPolicy", {"ramp_episodes": 1}, {}),
+    (MASAC, "MlpPolicy", SHARED | PRIORITIZED, {"agent_index": True}),
+    (IDQN, "EntityPolicy", {"boltzmann_temperature": 1.0}, {}),
+    (VDN, "MlpPolicy", PRIORITIZED, {}),
+    (QMIX, "MlpPolicy", STATE, {}),
+    (MAPPO, "MultiInputPolicy", {"target_kl": 1.0, "clip_range_vf": 0.2}, {"share_features_extractor": True}),
+    (MAPPO, "MlpLstmPolicy", STATE, {"state_dependent_std": True}),
+    (MAPPO, "EntityLstmPolicy", SHARED, {"v_network_spec": EVERY_LAYER}),
+]
+
+
+@pytest.fixture(params=["simulated", "cuda", "mps"])
+def accelerator(request):
+    """A context in which its ``device`` can be used. The simulation is slow, so what needs only the CPU stays outside."""
+    if request.param == "simulated":
+        return Accelerator()
+    if not getattr(th, request.param).is_available():
+        pytest.skip(f"needs {request.param}")
+    return nullcontext(SimpleNamespace(device=th.device(request.param)))
+
+
+class Masked(Game):
+    """It has a state and action masks, and agent b comes late and leaves early."""
+
+    state_space = UNIT
+
+    def __init__(self, algorithm, policy):
+        parts = {"eat_food": Discrete(5)} if issubclass(algorithm, IDQN) else {"eat_food": Discrete(5), "move": UNIT}
+        super().__init__(
+            dict.fromkeys("ab", (OBSERVED[policy], Dict(parts))),
+            length=4,
+            observe=noise,
+            pay=lambda game, agent: game.rng.normal(),
+            inform=lambda game, agent: {"action_mask": np.array([1, 1, 1, 0, 1])},
+            stays={"b": (1, 3)},
+        )
+
+    def state(self):
+        return np.float32([self.t / 4])
+
+
+def build(algorithm, policy, env, device, settings=None, policy_kwargs=None):
+    own = {"n_steps": 8, "n_epochs": 1} if algorithm is MAPPO else {"learning_starts": 8, "buffer_size": 50}
+    policy_kwargs = {"net_arch": [8, 8]} | (policy_kwargs or {})
+    if policy == "MultiInputPolicy":
+        policy_kwargs["features_extractor_kwargs"] = {"cnn_output_dim": 8}
+    common = {"batch_size": 8, "max_grad_norm": 0.01, "seed": 0}
+    return algorithm(policy, env, policy_kwargs=policy_kwargs, device=device, **common, **own, **(settings or {}))
+
+
+def assert_close(actual, expected):
+    """Adam makes a full step of any gradient, even one that is rounding. So this allows for a few steps."""
+    th.testing.assert_close(actual, expected, atol=0.01, rtol=0.01, check_dtype=False)
+
+
+def cpu_weights(model):
+    return {name: tensor.cpu() for name, tensor in weights(model).items()}
+
+
+def device_types(model):
+    return {parameter.device.type for parameter in model.policy.parameters()}
+
+
+@pytest.mark.filterwarnings("ignore:.*action_masks")
+@pytest.mark.parametrize(("algorithm", "policy", "settings", "options"), CASES)
+def test_trains_as_on_the_cpu_and_moves_between_devices(accelerator, algorithm, policy, settings, options, tmp_path):
+    """A run starts on the CPU, goes on on the device, and comes back."""
+    observations = Masked(algorithm, policy).reset()[0]
+    start = build(algorithm, policy, Masked(algorithm, policy), "cpu", settings, options).learn(16)
+    start.save(tmp_path / "start", include=start.extras)
+    on_cpu = load(tmp_path / "start", Masked(algorithm, policy), device="cpu").learn(8, reset_num_timesteps=False)
+
+    with accelerator as running:
+        model = load(tmp_path / "start", Masked(algorithm, policy), device=running.device)
+        logs = capture_logs(model)
+        model.learn(8, reset_num_timesteps=False, log_interval=1)
+        assert "train/n_updates" in logs
+        assert device_types(model) == {running.device.type}
+        assert_close(act(model, observations), act(on_cpu, observations))
+        if "critic_scope" not in settings:
+            assert_close(values_of(model, observations), values_of(on_cpu, observations))
+        model.save(tmp_path / "end", include=model.extras)
+
+    back = load(tmp_path / "end", Masked(algorithm, policy), device="cpu")
+    assert not same_weights(back, start)
+    assert_close(weights(back), weights(on_cpu))
+    assert finite(back.learn(8, reset_num_timesteps=False))
+
+
+@pytest.mark.filterwarnings("ignore:Episodes differ in length")
+@pytest.mark.parametrize(("algorithm", "policy"), [(MADDPG, "MlpPolicy"), (MAPPO, "MultiInputPolicy")])
+def test_a_new_model_imitates_as_on_the_cpu(accelerator, algorithm, policy, tmp_path):
+    expert = build(algorithm, policy, Masked(algorithm, policy), "cpu")
+    demonstrations = record_demonstrations(expert, Masked(algorithm, policy), 2, seed=0)
+
+    def gail(device):
+        settings = {"batch_size": 4, "steps_per_update": 6, "buffer_size": 50, "net_arch": [8], "seed": 0}
+        return GAILRewardWrapper(Masked(algorithm, policy), demonstrations, device=device, **settings)
+
+    def imitate(device):
+        model = build(algorithm, policy, gail(device), device)
+        return behavior_cloning(model, demonstrations, gradient_steps=2, batch_size=4).learn(12, log_interval=1)
+
+    on_cpu = imitate("cpu")
+    with accelerator as running:
+        model = imitate(running.device)
+        assert device_types(model) == {running.device.type}
+        assert_close(cpu_weights(model), weights(on_cpu))
+        model.save(tmp_path / "model")
+        load(tmp_path / "model", gail(running.device), device=running.device).learn(6, reset_num_timesteps=False)
+
+
+@pytest.mark.parametrize("policy", ["MultiInputPolicy", "EntityLstmPolicy"])
+def test_an_export_from_the_device_is_that_from_the_cpu(accelerator, policy, tmp_path):
+    with accelerator as running:
+        model = build(MAPPO, policy, Masked(MAPPO, policy), running.device).learn(8)
+        from_device = export_onnx(model, tmp_path / "device", "a")
+        assert device_types(model) == {running.device.type}
+        model.save(tmp_path / "model")
+    from_cpu = export_onnx(tmp_path / "model", tmp_path / "cpu", "a")
+    assert from_device.read_bytes() == from_cpu.read_bytes()
+
+
+def test_files_of_all_kinds_open_on_the_device(accelerator, tmp_path):
+    expected = answers(load(FOLDER / "v1/mixed", device="cpu"))
+    sb3_model = stable_baselines3.TD3("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [8]}, device="cpu")
+    sb3_model.save(tmp_path / "td3.zip")
+    observation = np.ones(3, np.float32)
+
+    with accelerator as running:
+        model = load(FOLDER / "v1/mixed", device=running.device)
+        model.save_agent(tmp_path / "agent", "x")
+        model.load_agent(tmp_path / "agent", "x")
+        assert_close(answers(model), expected)
+        for open_file in (load, ITD3.load):
+            model = open_file(tmp_path / "td3.zip", device=running.device)
+            assert_close(act(model, observation), act(sb3_model, observation))
