@@ -59,6 +59,7 @@ nav:
       - experiments.md
       - saving.md
       - deployment.md
+      - devices.md
       - performance.md
   - Reference:
       - api.md

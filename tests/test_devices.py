@@ -51,7 +51,7 @@ CASES = [
 
 @pytest.fixture(params=["simulated", "cuda", "mps"])
 def accelerator(request):
-    """A context in which its ``device`` can be used. The simulation is slow, so what needs only the CPU stays outside."""
+    """A context in which its ``device`` can be used. The simulation is slow, so work for the CPU stays outside."""
     if request.param == "simulated":
         return Accelerator()
     if not getattr(th, request.param).is_available():
