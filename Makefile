@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+EXTRAS := supersuit,digits,vmas,onnx,plot,video,tune,dask
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Packages are installed uncompiled. Without cached bytecode, every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all pytest lint docs format
+.PHONY: demo test test-all test-lowest pytest lint docs format
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -19,6 +20,21 @@ test-all:
 
 pytest: $(VENV)/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet $(PYTEST_FLAGS)
+
+# Pins each dependency to its lower bound in setup.py, and runs tests that between them use every one.
+LOWEST_VENV ?= build/lowest
+LOWEST_TESTS ?= tests/cli tests/experiments tests/storage/test_formats.py tests/envs/test_registry.py \
+	tests/envs/test_sb3_tools.py tests/tasks/test_learning_rates.py tests/tasks/test_vmas.py \
+	tests/deployment/test_onnx.py tests/deployment/test_sb3_files.py \
+	tests/deployment/test_zoo.py::test_the_commands_fall_back_on_the_zoo
+# This test plays Taxi-v4, which the oldest Gymnasium lacks.
+NEEDS_NEWER := tests/envs/test_registry.py::test_a_gymnasium_envs_masks_are_obeyed
+test-lowest:
+	test -d $(LOWEST_VENV) || $(PYTHON) -m venv $(LOWEST_VENV)
+	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' setup.py | sed 's/>=/==/' > $(LOWEST_VENV)/lowest.txt
+	$(LOWEST_VENV)/bin/python -m pip install --quiet --no-compile --constraint $(LOWEST_VENV)/lowest.txt \
+		--editable '.[$(EXTRAS)]' hypothesis lbforaging moviepy 'pettingzoo[sisl]' pytest
+	$(LOWEST_VENV)/bin/python -m pytest --quiet --deselect $(NEEDS_NEWER) $(PYTEST_FLAGS) $(LOWEST_TESTS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -42,5 +58,5 @@ $(VENV)/installed: setup.py constraints.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/installed-dev: setup.py constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,digits,vmas,onnx,plot,video,tune,dask]'
+	$(INSTALL) --editable '.[dev,$(EXTRAS)]'
 	@touch $@ $(VENV)/installed

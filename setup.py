@@ -5,7 +5,14 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 VERSION = re.findall(r'"(.+)"', (HERE / "sb3_marl" / "version.py").read_text())[0]
+SUPERSUIT = "supersuit>=3.11,<4"
+# SuperSuit needs tinyscaler, which takes a C compiler to install anywhere else.
+SUPERSUIT_HAS_WHEELS = (
+    "python_version < '3.13' and (platform_machine == 'x86_64' or platform_machine == 'AMD64' "
+    "or sys_platform == 'darwin')"
+)
 
+# `make test-lowest` tries every lower bound in this file.
 setup(
     name="sb3_marl",
     version=VERSION,
@@ -23,7 +30,7 @@ setup(
         "gymnasium>=1.2.2,<2",
         "pettingzoo>=1.28,<2",
         "mpe2>=1.2,<2",
-        "supersuit>=3.11,<4",
+        f"{SUPERSUIT}; {SUPERSUIT_HAS_WHEELS}",
         "numpy>=2,<3",
         "charset-normalizer>=3.3",
         "cloudpickle>=3",
@@ -32,14 +39,15 @@ setup(
         "psutil>=5.9",
         "pyyaml>=6",
         "rich>=13",
-        "tensorboard>=2.16",
+        "tensorboard>=2.18",
         "tqdm>=4.66",
     ],
     extras_require={
-        "digits": ["scikit-learn>=1.4"],
+        "supersuit": [SUPERSUIT],
+        "digits": ["scikit-learn>=1.4.2"],
         "vmas": ["vmas>=1.5,<2"],
-        "onnx": ["onnx>=1.16", "onnxruntime>=1.18"],
-        "plot": ["matplotlib>=3.8"],
+        "onnx": ["onnx>=1.16", "onnxruntime>=1.22"],
+        "plot": ["matplotlib>=3.8.4"],
         "video": ["imageio-ffmpeg>=0.5"],
         "tune": ["optuna>=4"],
         "dask": ["distributed>=2024.8"],

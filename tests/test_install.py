@@ -1,15 +1,21 @@
 """Installed outside the checkout, the package trains, saves, loads, predicts, and shows a team of its zoo."""
 
 import os
+import runpy
 import shutil
 import subprocess
 
 import pytest
+import setuptools
+from packaging.requirements import Requirement
 
 from tests.helpers import ROOT, run_python
 
 PROGRAM = """
 import os
+import sys
+
+sys.modules["supersuit"] = None  # Importing it now fails, as it does where it has no wheels.
 from mpe2 import simple_spread_v4
 import sb3_marl
 from sb3_marl.cli import main
@@ -41,3 +47,23 @@ def test_installs(route, tmp_path):
     run_python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, requirement)
     assert (site / "bin" / "sb3-marl").is_file()
     assert run_python("-c", PROGRAM, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}).endswith("64\n")
+
+
+@pytest.mark.parametrize(
+    ("python", "system", "machine", "has_wheels"),
+    [
+        ("3.11", "linux", "x86_64", True),
+        ("3.12", "win32", "AMD64", True),
+        ("3.12", "darwin", "arm64", True),
+        ("3.12", "linux", "aarch64", False),
+        ("3.13", "linux", "x86_64", False),
+        ("3.14", "darwin", "arm64", False),
+    ],
+)
+def test_supersuit_is_required_only_where_it_has_wheels(python, system, machine, has_wheels, monkeypatch):
+    declared = {}
+    monkeypatch.setattr(setuptools, "setup", declared.update)
+    runpy.run_path(str(ROOT / "setup.py"))
+    (supersuit,) = (Requirement(line) for line in declared["install_requires"] if line.startswith("supersuit"))
+    platform = {"python_version": python, "sys_platform": system, "platform_machine": machine}
+    assert supersuit.marker.evaluate(platform) == has_wheels
