@@ -79,7 +79,7 @@ class _UntilItFails(KVWriter):
 class Curve(BaseCallback):
     """Writes the recent training returns to a CSV file and SB3's logger, at every hundredth of the run.
 
-    The whole file is written each time, so rows that could not be written at first are there later.
+    After a failed write the whole file is written again, so no row stays missing.
     """
 
     model: BaseAlgorithm
@@ -92,6 +92,7 @@ class Curve(BaseCallback):
         self._header = ",".join(columns)
         self._rows: list[str] = []
         self._may_write = True
+        self._file_is_current = False
 
     def _on_training_start(self) -> None:
         self._started = time.monotonic()
@@ -129,8 +130,18 @@ class Curve(BaseCallback):
         return True
 
     def _write(self) -> None:
-        if self._may_write:
-            write_log(self._path, "\n".join([self._header, *self._rows, ""]))
+        if not self._may_write:
+            return
+        lacks_only_last_row = self._file_is_current
+        self._file_is_current = False
+        with warning_if_unwritable(self._path):
+            if lacks_only_last_row:
+                with self._path.open("ab") as log:
+                    log.write(f"{self._rows[-1]}\n".encode())
+            else:
+                with replacing(self._path) as file:
+                    file.write("\n".join([self._header, *self._rows, ""]).encode())
+            self._file_is_current = True
 
     def _current_point(self) -> int:
         return min(self.num_timesteps, self._total) * _POINTS_ON_CURVE // max(self._total, 1)

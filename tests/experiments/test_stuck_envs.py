@@ -70,6 +70,8 @@ def saved_steps(folder):
 def test_train_saves_without_its_env(number, tmp_path):
     assert run_until_stuck(tmp_path, "train", at_step=8, number=int(number)) == 128 + number
     assert saved_steps(tmp_path) == 7
+    assert main(["train", "--env", ENV, "-f", str(tmp_path), "--resume", "-n", "10", "--save-replay-buffer"]) == 0
+    assert saved_steps(tmp_path) == 10
 
 
 def test_train_saves_without_its_evaluation(tmp_path):
