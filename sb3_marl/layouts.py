@@ -128,6 +128,9 @@ class ObservationLayout:
     def __init__(self, space: spaces.Space, channels_last: bool = False) -> None:
         self.space = space
         self.channels_last = channels_last
+        #: Under ``VecFrameStack``, how many frames there are, and the layout of one.
+        self.n_frames = 1
+        self.frame = self
         self.leaves = leaves_of(space)
         #: Where each leaf is kept: the name of its image, or its part of the vector.
         self.places: list[str | slice] = []
@@ -206,7 +209,10 @@ class ObservationLayout:
         if self.size:
             parts[VECTOR] = spaces.Box(-np.inf, np.inf, (self.size * n_frames,), np.float32)
         space = spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
-        return ObservationLayout(space, channels_last=True)
+        stacked = ObservationLayout(space, channels_last=True)
+        stacked.n_frames = n_frames
+        stacked.frame = self
+        return stacked
 
     def channels_first(self, leaf: Leaf) -> bool:
         return not self.channels_last and len(leaf.shape) == 3 and leaf.shape[0] < min(leaf.shape[1:])

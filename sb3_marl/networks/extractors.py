@@ -54,7 +54,7 @@ class ImageExtractor(BaseFeaturesExtractor):
         super().__init__(observation_space, int(sum(sizes)))
         self._keys = list(parts)
         self.parts = nn.ModuleList(
-            _cnn(part, cnn_output_dim) if is_image_space(part) else nn.Identity() for part in parts.values()
+            make_cnn(part.shape, cnn_output_dim) if is_image_space(part) else nn.Identity() for part in parts.values()
         )
 
     def forward(self, observations: Any) -> th.Tensor:
@@ -63,10 +63,10 @@ class ImageExtractor(BaseFeaturesExtractor):
         return th.cat([output.reshape(output.shape[0], -1) for output in outputs], dim=1)
 
 
-def _cnn(space: Any, n_features: int) -> nn.Module:
-    channels, height, width = space.shape
+def make_cnn(shape: Any, n_features: int) -> nn.Module:
+    channels, height, width = shape
     if min(height, width) >= _SMALLEST_NATURE_SIDE:
-        return NatureCNN(space, n_features)
+        return NatureCNN(spaces.Box(-np.inf, np.inf, shape), n_features, normalized_image=True)
     return nn.Sequential(
         nn.Conv2d(channels, 16, 3, padding=1),
         nn.ReLU(),

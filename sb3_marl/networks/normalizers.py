@@ -147,6 +147,35 @@ class Moments(nn.Module):
         return super()._apply(lambda tensor: tensor if tensor is self.sums else fn(tensor), recurse)
 
 
+class SharedMoments(Moments):
+    """Several columns of a value count as one feature, and share its statistics.
+
+    :param feature_of_column: a label for each column. Columns with the label 0 are left alone.
+    """
+
+    feature_of_column: th.Tensor
+
+    def __init__(self, group_of_agent: Sequence[int], feature_of_column: np.ndarray) -> None:
+        labels = np.union1d([0], feature_of_column)
+        super().__init__(group_of_agent, labels > 0)
+        self._features = np.searchsorted(labels, feature_of_column)
+        self.register_buffer("feature_of_column", th.tensor(self._features, dtype=th.int64), persistent=False)
+
+    def update(self, values: np.ndarray, present: np.ndarray) -> None:
+        self._add_columns(values, np.broadcast_to(present[..., None], values.shape))
+
+    def by_column(self) -> tuple[th.Tensor, th.Tensor]:
+        return self.shift.index_select(1, self.feature_of_column), self.scale.index_select(1, self.feature_of_column)
+
+    def _add_columns(self, values: np.ndarray, counted: np.ndarray) -> None:
+        """Add ``[batch, agents, columns]`` values, where ``counted``, of the same shape, is set."""
+        values = np.multiply(values, counted, dtype=np.float64)
+        by_column = np.stack([counted.sum(0), values.sum(0), (values * values).sum(0)], axis=-1)
+        sums = np.zeros(self.sums.shape)
+        np.add.at(sums.swapaxes(0, 1), self._features, by_column.swapaxes(0, 1))
+        self.sums.add_(th.from_numpy(sums))
+
+
 class ObservationNormalizer(nn.Module):
     """Standardises Box observations, and the state. Agents that share an actor share statistics."""
 

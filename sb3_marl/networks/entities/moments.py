@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch as th
 
 from sb3_marl.layouts import ObservationLayout
 from sb3_marl.networks.entities.nodes import ALWAYS, input_nodes
-from sb3_marl.networks.normalizers import Moments
-from sb3_marl.networks.stacks import index_buffer
+from sb3_marl.networks.normalizers import SharedMoments
 
 _DECAY = 0.99999
 
 
-class EntityMoments(Moments):
+class EntityMoments(SharedMoments):
     """The entities of a set share their statistics, which count only those that are visible.
 
     Sums and counts decay alike, so their ratios need no further bias correction.
@@ -21,7 +19,6 @@ class EntityMoments(Moments):
     :param variance_floor: the least variance that a feature is taken to have, in the env's units.
     """
 
-    feature_of_column: th.Tensor
     limit = 5.0
     _old_floor = (0.01, 10.0)
 
@@ -34,21 +31,13 @@ class EntityMoments(Moments):
                 features[entry.columns] = features.max() + 1 + np.tile(np.arange(node.width), node.n_entities or 1)
             if node.n_entities is not None:
                 self._flags[entry.columns] = np.repeat(node.flags, node.width, axis=0)
-        super().__init__(group_of_agent, np.arange(features.max() + 1) > 0)
-        self._features = features
+        super().__init__(group_of_agent, features)
         self._variance_floor = variance_floor
-        index_buffer(self, "feature_of_column", features)
 
     def update(self, values: np.ndarray, present: np.ndarray) -> None:
         counted = present[..., None] & ((values[..., self._flags] > 0.5) | (self._flags == ALWAYS)).all(-1)
-        values = np.multiply(values, counted, dtype=np.float64)
-        sums = np.zeros(self.sums.shape)
-        by_column = np.stack([counted.sum(0), values.sum(0), (values * values).sum(0)], axis=-1)
-        np.add.at(sums.swapaxes(0, 1), self._features, by_column.swapaxes(0, 1))
-        self.sums.mul_(_DECAY).add_(th.from_numpy(sums))
-
-    def by_column(self) -> tuple[th.Tensor, th.Tensor]:
-        return self.shift.index_select(1, self.feature_of_column), self.scale.index_select(1, self.feature_of_column)
+        self.sums.mul_(_DECAY)
+        self._add_columns(values, counted)
 
     def _scale_for(self, variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return super()._scale_for(np.maximum(variance, self._variance_floor), mean)
