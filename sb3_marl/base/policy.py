@@ -21,6 +21,7 @@ from sb3_marl.groups import Group, View
 from sb3_marl.networks.actors import Actors, Head
 from sb3_marl.networks.entities.nodes import hidden_sets
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
+from sb3_marl.networks.grids import GridExtractor, GridMoments, find_grids
 from sb3_marl.networks.heads import cloning_losses
 from sb3_marl.networks.layers import LayerStyle
 from sb3_marl.networks.normalizers import Moments, ObservationNormalizer
@@ -103,10 +104,14 @@ class TeamPolicy(BasePolicy):
         )
         self.team, self.sharing = team, sharing
         self._custom_extractor = features_extractor_class is not None
-        if self.images == "required" and not (self._custom_extractor or any(map(_has_images, team.blocks))):
+        # Beside an image, a grid is flattened: saved weights depend on that.
+        self._reads_grids = self.images == "required" and not (
+            self._custom_extractor or any(map(_has_images, team.blocks))
+        )
+        if self._reads_grids and not any(find_grids(block.observation) for block in team.blocks):
             raise ValueError(
-                f"CnnPolicy needs images (a uint8 Box from 0 to 255), but agent {team.agents[0]!r} observes "
-                f"{team.blocks[0].observation.space}. Use MlpPolicy, or pass a features_extractor_class."
+                f"CnnPolicy needs images or grids (a Box with two or three axes), but agent {team.agents[0]!r} "
+                f"observes {team.blocks[0].observation.frame.space}. Use MlpPolicy, or pass a features_extractor_class."
             )
         if not (self.reads_entities or self._custom_extractor):
             _warn_of_hidden_entities(team)
@@ -274,9 +279,13 @@ class TeamPolicy(BasePolicy):
         return Actors(self.team, self.sharing.actors, *parts)
 
     def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
+        if self._reads_grids and find_grids(block.observation):
+            return GridMoments(group_of_agent, block.observation, self.features_extractor_kwargs.get("channels_first"))
         return Moments(group_of_agent, block.observation.measured)
 
     def make_extractor(self, block: Block) -> nn.Module | None:
+        if self._reads_grids and find_grids(block.observation):
+            return GridExtractor(block.observation, **self.features_extractor_kwargs)
         if not (self._custom_extractor or (self.images != "flatten" and _has_images(block))):
             return None
         return self.features_extractor_class(extractor_space(block.observation), **self.features_extractor_kwargs)
