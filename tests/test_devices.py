@@ -26,6 +26,7 @@ OBSERVED = {
     "MlpPolicy": VECTOR,
     "MlpLstmPolicy": VECTOR,
     "MultiInputPolicy": Dict(eyes=Box(0, 255, (4, 4, 3), np.uint8), mood=Discrete(2)),
+    "CnnPolicy": Dict(view=Box(-1, 1, (4, 4, 2)), mood=Discrete(2)),
     "EntityPolicy": SCENE,
     "EntityLstmPolicy": SCENE,
 }
@@ -41,7 +42,7 @@ CASES = [
     (GASIL, "MlpPolicy", {"ramp_episodes": 1}, {}),
     (MASAC, "MlpPolicy", SHARED | PRIORITIZED, {"agent_index": True}),
     (IDQN, "EntityPolicy", {"boltzmann_temperature": 1.0}, {}),
-    (VDN, "MlpPolicy", PRIORITIZED, {}),
+    (VDN, "CnnPolicy", PRIORITIZED, {}),
     (QMIX, "MlpPolicy", STATE, {}),
     (MAPPO, "MultiInputPolicy", {"target_kl": 1.0, "clip_range_vf": 0.2}, {"share_features_extractor": True}),
     (MAPPO, "MlpLstmPolicy", STATE, {"state_dependent_std": True}),
@@ -82,7 +83,7 @@ class Masked(Game):
 def build(algorithm, policy, env, device, settings=None, policy_kwargs=None):
     own = {"n_steps": 8, "n_epochs": 1} if algorithm is MAPPO else {"learning_starts": 8, "buffer_size": 50}
     policy_kwargs = {"net_arch": [8, 8]} | (policy_kwargs or {})
-    if policy == "MultiInputPolicy":
+    if policy in ("MultiInputPolicy", "CnnPolicy"):
         policy_kwargs["features_extractor_kwargs"] = {"cnn_output_dim": 8}
     common = {"batch_size": 8, "max_grad_norm": 0.01, "seed": 0}
     return algorithm(policy, env, policy_kwargs=policy_kwargs, device=device, **common, **own, **(settings or {}))
@@ -150,7 +151,7 @@ def test_a_new_model_imitates_as_on_the_cpu(accelerator, algorithm, policy, tmp_
         load(tmp_path / "model", gail(running.device), device=running.device).learn(6, reset_num_timesteps=False)
 
 
-@pytest.mark.parametrize("policy", ["MultiInputPolicy", "EntityLstmPolicy"])
+@pytest.mark.parametrize("policy", ["CnnPolicy", "EntityLstmPolicy"])
 def test_an_export_from_the_device_is_that_from_the_cpu(accelerator, policy, tmp_path):
     with accelerator as running:
         model = build(MAPPO, policy, Masked(MAPPO, policy), running.device).learn(8)
