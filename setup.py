@@ -49,7 +49,7 @@ setup(
         "onnx": ["onnx>=1.16", "onnxruntime>=1.22"],
         "plot": ["matplotlib>=3.8.4"],
         "video": ["imageio-ffmpeg>=0.5"],
-        "tune": ["optuna>=4"],
+        "tune": ["optuna>=4.3"],
         "dask": ["distributed>=2024.8"],
         "dev": [
             "build",
