@@ -30,7 +30,7 @@ def contents(model: MADDPG) -> list[Any]:
     buffer = model.replay_buffer.get_state()["arrays"].values() if model.replay_buffer else ()
     return [
         model.num_timesteps,
-        model._rng.bit_generator.state,
+        model.rng.bit_generator.state,
         *(tensor.numpy().tobytes() for tensor in tensors),
         *(array.tobytes() for array in buffer),
     ]

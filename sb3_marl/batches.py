@@ -55,13 +55,22 @@ class Observations(NamedTuple):
     memory: Memory | None = None
 
 
+class ReturnBound(NamedTuple):
+    """Lower bounds for the values of a batch, from the returns that followed."""
+
+    #: ``[all agents, batch]``: the bounds in the critics' units, and whether each is known yet.
+    values: th.Tensor
+    known: th.Tensor
+    weight: float
+
+
 class Batch(NamedTuple):
     """Transitions of one or more steps."""
 
     observations: Observations
     #: Per block, ``[agents, width, batch]``: continuous values in [-1, 1], then one-hot choices
     actions: list[th.Tensor]
-    #: Discounted sums, ``[all agents, batch]``
+    #: Discounted sums, ``[all agents, batch]``. An update gets them in the critics' units
     rewards: th.Tensor
     next_observations: Observations
     #: The weight of the value at ``next_observations``: gamma to the number of steps, or 0 after a termination
@@ -74,6 +83,7 @@ class Batch(NamedTuple):
     importance: th.Tensor | None = None
     #: ``[all agents, batch]``: 1.0 where a sample counts for an agent, if not all do in which it is present
     counted: th.Tensor | None = None
+    return_bound: ReturnBound | None = None
 
 
 def split_batch(value: Any, n_parts: int) -> Sequence[Any]:

@@ -9,10 +9,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.base.episodes import log_labels, record_per_agent
 from sb3_marl.envs.contract import REWARDS, speaks_contract, team_of
 from sb3_marl.evaluation import _roots
 from sb3_marl.registry import as_vec_env
+from sb3_marl.training.episode_stats import log_labels, record_per_agent
 
 __all__ = ["EvalCallback"]
 

@@ -13,11 +13,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_marl.agents import PRESENT, AgentID, Team, TeamObservation, blame, same_space
 from sb3_marl.algorithms import load
-from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.checks import listing
 from sb3_marl.groups import per_agent
 from sb3_marl.layouts import leaves_of
 from sb3_marl.sb3_files.model import SB3Model
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.collector import Learner, Transition
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def sampling_from(seed: int | None) -> Iterator[None]:
         yield
 
 
-class Controller:
+class Controller(Learner):
     """Chooses the actions of ``agents``.
 
     :param policy: a model, a checkpoint's path, or a function from ``{agent: observation}`` to ``{agent: action}``.
@@ -40,7 +41,7 @@ class Controller:
     def __init__(self, policy: Any, team: Team, agents: Sequence[AgentID], deterministic: bool, n_envs: int) -> None:
         self.policy: Any = load(policy, device="cpu") if isinstance(policy, str | os.PathLike) else policy
         self.team, self.agents, self.deterministic = team, list(agents), deterministic
-        self._is_model = isinstance(self.policy, TeamAlgorithm)
+        self._is_model = isinstance(self.policy, MultiAgentAlgorithm)
         self._same_team = self._is_model and self.policy.team.difference(team) is None
         self._is_sb3s = isinstance(self.policy, SB3Model | BaseAlgorithm) and not self._is_model
         if self._is_sb3s:
@@ -55,8 +56,22 @@ class Controller:
         self._wants_masks = callable(self.policy) and "action_masks" in inspect.signature(self.policy).parameters
         self._columns = team.columns_of_all(agents)
         shape = (len(self.policy.team), self.policy.policy.memory_size) if self._is_model else (0, 0)
-        #: A model's LSTM state in each env copy. Whoever steps the env zeroes it where an episode starts.
+        #: A model's LSTM state in each env copy.
         self.memory = np.zeros((n_envs, *shape), np.float32)
+
+    def start_episodes(self, n_envs: int) -> None:
+        self.memory[:] = 0
+
+    def observe(self, transition: Transition) -> None:
+        step = transition.step
+        self.forget(step.dones, step.terminated | step.truncated)
+
+    def forget(self, dones: np.ndarray, ended: np.ndarray) -> None:
+        """Zero the LSTM state where an episode has ended, and of the ``[envs, agents]`` whose own lives have."""
+        if self.memory.size:
+            self.memory[dones] = 0
+            for agent in self.agents:
+                self.memory[ended[:, self.team.index[agent]], self.policy.team.index[agent]] = 0
 
     def act(self, observation: TeamObservation, joint: np.ndarray) -> None:
         """Fill in these agents' part of ``joint``, in the env's units."""

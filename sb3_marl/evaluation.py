@@ -9,7 +9,6 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.agents import AgentID, TeamObservation
-from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.checks import check_count, listing
 from sb3_marl.controllers import Controller, make_controllers, sampling_from
 from sb3_marl.envs.forms.base import innermost
@@ -17,6 +16,8 @@ from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.worlds import Step, Worlds
 from sb3_marl.registry import as_vec_env, is_factory
 from sb3_marl.tables import format_table
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.collector import Collector
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,29 +117,24 @@ def moves(
 ) -> Generator[Move, None, None]:
     """Internal. Every copy plays one episode per round, so that short episodes are not favoured."""
     seed = None if seed is None else check_count("seed", seed, 0)
-    venv, controllers = worlds.venv, _controllers(model, worlds, deterministic)
+    venv = worlds.venv
+    controllers = _controllers(model, worlds, deterministic)
     for policy in (controller.policy for controller in controllers):
-        if isinstance(policy, TeamAlgorithm) and policy.env is not None and _roots(policy.env) & _roots(venv):
-            policy._last_obs = None  # Its episodes end here, so training must not go on from them.
+        if isinstance(policy, MultiAgentAlgorithm) and policy.env is not None and _roots(policy.env) & _roots(venv):
+            policy.collector.last_obs = None  # Its episodes end here, so training must not go on from them.
+    collector = Collector(controllers, worlds)
     with sampling_from(seed):
         for first in range(0, n_episodes, venv.num_envs):
             if seed is not None:
                 venv.seed(seed + first)
-            observation, timestep = worlds.read(worlds.reset()), 0
+            collector.reset()
             playing = np.arange(min(venv.num_envs, n_episodes - first))
-            for controller in controllers:
-                controller.memory[:] = 0
             while len(playing):
                 if not before_step():
                     return
-                joint = np.zeros((venv.num_envs, worlds.team.action_size), np.float32)
-                for controller in controllers:
-                    controller.act(observation, joint)
-                # Some wrappers write the next observation into the same arrays.
-                seen = {key: array.copy() for key, array in observation.items()}
-                step = worlds.step(worlds.to_env(joint), timestep := timestep + 1)
-                yield Move(playing, first + playing, seen, joint, step)
-                observation, playing = worlds.read(step.new_obs), playing[~step.dones[playing]]
+                transition = collector.step()
+                yield Move(playing, first + playing, transition.observation, transition.actions, transition.step)
+                playing = playing[~transition.step.dones[playing]]
 
 
 def _roots(venv: VecEnv) -> set[int]:

@@ -42,6 +42,11 @@ def weighted(losses: th.Tensor, weights: th.Tensor) -> th.Tensor:
     return losses * weights
 
 
+def with_importance(weights: th.Tensor, importance: th.Tensor | None) -> th.Tensor:
+    """:param importance: prioritized replay's ``[batch]`` weights, which are the same for all agents."""
+    return weights if importance is None else weighted(weights, importance.expand_as(weights))
+
+
 def return_bound_loss(values: th.Tensor, bounds: th.Tensor) -> th.Tensor:
     """Pulls a value up to its bound and never down: 0, then ``x² / 2``, then ``4 x - 8`` from ``x = 4``."""
     _check_shapes(values=values, bounds=bounds)

@@ -119,7 +119,8 @@ class FixedAgents(TeamWrapper):
         return [*super().running_arrays(), self._next_seed, *(c.memory for c in self._controllers if c.memory.size)]
 
     def reset(self) -> TeamObservation:
-        self._forget(slice(None))
+        for controller in self._controllers:
+            controller.start_episodes(self.num_envs)
         return self._visible(super().reset(), axis=1)
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -133,9 +134,10 @@ class FixedAgents(TeamWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         observation, dones, infos = self.step_inner()
-        self._forget(dones)
-        for copy, info in enumerate(infos):
-            self._forget_lives(copy, info[TERMINATED] | info[TRUNCATED])
+        ended = np.array([info[TERMINATED] | info[TRUNCATED] for info in infos])
+        for controller in self._controllers:
+            controller.forget(dones, ended)
+        for info in infos:
             info.update({key: info[key][self._rows] for key in (REWARDS, TERMINATED, TRUNCATED)})
             if "terminal_observation" in info:
                 info["terminal_observation"] = self._visible(info["terminal_observation"], axis=0)
@@ -146,18 +148,6 @@ class FixedAgents(TeamWrapper):
         if not isinstance(policies, Mapping) or not policies:
             raise ValueError(f"policies must be a dict such as {{'adversary_*': 'opponent.zip'}}, not {policies!r}.")
         return make_controllers(policies, self.inner_team, self._deterministic, self.num_envs, "policies")
-
-    def _forget(self, copies: Any) -> None:
-        for controller in self._controllers:
-            controller.memory[copies] = 0
-
-    def _forget_lives(self, copy: int, ended: np.ndarray) -> None:
-        """An agent that respawns starts its next life with an empty LSTM state."""
-        for index in np.flatnonzero(ended):
-            agent = self.inner_team.agents[index]
-            for controller in self._controllers:
-                if controller.memory.size and agent in controller.agents:
-                    controller.memory[copy, controller.policy.team.index[agent]] = 0
 
     def _visible(self, observation: TeamObservation, axis: int) -> TeamObservation:
         return {key: observation[source].take(entries, axis) for key, (source, entries) in self._sources.items()}

@@ -72,3 +72,58 @@ def run_python(*arguments, cwd=ROOT, **options):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+# The tests reach a model's insides only through what follows, so that moving them is a change in one place.
+
+
+def n_updates(model):
+    return model.updater.n_updates
+
+
+def sample(model, batch_size):
+    """A batch as an update gets it."""
+    return model._sample(batch_size)
+
+
+def batches(model, n_batches, batch_size):
+    return list(model._batches(n_batches, batch_size))
+
+
+def critic_losses(model, batch):
+    if hasattr(model, "double_q"):
+        return model.compute_loss(batch).terms
+    return model.compute_critic_loss(batch, model.generator).terms
+
+
+def actor_losses(model, batch):
+    return model.compute_actor_loss(batch, model.generator).terms
+
+
+def td_targets(model, batch):
+    return model.compute_targets(batch) if hasattr(model, "double_q") else model.compute_targets(batch, model.generator)
+
+
+def with_return_bound(model, batch, weight):
+    return model._with_return_bound(batch, weight)
+
+
+def automatic_entropy_target(model, observations):
+    return model._automatic_target(observations)
+
+
+def advantages(model):
+    """Of an on-policy model's full rollout."""
+    return model._advantages()
+
+
+def last_observation(model):
+    return model.collector.last_obs
+
+
+def episode_buffer(model):
+    return model._episode_buffer
+
+
+def set_episode_count(model, n_episodes):
+    model._episode_num = n_episodes

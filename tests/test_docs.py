@@ -11,12 +11,12 @@ from stable_baselines3 import PPO
 
 import sb3_marl
 from sb3_marl.algorithms import ALGORITHMS
-from sb3_marl.base.off_policy import OffPolicyTeamAlgorithm
 from sb3_marl.checks import keyword_defaults
 from sb3_marl.cli import main, sweep
 from sb3_marl.experiments.runs import Run
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning
 from sb3_marl.networks.entities.layers import LAYERS
+from sb3_marl.training.off_policy import OffPolicyLearner
 from tests.helpers import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,7 +34,7 @@ def short_runs(monkeypatch, tmp_path, request):
 
         monkeypatch.setattr(family, "learn", short)
 
-    shorten(OffPolicyTeamAlgorithm, learning_starts=1, gradient_steps=1, batch_size=4)
+    shorten(OffPolicyLearner, learning_starts=1, gradient_steps=1, batch_size=4)
     shorten(sb3_marl.MAPPO, n_steps=2, n_epochs=1)
     monkeypatch.setattr(
         PPO,
@@ -91,7 +91,7 @@ def test_every_public_name_and_argument_is_documented():
 
 def test_the_site_builds_without_a_warning(tmp_path):
     run_python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
-    assert "steps with random actions before the first update" in (tmp_path / "reference.html").read_text("utf-8")
+    assert "Write a checkpoint" in (tmp_path / "reference.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The algorithms, and the registry that the command line, ``load`` and the conformance tests read. Internal."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch as th
@@ -11,13 +12,14 @@ from sb3_marl.algorithms.ddpg.variants import IDDPG, ITD3, MATD3
 from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
-from sb3_marl.base.checkpoints import SavableAlgorithm
 from sb3_marl.checks import check_keys, suggest
 from sb3_marl.sb3_files.reader import is_sb3_file, read_sb3_model
 from sb3_marl.storage.archive import CheckpointError, File, read_archive
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.checkpoints import find_subclass, missing_class
 
 _FAMILIES = (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL), (MASAC, ISAC), (IDQN, VDN, QMIX), (MAPPO, IPPO)
-ALGORITHMS: dict[str, type[SavableAlgorithm]] = {
+ALGORITHMS: dict[str, type[MultiAgentAlgorithm]] = {
     algorithm.algorithm_name.lower(): algorithm for family in _FAMILIES for algorithm in family
 }
 ALIASES = {"ddpg": "iddpg"}
@@ -28,7 +30,7 @@ def algorithm_key(name: str) -> str:
     return ALIASES.get(name.lower(), name.lower())
 
 
-def find_algorithm(name: str) -> type[SavableAlgorithm]:
+def find_algorithm(name: str) -> type[MultiAgentAlgorithm]:
     if (key := algorithm_key(name)) not in ALGORITHMS:
         raise ValueError(f"Unknown algorithm {name!r}. {suggest(name, [*ALGORITHMS, *ALIASES])}")
     return ALGORITHMS[key]
@@ -48,7 +50,19 @@ def load(path: File, env: Any = None, device: th.device | str = "auto", **kwargs
         check_keys("Without an env, load of an SB3 file", kwargs, ("custom_objects", "vec_normalize"))
         return model
     with read_archive(path, "checkpoint") as archive:
-        name = archive.data["algorithm"]
-        if name.lower() not in ALGORITHMS:
-            raise CheckpointError(f"it holds a {name} model, which this release does not have. Upgrade sb3_marl")
-    return ALGORITHMS[name.lower()].load(path, env, device, **kwargs)
+        algorithm = _class_of(archive.data)
+    return algorithm.load(path, env, device, **kwargs)
+
+
+def _class_of(data: Mapping[str, Any]) -> type[MultiAgentAlgorithm]:
+    if "subclass" in data:
+        subclass = find_subclass(MultiAgentAlgorithm, data)  # type: ignore[type-abstract]
+        if subclass is None:
+            raise CheckpointError(f"{missing_class(data)}. Import that class first")
+        return subclass
+    name = data["algorithm"]
+    if name.lower() not in ALGORITHMS:
+        raise CheckpointError(
+            f"it holds a {name} model, which this release does not have. Upgrade sb3_marl, or use that class's own load"
+        )
+    return ALGORITHMS[name.lower()]

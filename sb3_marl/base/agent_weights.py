@@ -9,6 +9,7 @@ from sb3_marl.base.policy import TeamPolicy
 from sb3_marl.checks import check_choice
 from sb3_marl.groups import role_of
 from sb3_marl.networks.entities.nodes import input_nodes
+from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 
 Weights = dict[str, th.Tensor]
 
@@ -38,6 +39,21 @@ def agent_weights(policy: TeamPolicy, agent: AgentID, network: str) -> list[Weig
     statistics, members = moments.state_dict(prefix="statistics."), next(group for group in groups if index in group)
     rows = [{name: tensor[member - first_row] for name, tensor in statistics.items()} for member in (index, *members)]
     return [states[0] | rows[0], *states[1:], *rows[1:]]
+
+
+def save_agent(policy: TeamPolicy, path: File, agent: AgentID, network: str) -> None:
+    state = {name: tensor.clone() for name, tensor in agent_weights(policy, agent, network)[0].items()}
+    write_archive(path, "network", {"network": network}, {}, {"network": state})
+
+
+def load_agent(policy: TeamPolicy, path: File, agent: AgentID) -> None:
+    policy.team.seat(agent)  # An unknown agent is not the file's fault.
+    with read_archive(path, "network") as archive:
+        saved = archive.tensors()["network"]
+        try:
+            fill(agent_weights(policy, agent, archive.data["network"]), saved)
+        except ValueError as error:
+            raise CheckpointError(f"it does not fit agent {agent!r}: {str(error).rstrip('.')}") from None
 
 
 def check_fit(given: Mapping[str, th.Tensor], own: Mapping[str, th.Tensor], exact: bool) -> None:

@@ -134,8 +134,8 @@ class WithEntities(TeamPolicy):
             b.mask_key: m.permute(2, 0, 1).cpu().numpy() for b, m in masks if b.mask_key and m is not None
         }
 
-    def build_for_training(self) -> None:
-        super().build_for_training()  # type: ignore[safe-super]
+    def start_training(self) -> None:
+        super().start_training()
         layers = list(self._named_layers())
         names = list(dict.fromkeys(name for name, _ in layers))
         frozen = set(select(names, self._freeze, "freeze", "layer") if self._freeze else ())
@@ -185,18 +185,3 @@ class WithEntitiesAndLstm(WithEntities):
     def __init__(self, team: Team, sharing: Sharing, *, lstm_hidden_size: int = 64, **kwargs: Any) -> None:
         self._lstm_size = check_count("lstm_hidden_size", lstm_hidden_size)
         super().__init__(team, sharing, **kwargs)
-
-
-def aliases_of(mlp_policy: type[TeamPolicy], recurrent: bool = False) -> dict[str, Any]:
-    """A family's policies by name, from the one that flattens its observations."""
-    variants: dict[str, tuple[tuple[type, ...], dict[str, Any]]] = {
-        "CnnPolicy": ((), {"images": "required"}),
-        "MultiInputPolicy": ((), {"images": "cnn"}),
-        "EntityPolicy": ((WithEntities,), {"takes_lstms": recurrent}),
-    }
-    if recurrent:
-        variants |= {"MlpLstmPolicy": ((WithLstm,), {}), "EntityLstmPolicy": ((WithEntitiesAndLstm,), {})}
-    return {"MlpPolicy": mlp_policy} | {
-        name: type(name, (*mixins, mlp_policy), {"__module__": mlp_policy.__module__, **attributes})
-        for name, (mixins, attributes) in variants.items()
-    }

@@ -48,7 +48,7 @@ class Sharing:
 
 
 class TeamPolicy(BasePolicy):
-    """All of a team's networks. Only the actors exist until ``build_for_training``.
+    """All of a team's networks. Only the actors exist until the algorithm's ``build_networks`` adds the rest.
 
     :param net_arch: hidden widths, or ``{"pi": [...], "qf": [...]}`` (or ``"vf"``) for actors and critics apart.
     :param activation_fn: the class of the activation.
@@ -121,20 +121,37 @@ class TeamPolicy(BasePolicy):
             self.normalizer = ObservationNormalizer(team, sharing.actors, self._uses_state, self.make_moments)
         self._actor_widths, self.critic_widths = _split_net_arch(_DEFAULT_WIDTHS if net_arch is None else net_arch)
         self._style, self._indexed = LayerStyle(activation_fn, layer_norm, self._batch_norm), agent_index
-        self.actor: Any = self.make_actors()
+        self.actor: Actors = self.make_actors()
         self.memory_size: int = self.actor.memory_size
         self.can_train = False
         #: The agents whose env has forbidden actions during training, through masks outside their observations.
         self.masked_agents: set[AgentID] = set()
-        self._acting_cost = multiply_adds_per_sample(self.actor)
+        #: Multiply-adds per sample, by which the number of threads is chosen.
+        self._acting_cost = self.training_cost = multiply_adds_per_sample(self.actor)
 
     @abstractmethod
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         """Per block, ``[agents, action size, batch]`` with continuous values in [-1, 1], from normalised inputs."""
 
-    @abstractmethod
-    def build_for_training(self) -> None:
-        """Add the critics, targets and optimisers, and set ``can_train``."""
+    def start_training(self) -> None:
+        """Hear that the algorithm has added its networks."""
+        self.can_train = True
+        self.training_cost = multiply_adds_per_sample(self)
+
+    def require_critics(self) -> None:
+        if not self.can_train:
+            raise ValueError("This model was saved with exclude=['critic'], so it has no critics to ask.")
+
+    def acting_state(self) -> dict[str, th.Tensor]:
+        """The state dict of a policy that holds only actors, and acts like this one."""
+        state = self.acting_actor.state_dict(prefix="actor.")
+        if self.normalizer is not None:
+            state |= self.normalizer.state_dict(prefix="normalizer.")
+        return state
+
+    def to_reward_units(self, values: th.Tensor) -> th.Tensor:
+        """From the critics' units to the env's."""
+        return values if self.value_moments is None else self.value_moments.unnormalized(values)
 
     @property
     def acting_actor(self) -> Actors:

@@ -1,81 +1,92 @@
-"""The policies of algorithms that learn action values from replay."""
+"""The policies of off-policy algorithms, which learn the values of actions."""
 
-import copy
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.agents import Team
+from sb3_marl.agents import PRESENT, Team, blame
 from sb3_marl.base.policy import Sharing, TeamPolicy
-from sb3_marl.batches import Observations
+from sb3_marl.base.queries import Query, by_agent
+from sb3_marl.batches import Observations, action_tensors
 from sb3_marl.checks import check_count, check_flag
 from sb3_marl.groups import Group, View, group_numbers
 from sb3_marl.networks.critics import ConcatCritics, Critics
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.pooled_critics import PooledCritics
+from sb3_marl.threads import threads_for
+
+#: From normalised observations and actions to ``[agents, batch]`` in the critics' units.
+ValueFunction = Callable[[Observations, list[th.Tensor]], th.Tensor]
 
 
 class ValuePolicy(TeamPolicy):
-    """:param batch_norm: BatchNorm after each hidden layer. Acting and targets use its running statistics.
+    """Actors whose actions are valued in normalised units of reward.
+
+    :param batch_norm: BatchNorm after each hidden layer. Acting and targets use its running statistics.
     :param normalize_rewards: values are learned for rewards divided by their running root mean square.
     """
 
     reward_moments: Moments | None
-    #: The networks that have an ``optimizer``, by the name of their loss.
-    trained: dict[str, Any]
-    #: Pairs of an online network and its target.
-    followed: list[tuple[nn.Module, nn.Module]]
 
     def __init__(
         self, team: Team, sharing: Sharing, *, batch_norm: bool = False, normalize_rewards: bool = True, **kwargs: Any
     ) -> None:
         check_flag("normalize_rewards", normalize_rewards)
-        self._batch_norm, self.normalize_rewards = batch_norm, normalize_rewards
+        self._batch_norm = batch_norm
+        self.normalize_rewards = normalize_rewards
         super().__init__(team, sharing, **kwargs)
 
     @abstractmethod
     def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
-        """``[agents, batch]``, in the critics' units."""
+        """Each agent's value of the joint action: ``[agents, batch]``, in the critics' units."""
 
     @property
     def value_moments(self) -> Moments | None:
         return self.reward_moments
 
+    def build_reward_moments(self, equally_scaled: Sequence[Group]) -> None:
+        groups = group_numbers(equally_scaled)
+        self.reward_moments = Moments(groups, np.ones(1, bool), centred=False) if self.normalize_rewards else None
+
     def to_critic_units(self, rewards: th.Tensor) -> th.Tensor:
         return rewards if self.reward_moments is None else rewards * self.reward_moments.scale[:, 0]
-
-    def to_reward_units(self, values: th.Tensor) -> th.Tensor:
-        return values if self.reward_moments is None else self.reward_moments.unnormalized(values)
 
     def refresh_statistics(self) -> None:
         for statistics in (self.normalizer, self.reward_moments):
             if statistics is not None:
                 statistics.refresh()
 
-    def add_trained(self, name: str, network: Any) -> None:
-        network.to(self._device).optimizer = self.make_optimizer(network)
-        self.trained[name] = network
-
-    def _start_training(self, with_targets: Sequence[str], equally_scaled: Sequence[Group]) -> None:
-        """:param with_targets: the names of the networks that get a target."""
-        self.trained, self.followed = {}, []
-        # The team and its blocks describe a network and are no part of it, so a copy refers to the same ones.
-        for name in with_targets:
-            shared = {id(description): description for description in (self.team, *self.team.blocks)}
-            self.add_module(f"{name}_target", copy.deepcopy(getattr(self, name), shared).requires_grad_(False))
-            self.followed.append((getattr(self, name), getattr(self, f"{name}_target")))
-        groups = group_numbers(equally_scaled)
-        self.reward_moments = Moments(groups, np.ones(1, bool), centred=False) if self.normalize_rewards else None
-        self.to(self._device)
-        self.can_train = True
+    def ask_critics(
+        self, value_function: ValueFunction, observations: Any, actions: Any, global_state: np.ndarray | None
+    ) -> Any:
+        """Answer a user's ``{agent: observation}`` and ``{agent: action}`` with values in the env's reward units."""
+        self.require_critics()
+        team = self.team
+        query = Query(team, observations, must_act=False)
+        chosen = by_agent(team, actions, "actions")
+        if not query.agents or set(query.agents) != set(chosen):
+            raise ValueError(f"Got observations for {query.agents} and actions for {list(chosen)}. Pass both.")
+        if self.sharing.uses_state:
+            query.add_state(global_state)
+        joint = np.zeros((len(query.observation[PRESENT]), team.action_size), np.float32)
+        for agent, action in chosen.items():
+            block, seat = team.seat(agent)
+            with blame("action", agent):
+                block.actions_in(joint)[:, seat] = block.action.pack(action, query.batch)
+        with th.no_grad(), threads_for(self.training_cost * len(joint)):
+            normalized = self.normalized(self.tensors(query.observation))
+            values = value_function(normalized, action_tensors(team, self.scale_action(joint), self._device))
+        return query.numbers(self.to_reward_units(values).cpu().numpy())
 
 
 class ActorCriticPolicy(ValuePolicy):
-    """:param n_critics: critics per agent. Targets use the smallest value.
+    """Actors, and critics of the joint action.
+
+    :param n_critics: critics per agent. Targets use the smallest value.
     :param pooled_critic: critics average embeddings of the agents in their scope, and do not concatenate them.
     :param late_actions: the actions join a critic after its first hidden layer.
     """
@@ -102,20 +113,21 @@ class ActorCriticPolicy(ValuePolicy):
         if late_actions and pooled_critic:
             raise ValueError("pooled_critic embeds each observation with its action, so it excludes late_actions.")
         self.n_critics = check_count("n_critics", n_critics)
-        self.pooled_critic, self.late_actions = pooled_critic, late_actions
+        self.pooled_critic = pooled_critic
+        self.late_actions = late_actions
         self.concatenates_agents = not pooled_critic
 
     def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
-        return self.critic[0].forward(observations, actions)
+        return self.critic[0](observations, actions)
 
-    def make_critics(self, personal: bool = False) -> Critics:
-        """:param personal: each sees its own agent alone, whatever the scope."""
-        views = [View((index,)) for index in range(len(self.team))] if personal else self.sharing.views
-        parts = self.team, self.sharing.critics, views, self.critic_widths, self.front_end("critic"), self._style
-        return PooledCritics(*parts) if self.pooled_critic else ConcatCritics(*parts, self.late_actions)
+    def make_critics(self) -> nn.ModuleList:
+        """``n_critics`` new critics for each agent, to be assigned to ``policy.critic``."""
+        return nn.ModuleList(self.make_critic(self.sharing.views) for _ in range(self.n_critics))
 
-    def _build_critics(self, with_targets: Sequence[str]) -> None:
-        self.critic = nn.ModuleList(self.make_critics() for _ in range(self.n_critics))
-        self._start_training(with_targets, self.sharing.critics)
-        self.add_trained("actor", self.actor)
-        self.add_trained("critic", self.critic)
+    def make_critic(self, views: Sequence[View]) -> Critics:
+        """One new critic for each agent, which sees what that agent's entry of ``views`` says."""
+        groups = self.sharing.critics
+        front_end = self.front_end("critic")
+        if self.pooled_critic:
+            return PooledCritics(self.team, groups, views, self.critic_widths, front_end, self._style)
+        return ConcatCritics(self.team, groups, views, self.critic_widths, front_end, self._style, self.late_actions)

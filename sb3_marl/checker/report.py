@@ -120,7 +120,7 @@ def _brief(cell: Any) -> str:
 def _algorithms(team: Team) -> tuple[list[str], list[str]]:
     fitting, refusals = [], dict[str, list[str]]()
     for algorithm in ALGORITHMS.values():
-        if reason := algorithm.refusal(team):
+        if reason := algorithm.unsupported_reason(team):
             refusals.setdefault(reason, []).append(algorithm.algorithm_name)
         else:
             fitting.append(algorithm.algorithm_name)

@@ -51,6 +51,8 @@ class Worlds:
         self.team = team_of(venv)
         self._plain = not speaks_contract(venv)
         self.learned_reward = learned_reward_of(venv)
+        #: The collector that last used the env, since a model and its copy share one.
+        self.stepped_by: object = None
         self._reports_state = False
         self._checks_rewards = not self._plain and _may_hide_rewards(venv)
         if self._plain and _hides_mask_method(venv, self.team):

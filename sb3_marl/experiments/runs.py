@@ -55,7 +55,7 @@ class Run:
         """As far as that needs no env."""
         algorithm: Any = find_algorithm(self.algo)
         policy, arguments = self.settings.get("policy", "MlpPolicy"), algorithm_arguments(self.settings)
-        algorithm(policy, None, _init_setup_model=False, **arguments)._check_settings()
+        algorithm(policy, None, _init_setup_model=False, **arguments)  # It checks the settings.
 
     def identity(self) -> str:
         """Equal for runs that give the same result, in whatever order their settings are written."""

@@ -10,13 +10,13 @@ from typing import Any
 
 from sb3_marl.agents import SOLO_AGENT, AgentID
 from sb3_marl.algorithms import load
-from sb3_marl.base.algorithm import TeamAlgorithm
 from sb3_marl.checks import check_flag, listing
 from sb3_marl.export.actors import write_actor
 from sb3_marl.export.builder import Builder
 from sb3_marl.export.sb3_actors import write_sb3_actor
 from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.storage.atomic import replacing
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
 
 
 def export_onnx(model: Any, path: str | os.PathLike, agent: AgentID = None, *, action_mask: bool = False) -> Path:
@@ -34,7 +34,7 @@ def export_onnx(model: Any, path: str | os.PathLike, agent: AgentID = None, *, a
         if action_mask or agent not in (None, SOLO_AGENT):
             raise ValueError("An SB3 model has one agent, and obeys no mask. Leave agent and action_mask out.")
         write_sb3_actor(add, model)
-    elif not isinstance(model, TeamAlgorithm):
+    elif not isinstance(model, MultiAgentAlgorithm):
         raise ValueError(f"Cannot export a {type(model).__name__}. Pass one of our models, or a checkpoint's path.")
     elif agent is None and len(model.agents) > 1:
         raise ValueError(f"Name the agent to export: one of {listing(model.agents)}.")

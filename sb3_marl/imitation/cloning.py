@@ -2,18 +2,16 @@
 
 from typing import Any, TypeVar
 
-from stable_baselines3.common.utils import update_learning_rate
-
-from sb3_marl.base.algorithm import HOLD_UPDATES, TeamAlgorithm
 from sb3_marl.batches import action_tensors, observation_tensors
 from sb3_marl.checks import check_count, check_number
 from sb3_marl.imitation.demonstrations import as_demonstrations
 from sb3_marl.imitation.steps import ExpertSteps
-from sb3_marl.losses import weighted
-from sb3_marl.networks.descent import descend
 from sb3_marl.networks.optimizers import FusedAdam
+from sb3_marl.threads import multiply_adds_per_sample, threads_for
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.updater import HOLD_UPDATES, Loss, Updater
 
-_Model = TypeVar("_Model", bound=TeamAlgorithm)
+_Model = TypeVar("_Model", bound=MultiAgentAlgorithm)
 
 
 def behavior_cloning(
@@ -37,7 +35,7 @@ def behavior_cloning(
     :param hold_updates: if ``learn`` follows, the actors wait for this many updates of the critics. An untrained
         critic would undo the cloning.
     """
-    if not isinstance(model, TeamAlgorithm):
+    if not isinstance(model, MultiAgentAlgorithm):
         raise ValueError(f"behavior_cloning takes a model such as MADDPG(...), not a {type(model).__name__}.")
     gradient_steps, batch_size = check_count("gradient_steps", gradient_steps), check_count("batch_size", batch_size)
     learning_rate = check_number("learning_rate", learning_rate, above=True)
@@ -51,14 +49,14 @@ def behavior_cloning(
     if policy.normalizer is not None:
         policy.normalizer.update(steps.observation)
         policy.normalizer.refresh()
-    optimizer = FusedAdam(policy.actor.parameters())
-    for step in range(gradient_steps):
-        observation, actions = steps.sample(batch_size, model._rng)
-        observations = policy.normalized(observation_tensors(team, observation, model.device))
-        losses = policy.cloning_losses(observations, action_tensors(team, actions, model.device))
-        update_learning_rate(optimizer, learning_rate * (1 - step / gradient_steps))
-        descend(
-            "cloning", [policy.actor], optimizer, weighted(losses, policy.actor.loss_weights(observations)), None, step
-        )
-    model._after_cloning(hold_updates)
+    updater = Updater(team.agents)
+    updater.add_optimizer("cloning", FusedAdam(policy.actor.parameters()), [policy.actor])
+    with threads_for(multiply_adds_per_sample(policy.actor) * batch_size):
+        for step in range(gradient_steps):
+            observation, actions = steps.sample(batch_size, model.rng)
+            observations = policy.normalized(observation_tensors(team, observation, model.device))
+            losses = policy.cloning_losses(observations, action_tensors(team, actions, model.device))
+            updater.start_round(step, learning_rate * (1 - step / gradient_steps))
+            updater.step("cloning", Loss(policy.actor.averaged(losses, observations)))
+    model._warm_start(hold_updates)
     return model

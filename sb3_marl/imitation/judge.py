@@ -13,12 +13,12 @@ from sb3_marl.checks import format_bytes, total_memory
 from sb3_marl.groups import Group, group_numbers
 from sb3_marl.imitation.steps import ExpertSteps
 from sb3_marl.losses import discriminator_loss, group_weights, weighted
-from sb3_marl.networks.descent import descend
 from sb3_marl.networks.discriminators import Discriminators
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.networks.stacks import FrontEnd
+from sb3_marl.training.updater import Loss, Updater
 
 _ACTIONS = "actions"
 
@@ -51,6 +51,8 @@ class Judge(nn.Module):
         self.discriminators = Discriminators(self.team, groups, hidden, FrontEnd(_image_extractor))
         self.to(device)
         self.optimizer = FusedAdam(self.discriminators.parameters(), lr=learning_rate)
+        self._updater = Updater(self.team.agents)
+        self._updater.add_optimizer("discriminator", self.optimizer, [self.discriminators])
 
         examples = experts.observation | {_ACTIONS: experts.actions}
         if (n_bytes := buffer_size * sum(array[0].nbytes for array in examples.values())) > total_memory():
@@ -93,7 +95,8 @@ class Judge(nn.Module):
         logits = self.discriminators.forward(observations._replace(vectors=vectors), tensors, training=True)
         expertness = th.cat([1 - shares[:, :batch_size], shares[:, batch_size:]], dim=1)
         losses = weighted(discriminator_loss(logits, expertness), self._weights(counted))
-        descend("discriminator", [self.discriminators], self.optimizer, losses, None, timestep)
+        self._updater.timestep = timestep
+        self._updater.step("discriminator", Loss(losses))
 
     @th.no_grad()
     def measure(self, batch_size: int) -> dict[str, float]:

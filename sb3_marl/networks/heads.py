@@ -94,3 +94,8 @@ def smoothed(
     values, choices = actions[:, : layout.n_continuous], actions[:, layout.n_continuous :]
     noise = th.randn(values.shape, generator=generator).to(values.device).mul_(sigma).clamp_(-limit, limit)
     return th.cat([(values + noise).clamp_(-1.0, 1.0), choices], dim=1)
+
+
+def squared_outputs(outputs: list[th.Tensor]) -> th.Tensor:
+    """``[agents, batch]``: the mean square of an actor's outputs. As a penalty, it keeps tanh and softmax soft."""
+    return join([output.square().mean(1) for output in outputs])

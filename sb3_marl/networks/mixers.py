@@ -7,9 +7,21 @@ from torch import nn
 from torch.nn import functional
 
 from sb3_marl.agents import Team
-from sb3_marl.batches import Observations
+from sb3_marl.batches import Batch, Observations
 from sb3_marl.groups import View, group_numbers
+from sb3_marl.losses import group_weights, td_target, weighted, with_importance
 from sb3_marl.networks.stacks import index_buffer
+
+
+def teams_of(views: Sequence[View]) -> list[View]:
+    """The teams that ``critic_scope`` makes, from each agent's view."""
+    teams = list(dict.fromkeys(views))
+    if sum(len(team.agents) for team in teams) > len(views):
+        raise ValueError(
+            "critic_scope says whose values are mixed into one, so an agent's scope must be that of all whom it "
+            "sees. Use 'all', 'role' or 'self' for whole teams."
+        )
+    return teams
 
 
 class SumMixers(nn.Module):
@@ -21,12 +33,26 @@ class SumMixers(nn.Module):
     def __init__(self, views: Sequence[View]) -> None:
         super().__init__()
         self.views = views
-        numbers = group_numbers([view.agents for view in views])
+        self.teams = [view.agents for view in views]
+        numbers = group_numbers(self.teams)
         index_buffer(self, "team_of_agent", numbers)
         self.register_buffer("membership", functional.one_hot(th.tensor(numbers)).T.float(), persistent=False)
 
     def forward(self, values: th.Tensor, features: list[th.Tensor], observations: Observations) -> th.Tensor:
         return self.team_sums(values * observations.present)
+
+    def team_target(self, batch: Batch, next_values: th.Tensor) -> th.Tensor:
+        """The TD target of each agent's team, which earns its members' mean reward, and goes on while any of them does.
+
+        :param next_values: mixed already.
+        """
+        going_on = (batch.discounts > 0) * batch.next_observations.present
+        discounts = self.team_sums(batch.discounts * going_on) / self.team_sums(going_on).clamp(min=1)
+        return td_target(self.team_means(batch.rewards), discounts, next_values)
+
+    def averaged(self, losses: th.Tensor, observations: Observations, importance: th.Tensor | None = None) -> th.Tensor:
+        """``[agents, batch]`` losses, weighted so that their sum is a mean within each team."""
+        return weighted(losses, with_importance(group_weights(observations.present, self.team_of_agent), importance))
 
     def team_sums(self, values: th.Tensor) -> th.Tensor:
         return (self.membership @ values)[self.team_of_agent]

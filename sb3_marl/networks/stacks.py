@@ -12,7 +12,7 @@ from torch import nn
 from sb3_marl.agents import Block, Team
 from sb3_marl.batches import Observations
 from sb3_marl.groups import Stack, group_numbers
-from sb3_marl.losses import group_weights
+from sb3_marl.losses import group_weights, weighted, with_importance
 from sb3_marl.networks.entities.layers import Context
 from sb3_marl.networks.entities.picks import Pick
 from sb3_marl.networks.extractors import extractor_input
@@ -250,6 +250,20 @@ class TeamNetwork(nn.Module, Generic[_Network]):
         if self._full_weights.shape != present.shape or self._full_weights.device != present.device:
             self._full_weights = group_weights(present, self.group_of_agent)
         return self._full_weights
+
+    def averaged(
+        self,
+        losses: th.Tensor,
+        observations: Observations,
+        counted: th.Tensor | None = None,
+        importance: th.Tensor | None = None,
+    ) -> th.Tensor:
+        """``[agents, batch]`` losses, weighted so that their sum is a mean within each group, over its present agents.
+
+        :param counted: the samples to average over, if they are not all in which an agent is present.
+        :param importance: ``[batch]`` weights from prioritized replay.
+        """
+        return weighted(losses, with_importance(self.loss_weights(observations, counted), importance))
 
     def take_auxiliary_losses(self) -> list[th.Tensor]:
         """The weighted totals that the last training pass has left."""

@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 
 from sb3_marl import IDQN, VDN
 from tests.games import Game, clock, team
-from tests.helpers import ONE, finite, same_weights, stored, values_of
+from tests.helpers import ONE, advantages, finite, same_weights, stored, values_of
 
 #: With nothing to choose, no actor can climb a critic's errors, and values are exact.
 IDLE = team("a", "b", action=Discrete(1))
@@ -106,7 +106,7 @@ def test_advantages_end_with_each_agents_own_episode(make_model):
     errors = [1 + 11 / 2 - 10, 2 + 12 / 2 - 11, 3 + 13 / 2 - 12, 4 + 14 / 2 - 13]
     a = [sum(error / 4**ahead for ahead, error in enumerate(errors[step:])) for step in range(4)] + errors[:1]
     b = [0, errors[1] + (3 - 12) / 4, 3 - 12, 0, 0]
-    np.testing.assert_allclose(model._advantages()[:, 0].T, [a, b])
+    np.testing.assert_allclose(advantages(model)[:, 0].T, [a, b])
 
 
 @pytest.mark.only("on-policy")

@@ -43,7 +43,7 @@ def test_actors_alone_act_the_same_and_can_train_again(model, algorithm, saved, 
     assert not any("critic" in name or "target" in name for name in weights(loaded))
     np.testing.assert_equal(act(loaded, {"a": ONE * 3}), act(model, {"a": ONE * 3}))
     loaded.set_env(Game())
-    assert loaded.learn(20)._n_updates > 0
+    assert loaded.learn(20).updater.n_updates > 0
 
 
 def test_takes_any_spelling_of_a_path(model, algorithm, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from sb3_marl import GASIL, IDQN, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from tests.games import Game, one_shot, team
-from tests.helpers import ONE, act, finite
+from tests.helpers import ONE, act, finite, n_updates
 
 
 def sign(game, agent):
@@ -32,7 +32,7 @@ def test_demonstrations_of_3_and_7_steps_train_and_are_flagged(make_model, algor
             make_model(env)
     else:
         assert finite(model := make_model(env).learn(20))
-        assert model._n_updates
+        assert n_updates(model)
 
 
 @pytest.mark.only("without GASIL")

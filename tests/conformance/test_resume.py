@@ -14,7 +14,7 @@ from sb3_marl.noise import OrnsteinUhlenbeckNoise
 from sb3_marl.wrappers import FixedAgents, TeamReward
 from tests.conformance.conftest import VARIANTS
 from tests.games import Game
-from tests.helpers import run_python, same_weights
+from tests.helpers import n_updates, run_python, same_weights
 
 TOTAL, STOP = 90, 69
 SETTINGS = {
@@ -98,7 +98,7 @@ def test_a_new_process_goes_on_bit_for_bit(tmp_path, pytestconfig):
         resumed = load(tmp_path / f"{name} resumed", device="cpu")
         assert not same_weights(load(tmp_path / name, device="cpu"), model)
         assert same_weights(resumed, model), name
-        assert (resumed.num_timesteps, resumed._n_updates) == (TOTAL, model._n_updates)
+        assert (resumed.num_timesteps, n_updates(resumed)) == (TOTAL, n_updates(model))
         assert [e["r"] for e in resumed.ep_info_buffer] == [e["r"] for e in model.ep_info_buffer]
 
 
@@ -110,13 +110,13 @@ def test_on_any_env_optimisers_counters_noise_and_schedules_go_on(algorithm, tmp
     if not issubclass(algorithm, MAPPO):
         model.save_replay_buffer(tmp_path / "buffer")
         resumed.load_replay_buffer(tmp_path / "buffer")
-    before = model._n_updates
+    before = n_updates(model)
     for run in (model, resumed):
         run.learn(20, reset_num_timesteps=False)
-    assert (resumed.num_timesteps, resumed._n_updates) == (80, model._n_updates)
-    assert model._n_updates > before
+    assert (resumed.num_timesteps, n_updates(resumed)) == (80, n_updates(model))
+    assert n_updates(model) > before
     if not issubclass(algorithm, MAPPO | IDQN):
-        np.testing.assert_allclose(resumed._exploration.sigma, 0.4 * 0.8**16)
+        np.testing.assert_allclose(resumed.explorer.noise.sigma, 0.4 * 0.8**16)
     assert resumed.lr_schedule(0.5) == pytest.approx(0.0025)
     th.testing.assert_close(
         *({name: part.get("state", part) for name, part in run.get_parameters().items()} for run in (resumed, model)),

@@ -8,7 +8,7 @@ from mpe2 import simple_spread_v4
 
 from sb3_marl import make_vec_env
 from tests.games import THREE_LEVELS, Game, Signalling, noise, team
-from tests.helpers import same_weights
+from tests.helpers import last_observation, same_weights
 
 #: Every algorithm takes these actions, so that all can use the same workers.
 noisy = partial(Game, team("a", "b", "c", action=THREE_LEVELS), observe=lambda game, agent: game.rng.normal(size=1))
@@ -21,7 +21,7 @@ def test_a_timestep_is_one_joint_step_of_one_copy(make_model):
     )
     assert model.learn(1200).num_timesteps == 1200
     assert [len(history) for history in env.get_attr("history")] == [300] * 4
-    assert len(set(model._last_obs["block0.vector"][:, 0, 0])) == 4
+    assert len(set(last_observation(model)["block0.vector"][:, 0, 0])) == 4
 
 
 def test_the_same_seed_repeats_and_another_does_not(make_model):
@@ -33,13 +33,13 @@ def test_the_same_seed_repeats_and_another_does_not(make_model):
 @pytest.mark.parametrize("n_envs", [1, 3, 12])
 @pytest.mark.only("off-policy")
 def test_updates_per_transition_do_not_depend_on_the_copies(make_model, n_envs):
-    assert make_model(make_vec_env(Game, n_envs), learning_starts=12).learn(60)._n_updates == 12
+    assert make_model(make_vec_env(Game, n_envs), learning_starts=12).learn(60).updater.n_updates == 12
 
 
 @pytest.mark.only("on-policy")
 @pytest.mark.parametrize("n_envs", [32, 256])
 def test_updates_per_step_of_a_rollout_do_not_depend_on_the_copies(algorithm, n_envs):
-    assert algorithm("MlpPolicy", make_vec_env(Signalling, n_envs), n_epochs=1).learn(4096)._n_updates == 16
+    assert algorithm("MlpPolicy", make_vec_env(Signalling, n_envs), n_epochs=1).learn(4096).updater.n_updates == 16
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 from sb3_marl import MADDPG, evaluate_agents, load, make_vec_env, zoo
 from sb3_marl.cli import main
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, n_updates, run_python
 
 WITHOUT_TORCH = """
 import runpy, sys
@@ -27,7 +27,7 @@ def test_rl_zoos_train_runs_our_algorithm(tmp_path):
     settings = ["--conf-file", ROOT / "examples/rl_zoo_settings.yml", "-f", tmp_path]
     run_python(ROOT / "examples/rl_zoo_train.py", *flags.split(), *settings)
     model = load(run := tmp_path / "maddpg/Spread-v0_1")
-    assert (type(model), model.agents, model.num_timesteps, model._n_updates) == (
+    assert (type(model), model.agents, model.num_timesteps, n_updates(model)) == (
         MADDPG,
         ["agent_0", "agent_1"],
         80,

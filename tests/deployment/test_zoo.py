@@ -13,7 +13,7 @@ from sb3_marl.registry import BATCHED_TASKS
 from sb3_marl.wrappers import FixedAgents
 from sb3_marl.zoo.catalogue import tuned_settings
 from sb3_marl.zoo.teams import FOLDER
-from tests.helpers import act, same_weights, weights
+from tests.helpers import act, n_updates, same_weights, weights
 
 
 def env_of(algo, task, n_envs):
@@ -56,7 +56,7 @@ def test_a_team_as_an_opponent_and_as_an_expert():
     assert (
         MADDPG("MlpPolicy", GAILRewardWrapper(env, record_demonstrations(team, env, 2)), **settings)
         .learn(12)
-        ._n_updates
+        .updater.n_updates
     )
     assert same_weights(before, team)
 
@@ -66,7 +66,7 @@ def test_a_warm_start_plays_well_from_its_first_step_and_its_actors_wait_for_the
     before = act(team, seen := env.reset())
     team.set_env(env)
     team.learn(5300)
-    assert team._n_updates >= 12
+    assert n_updates(team) >= 12
     assert np.mean([episode["r"] for episode in team.ep_info_buffer]) > -12  # Random actions score -25.
     assert np.abs(act(team, seen) - before).mean() < 0.01
 

@@ -10,7 +10,7 @@ from sb3_marl import IDQN, MAPPO, VDN, evaluate_agents, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, clock, team
-from tests.helpers import finite, stored
+from tests.helpers import advantages, finite, n_updates, sample, stored
 
 PLAIN = {"net_arch": [], "normalize_observations": False}
 
@@ -42,7 +42,7 @@ def test_every_algorithm_trains_and_counts_all_lives(algorithm):
     game = partial(Arena, {2, 4}, action=action)
     own = {"n_steps": 6} if issubclass(algorithm, MAPPO) else {"learning_starts": 6, "buffer_size": 12}
     model = algorithm("MlpPolicy", game(), batch_size=6, policy_kwargs={"net_arch": [4]}, **own).learn(12)
-    assert model._n_updates > 0
+    assert n_updates(model) > 0
     assert finite(model)
     assert evaluate_agents(model, game(), 1).returns["a"].tolist() == [21]
 
@@ -64,7 +64,7 @@ def test_a_life_that_runs_out_of_time_is_bootstrapped_where_it_ends():
 
 def test_a_team_keeps_the_rewards_of_both_lives():
     model = VDN("MlpPolicy", Arena({1}), gamma=0.5, buffer_size=3, policy_kwargs=PLAIN, seed=0).learn(3)
-    batch = model._sample(32)
+    batch = sample(model, 32)
     first = batch.observations.vectors[0][0, 0] == 0
     assert batch.rewards[:, first].unique().tolist() == [1 + 2 / 2 + 3 / 4]
 
@@ -79,7 +79,7 @@ def test_advantages_do_not_reach_into_the_next_life(flag, last_value):
     layer.weight.data.fill_(1)
     layer.bias.data.fill_(10)
     model.learn(3, lambda _locals, _globals: not model.rollout_buffer.full)
-    returns = model._advantages()[:, 0, 0] + [10, 11, 12]
+    returns = advantages(model)[:, 0, 0] + [10, 11, 12]
     assert returns.tolist() == [1 + 2 / 2 + last_value / 4, 2 + last_value / 2, 3 + 13 / 2]
 
 

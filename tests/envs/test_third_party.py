@@ -8,7 +8,7 @@ import pytest
 import supersuit
 
 from sb3_marl import MADDPG, check_env, evaluate_agents, make_vec_env
-from tests.helpers import finite, same_weights, stored, weights
+from tests.helpers import finite, n_updates, same_weights, stored, weights
 
 MPE = sorted(name for name in pettingzoo.parallel_registry if name.startswith("mpe/"))
 
@@ -17,7 +17,7 @@ def train(env, steps=24, policy="MlpPolicy", **settings):
     model = MADDPG(policy, env, learning_starts=steps - 8, batch_size=4, buffer_size=steps, seed=0, **settings)
     before = weights(model)
     model.learn(steps)
-    assert model._n_updates == 2
+    assert n_updates(model) == 2
     assert finite(model)
     assert not same_weights(model, before)
     return model

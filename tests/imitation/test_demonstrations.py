@@ -35,7 +35,9 @@ def test_every_space_goes_from_a_model_through_a_file_to_both_learners(tmp_path)
     with np.load(tmp_path / "demos.npz", allow_pickle=False) as plain:
         assert any(plain[name].dtype == np.uint8 for name in plain if name.startswith("arrays"))
     model.set_env(GAILRewardWrapper(game, tmp_path / "demos", steps_per_update=8, batch_size=4, buffer_size=10))
-    assert behavior_cloning(model, tmp_path / "demos.npz", gradient_steps=1, batch_size=4).learn(8)._n_updates == 1
+    assert (
+        behavior_cloning(model, tmp_path / "demos.npz", gradient_steps=1, batch_size=4).learn(8).updater.n_updates == 1
+    )
 
 
 def test_logged_arrays_may_differ_in_agents_and_lengths(tmp_path):

@@ -14,7 +14,7 @@ from sb3_marl import GASIL, MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.losses import discriminator_loss, imitation_reward
 from tests.games import Game, clock, team
-from tests.helpers import ONE, act, capture_logs, same_weights
+from tests.helpers import ONE, act, capture_logs, n_updates, same_weights, sample
 
 SMALL = {"buffer_size": 200, "learning_starts": 20, "batch_size": 16, "seed": 0, "device": "cpu"}
 HALVES = np.ones((5, 1)), np.full((5, 1), 0.5)
@@ -72,7 +72,7 @@ def test_a_batch_is_paid_by_todays_discriminator_at_each_of_its_steps():
     model = MADDPG("MlpPolicy", env, gamma=0.5, n_steps=2, **SMALL).learn(10)
     for probability, each in ((0.75, math.log(2)), (0.01, -0.5)):
         fix_verdict(env, probability)
-        batch = model._sample(16)
+        batch = sample(model, 16)
         first = batch.observations.vectors[0][0, 0] == 0
         assert 0 < first.sum() < 16
         th.testing.assert_close(batch.rewards, th.tensor([[each], [1.0]]) * th.where(first, 1.5, 1.0))
@@ -169,5 +169,5 @@ def test_cloned_actors_take_the_first_steps_and_wait_for_the_critics(tmp_path):
     model = MADDPG.load(tmp_path / "cloned", game := Game()).learn(40)
     np.testing.assert_allclose(game.actions_of("a"), 0.5, atol=0.02)
     held = act(model, {"a": ONE})["a"]
-    assert (model._n_updates, held) == (5, game.actions_of("a")[0])
+    assert (n_updates(model), held) == (5, game.actions_of("a")[0])
     assert act(model.learn(4, reset_num_timesteps=False), {"a": ONE})["a"] != held

@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 from sb3_marl import CounterfactualMADDPG, make_vec_env
 from sb3_marl.tasks import BatchedTask, Role
 from tests.games import LINE, UNIT
-from tests.helpers import ONE, act, capture_logs
+from tests.helpers import ONE, act, actor_losses, capture_logs
 from tests.learner.test_losses import HALF, linear_team, per_agent
 
 
@@ -99,6 +99,10 @@ def test_losses_on_paper():
     worst, personal = model.worst_actor.networks[0].first, model.personal_critic.networks[0].first
     worst.weight.data.zero_(), worst.bias.data.fill_(-HALF), personal.bias.data.zero_()
     personal.weight.data = th.tensor([[[0.0, 1.0]], [[0.0, 4.0]]])
-    assert per_agent(model._worst_actor_losses(batch)) == pytest.approx([2 * -0.5 - 0.4, 3 * 0.2 + 0.5 + 1])
-    assert per_agent(model._personal_critic_losses(batch)) == pytest.approx([(0.2 - 1.4) ** 2, (-1.6 + 0.1) ** 2])
-    assert per_agent(model._actor_losses(batch)) == pytest.approx([-0.5, -2])
+    assert per_agent(model.compute_worst_actor_loss(batch, model.generator).terms) == pytest.approx(
+        [2 * -0.5 - 0.4, 3 * 0.2 + 0.5 + 1]
+    )
+    assert per_agent(model.compute_personal_critic_loss(batch).terms) == pytest.approx(
+        [(0.2 - 1.4) ** 2, (-1.6 + 0.1) ** 2]
+    )
+    assert per_agent(actor_losses(model, batch)) == pytest.approx([-0.5, -2])

@@ -11,6 +11,7 @@ from sb3_marl.layouts import ActionLayout
 from sb3_marl.losses import group_weights, td_loss, td_target, weighted
 from sb3_marl.networks.heads import packed_actions, relaxed_actions, smoothed
 from tests.games import UNIT, Game, clock
+from tests.helpers import actor_losses, critic_losses, sample
 
 HALF = math.atanh(0.5)
 
@@ -64,7 +65,7 @@ def linear_team(algorithm=MADDPG, terminal=False, **settings):
     for critic, target in zip(policy.critic, policy.critic_target, strict=True):
         set_critic(critic, [[1.0, 0.0], [0.0, 0.0]], [[2.0, 1.0], [3.0, -1.0]], [0.0, 1.0])
         set_critic(target, [[2.0, 1.0], [0.0, 0.0]], [[4.0, 0.0], [0.0, 2.0]], [0.0, 7.0])
-    return model, model._sample(4)
+    return model, sample(model, 4)
 
 
 def per_agent(losses):
@@ -83,18 +84,18 @@ def per_agent(losses):
 def test_critic_loss(settings, targets):
     """Q = (0, 2) and Q' = (5, 6)."""
     model, batch = linear_team(**settings)
-    assert per_agent(model._critic_losses(batch)) == pytest.approx([targets[0] ** 2, (2 - targets[1]) ** 2], abs=1e-5)
+    assert per_agent(critic_losses(model, batch)) == pytest.approx([targets[0] ** 2, (2 - targets[1]) ** 2], abs=1e-5)
 
 
 def test_huber_critic_loss():
     model, batch = linear_team(critic_loss="huber")
-    assert per_agent(model._critic_losses(batch)) == pytest.approx([3.5 - 0.5, 3 - 0.5])
+    assert per_agent(critic_losses(model, batch)) == pytest.approx([3.5 - 0.5, 3 - 0.5])
 
 
 def test_twin_critics_learn_from_each_agents_smaller_target():
     model, batch = linear_team(MATD3)
     set_critic(model.policy.critic_target[1], [[0.0, 0.0]] * 2, [[0.0, 0.0]] * 2, [2.0, 100.0])
-    assert per_agent(model._critic_losses(batch)) == pytest.approx([2 * (1 + 0.5 * 2) ** 2, 2 * (5 - 2) ** 2])
+    assert per_agent(critic_losses(model, batch)) == pytest.approx([2 * (1 + 0.5 * 2) ** 2, 2 * (5 - 2) ** 2])
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_twin_critics_learn_from_each_agents_smaller_target():
 )
 def test_each_actor_climbs_its_online_critic_through_its_own_action(settings, losses, penalty_slope):
     model, batch = linear_team(**settings)
-    result = model._actor_losses(batch)
+    result = actor_losses(model, batch)
     assert per_agent(result) == pytest.approx(losses, abs=1e-6)
     (gradient,) = th.autograd.grad(result.sum(), model.actor.networks[0].first.bias)
     slope_of_tanh = 1 - 0.5**2

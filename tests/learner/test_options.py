@@ -11,7 +11,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import DDPG, IDDPG, ITD3, MADDPG, MATD3, CheckpointError, zoo
 from tests.games import Game, clock, noise, team
-from tests.helpers import ONE, act, capture_logs, same_weights, weights
+from tests.helpers import ONE, act, capture_logs, n_updates, same_weights, sample, td_targets, weights
 
 TRIO = team("wolf_0", "wolf_1", "sheep_0")
 ONES = dict.fromkeys(TRIO, ONE)
@@ -48,9 +48,9 @@ def test_what_is_updated_when(algorithm, settings, actor_every, targets_every):
 def test_td3_has_twins_and_smooths_its_targets():
     for algorithm, twins in ((MADDPG, 1), (MATD3, 2)):
         model = make(algorithm)
-        batch = model._sample(8)
+        batch = sample(model, 8)
         assert len(model.critic) == twins
-        assert th.equal(model._td_targets(batch), model._td_targets(batch)) == (twins == 1)
+        assert th.equal(td_targets(model, batch), td_targets(model, batch)) == (twins == 1)
 
 
 def test_actors_and_critics_have_rates_of_their_own():
@@ -85,7 +85,7 @@ def test_a_critic_sees_its_scope_and_no_more(algorithm, scope, seen, pooled):
 @pytest.mark.parametrize("groups", ["independent", "by_role"])
 def test_swapping_own_actions_equals_a_full_pass_for_each_agent(options, groups):
     model = make(game=Game(TRIO, observe=clock, stays={"wolf_1": (0, 3)}), policy_groups=groups, policy_kwargs=options)
-    batch, critic = model._sample(8), model.critic[0]
+    batch, critic = sample(model, 8), model.critic[0]
     own = th.rand(3, 1, 8, requires_grad=True)
     values, present = critic.with_own_actions(batch.observations, batch.actions, [own]), batch.observations.present
     (gradient,) = th.autograd.grad((values * present).sum(), own)
@@ -219,7 +219,7 @@ def test_one_agents_networks_move_to_another_agent(tmp_path):
 def test_presets_train(name, rate, tau, batch_size):
     model = MADDPG("MlpPolicy", Game(), **zoo.preset(name) | {"learning_starts": 96, "buffer_size": 200}).learn(100)
     assert (model.learning_rate, model.tau, model.batch_size) == (rate, tau, batch_size)
-    assert model._n_updates > 0
+    assert n_updates(model) > 0
 
 
 def test_a_gymnasium_envs_only_key_may_be_the_agents_own_id():

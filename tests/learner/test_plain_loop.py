@@ -11,6 +11,7 @@ from torch import nn
 from sb3_marl import MADDPG
 from sb3_marl.networks.layers import StackedBatchNorm
 from tests.games import Game, team
+from tests.helpers import sample
 from tests.learner.plain_loop import PlainTeam, plain_networks
 
 WOLVES = team("wolf_0", "wolf_1", "wolf_2", "wolf_3", observed=Box(-9, 9, (3,)), action=Box(-1, 1, (2,)))
@@ -55,9 +56,9 @@ def test_same_losses_and_steps(settings, optimizer, rate):
     policy, plain = model.policy, PlainTeam(model)
     policy.refresh_statistics()
     for _ in range(3):
-        rng = copy.deepcopy(model._rng)
-        losses = plain.update(model._sample(32))
-        model._rng = rng
+        rng = copy.deepcopy(model.rng)
+        losses = plain.update(sample(model, 32))
+        model.rng = rng
         model.train(1, 32)
         logged = [model.logger.name_to_value[f"train/{k}_loss"] * len(plain.groups[k]) for k in ("critic", "actor")]
         np.testing.assert_allclose(logged, losses, rtol=1e-4, atol=1e-5)

@@ -13,16 +13,14 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_marl import IPPO, MAPPO, evaluate_agents, load, make_vec_env
-from sb3_marl.algorithms.ppo.minibatches import minibatches_of
-from sb3_marl.algorithms.ppo.policies import log_probs_of
-from sb3_marl.batches import Memory
 from sb3_marl.layouts import ActionLayout
 from sb3_marl.losses import standardized
 from sb3_marl.networks.distributions import Distribution
 from sb3_marl.tasks import BatchedTask, Role
+from sb3_marl.training.rollout import Rollout
 from sb3_marl.wrappers import FixedAgents
 from tests.games import LINE, UNIT, Game, clock, noise, team
-from tests.helpers import ONE, capture_logs, weights
+from tests.helpers import ONE, advantages, capture_logs, last_observation, weights
 
 
 class Wander(gymnasium.Env):
@@ -81,9 +79,9 @@ def test_with_one_agent_the_loss_and_the_advantages_are_sb3s(space, options):
     buffer.rewards[:], buffer.full = (arrays["rewards"] + 0.9 * arrays["final_values"])[..., 0], True
     # With other weights than the rollout's, some ratios and values are clipped.
     copy_weights(theirs, ours)
-    last_value = theirs.policy.predict_values(th.as_tensor(ours._last_obs)).detach()
+    last_value = theirs.policy.predict_values(th.as_tensor(last_observation(ours))).detach()
     buffer.compute_returns_and_advantage(last_value, arrays["ends"][-1, :, 0])
-    np.testing.assert_allclose(ours._advantages()[..., 0], buffer.advantages, atol=1e-5)
+    np.testing.assert_allclose(advantages(ours)[..., 0], buffer.advantages, atol=1e-5)
 
     logs = []
     for model in (ours, theirs):
@@ -115,7 +113,7 @@ def test_advantages_are_standardised_within_each_actors_group():
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy", "EntityLstmPolicy"])
 @pytest.mark.parametrize("batch_size", [6, 4])
-def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy, batch_size):
+def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy, batch_size, monkeypatch):
     """Statistics must not move in between, and sequences must replay the LSTMs, with episodes starting within them."""
     game = Game(team("a", "b", "c", observed=Box(-9, 9, (2, 2))), length=4, observe=noise, stays={"b": (1, 3)})
     settings = {"n_steps": 7, "sequence_length": 3, "batch_size": 6, "policy_groups": {"pair": ["a", "b"]}, "seed": 0}
@@ -124,17 +122,17 @@ def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy,
     ).learn(28)
     model.learn(14, stop_when_full(model), reset_num_timesteps=False)
     policy, buffer, compared = model.policy, model.rollout_buffer, 0
-    # The values travel in the place of the returns.
-    extra = dict.fromkeys(("advantages", "returns", "outputs"), buffer.arrays["values"])
-    draws = list(buffer.draws(extra, batch_size, np.random.default_rng(0)))
-    assert draws[0][1] > 1
-    for batch in (batch for drawn, count in draws for batch in minibatches_of(drawn, count, policy, False)):
+    # With no advantages, the returns are the rollout's values. The value statistics must stay as they are.
+    monkeypatch.setattr(policy.value_moments, "refresh", lambda: None)
+    rollout = Rollout(
+        buffer, np.zeros_like(buffer.arrays["values"]), policy, batch_size, False, np.random.default_rng(0)
+    )
+    for batch in rollout.minibatches():
         with th.no_grad():
-            choices, values = policy.assess(batch.observations, [Memory(*memory) for memory in batch.memories])
+            log_probs, _, values = policy.assess(batch.observations, batch.actions, batch.lstm_inputs)
         present = batch.observations.present > 0
-        log_probs = log_probs_of(choices, batch.actions)
-        np.testing.assert_allclose(log_probs[present], batch.log_probs[present], atol=1e-4)
-        np.testing.assert_allclose(values[present], batch.targets[present], atol=1e-4)
+        np.testing.assert_allclose(log_probs[present], batch.old_log_probs[present], atol=1e-4)
+        np.testing.assert_allclose(values[present], batch.returns[present], atol=1e-4)
         compared += present.sum()
     assert compared == buffer.arrays["team.present"].sum()
 
@@ -152,7 +150,7 @@ def test_minibatches_that_are_drawn_together_learn_and_log_as_if_drawn_alone(mon
 
     together = trained()
     monkeypatch.setattr("sb3_marl.buffers.rollouts.BYTES_PER_DRAW", 1)
-    monkeypatch.setattr("sb3_marl.algorithms.ppo.figures._MINIBATCHES_AT_ONCE", 1)
+    monkeypatch.setattr("sb3_marl.training.metrics.UPDATES_PER_REDUCTION", 1)
     alone = trained()
     th.testing.assert_close(together[0], alone[0], atol=1e-4, rtol=0)
     assert together[1] == pytest.approx(alone[1], abs=1e-4)
@@ -161,7 +159,7 @@ def test_minibatches_that_are_drawn_together_learn_and_log_as_if_drawn_alone(mon
 
 def test_target_kl_ends_a_round_early():
     counts = [
-        MAPPO("MlpPolicy", Game(observe=noise), 0.1, n_steps=16, target_kl=limit, seed=0).learn(16)._n_updates
+        MAPPO("MlpPolicy", Game(observe=noise), 0.1, n_steps=16, target_kl=limit, seed=0).learn(16).updater.n_updates
         for limit in (None, 1e-4)
     ]
     assert counts == [5, 1]
@@ -169,7 +167,7 @@ def test_target_kl_ends_a_round_early():
 
 def test_short_runs_add_up_to_a_rollout():
     model = MAPPO("MlpPolicy", Game(), n_steps=8, n_epochs=1).learn(8)
-    assert [model.learn(3)._n_updates for _ in range(3)] == [1, 1, 2]
+    assert [model.learn(3).updater.n_updates for _ in range(3)] == [1, 1, 2]
 
 
 def test_saved_steps_that_no_longer_fit_are_dropped_with_a_warning(tmp_path):

@@ -8,6 +8,7 @@ from sb3_marl import MADDPG
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.buffers.prioritized import SumTree
 from tests.games import Game, clock
+from tests.helpers import actor_losses, critic_losses
 from tests.learner.test_losses import linear_team, per_agent
 
 PRIORITIZED = {"replay_buffer_class": PrioritizedReplayBuffer}
@@ -65,8 +66,10 @@ def test_a_new_step_gets_the_largest_priority_and_priorities_survive_a_file(tmp_
 
 def test_weights_reach_each_critic_sample_and_no_actor_and_errors_come_back():
     model, batch = linear_team(**PRIORITIZED)
-    actor_losses, weights = model._actor_losses(batch), th.tensor([1.0, 0.5, 0.0, 0.25])
+    unweighted, weights = actor_losses(model, batch), th.tensor([1.0, 0.5, 0.0, 0.25])
     batch = batch._replace(importance=weights)
-    th.testing.assert_close(model._critic_losses(batch), th.tensor([[3.5**2], [3.0**2]]) * weights / 4)
-    assert per_agent(model._actor_losses(batch)) == per_agent(actor_losses)
+    th.testing.assert_close(critic_losses(model, batch), th.tensor([[3.5**2], [3.0**2]]) * weights / 4)
+    assert per_agent(actor_losses(model, batch)) == per_agent(unweighted)
+    assert model.replay_buffer.arrays["priorities"][0] == 1  # A loss has no side effects.
+    model.train(1, 4)
     assert model.replay_buffer.arrays["priorities"][0] == pytest.approx(3.25)

@@ -10,7 +10,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import IDQN, QMIX, VDN, make_vec_env, zoo
 from tests.games import Game, clock, team
-from tests.helpers import act, same_weights
+from tests.helpers import act, critic_losses, same_weights, sample, td_targets
 from tests.learner.test_losses import per_agent
 
 PAIR = team("a", "b", action=Discrete(2))
@@ -44,13 +44,13 @@ def with_tables(algorithm, game=None, **settings):
 )
 def test_losses_on_paper(algorithm, settings, losses):
     model = with_tables(algorithm, **settings)
-    assert per_agent(model._losses(model._sample(4))) == pytest.approx(losses)
+    assert per_agent(critic_losses(model, sample(model, 4))) == pytest.approx(losses)
 
 
 def test_a_team_goes_on_with_its_survivors_and_ends_with_the_last():
     for stays, target in (({"a": (0, 1)}, 1 + 2 / 2), ({"a": (0, 1), "b": (0, 1)}, 1)):
         model = with_tables(VDN, Game(PAIR, stays=stays))
-        assert model._td_targets(model._sample(1)).tolist() == [[target]] * 2
+        assert td_targets(model, sample(model, 1)).tolist() == [[target]] * 2
 
 
 def test_teams_follow_the_scope():
@@ -61,7 +61,7 @@ def test_teams_follow_the_scope():
         pay=lambda game, agent: {"wolf_0": 1, "wolf_1": 3}.get(agent, -7),
     )
     model = QMIX("MlpPolicy", game, critic_scope="role", buffer_size=1, policy_kwargs=PLAIN).learn(1)
-    assert model._td_targets(model._sample(1)).tolist() == [[2], [2], [-7]]
+    assert td_targets(model, sample(model, 1)).tolist() == [[2], [2], [-7]]
     with pytest.raises(ValueError, match="an agent's scope must be that of all whom it sees"):
         VDN("MlpPolicy", game, critic_scope={"wolf_0": "self"})
 
@@ -70,7 +70,7 @@ def test_qmix_never_lowers_the_teams_value_when_a_members_rises_and_can_read_the
     model = QMIX(
         "MlpPolicy", make_vec_env("batched/simple_spread", 8), critic_scope="state", buffer_size=99, seed=0
     ).learn(64)
-    observations, values = model._sample(64).observations, (5 * th.randn(3, 64)).requires_grad_()
+    observations, values = sample(model, 64).observations, (5 * th.randn(3, 64)).requires_grad_()
     mixed = model.policy.mixer(values, [], observations)
     assert th.autograd.grad(mixed[0].sum(), values)[0].min() >= 0
     assert not th.equal(mixed, model.policy.mixer(values, [], observations._replace(state=observations.state + 1)))
@@ -110,7 +110,7 @@ def test_only_qmix_finds_the_eight_in_the_two_step_game(algorithm, first_move):
 )
 def test_how_often_exploration_takes_the_better_action(settings, share):
     choices = with_tables(IDQN, **settings)
-    choices._set_exploration()
+    choices.act(choices.collector.observation(), np.zeros((1, choices.team.action_size)))
     th.manual_seed(0)
     actions = choices.predict({"a": np.ones((5000, 1))})[0]["a"]
     assert actions.mean() == pytest.approx(share, abs=0.02)

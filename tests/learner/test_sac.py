@@ -12,7 +12,7 @@ from sb3_marl import ISAC, MASAC, make_vec_env
 from sb3_marl.layouts import ActionLayout
 from sb3_marl.networks.distributions import Distribution
 from tests.games import UNIT, Game, one_shot, team
-from tests.helpers import ONE, capture_logs
+from tests.helpers import ONE, automatic_entropy_target, capture_logs, critic_losses, sample
 from tests.learner.test_losses import per_agent
 
 
@@ -37,7 +37,7 @@ def constant_team(**settings):
         for critic, values in zip(critics, ([2.0, 5.0], [3.0, 4.0]), strict=True):
             critic.networks[0].first.weight.data.zero_()
             critic.networks[0].first.bias.data[:, 0, 0] = factor * th.tensor(values)
-    return model, model._sample(4)
+    return model, sample(model, 4)
 
 
 def test_losses_on_paper():
@@ -45,11 +45,12 @@ def test_losses_on_paper():
     model.policy.temperature.logarithm.data[1] = math.log(6)
     bonus = np.array([3, 6]) * math.log(2)
     targets = 1 + 0.5 * ([20, 40] + bonus)
-    assert per_agent(model._critic_losses(batch)) == pytest.approx((targets - [2, 5]) ** 2 + (targets - [3, 4]) ** 2)
-    losses, entropy = model._actor_losses(batch)
+    assert per_agent(critic_losses(model, batch)) == pytest.approx((targets - [2, 5]) ** 2 + (targets - [3, 4]) ** 2)
+    losses, metrics = model.compute_actor_loss(batch, model.generator)
+    entropy = metrics["entropy"]
     assert per_agent(losses) == pytest.approx(-([2, 4] + bonus))
     (slope,) = th.autograd.grad(
-        model._temperature_losses(batch.observations, entropy).sum(), model.policy.temperature.logarithm
+        model.compute_temperature_loss(batch, entropy).terms.sum(), model.policy.temperature.logarithm
     )
     assert slope.flatten().tolist() == pytest.approx([(1 - 0.4) * math.log(2)] * 2)
 
@@ -60,7 +61,9 @@ def test_the_automatic_target_counts_only_allowed_choices():
         inform=lambda game, agent: {"action_mask": np.int8([1, 1, 1, 0, 0])},
     )
     model = MASAC("MlpPolicy", game, buffer_size=1).learn(1)
-    assert model._automatic_target(model._sample(1).observations).item() == pytest.approx(-1 + 0.4 * math.log(3))
+    assert automatic_entropy_target(model, sample(model, 1).observations).item() == pytest.approx(
+        -1 + 0.4 * math.log(3)
+    )
 
 
 @pytest.mark.parametrize(("action", "target"), [(UNIT, -0.5), (Discrete(4), 0.7)], ids=["continuous", "discrete"])

@@ -12,7 +12,16 @@ from sb3_marl import GASIL, IDDPG, MADDPG, make_vec_env, zoo
 from sb3_marl.buffers.episodes import EpisodeBuffer
 from sb3_marl.losses import return_bound_loss
 from tests.games import Game, clock, one_shot, team
-from tests.helpers import ONE, act, stored
+from tests.helpers import (
+    ONE,
+    act,
+    critic_losses,
+    episode_buffer,
+    n_updates,
+    set_episode_count,
+    stored,
+    with_return_bound,
+)
 from tests.learner.test_losses import linear_team, per_agent
 
 QUIET = {"buffer_size": 100, "gamma": 0.5, "seed": 0, "device": "cpu"}
@@ -28,7 +37,7 @@ def test_the_bound_in_the_critics_loss(kind, plain, factor):
     model, batch = linear_team(critic_loss=kind)
     batch = batch._replace(returns=th.full((2, 4), 4.0), steps_left=th.tensor([[2.0, 2.0, -1.0, -1.0]] * 2))
     expected = [plain[0] + 3 * factor * (1.96**2 / 2) / 2, plain[1]]
-    assert per_agent(model._critic_losses(batch, 3.0)) == pytest.approx(expected, abs=1e-4)
+    assert per_agent(critic_losses(model, with_return_bound(model, batch, 3.0))) == pytest.approx(expected, abs=1e-4)
 
 
 def test_returns_run_to_each_agents_own_end_and_are_unknown_until_the_episodes():
@@ -58,7 +67,7 @@ def test_each_agent_keeps_its_own_best_and_old_scores_fade():
 
 def test_suffixes_compete_by_discounted_return():
     game = Game(length=3, observe=clock, pay=lambda game, agent: [-8, 4, 2][game.t - 1])
-    buffer = GASIL("MlpPolicy", game, n_suffixes=2, n_best_episodes=1, **QUIET).learn(3)._episode_buffer
+    buffer = episode_buffer(GASIL("MlpPolicy", game, n_suffixes=2, n_best_episodes=1, **QUIET).learn(3))
     assert buffer.scores.tolist() == [[5, 5]]
     assert (buffer.best[0]["rewards"][:, 0].tolist(), buffer.best[0]["following"].tolist()) == ([4, 2], [1, 1])
 
@@ -68,14 +77,19 @@ def test_a_round_follows_the_schedules(episode, ramp, monkeypatch):
     model = GASIL("MlpPolicy", Game(length=2), n_steps=1, ramp_episodes=12_000, imitation_weight=2, **QUIET).learn(2)
     last = model.discriminator.networks[0].rest.linears[-1]
     last.weight.data.zero_(), last.bias.data.fill_(math.log(3))
-    model._episode_num, updates, judged = episode, [], []
-    monkeypatch.setattr(model, "_update_on", lambda batch, bound_weight: updates.append((batch.rewards, bound_weight)))
-    monkeypatch.setattr(model, "_descend", lambda name, losses: judged.append(losses[0].detach()))
+    set_episode_count(model, episode)
+    updates, judged = [], []
+    monkeypatch.setattr(model, "update", updates.append)
+    monkeypatch.setattr(model.updater, "step", lambda name, loss: judged.append(loss.terms[0].detach()))
     model.train(1, 8)
 
     paid = 1 + 2 * ramp * math.log(2)
-    assert [(rewards.mean().item(), weight) for rewards, weight in updates] == [
-        pytest.approx(pair) for pair in ((1, 0), (paid, ramp), (paid, 0))
+    assert [batch.rewards.mean().item() for batch in updates] == pytest.approx([1, paid, paid])
+    # The bound's weight is relative to half the squared error.
+    assert [batch.return_bound and batch.return_bound.weight for batch in updates] == [
+        None,
+        pytest.approx(2 * ramp),
+        None,
     ]
     confidence = 0.8 + 0.2 * ramp
     weights = np.array([confidence, 1]) / (1 + confidence)
@@ -99,7 +113,7 @@ def test_the_papers_preset_trains_on_rescue():
     model = GASIL("MlpPolicy", "batched/rescue", **zoo.preset("hao2019"), learning_starts=60, buffer_size=200).learn(
         120
     )
-    assert (model._n_updates, model.actor.optimizer.param_groups[0]["lr"], len(model._episode_buffer.recent) > 0) == (
+    assert (n_updates(model), model.actor.optimizer.param_groups[0]["lr"], len(episode_buffer(model).recent) > 0) == (
         1,
         0.01,
         True,

@@ -6,6 +6,7 @@ from gymnasium.spaces import Discrete
 from sb3_marl import QMIX, VDN
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from tests.games import Game, team
+from tests.helpers import sample, td_targets
 
 PLAIN = {"net_arch": [], "normalize_observations": False, "normalize_rewards": False}
 
@@ -32,9 +33,9 @@ def first_targets(algorithm, game, n_steps, next_value=0.0, **settings):
     model = algorithm("MlpPolicy", game, n_steps=n_steps, buffer_size=9, policy_kwargs=PLAIN, seed=0, **settings)
     model.learn(game.length)
     model.policy.mixer_target.forward = lambda values, *_: values * 0 + next_value
-    batch = model._sample(64)
+    batch = sample(model, 64)
     is_first = batch.observations.vectors[0][0, 0] == 0
-    return model._td_targets(batch)[:, is_first][:, 0].tolist()
+    return td_targets(model, batch)[:, is_first][:, 0].tolist()
 
 
 def has_started(game, agent):

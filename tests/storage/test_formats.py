@@ -7,7 +7,7 @@ import pytest
 from sb3_marl import load
 from sb3_marl.imitation import Demonstrations, GAILRewardWrapper
 from sb3_marl.storage.archive import FORMAT_VERSION
-from tests.helpers import ONE, act, finite, stored
+from tests.helpers import ONE, act, finite, n_updates, stored
 from tests.storage.make_fixtures import FOLDER, answers, first_answers, mixed_game, others, spread
 
 
@@ -28,7 +28,7 @@ def test_a_model_trains_on_with_its_buffer(folder):
     model.load_replay_buffer(folder / "buffer")
     assert stored(model).rewards.tolist() == [[1, 2, 3, 4, 5] * 4] * 4
     assert finite(model.learn(8, reset_num_timesteps=False))
-    assert (model.num_timesteps, model._n_updates) == (28, 5)
+    assert (model.num_timesteps, n_updates(model)) == (28, 5)
 
 
 def test_a_run_resumes_in_the_middle_of_its_episodes(folder):
@@ -54,8 +54,8 @@ def test_the_other_families_answer_as_they_did_and_resume(folder, name):
     assert first_answers(model, make_env()) == pytest.approx(
         json.loads((folder / "others.json").read_text())[name], abs=1e-4
     )
-    updates = model._n_updates
-    assert model.learn(4, reset_num_timesteps=False)._n_updates > updates > 0
+    updates = n_updates(model)
+    assert model.learn(4, reset_num_timesteps=False).updater.n_updates > updates > 0
 
 
 def test_demonstrations_and_discriminators_open(folder):

@@ -6,10 +6,13 @@ import numpy as np
 import torch as th
 
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
-from sb3_marl.base.episodes import record_per_agent
 from sb3_marl.batches import Batch, Observations
-from sb3_marl.losses import td_loss, weighted
-from sb3_marl.networks.heads import greedy_actions, relaxed_actions
+from sb3_marl.groups import View
+from sb3_marl.losses import td_loss
+from sb3_marl.networks.actors import Actors
+from sb3_marl.networks.critics import Critics
+from sb3_marl.networks.heads import squared_outputs
+from sb3_marl.training.updater import Loss
 
 #: A worst action is often at a bound, and the full penalty would hold it off that and so shrink the credit.
 _WORST_ACTORS_SHARE_OF_PENALTY = 0.1
@@ -19,63 +22,73 @@ class CounterfactualMADDPG(MADDPG):
     """Each agent climbs its credit: how much lower its value would be, had it alone done its worst.
 
     Beside MADDPG's actors and critics, it trains a worst actor and a personal critic for each agent.
-    It takes all of MADDPG's arguments.
     """
 
     algorithm_name = "CounterfactualMADDPG"
-    _last_credit: tuple[th.Tensor, th.Tensor] | None = None
+    worst_actor: Actors
+    personal_critic: Critics
 
     def credit(self, observations: Any, actions: Any, global_state: np.ndarray | None = None) -> Any:
         """``{agent: Q(s, a) - Q(s, a with the agent's worst action)}``, in the env's reward units.
 
         The arguments are those of ``q_values``.
         """
-        return self._ask_critics(self._credit, observations, actions, global_state)
+        return self.policy.ask_critics(self.compute_credit, observations, actions, global_state)
 
-    def dump_logs(self) -> None:
-        if self._last_credit is not None:
-            credit, present = self._last_credit
-            means = (self.policy.to_reward_units(credit) * present).sum(1) / present.sum(1)
-            record_per_agent(self.logger, "train/credit", self._labels, means.cpu().numpy())
-        super().dump_logs()
+    def build_networks(self) -> None:
+        super().build_networks()
+        policy = self.policy
+        policy.worst_actor = policy.make_actors()
+        policy.personal_critic = policy.make_critic([View((index,)) for index in range(len(self.team))])
+        self.add_optimizer("worst_actor", policy.worst_actor, is_actor=True)
+        self.add_optimizer("personal_critic", policy.personal_critic)
 
-    def _update_actors(self, batch: Batch) -> None:
-        self._descend("worst_actor", self._worst_actor_losses(batch))
-        self._descend("personal_critic", self._personal_critic_losses(batch))
-        super()._update_actors(batch)
+    def update(self, batch: Batch) -> None:
+        updater = self.updater
+        updater.step("critic", self.compute_critic_loss(batch, self.generator))
+        if updater.every(self.policy_delay):
+            updater.step("worst_actor", self.compute_worst_actor_loss(batch, self.generator))
+            updater.step("personal_critic", self.compute_personal_critic_loss(batch))
+            if updater.actors_may_learn():
+                updater.step("actor", self.compute_actor_loss(batch, self.generator))
+        if updater.every(self.policy_delay * self.target_update_interval):
+            updater.update_targets()
 
-    def _worst_actor_losses(self, batch: Batch) -> th.Tensor:
-        observations, worst_actor = batch.observations, self.policy.trained["worst_actor"]
-        outputs = worst_actor.forward(observations, training=True)
-        own = self._actions(relaxed_actions, outputs, observations)
-        losses = self.policy.critic[0].with_own_actions(observations, self._others_actions(batch), own)
-        losses = self._penalized(losses, outputs, _WORST_ACTORS_SHARE_OF_PENALTY)
-        return weighted(losses, worst_actor.loss_weights(observations))
-
-    def _personal_critic_losses(self, batch: Batch) -> th.Tensor:
-        """The credit holds the future already, so it is not bootstrapped."""
-        observations, critic = batch.observations, self.policy.trained["personal_critic"]
-        credit = self._credit(observations, batch.actions)
-        self._last_credit = credit, observations.present
-        losses = td_loss(critic.forward(observations, batch.actions, training=True), credit, self.critic_loss)
-        return weighted(losses, self._critic_weights(critic, batch))
-
-    def _climbed_values(self, batch: Batch, own: list[th.Tensor]) -> th.Tensor:
-        return self.policy.trained["personal_critic"].with_own_actions(batch.observations, batch.actions, own)
-
-    @th.no_grad()
-    def _others_actions(self, batch: Batch) -> list[th.Tensor]:
-        if self.other_actions == "replay":
-            return batch.actions
-        return self._actions(relaxed_actions, self.policy.actor.forward(batch.observations), batch.observations)
+    def compute_worst_actor_loss(self, batch: Batch, noise: th.Generator) -> Loss:
+        """Each worst actor descends its agent's critic."""
+        policy = self.policy
+        observations = batch.observations
+        outputs = self.worst_actor(observations, training=True)
+        worst_actions = policy.relaxed_actions(outputs, observations, noise)
+        other_actions = batch.actions
+        if self.other_actions == "current":
+            with th.no_grad():
+                other_actions = policy.relaxed_actions(policy.actor(observations), observations, noise)
+        q_values = policy.critic[0].with_own_actions(observations, other_actions, worst_actions)
+        penalty = _WORST_ACTORS_SHARE_OF_PENALTY * self.preactivation_penalty
+        return Loss(self.worst_actor.averaged(q_values.add(squared_outputs(outputs), alpha=penalty), observations))
 
     @th.no_grad()
-    def _credit(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
+    def compute_credit(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
+        """``D_i = Q_i(s, a) - Q_i(s, a with agent i's worst action)``"""
         critic = self.policy.critic[0]
-        worst = self._actions(greedy_actions, self.policy.trained["worst_actor"].forward(observations), observations)
-        return critic.forward(observations, actions) - critic.with_own_actions(observations, actions, worst)
+        worst_actions = self.policy.greedy_actions(self.worst_actor(observations), observations)
+        return critic(observations, actions) - critic.with_own_actions(observations, actions, worst_actions)
 
-    def _build_for_training(self) -> None:
-        super()._build_for_training()
-        self._add_network("worst_actor", self.policy.make_actors())
-        self._add_network("personal_critic", self.policy.make_critics(personal=True))
+    def compute_personal_critic_loss(self, batch: Batch) -> Loss:
+        """Each personal critic regresses on the credit. That holds the future already, so it is not bootstrapped."""
+        credit = self.compute_credit(batch.observations, batch.actions)
+        predicted = self.personal_critic(batch.observations, batch.actions, training=True)
+        losses = td_loss(predicted, credit, self.critic_loss)
+        terms = self.personal_critic.averaged(losses, batch.observations, importance=batch.importance)
+        return Loss(terms, {"credit": credit})
+
+    def compute_actor_loss(self, batch: Batch, noise: th.Generator) -> Loss:
+        """Each actor climbs its personal critic."""
+        policy = self.policy
+        observations = batch.observations
+        outputs = policy.actor(observations, training=True)
+        own_actions = policy.relaxed_actions(outputs, observations, noise)
+        credit = self.personal_critic.with_own_actions(observations, batch.actions, own_actions)
+        losses = (-credit).add(squared_outputs(outputs), alpha=self.preactivation_penalty)
+        return Loss(policy.actor.averaged(losses, observations))

@@ -1,7 +1,8 @@
 """Starts an independent learner from the networks of SB3's DDPG or TD3."""
 
+import inspect
 import os
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -11,10 +12,13 @@ from torch import nn
 from sb3_marl.agents import SOLO_AGENT, Team
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.base.agent_weights import agent_weights
+from sb3_marl.checks import check_keys
 from sb3_marl.envs.contract import team_of
+from sb3_marl.registry import as_vec_env
 from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.sb3_files.reader import is_sb3_file, read_sb3_model
 from sb3_marl.storage.archive import CheckpointError, File
+from sb3_marl.training import checkpoints
 
 _KEPT_SETTINGS = ("gamma", "tau", "batch_size", "buffer_size", "learning_rate", "n_steps")
 _KEPT_BY_TD3 = ("policy_delay", "target_policy_noise", "target_noise_clip")
@@ -22,45 +26,45 @@ _KEPT_BY_TD3 = ("policy_delay", "target_policy_noise", "target_noise_clip")
 _WEIGHT_OF_STATISTICS = 1e9
 
 
-class StartsFromSB3(MADDPG):
-    @classmethod
-    def load(
-        cls,
-        path: File,
-        env: Any = None,
-        device: th.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        *,
-        vec_normalize: str | os.PathLike | None = None,
-        **kwargs: Any,
-    ) -> Self:
-        """As ``MADDPG.load``. From a file of SB3's DDPG or TD3, every agent of ``env`` gets the actor and the critics.
+def load_ours_or_sb3s(
+    cls: type[MADDPG],
+    path: File,
+    env: Any = None,
+    device: th.device | str = "auto",
+    custom_objects: dict[str, Any] | None = None,
+    print_system_info: bool = False,
+    force_reset: bool = True,
+    *,
+    vec_normalize: str | os.PathLike | None = None,
+    **kwargs: Any,
+) -> MADDPG:
+    """As ``MADDPG.load``. From a file of SB3's DDPG or TD3, every agent of ``env`` gets the actor and the critics.
 
-        :param vec_normalize: the statistics that go with such a file, if they are not in its RL Zoo folder.
-        """
-        if not is_sb3_file(path):
-            if vec_normalize is not None:
-                raise ValueError("vec_normalize is for SB3's files. This one holds its own statistics: leave it out.")
-            return super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)
-        source, numbers = read_sb3_model(path, "cpu", custom_objects, vec_normalize)
-        venv = None if env is None else cls._wrap_env(env)
-        own_team = Team({SOLO_AGENT: (source.observation_space, source.action_space)}, solo=True)
-        _check_fit(source, team := own_team if venv is None else team_of(venv))
+    :param vec_normalize: the statistics that go with such a file, if they are not in its RL Zoo folder.
+    """
+    if not is_sb3_file(path):
+        if vec_normalize is not None:
+            raise ValueError("vec_normalize is for SB3's files. This one holds its own statistics: leave it out.")
+        return checkpoints.load(cls, path, env, device, custom_objects, print_system_info, force_reset, kwargs)
+    check_keys(f"{cls.__name__}.load", kwargs, inspect.signature(cls).parameters)
+    source, numbers = read_sb3_model(path, "cpu", custom_objects, vec_normalize)
+    venv = None if env is None else as_vec_env(env)
+    own_team = Team({SOLO_AGENT: (source.observation_space, source.action_space)}, solo=True)
+    team = own_team if venv is None else team_of(venv)
+    _check_fit(source, team)
 
-        kept = _KEPT_SETTINGS + _KEPT_BY_TD3 * (source.algorithm_name == "TD3")
-        settings: dict[str, Any] = {"n_steps": 1} | {name: numbers[name] for name in kept if name in numbers} | kwargs
-        settings["policy_kwargs"] = _policy_kwargs(source) | kwargs.get("policy_kwargs", {})
-        model = cls("MlpPolicy", None, device=device, _init_setup_model=False, **settings)
-        model._build_for(team, with_critics=True)
-        for agent in team.agents:
-            _copy_networks(source, model, agent)
-        model._after_cloning()
-        if venv is not None:
-            model.set_env(venv)
-            venv.seed(model.seed)
-        return model
+    kept = (*_KEPT_SETTINGS, *_KEPT_BY_TD3) if source.algorithm_name == "TD3" else _KEPT_SETTINGS
+    settings = {"policy": "MlpPolicy", "n_steps": 1, **{name: numbers[name] for name in kept if name in numbers}}
+    settings |= kwargs | {"policy_kwargs": _policy_kwargs(source) | kwargs.get("policy_kwargs", {})}
+    with th.random.fork_rng(devices=[]):  # New networks draw their weights from the global generator.
+        model = checkpoints.construct(cls, team, settings, device)
+    for agent in team.agents:
+        _copy_networks(source, model, agent)
+    model._warm_start()
+    if venv is not None:
+        model.set_env(venv)
+        venv.seed(model.seed)
+    return model
 
 
 def _check_fit(source: SB3Model, team: Team) -> None:

@@ -1,21 +1,24 @@
-"""The networks of the MADDPG family."""
+"""The policies of the MADDPG family."""
 
 from typing import Any
 
 import torch as th
 
 from sb3_marl.agents import Team
-from sb3_marl.base.front_ends import aliases_of
+from sb3_marl.base.front_ends import WithEntities
 from sb3_marl.base.policy import Sharing
 from sb3_marl.base.value_policies import ActorCriticPolicy
 from sb3_marl.batches import Observations
 from sb3_marl.checks import check_flag
 from sb3_marl.networks.actors import Actors
-from sb3_marl.networks.heads import packed_actions
+from sb3_marl.networks.heads import greedy_actions, packed_actions, relaxed_actions, sampled_actions
 
 
 class MlpPolicy(ActorCriticPolicy):
-    """Deterministic actors, critics, and the targets of both.
+    """Deterministic actors: tanh for continuous values, and a softmax for each choice.
+
+    The three methods that end in ``_actions`` turn an actor's outputs into actions for a critic: per block,
+    ``[agents, width, batch]``. They differ only for choices.
 
     :param act_with_target: act with the target actors, in training and in ``predict``.
     """
@@ -27,19 +30,49 @@ class MlpPolicy(ActorCriticPolicy):
         check_flag("act_with_target", act_with_target)
         self.act_with_target = act_with_target
 
-    def build_for_training(self) -> None:
-        self._build_critics(with_targets=("actor", "critic"))
-
     @property
     def acting_actor(self) -> Actors:
         return self.actor_target if self.act_with_target and self.can_train else self.actor
 
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
-        outputs = self.acting_actor.forward(observations)
-        return [
-            packed_actions(block.action, output, mask, sample, generator)
-            for block, output, mask in zip(self.team.blocks, outputs, observations.masks, strict=True)
-        ]
+        by_block = zip(self.team.blocks, self.acting_actor(observations), observations.masks, strict=True)
+        return [packed_actions(block.action, output, mask, sample, generator) for block, output, mask in by_block]
+
+    def relaxed_actions(
+        self, outputs: list[th.Tensor], observations: Observations, noise: th.Generator
+    ) -> list[th.Tensor]:
+        """Gumbel-softmax samples, which can be differentiated."""
+        by_block = zip(self.team.blocks, outputs, observations.masks, strict=True)
+        return [relaxed_actions(block.action, output, mask, noise) for block, output, mask in by_block]
+
+    def sampled_actions(
+        self, outputs: list[th.Tensor], observations: Observations, noise: th.Generator
+    ) -> list[th.Tensor]:
+        """One-hot samples."""
+        by_block = zip(self.team.blocks, outputs, observations.masks, strict=True)
+        return [sampled_actions(block.action, output, mask, noise) for block, output, mask in by_block]
+
+    def greedy_actions(self, outputs: list[th.Tensor], observations: Observations) -> list[th.Tensor]:
+        """The likeliest options, one-hot."""
+        by_block = zip(self.team.blocks, outputs, observations.masks, strict=True)
+        return [greedy_actions(block.action, output, mask) for block, output, mask in by_block]
 
 
-POLICIES = aliases_of(MlpPolicy)
+class CnnPolicy(MlpPolicy):
+    images = "required"
+
+
+class MultiInputPolicy(MlpPolicy):
+    images = "cnn"
+
+
+class EntityPolicy(WithEntities, MlpPolicy):
+    pass
+
+
+POLICIES: dict[str, type] = {
+    "MlpPolicy": MlpPolicy,
+    "CnnPolicy": CnnPolicy,
+    "MultiInputPolicy": MultiInputPolicy,
+    "EntityPolicy": EntityPolicy,
+}

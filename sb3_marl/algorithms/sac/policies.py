@@ -1,4 +1,4 @@
-"""The networks of MASAC."""
+"""The policies of MASAC."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,15 +7,14 @@ import torch as th
 from torch import nn
 
 from sb3_marl.agents import Team
-from sb3_marl.base.front_ends import aliases_of
+from sb3_marl.base.front_ends import WithEntities
 from sb3_marl.base.policy import Sharing
 from sb3_marl.base.value_policies import ActorCriticPolicy
 from sb3_marl.batches import Observations
 from sb3_marl.groups import Group, group_numbers
 from sb3_marl.networks.actors import Head
 from sb3_marl.networks.distributions import distributions_of
-from sb3_marl.networks.optimizers import FusedAdam
-from sb3_marl.networks.stacks import index_buffer
+from sb3_marl.networks.stacks import index_buffer, join
 
 
 class Temperatures(nn.Module):
@@ -23,10 +22,10 @@ class Temperatures(nn.Module):
 
     group_of_agent: th.Tensor
 
-    def __init__(self, team: Team, groups: Sequence[Group]) -> None:
+    def __init__(self, groups: Sequence[Group], first_logarithm: float) -> None:
         super().__init__()
-        self.team, self.n_groups = team, len(groups)
-        self.logarithm = nn.Parameter(th.zeros(len(groups), 1))
+        self.n_groups = len(groups)
+        self.logarithm = nn.Parameter(th.full((len(groups), 1), first_logarithm))
         index_buffer(self, "group_of_agent", group_numbers(groups))
 
     def forward(self) -> th.Tensor:
@@ -38,9 +37,9 @@ class Temperatures(nn.Module):
 
 
 class MlpPolicy(ActorCriticPolicy):
-    """Stochastic actors, twin critics with their targets, and temperatures."""
+    """Stochastic actors whose continuous values are squashed by tanh, and twin critics."""
 
-    temperature: Any
+    temperature: Temperatures
 
     def __init__(self, team: Team, sharing: Sharing, *, n_critics: int = 2, **kwargs: Any) -> None:
         super().__init__(team, sharing, n_critics=n_critics, **kwargs)
@@ -48,16 +47,34 @@ class MlpPolicy(ActorCriticPolicy):
     def head(self) -> Head:
         return Head(log_std_init=-0.5, state_dependent_std=True, small=True)
 
-    def build_for_training(self) -> None:
-        self._build_critics(with_targets=("critic",))
-        self.temperature = Temperatures(self.team, self.sharing.actors).to(self._device)
-        # Neither the user's optimiser nor its weight decay suits a temperature.
-        self.temperature.optimizer = FusedAdam(self.temperature.parameters())
-        self.trained["temperature"] = self.temperature
-
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
-        choices = distributions_of(self.team, self.actor.forward(observations), observations)
-        return [choice.packed(sample, generator, squash=True) for choice in choices]
+        distributions = distributions_of(self.team, self.actor(observations), observations)
+        return [distribution.packed(sample, generator, squash=True) for distribution in distributions]
+
+    def sample(
+        self, observations: Observations, noise: th.Generator, training: bool = False
+    ) -> tuple[list[th.Tensor], th.Tensor]:
+        """Actions for a critic, and their ``[agents, batch]`` entropy. In training, both can be differentiated."""
+        distributions = distributions_of(self.team, self.actor(observations, training), observations)
+        samples = [distribution.squashed_sample(noise, relaxed=training) for distribution in distributions]
+        return [actions for actions, _ in samples], join([entropy for _, entropy in samples])
 
 
-POLICIES = aliases_of(MlpPolicy)
+class CnnPolicy(MlpPolicy):
+    images = "required"
+
+
+class MultiInputPolicy(MlpPolicy):
+    images = "cnn"
+
+
+class EntityPolicy(WithEntities, MlpPolicy):
+    pass
+
+
+POLICIES: dict[str, type] = {
+    "MlpPolicy": MlpPolicy,
+    "CnnPolicy": CnnPolicy,
+    "MultiInputPolicy": MultiInputPolicy,
+    "EntityPolicy": EntityPolicy,
+}

@@ -15,6 +15,9 @@ from sb3_marl.envs.worlds import Step
 _LONGEST_LABEL = 20
 _MOST_AGENTS_PRINTED = 12
 
+#: An entry of SB3's ``ep_info_buffer``: the mean return ``r``, the length ``l``, and the returns of the ``agents``.
+EpisodeInfo = dict[str, Any]
+
 
 class RunningEpisodes:
     """The episodes in progress, one per env copy."""
@@ -24,7 +27,7 @@ class RunningEpisodes:
         self.took_part = np.zeros((n_envs, n_agents), bool)
         self.lengths = np.zeros(n_envs, np.int64)
 
-    def add(self, present: np.ndarray, step: Step, ended: np.ndarray) -> list[dict[str, Any]]:
+    def add(self, present: np.ndarray, step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
         """Count a step. Returns the episodes that ended, as entries of SB3's ``ep_info_buffer``."""
         self.returns += step.env_rewards
         self.took_part |= present

@@ -1,0 +1,340 @@
+"""Saves and loads models.
+
+A checkpoint holds the agents, the settings, each part's progress, and the tensors. ``load`` calls the class's real
+constructor with a ``Blueprint`` in place of the env, and then fills in the rest.
+"""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import get_system_info
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.agents import AgentID, Team
+from sb3_marl.base.agent_weights import carry_actors, check_fit
+from sb3_marl.checks import check_choice, check_keys, keyword_defaults, listing
+from sb3_marl.envs.contract import team_of
+from sb3_marl.schedules import storable_schedule
+from sb3_marl.storage.archive import CheckedZip, CheckpointError, File, read_archive, write_archive
+from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
+from sb3_marl.training.constructors import written_constructors
+from sb3_marl.training.rebuilding import NOT_SAVED, Blueprint
+
+if TYPE_CHECKING:
+    from sb3_marl.training.algorithm import MultiAgentAlgorithm
+
+_Model = TypeVar("_Model", bound="MultiAgentAlgorithm")
+#: The ``policy_kwargs`` that a saved optimiser's state only fits while they stay the same.
+_OPTIMIZER_OPTIONS = ("optimizer_class", "optimizer_kwargs", "weight_decay")
+
+
+class _Contents(NamedTuple):
+    """A checkpoint, decoded."""
+
+    team: Team
+    #: The policy, the settings, and a subclass's own arguments.
+    arguments: dict[str, Any]
+    given_settings: list[str]
+    attributes: dict[str, Any]
+    masked_agents: list[AgentID]
+    #: None if the file holds only actors.
+    progress: dict[str, Any] | None
+    extras: dict[str, Any]
+    tensors: dict[str, Any]
+    same_optimizer: bool
+
+
+def save(
+    model: "MultiAgentAlgorithm", path: File, exclude: Iterable[str] | None, include: Iterable[str] | None
+) -> None:
+    exclude = _names(exclude)
+    include = _names(include)
+    excluded_by_class = model._excluded_save_params()
+    arguments = _arguments_of(model)
+    attributes = model._constructor_call.changed_attributes(model, excluded_by_class)
+    for name in exclude:
+        check_choice("exclude", name, ["critic", *arguments, *attributes, *excluded_by_class])
+    for name in include:
+        check_choice("include", name, model.extras)
+
+    actors_only = "critic" in exclude or not model.policy.can_train
+    data = {
+        "algorithm": model.algorithm_name,
+        "team": model.team,
+        "masked_agents": [agent for agent in model.agents if agent in model.policy.masked_agents],
+        "settings": {name: value for name, value in arguments.items() if name == "policy" or name not in exclude},
+        "progress": None if actors_only else model._get_progress(),
+        "extras": {name: model._get_buffer_state() for name in include},
+    }
+    if not _is_built_in(type(model)):
+        data["subclass"] = {
+            "module": type(model).__module__,
+            "name": type(model).__qualname__,
+            "given_settings": model._constructor_call.given_settings,
+            "attributes": {name: value for name, value in attributes.items() if name not in exclude},
+        }
+    encoder = Encoder()
+    encoded = encoder.encode(data)
+    if encoder.unsaved:
+        warnings.warn(
+            f"A checkpoint holds no code, so it lacks the objects under {sorted(set(encoder.unsaved))}. "
+            "Pass them to load() in custom_objects.",
+            stacklevel=3,
+        )
+    tensors = {"policy": model.policy.acting_state()} if actors_only else BaseAlgorithm.get_parameters(model)
+    write_archive(path, "checkpoint", encoded, encoder.arrays, tensors)
+
+
+def load(
+    cls: type[_Model],
+    path: File,
+    env: Any,
+    device: th.device | str,
+    custom_objects: Mapping[str, Any] | None,
+    print_system_info: bool,
+    force_reset: bool,
+    changes: Mapping[str, Any],
+) -> _Model:
+    replacements = {**(custom_objects or {}), **changes}
+    if not isinstance(replacements.get("policy_kwargs", {}), Mapping):
+        raise ValueError(
+            f"policy_kwargs must be a dict of the options to change, not {replacements['policy_kwargs']!r}. "
+            "Leave it out to keep the saved ones."
+        )
+    with read_archive(path, "checkpoint") as archive:
+        if print_system_info:
+            get_system_info()
+            print(f"Saved by sb3_marl {archive.data['sb3_marl_version']}")
+        cls = _class_to_build(cls, archive.data)
+        contents = _read(cls, archive, replacements)
+    check_keys(f"{cls.__name__}.load", changes, _argument_names(cls))
+
+    with th.random.fork_rng(devices=[]):  # New networks draw their weights from the global generator.
+        actors_only = contents.progress is None
+        model = construct(cls, contents.team, contents.arguments, device, contents.given_settings, actors_only)
+    _restore(model, contents, replacements)
+    if replacements.get("seed") is not None:
+        model.collector.saved_env = None
+        model._seed_generators(replacements["seed"])
+    if env is None:
+        return model
+
+    venv = model._wrap_env(env)
+    difference = model.team.difference(team_of(venv))
+    if difference is not None and model.policy.reads_entities:
+        if contents.extras:
+            warnings.warn(
+                f"Only the actors carry over to this env, and training starts anew: {difference}.", stacklevel=3
+            )
+        return _carried_to(venv, model)
+    model.set_env(venv, force_reset)
+    if model.seed is not None and model.collector.last_obs is None:
+        # Reproducible, and yet not a replay of the run's first episodes.
+        venv.seed(model.seed + model.num_timesteps)
+    return model
+
+
+def construct(
+    cls: type[_Model],
+    team: Team,
+    arguments: Mapping[str, Any],
+    device: th.device | str,
+    given_settings: Iterable[str] = (),
+    actors_only: bool = False,
+) -> _Model:
+    """A model without an env.
+
+    A subclass's constructor gets its own arguments, and the settings that it names or was given at first. The other
+    settings travel in the blueprint, because it may fix some of them itself.
+    """
+    arguments = {**arguments, "device": device}
+    settings = {name: value for name, value in arguments.items() if name in cls.SETTINGS}
+    library_base = next(base for base in cls.__mro__ if _is_built_in(base))
+    outermost = written_constructors(cls, library_base)[:1]
+    wanted = {*given_settings, *(parameter.name for parameters in outermost for parameter in parameters)}
+    parameters = inspect.signature(cls).parameters
+    passed = {
+        name: value
+        for name, value in arguments.items()
+        if name in parameters and (name in wanted or name not in settings)
+    }
+    return cls(env=Blueprint(team, arguments["policy"], settings, actors_only), **passed)
+
+
+def find_subclass(base: type[_Model], data: Mapping[str, Any]) -> type[_Model] | None:
+    """The class that wrote a checkpoint, among the imported subclasses of ``base``. Nothing is imported."""
+    saved = data["subclass"]
+    named = [cls for cls in _with_subclasses(base) if cls.__qualname__ == saved["name"] and not _is_built_in(cls)]
+    exact = [cls for cls in named if cls.__module__ == saved["module"]]
+    if exact:
+        # A notebook cell that runs again leaves the older class behind.
+        return base if base in exact else exact[-1]
+    # A script is ``__main__`` while it runs, and has its file's name when it is imported.
+    moved = {cls for cls in named if cls is base or "__main__" in (cls.__module__, saved["module"])}
+    return moved.pop() if len(moved) == 1 else None
+
+
+def missing_class(data: Mapping[str, Any]) -> str:
+    saved = data["subclass"]
+    return f"it holds a model of the class {saved['module']}.{saved['name']}, and loading never imports code"
+
+
+def set_parameters(model: "MultiAgentAlgorithm", source: File | Mapping[str, Any], exact_match: bool) -> None:
+    if isinstance(source, Mapping):
+        parameters = copy.deepcopy(dict(source))
+    else:
+        with read_archive(source, "checkpoint") as archive:
+            parameters = archive.tensors()
+            agents = Decoder(archive.array).decode(archive.data["team"]).agents
+        if agents != model.team.agents and set(agents) == set(model.team.agents):
+            raise ValueError(
+                f"The file's agents come in the order {listing(agents)}, so they would get each other's weights. "
+                "List possible_agents in that order."
+            )
+    before: Any = model.get_parameters()
+    try:
+        if "policy" in parameters:
+            check_fit(parameters["policy"], before["policy"], exact_match)
+        BaseAlgorithm.set_parameters(model, parameters, exact_match)
+    except (RuntimeError, ValueError, KeyError) as error:
+        BaseAlgorithm.set_parameters(model, before)
+        raise ValueError(f"The parameters do not fit this model: {error}") from error
+
+
+def _arguments_of(model: "MultiAgentAlgorithm") -> dict[str, Any]:
+    """The policy, the settings and a subclass's own arguments, with every default written out.
+
+    A later release may then change a default, and still open this file.
+    """
+    model.check_settings()
+    model._follow_learning_rate()
+    settings = {name: getattr(model, name) for name in model.SETTINGS if name not in NOT_SAVED} | model._built_from
+    settings["policy_kwargs"] = keyword_defaults(model.policy_class) | settings["policy_kwargs"]
+    settings["learning_rate"] = storable_schedule("lr_schedule", model.lr_schedule)
+    policy_names = {policy_class: name for name, policy_class in model.policy_aliases.items()}
+    policy = policy_names.get(model.policy_class, model.policy_class)
+    return {"policy": policy, **settings, **model._constructor_call.arguments}
+
+
+def _argument_names(cls: type["MultiAgentAlgorithm"]) -> list[str]:
+    names = {**cls.SETTINGS, **inspect.signature(cls).parameters}
+    return [name for name in names if name not in NOT_SAVED]
+
+
+def _class_to_build(cls: type[_Model], data: Mapping[str, Any]) -> type[_Model]:
+    subclass = find_subclass(cls, data) if "subclass" in data else None
+    if subclass is not None:
+        return subclass
+    if data["algorithm"] != cls.algorithm_name:
+        name = data["subclass"]["name"] if "subclass" in data else data["algorithm"]
+        raise CheckpointError(
+            f"it holds a {name} model, and not a {cls.algorithm_name} one. "
+            f"Use {name}.load, or sb3_marl.load for any algorithm"
+        )
+    if "subclass" in data and _is_built_in(cls):
+        warnings.warn(
+            f"This checkpoint opens as a plain {cls.__name__}: {missing_class(data)}. Import that class first.",
+            stacklevel=4,
+        )
+    return cls
+
+
+def _read(cls: type["MultiAgentAlgorithm"], archive: CheckedZip, replacements: Mapping[str, Any]) -> _Contents:
+    data = archive.data
+    saved = data["settings"]
+    decoder = Decoder(archive.array, replacements, cls._class_bases)
+    arguments: dict[str, Any] = {"policy": "MlpPolicy"}
+    for name in ["policy", *_argument_names(cls)]:
+        if name == "policy_kwargs" and name in replacements:
+            kept = {key: value for key, value in saved.get(name, {}).items() if key not in replacements[name]}
+            arguments[name] = decoder.decode(kept, name) | dict(replacements[name])
+        elif name in replacements:
+            arguments[name] = replacements[name]
+        elif name in saved:
+            arguments[name] = decoder.decode(saved[name], name)
+
+    # A setting that was left at a default which depends on a changed one follows that change.
+    defaults = {name: entry.default for name, entry in cls.SETTINGS.items()}
+    old_defaults = cls._dependent_defaults(defaults | saved)
+    for name, default in cls._dependent_defaults(defaults | arguments).items():
+        if name not in replacements and saved.get(name) == old_defaults[name]:
+            arguments[name] = default
+
+    # Without its noise a model can still predict, so only ``learn`` refuses that.
+    unsaved = find_unsaved({name: value for name, value in arguments.items() if name != "action_noise"})
+    if unsaved is not None:
+        raise CheckpointError(
+            f"its {unsaved[0]} was {unsaved[1].description}, which a checkpoint cannot hold. "
+            f"Pass custom_objects={{{unsaved[0]!r}: ...}}"
+        )
+    old_options = saved.get("policy_kwargs", {})
+    new_options = Encoder().encode(arguments.get("policy_kwargs", {}))
+    subclass = {} if _is_built_in(cls) else data.get("subclass", {})
+    return _Contents(
+        team=decoder.decode(data["team"]),
+        arguments=arguments,
+        given_settings=list(subclass.get("given_settings", [])),
+        attributes=dict(decoder.decode(subclass.get("attributes", {}))),
+        masked_agents=decoder.decode(data.get("masked_agents", [])),
+        progress=decoder.decode(data["progress"]),
+        extras=decoder.decode(data["extras"]),
+        tensors=archive.tensors(),
+        same_optimizer=all(old_options.get(key) == new_options.get(key) for key in _OPTIMIZER_OPTIONS),
+    )
+
+
+def _restore(model: "MultiAgentAlgorithm", contents: _Contents, replacements: Mapping[str, Any]) -> None:
+    try:
+        tensors = contents.tensors
+        if not contents.same_optimizer:
+            tensors = model.get_parameters() | {"policy": tensors["policy"]}
+        model.set_parameters(tensors)
+        model.policy.masked_agents.update(contents.masked_agents)
+        if contents.progress is None:
+            model._warm_start()
+        else:
+            model._set_progress(contents.progress)
+        for state in contents.extras.values():
+            model._set_buffer_state(state)
+    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise CheckpointError(f"The checkpoint's contents do not match its settings. {error}") from error
+    for name, value in contents.attributes.items():
+        # A file may set data, but never replace a method or a part.
+        is_data = not (model._constructor_call.is_the_librarys(name) or callable(getattr(model, name, None)))
+        if is_data and name not in replacements:
+            vars(model)[name] = value
+
+
+def _carried_to(venv: VecEnv, source: _Model) -> _Model:
+    """A new model for another number of agents or entities, with the actors of ``source``."""
+    seed = int(source.rng.integers(2**31))
+    given_settings = source._constructor_call.given_settings
+    with th.random.fork_rng(devices=[]):
+        th.default_generator.manual_seed(seed)
+        model = construct(type(source), team_of(venv), _arguments_of(source), source.device, given_settings)
+    model._seed_generators(seed)
+    model.set_env(venv)
+    if model.seed is not None:
+        venv.seed(seed)
+    carry_actors(source.policy, model.policy)
+    model._warm_start()
+    return model
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] == "sb3_marl"
+
+
+def _with_subclasses(cls: type[_Model]) -> Iterator[type[_Model]]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _with_subclasses(subclass)
+
+
+def _names(names: Iterable[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())

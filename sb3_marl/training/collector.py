@@ -1,0 +1,211 @@
+"""The only loop that steps an env, for training, evaluation and recording alike."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_marl.agents import PRESENT, TeamObservation
+from sb3_marl.envs.worlds import Step, Worlds
+from sb3_marl.training.episode_stats import EpisodeInfo, RunningEpisodes
+from sb3_marl.training.snapshots import restore_env, snapshot_env
+
+
+class Transition(NamedTuple):
+    """One step of every env copy."""
+
+    #: What the agents acted on.
+    observation: TeamObservation
+    #: ``[envs, joint action]`` in the env's units, and the same in the form that ``VecEnv.step`` got.
+    actions: np.ndarray
+    env_actions: np.ndarray
+    step: Step
+    #: The env copies whose episodes have ended, and those episodes' returns and lengths.
+    ended: np.ndarray
+    episodes: list[EpisodeInfo]
+
+
+class Learner(Protocol):
+    """What a ``Collector`` drives. The defaults are those of a fixed policy, which only acts."""
+
+    def act(self, observation: TeamObservation, actions: np.ndarray) -> None:
+        """Write this learner's part of the ``[envs, joint action]`` array, in the env's units."""
+
+    def start_episodes(self, n_envs: int) -> None:
+        """Hear that all env copies are about to be reset, so the next steps do not continue the last ones."""
+        return
+
+    def observe(self, transition: Transition) -> None:
+        """Hear what the actions led to."""
+        return
+
+    def update_is_due(self) -> bool:
+        return False
+
+    def update_if_due(self) -> None:
+        return
+
+
+class Trainee(Protocol):
+    """The model whose ``learn`` is running, as callbacks and logs see it."""
+
+    num_timesteps: int
+
+    def callback_locals(self, transition: Transition) -> dict[str, Any]:
+        """What callbacks find in ``locals`` after this step, beside the env's own results."""
+
+    def log_if_due(self) -> None: ...
+
+
+class Collector:
+    """Steps an env for any number of learners, each of which acts for some of its agents.
+
+    A loaded model's collector has no env at first. It keeps what was saved about the env until it gets one.
+    """
+
+    def __init__(self, learners: Sequence[Learner], driver: Worlds | None = None) -> None:
+        self.learners = list(learners)
+        self.driver: Worlds | None = None
+        self.n_envs: int | None = None
+        #: What the ``VecEnv`` last returned. None if the env must be reset before the next step.
+        self.last_obs: Any = None
+        #: Joint steps so far, for error messages.
+        self.timestep = 0
+        self.episodes = RunningEpisodes(0, 0)
+        #: A batched task in the middle of its episodes, as it was saved.
+        self.saved_env: dict[str, Any] | None = None
+        self._saved_learned_reward: dict[str, Any] | None = None
+        if driver is not None:
+            self.attach(driver)
+
+    def attach(self, driver: Worlds, force_reset: bool = True) -> None:
+        """:param force_reset: False goes on from the last observation, if the number of env copies allows."""
+        n_envs = driver.venv.num_envs
+        if force_reset or n_envs != self.n_envs:
+            self.last_obs = None
+        if self.last_obs is None or self.driver is None:
+            self.episodes = RunningEpisodes(n_envs, len(driver.team))
+        if self._saved_learned_reward is not None and driver.learned_reward is not None:
+            driver.learned_reward._resume(self._saved_learned_reward)
+        self._saved_learned_reward = None
+        self.driver = driver
+        self.n_envs = n_envs
+        driver.stepped_by = self
+
+    def attached_driver(self) -> Worlds:
+        if self.driver is None:
+            raise ValueError("This model has no env to learn from. Pass env to load(), or call set_env(env).")
+        return self.driver
+
+    def reset(self) -> None:
+        """Start new episodes in all env copies."""
+        driver = self.attached_driver()
+        for learner in self.learners:
+            learner.start_episodes(driver.venv.num_envs)
+        self.saved_env = None
+        self.last_obs = driver.reset(self.timestep)
+        self.episodes = RunningEpisodes(driver.venv.num_envs, len(driver.team))
+        driver.stepped_by = self
+
+    def resume(self) -> None:
+        """Go on with the episodes in progress, or with saved ones. If there are neither, start new ones."""
+        if self.saved_env is not None and restore_env(self.attached_driver().venv, self.episodes, self.saved_env):
+            self.last_obs = self.saved_env["observation"]
+        self.saved_env = None
+        self.observation()
+
+    def observation(self) -> TeamObservation:
+        """What the agents see now."""
+        driver = self.attached_driver()
+        # A copy of a model shares its env, so the other one may have stepped it since.
+        if self.last_obs is None or driver.stepped_by is not self:
+            self.reset()
+        # A wrapper may write the next observation into the same arrays.
+        return {key: array.copy() for key, array in driver.read(self.last_obs).items()}
+
+    def step(self) -> Transition:
+        """Ask the learners for actions, step every env copy once, and tell the learners what came of it."""
+        driver = self.attached_driver()
+        observation = self.observation()
+        actions = np.zeros((driver.venv.num_envs, driver.team.action_size), np.float32)
+        for learner in self.learners:
+            learner.act(observation, actions)
+
+        env_actions = driver.to_env(actions)
+        # If the env fails or is interrupted, its state is unknown, and it must be reset.
+        self.last_obs = None
+        step = driver.step(env_actions, self.timestep + len(actions))
+        self.last_obs = step.new_obs
+        self.timestep += len(actions)
+
+        ended = np.flatnonzero(step.dones)
+        episodes = self.episodes.add(observation[PRESENT], step, ended)
+        transition = Transition(observation, actions, env_actions, step, ended, episodes)
+        for learner in self.learners:
+            learner.observe(transition)
+        return transition
+
+    def train(self, trainee: Trainee, total_timesteps: int, callback: BaseCallback) -> None:
+        """Collect and update, until ``total_timesteps`` is reached or a callback stops the run.
+
+        A step is stored and counted before callbacks see it, so a run can stop after any step and go on exactly.
+        """
+        # The last run may have been stopped just before an update.
+        if self._update_if_due(callback):
+            trainee.log_if_due()
+        starts_rollout = True
+        while trainee.num_timesteps < total_timesteps:
+            if starts_rollout:
+                callback.on_rollout_start()
+            transition = self.step()
+            if not self._call_back(trainee, transition, callback):
+                return
+            starts_rollout = self._update_if_due(callback)
+            trainee.log_if_due()
+
+    def snapshot(self) -> dict[str, Any] | None:
+        """The state of the episodes in progress, if the env is a batched task."""
+        if self.saved_env is None and self.driver is not None and self.last_obs is not None:
+            return snapshot_env(self.driver.venv, self.episodes, self.last_obs)
+        return self.saved_env
+
+    def state_dict(self) -> dict[str, Any]:
+        learned_reward = None if self.driver is None else self.driver.learned_reward
+        return {
+            "last_observation": self.last_obs,
+            "n_envs": self.n_envs,
+            "learned_reward": self._saved_learned_reward if learned_reward is None else learned_reward._get_progress(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.last_obs = state["last_observation"]
+        self.n_envs = state["n_envs"]
+        self._saved_learned_reward = state.get("learned_reward")
+
+    def _update_if_due(self, callback: BaseCallback) -> bool:
+        """Returns whether a rollout has ended."""
+        if not any(learner.update_is_due() for learner in self.learners):
+            return False
+        callback.on_rollout_end()
+        for learner in self.learners:
+            learner.update_if_due()
+        return True
+
+    def _call_back(self, trainee: Trainee, transition: Transition, callback: BaseCallback) -> bool:
+        """Returns False if a callback ends the run."""
+        step = transition.step
+        rewards = step.mean_rewards.tobytes()
+        results = {"new_obs": step.new_obs, "rewards": step.mean_rewards, "dones": step.dones, "infos": step.infos}
+        callback.update_locals(trainee.callback_locals(transition) | results | {"callback": callback})
+        goes_on = callback.on_step()
+        if callback.locals.get("rewards", step.mean_rewards) is not step.mean_rewards or (
+            step.mean_rewards.tobytes() != rewards
+        ):
+            warnings.warn(
+                "A callback has changed locals['rewards'], which has no effect: the step is stored already, and each "
+                "agent learns from its own reward. Change info['agent_rewards'] in a VecEnv wrapper instead.",
+                stacklevel=1,
+            )
+        return goes_on

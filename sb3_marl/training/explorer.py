@@ -1,0 +1,84 @@
+"""How a model acts while it trains: the warm-up, action noise, and the LSTMs' state in each env copy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_marl.agents import PRESENT, Team, TeamObservation
+from sb3_marl.base.policy import TeamPolicy
+from sb3_marl.exploration import Exploration, TeamNoise, random_actions
+from sb3_marl.storage.values import find_unsaved
+
+
+class Explorer:
+    def __init__(self) -> None:
+        #: Pretrained actors take the first steps themselves, in place of random actions.
+        self.skips_warm_up = False
+        self.noise: Exploration | None = None
+        #: The noise as it was saved, until the model has an env again.
+        self._saved_noise: dict[str, Any] | None = None
+        #: ``[envs, agents, size]`` for each kind of network, and ``[envs]`` flags for where an episode starts next.
+        self.lstm_state: tuple[np.ndarray, ...] = ()
+        self.episode_starts = np.ones(0, bool)
+
+    def actions(
+        self,
+        policy: TeamPolicy,
+        observation: TeamObservation,
+        warming_up: bool,
+        rng: np.random.Generator,
+        generator: th.Generator,
+    ) -> np.ndarray:
+        """``[envs, joint action]``, with continuous values in [-1, 1]."""
+        if warming_up and not self.skips_warm_up:
+            return random_actions(policy.team, policy.with_own_masks(observation), len(observation[PRESENT]), rng)
+        actions = policy.scaled_actions(policy.tensors(observation), sample=True, generator=generator)
+        return actions if self.noise is None else self.noise.perturb(actions, rng)
+
+    def use_noise(self, team: Team, action_noise: TeamNoise, n_envs: int) -> None:
+        """Follow the model's ``action_noise``, which its user may have replaced or edited since the last call."""
+        if self.noise is not None and self.noise.n_envs == n_envs and self.noise.follows(action_noise):
+            return
+        unsaved = find_unsaved(action_noise)
+        if unsaved is not None:
+            raise ValueError(
+                f"action_noise was {unsaved[1].description}, which a checkpoint cannot hold. To go on training, "
+                "pass action_noise to load(), or set model.action_noise."
+            )
+        state = self._noise_state()
+        self.noise = Exploration(team, action_noise, n_envs)
+        if state is not None:
+            self.noise.set_state(state)
+        self._saved_noise = None
+
+    def start_episodes(self, n_envs: int, n_agents: int, lstm_sizes: Sequence[int]) -> None:
+        """Start anew in all env copies."""
+        self.lstm_state = tuple(np.zeros((n_envs, n_agents, size), np.float32) for size in lstm_sizes)
+        self.episode_starts = np.ones(n_envs, bool)
+        if self.noise is not None:
+            self.noise.restart(np.arange(n_envs))
+
+    def end_step(self, dones: np.ndarray, lstm_state: tuple[np.ndarray, ...] = ()) -> None:
+        self.lstm_state = lstm_state
+        self.episode_starts = dones.copy()
+        if self.noise is not None and dones.any():
+            self.noise.end_episodes(np.flatnonzero(dones))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "noise": self._noise_state(),
+            "cloned": self.skips_warm_up,
+            "state": self.lstm_state,
+            "starts": self.episode_starts,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._saved_noise = state.get("noise")
+        self.skips_warm_up = state.get("cloned", False)
+        self.lstm_state = state.get("state", ())
+        self.episode_starts = state.get("starts", self.episode_starts)
+
+    def _noise_state(self) -> dict[str, Any] | None:
+        return self._saved_noise if self.noise is None else self.noise.get_state()

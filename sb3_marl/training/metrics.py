@@ -1,0 +1,76 @@
+"""From the ``[agents, batch]`` metrics of losses to the logs. They are reduced late, so that updates stay cheap."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch as th
+from stable_baselines3.common.logger import Logger
+
+from sb3_marl.base.value_policies import ValuePolicy
+from sb3_marl.batches import Batch
+from sb3_marl.training.episode_stats import record_per_agent
+from sb3_marl.training.updater import Metrics
+
+#: These metrics come in the critics' units, and are logged in the env's.
+_VALUES = ("q", "td_target", "credit")
+UPDATES_PER_REDUCTION = 16
+
+
+class LatestMetrics:
+    """For off-policy logs: each metric as the latest update that had it gave it."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[th.Tensor, Batch]] = {}
+
+    def add(self, metrics: Metrics, batch: Batch) -> None:
+        for name, values in metrics.items():
+            self._latest[name] = values, batch
+
+    def record(self, logger: Logger, policy: ValuePolicy, labels: Sequence[str]) -> None:
+        for name, (values, batch) in self._latest.items():
+            present = batch.observations.present
+            sums = ((policy.to_reward_units(values) if name in _VALUES else values) * present).sum(1)
+            logger.record(f"train/{name}_mean", (sums.sum() / present.sum()).item())
+            if name != "td_target":
+                record_per_agent(logger, f"train/{name}", labels, (sums / present.sum(1)).cpu().numpy())
+            if name == "q":
+                _record_actions(logger, policy, batch)
+
+
+class MeanMetrics:
+    """For on-policy logs: each metric's mean over a round of updates."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, list[tuple[th.Tensor, th.Tensor]]] = defaultdict(list)
+        self._sums: dict[str, float] = defaultdict(float)
+        self._counts: dict[str, float] = defaultdict(float)
+
+    def add(self, metrics: Metrics, present: th.Tensor) -> None:
+        for name, values in metrics.items():
+            self._waiting[name].append((values, present))
+            if len(self._waiting[name]) == UPDATES_PER_REDUCTION:
+                self._reduce(name)
+
+    def record(self, logger: Logger) -> None:
+        for name in list(self._waiting):
+            self._reduce(name)
+        for name, total in self._sums.items():
+            logger.record(f"train/{name}", total / max(self._counts[name], 1))
+
+    def _reduce(self, name: str) -> None:
+        waiting = self._waiting.pop(name)
+        values = th.cat([values for values, _ in waiting], dim=1)
+        present = th.cat([present for _, present in waiting], dim=1)
+        self._sums[name] += (values * present).sum().item()
+        self._counts[name] += present.sum().item()
+
+
+def _record_actions(logger: Logger, policy: ValuePolicy, batch: Batch) -> None:
+    parts = []
+    for block, actions in zip(policy.team.blocks, batch.actions, strict=True):
+        present = batch.observations.present[block.rows] > 0
+        parts.append(actions[:, : block.action.n_continuous].mT[present].flatten())
+    continuous = th.cat(parts)
+    if len(continuous) > 1:
+        logger.record("train/action_mean", continuous.mean().item())
+        logger.record("train/action_std", continuous.std().item())

@@ -1,0 +1,410 @@
+"""The base of algorithms that learn from a replay buffer."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
+
+from sb3_marl.action_scale import bounded
+from sb3_marl.agents import PRESENT, Team, TeamObservation
+from sb3_marl.base.value_policies import ValuePolicy
+from sb3_marl.batches import Batch, split_batch
+from sb3_marl.buffers import ReplayBuffer
+from sb3_marl.checks import (
+    check_choice,
+    check_count,
+    check_keys,
+    check_subclass,
+    format_bytes,
+    keyword_defaults,
+    without_sb3_defaults,
+)
+from sb3_marl.exploration import TeamNoise
+from sb3_marl.groups import Group
+from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
+from sb3_marl.storage.values import Decoder, Encoder
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.collector import Transition
+from sb3_marl.training.metrics import LatestMetrics
+from sb3_marl.training.settings import count, number, one_of, optional, options, setting
+from sb3_marl.training.updater import HOLD_UPDATES
+
+#: With ``gradient_steps=None``, there is one update for this many transitions, whatever the number of env copies.
+TRANSITIONS_PER_UPDATE = 4
+
+
+def _check_train_freq(name: str, value: Any) -> TrainFreq:
+    frequency, unit = value if isinstance(value, tuple | list) and len(value) == 2 else (value, "step")
+    unit = getattr(unit, "value", unit)
+    check_choice(f"The unit of {name}", unit, ("step", "episode"))
+    return TrainFreq(check_count(name, frequency), TrainFrequencyUnit(unit))
+
+
+class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
+    """Collects into a replay buffer, and calls ``update`` with batches from it.
+
+    A subclass names its policies in ``policy_aliases``, and writes ``build_networks`` and ``update``.
+    """
+
+    learning_rate: float | Schedule = 2e-3
+    buffer_size: int = setting(
+        1_000_000,
+        "Joint steps in the replay buffer. A size beyond the machine's memory is refused.",
+        count(),
+        fixed_by="replay_buffer",
+    )
+    learning_starts: int = setting(1000, "Steps with random actions before the first update.", count(0))
+    tau: float = setting(0.02, "The weight of the online network in a target update.", number(high=1.0, above=True))
+    n_steps: int = setting(
+        3,
+        "Steps of reward that a target sums before it bootstraps. They include the exploration of their time, so use "
+        "1 for exact values.",
+        count(),
+    )
+    train_freq: Any = setting(
+        1, 'Steps of the `VecEnv` between rounds of updates, or `(n, "episode")`.', _check_train_freq
+    )
+    gradient_steps: Any = setting(
+        None,
+        "Updates per round. None is one per four transitions, whatever `n_envs` is, and -1 is one per transition.",
+        optional(count(-1)),
+    )
+    action_noise: TeamNoise = setting(  # type: ignore[assignment]
+        None, "Noise for continuous actions: one from `sb3_marl.noise` or from SB3, None, or a dict of those by agent."
+    )
+    critic_loss: str = setting("mse", '`"mse"` or `"huber"`.', one_of("mse", "huber"))
+    replay_buffer_class: Any = setting(None, "A class from `sb3_marl.buffers`.", fixed_by="replay_buffer")
+    replay_buffer_kwargs: dict[str, Any] = setting(
+        None, "The options of that class.", options, fixed_by="replay_buffer"
+    )
+
+    extras = ("replay_buffer",)
+    _class_bases: ClassVar[dict[str, type]] = {**MultiAgentAlgorithm._class_bases, "replay_buffer_class": ReplayBuffer}
+    _sb3_defaults: ClassVar[dict[str, Any]] = {"optimize_memory_usage": False, "use_sde": False}
+
+    policy: ValuePolicy
+    _transitions_owed: int
+    replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
+
+    @abstractmethod
+    def update(self, batch: Batch) -> None:
+        """Learn from one batch, by handing losses to ``self.updater``."""
+
+    @property
+    def mixed_teams(self) -> Sequence[Group]:
+        """The teams whose members' values are mixed into one. A team's rewards are scaled alike, and its return runs
+        until its last member ends.
+        """
+        return ()
+
+    @classmethod
+    def unsupported_reason(cls, team: Team) -> str | None:
+        for block in team.blocks:
+            if not bounded(block.action).all():
+                return (
+                    f"The action space of agent {block.agents[0]!r} is unbounded ({block.action.space}), but a tanh "
+                    "actor needs a range to cover. Give the Box finite low and high bounds, or use MAPPO or IPPO."
+                )
+        return None
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train the agents.
+
+        :param total_timesteps: joint steps to take, summed over env copies.
+        :param callback: SB3 callbacks, called after every step of the ``VecEnv``.
+        :param log_interval: episodes between logs.
+        :param tb_log_name: the run's name in TensorBoard; by default the algorithm's.
+        :param reset_num_timesteps: False goes on with the counters, schedules and episodes of the last call.
+        :param progress_bar: show a progress bar.
+        """
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def train(self, gradient_steps: int, batch_size: int = 256) -> None:
+        """Update every agent ``gradient_steps`` times, each time from one batch that all of them share."""
+        if self.replay_buffer is None or not self.replay_buffer.size():
+            raise ValueError("The replay buffer is empty. Call learn() or load_replay_buffer() before train().")
+        self.policy.refresh_statistics()
+        self.updater.tau = self.tau
+        self._start_updates(getattr(self, "actor_learning_rate", None))
+        with self._threads_for(batch_size):
+            for batch in self._batches(gradient_steps, batch_size):
+                self.updater.n_updates += 1
+                self._learn_from(batch)
+        self._record_losses()
+
+    def q_values(self, observations: Any, actions: Any, global_state: np.ndarray | None = None) -> Any:
+        """Each agent's value of a joint action, in the env's reward units.
+
+        :param observations: ``{agent: observation}``, single or batched. Agents that are left out count as absent.
+        :param actions: ``{agent: action}`` for the same agents, as the env takes them.
+        :param global_state: the env's ``state()`` as a flat array, if ``critic_scope`` uses it.
+        :return: ``{agent: value}``. For a Gymnasium env, pass the bare observation and action, and get the bare value.
+        """
+        return self.policy.ask_critics(self.policy.values, observations, actions, global_state)
+
+    def save_replay_buffer(self, path: File) -> None:
+        """Write the buffer as plain arrays, with the state of a batched task. ``.npz`` is added to a bare name."""
+        encoder = Encoder()
+        data = encoder.encode({"team": self.team, "replay_buffer": self._get_buffer_state()})
+        write_archive(path, "replay buffer", data, encoder.arrays, {})
+
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
+        """Replace the buffer's contents with saved ones. If they do not fit, nothing changes.
+
+        :param truncate_last_traj: has no effect, as in SB3 without HER: returns never run across an env reset.
+        """
+        with read_archive(path, "replay buffer") as archive:
+            decoder = Decoder(archive.array)
+            difference = self.team.difference(decoder.decode(archive.data["team"]))
+            if difference is not None:
+                raise CheckpointError(f"it is from another env: {difference}")
+            try:
+                self._set_buffer_state(decoder.decode(archive.data["replay_buffer"]))
+            except ValueError as error:
+                raise CheckpointError(str(error).rstrip(".")) from None
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        if self.policy.can_train:
+            self._buffer()
+
+    set_env.__doc__ = MultiAgentAlgorithm.set_env.__doc__
+
+    def dump_logs(self) -> None:
+        self._latest_metrics.record(self.logger, self.policy, self._labels)
+        super().dump_logs()
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.replay_buffer_class is not None:
+            check_subclass("replay_buffer_class", self.replay_buffer_class, ReplayBuffer)
+        self.replay_buffer_kwargs = without_sb3_defaults(self.replay_buffer_kwargs, handle_timeout_termination=True)
+        buffer_options = keyword_defaults(self.replay_buffer_class or ReplayBuffer)
+        check_keys("replay_buffer_kwargs", self.replay_buffer_kwargs, buffer_options)
+
+    # Collecting.
+
+    def start_episodes(self, n_envs: int) -> None:
+        self._buffer().break_episodes()
+        self.explorer.use_noise(self.team, self.action_noise, n_envs)
+        self.explorer.start_episodes(n_envs, len(self.team), lstm_sizes=())
+
+    def act(self, observation: TeamObservation, actions: np.ndarray) -> None:
+        self.explorer.use_noise(self.team, self.action_noise, len(actions))
+        warming_up = self.num_timesteps < self.learning_starts
+        warm_up_ends = not warming_up and self.num_timesteps < self.learning_starts + len(actions)
+        if warm_up_ends and not self.explorer.skips_warm_up and self.policy.normalizer is not None:
+            self.policy.normalizer.refresh()  # Updates refresh it, and until the first it would pass the env's units.
+        self._scaled_actions = self.explorer.actions(self.policy, observation, warming_up, self.rng, self.generator)
+        actions[:] = self.policy.unscale_action(self._scaled_actions)
+
+    def observe(self, transition: Transition) -> None:
+        observation = transition.observation
+        step = transition.step
+        # The buffer keeps the env's own rewards. A learned reward is asked anew for each batch.
+        self._buffer().add(
+            observation,
+            self._scaled_actions,
+            step.env_rewards,
+            step.outcome,
+            step.terminated,
+            step.truncated,
+            step.dones,
+        )
+        if self.policy.normalizer is not None:
+            self.policy.normalizer.update(observation)
+        if self.policy.reward_moments is not None:
+            self.policy.reward_moments.update(step.rewards[..., None], observation[PRESENT])
+        super().observe(transition)
+        self.explorer.end_step(step.dones)
+        if len(transition.ended) and self._uses_returns():
+            self._close_episodes(transition.ended)
+        self._rollout_steps += 1
+        self._rollout_episodes += len(transition.ended)
+        self._transitions_owed += len(transition.actions)
+        self._on_step()
+
+    def callback_locals(self, transition: Transition) -> dict[str, Any]:
+        return {
+            "env": self.env,
+            "replay_buffer": self.replay_buffer,
+            "actions": transition.env_actions,
+            "buffer_actions": self._scaled_actions,
+            "num_collected_steps": self._rollout_steps,
+            "num_collected_episodes": self._rollout_episodes,
+            "train_freq": self.train_freq,
+            "action_noise": self.action_noise,
+            "learning_starts": self.learning_starts,
+        }
+
+    def _log_counter(self) -> int:
+        return self._episode_num
+
+    def _uses_returns(self) -> bool:
+        """Whether batches must tell the return that followed each step."""
+        return False
+
+    def _close_episodes(self, env_indices: np.ndarray) -> None:
+        self._buffer().close_episodes(env_indices, self.gamma)
+
+    # Updating.
+
+    def update_is_due(self) -> bool:
+        return bool(self._rollout_length() >= self.train_freq.frequency)
+
+    def update_if_due(self) -> None:
+        if not self.update_is_due():
+            return
+        n_transitions = self._transitions_owed
+        self._transitions_owed = self._rollout_steps = self._rollout_episodes = 0
+        # A model that was loaded without its buffer refills it first, so as not to overfit a handful of steps.
+        enough = max(min(self.learning_starts, self.buffer_size), 1)
+        if self.num_timesteps <= self.learning_starts or self._buffer().size() < enough:
+            return
+        if self.gradient_steps is None:
+            gradient_steps, self._transitions_owed = divmod(n_transitions, TRANSITIONS_PER_UPDATE)
+        else:
+            gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else n_transitions
+        if gradient_steps:
+            self.train(gradient_steps=gradient_steps, batch_size=self.batch_size)
+
+    def _rollout_length(self) -> int:
+        return self._rollout_steps if self.train_freq.unit is TrainFrequencyUnit.STEP else self._rollout_episodes
+
+    def _learn_from(self, batch: Batch) -> None:
+        self._run_update(self.update, batch)
+
+    def _run_update(self, update: Callable[[Batch], None], batch: Batch) -> None:
+        """Updates have no side effects beyond the weights, so their metrics reach the logs and the buffer here."""
+        metrics = self.updater.run(update, batch)
+        self._latest_metrics.add(metrics, batch)
+        if "q" in metrics and "td_target" in metrics:
+            self._buffer().note_errors(batch, metrics["q"], metrics["td_target"])
+
+    def _batches(self, n_batches: int, batch_size: int) -> Iterator[Batch]:
+        """Small batches are drawn several at a time, which spares most of the calls."""
+        per_draw = self._buffer().batches_per_draw(batch_size)
+        for first in range(0, n_batches, per_draw):
+            n_drawn = min(per_draw, n_batches - first)
+            drawn = self._sample(n_drawn * batch_size)
+            yield from split_batch(drawn, n_drawn) if n_drawn > 1 else [drawn]
+
+    def _sample(self, batch_size: int) -> Batch:
+        driver = self.collector.driver
+        learned_reward = None if driver is None else driver.learned_reward
+        relabel = None if learned_reward is None else learned_reward._rewards
+        batch = self._buffer().sample(batch_size, self.rng, self.n_steps, self.gamma, relabel, self.mixed_teams)
+        return self._normalized(batch)
+
+    def _normalized(self, batch: Batch) -> Batch:
+        """The batch with observations and rewards in the units that the networks work in."""
+        return batch._replace(
+            observations=self.policy.normalized(batch.observations),
+            next_observations=self.policy.normalized(batch.next_observations),
+            rewards=self.policy.to_critic_units(batch.rewards),
+        )
+
+    # Building and saving.
+
+    def _init_sb3(self, policy: Any, device: th.device | str, verbose: int) -> None:
+        OffPolicyAlgorithm.__init__(self, policy, None, 0.0, device=device, verbose=verbose, sde_support=False)  # type: ignore[arg-type]
+
+    def _init_parts(self) -> None:
+        self._latest_metrics = LatestMetrics()
+        #: What ``act`` chose last, with continuous values in [-1, 1].
+        self._scaled_actions = np.zeros(0, np.float32)
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self.actor: Any = self.policy.actor
+
+    def _setup_training(self) -> None:
+        # The buffer comes first: if it cannot fit in memory, that is better heard before the critics are built.
+        if self.collector.driver is not None:
+            self._setup_collecting()
+        super()._setup_training()
+
+    def _setup_collecting(self) -> None:
+        if self.buffer_size < self.n_envs:
+            raise ValueError(
+                f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} env copies. Raise it."
+            )
+        if self._uses_returns() and self.collector.attached_driver().learned_reward is not None:
+            raise ValueError(
+                "GASIL and return_bound learn from the env's own returns, which GAILRewardWrapper hides. "
+                "Remove the wrapper, or use another algorithm with return_bound=0."
+            )
+        buffer = self._buffer()
+        if self._uses_returns():
+            buffer.keep_returns()
+        self.explorer.use_noise(self.team, self.action_noise, self.n_envs)
+
+    def _build_statistics(self) -> None:
+        self.policy.build_reward_moments(self.mixed_teams or self.policy.sharing.critics)
+
+    def _buffer(self) -> ReplayBuffer:
+        """The replay buffer, which is built when it is first needed."""
+        if self.replay_buffer is None:
+            buffer_class = self.replay_buffer_class or ReplayBuffer
+            with_state = self.policy.sharing.uses_state
+            self.replay_buffer = buffer_class(
+                self.buffer_size, self.team, self.device, with_state, **self.replay_buffer_kwargs
+            )
+            self._fix_settings("replay_buffer")
+            if self.verbose:
+                print(f"The replay buffer will grow to {format_bytes(self.replay_buffer.n_bytes)}")
+        return self.replay_buffer
+
+    def _warm_start(self, hold_updates: int = HOLD_UPDATES) -> None:
+        self.explorer.skips_warm_up = True
+        self.updater.hold_actors(hold_updates)
+        for target in self.policy.copies_of("actor")[1:]:
+            target.load_state_dict(self.policy.actor.state_dict())
+
+    def _restart_counters(self) -> None:
+        super()._restart_counters()
+        self._rollout_steps = 0
+        self._rollout_episodes = 0
+        #: Transitions that no update has been made for yet.
+        self._transitions_owed = 0
+
+    def _get_progress(self) -> dict[str, Any]:
+        own = {"rollout_length": self._rollout_length(), "transitions_owed": self._transitions_owed}
+        return super()._get_progress() | own
+
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
+        super()._set_progress(progress)
+        self._transitions_owed = progress["transitions_owed"]
+        if self.train_freq.unit is TrainFrequencyUnit.STEP:
+            self._rollout_steps = progress["rollout_length"]
+        else:
+            self._rollout_episodes = progress["rollout_length"]
+
+    def _get_buffer_state(self) -> dict[str, Any]:
+        if self.replay_buffer is None:
+            raise ValueError("This model has no replay buffer to save: it was loaded without one, and without an env.")
+        return {
+            "buffer": self.replay_buffer.get_state(),
+            "num_timesteps": self.num_timesteps,
+            "env": self.collector.snapshot(),
+        }
+
+    def _set_buffer_state(self, state: Mapping[str, Any]) -> None:
+        buffer = self._buffer()
+        buffer.set_state(state["buffer"])
+        if state["num_timesteps"] == self.num_timesteps:
+            self.collector.saved_env = state["env"]
+        else:
+            buffer.break_episodes()

@@ -1,0 +1,315 @@
+"""The base of algorithms that learn from rollouts of their current policy."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.utils import explained_variance
+
+from sb3_marl.agents import PRESENT, TeamObservation
+from sb3_marl.base.on_policy import Decision, StochasticPolicy
+from sb3_marl.buffers.rollouts import STARTS, RolloutBuffer
+from sb3_marl.envs.worlds import Step
+from sb3_marl.losses import generalized_advantages
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.collector import Transition
+from sb3_marl.training.metrics import MeanMetrics
+from sb3_marl.training.rollout import Minibatch, Rollout
+from sb3_marl.training.settings import count, flag, number, optional, setting
+
+#: With ``n_steps=None``, a rollout has this many joint steps, unless that leaves a copy too few to look ahead.
+_STEPS_PER_ROLLOUT = 2048
+_FEWEST_STEPS_PER_ENV = 16
+
+
+class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
+    """Collects a rollout, computes its advantages, and calls ``update`` with minibatches of it.
+
+    A subclass names its policies in ``policy_aliases``, and writes ``build_networks`` and ``update``.
+    Unlike in SB3, a run may stop, be saved and go on in the middle of a rollout.
+    """
+
+    max_grad_norm: Any = 0.5
+    n_steps: Any = setting(
+        None,
+        "Steps of each env copy in a rollout. None shares 2,048 among the copies, with 16 at least.",
+        optional(count()),
+    )
+    n_epochs: int = setting(5, "Passes over a rollout.", count())
+    gae_lambda: float = setting(0.9, "From 0 (one-step advantages) to 1 (whole returns).", number(high=1.0))
+    normalize_advantage: bool = setting(True, "Standardises each actor's advantages in each minibatch.", flag)
+    sequence_length: int = setting(16, "Consecutive steps that an LSTM is trained through.", count())
+
+    extras = ("rollout_buffer",)
+    _sb3_defaults: ClassVar[dict[str, Any]] = {"use_sde": False, "rollout_buffer_class": None}
+
+    policy: StochasticPolicy  # type: ignore[assignment]
+    rollout_buffer: RolloutBuffer | None  # type: ignore[assignment]
+
+    @abstractmethod
+    def update(self, batch: Minibatch) -> None:
+        """Learn from one minibatch, by handing losses to ``self.updater``."""
+
+    def learn_from(self, rollout: Rollout) -> None:
+        """One round of updates. Override it for another order than ``n_epochs`` plain passes."""
+        for batch in rollout.minibatches(self.n_epochs):
+            self.run_update(self.update, batch)
+            if self.updater.stopped:
+                break
+
+    def run_update(self, update: Callable[[Minibatch], None], batch: Minibatch) -> None:
+        """Call ``update(batch)`` as one counted update, and keep its metrics for the logs."""
+        self._mean_metrics.add(self.updater.run(update, batch), batch.observations.present)
+        if not self.updater.stopped:
+            self.updater.n_updates += 1
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train the agents. Steps that do not fill a last rollout wait for the next call.
+
+        :param total_timesteps: joint steps to take, summed over env copies.
+        :param callback: SB3 callbacks, called after every step of the ``VecEnv``.
+        :param log_interval: rollouts between logs.
+        :param tb_log_name: the run's name in TensorBoard; by default the algorithm's.
+        :param reset_num_timesteps: False goes on with the counters, schedules and episodes of the last call.
+        :param progress_bar: show a progress bar.
+        """
+        super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        if not self.updater.n_updates and 0 < self._total_timesteps <= self.num_timesteps:
+            warnings.warn(
+                f"Nothing has been learned yet: the first update needs {self._buffer().n_steps * self.n_envs:,} "
+                "steps. Train for longer, or lower n_steps.",
+                stacklevel=2,
+            )
+        return self
+
+    def train(self) -> None:
+        """Learn from the full rollout, and empty it."""
+        buffer = self.rollout_buffer
+        if buffer is None or not buffer.full:
+            raise ValueError("There is no full rollout to learn from. Call learn(), which collects one and trains.")
+        self._start_updates(getattr(self, "actor_learning_rate", None))
+        self._mean_metrics = MeanMetrics()
+        with self._threads_for(self.batch_size):
+            advantages = self._advantages()
+            rollout = Rollout(buffer, advantages, self.policy, self.batch_size, self.normalize_advantage, self.rng)
+            buffer.pos = 0
+            if self.policy.normalizer is not None:
+                # The first rollout was played blind, for lack of statistics, but its update can use what was seen.
+                self.policy.normalizer.refresh(only_blind=True)
+            self.learn_from(rollout)
+        # Only now, so that the updates saw the observations as the rollout's actions did.
+        if self.policy.normalizer is not None:
+            self.policy.normalizer.refresh()
+
+        present = buffer.arrays[PRESENT]
+        explained = explained_variance(buffer.arrays["values"][present], rollout.returns[present])
+        self.logger.record("train/explained_variance", explained)
+        self._mean_metrics.record(self.logger)
+        self._record_losses()
+
+    def predict_with_values(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+        global_state: np.ndarray | None = None,
+    ) -> tuple[Any, Any, Any, Any]:
+        """``predict``, with the critics asked too. To them, agents that are left out are absent.
+
+        :param global_state: the env's ``state()`` as a flat array, if ``critic_scope`` uses it.
+        :return: the actions; ``{agent: value}`` in the env's reward units; ``{agent: log-probability}``, with
+            continuous values scaled to [-1, 1] and not yet clipped; and the next state.
+        """
+        return self.policy.predict_with_values(
+            observation, state, episode_start, deterministic, action_masks, global_state
+        )
+
+    def dump_logs(self, iteration: int = 0) -> None:
+        self.logger.record("time/iterations", self._n_rollouts, exclude="tensorboard")
+        super().dump_logs()
+
+    # Collecting.
+
+    def start_episodes(self, n_envs: int) -> None:
+        # Until the env's units are known, the networks ignore what they see, and every value is 0.
+        for statistics in (self.policy.normalizer, self.policy.value_moments):
+            if statistics is not None:
+                statistics.ignore_unseen()
+        self._buffer().break_episodes()
+        self.explorer.start_episodes(n_envs, len(self.team), self.policy.memory_sizes)
+
+    def act(self, observation: TeamObservation, actions: np.ndarray) -> None:
+        explorer = self.explorer
+        self._decision = self.policy.decide(
+            observation, explorer.lstm_state, explorer.episode_starts, sample=True, generator=self.generator
+        )
+        actions[:] = self.policy.unscale_action(self._decision.actions)
+
+    def observe(self, transition: Transition) -> None:
+        observation = transition.observation
+        step = transition.step
+        decision = self._decision
+        row = {
+            "actions": decision.actions,
+            "values": decision.values,
+            "log_probs": decision.log_probs,
+            "rewards": step.rewards,
+            "ends": step.terminated | step.truncated | ~observation[PRESENT],
+            "final_values": self._final_values(step, decision),
+            STARTS: self.explorer.episode_starts,
+        }
+        self._buffer().add(observation | row, self.explorer.lstm_state)
+        if self.policy.normalizer is not None:
+            self.policy.normalizer.update(observation)
+        self.explorer.end_step(step.dones, decision.state)
+        super().observe(transition)
+
+    def _final_values(self, step: Step, decision: Decision) -> np.ndarray:
+        """What follows an agent's last step: 0, or after a time limit the value of its last observation."""
+        final_values = np.zeros_like(decision.values)
+        timed_out = step.truncated & ~step.terminated
+        env_indices = np.flatnonzero(timed_out.any(axis=1))
+        if len(env_indices):
+            last_observation = {key: array[env_indices] for key, array in step.outcome.items()}
+            last_observation[PRESENT] |= timed_out[env_indices]  # They are valued as if they had gone on.
+            lstm_state = tuple(part[env_indices] for part in decision.state)
+            values = self.policy.decide(last_observation, lstm_state, None, sample=False).values
+            final_values[env_indices] = values * timed_out[env_indices]
+        return final_values
+
+    def callback_locals(self, transition: Transition) -> dict[str, Any]:
+        buffer = self._buffer()
+        return {
+            "env": self.env,
+            "rollout_buffer": buffer,
+            "n_steps": buffer.pos - 1,
+            "n_rollout_steps": buffer.n_steps,
+            "actions": self._decision.actions,
+            "clipped_actions": transition.env_actions,
+            "values": self._decision.values,
+            "log_probs": self._decision.log_probs,
+        }
+
+    def _log_counter(self) -> int:
+        return self._n_rollouts
+
+    # Updating.
+
+    def update_is_due(self) -> bool:
+        return self._buffer().full
+
+    def update_if_due(self) -> None:
+        if self.update_is_due():
+            self.train()
+            self._n_rollouts += 1
+
+    def _advantages(self) -> np.ndarray:
+        """``[steps, envs, agents]``, for the full rollout."""
+        observation = self.collector.observation()
+        arrays = self._buffer().arrays
+        last = self.policy.decide(observation, self.explorer.lstm_state, self.explorer.episode_starts, sample=False)
+        next_values = np.concatenate([arrays["values"][1:], last.values[None]])
+        next_values = np.where(arrays["ends"], arrays["final_values"], next_values)
+        advantages = generalized_advantages(
+            arrays["rewards"], arrays["values"], next_values, arrays["ends"], self.gamma, self.gae_lambda
+        )
+        return advantages * arrays[PRESENT]
+
+    # Building and saving.
+
+    def _init_sb3(self, policy: Any, device: th.device | str, verbose: int) -> None:
+        # The table of settings replaces these placeholders.
+        placeholders: dict[str, Any] = dict.fromkeys(
+            ("env", "learning_rate", "n_steps", "gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm")
+        )
+        OnPolicyAlgorithm.__init__(
+            self,
+            policy,
+            use_sde=False,
+            sde_sample_freq=-1,
+            device=device,
+            verbose=verbose,
+            _init_setup_model=False,
+            **placeholders,
+        )
+
+    def _init_parts(self) -> None:
+        self.rollout_buffer = None
+        #: The rollout as it was saved, until the model has an env to go on in.
+        self._saved_rollout: dict[str, Any] | None = None
+        self._mean_metrics = MeanMetrics()
+        #: What ``act`` chose last.
+        self._decision = Decision(np.zeros(0), np.zeros(0), np.zeros(0), ())
+
+    def _setup_training(self) -> None:
+        super()._setup_training()
+        if self.collector.driver is not None:
+            self._fit_buffer()
+
+    def _build_statistics(self) -> None:
+        self.policy.build_value_moments()
+
+    def _buffer(self) -> RolloutBuffer:
+        return self._fit_buffer() if self.rollout_buffer is None else self.rollout_buffer
+
+    def _fit_buffer(self) -> RolloutBuffer:
+        """Build the buffer anew if the settings or the number of env copies have changed."""
+        n_steps = self.n_steps or max(_STEPS_PER_ROLLOUT // self.n_envs, _FEWEST_STEPS_PER_ENV)
+        buffer = self.rollout_buffer
+        if buffer is None or not buffer.has_shape(n_steps, self.n_envs, self.sequence_length):
+            with_state = self.policy.sharing.uses_state
+            lstm_sizes = self.policy.memory_sizes
+            buffer = RolloutBuffer(n_steps, self.n_envs, self.team, with_state, lstm_sizes, self.sequence_length)
+        self.rollout_buffer = buffer
+
+        saved = self._saved_rollout
+        self._saved_rollout = None
+        if saved is not None and not buffer.set_state(saved) and len(saved["arrays"][STARTS]):
+            warnings.warn(
+                "The saved steps of an unfinished rollout are dropped, because n_steps, sequence_length or the number "
+                "of env copies has changed.",
+                stacklevel=6,
+            )
+        return buffer
+
+    def _warm_start(self, hold_updates: int = 0) -> None:
+        """Drop the steps that the former actors took. No hold is needed, since an on-policy update moves little."""
+        self._saved_rollout = None
+        if self.rollout_buffer is not None:
+            self.rollout_buffer.pos = 0
+
+    def _restart_counters(self) -> None:
+        super()._restart_counters()
+        self._n_rollouts = 0
+
+    def _get_progress(self) -> dict[str, Any]:
+        return super()._get_progress() | {"n_rollouts": self._n_rollouts}
+
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
+        super()._set_progress(progress)
+        self._n_rollouts = progress["n_rollouts"]
+
+    def _get_buffer_state(self) -> dict[str, Any]:
+        rollout = self._saved_rollout
+        if rollout is None and self.rollout_buffer is not None:
+            rollout = self.rollout_buffer.get_state()
+        return {"buffer": rollout, "env": self.collector.snapshot()}
+
+    def _set_buffer_state(self, state: Mapping[str, Any]) -> None:
+        self._saved_rollout = state["buffer"]
+        self.collector.saved_env = state["env"]

@@ -1,0 +1,98 @@
+"""A full rollout with its advantages, and the minibatches that on-policy updates learn from."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_marl.agents import PRESENT
+from sb3_marl.base.on_policy import StochasticPolicy
+from sb3_marl.batches import Observations, action_tensors, batch_last, split_batch
+from sb3_marl.buffers.rollouts import MEMORIES, STARTS, RolloutBuffer
+from sb3_marl.losses import standardized
+
+
+class Minibatch(NamedTuple):
+    """Steps of a rollout. The batch is the last axis."""
+
+    #: Normalised.
+    observations: Observations
+    #: Per block, ``[agents, width, batch]``: continuous values as they were sampled, then one-hot choices.
+    actions: list[th.Tensor]
+    #: For the actors and for the critics, the LSTMs' first state and the episode starts. Empty without LSTMs.
+    lstm_inputs: list[list[th.Tensor]]
+    #: ``[agents, batch]``, as are the next three: the log-probabilities that the actions had when they were taken.
+    old_log_probs: th.Tensor
+    advantages: th.Tensor
+    #: In the critics' units: the returns, and the values that the critics gave during the rollout.
+    returns: th.Tensor
+    old_values: th.Tensor
+    #: ``[batch]``: each step's number within the rollout.
+    steps: th.Tensor
+
+
+class Rollout:
+    """Building one moves the policy's value statistics on to this rollout's returns.
+
+    :param advantages: ``[steps, envs, agents]``.
+    """
+
+    def __init__(
+        self,
+        buffer: RolloutBuffer,
+        advantages: np.ndarray,
+        policy: StochasticPolicy,
+        batch_size: int,
+        normalize_advantage: bool,
+        rng: np.random.Generator,
+    ) -> None:
+        self._buffer = buffer
+        self._policy = policy
+        self._batch_size = batch_size
+        self._normalize_advantage = normalize_advantage
+        self._rng = rng
+        #: The number of joint steps, over all env copies.
+        self.n_steps = buffer.n_steps * buffer.n_envs
+        self.returns = advantages + buffer.arrays["values"]
+
+        # The old values are converted first, with the statistics that they were predicted under.
+        values = batch_last(buffer.arrays["values"].reshape(self.n_steps, -1), policy.device)
+        old_values = policy.to_critic_units(values).T.cpu().numpy().reshape(advantages.shape)
+        if policy.value_moments is not None:
+            present = buffer.arrays[PRESENT].reshape(self.n_steps, -1)
+            policy.value_moments.update(self.returns.reshape(self.n_steps, -1, 1), present)
+            policy.value_moments.refresh()
+        steps = np.arange(self.n_steps).reshape(buffer.n_steps, buffer.n_envs)
+        self._columns = {"advantages": advantages, "returns": self.returns, "old_values": old_values, "steps": steps}
+
+    def minibatches(self, n_epochs: int = 1) -> Iterator[Minibatch]:
+        """Passes over the rollout, each in a new random order."""
+        for _ in range(n_epochs):
+            for arrays, n_minibatches in self._buffer.draws(self._columns, self._batch_size, self._rng):
+                yield from split_batch(self._tensors(arrays, n_minibatches), n_minibatches)
+
+    def _tensors(self, arrays: dict[str, np.ndarray], n_minibatches: int) -> Minibatch:
+        """Several minibatches end to end. Converting them together spares most of the calls."""
+        policy = self._policy
+        device = policy.device
+        observations = policy.normalized(policy.tensors(arrays))
+        advantages = batch_last(arrays["advantages"], device)
+        if self._normalize_advantage:
+            by_minibatch = advantages.unflatten(1, (n_minibatches, -1))
+            present = observations.present.unflatten(1, (n_minibatches, -1))
+            advantages = standardized(by_minibatch, present, policy.actor.group_of_agent).flatten(1)
+        lstm_inputs = []
+        if any(policy.memory_sizes):
+            starts = th.as_tensor(arrays[STARTS], device=device)
+            lstm_inputs = [[batch_last(arrays[name], device), starts] for name in MEMORIES]
+        return Minibatch(
+            observations=observations,
+            actions=action_tensors(policy.team, arrays["actions"], device),
+            lstm_inputs=lstm_inputs,
+            old_log_probs=batch_last(arrays["log_probs"], device),
+            advantages=advantages,
+            returns=policy.to_critic_units(batch_last(arrays["returns"], device)),
+            old_values=batch_last(arrays["old_values"], device),
+            steps=th.as_tensor(arrays["steps"], device=device),
+        )

@@ -1,0 +1,52 @@
+"""A model as text: its agents, who shares what, and the sizes of its networks."""
+
+from collections.abc import Sequence
+
+from sb3_marl.base.policy import TeamPolicy
+from sb3_marl.groups import group_numbers
+from sb3_marl.tables import format_table, printable
+
+_MOST_ROWS = 12
+
+
+def describe(policy: TeamPolicy) -> str:
+    """Agents that are alike in all columns share a row. Agents with the same number in a column share that network."""
+    team = policy.team
+    sharing = policy.sharing
+    has_critics = bool(policy.copies_of("critic"))
+    actor_of_agent = group_numbers(sharing.actors)
+    critic_of_agent = group_numbers(sharing.critics)
+
+    agents_by_row: dict[tuple[str | int, ...], list[str]] = {}
+    for index, agent in enumerate(team.agents):
+        observation_space, action_space = team.agent_spaces[agent]
+        row: tuple[str | int, ...] = (_brief(observation_space), _brief(action_space), actor_of_agent[index])
+        if has_critics:
+            view = sharing.views[index]
+            seen = "itself" if len(view.agents) == 1 else f"{len(view.agents)} agents"
+            row += (critic_of_agent[index], "the state" if view.uses_state else seen)
+        agents_by_row.setdefault(row, []).append(printable(agent))
+
+    header = ["agents", "observation", "action", "actor"]
+    if has_critics:
+        header += ["critic", "critic sees"]
+    rows = [[_span(agents), *row] for row, agents in agents_by_row.items()]
+    lines = [format_table(header, rows[:_MOST_ROWS])]
+    if len(rows) > _MOST_ROWS:
+        lines.append(f"and {len(rows) - _MOST_ROWS} more rows")
+
+    sizes = {name: sum(p.numel() for p in network.parameters()) for name, network in policy.named_children()}
+    weights = [f"{name} {size:,}" for name, size in sizes.items() if size and not name.endswith("_target")]
+    return "\n".join([*lines, "Weights: " + ", ".join(weights)])
+
+
+def _brief(space: object) -> str:
+    """A Box's bounds can fill a screen."""
+    kind = type(space).__name__
+    if kind in ("Dict", "Tuple"):
+        return f"{kind} of {len(space)}"  # type: ignore[arg-type]
+    return str(space) if kind == "Discrete" else f"{kind}{getattr(space, 'shape', '')}"
+
+
+def _span(agents: Sequence[str]) -> str:
+    return ", ".join(agents) if len(agents) <= 3 else f"{agents[0]} ... {agents[-1]} ({len(agents)})"
