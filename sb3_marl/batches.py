@@ -23,7 +23,7 @@ class Memory:
     """The LSTMs' state for a batch that holds sequences, step after step.
 
     :param state: ``[all agents, size, sequences]``, from before the first step.
-    :param starts: bool ``[steps, sequences]``: where an episode starts.
+    :param starts: bool ``[all agents, steps, sequences]``: where an agent's episode, or its next life, starts.
     """
 
     def __init__(self, state: th.Tensor, starts: th.Tensor) -> None:

@@ -248,7 +248,7 @@ class TeamPolicy(BasePolicy):
         starts = np.zeros(1) if isinstance(episode_start, Mapping | None) else np.ravel(episode_start)
         if len(starts) not in (1, n_copies):
             raise ValueError(f"episode_start has {len(starts)} flags, for {n_copies} env copies. Pass one for each.")
-        return Memory(held, th.as_tensor(starts[None] != 0, device=self._device))
+        return Memory(held, th.as_tensor(starts != 0, device=self._device).expand(len(self.team), 1, n_copies))
 
     def joint_actions(
         self, observation: TeamObservation, deterministic: bool, memory: Memory | None = None

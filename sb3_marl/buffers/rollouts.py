@@ -83,11 +83,11 @@ class RolloutBuffer:
 
         :param extra: more ``[steps, copies, ...]`` arrays to take along.
         """
-        length, kept = self.sequence_length, [*self.observation_keys, "actions", "log_probs", STARTS]
-        flat = {
-            name: a.reshape(-1, *a.shape[2:])
-            for name, a in ({name: self.arrays[name] for name in kept} | extra).items()
-        }
+        length = self.sequence_length
+        columns = {name: self.arrays[name] for name in (*self.observation_keys, "actions", "log_probs")} | extra
+        if self._recurrent:
+            columns[STARTS] = self._life_starts()
+        flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in columns.items()}
         order, per_batch = rng.permutation(len(self.memories[0]) * self.n_envs), max(batch_size // length, 1)
         at_once = max(BYTES_PER_DRAW // (per_batch * length * sum(array[0].nbytes for array in flat.values())), 1)
         whole, rest = np.split(order, [len(order) // per_batch * per_batch])
@@ -102,10 +102,19 @@ class RolloutBuffer:
             rows = (np.minimum(steps, self.n_steps - 1) * self.n_envs + copies[:, None]).ravel()
             drawn = {name: array.take(rows, axis=0) for name, array in flat.items()}
             drawn[PRESENT] &= (steps < self.n_steps).reshape(-1, 1)  # The last sequence may be padded.
-            drawn[STARTS] = np.hstack(list(drawn[STARTS].reshape(steps.shape)))  # [steps, minibatches * sequences]
-            for name, memory in zip(MEMORIES, self.memories, strict=True):
-                drawn[name] = memory[sequences.ravel(), copies.ravel()]
+            if self._recurrent:
+                by_minibatch_starts = drawn[STARTS].reshape(*steps.shape, -1)
+                # ``[agents, steps, minibatches * sequences]``
+                drawn[STARTS] = np.concatenate(list(by_minibatch_starts), axis=1).transpose(2, 0, 1)
+                for name, memory in zip(MEMORIES, self.memories, strict=True):
+                    drawn[name] = memory[sequences.ravel(), copies.ravel()]
             yield drawn, len(chosen)
+
+    def _life_starts(self) -> np.ndarray:
+        """``[steps, copies, agents]``: where an LSTM forgets, at an episode's start and after its agent has ended."""
+        starts = np.repeat(self.arrays[STARTS][..., None], self.arrays["ends"].shape[2], axis=2)
+        starts[1:] |= (self.arrays["ends"] & self.arrays[PRESENT])[:-1]
+        return starts
 
     def get_state(self) -> dict[str, Any]:
         return {"arrays": {name: array[: self.pos] for name, array in self.arrays.items()}, "memories": self.memories}

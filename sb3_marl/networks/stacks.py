@@ -118,10 +118,9 @@ class StackNetwork(nn.Module):
         if encoder.memory_size:
             assert memory is not None
             context.state = self.fold(memory.state[agents, : encoder.memory_size]).unflatten(2, (self.n_members, -1))
-            context.starts = memory.starts
-            context.present = (observations.present[agents] > 0).view(
-                self.n_slots, 1, self.n_members, len(memory.starts), -1
-            )
+            shape = (self.n_slots, 1, self.n_members, *memory.starts.shape[1:])
+            context.starts = memory.starts[agents].reshape(shape)
+            context.present = (observations.present[agents] > 0).view(shape)
         features, supplied = encoder.forward(inputs, context)
         if memory is not None and encoder.memory_size:
             memory.after[agents, : encoder.memory_size] = self.unfold(th.cat(context.next_state, 1).detach().flatten(2))

@@ -8,6 +8,7 @@ import torch as th
 
 from sb3_marl.agents import PRESENT, Team, TeamObservation
 from sb3_marl.base.policy import TeamPolicy
+from sb3_marl.envs.worlds import Step
 from sb3_marl.exploration import Exploration, TeamNoise, random_actions
 from sb3_marl.storage.values import find_unsaved
 
@@ -60,11 +61,15 @@ class Explorer:
         if self.noise is not None:
             self.noise.restart(np.arange(n_envs))
 
-    def end_step(self, dones: np.ndarray, lstm_state: tuple[np.ndarray, ...] = ()) -> None:
+    def end_step(self, step: Step, lstm_state: tuple[np.ndarray, ...] = ()) -> None:
+        # An agent that respawns starts its next life with no memory of the last.
         self.lstm_state = lstm_state
-        self.episode_starts = dones.copy()
-        if self.noise is not None and dones.any():
-            self.noise.end_episodes(np.flatnonzero(dones))
+        for part in lstm_state:
+            if part.size:
+                part[step.terminated | step.truncated] = 0
+        self.episode_starts = step.dones.copy()
+        if self.noise is not None and step.dones.any():
+            self.noise.end_episodes(np.flatnonzero(step.dones))
 
     def state_dict(self) -> dict[str, Any]:
         return {

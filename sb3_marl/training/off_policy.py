@@ -228,7 +228,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if self.policy.reward_moments is not None:
             self.policy.reward_moments.update(step.rewards[..., None], observation[PRESENT])
         super().observe(transition)
-        self.explorer.end_step(step.dones)
+        self.explorer.end_step(step)
         if len(transition.ended) and self._uses_returns():
             self._close_episodes(transition.ended)
         self._rollout_steps += 1

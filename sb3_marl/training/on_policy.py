@@ -176,7 +176,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self._buffer().add(observation | row, self.explorer.lstm_state)
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(observation)
-        self.explorer.end_step(step.dones, decision.state)
+        self.explorer.end_step(step, decision.state)
         super().observe(transition)
 
     def _final_values(self, step: Step, decision: Decision) -> np.ndarray:

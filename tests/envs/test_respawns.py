@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
-from sb3_marl import IDQN, MAPPO, VDN, evaluate_agents, make_vec_env
+from sb3_marl import IDQN, IPPO, MAPPO, VDN, evaluate_agents, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, clock, team
-from tests.helpers import advantages, finite, n_updates, sample, stored
+from tests.helpers import advantages, capture_logs, finite, n_updates, sample, stored
 
 PLAIN = {"net_arch": [], "normalize_observations": False}
 
@@ -128,3 +128,15 @@ def test_a_fixed_agent_starts_each_life_without_memory():
     actions = np.ravel(game.actions_of("a")).tolist()
     assert actions[0] != actions[1]
     assert actions[2:] == actions[:2]
+
+
+def test_an_lstm_starts_each_life_anew_in_the_rollout_and_in_the_update():
+    game = Arena({2}, observe=lambda game, agent: np.ones(1, np.float32))
+    options = {"normalize_observations": False, "normalize_values": False}
+    model = IPPO("MlpLstmPolicy", game, 0.0, n_steps=6, n_epochs=1, clip_range=1e-5, policy_kwargs=options, seed=0)
+    model.policy.actor.networks[0].rest.linears[-1].weight.data *= 100
+    logs = capture_logs(model)
+    values = model.learn(6).rollout_buffer.arrays["values"][:, 0]
+    assert values[2:4, 0].tolist() == values[:2, 0].tolist()
+    assert values[2, 1] != values[0, 1]
+    assert logs["train/clip_fraction"] == 0

@@ -29,7 +29,7 @@ class Context:
         self._observed, self._visible = observed, dict[int, th.Tensor]()
         #: For LSTMs: the state, ``[slots, size, members, sequences]``, and the parts of the next one.
         self.state, self.next_state = observed.new_empty(0), list[th.Tensor]()
-        #: ``[steps, sequences]``, and ``[slots, 1, members, steps, sequences]``
+        #: Both are bool ``[slots, 1, members, steps, sequences]``.
         self.starts = self.present = self.state
         #: ``[slots, 1, batch]`` each
         self.losses: list[th.Tensor] = []
@@ -151,7 +151,7 @@ class Lstm(Layer):
         state, outputs = context.state[:, start : start + 2 * units], []
         from_inputs = self.linear.forward(values).unflatten(2, context.present.shape[2:])
         for gates, starts, present in zip(
-            from_inputs.unbind(3), context.starts, context.present.unbind(3), strict=True
+            from_inputs.unbind(3), context.starts.unbind(3), context.present.unbind(3), strict=True
         ):
             state = state.masked_fill(starts, 0.0)
             hidden, cell = state.chunk(2, dim=1)
