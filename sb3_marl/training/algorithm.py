@@ -28,7 +28,6 @@ from sb3_marl.registry import as_vec_env
 from sb3_marl.schedules import storable_schedule
 from sb3_marl.storage.archive import File
 from sb3_marl.storage.values import Encoder
-from sb3_marl.tasks import BatchedTask
 from sb3_marl.threads import threads_for
 from sb3_marl.training import checkpoints
 from sb3_marl.training.collector import Collector, Transition
@@ -349,15 +348,11 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         return f"{title}\n{describe(self.policy)}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The copy shares the logger, and any env other than a batched task, since few envs can be copied."""
-        shared: list[object] = [vars(self).get("_logger")]
-        if self.env is not None and not (
-            isinstance(self.env.unwrapped, BatchedTask) and self.collector.snapshot() is not None
-        ):
-            shared += [self.env, self.collector.driver]
-        memo.update({id(part): part for part in shared})
+        """The copy shares the logger and the env, since few envs can be copied."""
+        memo.update({id(part): part for part in (vars(self).get("_logger"), self.env, self.collector.driver)})
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.collector.leave_env()
         return twin
 
     # What the collector calls.

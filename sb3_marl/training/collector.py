@@ -1,5 +1,6 @@
 """The only loop that steps an env, for training, evaluation and recording alike."""
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -92,7 +93,7 @@ class Collector:
         self._saved_learned_reward = None
         self.driver = driver
         self.n_envs = n_envs
-        driver.stepped_by = self
+        self._take_env()
 
     def attached_driver(self) -> Worlds:
         if self.driver is None:
@@ -101,17 +102,17 @@ class Collector:
 
     def reset(self) -> None:
         """Start new episodes in all env copies."""
-        driver = self.attached_driver()
+        driver = self._take_env()
         for learner in self.learners:
             learner.start_episodes(driver.venv.num_envs)
         self.saved_env = None
         self.last_obs = driver.reset(self.timestep)
         self.episodes = RunningEpisodes(driver.venv.num_envs, len(driver.team))
-        driver.stepped_by = self
 
     def resume(self) -> None:
         """Go on with the episodes in progress, or with saved ones. If there are neither, start new ones."""
-        if self.saved_env is not None and restore_env(self.attached_driver().venv, self.episodes, self.saved_env):
+        driver = self._take_env()
+        if self.saved_env is not None and restore_env(driver.venv, self.episodes, self.saved_env):
             self.last_obs = self.saved_env["observation"]
         self.saved_env = None
         self.observation()
@@ -119,8 +120,7 @@ class Collector:
     def observation(self) -> TeamObservation:
         """What the agents see now."""
         driver = self.attached_driver()
-        # A copy of a model shares its env, so the other one may have stepped it since.
-        if self.last_obs is None or driver.stepped_by is not self:
+        if self.last_obs is None:
             self.reset()
         # A wrapper may write the next observation into the same arrays.
         return {key: array.copy() for key, array in driver.read(self.last_obs).items()}
@@ -171,6 +171,11 @@ class Collector:
             return snapshot_env(self.driver.venv, self.episodes, self.last_obs)
         return self.saved_env
 
+    def leave_env(self) -> None:
+        """Let another collector use the env. A batched task's episodes go on later, and others start anew."""
+        self.saved_env = copy.deepcopy(self.snapshot())
+        self.last_obs = None
+
     def state_dict(self) -> dict[str, Any]:
         learned_reward = None if self.driver is None else self.driver.learned_reward
         return {
@@ -183,6 +188,14 @@ class Collector:
         self.last_obs = state["last_observation"]
         self.n_envs = state["n_envs"]
         self._saved_learned_reward = state.get("learned_reward")
+
+    def _take_env(self) -> Worlds:
+        """A model and its deep copy share an env, and use it in turns."""
+        driver = self.attached_driver()
+        if isinstance(driver.stepped_by, Collector) and driver.stepped_by is not self:
+            driver.stepped_by.leave_env()
+        driver.stepped_by = self
+        return driver
 
     def _update_if_due(self, callback: BaseCallback) -> bool:
         """Returns whether a rollout has ended."""
