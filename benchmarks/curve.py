@@ -15,7 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from benchmarks.learning import FIRST_SCORING_SEED, SPREAD, Mpe2Clock, score
 from sb3_marl import MADDPG, evaluate_agents, make_vec_env
-from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo.settings import algorithm_arguments
 
 SETTINGS = read_yaml(Path(__file__).with_name("spread-long.yml"))

@@ -13,7 +13,7 @@ from gymnasium import Env, spaces
 from benchmarks.speed import compare, timer
 from sb3_marl import MAPPO, export_onnx, zoo
 from sb3_marl.export.builder import name_of
-from sb3_marl.layouts import leaves_of
+from sb3_marl.spaces.layouts import leaves_of
 
 PIXELS, VECTOR = spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1, (18,))
 

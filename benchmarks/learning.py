@@ -18,9 +18,9 @@ import psutil
 import torch as th
 
 from sb3_marl import MADDPG, evaluate_agents, load, make_vec_env
+from sb3_marl.envs.make import make_env
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED
-from sb3_marl.registry import make_env
 
 SPREAD = "mpe/simple_spread-v4", {"continuous_actions": True}
 SPEAKER_LISTENER = "mpe/simple_speaker_listener-v4", {}

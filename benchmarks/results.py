@@ -11,11 +11,11 @@ import numpy as np
 import torch as th
 
 from sb3_marl import load, make_vec_env
-from sb3_marl.envs.worlds import Worlds
-from sb3_marl.evaluation import moves
+from sb3_marl.envs.driver import Worlds
+from sb3_marl.evaluation.evaluate import moves
+from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.jobs import Job, jobs_in
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED
-from sb3_marl.experiments.statistics import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.sweep_files import read_sweep
 
 N_EPISODES = 200

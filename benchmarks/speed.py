@@ -25,8 +25,8 @@ from benchmarks.contenders import Work, seconds_per_unit
 from benchmarks.learning import SPREAD, Mpe2Clock
 from sb3_marl import MADDPG, MAPPO, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer
-from sb3_marl.checks import check_choice
-from sb3_marl.registry import make_env
+from sb3_marl.envs.make import make_env
+from sb3_marl.utils.validation import check_choice
 
 HERE = Path(__file__).parent
 CORES = sorted(os.sched_getaffinity(0))

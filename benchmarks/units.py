@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from sb3_marl import GASIL, IDQN, MADDPG, MAPPO, MASAC, QMIX
 from sb3_marl.buffers import PrioritizedReplayBuffer
-from sb3_marl.evaluation import evaluate_agents
+from sb3_marl.evaluation.evaluate import evaluate_agents
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.tasks import BatchedTask, Role
 

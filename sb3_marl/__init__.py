@@ -12,13 +12,13 @@ from sb3_marl.algorithms.ddpg.variants import DDPG, IDDPG, ITD3, MATD3
 from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
-from sb3_marl.checker.report import EnvReport, check_env
 from sb3_marl.envs.forms.detect import as_team
-from sb3_marl.evaluation import Evaluation, evaluate_agents
+from sb3_marl.envs.make import make_vec_env
+from sb3_marl.evaluation.env_checker import EnvReport, check_env
+from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
 from sb3_marl.export import export_onnx
-from sb3_marl.registry import make_vec_env
-from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.storage.archive import CheckpointError
+from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.version import __version__
 
 __all__ = [

@@ -10,8 +10,8 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import REWARDS, speaks_contract, team_of
-from sb3_marl.evaluation import _roots
-from sb3_marl.registry import as_vec_env
+from sb3_marl.envs.make import as_vec_env
+from sb3_marl.evaluation.evaluate import _roots
 from sb3_marl.training.episode_stats import log_labels, record_per_agent
 
 __all__ = ["EvalCallback"]

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from sb3_marl.checks import check_number
+from sb3_marl.utils.validation import check_number
 
 __all__ = ["GaussianNoise", "OrnsteinUhlenbeckNoise"]
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
-from sb3_marl.checks import check_choice, listing
-from sb3_marl.controllers import Controller, make_controllers, sampling_from
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED
-from sb3_marl.envs.wrapper import TeamWrapper
-from sb3_marl.groups import Groups, group_numbers, partition, select
-from sb3_marl.registry import as_vec_env
+from sb3_marl.envs.make import as_vec_env
+from sb3_marl.envs.vec_wrapper import TeamWrapper
+from sb3_marl.evaluation.controllers import Controller, make_controllers, sampling_from
+from sb3_marl.spaces.groups import Groups, group_numbers, partition, select
+from sb3_marl.spaces.roster import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.utils.validation import check_choice, listing
 
 __all__ = ["FixedAgents", "ScoreBy", "TeamReward"]
 

@@ -8,13 +8,14 @@ import inspect
 import re
 from collections import defaultdict
 from pathlib import Path
+from pkgutil import resolve_name
 
 import yaml
 
 import sb3_marl
 from sb3_marl.algorithms import ALGORITHMS, ALIASES
 from sb3_marl.cli import build_parser
-from sb3_marl.registry import BATCHED_TASKS
+from sb3_marl.envs.make import BATCHED_TASKS
 
 LIST = Path(__file__).with_name("public_api.txt")
 PACKAGE = Path(sb3_marl.__file__).parent
@@ -156,7 +157,7 @@ def _catalogues():
     yield "--algo may be", [*ALGORITHMS, *ALIASES]
     yield "--env may be", BATCHED_TASKS
     for name, task in BATCHED_TASKS.items():
-        yield f"{name} takes", _options(task)
+        yield f"{name} takes", _options(resolve_name(task))
     yield "--preset may be", yaml.safe_load((PACKAGE / "zoo" / "presets.yml").read_text())
     yield "The zoo holds", [f"{algo}/{env}" for algo, env in sb3_marl.zoo.available()]
 

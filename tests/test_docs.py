@@ -11,12 +11,12 @@ from stable_baselines3 import PPO
 
 import sb3_marl
 from sb3_marl.algorithms import ALGORITHMS
-from sb3_marl.checks import keyword_defaults
 from sb3_marl.cli import main, sweep
 from sb3_marl.experiments.runs import Run
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning
 from sb3_marl.networks.entities.layers import LAYERS
 from sb3_marl.training.off_policy import OffPolicyLearner
+from sb3_marl.utils.validation import keyword_defaults
 from tests.helpers import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

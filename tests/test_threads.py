@@ -6,7 +6,8 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
-from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, evaluate_agents, threads
+from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, evaluate_agents
+from sb3_marl.utils import threads
 from tests.games import THREE_LEVELS, Game, noise, team
 from tests.helpers import ONE, values_of
 

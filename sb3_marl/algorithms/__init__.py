@@ -12,11 +12,11 @@ from sb3_marl.algorithms.ddpg.variants import IDDPG, ITD3, MATD3
 from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
-from sb3_marl.checks import check_keys, suggest
-from sb3_marl.sb3_files.reader import is_sb3_file, read_sb3_model
 from sb3_marl.storage.archive import CheckpointError, File, read_archive
+from sb3_marl.storage.sb3.reader import is_sb3_file, read_sb3_model
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.checkpoints import find_subclass, missing_class
+from sb3_marl.utils.validation import check_keys, suggest
 
 _FAMILIES = (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL), (MASAC, ISAC), (IDQN, VDN, QMIX), (MAPPO, IPPO)
 ALGORITHMS: dict[str, type[MultiAgentAlgorithm]] = {

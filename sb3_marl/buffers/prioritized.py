@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_marl.batches import Batch
 from sb3_marl.buffers.replay import Relabel, ReplayBuffer, Teams
-from sb3_marl.checks import check_number
+from sb3_marl.spaces.tensors import Batch
+from sb3_marl.utils.validation import check_number
 
 _SMALLEST_PRIORITY = 1e-6
 #: A wide tree has few levels, and each level costs a handful of NumPy calls for the whole batch.

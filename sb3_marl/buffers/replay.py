@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
-from sb3_marl.batches import BYTES_PER_DRAW, Batch, action_tensors, batch_last, observation_tensors
-from sb3_marl.checks import check_flag, format_bytes, total_memory
+from sb3_marl.spaces.roster import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.spaces.tensors import BYTES_PER_DRAW, Batch, action_tensors, batch_last, observation_tensors
+from sb3_marl.utils.validation import check_flag, format_bytes, total_memory
 
 _NOW, _NEXT = "observation/", "next_observation/"
 _RETURN_COLUMNS, _UNKNOWN = ("returns", "steps_left"), -1

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_marl.agents import PRESENT, STATE, Team
-from sb3_marl.batches import BYTES_PER_DRAW
-from sb3_marl.checks import format_bytes, total_memory
+from sb3_marl.spaces.roster import PRESENT, STATE, Team
+from sb3_marl.spaces.tensors import BYTES_PER_DRAW
+from sb3_marl.utils.validation import format_bytes, total_memory
 
 #: Whether an env copy is at the first step of an episode; the state of the actors' and the critics' LSTMs.
 STARTS, MEMORIES = "starts", ("actor_memory", "critic_memory")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from sb3_marl.checks import check_count
 from sb3_marl.experiments.tables import Table
-from sb3_marl.threads import set_threads
+from sb3_marl.utils.threads import set_threads
+from sb3_marl.utils.validation import check_count
 from sb3_marl.zoo.settings import parse_value
 
 ENV_HELP = "a batched task, a PettingZoo or Gymnasium id, or module:callable"

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from sb3_marl.checker.report import check_env
 from sb3_marl.cli.arguments import ENV_HELP, add_command, count, parse_pairs
-from sb3_marl.registry import make_env
+from sb3_marl.envs.make import make_env
+from sb3_marl.evaluation.env_checker import check_env
 
 
 def add_commands(commands: Any) -> None:

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_marl.cli.arguments import add_command, add_playing_flags, count, use_threads
 from sb3_marl.cli.models import add_model_flags, find_model
 from sb3_marl.envs.viewer import Window, mp4_writer, shrink, write_gif, write_mp4
-from sb3_marl.evaluation import play
+from sb3_marl.evaluation.evaluate import play
 
 _GIF_SIDE, _MP4_SIDE = 360, 720
 

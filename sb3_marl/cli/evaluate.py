@@ -10,10 +10,10 @@ import numpy as np
 from sb3_marl.cli.arguments import add_command, add_playing_flags, add_table_flags, use_threads, write_table
 from sb3_marl.cli.models import Saved, add_model_flags, find_models
 from sb3_marl.envs.contract import team_of
-from sb3_marl.evaluation import Evaluation, evaluate_agents
+from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
 from sb3_marl.experiments.scores import Scores, copies_for, summary
 from sb3_marl.experiments.tables import Table
-from sb3_marl.groups import select
+from sb3_marl.spaces.groups import select
 
 
 def add_commands(commands: Any) -> None:

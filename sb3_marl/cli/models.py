@@ -12,9 +12,9 @@ from sb3_marl import zoo
 from sb3_marl.algorithms import algorithm_key, load
 from sb3_marl.cli.arguments import ENV_HELP, check_trusted, parse_pairs
 from sb3_marl.envs.contract import team_of
+from sb3_marl.envs.make import BATCHED_TASKS, make_vec_env
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.pooling import runs_within, variants_of
-from sb3_marl.registry import BATCHED_TASKS, make_vec_env
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.zoo.teams import path_of, task_name
 

@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
-from sb3_marl.agents import PRESENT, SOLO_AGENT, STATE, AgentID, Team, TeamObservation, blame
 from sb3_marl.envs.attributes import get_env_attr, set_env_attr, user_layers
 from sb3_marl.envs.contract import INFOS, StateError, step_info
 from sb3_marl.envs.cycles import stepper_of
@@ -17,7 +16,8 @@ from sb3_marl.envs.faulty_wrappers import refuse_faulty_wrappers
 from sb3_marl.envs.forms.masks import given_mask, legal_action
 from sb3_marl.envs.lives import Lives
 from sb3_marl.envs.parallel import checked_reset, checked_step
-from sb3_marl.layouts import MASK_KEY, VECTOR, ObservationLayout
+from sb3_marl.spaces.layouts import MASK_KEY, VECTOR, ObservationLayout
+from sb3_marl.spaces.roster import PRESENT, SOLO_AGENT, STATE, AgentID, Team, TeamObservation, blame
 
 #: A ``VecEnv`` relies on the adapter's version of these, whatever the user's env calls by the same names.
 _ADAPTER_NAMES = ("team", "observation_space", "action_space", "reset", "step", "render", "close", "_report_state")

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 
-from sb3_marl.agents import PRESENT, SOLO_AGENT, Team
+from sb3_marl.spaces.roster import PRESENT, SOLO_AGENT, Team
 
 REWARDS = "agent_rewards"
 TERMINATED = "agent_terminated"

@@ -7,8 +7,8 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecCheckNan, VecEnv, VecEnvWrapper, VecMonitor, VecVideoRecorder
 
-from sb3_marl.agents import TeamObservation
 from sb3_marl.envs.contract import layers_of
+from sb3_marl.spaces.roster import TeamObservation
 
 #: The key in ``info`` of what the env itself paid each agent.
 ENV_REWARDS = "agent_env_rewards"

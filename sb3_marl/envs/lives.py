@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from sb3_marl.agents import AgentID
+from sb3_marl.spaces.roster import AgentID
 
 
 class Lives:

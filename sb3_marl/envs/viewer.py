@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sb3_marl.checks import import_extra
+from sb3_marl.utils.validation import import_extra
 
 
 class Window:

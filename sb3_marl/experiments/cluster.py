@@ -11,11 +11,11 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from sb3_marl.checks import import_extra
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.jobs import Ended, Events, Job
 from sb3_marl.experiments.logs import write_log
-from sb3_marl.storage.atomic import replacing
+from sb3_marl.utils.files import replacing
+from sb3_marl.utils.validation import import_extra
 
 _SECONDS_TO_CONNECT = 20
 #: New networks draw from torch's global generator, so two runs in one process would disturb each other.

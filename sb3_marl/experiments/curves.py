@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.pooling import variants_of
 from sb3_marl.experiments.scores import roles
-from sb3_marl.experiments.statistics import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.tables import Table
 
 _N_POINTS = 100

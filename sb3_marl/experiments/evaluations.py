@@ -16,7 +16,7 @@ from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import say, warn_once, warning_if_unwritable
 from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.storage.archive import CheckpointError
-from sb3_marl.storage.atomic import replacing
+from sb3_marl.utils.files import replacing
 
 
 class _Result(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Any
 import filelock
 
 from sb3_marl.storage.archive import CheckpointError, open_zip
-from sb3_marl.storage.atomic import replacing
-from sb3_marl.storage.yaml_reader import read_yaml
-from sb3_marl.storage.yaml_writer import to_yaml
+from sb3_marl.utils.files import replacing
+from sb3_marl.utils.yaml_reader import read_yaml
+from sb3_marl.utils.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import plain_settings
 
 

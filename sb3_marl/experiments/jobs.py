@@ -9,13 +9,13 @@ from pathlib import Path
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_marl.algorithms import load
-from sb3_marl.evaluation import evaluate_agents
+from sb3_marl.evaluation.evaluate import evaluate_agents
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import write_log
 from sb3_marl.experiments.runs import Options, Run, resume
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores
-from sb3_marl.tables import printable
-from sb3_marl.threads import set_threads
+from sb3_marl.utils.text import printable
+from sb3_marl.utils.threads import set_threads
 
 _REPORTS_PER_RUN = 50
 

@@ -14,8 +14,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.utils import configure_logger
 
-from sb3_marl.storage.atomic import replacing
 from sb3_marl.training.episode_stats import log_labels, mean_returns
+from sb3_marl.utils.files import replacing
 
 _POINTS_ON_CURVE = 100
 _POINTS_PER_PRINTED_LINE = 10

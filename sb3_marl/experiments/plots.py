@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.checks import check_choice, import_extra
 from sb3_marl.experiments.curves import Curve
-from sb3_marl.storage.atomic import replacing
+from sb3_marl.utils.files import replacing
+from sb3_marl.utils.validation import check_choice, import_extra
 
 _MOST_PANELS, _MOST_COLUMNS = 36, 3
 _STYLES, _N_COLORS = ("-", "--", ":", "-."), 10

@@ -10,14 +10,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import find_algorithm
-from sb3_marl.checks import check_count, check_keys, keyword_defaults
+from sb3_marl.envs.make import make_vec_env
 from sb3_marl.experiments.evaluations import EvaluationAbandoned, Evaluations
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import Curve, say, tensorboard_logger, warn_once
 from sb3_marl.experiments.saving import Saver, load_latest
 from sb3_marl.experiments.scores import copies_for
 from sb3_marl.experiments.signals import StopOnSignal, StopSignals
-from sb3_marl.registry import make_vec_env
+from sb3_marl.utils.validation import check_count, check_keys, keyword_defaults
 from sb3_marl.zoo.settings import NOISE_KEYS, RUN_KEYS, algorithm_arguments, fingerprint
 
 DEFAULT_TIMESTEPS = 100_000

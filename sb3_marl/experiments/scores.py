@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from sb3_marl.evaluation import Evaluation
+from sb3_marl.envs.make import BATCHED_TASKS
+from sb3_marl.evaluation.evaluate import Evaluation
 from sb3_marl.experiments.folders import RunFolder
-from sb3_marl.experiments.statistics import bootstrap_interval, interquartile_mean
+from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.tables import Table
-from sb3_marl.groups import role_of
-from sb3_marl.registry import BATCHED_TASKS
-from sb3_marl.storage.atomic import replacing
+from sb3_marl.spaces.groups import role_of
+from sb3_marl.utils.files import replacing
 
 #: Sweeps and the zoo score the episodes from this reset seed on, which tuning does not see.
 FIRST_SCORING_SEED = 10_000

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.checks import check_flag, check_keys, check_number
 from sb3_marl.experiments.runs import setting_keys
-from sb3_marl.storage.typed_text import shortened
-from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.utils.typed_text import shortened
+from sb3_marl.utils.validation import check_flag, check_keys, check_number
+from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings
 
 #: By setting, a list of choices, or ``low``, ``high`` and perhaps ``log``.

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from sb3_marl.algorithms import find_algorithm
-from sb3_marl.checks import check_count, format_bytes, keyword_defaults, suggest, total_memory
+from sb3_marl.envs.make import check_env_name
 from sb3_marl.experiments.runs import Run, setting_keys
-from sb3_marl.registry import check_env_name
-from sb3_marl.storage.typed_text import HOW_TO_WRITE_NUMBERS, shortened
-from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.utils.typed_text import HOW_TO_WRITE_NUMBERS, shortened
+from sb3_marl.utils.validation import check_count, format_bytes, keyword_defaults, suggest, total_memory
+from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings, warn_of_quoted_values
 
 #: No env's copy takes less memory than this, once its steps are stored.

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from sb3_marl.algorithms import algorithm_key, find_algorithm
-from sb3_marl.checks import check_count, check_keys
+from sb3_marl.envs.make import check_env_name
 from sb3_marl.experiments.runs import Run
 from sb3_marl.experiments.settings_files import checked_run
-from sb3_marl.registry import check_env_name
-from sb3_marl.storage.typed_text import shortened
-from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.utils.typed_text import shortened
+from sb3_marl.utils.validation import check_count, check_keys
+from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo.catalogue import tuned_settings
 from sb3_marl.zoo.settings import MAX_MESSAGE, setting_label, with_changes
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.storage.atomic import replacing
-from sb3_marl.tables import format_table
+from sb3_marl.utils.files import replacing
+from sb3_marl.utils.text import format_table
 
 #: A spreadsheet runs a cell that starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

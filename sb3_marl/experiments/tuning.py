@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_marl.checks import import_extra
 from sb3_marl.envs.contract import team_of
-from sb3_marl.evaluation import evaluate_agents
+from sb3_marl.evaluation.evaluate import evaluate_agents
 from sb3_marl.experiments.logs import say, warning_if_unwritable
 from sb3_marl.experiments.runs import EVAL_SEED_OFFSET, Options, Run, new_model
 from sb3_marl.experiments.search_spaces import Space, corners, suggested
-from sb3_marl.groups import select
-from sb3_marl.storage.atomic import replacing
-from sb3_marl.storage.yaml_writer import to_yaml
+from sb3_marl.spaces.groups import select
+from sb3_marl.utils.files import replacing
+from sb3_marl.utils.validation import import_extra
+from sb3_marl.utils.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import with_changes
 
 #: A write holds the study's lock for milliseconds, so one that is this old was left by a killed process.

@@ -8,15 +8,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.agents import SOLO_AGENT, AgentID
 from sb3_marl.algorithms import load
-from sb3_marl.checks import check_flag, listing
 from sb3_marl.export.actors import write_actor
 from sb3_marl.export.builder import Builder
 from sb3_marl.export.sb3_actors import write_sb3_actor
-from sb3_marl.sb3_files.model import SB3Model
-from sb3_marl.storage.atomic import replacing
+from sb3_marl.spaces.roster import SOLO_AGENT, AgentID
+from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.utils.files import replacing
+from sb3_marl.utils.validation import check_flag, listing
 
 
 def export_onnx(model: Any, path: str | os.PathLike, agent: AgentID = None, *, action_mask: bool = False) -> Path:

@@ -7,14 +7,14 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_marl.action_scale import ActionScale
-from sb3_marl.agents import AgentID, Block
-from sb3_marl.base.policy import TeamPolicy
 from sb3_marl.export.builder import Builder, Value, name_of
 from sb3_marl.export.layers import SlotWriter
-from sb3_marl.layouts import MASK_KEY, ActionLayout, ObservationLayout
 from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.heads import FORBIDDEN
+from sb3_marl.policies.base import TeamPolicy
+from sb3_marl.spaces.action_scale import ActionScale
+from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout, ObservationLayout
+from sb3_marl.spaces.roster import AgentID, Block
 
 
 class _Observation(NamedTuple):

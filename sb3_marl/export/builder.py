@@ -10,8 +10,8 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.checks import import_extra
-from sb3_marl.layouts import Leaf, Shape
+from sb3_marl.spaces.layouts import Leaf, Shape
+from sb3_marl.utils.validation import import_extra
 from sb3_marl.version import __version__
 
 _OPSET, _IR_VERSION = 18, 8

@@ -6,8 +6,8 @@ import torch as th
 from torch import nn
 
 from sb3_marl.export.builder import Builder, name_of
-from sb3_marl.layouts import leaves_of
-from sb3_marl.sb3_files.model import SB3Model
+from sb3_marl.spaces.layouts import leaves_of
+from sb3_marl.storage.sb3.model import SB3Model
 
 
 class _Acting(nn.Module):

@@ -2,14 +2,14 @@
 
 from typing import Any, TypeVar
 
-from sb3_marl.batches import action_tensors, observation_tensors
-from sb3_marl.checks import check_count, check_number
 from sb3_marl.imitation.demonstrations import as_demonstrations
 from sb3_marl.imitation.steps import ExpertSteps
 from sb3_marl.networks.optimizers import FusedAdam
-from sb3_marl.threads import multiply_adds_per_sample, threads_for
+from sb3_marl.spaces.tensors import action_tensors, observation_tensors
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.updater import HOLD_UPDATES, Loss, Updater
+from sb3_marl.utils.threads import multiply_adds_per_sample, threads_for
+from sb3_marl.utils.validation import check_count, check_number
 
 _Model = TypeVar("_Model", bound=MultiAgentAlgorithm)
 

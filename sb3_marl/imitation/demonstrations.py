@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from sb3_marl.agents import SOLO_AGENT, AgentID, plain_id
-from sb3_marl.checks import listing
+from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, plain_id
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
+from sb3_marl.utils.validation import listing
 
 _KIND = "demonstration set"
 _FORM = "Pass a list of episodes, each {agent: (observations, actions)}, with a row for each step in both."

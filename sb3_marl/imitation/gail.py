@@ -14,21 +14,21 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_marl.action_scale import ActionScale
-from sb3_marl.agents import PRESENT, TeamObservation
-from sb3_marl.checks import check_choice, check_count, check_keys, check_number, keyword_defaults
 from sb3_marl.envs.contract import REWARDS
+from sb3_marl.envs.driver import Worlds
 from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward
-from sb3_marl.envs.worlds import Worlds
-from sb3_marl.groups import Groups, resolve_groups
+from sb3_marl.envs.make import as_vec_env
 from sb3_marl.imitation.demonstrations import Demonstrations, as_demonstrations
-from sb3_marl.imitation.judge import Judge
+from sb3_marl.imitation.discriminator_trainer import Judge
 from sb3_marl.imitation.steps import ExpertSteps
-from sb3_marl.losses import imitation_reward
-from sb3_marl.registry import as_vec_env
-from sb3_marl.schedules import storable_schedule
+from sb3_marl.networks.losses import imitation_reward
+from sb3_marl.spaces.action_scale import ActionScale
+from sb3_marl.spaces.groups import Groups, resolve_groups
+from sb3_marl.spaces.roster import PRESENT, TeamObservation
 from sb3_marl.storage.archive import File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
+from sb3_marl.utils.schedules import storable_schedule
+from sb3_marl.utils.validation import check_choice, check_count, check_keys, check_number, keyword_defaults
 
 _KIND = "learned reward"
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from sb3_marl.agents import PRESENT, Team, TeamObservation
-from sb3_marl.checks import check_count
+from sb3_marl.envs.driver import Worlds
 from sb3_marl.envs.learned_reward import without_learned_reward
-from sb3_marl.envs.worlds import Worlds
-from sb3_marl.evaluation import moves, opened
-from sb3_marl.groups import select
+from sb3_marl.evaluation.evaluate import moves, opened
 from sb3_marl.imitation.demonstrations import Demonstrations
+from sb3_marl.spaces.groups import select
+from sb3_marl.spaces.roster import PRESENT, Team, TeamObservation
+from sb3_marl.utils.validation import check_count
 
 
 def record_demonstrations(

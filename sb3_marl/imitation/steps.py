@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.action_scale import ActionScale
-from sb3_marl.agents import PRESENT, STATE, Team, TeamObservation
-from sb3_marl.checks import suggest
 from sb3_marl.imitation.demonstrations import Demonstrations
-from sb3_marl.layouts import ActionLayout
+from sb3_marl.spaces.action_scale import ActionScale
+from sb3_marl.spaces.layouts import ActionLayout
+from sb3_marl.spaces.roster import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.utils.validation import suggest
 
 
 class ExpertSteps:

@@ -8,11 +8,11 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.agents import Team
-from sb3_marl.batches import Observations
-from sb3_marl.groups import Group, Stack, make_stacks
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear
 from sb3_marl.networks.stacks import FrontEnd, StackNetwork, TeamNetwork, index_buffer
+from sb3_marl.spaces.groups import Group, Stack, make_stacks
+from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.tensors import Observations
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import TypeVar
 import numpy as np
 import torch as th
 
-from sb3_marl.agents import Team
-from sb3_marl.batches import Observations
-from sb3_marl.groups import Group, Stack, View, make_stacks
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
 from sb3_marl.networks.stacks import FrontEnd, StackNetwork, TeamNetwork, index_buffer, join, take_rows
+from sb3_marl.spaces.groups import Group, Stack, View, make_stacks
+from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.tensors import Observations
 
 _Network = TypeVar("_Network", bound=StackNetwork)
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch as th
 from torch import nn
 
-from sb3_marl.agents import Team
-from sb3_marl.batches import Observations
-from sb3_marl.groups import Group, Stack, make_stacks
 from sb3_marl.networks.layers import LayerStyle, StackedLayers, StackedLinear
 from sb3_marl.networks.stacks import FrontEnd, StackNetwork, TeamNetwork, join
+from sb3_marl.spaces.groups import Group, Stack, make_stacks
+from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.tensors import Observations
 
 _STYLE = LayerStyle(nn.LeakyReLU, layer_norm=True)
 

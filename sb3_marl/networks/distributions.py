@@ -5,11 +5,11 @@ import math
 import torch as th
 from torch.nn import functional
 
-from sb3_marl.agents import Team
-from sb3_marl.batches import Observations
-from sb3_marl.layouts import ActionLayout
 from sb3_marl.networks.heads import FORBIDDEN, choice_scores
 from sb3_marl.networks.stacks import join
+from sb3_marl.spaces.layouts import ActionLayout
+from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.tensors import Observations
 
 _LOG_STD_RANGE = -20.0, 2.0
 _HALF_LOG_TAU = math.log(math.tau) / 2

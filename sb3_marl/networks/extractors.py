@@ -9,7 +9,7 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_ima
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 from torch import nn
 
-from sb3_marl.layouts import Leaf, ObservationLayout
+from sb3_marl.spaces.layouts import Leaf, ObservationLayout
 
 #: NatureCNN's strides leave nothing of a smaller image.
 _SMALLEST_NATURE_SIDE = 36

@@ -12,10 +12,10 @@ import torch as th
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_marl.checks import check_count, check_flag
-from sb3_marl.layouts import MASK_KEY, Leaf, ObservationLayout
 from sb3_marl.networks.extractors import extractor_space, make_cnn
 from sb3_marl.networks.normalizers import SharedMoments
+from sb3_marl.spaces.layouts import MASK_KEY, Leaf, ObservationLayout
+from sb3_marl.utils.validation import check_count, check_flag
 
 
 class Grid(NamedTuple):

@@ -2,8 +2,8 @@
 
 import torch as th
 
-from sb3_marl.layouts import ActionLayout
 from sb3_marl.networks.stacks import join
+from sb3_marl.spaces.layouts import ActionLayout
 
 #: Finite, so that an absent agent's all-zero mask gives no NaN.
 FORBIDDEN = -1e30

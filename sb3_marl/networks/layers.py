@@ -11,7 +11,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_marl.checks import check_flag
+from sb3_marl.utils.validation import check_flag
 
 EPSILON = 1e-5
 _BATCH_NORM_MOMENTUM = 0.1

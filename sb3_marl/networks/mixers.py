@@ -6,11 +6,11 @@ import torch as th
 from torch import nn
 from torch.nn import functional
 
-from sb3_marl.agents import Team
-from sb3_marl.batches import Batch, Observations
-from sb3_marl.groups import View, group_numbers
-from sb3_marl.losses import group_weights, td_target, weighted, with_importance
+from sb3_marl.networks.losses import group_weights, td_target, weighted, with_importance
 from sb3_marl.networks.stacks import index_buffer
+from sb3_marl.spaces.groups import View, group_numbers
+from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.tensors import Batch, Observations
 
 
 def teams_of(views: Sequence[View]) -> list[View]:

@@ -8,10 +8,10 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.agents import PRESENT, STATE, Block, Team, TeamObservation
-from sb3_marl.batches import Observations
-from sb3_marl.groups import Group, group_numbers
-from sb3_marl.layouts import VECTOR
+from sb3_marl.spaces.groups import Group, group_numbers
+from sb3_marl.spaces.layouts import VECTOR
+from sb3_marl.spaces.roster import PRESENT, STATE, Block, Team, TeamObservation
+from sb3_marl.spaces.tensors import Observations
 
 #: A deviation below this share of the mean is float32's rounding: two to four units in the last place.
 _RELATIVE_NOISE = 2.0**-22

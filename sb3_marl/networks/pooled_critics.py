@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch as th
 
-from sb3_marl.agents import Team
-from sb3_marl.batches import Observations
-from sb3_marl.groups import Group, Stack, View, make_stacks
 from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
 from sb3_marl.networks.stacks import FrontEnd, StackNetwork, index_buffer, join, take_rows
+from sb3_marl.spaces.groups import Group, Stack, View, make_stacks
+from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.tensors import Observations
 
 
 class PooledStack(StackNetwork):

@@ -9,14 +9,14 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.agents import Block, Team
-from sb3_marl.batches import Observations
-from sb3_marl.groups import Stack, group_numbers
-from sb3_marl.losses import group_weights, weighted, with_importance
 from sb3_marl.networks.entities.layers import Context
 from sb3_marl.networks.entities.picks import Pick
 from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.layers import LayerStyle
+from sb3_marl.networks.losses import group_weights, weighted, with_importance
+from sb3_marl.spaces.groups import Stack, group_numbers
+from sb3_marl.spaces.roster import Block, Team
+from sb3_marl.spaces.tensors import Observations
 
 
 class FrontEnd(NamedTuple):

@@ -14,8 +14,8 @@ import numpy as np
 import stable_baselines3
 import torch as th
 
-from sb3_marl.checks import format_bytes, total_memory
-from sb3_marl.storage.atomic import replacing
+from sb3_marl.utils.files import replacing
+from sb3_marl.utils.validation import format_bytes, total_memory
 from sb3_marl.version import __version__
 
 FORMAT_VERSION = 1

@@ -16,10 +16,10 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_marl.agents import Team
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from sb3_marl.schedules import TableSchedule
+from sb3_marl.spaces.roster import Team
 from sb3_marl.storage.archive import CheckpointError, reporting_damage
+from sb3_marl.utils.schedules import TableSchedule
 
 _TYPE = "$type"
 #: Larger arrays become ``.npy`` members.

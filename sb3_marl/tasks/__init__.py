@@ -1,5 +1,5 @@
 """Tasks that step all of their copies at once, on arrays."""
 
-from sb3_marl.tasks.base import BatchedTask, Role
+from sb3_marl.envs.batched import BatchedTask, Role
 
 __all__ = ["BatchedTask", "Role"]

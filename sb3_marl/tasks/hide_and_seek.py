@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.checks import check_count, check_keys, keyword_defaults
-from sb3_marl.tasks.base import BatchedTask, Role
+from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.tasks.drawing import draw_discs
 from sb3_marl.tasks.particles import MOVES, Body, Physics, lengths
+from sb3_marl.utils.validation import check_count, check_keys, keyword_defaults
 
 _HIDER = Body(0.06, (0.25, 0.5, 0.9), movable=True, collides=True, acceleration=3.0)
 _SEEKER = Body(0.06, (0.9, 0.3, 0.25), movable=True, collides=True, acceleration=3.0)

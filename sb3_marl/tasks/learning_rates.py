@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.checks import check_count, check_keys, import_extra, keyword_defaults
-from sb3_marl.tasks.base import BatchedTask, Role
+from sb3_marl.envs.batched import BatchedTask, Role
+from sb3_marl.utils.validation import check_count, check_keys, import_extra, keyword_defaults
 
 _N_CLASSES, _N_PIXELS, _BRIGHTEST = 10, 64, 16
 _INITIAL_SPREAD = 0.1

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.checks import check_keys, keyword_defaults
-from sb3_marl.tasks.base import BatchedTask, Role
+from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.tasks.drawing import draw_discs
 from sb3_marl.tasks.particles import Body, Physics, lengths
+from sb3_marl.utils.validation import check_keys, keyword_defaults
 
 #: By what each hunter touches: prey A, B or C, or none.
 PAYOFFS = np.array([[11, -30, 0, -30], [-30, 7, 6, -20], [0, 6, 5, 0], [-30, -20, 0, 0]], float)

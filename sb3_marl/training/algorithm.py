@@ -18,17 +18,14 @@ from stable_baselines3.common.utils import FloatSchedule, configure_logger, get_
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from sb3_marl.agents import SOLO_AGENT, AgentID, Team
-from sb3_marl.base import agent_weights
-from sb3_marl.base.policy import Sharing, TeamPolicy
-from sb3_marl.checks import check_choice, check_count, check_keys, without_sb3_defaults
-from sb3_marl.envs.worlds import Worlds
-from sb3_marl.groups import Groups, Scope, resolve_groups, resolve_views
-from sb3_marl.registry import as_vec_env
-from sb3_marl.schedules import storable_schedule
+from sb3_marl.envs.driver import Worlds
+from sb3_marl.envs.make import as_vec_env
+from sb3_marl.policies import agent_weights
+from sb3_marl.policies.base import Sharing, TeamPolicy
+from sb3_marl.spaces.groups import Groups, Scope, resolve_groups, resolve_views
+from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, Team
 from sb3_marl.storage.archive import File
 from sb3_marl.storage.values import Encoder
-from sb3_marl.threads import threads_for
 from sb3_marl.training import checkpoints
 from sb3_marl.training.collector import Collector, Transition
 from sb3_marl.training.constructors import install_constructor
@@ -39,6 +36,9 @@ from sb3_marl.training.sb3_hooks import warn_of_dead_hooks
 from sb3_marl.training.settings import Setting, count, number, optional, options, setting, settings_table
 from sb3_marl.training.summary import describe
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
+from sb3_marl.utils.schedules import storable_schedule
+from sb3_marl.utils.threads import threads_for
+from sb3_marl.utils.validation import check_choice, check_count, check_keys, without_sb3_defaults
 
 _Network = TypeVar("_Network", bound=nn.Module)
 _NOT_GIVEN: Any = object()

@@ -15,15 +15,15 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.agents import AgentID, Team
-from sb3_marl.base.agent_weights import carry_actors, check_fit
-from sb3_marl.checks import check_choice, check_keys, keyword_defaults, listing
 from sb3_marl.envs.contract import team_of
-from sb3_marl.schedules import storable_schedule
+from sb3_marl.policies.agent_weights import carry_actors, check_fit
+from sb3_marl.spaces.roster import AgentID, Team
 from sb3_marl.storage.archive import CheckedZip, CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 from sb3_marl.training.constructors import written_constructors
 from sb3_marl.training.rebuilding import NOT_SAVED, Blueprint
+from sb3_marl.utils.schedules import storable_schedule
+from sb3_marl.utils.validation import check_choice, check_keys, keyword_defaults, listing
 
 if TYPE_CHECKING:
     from sb3_marl.training.algorithm import MultiAgentAlgorithm

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_marl.agents import PRESENT, TeamObservation
-from sb3_marl.envs.worlds import Step, Worlds
+from sb3_marl.envs.driver import Step, Worlds
+from sb3_marl.spaces.roster import PRESENT, TeamObservation
 from sb3_marl.training.episode_stats import EpisodeInfo, RunningEpisodes
 from sb3_marl.training.snapshots import restore_env, snapshot_env
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import Logger
 
-from sb3_marl.agents import AgentID
-from sb3_marl.envs.worlds import Step
+from sb3_marl.envs.driver import Step
+from sb3_marl.spaces.roster import AgentID
 
 #: SB3's console table cuts keys at 36 characters, and fails if two become equal.
 _LONGEST_LABEL = 20

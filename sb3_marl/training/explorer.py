@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_marl.agents import PRESENT, Team, TeamObservation
-from sb3_marl.base.policy import TeamPolicy
-from sb3_marl.envs.worlds import Step
-from sb3_marl.exploration import Exploration, TeamNoise, random_actions
+from sb3_marl.envs.driver import Step
+from sb3_marl.policies.base import TeamPolicy
+from sb3_marl.spaces.roster import PRESENT, Team, TeamObservation
 from sb3_marl.storage.values import find_unsaved
+from sb3_marl.training.action_noise import Exploration, TeamNoise, random_actions
 
 
 class Explorer:

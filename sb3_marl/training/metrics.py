@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch as th
 from stable_baselines3.common.logger import Logger
 
-from sb3_marl.base.value_policies import ValuePolicy
-from sb3_marl.batches import Batch
+from sb3_marl.policies.off_policy import ValuePolicy
+from sb3_marl.spaces.tensors import Batch
 from sb3_marl.training.episode_stats import record_per_agent
 from sb3_marl.training.updater import Metrics
 

@@ -9,12 +9,21 @@ import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
 
-from sb3_marl.action_scale import bounded
-from sb3_marl.agents import PRESENT, Team, TeamObservation
-from sb3_marl.base.value_policies import ValuePolicy
-from sb3_marl.batches import Batch, split_batch
 from sb3_marl.buffers import ReplayBuffer
-from sb3_marl.checks import (
+from sb3_marl.policies.off_policy import ValuePolicy
+from sb3_marl.spaces.action_scale import bounded
+from sb3_marl.spaces.groups import Group
+from sb3_marl.spaces.roster import PRESENT, Team, TeamObservation
+from sb3_marl.spaces.tensors import Batch, split_batch
+from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
+from sb3_marl.storage.values import Decoder, Encoder
+from sb3_marl.training.action_noise import TeamNoise
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.collector import Transition
+from sb3_marl.training.metrics import LatestMetrics
+from sb3_marl.training.settings import count, number, one_of, optional, options, setting
+from sb3_marl.training.updater import HOLD_UPDATES
+from sb3_marl.utils.validation import (
     check_choice,
     check_count,
     check_keys,
@@ -23,15 +32,6 @@ from sb3_marl.checks import (
     keyword_defaults,
     without_sb3_defaults,
 )
-from sb3_marl.exploration import TeamNoise
-from sb3_marl.groups import Group
-from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
-from sb3_marl.storage.values import Decoder, Encoder
-from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.collector import Transition
-from sb3_marl.training.metrics import LatestMetrics
-from sb3_marl.training.settings import count, number, one_of, optional, options, setting
-from sb3_marl.training.updater import HOLD_UPDATES
 
 #: With ``gradient_steps=None``, there is one update for this many transitions, whatever the number of env copies.
 TRANSITIONS_PER_UPDATE = 4

@@ -11,11 +11,11 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import explained_variance
 
-from sb3_marl.agents import PRESENT, TeamObservation
-from sb3_marl.base.on_policy import Decision, StochasticPolicy
 from sb3_marl.buffers.rollouts import STARTS, RolloutBuffer
-from sb3_marl.envs.worlds import Step
-from sb3_marl.losses import generalized_advantages
+from sb3_marl.envs.driver import Step
+from sb3_marl.networks.losses import generalized_advantages
+from sb3_marl.policies.on_policy import Decision, StochasticPolicy
+from sb3_marl.spaces.roster import PRESENT, TeamObservation
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Transition
 from sb3_marl.training.metrics import MeanMetrics

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sb3_marl.agents import Team
+from sb3_marl.spaces.roster import Team
 from sb3_marl.storage.values import Encoder
 
 #: Attributes that the library sets only after its constructor has built the parts.

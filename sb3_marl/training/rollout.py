@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_marl.agents import PRESENT
-from sb3_marl.base.on_policy import StochasticPolicy
-from sb3_marl.batches import Observations, action_tensors, batch_last, split_batch
 from sb3_marl.buffers.rollouts import MEMORIES, STARTS, RolloutBuffer
-from sb3_marl.losses import standardized
+from sb3_marl.networks.losses import standardized
+from sb3_marl.policies.on_policy import StochasticPolicy
+from sb3_marl.spaces.roster import PRESENT
+from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, split_batch
 
 
 class Minibatch(NamedTuple):

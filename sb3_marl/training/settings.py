@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from sb3_marl.checks import check_choice, check_count, check_flag, check_number
+from sb3_marl.utils.validation import check_choice, check_count, check_flag, check_number
 
 #: Gets a setting's name and value. It returns the value in its plain form, or raises a ``ValueError``.
 Check = Callable[[str, Any], Any]

@@ -5,10 +5,10 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor
 
+from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.contract import layers_of
 from sb3_marl.envs.learned_reward import LearnedReward
-from sb3_marl.envs.wrapper import TeamWrapper
-from sb3_marl.tasks import BatchedTask
+from sb3_marl.envs.vec_wrapper import TeamWrapper
 from sb3_marl.training.episode_stats import RunningEpisodes
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from sb3_marl.base.policy import TeamPolicy
-from sb3_marl.groups import group_numbers
-from sb3_marl.tables import format_table, printable
+from sb3_marl.policies.base import TeamPolicy
+from sb3_marl.spaces.groups import group_numbers
+from sb3_marl.utils.text import format_table, printable
 
 _MOST_ROWS = 12
 

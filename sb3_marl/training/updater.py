@@ -10,8 +10,8 @@ import torch as th
 from stable_baselines3.common.utils import update_learning_rate
 from torch import nn
 
-from sb3_marl.agents import AgentID
 from sb3_marl.networks.stacks import TeamNetwork
+from sb3_marl.spaces.roster import AgentID
 
 #: Critic updates that pretrained actors wait for. Climbing an untrained critic would undo their training.
 HOLD_UPDATES = 1000

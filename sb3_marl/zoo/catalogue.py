@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.checks import check_choice, suggest
-from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.utils.validation import check_choice, suggest
+from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo.settings import algorithm_arguments, plain_settings
 
 _FOLDER = Path(__file__).parent

@@ -12,10 +12,10 @@ import yaml
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import buffers
-from sb3_marl.checks import check_choice, check_keys, check_number, keyword_defaults, suggest
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from sb3_marl.storage.typed_text import COMMA_RUN, HOW_TO_WRITE_NUMBERS, PASTED_CHARACTERS, check_commas, shortened
-from sb3_marl.storage.yaml_reader import MAX_BYTES, check_separators, parse_yaml
+from sb3_marl.utils.typed_text import COMMA_RUN, HOW_TO_WRITE_NUMBERS, PASTED_CHARACTERS, check_commas, shortened
+from sb3_marl.utils.validation import check_choice, check_keys, check_number, keyword_defaults, suggest
+from sb3_marl.utils.yaml_reader import MAX_BYTES, check_separators, parse_yaml
 
 #: Settings of a run, as opposed to arguments of its algorithm.
 RUN_KEYS = ("policy", "n_timesteps", "n_envs", "n_workers", "env_kwargs")

@@ -7,8 +7,8 @@ from typing import Any
 import torch as th
 
 from sb3_marl import algorithms
-from sb3_marl.checks import listing, suggest
-from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.utils.validation import listing, suggest
+from sb3_marl.utils.yaml_reader import read_yaml
 
 FOLDER = Path(__file__).parent / "pretrained"
 

@@ -10,7 +10,7 @@ from sb3_marl.cli import main
 from sb3_marl.experiments.runs import Run
 from sb3_marl.experiments.settings_files import read_settings
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from sb3_marl.storage.yaml_reader import read_yaml
+from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo import catalogue
 from sb3_marl.zoo.settings import algorithm_arguments, parse_value
 

@@ -8,9 +8,9 @@ from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscr
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import IDQN, MAPPO, MASAC, evaluate_agents, make_vec_env
-from sb3_marl.agents import Team
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.noise import GaussianNoise
+from sb3_marl.spaces.roster import Team
 from tests.games import LINE, UNIT, Game, Signalling, noise, one_shot, team
 from tests.helpers import ONE, act, finite
 

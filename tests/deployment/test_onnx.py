@@ -11,8 +11,8 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, export_onnx, make_vec_env, zoo
-from sb3_marl.layouts import leaves_of
 from sb3_marl.networks.entities.layers import LAYERS
+from sb3_marl.spaces.layouts import leaves_of
 from tests.games import Game, noise, team
 from tests.helpers import ROOT
 

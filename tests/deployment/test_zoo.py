@@ -7,9 +7,9 @@ import pytest
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, evaluate_agents, make_vec_env, zoo
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.cli import main
+from sb3_marl.envs.make import BATCHED_TASKS
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, roles
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
-from sb3_marl.registry import BATCHED_TASKS
 from sb3_marl.wrappers import FixedAgents
 from sb3_marl.zoo.catalogue import tuned_settings
 from sb3_marl.zoo.teams import FOLDER

@@ -11,7 +11,7 @@ from pettingzoo.utils import aec_to_parallel
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper, OrderEnforcingWrapper
 
 from sb3_marl import make_vec_env
-from sb3_marl.registry import make_env
+from sb3_marl.envs.make import make_env
 from tests.games import UNIT, Game
 
 

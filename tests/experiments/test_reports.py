@@ -10,8 +10,8 @@ import pytest
 from sb3_marl import evaluate_agents, load
 from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.runs import Run
-from sb3_marl.experiments.statistics import bootstrap_interval, interquartile_mean
 from tests.experiments.envs import hunt
 
 ENV = "tests.experiments.envs:hunt"

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_marl import GASIL, MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
-from sb3_marl.losses import discriminator_loss, imitation_reward
+from sb3_marl.networks.losses import discriminator_loss, imitation_reward
 from tests.games import Game, clock, team
 from tests.helpers import ONE, act, capture_logs, n_updates, same_weights, sample
 

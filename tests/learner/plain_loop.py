@@ -5,7 +5,7 @@ import copy
 import torch as th
 from torch import nn
 
-from sb3_marl.groups import group_numbers
+from sb3_marl.spaces.groups import group_numbers
 
 
 class PlainNetwork(nn.Module):

@@ -7,9 +7,9 @@ import torch as th
 from gymnasium.spaces import Dict, Discrete
 
 from sb3_marl import MADDPG, MATD3
-from sb3_marl.layouts import ActionLayout
-from sb3_marl.losses import group_weights, td_loss, td_target, weighted
 from sb3_marl.networks.heads import packed_actions, relaxed_actions, smoothed
+from sb3_marl.networks.losses import group_weights, td_loss, td_target, weighted
+from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import UNIT, Game, clock
 from tests.helpers import actor_losses, critic_losses, sample
 

@@ -6,9 +6,9 @@ from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
 
 from sb3_marl import MADDPG
-from sb3_marl.agents import Team
-from sb3_marl.exploration import Exploration
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
+from sb3_marl.spaces.roster import Team
+from sb3_marl.training.action_noise import Exploration
 from tests.games import LINE, Game, team
 from tests.helpers import ONE, act
 

@@ -13,9 +13,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_marl import IPPO, MAPPO, evaluate_agents, load, make_vec_env
-from sb3_marl.layouts import ActionLayout
-from sb3_marl.losses import standardized
 from sb3_marl.networks.distributions import Distribution
+from sb3_marl.networks.losses import standardized
+from sb3_marl.spaces.layouts import ActionLayout
 from sb3_marl.tasks import BatchedTask, Role
 from sb3_marl.training.rollout import Rollout
 from sb3_marl.wrappers import FixedAgents

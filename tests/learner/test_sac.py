@@ -9,8 +9,8 @@ import torch as th
 from gymnasium.spaces import Dict, Discrete
 
 from sb3_marl import ISAC, MASAC, make_vec_env
-from sb3_marl.layouts import ActionLayout
 from sb3_marl.networks.distributions import Distribution
+from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import UNIT, Game, one_shot, team
 from tests.helpers import ONE, automatic_entropy_target, capture_logs, critic_losses, sample
 from tests.learner.test_losses import per_agent

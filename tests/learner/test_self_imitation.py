@@ -10,7 +10,7 @@ from gymnasium.spaces import Discrete
 
 from sb3_marl import GASIL, IDDPG, MADDPG, make_vec_env, zoo
 from sb3_marl.buffers.episodes import EpisodeBuffer
-from sb3_marl.losses import return_bound_loss
+from sb3_marl.networks.losses import return_bound_loss
 from tests.games import Game, clock, one_shot, team
 from tests.helpers import (
     ONE,

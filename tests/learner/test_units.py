@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from sb3_marl import GASIL, IDQN, MADDPG, MAPPO, MASAC, QMIX, CounterfactualMADDPG
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.imitation import Demonstrations, GAILRewardWrapper, behavior_cloning
-from sb3_marl.losses import standardized
+from sb3_marl.networks.losses import standardized
 from sb3_marl.networks.normalizers import Moments
 from tests.games import Game, team
 from tests.helpers import act, same_weights, weights

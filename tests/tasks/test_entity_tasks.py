@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sb3_marl import MAPPO, make_vec_env
-from sb3_marl.registry import BATCHED_TASKS
+from sb3_marl.envs.make import BATCHED_TASKS
 from sb3_marl.tasks.hide_and_seek import HideAndSeek
 from tests.helpers import finite
 

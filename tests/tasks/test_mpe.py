@@ -2,13 +2,14 @@
 
 import importlib
 import inspect
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
 
 from sb3_marl import MADDPG, evaluate_agents, make_vec_env
-from sb3_marl.checks import keyword_defaults
-from sb3_marl.registry import BATCHED_TASKS
+from sb3_marl.envs.make import BATCHED_TASKS
+from sb3_marl.utils.validation import keyword_defaults
 
 VERSIONS = {
     "simple_spread": 4,
@@ -76,7 +77,7 @@ def assert_same_observations(team, batched, real):
 @pytest.mark.parametrize(("name", "arguments"), CASES, ids=[f"{name}{list(args) or ''}" for name, args in CASES])
 def test_equal_seeds_and_actions_give_mpe2s_episodes(name, arguments, continuous):
     arguments = {**arguments, "continuous_actions": continuous}
-    task = BATCHED_TASKS[f"batched/{name}"](N_COPIES, **arguments)
+    task = resolve_name(BATCHED_TASKS[f"batched/{name}"])(N_COPIES, **arguments)
     envs = [mpe2_module(name).parallel_env(**arguments) for _ in range(N_COPIES)]
     team, rng = task.team, np.random.default_rng(0)
     assert team.agent_spaces == {
@@ -115,7 +116,7 @@ def test_equal_seeds_and_actions_give_mpe2s_episodes(name, arguments, continuous
 
 @pytest.mark.parametrize("name", VERSIONS)
 def test_takes_each_of_mpe2s_arguments_with_its_default(name):
-    task = BATCHED_TASKS[f"batched/{name}"]
+    task = resolve_name(BATCHED_TASKS[f"batched/{name}"])
     theirs = {p.name: p.default for p in inspect.signature(mpe2_module(name).raw_env).parameters.values()}
     assert keyword_defaults(task) | task.lacks | {"benchmark_data": False} == theirs | {"entity_observations": False}
     task(1, **theirs)

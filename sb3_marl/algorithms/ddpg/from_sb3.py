@@ -9,16 +9,16 @@ import torch as th
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from sb3_marl.agents import SOLO_AGENT, Team
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
-from sb3_marl.base.agent_weights import agent_weights
-from sb3_marl.checks import check_keys
 from sb3_marl.envs.contract import team_of
-from sb3_marl.registry import as_vec_env
-from sb3_marl.sb3_files.model import SB3Model
-from sb3_marl.sb3_files.reader import is_sb3_file, read_sb3_model
+from sb3_marl.envs.make import as_vec_env
+from sb3_marl.policies.agent_weights import agent_weights
+from sb3_marl.spaces.roster import SOLO_AGENT, Team
 from sb3_marl.storage.archive import CheckpointError, File
+from sb3_marl.storage.sb3.model import SB3Model
+from sb3_marl.storage.sb3.reader import is_sb3_file, read_sb3_model
 from sb3_marl.training import checkpoints
+from sb3_marl.utils.validation import check_keys
 
 _KEPT_SETTINGS = ("gamma", "tau", "batch_size", "buffer_size", "learning_rate", "n_steps")
 _KEPT_BY_TD3 = ("policy_delay", "target_policy_noise", "target_noise_clip")

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_marl.agents import PRESENT
 from sb3_marl.algorithms.ddpg.variants import IDDPG
-from sb3_marl.batches import Batch, Observations, action_tensors, batch_last
 from sb3_marl.buffers.episodes import Episode, EpisodeBuffer, suffix_of
-from sb3_marl.checks import check_number
-from sb3_marl.losses import discriminator_loss, group_weights, imitation_reward, weighted
 from sb3_marl.networks.discriminators import Discriminators
+from sb3_marl.networks.losses import discriminator_loss, group_weights, imitation_reward, weighted
+from sb3_marl.spaces.roster import PRESENT
+from sb3_marl.spaces.tensors import Batch, Observations, action_tensors, batch_last
 from sb3_marl.training.episode_stats import record_per_agent
 from sb3_marl.training.settings import count, number, optional, setting
 from sb3_marl.training.updater import Loss
+from sb3_marl.utils.validation import check_number
 
 #: The ramp grows by a factor of e this many times on its way to 1.
 _RAMP_STEEPNESS = 6

@@ -8,14 +8,14 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.ddpg.policies import POLICIES, MlpPolicy
 from sb3_marl.algorithms.ddpg.return_bound import bound_losses, with_return_bound
-from sb3_marl.batches import Batch
-from sb3_marl.exploration import DEFAULT_NOISE, TeamNoise
-from sb3_marl.losses import td_loss, td_target
 from sb3_marl.networks.heads import smoothed, squared_outputs
-from sb3_marl.schedules import storable_schedule
+from sb3_marl.networks.losses import td_loss, td_target
+from sb3_marl.spaces.tensors import Batch
+from sb3_marl.training.action_noise import DEFAULT_NOISE, TeamNoise
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.settings import count, number, one_of, optional, setting
 from sb3_marl.training.updater import Loss
+from sb3_marl.utils.schedules import storable_schedule
 
 
 def _check_range(name: str, limits: object) -> object:

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch as th
 
-from sb3_marl.agents import Team
-from sb3_marl.base.front_ends import WithEntities
-from sb3_marl.base.policy import Sharing
-from sb3_marl.base.value_policies import ActorCriticPolicy
-from sb3_marl.batches import Observations
-from sb3_marl.checks import check_flag
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.heads import greedy_actions, packed_actions, relaxed_actions, sampled_actions
+from sb3_marl.policies.base import Sharing
+from sb3_marl.policies.encoders import WithEntities
+from sb3_marl.policies.off_policy import ActorCriticPolicy
+from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.tensors import Observations
+from sb3_marl.utils.validation import check_flag
 
 
 class MlpPolicy(ActorCriticPolicy):

@@ -2,9 +2,9 @@
 
 import torch as th
 
-from sb3_marl.base.value_policies import ValuePolicy
-from sb3_marl.batches import Batch, ReturnBound
-from sb3_marl.losses import return_bound_loss
+from sb3_marl.networks.losses import return_bound_loss
+from sb3_marl.policies.off_policy import ValuePolicy
+from sb3_marl.spaces.tensors import Batch, ReturnBound
 
 
 def with_return_bound(batch: Batch, policy: ValuePolicy, weight: float, decay: float, critic_loss: str) -> Batch:

@@ -7,16 +7,16 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_marl.agents import Team, TeamObservation
 from sb3_marl.algorithms.dqn.policies import POLICIES, QMIX_POLICIES, MlpPolicy, QmixMlpPolicy, chosen_values
-from sb3_marl.batches import Batch
-from sb3_marl.groups import Group, View
-from sb3_marl.losses import td_loss, td_target
+from sb3_marl.networks.losses import td_loss, td_target
 from sb3_marl.networks.mixers import MonotonicMixers, SumMixers, teams_of
-from sb3_marl.schedules import storable_schedule
+from sb3_marl.spaces.groups import Group, View
+from sb3_marl.spaces.roster import Team, TeamObservation
+from sb3_marl.spaces.tensors import Batch
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.settings import count, flag, number, optional, setting
 from sb3_marl.training.updater import Loss
+from sb3_marl.utils.schedules import storable_schedule
 
 
 class IDQN(OffPolicyLearner):

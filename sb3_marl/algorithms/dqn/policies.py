@@ -4,16 +4,16 @@ from typing import Any
 
 import torch as th
 
-from sb3_marl.agents import Team
-from sb3_marl.base.front_ends import WithEntities
-from sb3_marl.base.policy import Sharing
-from sb3_marl.base.value_policies import ValuePolicy
-from sb3_marl.batches import Observations
-from sb3_marl.checks import check_count
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.heads import greedy_actions, packed_actions
 from sb3_marl.networks.mixers import SumMixers
 from sb3_marl.networks.stacks import join
+from sb3_marl.policies.base import Sharing
+from sb3_marl.policies.encoders import WithEntities
+from sb3_marl.policies.off_policy import ValuePolicy
+from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.tensors import Observations
+from sb3_marl.utils.validation import check_count
 
 
 class MlpPolicy(ValuePolicy):

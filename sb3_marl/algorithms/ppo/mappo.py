@@ -4,12 +4,12 @@ import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.ppo.policies import POLICIES
-from sb3_marl.losses import clipped_surrogate_loss, td_loss
-from sb3_marl.schedules import storable_schedule
+from sb3_marl.networks.losses import clipped_surrogate_loss, td_loss
 from sb3_marl.training.on_policy import OnPolicyLearner
 from sb3_marl.training.rollout import Minibatch
 from sb3_marl.training.settings import number, optional, setting
 from sb3_marl.training.updater import Loss
+from sb3_marl.utils.schedules import storable_schedule
 
 
 class MAPPO(OnPolicyLearner):

@@ -1,7 +1,7 @@
 """The policies of MAPPO, by name."""
 
-from sb3_marl.base.front_ends import WithEntities, WithEntitiesAndLstm, WithLstm
-from sb3_marl.base.on_policy import StochasticPolicy
+from sb3_marl.policies.encoders import WithEntities, WithEntitiesAndLstm, WithLstm
+from sb3_marl.policies.on_policy import StochasticPolicy
 
 
 class MlpPolicy(StochasticPolicy):

@@ -7,14 +7,14 @@ import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.sac.policies import POLICIES, MlpPolicy, Temperatures
-from sb3_marl.batches import Batch, Observations
-from sb3_marl.checks import check_choice, check_number
-from sb3_marl.losses import td_loss, td_target
+from sb3_marl.networks.losses import td_loss, td_target
 from sb3_marl.networks.optimizers import FusedAdam
-from sb3_marl.schedules import storable_schedule
+from sb3_marl.spaces.tensors import Batch, Observations
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.settings import count, one_of, optional, setting
 from sb3_marl.training.updater import Loss
+from sb3_marl.utils.schedules import storable_schedule
+from sb3_marl.utils.validation import check_choice, check_number
 
 #: The automatic target for a discrete choice is this share of the largest entropy that its mask leaves possible.
 _SHARE_OF_LARGEST_ENTROPY = 0.4

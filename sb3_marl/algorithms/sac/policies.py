@@ -6,15 +6,15 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_marl.agents import Team
-from sb3_marl.base.front_ends import WithEntities
-from sb3_marl.base.policy import Sharing
-from sb3_marl.base.value_policies import ActorCriticPolicy
-from sb3_marl.batches import Observations
-from sb3_marl.groups import Group, group_numbers
 from sb3_marl.networks.actors import Head
 from sb3_marl.networks.distributions import distributions_of
 from sb3_marl.networks.stacks import index_buffer, join
+from sb3_marl.policies.base import Sharing
+from sb3_marl.policies.encoders import WithEntities
+from sb3_marl.policies.off_policy import ActorCriticPolicy
+from sb3_marl.spaces.groups import Group, group_numbers
+from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.tensors import Observations
 
 
 class Temperatures(nn.Module):

@@ -7,8 +7,8 @@ from typing import Any
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from sb3_marl.agents import AgentID, action_layouts, split_masks
-from sb3_marl.layouts import MASK_KEY, ActionLayout
+from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout
+from sb3_marl.spaces.roster import AgentID, action_layouts, split_masks
 
 #: Observations, rewards, terminations, truncations and infos, each by agent.
 StepResult = tuple[dict, dict, dict, dict, dict]

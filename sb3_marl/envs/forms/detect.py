@@ -7,7 +7,6 @@ import gymnasium
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
-from sb3_marl.agents import SOLO_AGENT, Team
 from sb3_marl.envs.contract import is_nested
 from sb3_marl.envs.forms.base import FormAdapter, env_layers, packages_of, wrapped_attribute
 from sb3_marl.envs.forms.gymnasium_env import GymnasiumTeam, has_masks, has_tuple_spaces
@@ -20,6 +19,7 @@ from sb3_marl.envs.forms.unsupported import (
     refuse_unknown_form,
 )
 from sb3_marl.envs.parallel import checked_reset
+from sb3_marl.spaces.roster import SOLO_AGENT, Team
 
 _TEAM_FORMS = {
     GymnasiumTeam: "Gymnasium, with one agent for each entry of its Tuple spaces",

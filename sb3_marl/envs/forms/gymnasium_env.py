@@ -8,11 +8,11 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.agents import SOLO_AGENT, numbered_agents
 from sb3_marl.envs.forms.base import FormAdapter, StepResult, packages_of
 from sb3_marl.envs.forms.masks import MASK_METHOD, MaskMethod, given_mask, legal_action
 from sb3_marl.envs.parallel import checked_reset, checked_step
-from sb3_marl.layouts import MASK_KEY
+from sb3_marl.spaces.layouts import MASK_KEY
+from sb3_marl.spaces.roster import SOLO_AGENT, numbered_agents
 
 
 class CheckedGymnasiumEnv(gymnasium.Wrapper):

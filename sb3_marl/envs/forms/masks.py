@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.agents import AgentID, action_layouts, blame, split_masks
 from sb3_marl.envs.forms.base import wrapped_attribute
-from sb3_marl.layouts import MASK_KEY, ActionLayout
+from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout
+from sb3_marl.spaces.roster import AgentID, action_layouts, blame, split_masks
 
 #: The name that sb3-contrib's MaskablePPO calls.
 MASK_METHOD = "action_masks"

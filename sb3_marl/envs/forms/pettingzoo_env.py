@@ -7,11 +7,11 @@ from typing import Any
 from pettingzoo import AECEnv
 from pettingzoo.utils.conversions import aec_to_parallel
 
-from sb3_marl.agents import AgentID
 from sb3_marl.envs.forms.base import wrapped_attribute
 from sb3_marl.envs.forms.masks import MASK_METHOD, MaskMethod
 from sb3_marl.envs.forms.rllib import ALL, RLlibEpisode
 from sb3_marl.envs.parallel import RESET_API, checked_reset, checked_step, turn_based
+from sb3_marl.spaces.roster import AgentID
 
 
 class PettingZooTeam:

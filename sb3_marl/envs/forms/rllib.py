@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from sb3_marl.agents import AgentID
 from sb3_marl.envs.forms.base import FormAdapter, StepResult, wrapped_attribute
 from sb3_marl.envs.forms.masks import MaskMethod, given_mask, legal_action
 from sb3_marl.envs.parallel import checked_reset, checked_step
-from sb3_marl.layouts import MASK_KEY
+from sb3_marl.spaces.layouts import MASK_KEY
+from sb3_marl.spaces.roster import AgentID
 
 ALL = "__all__"
 COMMON = "__common__"

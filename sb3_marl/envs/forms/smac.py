@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.agents import numbered_agents
 from sb3_marl.envs.forms.base import FormAdapter, StepResult
-from sb3_marl.layouts import MASK_KEY
+from sb3_marl.spaces.layouts import MASK_KEY
+from sb3_marl.spaces.roster import numbered_agents
 
 SMAC_METHODS = ("get_obs", "get_avail_actions", "get_env_info")
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.checks import check_choice, check_keys, keyword_defaults, suggest
-from sb3_marl.layouts import ActionLayout
 from sb3_marl.networks.entities.layers import LAYERS, AuxiliaryLoss, Context, Dense
 from sb3_marl.networks.entities.nodes import ALWAYS, Input, Node, action_parts
 from sb3_marl.networks.entities.picks import Pick
 from sb3_marl.networks.stacks import join
+from sb3_marl.spaces.layouts import ActionLayout
+from sb3_marl.utils.validation import check_choice, check_keys, keyword_defaults, suggest
 
 MAIN = "main"
 _WIRING = ("type", "name", "input", "output")

@@ -8,9 +8,9 @@ import torch as th
 from torch import nn
 from torch.nn import functional
 
-from sb3_marl.checks import check_choice, check_count, check_flag, check_number
 from sb3_marl.networks.entities.nodes import ALWAYS, Node, entities
 from sb3_marl.networks.layers import StackedLayerNorm, StackedLinear, uniform_parameter
+from sb3_marl.utils.validation import check_choice, check_count, check_flag, check_number
 
 _ACTIVATIONS: dict[str | None, Callable[[th.Tensor], th.Tensor]] = {
     "relu": th.relu,

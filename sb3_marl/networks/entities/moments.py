@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sb3_marl.layouts import ObservationLayout
 from sb3_marl.networks.entities.nodes import ALWAYS, input_nodes
 from sb3_marl.networks.normalizers import SharedMoments
+from sb3_marl.spaces.layouts import ObservationLayout
 
 _DECAY = 0.99999
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sb3_marl.layouts import MASK_KEY, ActionLayout, Leaf, ObservationLayout
+from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout, Leaf, ObservationLayout
 
 VISIBLE, EXISTS = "_mask", "_exists"
 #: A column that stands for a flag that is always 1.

@@ -6,8 +6,8 @@ Checkpoints hold its weights by position, so a change here needs a new format ve
 from collections.abc import Mapping
 from typing import Any
 
-from sb3_marl.layouts import ActionLayout
 from sb3_marl.networks.entities.nodes import Input, action_parts
+from sb3_marl.spaces.layouts import ActionLayout
 
 Spec = list[dict[str, Any]]
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.checks import check_count, check_flag, check_keys, keyword_defaults
-from sb3_marl.tasks.base import BatchedTask, Role
+from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.tasks.drawing import draw_discs
 from sb3_marl.tasks.particles import MOVES, Body, Physics, lengths
+from sb3_marl.utils.validation import check_count, check_flag, check_keys, keyword_defaults
 
 #: mpe2's arguments for partial observability, with the defaults that switch it off.
 FULL_OBSERVABILITY = {

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_marl.checks import check_count, check_flag
 from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body
+from sb3_marl.utils.validation import check_count, check_flag
 
 _HUNTER = Body(0.075, (0.85, 0.35, 0.35), movable=True, collides=True, acceleration=3.0, max_speed=1.0)
 _PREY = Body(0.05, (0.35, 0.85, 0.35), movable=True, collides=True, acceleration=4.0, max_speed=1.3)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_marl.checks import check_number
 from sb3_marl.tasks.mpe.base import Cast, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body, lengths
+from sb3_marl.utils.validation import check_number
 
 
 def _three_landmarks(radius: float, dim: float, bright: float) -> list[Body]:

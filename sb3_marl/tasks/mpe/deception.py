@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_marl.checks import check_count
 from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body
+from sb3_marl.utils.validation import check_count
 
 
 class Adversary(ParticleTask):

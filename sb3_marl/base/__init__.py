@@ -1,1 +1,0 @@
-"""What all algorithms share, on top of SB3's base classes. Internal."""

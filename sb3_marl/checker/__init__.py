@@ -1,1 +1,0 @@
-"""Plays an env with random actions, and reports what would go wrong in training. Internal."""

@@ -1,0 +1,276 @@
+"""The ``VecEnv`` side of a batched task: episode ends, resets, seeds and snapshots."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, ClassVar, NamedTuple, Self
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn, tile_images
+
+from sb3_marl.envs.contract import step_info
+from sb3_marl.envs.viewer import Window
+from sb3_marl.spaces.roster import PRESENT, STATE, Block, Team, TeamObservation
+from sb3_marl.utils.validation import check_choice, check_count
+
+
+class Role(NamedTuple):
+    """Some agents with equal spaces. Those of the role ``"hunter"`` are ``hunter_0``, ``hunter_1`` and so on."""
+
+    n_agents: int
+    observation_space: spaces.Space
+    action_space: spaces.Space
+
+
+class _Place(NamedTuple):
+    block: Block
+    seats: slice
+    rows: slice
+
+
+class BatchedTask(VecEnv):
+    """A multi-agent env whose copies are the first axis of its arrays.
+
+    Write ``restart``, ``observe`` and ``advance``. Values go in and out as ``{role: array}``, with the axes
+    ``[copies, agents of the role, ...]``. Keep all that changes in NumPy attributes with one row per copy, and draw
+    from ``self.rng``: a run on the task can then be resumed exactly.
+
+    :param n_envs: the number of copies.
+    :param roles: the agents, by role.
+    :param max_cycles: the time limit of an episode, in steps.
+    :param state_size: the width of ``state()``, if the task has one.
+    :param render_mode: ``"rgb_array"`` or ``"human"``, if the task has ``draw``.
+    """
+
+    frames_per_second: ClassVar[int] = 10
+    metadata: dict[str, Any]
+    # Our own attributes have mangled names, so that a user's ``self._steps`` is not ours.
+    __arguments: dict[str, str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        task = super().__new__(cls)
+        named = dict(enumerate(args[1:])) | {k: v for k, v in kwargs.items() if k not in ("n_envs", "render_mode")}
+        task.__arguments = {str(k): str(v) for k, v in named.items() if isinstance(v, Real | str | list | tuple)}
+        return task
+
+    def __init__(
+        self,
+        n_envs: int,
+        roles: Mapping[str, Role],
+        max_cycles: int,
+        *,
+        state_size: int = 0,
+        render_mode: str | None = None,
+    ) -> None:
+        check_choice("render_mode", render_mode, (None, "rgb_array", "human"))
+        self.num_envs = check_count("n_envs", n_envs)
+        self.max_cycles = check_count("max_cycles", max_cycles)
+        self.render_mode = render_mode
+        agent_spaces = {
+            self._agent_id(name, number): (role.observation_space, role.action_space)
+            for name, role in roles.items()
+            for number in range(check_count(f"The number of agents of role {name!r}", role.n_agents))
+        }
+        self.__team = Team(agent_spaces, state_size)
+        self.possible_agents = list(self.team.agents)
+        super().__init__(self.num_envs, self.team.observation_space, self.team.action_space)
+        self.metadata["render_fps"] = self.frames_per_second
+        self.rng = np.random.default_rng()
+        self.__places = {}
+        for name, role in roles.items():
+            first = self._agent_id(name, 0)
+            (block, seat), row = self.team.seat(first), self.team.index[first]
+            self.__places[name] = _Place(block, slice(seat, seat + role.n_agents), slice(row, row + role.n_agents))
+        self.__steps = np.zeros(self.num_envs, np.int64)
+        self.__present = np.ones((self.num_envs, len(self.team)), bool)
+        self.__reports_state = False
+        self.__window: Window | None = None
+
+    @property
+    def team(self) -> Team:
+        """Internal, and not a name for subclasses to use."""
+        return self.__team
+
+    @abstractmethod
+    def restart(self, copies: np.ndarray) -> None:
+        """Begin a new episode in the copies with these indices."""
+
+    @abstractmethod
+    def observe(self) -> Mapping[str, Any]:
+        """Each role's observations. A Dict space may hold an ``"action_mask"``."""
+
+    @abstractmethod
+    def advance(self, actions: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
+        """Take one step, and return each role's rewards: ``[copies, agents]``, or ``[copies, 1]`` if they are equal."""
+
+    def terminated(self) -> Mapping[str, np.ndarray]:
+        """Who has reached a true end, shaped like the rewards. Roles that are left out go on."""
+        return {}
+
+    def state(self) -> np.ndarray:
+        """The global state, ``[copies, state_size]``."""
+        raise NotImplementedError(f"{type(self).__name__} has no state().")
+
+    def draw(self, copy: int) -> np.ndarray:
+        """A picture of one copy, as uint8 ``[height, width, 3]``."""
+        raise NotImplementedError(f"{type(self).__name__} has no draw(), so it cannot be rendered.")
+
+    def reset(self) -> TeamObservation:
+        if self._seeds[0] is None:
+            self.restart(np.arange(self.num_envs))
+        else:
+            # As in other VecEnvs, a copy's first episode depends on its own seed alone.
+            for copy, seed in enumerate(self._seeds):
+                self.rng = np.random.default_rng(seed)
+                self.restart(np.array([copy]))
+        self._reset_seeds()
+        self.__steps[:], self.__present[:] = 0, True
+        return self.__observation(self.__present)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        actions = np.asarray(actions)
+        if actions.shape != (self.num_envs, self.team.action_size):
+            raise ValueError(
+                f"Expected actions of shape {(self.num_envs, self.team.action_size)}, not {actions.shape}."
+            )
+        self.__actions = {
+            name: block.action.unpack(block.actions_in(actions)[:, seats])
+            for name, (block, seats, _) in self.__places.items()
+        }
+
+    def step_wait(self) -> VecEnvStepReturn:
+        acted = self.__present
+        paid = self.advance(self.__actions)
+        self.__steps += 1
+        rewards = np.where(acted, self.__by_agent("advance", paid, np.float64, every_role=True), 0.0)
+        terminated = acted & self.__by_agent("terminated", self.terminated(), np.bool_, every_role=False)
+        truncated = acted & ~terminated & (self.__steps >= self.max_cycles)[:, None]
+        self.__present = acted & ~terminated & ~truncated
+        observation = self.__observation(acted)
+        dones = ~self.__present.any(axis=1)
+        infos = list(map(step_info, rewards, terminated, truncated))
+        if len(ended := np.flatnonzero(dones)):
+            for copy, timed_out in zip(ended.tolist(), truncated[ended].any(axis=1).tolist(), strict=True):
+                infos[copy]["terminal_observation"] = {key: array[copy] for key, array in observation.items()}
+                infos[copy]["TimeLimit.truncated"] = timed_out
+            self.__steps[ended], self.__present[ended] = 0, True
+            self.restart(ended)
+            observation = self.__observation(self.__present | acted)
+        if self.render_mode == "human":
+            self.render()
+        return observation, rewards.mean(axis=1, dtype=np.float32), dones, infos
+
+    def _agent_id(self, role: str, number: int) -> str:
+        return f"{role}_{number}"
+
+    def __by_agent(self, method: str, by_role: Mapping[str, np.ndarray], dtype: type, every_role: bool) -> np.ndarray:
+        if not self.__places.keys() >= by_role.keys() or (every_role and len(by_role) < len(self.__places)):
+            raise ValueError(f"{method}() returned the roles {list(by_role)}, but the task has {list(self.__places)}.")
+        values: np.ndarray = np.zeros(self.__present.shape, dtype)
+        for name, value in by_role.items():
+            part = values[:, self.__places[name].rows]
+            # A flat array would be spread over the agents, not the copies, whenever the two counts are equal.
+            if np.shape(value) not in (part.shape, (self.num_envs, 1)):
+                raise ValueError(f"{method}() returned shape {np.shape(value)} for role {name!r}. Return {part.shape}.")
+            part[:] = value
+        return values
+
+    def __observation(self, observing: np.ndarray) -> TeamObservation:
+        packed, observations = self.team.blank((self.num_envs,)), self.observe()
+        packed[PRESENT][:] = self.__present
+        for name, (block, seats, _) in self.__places.items():
+            batch = (self.num_envs, seats.stop - seats.start)
+            try:
+                if name not in observations:
+                    raise ValueError("is missing")
+                for field, array in block.observation.pack(observations[name], batch).items():
+                    packed[block.keys[field]][:, seats] = array
+                if block.observation.has_mask and block.mask_key:
+                    packed[block.mask_key][:, seats] = block.action.pack_mask(observations[name]["action_mask"], batch)
+            except ValueError as error:
+                raise ValueError(f"observe()'s entry for role {name!r} {error}, after the axes {batch}.") from None
+        if not observing.all():
+            for block in self.team.blocks:
+                for key in block.keys.values():
+                    packed[key][~observing[:, block.rows]] = 0
+        if self.__reports_state:
+            packed[STATE][:] = self.state()
+        return packed
+
+    def _report_state(self, enabled: bool) -> None:
+        """A learner asks for the state when its critics read it."""
+        self.__reports_state = enabled
+
+    def _save_episodes(self) -> dict[str, Any] | None:
+        """All that a resumed run needs, or None if that cannot be had."""
+        return {
+            "arguments": self.__arguments,
+            "arrays": self.__arrays(),
+            "steps": self.__steps,
+            "present": self.__present,
+            "rng": self.rng.bit_generator.state,
+        }
+
+    def _restore_episodes(self, saved: Mapping[str, Any]) -> bool:
+        """Go on from ``_save_episodes``, if that was of this task, with the same arguments and as many copies."""
+        if saved["arguments"] != self.__arguments or saved["present"].shape != self.__present.shape:
+            return False
+        self.restart(np.arange(self.num_envs))  # Some arrays may only exist from here on.
+        arrays = self.__arrays()
+        if {name: a.shape for name, a in saved["arrays"].items()} != {name: a.shape for name, a in arrays.items()}:
+            return False
+        for name, array in saved["arrays"].items():
+            if array.dtype == arrays[name].dtype:
+                arrays[name][...] = array  # In place, because the task may hold views of it.
+            else:
+                setattr(self, name, array.copy())
+        self.__steps[:], self.__present[:], self.rng.bit_generator.state = (
+            saved["steps"],
+            saved["present"],
+            saved["rng"],
+        )
+        self._reset_seeds()
+        return True
+
+    def __arrays(self) -> dict[str, np.ndarray]:
+        own = {name: value for name, value in vars(self).items() if not name.startswith("_BatchedTask__")}
+        return {
+            name: value
+            for name, value in own.items()
+            if isinstance(value, np.ndarray) and value.shape[:1] == (self.num_envs,) and value.flags.writeable
+        }
+
+    def get_images(self) -> Sequence[np.ndarray]:
+        return [self.draw(copy) for copy in range(self.num_envs)]
+
+    def render(self, mode: str | None = None) -> np.ndarray | None:
+        if (mode or self.render_mode) != "human":
+            return super().render(mode)
+        self.__window = self.__window or Window(self.frames_per_second)
+        self.__window.show(tile_images(self.get_images()))
+        return None
+
+    def close(self) -> None:
+        if self.__window is not None:
+            self.__window.close()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self.__require_all(indices)
+        setattr(self, attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        self.__require_all(indices)
+        return [getattr(self, method_name)(*args, **kwargs)] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return [False for _ in self._get_indices(indices)]
+
+    def __require_all(self, indices: VecEnvIndices) -> None:
+        if len(set(self._get_indices(indices))) != self.num_envs:
+            raise ValueError("A batched task is one object, so a change applies to all of its copies. Omit indices.")

@@ -1,0 +1,149 @@
+"""Drives a ``VecEnv`` for learners and evaluation, as checked arrays with an entry per agent."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from sb3_marl.envs.contract import (
+    REWARDS,
+    TERMINATED,
+    TRUNCATED,
+    StateError,
+    layers_of,
+    needs_our_vec_env,
+    speaks_contract,
+    team_of,
+)
+from sb3_marl.envs.forms.masks import MASK_METHOD
+from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward, learned_reward_of
+from sb3_marl.envs.local import LocalVecEnv
+from sb3_marl.envs.vec_wrapper import TeamWrapper
+from sb3_marl.envs.workers import WorkerVecEnv
+from sb3_marl.spaces.layouts import MASK_KEY
+from sb3_marl.spaces.roster import SOLO_AGENT, STATE, Team, TeamObservation
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class Step(NamedTuple):
+    #: The four values of ``VecEnv.step``
+    new_obs: Any
+    mean_rewards: np.ndarray
+    dones: np.ndarray
+    infos: list[dict[str, Any]]
+    #: What the step led to, before any reset
+    outcome: TeamObservation
+    #: ``[copies, agents]``
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    #: What the env itself paid, which differs from ``rewards`` under a learned reward
+    env_rewards: np.ndarray
+
+
+class Worlds:
+    """A team's ``VecEnv``, or a stock single-agent one read as a team of one."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        self.venv = venv
+        self.team = team_of(venv)
+        self._plain = not speaks_contract(venv)
+        self.learned_reward = learned_reward_of(venv)
+        #: The collector that last used the env, since a model and its copy share one.
+        self.stepped_by: object = None
+        self._reports_state = False
+        self._checks_rewards = not self._plain and _may_hide_rewards(venv)
+        if self._plain and _hides_mask_method(venv, self.team):
+            raise needs_our_vec_env(f"the masks of this env's {MASK_METHOD}()")
+
+    def report_state(self, enabled: bool) -> None:
+        if self.team.state_size:
+            self.venv.env_method("_report_state", enabled)
+            self._reports_state = enabled
+
+    def read(self, observation: Any) -> TeamObservation:
+        """The team observation for what the ``VecEnv`` returned."""
+        return self.team.pack({SOLO_AGENT: observation})[0] if self._plain else self.team.latest(observation)
+
+    def reset(self, timestep: int = 0) -> Any:
+        observation = self.venv.reset()
+        if self._plain and self.team.blocks[0].mask_key and MASK_KEY in self.venv.unwrapped.reset_infos[0]:
+            raise needs_our_vec_env("the action masks in this env's info")
+        self._check(self.read(observation), timestep)
+        return observation
+
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        """Joint actions, in the env's units, as ``VecEnv.step`` takes them."""
+        if self._plain:
+            return np.asarray(self.team.blocks[0].action.unpack(actions))
+        return self.team.cast_actions(actions)
+
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        """The inverse of ``to_env``."""
+        return self.team.blocks[0].action.pack(actions, (len(actions),)) if self._plain else np.asarray(actions)
+
+    def step(self, env_actions: np.ndarray, timestep: int) -> Step:
+        """:param timestep: for error messages."""
+        return self.take_in(self.venv.step(env_actions), timestep)
+
+    def take_in(self, result: VecEnvStepReturn, timestep: int) -> Step:
+        new_obs, mean_rewards, dones, infos = result
+        if self._plain:
+            rewards = np.asarray(mean_rewards, np.float64)[:, None]
+            truncated = (dones & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool))[:, None]
+            terminated = dones[:, None] & ~truncated
+        else:
+            rewards, terminated, truncated = (
+                np.concatenate([info[key] for info in infos]).reshape(len(infos), -1)
+                for key in (REWARDS, TERMINATED, TRUNCATED)
+            )
+        if not (usable := np.abs(rewards) <= _LARGEST_FLOAT32).all():
+            copy, index = np.argwhere(~usable)[0]
+            raise ValueError(
+                f"The reward of agent {self.team.agents[index]!r} at step {timestep} is {rewards[copy, index]}. "
+                "Make the env return finite numbers."
+            )
+        if self._checks_rewards and not np.allclose(
+            mean_rewards, rewards.mean(axis=1), 1e-4, 1e-5 * abs(rewards).max()
+        ):
+            raise ValueError(
+                f"A VecEnv wrapper has changed the reward at step {timestep}, but each agent learns from its own. "
+                f"Change info[{REWARDS!r}] in the wrapper, and return its mean as the reward."
+            )
+        outcome = self.read(new_obs)
+        self._check(outcome, timestep)
+        if len(ended := np.flatnonzero(dones)):
+            outcome = {key: array.copy() for key, array in outcome.items()}
+            for key, array in self._final_observations([infos[copy] for copy in ended]).items():
+                outcome[key][ended] = array
+            self._check(outcome, timestep, masks=not self._plain)
+        env_rewards = rewards if self.learned_reward is None else np.array([info[ENV_REWARDS] for info in infos])
+        return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated, env_rewards)
+
+    def _final_observations(self, infos: list[dict[str, Any]]) -> TeamObservation:
+        finals = [info["terminal_observation"] for info in infos]
+        if isinstance(finals[0], dict):
+            return self.read({key: np.array([final[key] for final in finals]) for key in finals[0]})
+        return self.read(np.array(finals))
+
+    def _check(self, observation: TeamObservation, timestep: int, masks: bool = True) -> None:
+        self.team.check_values(observation, f" at step {timestep}", masks)
+        if self._reports_state and not np.isfinite(observation[STATE]).all():
+            raise StateError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")
+
+
+def _hides_mask_method(venv: VecEnv, team: Team) -> bool:
+    """Whether a stock ``VecEnv`` holds masks that its observations lack. Ours have looked for them already."""
+    block = team.blocks[0]
+    if not block.mask_key or block.observation.has_mask or isinstance(venv.unwrapped, LocalVecEnv | WorkerVecEnv):
+        return False
+    return venv.has_attr(MASK_METHOD)
+
+
+def _may_hide_rewards(venv: VecEnv) -> bool:
+    """Whether a wrapper that is not ours could set a reward that is no agent's, without that being the purpose."""
+    layers = layers_of(venv)[:-1]
+    rescored = any(isinstance(layer, TeamWrapper) and layer.rescores for layer in layers)
+    return not rescored and not all(isinstance(layer, TeamWrapper | LearnedReward | VecMonitor) for layer in layers)

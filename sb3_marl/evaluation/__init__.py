@@ -1,0 +1,1 @@
+"""Playing without learning: scoring a model, and checking an env."""

@@ -1,0 +1,170 @@
+"""``check_env`` and its report."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.algorithms import ALGORITHMS
+from sb3_marl.envs.contract import StateError
+from sb3_marl.envs.driver import Worlds
+from sb3_marl.envs.forms.detect import one_agent_warning, read_form
+from sb3_marl.envs.forms.unsupported import refuse_foreign_vector_env
+from sb3_marl.envs.local import LocalVecEnv
+from sb3_marl.envs.make import make_env
+from sb3_marl.envs.vectorize import world_of
+from sb3_marl.evaluation.checking_wrapper import Findings, Spy, check_spaces
+from sb3_marl.spaces.action_scale import ActionScale
+from sb3_marl.spaces.roster import PRESENT, Team, TeamObservation
+from sb3_marl.training.action_noise import random_actions
+from sb3_marl.utils.text import format_table
+from sb3_marl.utils.validation import check_count, listing
+
+_SEED = 0
+_EPISODES_TO_SUSPECT_A_LIMIT = 3
+_MOST_EPISODES = 10
+
+
+@dataclass(frozen=True, repr=False)
+class EnvReport:
+    """The result of ``check_env``. It prints as the env's form and a table, followed by the findings."""
+
+    #: What stops training. Each entry names the cause and the fix.
+    errors: list[str]
+    #: What trains, but perhaps not on what was meant.
+    warnings: list[str]
+    #: The names of the algorithms that take this env's spaces.
+    algorithms: list[str]
+    _summary: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        findings = [f"error: {text}" for text in self.errors] + [f"warning: {text}" for text in self.warnings]
+        return "\n".join([*self._summary, "", *(findings or ["No problems found."])]).strip()
+
+
+def check_env(env: Any, n_steps: int = 1000, verbose: bool = True) -> EnvReport:
+    """Check an env against what training needs, by playing it with random actions.
+
+    :param env: anything that an algorithm takes as its env.
+    :param n_steps: play this many steps at most; ten episodes are enough.
+    :param verbose: print the report.
+    """
+    n_steps = check_count("n_steps", n_steps)
+    findings, summary, fitting = Findings(), list[str](), list[str]()
+    try:
+        form_name, worlds = _open(env, findings)
+        summary.append(f"Form: {form_name}\n")
+        if worlds is not None:
+            fitting, lines = _algorithms(worlds.team)
+            summary += [*_describe(worlds.team), *lines]
+            try:
+                _play(worlds, n_steps, findings)
+            except StateError as error:
+                findings.warn("state", str(error))
+                worlds.report_state(False)
+                _play(worlds, n_steps, findings)
+    except Exception as error:
+        # Training stops at the first of the spy's errors, which is on the list already.
+        if not findings.refusal_expected:
+            plain = isinstance(error, ValueError)
+            findings.error(
+                "raised", str(error) if plain else f"The env raised {error!r}. Step it yourself to see where."
+            )
+    report = EnvReport(list(findings.errors.values()), list(findings.warnings.values()), fitting, summary)
+    if verbose:
+        print(report)
+    return report
+
+
+def _open(env: Any, findings: Findings) -> tuple[str, Worlds | None]:
+    """The name of the env's form, and its driver unless its spaces are unusable."""
+    env = make_env(env)
+    refuse_foreign_vector_env(env)
+    if isinstance(env, VecEnv):
+        form_name = "a VecEnv"
+        venv = env
+    else:
+        form = read_form(env)
+        form_name = form.name
+        if not form.solo:
+            if not check_spaces(form.parallel_env, findings):
+                return form_name, None
+            form = form._replace(parallel_env=Spy(form.parallel_env, findings))
+        venv = LocalVecEnv([partial(world_of, env, form)])
+    worlds = Worlds(venv)
+    worlds.report_state(True)
+    warning = one_agent_warning(worlds.team)
+    if warning:
+        findings.warn("one agent", warning)
+    return form_name, worlds
+
+
+def _describe(team: Team) -> list[str]:
+    rows = [[b.index, len(b), listing(b.agents), b.observation.space, b.action.space] for b in team.blocks]
+    state = f"{team.state_size} numbers" if team.state_size else "none, or an image"
+    table = format_table(["block", "size", "agents", "observation", "action"], [[_brief(c) for c in r] for r in rows])
+    return [table, "", f"Global state: {state}"]
+
+
+def _brief(cell: Any) -> str:
+    """A Box prints all of its bounds, over several lines."""
+    text = " ".join(str(cell).split())
+    if isinstance(cell, gymnasium.spaces.Box) and len(text) > 50:
+        return f"Box({cell.low.min():g}, {cell.high.max():g}, {cell.shape}, {cell.dtype})"
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def _algorithms(team: Team) -> tuple[list[str], list[str]]:
+    fitting, refusals = [], dict[str, list[str]]()
+    for algorithm in ALGORITHMS.values():
+        if reason := algorithm.unsupported_reason(team):
+            refusals.setdefault(reason, []).append(algorithm.algorithm_name)
+        else:
+            fitting.append(algorithm.algorithm_name)
+    policy = "CnnPolicy" if any(block.observation.image_shapes for block in team.blocks) else "MlpPolicy"
+    lines = [f"Not {', '.join(names)}: {reason}" for reason, names in refusals.items()]
+    return fitting, [f"Algorithms that fit, with {policy}: {', '.join(fitting)}", *lines]
+
+
+def _play(worlds: Worlds, n_steps: int, findings: Findings) -> None:
+    team, rng = worlds.team, np.random.default_rng(_SEED)
+    first, observation = (_seeded_start(worlds) for _ in range(2))
+    if any(not np.array_equal(first[key], observation[key]) for key in first):
+        findings.warn(
+            "seed",
+            "Two resets with the same seed gave different observations, so runs cannot be repeated. "
+            "Draw all randomness from a generator that reset(seed=...) seeds.",
+        )
+    scale = ActionScale(team)
+    endings, length = [], 0
+    for timestep in range(1, n_steps + 1):
+        scaled = random_actions(team, observation, len(observation[PRESENT]), rng)
+        step = worlds.step(worlds.to_env(scale.to_env(scaled)), timestep)
+        observation, length = worlds.read(step.new_obs), length + 1
+        if step.dones[0]:
+            endings.append((length, bool(step.truncated[0].any())))
+            length = 0
+        if len(endings) == _MOST_EPISODES:
+            break
+    if not endings:
+        findings.warn(
+            "endless",
+            f"No episode ended within {n_steps} steps. Evaluation waits for an end: if there is none, "
+            "truncate all agents after a time limit.",
+        )
+    elif len(endings) >= _EPISODES_TO_SUSPECT_A_LIMIT and len(set(endings)) == 1:
+        length, truncated = endings[0]
+        if length > 1 and not truncated:
+            findings.warn(
+                "time limit",
+                f"Every episode ended by termination after exactly {length} steps. If that is a time limit that the "
+                "agents cannot observe, report it as a truncation, so that values are bootstrapped.",
+            )
+
+
+def _seeded_start(worlds: Worlds) -> TeamObservation:
+    worlds.venv.seed(_SEED)
+    return {key: array.copy() for key, array in worlds.read(worlds.reset()).items()}

@@ -1,0 +1,1 @@
+"""A model's networks, and the way from observations to actions."""

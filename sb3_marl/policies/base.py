@@ -1,0 +1,371 @@
+"""The base policy: observations in, env-ready actions out, for one agent or a whole ``VecEnv``."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NoReturn
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
+from torch import nn
+
+from sb3_marl.networks.actors import Actors, Head
+from sb3_marl.networks.entities.nodes import hidden_sets
+from sb3_marl.networks.extractors import ImageExtractor, extractor_space
+from sb3_marl.networks.grids import GridExtractor, GridMoments, find_grids
+from sb3_marl.networks.heads import cloning_losses
+from sb3_marl.networks.layers import LayerStyle
+from sb3_marl.networks.normalizers import Moments, ObservationNormalizer
+from sb3_marl.networks.optimizers import FusedAdam
+from sb3_marl.networks.stacks import FrontEnd, join
+from sb3_marl.policies.inputs import Query
+from sb3_marl.spaces.action_scale import ActionScale
+from sb3_marl.spaces.groups import Group, View
+from sb3_marl.spaces.roster import PRESENT, AgentID, Block, Team, TeamObservation
+from sb3_marl.spaces.tensors import Memory, Observations, batch_last, observation_tensors
+from sb3_marl.utils.threads import multiply_adds_per_sample, threads_for
+from sb3_marl.utils.validation import (
+    check_count,
+    check_flag,
+    check_keys,
+    check_subclass,
+    keyword_defaults,
+    without_sb3_defaults,
+)
+
+_DEFAULT_WIDTHS = (64, 64)
+#: With more weights than this in the central critics' first layers, an update takes about a second.
+_MANY_CRITIC_WEIGHTS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """``policy_groups``, ``critic_groups`` and ``critic_scope``, resolved for a team."""
+
+    actors: list[Group]
+    critics: list[Group]
+    views: list[View]
+
+    @property
+    def uses_state(self) -> bool:
+        return any(view.uses_state for view in self.views)
+
+
+class TeamPolicy(BasePolicy):
+    """All of a team's networks. Only the actors exist until the algorithm's ``build_networks`` adds the rest.
+
+    :param net_arch: hidden widths, or ``{"pi": [...], "qf": [...]}`` (or ``"vf"``) for actors and critics apart.
+    :param activation_fn: the class of the activation.
+    :param layer_norm: LayerNorm after each hidden layer.
+    :param agent_index: tell a shared actor which agent it acts for. A shared critic is always told.
+    :param normalize_observations: standardise Box observations with running statistics.
+    :param features_extractor_class: an SB3 features extractor; each actor and each critic gets its own.
+    :param features_extractor_kwargs: its arguments.
+    :param optimizer_class: the optimiser. It must treat every weight on its own, as Adam and SGD do.
+    :param optimizer_kwargs: its arguments, such as ``weight_decay`` for an L2 penalty.
+    """
+
+    #: What becomes of images: flattened, or run through a CNN where there are any, or required.
+    images: ClassVar[Literal["flatten", "cnn", "required"]] = "flatten"
+    #: Whether it obeys entities' masks, with weights that also fit other numbers of them.
+    reads_entities: ClassVar[bool] = False
+    #: What scales the critics' values, if anything does.
+    value_moments: Any
+    #: Whether a critic's input joins the features of all agents in its scope.
+    concatenates_agents = False
+    _batch_norm = False
+
+    def __init__(
+        self,
+        team: Team,
+        sharing: Sharing,
+        *,
+        net_arch: Sequence[int] | Mapping[str, Sequence[int]] | None = _DEFAULT_WIDTHS,
+        activation_fn: Callable[[], nn.Module] = nn.ReLU,
+        layer_norm: bool = False,
+        agent_index: bool = False,
+        normalize_observations: bool = True,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        **unknown: Any,
+    ) -> None:
+        unknown = without_sb3_defaults(unknown, share_features_extractor=False, normalize_images=True)
+        check_keys("policy_kwargs", unknown, keyword_defaults(type(self)))
+        check_flag("agent_index", agent_index)
+        check_flag("normalize_observations", normalize_observations)
+        check_subclass("features_extractor_class", features_extractor_class or FlattenExtractor, BaseFeaturesExtractor)
+        check_subclass("optimizer_class", optimizer_class, th.optim.Optimizer)
+        super().__init__(
+            team.observation_space,
+            team.action_space,
+            features_extractor_class or ImageExtractor,
+            features_extractor_kwargs,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=optimizer_kwargs,
+            squash_output=True,
+        )
+        self.team, self.sharing = team, sharing
+        self._custom_extractor = features_extractor_class is not None
+        # Beside an image, a grid is flattened: saved weights depend on that.
+        self._reads_grids = self.images == "required" and not (
+            self._custom_extractor or any(map(_has_images, team.blocks))
+        )
+        if self._reads_grids and not any(find_grids(block.observation) for block in team.blocks):
+            raise ValueError(
+                f"CnnPolicy needs images or grids (a Box with two or three axes), but agent {team.agents[0]!r} "
+                f"observes {team.blocks[0].observation.frame.space}. Use MlpPolicy, or pass a features_extractor_class."
+            )
+        if not (self.reads_entities or self._custom_extractor):
+            _warn_of_hidden_entities(team)
+        self._uses_state, self._scale, self._device = sharing.uses_state, ActionScale(team), th.device("cpu")
+        self.normalizer = None
+        if normalize_observations:
+            self.normalizer = ObservationNormalizer(team, sharing.actors, self._uses_state, self.make_moments)
+        self._actor_widths, self.critic_widths = _split_net_arch(_DEFAULT_WIDTHS if net_arch is None else net_arch)
+        self._style, self._indexed = LayerStyle(activation_fn, layer_norm, self._batch_norm), agent_index
+        self.actor: Actors = self.make_actors()
+        self.memory_size: int = self.actor.memory_size
+        self.can_train = False
+        #: The agents whose env has forbidden actions during training, through masks outside their observations.
+        self.masked_agents: set[AgentID] = set()
+        #: Multiply-adds per sample, by which the number of threads is chosen.
+        self._acting_cost = self.training_cost = multiply_adds_per_sample(self.actor)
+
+    @abstractmethod
+    def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
+        """Per block, ``[agents, action size, batch]`` with continuous values in [-1, 1], from normalised inputs."""
+
+    def start_training(self) -> None:
+        """Hear that the algorithm has added its networks."""
+        self.can_train = True
+        self.training_cost = multiply_adds_per_sample(self)
+
+    def require_critics(self) -> None:
+        if not self.can_train:
+            raise ValueError("This model was saved with exclude=['critic'], so it has no critics to ask.")
+
+    def acting_state(self) -> dict[str, th.Tensor]:
+        """The state dict of a policy that holds only actors, and acts like this one."""
+        state = self.acting_actor.state_dict(prefix="actor.")
+        if self.normalizer is not None:
+            state |= self.normalizer.state_dict(prefix="normalizer.")
+        return state
+
+    def to_reward_units(self, values: th.Tensor) -> th.Tensor:
+        """From the critics' units to the env's."""
+        return values if self.value_moments is None else self.value_moments.unnormalized(values)
+
+    @property
+    def acting_actor(self) -> Actors:
+        return self.actor
+
+    def copies_of(self, kind: str) -> list[Any]:
+        """The ``"actor"`` or ``"critic"`` networks, and their targets."""
+        return [getattr(self, name) for name in (kind, f"{kind}_target") if hasattr(self, name)]
+
+    def cloning_losses(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
+        """``[agents, batch]``: how far the actors are from choosing these actions."""
+        losses = []
+        for block, outputs, wanted in zip(self.team.blocks, self.actor(observations, True), actions, strict=True):
+            layout = block.action
+            values, logits = outputs[:, : layout.n_continuous], outputs[:, layout.n_continuous : layout.width]
+            losses.append(cloning_losses(layout, values.tanh() if self.squash_output else values, logits, wanted))
+        return join(losses)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        query = Query(self.team, observation, action_masks)
+        if not query.agents:
+            return {}, state
+        self.warn_of_missing_masks(query.agents, observation, action_masks)
+        if not self.memory_size:
+            return query.actions(self.joint_actions(query.observation, deterministic)), state
+        memory = self.recall(state, episode_start, len(query.observation[PRESENT]), self.memory_size)
+        return query.actions(self.joint_actions(query.observation, deterministic, memory)), (memory.next_state(),)
+
+    def warn_of_large_critics(self) -> None:
+        """Critics that each read every agent grow with the square of the team. This tells before they are built."""
+        if not self.concatenates_agents:
+            return
+        n_features = self.actor.feature_widths()
+        widths = np.array(
+            [n_features[block.index] + block.action.width for block in self.team.blocks for _ in block.agents]
+        )
+        views = [self.sharing.views[group[0]] for group in self.sharing.critics]
+        n_inputs = sum(widths[list(view.agents)].sum() for view in views if len(view.agents) > 1)
+        n_weights = n_inputs * (self.critic_widths or [1])[0]
+        if n_weights > _MANY_CRITIC_WEIGHTS:
+            warnings.warn(
+                f"The central critics of {len(self.team)} agents will have about {n_weights / 1e6:,.0f} million "
+                "weights, so updates will be slow. For a large team, pass policy_kwargs={'pooled_critic': True}, "
+                "and share networks with policy_groups='shared' or 'by_role'.",
+                stacklevel=2,
+            )
+
+    def note_masks(self, observation: TeamObservation) -> None:
+        """Remember whose actions the env restricts, so that ``predict`` can tell when a mask is forgotten."""
+        for block in self.team.blocks:
+            if block.mask_key is None or block.observation.has_mask or self.masked_agents.issuperset(block.agents):
+                continue
+            masks = observation[block.mask_key]
+            if not masks.all():
+                restricted = (~masks.all(axis=2) & observation[PRESENT][:, block.rows]).any(axis=0)
+                self.masked_agents.update(block.agents[index] for index in np.flatnonzero(restricted))
+
+    def warn_of_missing_masks(self, agents: Sequence[AgentID], observation: Any, action_masks: Any) -> None:
+        # A VecEnv's observation holds its masks.
+        if not self.masked_agents or (isinstance(observation, Mapping) and PRESENT in observation):
+            return
+        if action_masks is not None and (self.team.solo or not isinstance(action_masks, Mapping)):
+            return
+        given = action_masks or {}
+        unmasked = [agent for agent in agents if agent in self.masked_agents and given.get(agent) is None]
+        if unmasked:
+            warnings.warn(
+                f"Agent {unmasked[0]!r} was trained with action masks, but predict got none, so its action may be "
+                "illegal. Pass the env's mask in action_masks.",
+                stacklevel=4,
+            )
+
+    def recall(self, state: Any, episode_start: Any, n_copies: int, size: int, part: int = 0) -> Memory:
+        """From one part of SB3's ``state``, which is ``[copies, agents, size]``."""
+        shape = (n_copies, len(self.team), size)
+        if state is not None and not (
+            isinstance(state, tuple) and len(state) > part and np.shape(state[part]) == shape
+        ):
+            raise ValueError(
+                "state must be None, or what the last call of this method returned for as many observations."
+            )
+        held = batch_last(np.zeros(shape) if state is None else state[part], self._device)
+        if isinstance(episode_start, Mapping):
+            for agent, flags in episode_start.items():
+                self.team.seat(agent)
+                held[self.team.index[agent]] *= th.as_tensor(np.ravel(flags) == 0, device=self._device)
+        starts = np.zeros(1) if isinstance(episode_start, Mapping | None) else np.ravel(episode_start)
+        if len(starts) not in (1, n_copies):
+            raise ValueError(f"episode_start has {len(starts)} flags, for {n_copies} env copies. Pass one for each.")
+        return Memory(held, th.as_tensor(starts != 0, device=self._device).expand(len(self.team), 1, n_copies))
+
+    def joint_actions(
+        self, observation: TeamObservation, deterministic: bool, memory: Memory | None = None
+    ) -> np.ndarray:
+        """``[batch, joint action]`` in the env's units."""
+        with threads_for(self._acting_cost * len(observation[PRESENT])):
+            observations = observation_tensors(self.team, observation, self._device, memory=memory)
+            return self._scale.to_env(self.scaled_actions(observations, sample=not deterministic))
+
+    def scaled_actions(
+        self, observations: Observations, sample: bool, generator: th.Generator | None = None
+    ) -> np.ndarray:
+        """``[batch, joint action]`` with continuous values in [-1, 1], from raw tensors."""
+        with th.inference_mode():
+            return joined_actions(self.act(self.normalized(observations), sample, generator))
+
+    def tensors(self, observation: TeamObservation) -> Observations:
+        """Raw tensors, with the state if a critic reads it."""
+        return observation_tensors(self.team, observation, self._device, self._uses_state)
+
+    def normalized(self, observations: Observations) -> Observations:
+        normalizer = self.normalizer
+        return observations if normalizer is None else normalizer.forward(observations)
+
+    def with_own_masks(self, observation: TeamObservation) -> TeamObservation:
+        """With the action masks that the policy itself adds to the env's."""
+        return observation
+
+    def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
+        """Joint actions from [-1, 1] to the env's units. Choices are left alone."""
+        return self._scale.to_env(scaled_action)
+
+    def scale_action(self, action: np.ndarray) -> np.ndarray:
+        return self._scale.from_env(action)
+
+    def head(self) -> Head:
+        return Head()
+
+    def front_end(self, kind: str) -> FrontEnd:
+        """:param kind: ``"actor"`` or ``"critic"``."""
+        return FrontEnd(self.make_extractor)
+
+    def make_actors(self) -> Actors:
+        parts = self._actor_widths, self.front_end("actor"), self._style, self._indexed, self.head()
+        return Actors(self.team, self.sharing.actors, *parts)
+
+    def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
+        if self._reads_grids and find_grids(block.observation):
+            return GridMoments(group_of_agent, block.observation, self.features_extractor_kwargs.get("channels_first"))
+        return Moments(group_of_agent, block.observation.measured)
+
+    def make_extractor(self, block: Block) -> nn.Module | None:
+        if self._reads_grids and find_grids(block.observation):
+            return GridExtractor(block.observation, **self.features_extractor_kwargs)
+        if not (self._custom_extractor or (self.images != "flatten" and _has_images(block))):
+            return None
+        return self.features_extractor_class(extractor_space(block.observation), **self.features_extractor_kwargs)
+
+    def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
+        return [{"params": list(network.parameters())}]
+
+    def make_optimizer(self, network: nn.Module) -> Any:
+        """The algorithm sets the learning rate before every update."""
+        kwargs: dict[str, Any] = {"lr": 1e-3, **self.optimizer_kwargs}
+        fusable = self.optimizer_class is th.optim.Adam and not {"foreach", "fused"} & kwargs.keys()
+        return (FusedAdam if fusable else self.optimizer_class)(self.parameter_groups(network), **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Remember the device whenever the module moves; looking it up would cost a tenth of ``predict``."""
+        super()._apply(*args, **kwargs)
+        self._device = self.device
+        return self
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
+        """SB3's tensor interface, for a batch of ``VecEnv`` observations."""
+        arrays = {key: tensor.cpu().numpy() for key, tensor in observation.items()}
+        return th.as_tensor(self.predict(arrays, deterministic=deterministic)[0], device=self._device)
+
+    def save(self, path: str) -> NoReturn:
+        raise TypeError(
+            "SB3's policy files are pickles. Use model.save(path, exclude=['critic']) for the actors alone."
+        )
+
+    @classmethod
+    def load(cls, path: str, device: th.device | str = "auto") -> NoReturn:
+        raise TypeError("SB3's policy files are pickles, which can run code. Use sb3_marl.load(path).policy.")
+
+
+def joined_actions(by_block: list[th.Tensor]) -> np.ndarray:
+    return np.concatenate([part.cpu().numpy().reshape(-1, part.shape[2]).T for part in by_block], axis=1)
+
+
+def _warn_of_hidden_entities(team: Team) -> None:
+    if names := [name for block in team.blocks for name in hidden_sets(block.observation)]:
+        warnings.warn(
+            f"This policy reads all of {names[0]!r}, also what '{names[0]}_mask' hides. Unless the env blanks hidden "
+            "entities itself, use EntityPolicy.",
+            stacklevel=2,
+        )
+
+
+def _has_images(block: Block) -> bool:
+    return bool(block.observation.image_shapes)
+
+
+def _split_net_arch(net_arch: Any) -> tuple[list[int], list[int]]:
+    pair = (net_arch, net_arch)
+    if isinstance(net_arch, Mapping) and set(net_arch) in ({"pi", "qf"}, {"pi", "vf"}):
+        pair = net_arch["pi"], net_arch.get("qf", net_arch.get("vf"))
+    if not all(isinstance(widths, list | tuple) for widths in pair):
+        raise ValueError(f"net_arch must be a list of widths, or {{'pi': [...], 'qf': [...]}}, not {net_arch!r}.")
+    actor, critic = ([check_count("A width in net_arch", width) for width in widths] for widths in pair)
+    return actor, critic

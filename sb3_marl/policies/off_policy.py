@@ -1,0 +1,133 @@
+"""The policies of off-policy algorithms, which learn the values of actions."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_marl.networks.critics import ConcatCritics, Critics
+from sb3_marl.networks.normalizers import Moments
+from sb3_marl.networks.pooled_critics import PooledCritics
+from sb3_marl.policies.base import Sharing, TeamPolicy
+from sb3_marl.policies.inputs import Query, by_agent
+from sb3_marl.spaces.groups import Group, View, group_numbers
+from sb3_marl.spaces.roster import PRESENT, Team, blame
+from sb3_marl.spaces.tensors import Observations, action_tensors
+from sb3_marl.utils.threads import threads_for
+from sb3_marl.utils.validation import check_count, check_flag
+
+#: From normalised observations and actions to ``[agents, batch]`` in the critics' units.
+ValueFunction = Callable[[Observations, list[th.Tensor]], th.Tensor]
+
+
+class ValuePolicy(TeamPolicy):
+    """Actors whose actions are valued in normalised units of reward.
+
+    :param batch_norm: BatchNorm after each hidden layer. Acting and targets use its running statistics.
+    :param normalize_rewards: values are learned for rewards divided by their running root mean square.
+    """
+
+    reward_moments: Moments | None
+
+    def __init__(
+        self, team: Team, sharing: Sharing, *, batch_norm: bool = False, normalize_rewards: bool = True, **kwargs: Any
+    ) -> None:
+        check_flag("normalize_rewards", normalize_rewards)
+        self._batch_norm = batch_norm
+        self.normalize_rewards = normalize_rewards
+        super().__init__(team, sharing, **kwargs)
+
+    @abstractmethod
+    def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
+        """Each agent's value of the joint action: ``[agents, batch]``, in the critics' units."""
+
+    @property
+    def value_moments(self) -> Moments | None:
+        return self.reward_moments
+
+    def build_reward_moments(self, equally_scaled: Sequence[Group]) -> None:
+        groups = group_numbers(equally_scaled)
+        self.reward_moments = Moments(groups, np.ones(1, bool), centred=False) if self.normalize_rewards else None
+
+    def to_critic_units(self, rewards: th.Tensor) -> th.Tensor:
+        return rewards if self.reward_moments is None else rewards * self.reward_moments.scale[:, 0]
+
+    def refresh_statistics(self) -> None:
+        for statistics in (self.normalizer, self.reward_moments):
+            if statistics is not None:
+                statistics.refresh()
+
+    def ask_critics(
+        self, value_function: ValueFunction, observations: Any, actions: Any, global_state: np.ndarray | None
+    ) -> Any:
+        """Answer a user's ``{agent: observation}`` and ``{agent: action}`` with values in the env's reward units."""
+        self.require_critics()
+        team = self.team
+        query = Query(team, observations, must_act=False)
+        chosen = by_agent(team, actions, "actions")
+        if not query.agents or set(query.agents) != set(chosen):
+            raise ValueError(f"Got observations for {query.agents} and actions for {list(chosen)}. Pass both.")
+        if self.sharing.uses_state:
+            query.add_state(global_state)
+        joint = np.zeros((len(query.observation[PRESENT]), team.action_size), np.float32)
+        for agent, action in chosen.items():
+            block, seat = team.seat(agent)
+            with blame("action", agent):
+                block.actions_in(joint)[:, seat] = block.action.pack(action, query.batch)
+        with th.no_grad(), threads_for(self.training_cost * len(joint)):
+            normalized = self.normalized(self.tensors(query.observation))
+            values = value_function(normalized, action_tensors(team, self.scale_action(joint), self._device))
+        return query.numbers(self.to_reward_units(values).cpu().numpy())
+
+
+class ActorCriticPolicy(ValuePolicy):
+    """Actors, and critics of the joint action.
+
+    :param n_critics: critics per agent. Targets use the smallest value.
+    :param pooled_critic: critics average embeddings of the agents in their scope, and do not concatenate them.
+    :param late_actions: the actions join a critic after its first hidden layer.
+    """
+
+    #: ``nn.ModuleList``s of ``n_critics`` ``Critics`` each.
+    critic: Any
+    critic_target: Any
+
+    def __init__(
+        self,
+        team: Team,
+        sharing: Sharing,
+        *,
+        n_critics: int = 1,
+        pooled_critic: bool = False,
+        late_actions: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(team, sharing, **kwargs)
+        check_flag("pooled_critic", pooled_critic)
+        check_flag("late_actions", late_actions)
+        if late_actions and len(self.critic_widths) < 2:
+            raise ValueError("late_actions needs a critic with at least two hidden layers. Lengthen net_arch.")
+        if late_actions and pooled_critic:
+            raise ValueError("pooled_critic embeds each observation with its action, so it excludes late_actions.")
+        self.n_critics = check_count("n_critics", n_critics)
+        self.pooled_critic = pooled_critic
+        self.late_actions = late_actions
+        self.concatenates_agents = not pooled_critic
+
+    def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
+        return self.critic[0](observations, actions)
+
+    def make_critics(self) -> nn.ModuleList:
+        """``n_critics`` new critics for each agent, to be assigned to ``policy.critic``."""
+        return nn.ModuleList(self.make_critic(self.sharing.views) for _ in range(self.n_critics))
+
+    def make_critic(self, views: Sequence[View]) -> Critics:
+        """One new critic for each agent, which sees what that agent's entry of ``views`` says."""
+        groups = self.sharing.critics
+        front_end = self.front_end("critic")
+        if self.pooled_critic:
+            return PooledCritics(self.team, groups, views, self.critic_widths, front_end, self._style)
+        return ConcatCritics(self.team, groups, views, self.critic_widths, front_end, self._style, self.late_actions)

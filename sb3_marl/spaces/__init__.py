@@ -1,0 +1,1 @@
+"""The agents, their spaces, and the arrays and tensors that carry them."""

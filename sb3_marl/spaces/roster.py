@@ -1,0 +1,325 @@
+"""A team: its agents, their spaces, and the arrays that carry them through a ``VecEnv``. Internal."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_marl.spaces.layouts import MASK_KEY, VECTOR, ActionLayout, ObservationLayout, Shape
+from sb3_marl.utils.validation import listing, suggest
+
+AgentID = Hashable
+#: A flat dict of arrays. Each has an axis for env copies, then (except the state) one for agents.
+TeamObservation = dict[str, np.ndarray]
+
+PRESENT = "team.present"
+STATE = "team.state"
+#: The id of the only agent of a Gymnasium env.
+SOLO_AGENT = "agent_0"
+
+
+@contextmanager
+def blame(what: str, agent: AgentID, when: str = "") -> Iterator[None]:
+    """Complete a layout's complaint ("has shape ...") with whose value it was."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"The {what} of agent {agent!r}{when} {error}.") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Agents with equal spaces, which share arrays."""
+
+    index: int
+    agents: tuple[AgentID, ...]
+    observation: ObservationLayout
+    action: ActionLayout
+    #: The block's place among the team's agents, and within the joint action.
+    rows: slice
+    columns: slice
+
+    def __len__(self) -> int:
+        return len(self.agents)
+
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        """The team observation's key for each field of the layout."""
+        fields = [VECTOR] * bool(self.observation.size) + list(self.observation.image_shapes)
+        return {field: f"block{self.index}.{field}" for field in fields}
+
+    @cached_property
+    def mask_key(self) -> str | None:
+        return f"block{self.index}.mask" if self.action.categories else None
+
+    def actions_in(self, joint: np.ndarray) -> np.ndarray:
+        """A ``[..., agents, action size]`` view of a joint action."""
+        return joint[..., self.columns].reshape(*joint.shape[:-1], len(self), self.action.size)
+
+
+class Team:
+    """Agents in the env's order, except that those with equal spaces are moved together.
+
+    :param agent_spaces: each agent's observation space and action space.
+    :param state_size: entries in the env's global state; 0 if it has none.
+    :param solo: whether this is a Gymnasium env, whose user passes arrays and not dicts of agents.
+    :param n_frames: how many frames ``VecFrameStack`` joins.
+    """
+
+    def __init__(
+        self,
+        agent_spaces: Mapping[Any, tuple[spaces.Space, spaces.Space]],
+        state_size: int = 0,
+        solo: bool = False,
+        n_frames: int = 1,
+    ) -> None:
+        self.agent_spaces = {plain_id(agent): pair for agent, pair in agent_spaces.items()}
+        self.state_size = state_size
+        self.solo = solo
+        self.n_frames = n_frames
+        self.blocks = _make_blocks(self.agent_spaces)
+        if n_frames > 1:
+            self.blocks = [replace(b, observation=b.observation.frame_stacked(n_frames)) for b in self.blocks]
+        self.agents = tuple(agent for block in self.blocks for agent in block.agents)
+        self.index = {agent: index for index, agent in enumerate(self.agents)}
+        self._seats = {agent: (block, seat) for block in self.blocks for seat, agent in enumerate(block.agents)}
+        self.action_size = self.blocks[-1].columns.stop
+
+    def __len__(self) -> int:
+        return len(self.agents)
+
+    def seat(self, agent: AgentID) -> tuple[Block, int]:
+        """The agent's block, and its position there."""
+        if agent not in self._seats:
+            raise ValueError(f"Unknown agent {agent!r}. {suggest(agent, self.agents)}")
+        return self._seats[agent]
+
+    def columns_of(self, agent: AgentID) -> slice:
+        """The agent's part of the joint action."""
+        block, seat = self.seat(agent)
+        start = block.columns.start + seat * block.action.size
+        return slice(start, start + block.action.size)
+
+    def columns_of_all(self, agents: Sequence[AgentID]) -> np.ndarray:
+        """The indices of several agents' parts."""
+        return np.concatenate([np.arange(self.action_size)[self.columns_of(agent)] for agent in agents])
+
+    @cached_property
+    def fields(self) -> dict[str, tuple[Shape, type]]:
+        """The shape and dtype of each array of one env copy's observation."""
+        fields: dict[str, tuple[Shape, type]] = {PRESENT: ((len(self),), np.bool_)}
+        for block in self.blocks:
+            if block.observation.size:
+                fields[block.keys[VECTOR]] = (len(block), block.observation.size), np.float32
+            for name, shape in block.observation.image_shapes.items():
+                fields[block.keys[name]] = (len(block), *shape), np.uint8
+            if block.mask_key:
+                fields[block.mask_key] = (len(block), block.action.n_logits), np.bool_
+        if self.state_size:
+            fields[STATE] = (self.state_size * self.n_frames,), np.float32
+        return fields
+
+    @cached_property
+    def observation_space(self) -> spaces.Dict:
+        bounds: dict[type, tuple[float, float]] = {np.bool_: (0, 1), np.uint8: (0, 255), np.float32: (-np.inf, np.inf)}
+        return spaces.Dict(
+            {key: spaces.Box(*bounds[dtype], shape, dtype) for key, (shape, dtype) in self.fields.items()}
+        )
+
+    @cached_property
+    def action_space(self) -> spaces.Space:
+        layouts = [block.action for block in self.blocks for _ in block.agents]
+        if not any(layout.n_continuous for layout in layouts):
+            return spaces.MultiDiscrete([n for layout in layouts for n in layout.categories])
+        low = np.concatenate([np.append(layout.low, [0] * len(layout.categories)) for layout in layouts])
+        high = np.concatenate([np.append(layout.high, [n - 1 for n in layout.categories]) for layout in layouts])
+        # The largest float64, which envs write for "no bound", becomes infinity.
+        with np.errstate(over="ignore"):
+            return spaces.Box(low.astype(np.float32), high.astype(np.float32))
+
+    def blank(self, batch: Shape = ()) -> TeamObservation:
+        """An observation with nobody present, and no action forbidden."""
+        blank: TeamObservation = {key: np.zeros(batch + shape, dtype) for key, (shape, dtype) in self.fields.items()}
+        for block in self.blocks:
+            if block.mask_key:
+                blank[block.mask_key].fill(True)
+        return blank
+
+    def write(self, into: TeamObservation, agent: AgentID, observation: Any, mask: Any = None, when: str = "") -> None:
+        """Copy one agent's observation and action mask into a team observation."""
+        block, seat = self.seat(agent)
+        batch = into[PRESENT].shape[:-1]
+        where = (slice(None), seat) if batch else seat
+        try:
+            packed = not batch and block.observation.is_packed(observation)
+            for field, array in (
+                {VECTOR: observation} if packed else block.observation.pack(observation, batch)
+            ).items():
+                into[block.keys[field]][where] = array
+        except ValueError as error:
+            raise ValueError(f"The observation of agent {agent!r}{when} {error}.") from None
+        if mask is None and block.observation.has_mask:
+            mask = observation[MASK_KEY]
+        if mask is not None and block.mask_key:
+            with blame("action mask", agent, when):
+                into[block.mask_key][where] = block.action.pack_mask(mask, batch)
+
+    def pack(
+        self, observations: Mapping[Any, Any], masks: Mapping[Any, Any] | None = None
+    ) -> tuple[TeamObservation, Shape]:
+        """A batched team observation in which the given agents are present, and the batch shape that they had."""
+        masks = masks or {}
+        for agent in masks:
+            self.seat(agent)
+        first = next(iter(observations))
+        layout = self.seat(first)[0].observation
+        with blame("observation", first):
+            batch = () if layout.is_packed(observations[first]) else layout.batch_shape(observations[first])
+        packed = self.blank(batch)
+        for agent, observation in observations.items():
+            self.write(packed, agent, observation, masks.get(agent))
+            packed[PRESENT][..., self.index[agent]] = True
+        return packed if batch else {key: array[None] for key, array in packed.items()}, batch
+
+    def unpack(self, observation: TeamObservation, agent: AgentID, copies: Any = slice(None)) -> Any:
+        """One agent's observation as its env gave it, for one copy or several."""
+        block, seat = self.seat(agent)
+        return block.observation.unpack({field: observation[key][copies, seat] for field, key in block.keys.items()})
+
+    def cast_actions(self, joint: np.ndarray) -> np.ndarray:
+        """Joint actions as ``action_space`` holds them: integers if nobody has a continuous one."""
+        return joint if isinstance(self.action_space, spaces.Box) else joint.astype(np.int64)
+
+    def split_actions(self, joint: np.ndarray) -> list[Any]:
+        """Each agent's action as its env takes it, from one joint action or a batch of them."""
+        by_block = ((block.action, block.actions_in(joint).swapaxes(0, -2)) for block in self.blocks)
+        return [action for layout, packed in by_block for action in layout.unpack_each(packed)]
+
+    def latest(self, observation: TeamObservation) -> TeamObservation:
+        """Drop the older frames of presence and masks, which ``VecFrameStack`` stacks with the rest."""
+        if self.n_frames == 1:
+            return observation
+        return {key: array[..., -self.fields[key][0][-1] :] for key, array in observation.items()}
+
+    def check_values(self, observation: TeamObservation, when: str = "", masks: bool = True) -> None:
+        """Refuse NaN and infinity, and an agent that must act but may not."""
+        for block in self.blocks:
+            if block.observation.size and not np.isfinite(vectors := observation[block.keys[VECTOR]]).all():
+                agent = block.agents[np.argwhere(~np.isfinite(vectors))[0, 1]]
+                raise ValueError(
+                    f"The observation of agent {agent!r}{when} holds NaN, infinity or a number too large for "
+                    "float32. Make the env return finite numbers."
+                )
+            if masks and block.mask_key and not (mask := observation[block.mask_key]).all():
+                stuck = observation[PRESENT][:, block.rows] & ~block.action.allows_an_action(mask)
+                if stuck.any():
+                    raise ValueError(
+                        f"The action mask of agent {block.agents[np.argwhere(stuck)[0, 1]]!r}{when} forbids every "
+                        "action, but the agent must act. Allow one action, such as doing nothing."
+                    )
+
+    def difference(self, other: "Team") -> str | None:
+        """Why a model of this team cannot act for ``other``, or None if it can."""
+        if set(self.agents) != set(other.agents):
+            return f"its agents are {listing(other.agents)}, where the model's are {listing(self.agents)}"
+        for agent in self.agents:
+            for kind, ours, theirs in zip(
+                ("observation", "action"), self.agent_spaces[agent], other.agent_spaces[agent], strict=True
+            ):
+                if not same_space(ours, theirs):
+                    return f"agent {agent!r} has the {kind} space {theirs}, where the model's has {ours}"
+        if self.agents != other.agents:
+            return f"its agents come in the order {listing(other.agents)}, the model's as {listing(self.agents)}"
+        if self.n_frames != other.n_frames:
+            return f"it stacks {other.n_frames} frames, where the model needs {self.n_frames}"
+        return None
+
+
+def same_space(first: spaces.Space, second: spaces.Space) -> bool:
+    """Equality that also minds the order of a Dict's keys, which decides the layout."""
+    if isinstance(first, spaces.Dict) and isinstance(second, spaces.Dict):
+        return list(first.spaces) == list(second.spaces) and all(same_space(first[k], second[k]) for k in first.spaces)
+    if isinstance(first, spaces.Tuple) and isinstance(second, spaces.Tuple):
+        return len(first) == len(second) and all(map(same_space, first.spaces, second.spaces))
+    return first is second or first == second
+
+
+def plain_id(agent: Any) -> AgentID:
+    """The id as a built-in type that equals it, so that a checkpoint can hold it."""
+    if isinstance(agent, tuple):
+        return tuple(plain_id(part) for part in agent)
+    if isinstance(agent, str):
+        return str.__str__(agent)
+    if isinstance(agent, int | np.integer):
+        return int(agent)
+    raise ValueError(f"The agent id {agent!r} is a {type(agent).__name__}. Use text, integers or tuples of those.")
+
+
+def numbered_agents(count: int) -> list[AgentID]:
+    """The ids of agents that their env knows only by position."""
+    return [f"agent_{index}" for index in range(count)]
+
+
+def action_layouts(action_spaces: Mapping[AgentID, spaces.Space]) -> dict[AgentID, ActionLayout]:
+    layouts = {}
+    for agent, space in action_spaces.items():
+        with blame("action space", agent):
+            _refuse_foreign_space(space)
+            layouts[agent] = ActionLayout(space)
+    return layouts
+
+
+def split_masks(masks: Any, layouts: Mapping[AgentID, ActionLayout], source: str) -> Mapping[AgentID, Any]:
+    """Each agent's action mask, from a dict, from one entry per agent, or from all flags joined as in sb3-contrib.
+
+    :param source: what holds the masks, for the error.
+    """
+    if isinstance(masks, Mapping):
+        return masks
+    entries = list(masks) if np.iterable(masks) else []
+    if len(entries) == len(layouts) and not any(np.isscalar(entry) for entry in entries):
+        return dict(zip(layouts, entries, strict=True))
+    flags = np.array([flag for entry in entries for flag in np.ravel(entry)])
+    sizes = [layout.n_logits for layout in layouts.values()]
+    if len(flags) != sum(sizes):
+        raise ValueError(
+            f"{source} must hold a mask for each of {listing(layouts)}: in a dict, in a list in that order, or joined "
+            f"into {sum(sizes)} flags. It holds {len(flags)} flags."
+        )
+    return dict(zip(layouts, np.split(flags, np.cumsum(sizes)[:-1]), strict=True))
+
+
+def _refuse_foreign_space(space: Any) -> None:
+    """Completes the sentence that ``blame`` begins."""
+    if type(space).__module__.startswith("gym."):
+        raise ValueError("comes from the old gym package. Build it with 'from gymnasium import spaces'")
+    if isinstance(space, list | tuple):
+        raise ValueError("is a list of spaces. For one agent per entry, put them in a spaces.Tuple")
+
+
+def _make_blocks(agent_spaces: Mapping[AgentID, tuple[spaces.Space, spaces.Space]]) -> list[Block]:
+    kinds: list[tuple[Sequence[spaces.Space], list[AgentID]]] = []
+    for agent, pair in agent_spaces.items():
+        for known, agents in kinds:
+            if all(map(same_space, known, pair)):
+                agents.append(agent)
+                break
+        else:
+            kinds.append((pair, [agent]))
+
+    blocks, row, column = [], 0, 0
+    for index, ((observation_space, action_space), agents) in enumerate(kinds):
+        with blame("observation space", agents[0]):
+            _refuse_foreign_space(observation_space)
+            observation = ObservationLayout(observation_space)
+        with blame("action space", agents[0]):
+            _refuse_foreign_space(action_space)
+            action = ActionLayout(action_space)
+        rows, columns = slice(row, row + len(agents)), slice(column, column + len(agents) * action.size)
+        blocks.append(Block(index, tuple(agents), observation, action, rows, columns))
+        row, column = rows.stop, columns.stop
+    return blocks

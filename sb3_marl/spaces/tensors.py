@@ -1,0 +1,150 @@
+"""The tensors that networks and losses work on. Internal.
+
+The batch is always the last axis: ``[agents, features, batch]``. Joining agents' features is then a view and
+not a copy, and layers with few outputs (actions, values) run several times faster on a CPU.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_marl.spaces.layouts import VECTOR
+from sb3_marl.spaces.roster import PRESENT, STATE, Team, TeamObservation
+
+#: Small batches are drawn several at a time, which spares most of the calls, but should stay within the cache.
+BYTES_PER_DRAW = 2**20
+_CPU = th.device("cpu")
+
+
+class Memory:
+    """The LSTMs' state for a batch that holds sequences, step after step.
+
+    :param state: ``[all agents, size, sequences]``, from before the first step.
+    :param starts: bool ``[all agents, steps, sequences]``: where an agent's episode, or its next life, starts.
+    """
+
+    def __init__(self, state: th.Tensor, starts: th.Tensor) -> None:
+        self.state, self.starts = state, starts
+        #: The networks write their state from after the last step here.
+        self.after = th.zeros_like(state)
+
+    def next_state(self) -> np.ndarray:
+        """``[sequences, all agents, size]``"""
+        return self.after.permute(2, 0, 1).cpu().numpy()
+
+
+class Observations(NamedTuple):
+    """A batch of team observations. Lists have one entry per block."""
+
+    #: ``[agents, features, batch]``
+    vectors: list[th.Tensor]
+    #: uint8 ``[agents, batch, channels, height, width]``, by name
+    images: list[dict[str, th.Tensor]]
+    #: bool ``[agents, logits, batch]``; None where nothing is forbidden
+    masks: list[th.Tensor | None]
+    #: 1.0 or 0.0, ``[all agents, batch]``
+    present: th.Tensor
+    absent: th.Tensor
+    #: Whether ``present`` is all ones, so that masking by it can be skipped
+    all_present: bool
+    #: ``[1, features, batch]``
+    state: th.Tensor | None
+    memory: Memory | None = None
+
+
+class ReturnBound(NamedTuple):
+    """Lower bounds for the values of a batch, from the returns that followed."""
+
+    #: ``[all agents, batch]``: the bounds in the critics' units, and whether each is known yet.
+    values: th.Tensor
+    known: th.Tensor
+    weight: float
+
+
+class Batch(NamedTuple):
+    """Transitions of one or more steps."""
+
+    observations: Observations
+    #: Per block, ``[agents, width, batch]``: continuous values in [-1, 1], then one-hot choices
+    actions: list[th.Tensor]
+    #: Discounted sums, ``[all agents, batch]``. An update gets them in the critics' units
+    rewards: th.Tensor
+    next_observations: Observations
+    #: The weight of the value at ``next_observations``: gamma to the number of steps, or 0 after a termination
+    discounts: th.Tensor
+    #: Each agent's discounted env return to the end of its episode, and the steps to go; -1 while that is unknown
+    returns: th.Tensor | None = None
+    steps_left: th.Tensor | None = None
+    #: From prioritized replay: where the steps are kept, and their ``[batch]`` weights in the critics' losses
+    rows: np.ndarray | None = None
+    importance: th.Tensor | None = None
+    #: ``[all agents, batch]``: 1.0 where a sample counts for an agent, if not all do in which it is present
+    counted: th.Tensor | None = None
+    return_bound: ReturnBound | None = None
+
+
+def split_batch(value: Any, n_parts: int) -> Sequence[Any]:
+    """Equal parts of a ``Batch`` or of anything within one, as views."""
+    if isinstance(value, th.Tensor):
+        return value.chunk(n_parts, dim=1 if value.dtype == th.uint8 else -1)
+    if not (isinstance(value, list | tuple | dict) and value):
+        return [value] * n_parts
+    items = value.values() if isinstance(value, dict) else value
+    parts = zip(*(split_batch(item, n_parts) for item in items), strict=True)
+    if isinstance(value, dict):
+        return [dict(zip(value, part, strict=True)) for part in parts]
+    return [list(part) if isinstance(value, list) else type(value)(*part) for part in parts]
+
+
+def batch_last(array: np.ndarray, device: th.device, dtype: type = np.float32) -> th.Tensor:
+    moved = array.transpose(*range(1, array.ndim), 0)
+    tensor = th.from_numpy(np.array(moved, dtype, order="C"))
+    return tensor if device == _CPU else tensor.to(device)
+
+
+def observation_tensors(
+    team: Team, observation: TeamObservation, device: th.device, state: bool = False, memory: Memory | None = None
+) -> Observations:
+    present = observation[PRESENT]
+    vectors, images, masks = [], [], []
+    for block in team.blocks:
+        if block.observation.size:
+            vectors.append(batch_last(observation[block.keys[VECTOR]], device))
+        else:
+            vectors.append(th.zeros(len(block), 0, len(present), device=device))
+        images.append(
+            {
+                name: th.as_tensor(observation[block.keys[name]], device=device).permute(1, 0, 4, 2, 3)
+                for name in block.observation.image_shapes
+            }
+        )
+        mask = observation[block.mask_key] if block.mask_key else None
+        masks.append(None if mask is None or mask.all() else batch_last(mask, device, np.bool_))
+    state_tensor = batch_last(observation[STATE], device)[None] if state else None
+    everyone = bool(present.all())
+    flags = (
+        _all_present(present.shape, device) if everyone else (batch_last(present, device), batch_last(~present, device))
+    )
+    return Observations(vectors, images, masks, *flags, everyone, state_tensor, memory)
+
+
+@lru_cache(maxsize=16)
+def _all_present(shape: tuple[int, ...], device: th.device) -> tuple[th.Tensor, th.Tensor]:
+    with th.inference_mode(False):
+        return th.ones(shape[::-1], device=device), th.zeros(shape[::-1], device=device)
+
+
+def action_tensors(team: Team, actions: np.ndarray, device: th.device) -> list[th.Tensor]:
+    """Split joint actions by block, with their choices made one-hot."""
+    tensors = []
+    for block in team.blocks:
+        layout, packed = block.action, block.actions_in(actions)
+        if layout.categories:
+            values, choices = packed[..., : layout.n_continuous], packed[..., layout.n_continuous :]
+            one_hot = choices.repeat(layout.categories, axis=-1) == layout.options
+            packed = np.concatenate([values, one_hot], axis=-1) if layout.n_continuous else one_hot
+        tensors.append(batch_last(packed, device))
+    return tensors

@@ -1,0 +1,175 @@
+"""Reads YAML as people type it, within limits, and as plain data only."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import yaml
+
+from sb3_marl.utils.typed_text import PASTED_CHARACTERS, check_commas, shortened
+
+MAX_BYTES = 2**20
+MAX_NESTING = 32
+#: Counted with aliases expanded, because a few lines of them can stand for billions of values.
+MAX_VALUES = 100_000
+TAG = "tag:yaml.org,2002:"
+
+#: UTF-8, then what Windows editors and shells write, in order of preference.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+#: One of these comes before each value of a list or a mapping.
+_SEPARATOR = re.compile(r"[,\[{]|[-:]\s")
+_INDENT_OR_TAB = re.compile(r"(?m)(^[ \t]++(?=[^\s#]))|\t")
+
+_DIGITS = r"\d+(?:_\d+)*"
+#: YAML 1.1 reads ``1e-3`` as text, ``010`` as 8 and ``1:30`` as 90. These patterns read values as people mean them.
+#: Each comes with its tag, and the characters that it can start with.
+PLAIN_VALUES = [
+    (TAG + name, re.compile(rf"^(?:{pattern})$", re.ASCII), list(first))
+    for name, pattern, first in (
+        ("int", rf"[-+]?{_DIGITS}", "-+0123456789"),
+        ("float", rf"[-+]?(?:{_DIGITS}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", "-+0123456789."),
+        ("float", r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)", "-+."),
+        ("null", "None", "N"),
+    )
+]
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag[len(TAG) :] not in ("int", "float", "timestamp")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def __init__(self, text: str) -> None:
+        # The scanner reads a tidied copy, and turns to the text as it was written within quotes. Tidying replaces one
+        # character by one, so a position means the same in both. Tabs that indent stay, since their width is unknown.
+        tidied = _INDENT_OR_TAB.sub(lambda match: match[1] or " ", text.translate(PASTED_CHARACTERS))
+        super().__init__(tidied)
+        self._tidied = self.buffer
+        self._as_written = text + "\0"
+        self._depth = 0
+
+    def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
+        self.buffer = self._as_written
+        token = super().scan_flow_scalar(style)
+        self.buffer = self._tidied
+        return token
+
+    def scan_block_scalar(self, style: str) -> yaml.ScalarToken:
+        self.buffer = self._as_written
+        token = super().scan_block_scalar(style)
+        self.buffer = self._tidied
+        return token
+
+    def fetch_plain(self) -> None:
+        if self.flow_level:  # A comma only separates values within brackets.
+            try:
+                check_commas(self._tidied, self.pointer)
+            except ValueError as error:
+                raise yaml.MarkedYAMLError(problem=str(error), problem_mark=self.get_mark()) from None
+        super().fetch_plain()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        # The scanner runs ahead of the composer, and slows down with every bracket that is open.
+        if self.flow_level > MAX_NESTING:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+        super().fetch_flow_collection_start(token_class)
+
+
+for _resolver in PLAIN_VALUES:
+    _Loader.add_implicit_resolver(*_resolver)
+_Loader.add_constructor(TAG + "int", lambda loader, node: int(loader.construct_scalar(node)))  # type: ignore[arg-type]
+# RL Zoo's own files have these two tags.
+_Loader.add_constructor(TAG + "python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True))  # type: ignore[arg-type]
+_Loader.add_constructor(
+    TAG + "python/object/apply:collections.OrderedDict",
+    lambda loader, node: dict(*loader.construct_sequence(node, deep=True)),  # type: ignore[arg-type]
+)
+
+
+def read_yaml(path: str | Path) -> Any:
+    with open(path, "rb") as file:
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise ValueError(f"Cannot read {path}: it is larger than the limit of {MAX_BYTES // 2**20} MiB for settings.")
+    # The library ranks readings by how much they look like prose, which settings do not. So our order decides.
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if not readings:
+        raise ValueError(f"Cannot read {path}: it is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    preferred = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))
+    return parse_yaml(str(preferred), str(path))
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        check_separators(text)
+        loader = _Loader(text.rstrip("\x1a"))  # Windows' copy command ends a file with this character.
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _check_nodes(root)
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = shortened(" ".join(filter(None, (error.context, error.problem))), 300)
+        hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
+        hint = " Only plain values are read, not Python objects." if "constructor for the tag" in problem else hint
+        raise ValueError(f"Cannot read {source}{line}: {problem}.{hint}") from None
+    except yaml.reader.ReaderError as error:
+        line_number = text.count("\n", 0, error.position) + 1
+        raise ValueError(
+            f"Cannot read {source}, line {line_number}: it holds the control character {chr(error.character)!r}. "
+            "Save it as plain text in UTF-8."
+        ) from None
+    except (yaml.YAMLError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"Cannot read {source}: {shortened(error, 300)}.") from None
+
+
+def check_separators(text: str) -> None:
+    """Refuse too many values before parsing them, which would take seconds."""
+    if len(_SEPARATOR.findall(text)) > MAX_VALUES:
+        raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
+
+
+def _check_nodes(root: yaml.Node) -> None:
+    """Walk the document level by level, and so visit a node once for every alias of it."""
+    level = [root]
+    n_values = 0
+    n_characters = 0
+    for _ in range(MAX_NESTING + 1):
+        children: list[yaml.Node] = []
+        for node in level:
+            if isinstance(node, yaml.MappingNode):
+                _check_keys(node)
+                children += [part for pair in node.value for part in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                children += node.value
+            else:
+                n_characters += len(node.value)
+            if n_values + len(children) > MAX_VALUES:
+                raise ValueError(f"with its aliases expanded, it holds more than the limit of {MAX_VALUES:,} values")
+        if n_characters > MAX_BYTES:
+            raise ValueError(f"with its aliases expanded, it is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        n_values += len(children)
+        level = children
+    if level:
+        raise ValueError(f"with its aliases expanded, it is nested deeper than the limit of {MAX_NESTING} levels")
+
+
+def _check_keys(node: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in node.value:
+        if isinstance(key, yaml.ScalarNode) and key.tag != TAG + "merge":
+            if key.value in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} sets {key.value!r} a second time. Keep one")
+            seen.add(key.value)
