@@ -29,7 +29,7 @@ def measure(policy: str, model: Any, folder: str) -> None:
     agent, options = model.agents[0], onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(export_onnx(model, Path(folder, policy), agent), options)
-    (observed, chosen), state, largest = model.team.agent_spaces[agent], None, 0.0
+    (observed, chosen), state, largest = model.roster.agent_spaces[agent], None, 0.0
     inputs = {"state": np.zeros((1, model.policy.memory_size), np.float32)} if model.policy.memory_size else {}
     observed.seed(0)
     for _ in range(200):

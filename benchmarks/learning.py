@@ -35,7 +35,7 @@ def score(team: Any, env: Env, n_episodes: int) -> float:
 
 
 def random_team(model: MADDPG) -> Callable[[dict], dict]:
-    spaces = {agent: action_space for agent, (_, action_space) in model.team.agent_spaces.items()}
+    spaces = {agent: action_space for agent, (_, action_space) in model.roster.agent_spaces.items()}
     for seed, space in enumerate(spaces.values()):
         space.seed(seed)
     return lambda observations: {agent: spaces[agent].sample() for agent in observations}

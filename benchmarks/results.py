@@ -11,7 +11,7 @@ import numpy as np
 import torch as th
 
 from sb3_marl import load, make_vec_env
-from sb3_marl.envs.driver import Worlds
+from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.evaluation.evaluate import moves
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.jobs import Job, jobs_in
@@ -33,7 +33,7 @@ def measure(job: Job) -> dict[str, float]:
     """All figures follow from the rewards, which are distances or count touches."""
     env = make_vec_env(REAL.get(job.run.env, job.run.env), 20, env_kwargs=job.run.settings.get("env_kwargs"))
     returns, last = np.zeros((2, N_EPISODES, len((model := load(job.folder.model)).agents)))
-    for move in moves(model, Worlds(env), N_EPISODES, True, FIRST_SCORING_SEED):
+    for move in moves(model, EnvDriver(env), N_EPISODES, True, FIRST_SCORING_SEED):
         last[move.episodes] = move.step.rewards[move.copies]
         returns[move.episodes] += last[move.episodes]
     match job.run.env:

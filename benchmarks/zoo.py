@@ -46,7 +46,7 @@ def main(log_folder: str = "logs/results") -> None:
         path.with_suffix(".yml").write_text(yaml.safe_dump(record, sort_keys=False))
 
         env = make_vec_env(run.env, N_EPISODES, env_kwargs=env_kwargs)
-        actions = "continuous" if any(block.action.n_continuous for block in model.team.blocks) else "discrete"
+        actions = "continuous" if any(block.action.n_continuous for block in model.roster.blocks) else "discrete"
         returns = (f"{r} {scores[r]:.1f} ({at_random(model, env, own):.1f})" for r, own in roles(model.agents).items())
         print(f"| `{path.name}` | `{run.algo}` | {actions} | {run.n_timesteps:,} | {'; '.join(returns)} |", flush=True)
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.envs.contract import REWARDS, speaks_contract, team_of
+from sb3_marl.envs.contract import REWARDS, roster_of, speaks_contract
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.evaluation.evaluate import _roots
 from sb3_marl.training.episode_stats import log_labels, record_per_agent
@@ -69,7 +69,7 @@ class EvalCallback(callbacks.EvalCallback):
                 "training episode. Pass a second env, or the function that builds it."
             )
         if speaks_contract(self.training_env):
-            difference = team_of(self.training_env).difference(team_of(self.eval_env))
+            difference = roster_of(self.training_env).difference(roster_of(self.eval_env))
             if difference is not None:
                 raise ValueError(
                     f"eval_env does not fit the model: {difference}. Give it the training env's arguments and wrappers."
@@ -95,7 +95,7 @@ class AgentReturns:
     """Internal: each agent's returns during SB3's ``evaluate_policy``. For a single-agent env, it records nothing."""
 
     def __init__(self, env: VecEnv) -> None:
-        self._labels = log_labels(team_of(env).agents) if speaks_contract(env) else []
+        self._labels = log_labels(roster_of(env).agents) if speaks_contract(env) else []
         self._running: dict[int, np.ndarray] = {}
         self._finished: list[np.ndarray] = []
 

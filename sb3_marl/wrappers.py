@@ -8,16 +8,16 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED
 from sb3_marl.envs.make import as_vec_env
-from sb3_marl.envs.vec_wrapper import TeamWrapper
+from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.evaluation.controllers import Controller, make_controllers, sampling_from
 from sb3_marl.spaces.groups import Groups, group_numbers, partition, select
-from sb3_marl.spaces.roster import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
 from sb3_marl.utils.validation import check_choice, listing
 
 __all__ = ["FixedAgents", "ScoreBy", "TeamReward"]
 
 
-class TeamReward(TeamWrapper):
+class TeamReward(MultiAgentVecWrapper):
     """Pays each agent that acted the pooled reward of its team.
 
     :param env: the env to wrap.
@@ -28,7 +28,7 @@ class TeamReward(TeamWrapper):
     def __init__(self, env: Any, teams: Groups = "shared", pool: str = "mean") -> None:
         check_choice("pool", pool, ("mean", "sum"))
         super().__init__(as_vec_env(env))
-        numbers = group_numbers(partition(self.inner_team, teams, "teams"))
+        numbers = group_numbers(partition(self.inner_roster, teams, "teams"))
         self._membership, self._pool = np.eye(max(numbers) + 1)[numbers], pool
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -43,7 +43,7 @@ class TeamReward(TeamWrapper):
         return self.scored(observation, rewards.mean(axis=1), dones, infos)
 
 
-class ScoreBy(TeamWrapper):
+class ScoreBy(MultiAgentVecWrapper):
     """Makes the ``VecEnv``'s one reward the mean of some agents only. What each agent learns from is unchanged.
 
     In a zero-sum game the mean over all is always 0. With this, ``EvalCallback`` picks its best model by one side.
@@ -56,14 +56,14 @@ class ScoreBy(TeamWrapper):
 
     def __init__(self, env: Any, agents: Any) -> None:
         super().__init__(as_vec_env(env))
-        self._rows = [self.inner_team.index[agent] for agent in select(self.inner_team.agents, agents, "agents")]
+        self._rows = [self.inner_roster.index[agent] for agent in select(self.inner_roster.agents, agents, "agents")]
 
     def step_wait(self) -> VecEnvStepReturn:
         observation, dones, infos = self.step_inner()
         return self.scored(observation, np.array([info[REWARDS][self._rows].mean() for info in infos]), dones, infos)
 
 
-class FixedAgents(TeamWrapper):
+class FixedAgents(MultiAgentVecWrapper):
     """Drives some agents with fixed policies. To a learner they are part of the env.
 
     :param env: the env to wrap.
@@ -74,7 +74,7 @@ class FixedAgents(TeamWrapper):
 
     def __init__(self, env: Any, policies: Mapping[Any, Any], deterministic: bool = True) -> None:
         super().__init__(as_vec_env(env))
-        inner = self.inner_team
+        inner = self.inner_roster
         if inner.n_frames > 1:
             raise ValueError("FixedAgents got a VecFrameStack. Wrap them the other way round, or stack with SuperSuit.")
         self._deterministic, self._next_seed = deterministic, np.random.default_rng().integers(2**62, size=1)
@@ -84,17 +84,17 @@ class FixedAgents(TeamWrapper):
             raise ValueError(
                 "policies covers every agent, so none is left to learn. To score them, use evaluate_agents."
             )
-        self.team = Team({a: inner.agent_spaces[a] for a in inner.agents if a not in self._fixed}, inner.state_size)
-        self.observation_space, self.action_space = self.team.observation_space, self.team.action_space
+        self.roster = Roster({a: inner.agent_spaces[a] for a in inner.agents if a not in self._fixed}, inner.state_size)
+        self.observation_space, self.action_space = self.roster.observation_space, self.roster.action_space
 
-        self._rows = [inner.index[agent] for agent in self.team.agents]
-        self._columns = inner.columns_of_all(self.team.agents)
+        self._rows = [inner.index[agent] for agent in self.roster.agents]
+        self._columns = inner.columns_of_all(self.roster.agents)
         #: For each of our keys, the inner key and the entries to take from it.
         self._sources: dict[str, tuple[str, Any]] = {PRESENT: (PRESENT, self._rows)}
         if inner.state_size:
             self._sources[STATE] = STATE, np.arange(inner.state_size)
-        for block in self.team.blocks:
-            source, seats = inner.seat(block.agents[0])[0], [inner.seat(agent)[1] for agent in block.agents]
+        for block in self.roster.blocks:
+            source, seats = inner.locate(block.agents[0])[0], [inner.locate(agent)[1] for agent in block.agents]
             self._sources |= {key: (source.keys[field], seats) for field, key in block.keys.items()}
             if block.mask_key and source.mask_key:
                 self._sources[block.mask_key] = source.mask_key, seats
@@ -107,7 +107,9 @@ class FixedAgents(TeamWrapper):
             raise ValueError(f"{listing(learners)} learn in this env. Build a new FixedAgents to fix other agents.")
         for old in self._controllers:
             if agents := [agent for agent in old.agents if agent not in swapped]:
-                controllers.append(Controller(old.policy, self.inner_team, agents, self._deterministic, self.num_envs))
+                controllers.append(
+                    Controller(old.policy, self.inner_roster, agents, self._deterministic, self.num_envs)
+                )
                 controllers[-1].memory[:] = old.memory
         self._controllers = controllers
 
@@ -118,19 +120,19 @@ class FixedAgents(TeamWrapper):
     def running_arrays(self) -> list[np.ndarray]:
         return [*super().running_arrays(), self._next_seed, *(c.memory for c in self._controllers if c.memory.size)]
 
-    def reset(self) -> TeamObservation:
+    def reset(self) -> JointObservation:
         for controller in self._controllers:
             controller.start_episodes(self.num_envs)
         return self._visible(super().reset(), axis=1)
 
     def step_async(self, actions: np.ndarray) -> None:
-        joint = np.zeros((self.num_envs, self.inner_team.action_size), np.float32)
+        joint = np.zeros((self.num_envs, self.inner_roster.action_size), np.float32)
         joint[:, self._columns] = actions
         self._next_seed += 1
         with sampling_from(None if self._deterministic else int(self._next_seed[0])):
             for controller in self._controllers:
                 controller.act(self.inner_observation, joint)
-        self.venv.step_async(self.inner_team.cast_actions(joint))
+        self.venv.step_async(self.inner_roster.cast_actions(joint))
 
     def step_wait(self) -> VecEnvStepReturn:
         observation, dones, infos = self.step_inner()
@@ -147,9 +149,9 @@ class FixedAgents(TeamWrapper):
     def _make_controllers(self, policies: Any) -> list[Controller]:
         if not isinstance(policies, Mapping) or not policies:
             raise ValueError(f"policies must be a dict such as {{'adversary_*': 'opponent.zip'}}, not {policies!r}.")
-        return make_controllers(policies, self.inner_team, self._deterministic, self.num_envs, "policies")
+        return make_controllers(policies, self.inner_roster, self._deterministic, self.num_envs, "policies")
 
-    def _visible(self, observation: TeamObservation, axis: int) -> TeamObservation:
+    def _visible(self, observation: JointObservation, axis: int) -> JointObservation:
         return {key: observation[source].take(entries, axis) for key, (source, entries) in self._sources.items()}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_marl.spaces.roster import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
 from sb3_marl.spaces.tensors import BYTES_PER_DRAW, Batch, action_tensors, batch_last, observation_tensors
 from sb3_marl.utils.validation import check_flag, format_bytes, total_memory
 
@@ -17,7 +17,7 @@ _RETURN_COLUMNS, _UNKNOWN = ("returns", "steps_left"), -1
 BYTES_PER_MOVE = 4 * 2**20
 
 #: Gives the rewards to learn from, for a batch of observations, joint actions and the env's rewards.
-Relabel = Callable[[TeamObservation, np.ndarray, np.ndarray], np.ndarray]
+Relabel = Callable[[JointObservation, np.ndarray, np.ndarray], np.ndarray]
 #: The indices of each team's members.
 Teams = Sequence[Sequence[int]]
 
@@ -34,7 +34,7 @@ class ReplayBuffer:
     def __init__(
         self,
         buffer_size: int,
-        team: Team,
+        roster: Roster,
         device: th.device,
         with_state: bool,
         *,
@@ -42,20 +42,20 @@ class ReplayBuffer:
     ) -> None:
         check_flag("bootstrap_terminal", bootstrap_terminal)
         self.buffer_size = buffer_size
-        self.team = team
+        self.roster = roster
         self.device = device
         self.with_state = with_state
         self.bootstrap_terminal = bootstrap_terminal
-        self._keys = [key for key in team.fields if with_state or key != STATE]
+        self._keys = [key for key in roster.fields if with_state or key != STATE]
 
         columns = self._columns()
         row_bytes = sum(int(np.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
         self.n_bytes = row_bytes * buffer_size
         if self.n_bytes > (memory := total_memory()):
             raise ValueError(
-                f"A replay buffer of {buffer_size:,} steps for {len(team)} agents needs {format_bytes(self.n_bytes)}, "
-                f"but this machine has {format_bytes(memory)} of memory. Lower buffer_size "
-                f"({memory // 2 // row_bytes:,} steps would fill half of the memory), or shrink the observations."
+                f"A replay buffer of {buffer_size:,} steps for {len(roster)} agents needs "
+                f"{format_bytes(self.n_bytes)}, but this machine has {format_bytes(memory)} of memory. Lower "
+                f"buffer_size ({memory // 2 // row_bytes:,} steps would fill half of the memory), or shrink the observations."
             )
         self.arrays: dict[str, np.ndarray] = {
             name: np.zeros((buffer_size, *shape), dtype) for name, (shape, dtype) in columns.items()
@@ -64,11 +64,11 @@ class ReplayBuffer:
 
     def _columns(self) -> dict[str, Any]:
         """The shape and dtype of each part of a row."""
-        team = self.team
-        columns = {prefix + key: team.fields[key] for prefix in (_NOW, _NEXT) for key in self._keys}
-        columns["actions"] = (team.action_size,), np.float32
-        columns["rewards"] = (len(team),), np.float32
-        columns["terminated"] = columns["truncated"] = (len(team),), np.bool_
+        roster = self.roster
+        columns = {prefix + key: roster.fields[key] for prefix in (_NOW, _NEXT) for key in self._keys}
+        columns["actions"] = (roster.action_size,), np.float32
+        columns["rewards"] = (len(roster),), np.float32
+        columns["terminated"] = columns["truncated"] = (len(roster),), np.bool_
         columns["following"] = (), np.int64
         return columns
 
@@ -89,10 +89,10 @@ class ReplayBuffer:
 
     def add(
         self,
-        observation: TeamObservation,
+        observation: JointObservation,
         actions: np.ndarray,
         rewards: np.ndarray,
-        next_observation: TeamObservation,
+        next_observation: JointObservation,
         terminated: np.ndarray,
         truncated: np.ndarray,
         dones: np.ndarray,
@@ -109,7 +109,7 @@ class ReplayBuffer:
         # An agent that is bootstrapped is valued as if it had gone on, so the critics must still see it.
         bootstrapped = truncated | terminated if self.bootstrap_terminal else truncated & ~terminated
         arrays[_NEXT + PRESENT][rows] = next_observation[PRESENT] | bootstrapped
-        for block in self.team.blocks:
+        for block in self.roster.blocks:
             if block.mask_key and bootstrapped.any():
                 # Envs forbid everything once an agent is done, but its value needs an action. The last mask stands in.
                 usable = block.action.allows_an_action(next_observation[block.mask_key])[..., None]
@@ -177,10 +177,10 @@ class ReplayBuffer:
         }
         later = {key: arrays[_NEXT + key].take(chain[-1], axis=0) for key in self._keys}
         return Batch(
-            observation_tensors(self.team, self.observation_at(rows, arrays), self.device, self.with_state),
-            action_tensors(self.team, arrays["actions"].take(rows, axis=0), self.device),
+            observation_tensors(self.roster, self.observation_at(rows, arrays), self.device, self.with_state),
+            action_tensors(self.roster, arrays["actions"].take(rows, axis=0), self.device),
             batch_last(rewards, self.device),
-            observation_tensors(self.team, later, self.device, self.with_state),
+            observation_tensors(self.roster, later, self.device, self.with_state),
             batch_last(discounts, self.device),
             **returns,
         )
@@ -194,7 +194,7 @@ class ReplayBuffer:
                 goes_on[..., members] = survives[..., members].any(axis=-1, keepdims=True)
         return goes_on
 
-    def observation_at(self, rows: np.ndarray, arrays: dict[str, np.ndarray]) -> TeamObservation:
+    def observation_at(self, rows: np.ndarray, arrays: dict[str, np.ndarray]) -> JointObservation:
         return {key: arrays[_NOW + key].take(rows, axis=0) for key in self._keys}
 
     def note_errors(self, batch: Batch, values: th.Tensor, targets: th.Tensor) -> None:
@@ -204,7 +204,7 @@ class ReplayBuffer:
         """From now on, have room for what ``close_episodes`` finds."""
         for name in _RETURN_COLUMNS:
             if name not in self.arrays:
-                self.arrays[name] = np.zeros((self.buffer_size, len(self.team)), np.float32)
+                self.arrays[name] = np.zeros((self.buffer_size, len(self.roster)), np.float32)
                 self.arrays[name][: self.size()] = _UNKNOWN
 
     def close_episodes(self, copies: np.ndarray, gamma: float) -> list[np.ndarray]:
@@ -212,7 +212,7 @@ class ReplayBuffer:
         arrays, n_envs, episodes = self.arrays, len(self._open_rows), []
         for copy, length in zip(copies, np.minimum(self._lengths[copies], self.size() // n_envs), strict=True):
             rows = (self.pos + copy - n_envs * np.arange(length, 0, -1)) % self.buffer_size
-            returns, steps_left = arrays["rewards"][rows], np.zeros((length, len(self.team)), np.float32)
+            returns, steps_left = arrays["rewards"][rows], np.zeros((length, len(self.roster)), np.float32)
             stays = ~(arrays["terminated"][rows] | arrays["truncated"][rows])
             for step in range(length - 2, -1, -1):
                 returns[step] += gamma * stays[step] * returns[step + 1]
@@ -239,7 +239,7 @@ class ReplayBuffer:
         """Take over saved steps. Nothing changes unless they all fit. Arrays that are not views end up empty."""
         saved = state["arrays"]
         size, position = len(saved["following"]), state["position"]
-        unknown_returns = np.broadcast_to(np.float32(_UNKNOWN), (size, len(self.team)))
+        unknown_returns = np.broadcast_to(np.float32(_UNKNOWN), (size, len(self.roster)))
         saved = dict.fromkeys(_RETURN_COLUMNS, unknown_returns) | saved
         if size > self.buffer_size:
             raise ValueError(f"it holds {size:,} steps, more than buffer_size={self.buffer_size:,}. Raise buffer_size")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_marl.spaces.roster import PRESENT, STATE, Team
+from sb3_marl.spaces.roster import PRESENT, STATE, Roster
 from sb3_marl.spaces.tensors import BYTES_PER_DRAW
 from sb3_marl.utils.validation import format_bytes, total_memory
 
@@ -23,7 +23,7 @@ class RolloutBuffer:
         self,
         n_steps: int,
         n_envs: int,
-        team: Team,
+        roster: Roster,
         with_state: bool,
         memory_sizes: tuple[int, int],
         sequence_length: int,
@@ -31,25 +31,25 @@ class RolloutBuffer:
         self.n_steps, self.n_envs, self.pos = n_steps, n_envs, 0
         self._recurrent = any(memory_sizes)
         self.sequence_length = min(sequence_length, n_steps) if self._recurrent else 1
-        self.observation_keys = [key for key in team.fields if with_state or key != STATE]
-        columns = {key: team.fields[key] for key in self.observation_keys}
-        columns |= {"actions": ((team.action_size,), np.float32), STARTS: ((), np.bool_)}
+        self.observation_keys = [key for key in roster.fields if with_state or key != STATE]
+        columns = {key: roster.fields[key] for key in self.observation_keys}
+        columns |= {"actions": ((roster.action_size,), np.float32), STARTS: ((), np.bool_)}
         # ``final_values`` is what follows an agent's last step: 0, unless that was truncated.
-        columns |= dict.fromkeys(("log_probs", "values", "rewards", "final_values"), ((len(team),), np.float32))
-        columns["ends"] = (len(team),), np.bool_
+        columns |= dict.fromkeys(("log_probs", "values", "rewards", "final_values"), ((len(roster),), np.float32))
+        columns["ends"] = (len(roster),), np.bool_
         n_bytes = (
             n_steps * n_envs * sum(int(np.prod(shape)) * np.dtype(kind).itemsize for shape, kind in columns.values())
         )
         if n_bytes > (memory := total_memory()):
             raise ValueError(
-                f"A rollout of {n_steps * n_envs:,} steps for {len(team)} agents needs {format_bytes(n_bytes)}, but "
+                f"A rollout of {n_steps * n_envs:,} steps for {len(roster)} agents needs {format_bytes(n_bytes)}, but "
                 f"this machine has {format_bytes(memory)} of memory. Lower n_steps, or shrink the observations."
             )
         self.arrays: dict[str, np.ndarray] = {
             name: np.zeros((n_steps, n_envs, *shape), kind) for name, (shape, kind) in columns.items()
         }
         n_sequences = -(-n_steps // self.sequence_length)
-        self.memories = [np.zeros((n_sequences, n_envs, len(team), size), np.float32) for size in memory_sizes]
+        self.memories = [np.zeros((n_sequences, n_envs, len(roster), size), np.float32) for size in memory_sizes]
 
     @property
     def full(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from sb3_marl.cli.arguments import add_command, add_playing_flags, add_table_flags, use_threads, write_table
 from sb3_marl.cli.models import Saved, add_model_flags, find_models
-from sb3_marl.envs.contract import team_of
+from sb3_marl.envs.contract import roster_of
 from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
 from sb3_marl.experiments.scores import Scores, copies_for, summary
 from sb3_marl.experiments.tables import Table
@@ -59,7 +59,7 @@ def _cross_play(models: list[Saved], args: argparse.Namespace) -> Table:
     if odd := [saved for saved in models if (saved.env_name(args), saved.env_kwargs) != task]:
         raise ValueError(f"{first.name} and {odd[0].name} are of different envs. Choose the runs of one, with --env.")
     with closing(first.make_env(args, copies_for(first.env_name(args), args.episodes))) as env:
-        agents, teams = team_of(env).agents, [saved.model(args, args.device, env) for saved in models]
+        agents, teams = roster_of(env).agents, [saved.model(args, args.device, env) for saved in models]
         if len(side := tuple(select(agents, args.cross_play, "--cross-play"))) == len(agents):
             raise ValueError("--cross-play names every agent. Name one side, and leave the others to the second model.")
         for number, (saved, own) in enumerate(zip(models, teams, strict=True), 1):

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_marl import zoo
 from sb3_marl.algorithms import algorithm_key, load
 from sb3_marl.cli.arguments import ENV_HELP, check_trusted, parse_pairs
-from sb3_marl.envs.contract import team_of
+from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import BATCHED_TASKS, make_vec_env
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.pooling import runs_within, variants_of
@@ -47,7 +47,7 @@ class Saved:
         """:param env: an entity policy is fitted to its numbers of agents and entities."""
         model = load(self.path, None, device, **{"vec_normalize": args.vec_normalize} if args.vec_normalize else {})
         resizable = isinstance(model, MultiAgentAlgorithm) and model.policy.reads_entities
-        return load(self.path, env, device) if env and resizable and model.team.difference(team_of(env)) else model
+        return load(self.path, env, device) if env and resizable and model.roster.difference(roster_of(env)) else model
 
 
 def add_model_flags(parser: Any, several: bool = False) -> None:

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from sb3_marl.envs.contract import step_info
 from sb3_marl.envs.viewer import Window
-from sb3_marl.spaces.roster import PRESENT, STATE, Block, Team, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, STATE, Block, JointObservation, Roster
 from sb3_marl.utils.validation import check_choice, check_count
 
 
@@ -74,25 +74,25 @@ class BatchedTask(VecEnv):
             for name, role in roles.items()
             for number in range(check_count(f"The number of agents of role {name!r}", role.n_agents))
         }
-        self.__team = Team(agent_spaces, state_size)
-        self.possible_agents = list(self.team.agents)
-        super().__init__(self.num_envs, self.team.observation_space, self.team.action_space)
+        self.__roster = Roster(agent_spaces, state_size)
+        self.possible_agents = list(self.__roster.agents)
+        super().__init__(self.num_envs, self.__roster.observation_space, self.__roster.action_space)
         self.metadata["render_fps"] = self.frames_per_second
         self.rng = np.random.default_rng()
         self.__places = {}
         for name, role in roles.items():
             first = self._agent_id(name, 0)
-            (block, seat), row = self.team.seat(first), self.team.index[first]
+            (block, seat), row = self.__roster.locate(first), self.__roster.index[first]
             self.__places[name] = _Place(block, slice(seat, seat + role.n_agents), slice(row, row + role.n_agents))
         self.__steps = np.zeros(self.num_envs, np.int64)
-        self.__present = np.ones((self.num_envs, len(self.team)), bool)
+        self.__present = np.ones((self.num_envs, len(self.__roster)), bool)
         self.__reports_state = False
         self.__window: Window | None = None
 
     @property
-    def team(self) -> Team:
-        """Internal, and not a name for subclasses to use."""
-        return self.__team
+    def sb3_marl_roster(self) -> Roster:
+        """Internal: what ``get_attr(ROSTER)`` finds."""
+        return self.__roster
 
     @abstractmethod
     def restart(self, copies: np.ndarray) -> None:
@@ -118,7 +118,7 @@ class BatchedTask(VecEnv):
         """A picture of one copy, as uint8 ``[height, width, 3]``."""
         raise NotImplementedError(f"{type(self).__name__} has no draw(), so it cannot be rendered.")
 
-    def reset(self) -> TeamObservation:
+    def reset(self) -> JointObservation:
         if self._seeds[0] is None:
             self.restart(np.arange(self.num_envs))
         else:
@@ -132,9 +132,9 @@ class BatchedTask(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         actions = np.asarray(actions)
-        if actions.shape != (self.num_envs, self.team.action_size):
+        if actions.shape != (self.num_envs, self.__roster.action_size):
             raise ValueError(
-                f"Expected actions of shape {(self.num_envs, self.team.action_size)}, not {actions.shape}."
+                f"Expected actions of shape {(self.num_envs, self.__roster.action_size)}, not {actions.shape}."
             )
         self.__actions = {
             name: block.action.unpack(block.actions_in(actions)[:, seats])
@@ -178,8 +178,8 @@ class BatchedTask(VecEnv):
             part[:] = value
         return values
 
-    def __observation(self, observing: np.ndarray) -> TeamObservation:
-        packed, observations = self.team.blank((self.num_envs,)), self.observe()
+    def __observation(self, observing: np.ndarray) -> JointObservation:
+        packed, observations = self.__roster.blank((self.num_envs,)), self.observe()
         packed[PRESENT][:] = self.__present
         for name, (block, seats, _) in self.__places.items():
             batch = (self.num_envs, seats.stop - seats.start)
@@ -193,7 +193,7 @@ class BatchedTask(VecEnv):
             except ValueError as error:
                 raise ValueError(f"observe()'s entry for role {name!r} {error}, after the axes {batch}.") from None
         if not observing.all():
-            for block in self.team.blocks:
+            for block in self.__roster.blocks:
                 for key in block.keys.values():
                     packed[key][~observing[:, block.rows]] = 0
         if self.__reports_state:

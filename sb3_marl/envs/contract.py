@@ -1,7 +1,7 @@
 """What a team's ``VecEnv`` offers beyond SB3's interface.
 
 Each slot is one world. Its reward is the mean over agents, and it is done when no agent is left.
-``get_attr("team")`` gives the ``Team``, and each ``info`` holds the arrays below, in the order of ``team.agents``.
+``get_attr(ROSTER)`` gives the ``Roster``, and each ``info`` holds the arrays below, in the order of ``roster.agents``.
 An agent's last observation stays in the team observation of the step that ends it, marked as absent.
 """
 
@@ -11,8 +11,10 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 
-from sb3_marl.spaces.roster import PRESENT, SOLO_AGENT, Team
+from sb3_marl.spaces.roster import PRESENT, SOLO_AGENT, Roster
 
+#: The attribute is named so that no user's env has one like it.
+ROSTER = "sb3_marl_roster"
 REWARDS = "agent_rewards"
 TERMINATED = "agent_terminated"
 TRUNCATED = "agent_truncated"
@@ -47,7 +49,7 @@ def needs_our_vec_env(what: str) -> ValueError:
     return ValueError(f"SB3's own VecEnv cannot carry {what}. Build the env with sb3_marl.make_vec_env.")
 
 
-def team_of(venv: VecEnv) -> Team:
+def roster_of(venv: VecEnv) -> Roster:
     """The team behind ``venv`` and its wrappers. Wrappers that would corrupt its data are refused."""
     if is_vecenv_wrapped(venv, VecNormalize):
         raise ValueError(
@@ -56,18 +58,18 @@ def team_of(venv: VecEnv) -> Team:
             "normalize_rewards in policy_kwargs."
         )
     if not speaks_contract(venv):
-        if venv.has_attr("team") and isinstance(venv.get_attr("team", 0)[0], Team):
+        if venv.has_attr(ROSTER) and isinstance(venv.get_attr(ROSTER, 0)[0], Roster):
             raise _changed_by_wrapper()
         if is_nested(venv.observation_space, venv.action_space):
             raise needs_our_vec_env("Tuple or nested spaces")
-        return Team({SOLO_AGENT: (venv.observation_space, venv.action_space)}, solo=True)
+        return Roster({SOLO_AGENT: (venv.observation_space, venv.action_space)}, solo=True)
 
-    team: Team = venv.get_attr("team", 0)[0]
+    roster: Roster = venv.get_attr(ROSTER, 0)[0]
     shapes = {key: space.shape for key, space in venv.observation_space.spaces.items()}  # type: ignore[attr-defined]
-    n_frames = shapes[PRESENT][-1] // len(team)
-    if shapes != {key: (*shape[:-1], shape[-1] * n_frames) for key, (shape, _) in team.fields.items()}:
+    n_frames = shapes[PRESENT][-1] // len(roster)
+    if shapes != {key: (*shape[:-1], shape[-1] * n_frames) for key, (shape, _) in roster.fields.items()}:
         raise _changed_by_wrapper()
-    return team if n_frames == 1 else Team(team.agent_spaces, team.state_size, team.solo, n_frames)
+    return roster if n_frames == 1 else Roster(roster.agent_spaces, roster.state_size, roster.solo, n_frames)
 
 
 def step_info(rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> dict:

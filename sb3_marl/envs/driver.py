@@ -13,16 +13,16 @@ from sb3_marl.envs.contract import (
     StateError,
     layers_of,
     needs_our_vec_env,
+    roster_of,
     speaks_contract,
-    team_of,
 )
 from sb3_marl.envs.forms.masks import MASK_METHOD
 from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward, learned_reward_of
 from sb3_marl.envs.local import LocalVecEnv
-from sb3_marl.envs.vec_wrapper import TeamWrapper
+from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.envs.workers import WorkerVecEnv
 from sb3_marl.spaces.layouts import MASK_KEY
-from sb3_marl.spaces.roster import SOLO_AGENT, STATE, Team, TeamObservation
+from sb3_marl.spaces.roster import SOLO_AGENT, STATE, JointObservation, Roster
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -34,7 +34,7 @@ class Step(NamedTuple):
     dones: np.ndarray
     infos: list[dict[str, Any]]
     #: What the step led to, before any reset
-    outcome: TeamObservation
+    outcome: JointObservation
     #: ``[copies, agents]``
     rewards: np.ndarray
     terminated: np.ndarray
@@ -43,33 +43,33 @@ class Step(NamedTuple):
     env_rewards: np.ndarray
 
 
-class Worlds:
+class EnvDriver:
     """A team's ``VecEnv``, or a stock single-agent one read as a team of one."""
 
     def __init__(self, venv: VecEnv) -> None:
         self.venv = venv
-        self.team = team_of(venv)
+        self.roster = roster_of(venv)
         self._plain = not speaks_contract(venv)
         self.learned_reward = learned_reward_of(venv)
         #: The collector that last used the env, since a model and its copy share one.
         self.stepped_by: object = None
         self._reports_state = False
         self._checks_rewards = not self._plain and _may_hide_rewards(venv)
-        if self._plain and _hides_mask_method(venv, self.team):
+        if self._plain and _hides_mask_method(venv, self.roster):
             raise needs_our_vec_env(f"the masks of this env's {MASK_METHOD}()")
 
     def report_state(self, enabled: bool) -> None:
-        if self.team.state_size:
+        if self.roster.state_size:
             self.venv.env_method("_report_state", enabled)
             self._reports_state = enabled
 
-    def read(self, observation: Any) -> TeamObservation:
+    def read(self, observation: Any) -> JointObservation:
         """The team observation for what the ``VecEnv`` returned."""
-        return self.team.pack({SOLO_AGENT: observation})[0] if self._plain else self.team.latest(observation)
+        return self.roster.pack({SOLO_AGENT: observation})[0] if self._plain else self.roster.latest(observation)
 
     def reset(self, timestep: int = 0) -> Any:
         observation = self.venv.reset()
-        if self._plain and self.team.blocks[0].mask_key and MASK_KEY in self.venv.unwrapped.reset_infos[0]:
+        if self._plain and self.roster.blocks[0].mask_key and MASK_KEY in self.venv.unwrapped.reset_infos[0]:
             raise needs_our_vec_env("the action masks in this env's info")
         self._check(self.read(observation), timestep)
         return observation
@@ -77,12 +77,12 @@ class Worlds:
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Joint actions, in the env's units, as ``VecEnv.step`` takes them."""
         if self._plain:
-            return np.asarray(self.team.blocks[0].action.unpack(actions))
-        return self.team.cast_actions(actions)
+            return np.asarray(self.roster.blocks[0].action.unpack(actions))
+        return self.roster.cast_actions(actions)
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:
         """The inverse of ``to_env``."""
-        return self.team.blocks[0].action.pack(actions, (len(actions),)) if self._plain else np.asarray(actions)
+        return self.roster.blocks[0].action.pack(actions, (len(actions),)) if self._plain else np.asarray(actions)
 
     def step(self, env_actions: np.ndarray, timestep: int) -> Step:
         """:param timestep: for error messages."""
@@ -102,7 +102,7 @@ class Worlds:
         if not (usable := np.abs(rewards) <= _LARGEST_FLOAT32).all():
             copy, index = np.argwhere(~usable)[0]
             raise ValueError(
-                f"The reward of agent {self.team.agents[index]!r} at step {timestep} is {rewards[copy, index]}. "
+                f"The reward of agent {self.roster.agents[index]!r} at step {timestep} is {rewards[copy, index]}. "
                 "Make the env return finite numbers."
             )
         if self._checks_rewards and not np.allclose(
@@ -122,21 +122,21 @@ class Worlds:
         env_rewards = rewards if self.learned_reward is None else np.array([info[ENV_REWARDS] for info in infos])
         return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated, env_rewards)
 
-    def _final_observations(self, infos: list[dict[str, Any]]) -> TeamObservation:
+    def _final_observations(self, infos: list[dict[str, Any]]) -> JointObservation:
         finals = [info["terminal_observation"] for info in infos]
         if isinstance(finals[0], dict):
             return self.read({key: np.array([final[key] for final in finals]) for key in finals[0]})
         return self.read(np.array(finals))
 
-    def _check(self, observation: TeamObservation, timestep: int, masks: bool = True) -> None:
-        self.team.check_values(observation, f" at step {timestep}", masks)
+    def _check(self, observation: JointObservation, timestep: int, masks: bool = True) -> None:
+        self.roster.check_values(observation, f" at step {timestep}", masks)
         if self._reports_state and not np.isfinite(observation[STATE]).all():
             raise StateError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")
 
 
-def _hides_mask_method(venv: VecEnv, team: Team) -> bool:
+def _hides_mask_method(venv: VecEnv, roster: Roster) -> bool:
     """Whether a stock ``VecEnv`` holds masks that its observations lack. Ours have looked for them already."""
-    block = team.blocks[0]
+    block = roster.blocks[0]
     if not block.mask_key or block.observation.has_mask or isinstance(venv.unwrapped, LocalVecEnv | WorkerVecEnv):
         return False
     return venv.has_attr(MASK_METHOD)
@@ -145,5 +145,7 @@ def _hides_mask_method(venv: VecEnv, team: Team) -> bool:
 def _may_hide_rewards(venv: VecEnv) -> bool:
     """Whether a wrapper that is not ours could set a reward that is no agent's, without that being the purpose."""
     layers = layers_of(venv)[:-1]
-    rescored = any(isinstance(layer, TeamWrapper) and layer.rescores for layer in layers)
-    return not rescored and not all(isinstance(layer, TeamWrapper | LearnedReward | VecMonitor) for layer in layers)
+    rescored = any(isinstance(layer, MultiAgentVecWrapper) and layer.rescores for layer in layers)
+    return not rescored and not all(
+        isinstance(layer, MultiAgentVecWrapper | LearnedReward | VecMonitor) for layer in layers
+    )

@@ -8,7 +8,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecCheckNan, VecEnv, VecEnvWrapper, VecMonitor, VecVideoRecorder
 
 from sb3_marl.envs.contract import layers_of
-from sb3_marl.spaces.roster import TeamObservation
+from sb3_marl.spaces.roster import JointObservation
 
 #: The key in ``info`` of what the env itself paid each agent.
 ENV_REWARDS = "agent_env_rewards"
@@ -18,7 +18,7 @@ class LearnedReward(VecEnvWrapper):
     """Its reward changes as it learns, so a replay buffer keeps the env's own, and asks anew for each batch."""
 
     @abstractmethod
-    def _rewards(self, observation: TeamObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
+    def _rewards(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
         """``[batch, agents]``, for joint actions in [-1, 1]."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from sb3_marl.envs.adapter import TeamEnv
+from sb3_marl.envs.adapter import JointEnv
 from sb3_marl.envs.attributes import get_env_attr, set_env_attr, user_layers
 
 
@@ -18,7 +18,7 @@ class LocalVecEnv(DummyVecEnv):
     """
 
     def step_wait(self) -> VecEnvStepReturn:
-        if not isinstance(self.envs[0], TeamEnv):
+        if not isinstance(self.envs[0], JointEnv):
             return super().step_wait()
         results = []
         for copy, (env, action) in enumerate(zip(self.envs, self.actions, strict=True)):
@@ -39,7 +39,7 @@ class LocalVecEnv(DummyVecEnv):
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         results = []
         for env in self._get_target_envs(indices):
-            if isinstance(env, TeamEnv) and method_name in ("observation_space", "action_space"):
+            if isinstance(env, JointEnv) and method_name in ("observation_space", "action_space"):
                 # On the adapter these are the joint spaces, and on the env they are methods that take an agent.
                 method = get_env_attr(env.env, method_name)
             else:

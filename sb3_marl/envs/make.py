@@ -124,7 +124,7 @@ def _resolve(name: Any) -> Any:
     if not isinstance(name, str):
         return name
     if name.startswith(_TEAM_PREFIX) and name not in gymnasium.registry:
-        return partial(_make_team, _resolve(name.removeprefix(_TEAM_PREFIX)))
+        return partial(_make_roster, _resolve(name.removeprefix(_TEAM_PREFIX)))
     module_name, colon, entry = name.rpartition(":")
     if colon:
         try:
@@ -146,7 +146,7 @@ def _resolve(name: Any) -> Any:
     return _registered(entry)
 
 
-def _make_team(factory: Callable[..., Any], /, **env_kwargs: Any) -> pettingzoo.ParallelEnv:
+def _make_roster(factory: Callable[..., Any], /, **env_kwargs: Any) -> pettingzoo.ParallelEnv:
     return as_team(factory(**env_kwargs))
 
 

@@ -6,11 +6,11 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from sb3_marl.envs.contract import speaks_contract, team_of
-from sb3_marl.spaces.roster import TeamObservation
+from sb3_marl.envs.contract import ROSTER, roster_of, speaks_contract
+from sb3_marl.spaces.roster import JointObservation
 
 
-class TeamWrapper(VecEnvWrapper):
+class MultiAgentVecWrapper(VecEnvWrapper):
     """Remembers what the wrapped env last showed, and keeps ``info["episode"]`` true to the reward that it reports."""
 
     #: Whether the ``VecEnv``'s reward is something other than the mean over agents.
@@ -20,21 +20,21 @@ class TeamWrapper(VecEnvWrapper):
         if not speaks_contract(venv):
             raise ValueError(f"{type(self).__name__} needs an env with several agents, but got a single-agent one.")
         super().__init__(venv)
-        self.inner_team = team_of(venv)
-        self.team = venv.get_attr("team", 0)[0]
-        self.inner_observation = self.inner_team.blank((self.num_envs,))
+        self.inner_roster = roster_of(venv)
+        self.roster = venv.get_attr(ROSTER, 0)[0]
+        self.inner_observation = self.inner_roster.blank((self.num_envs,))
         self._returns = np.zeros(self.num_envs)
 
-    def reset(self) -> TeamObservation:
+    def reset(self) -> JointObservation:
         self._returns[:] = 0
         return self._remember(self.venv.reset())
 
-    def step_inner(self) -> tuple[TeamObservation, np.ndarray, list[dict[str, Any]]]:
+    def step_inner(self) -> tuple[JointObservation, np.ndarray, list[dict[str, Any]]]:
         observation, _, dones, infos = self.venv.step_wait()
         return self._remember(observation), dones, list(infos)
 
     def scored(
-        self, observation: TeamObservation, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
+        self, observation: JointObservation, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
     ) -> VecEnvStepReturn:
         self._returns += rewards
         for copy in np.flatnonzero(dones):
@@ -48,11 +48,11 @@ class TeamWrapper(VecEnvWrapper):
         return [self._returns, *self.inner_observation.values()]
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if attr_name == "team":
-            return [self.team for _ in self._get_indices(indices)]
+        if attr_name == ROSTER:
+            return [self.roster for _ in self._get_indices(indices)]
         return super().get_attr(attr_name, indices)
 
-    def _remember(self, observation: Any) -> TeamObservation:
-        for key, array in self.inner_team.latest(observation).items():
+    def _remember(self, observation: Any) -> JointObservation:
+        for key, array in self.inner_roster.latest(observation).items():
             self.inner_observation[key][...] = array
         return observation

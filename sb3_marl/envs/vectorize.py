@@ -10,8 +10,8 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
-from sb3_marl.envs.adapter import TeamEnv
-from sb3_marl.envs.contract import speaks_contract, team_of
+from sb3_marl.envs.adapter import JointEnv
+from sb3_marl.envs.contract import roster_of, speaks_contract
 from sb3_marl.envs.forms.base import innermost
 from sb3_marl.envs.forms.detect import Form, one_agent_warning, read_form
 from sb3_marl.envs.forms.gymnasium_env import CheckedGymnasiumEnv
@@ -23,32 +23,32 @@ from sb3_marl.envs.workers import WorkerVecEnv
 def vectorize(factory: Callable[[], Any], n_envs: int = 1, n_workers: int = 0) -> VecEnv:
     venv: VecEnv
     if n_workers:
-        venv = WorkerVecEnv(lambda: as_world(factory()), n_envs, n_workers)
+        venv = WorkerVecEnv(lambda: as_env_copy(factory()), n_envs, n_workers)
     else:
         envs = [factory() for _ in range(n_envs)]
         if len({id(innermost(env)) for env in envs}) < n_envs:
             raise ValueError("The env factory returned the same env twice. Make it build a new env at every call.")
-        venv = LocalVecEnv([partial(as_world, env) for env in envs])
+        venv = LocalVecEnv([partial(as_env_copy, env) for env in envs])
     if not speaks_contract(venv):
         return venv
     # This process warns, because a worker's warnings would not reach the user's filters.
-    warning = one_agent_warning(team_of(venv))
+    warning = one_agent_warning(roster_of(venv))
     if warning:
         warnings.warn(warning, stacklevel=3)
     return VecMonitor(venv)
 
 
-def as_world(env: Any) -> gymnasium.Env:
+def as_env_copy(env: Any) -> gymnasium.Env:
     """The Gymnasium env for one slot."""
     refuse_foreign_vector_env(env)
     if isinstance(env, VecEnv):
         raise ValueError("The env factory returned a VecEnv. Return one env, or hand the VecEnv to the model directly.")
-    return env if isinstance(env, TeamEnv) else world_of(env, read_form(env))
+    return env if isinstance(env, JointEnv) else env_copy_of(env, read_form(env))
 
 
-def world_of(env: Any, form: Form) -> gymnasium.Env:
+def env_copy_of(env: Any, form: Form) -> gymnasium.Env:
     """A plain single-agent env stays what it is in SB3."""
     if form.parallel_env is not None:
-        return TeamEnv(form.parallel_env, form.solo)
+        return JointEnv(form.parallel_env, form.solo)
     env = CheckedGymnasiumEnv(env)
     return env if is_wrapped(env, Monitor) else Monitor(env)

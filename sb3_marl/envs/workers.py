@@ -101,9 +101,9 @@ class WorkerVecEnv(VecEnv):
         asked = [[index for index in share if index in wanted] for share in self._shares]
         self._send(
             {
-                worker: ("ask", (method, [index - self._shares[worker][0] for index in mine], args, kwargs))
-                for worker, mine in enumerate(asked)
-                if mine
+                worker: ("ask", (method, [index - self._shares[worker][0] for index in own], args, kwargs))
+                for worker, own in enumerate(asked)
+                if own
             }
         )
         answers = dict(zip(sum(asked, []), sum(self._receive(), []), strict=True))

@@ -9,7 +9,7 @@ from pettingzoo import ParallelEnv
 from sb3_marl.envs.adapter import reward_number, spaces_of
 from sb3_marl.envs.parallel import checked_reset, checked_step
 from sb3_marl.spaces.layouts import MASK_KEY
-from sb3_marl.spaces.roster import PRESENT, AgentID, Team
+from sb3_marl.spaces.roster import PRESENT, AgentID, Roster
 
 
 class Findings:
@@ -30,19 +30,19 @@ class Findings:
 def check_spaces(env: ParallelEnv, findings: Findings) -> bool:
     for agent in env.possible_agents:
         try:
-            Team({agent: spaces_of(env, agent)})
+            Roster({agent: spaces_of(env, agent)})
         except ValueError as error:
             findings.error(("space", agent), str(error))
     return not findings.errors
 
 
-class Spy:
+class CheckingWrapper:
     """Stands in for the env, and passes everything on unchanged."""
 
     def __init__(self, env: ParallelEnv, findings: Findings) -> None:
         self.env, self._findings = env, findings
         self.unwrapped = getattr(env, "unwrapped", env)
-        self._team = Team({agent: spaces_of(env, agent) for agent in env.possible_agents})
+        self._roster = Roster({agent: spaces_of(env, agent) for agent in env.possible_agents})
         self._steps = 0
 
     def __getattr__(self, name: str) -> Any:
@@ -84,15 +84,15 @@ class Spy:
         return f" at step {self._steps} of an episode"
 
     def _check_observations(self, observations: Mapping, infos: Mapping, agents: Any, ended: Any = ()) -> None:
-        team = self._team
+        roster = self._roster
         for agent in dict.fromkeys(agents):
-            if agent not in team.index or observations.get(agent) is None:
+            if agent not in roster.index or observations.get(agent) is None:
                 continue
-            block, packed = team.seat(agent)[0], team.blank()
-            packed[PRESENT][team.index[agent]] = agent in self.env.agents and agent not in ended
+            block, packed = roster.locate(agent)[0], roster.blank()
+            packed[PRESENT][roster.index[agent]] = agent in self.env.agents and agent not in ended
             try:
-                team.write(packed, agent, observations[agent], (infos.get(agent) or {}).get(MASK_KEY), self._when)
-                team.check_values({key: array[None] for key, array in packed.items()}, self._when)
+                roster.write(packed, agent, observations[agent], (infos.get(agent) or {}).get(MASK_KEY), self._when)
+                roster.check_values({key: array[None] for key, array in packed.items()}, self._when)
             except ValueError as error:
                 self._refuse("observation", agent, str(error))
                 continue

@@ -10,15 +10,15 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.envs.contract import StateError
-from sb3_marl.envs.driver import Worlds
+from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.forms.detect import one_agent_warning, read_form
 from sb3_marl.envs.forms.unsupported import refuse_foreign_vector_env
 from sb3_marl.envs.local import LocalVecEnv
 from sb3_marl.envs.make import make_env
-from sb3_marl.envs.vectorize import world_of
-from sb3_marl.evaluation.checking_wrapper import Findings, Spy, check_spaces
+from sb3_marl.envs.vectorize import env_copy_of
+from sb3_marl.evaluation.checking_wrapper import CheckingWrapper, Findings, check_spaces
 from sb3_marl.spaces.action_scale import ActionScale
-from sb3_marl.spaces.roster import PRESENT, Team, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
 from sb3_marl.training.action_noise import random_actions
 from sb3_marl.utils.text import format_table
 from sb3_marl.utils.validation import check_count, listing
@@ -55,17 +55,17 @@ def check_env(env: Any, n_steps: int = 1000, verbose: bool = True) -> EnvReport:
     n_steps = check_count("n_steps", n_steps)
     findings, summary, fitting = Findings(), list[str](), list[str]()
     try:
-        form_name, worlds = _open(env, findings)
+        form_name, driver = _open(env, findings)
         summary.append(f"Form: {form_name}\n")
-        if worlds is not None:
-            fitting, lines = _algorithms(worlds.team)
-            summary += [*_describe(worlds.team), *lines]
+        if driver is not None:
+            fitting, lines = _algorithms(driver.roster)
+            summary += [*_describe(driver.roster), *lines]
             try:
-                _play(worlds, n_steps, findings)
+                _play(driver, n_steps, findings)
             except StateError as error:
                 findings.warn("state", str(error))
-                worlds.report_state(False)
-                _play(worlds, n_steps, findings)
+                driver.report_state(False)
+                _play(driver, n_steps, findings)
     except Exception as error:
         # Training stops at the first of the spy's errors, which is on the list already.
         if not findings.refusal_expected:
@@ -79,7 +79,7 @@ def check_env(env: Any, n_steps: int = 1000, verbose: bool = True) -> EnvReport:
     return report
 
 
-def _open(env: Any, findings: Findings) -> tuple[str, Worlds | None]:
+def _open(env: Any, findings: Findings) -> tuple[str, EnvDriver | None]:
     """The name of the env's form, and its driver unless its spaces are unusable."""
     env = make_env(env)
     refuse_foreign_vector_env(env)
@@ -92,19 +92,19 @@ def _open(env: Any, findings: Findings) -> tuple[str, Worlds | None]:
         if not form.solo:
             if not check_spaces(form.parallel_env, findings):
                 return form_name, None
-            form = form._replace(parallel_env=Spy(form.parallel_env, findings))
-        venv = LocalVecEnv([partial(world_of, env, form)])
-    worlds = Worlds(venv)
-    worlds.report_state(True)
-    warning = one_agent_warning(worlds.team)
+            form = form._replace(parallel_env=CheckingWrapper(form.parallel_env, findings))
+        venv = LocalVecEnv([partial(env_copy_of, env, form)])
+    driver = EnvDriver(venv)
+    driver.report_state(True)
+    warning = one_agent_warning(driver.roster)
     if warning:
         findings.warn("one agent", warning)
-    return form_name, worlds
+    return form_name, driver
 
 
-def _describe(team: Team) -> list[str]:
-    rows = [[b.index, len(b), listing(b.agents), b.observation.space, b.action.space] for b in team.blocks]
-    state = f"{team.state_size} numbers" if team.state_size else "none, or an image"
+def _describe(roster: Roster) -> list[str]:
+    rows = [[b.index, len(b), listing(b.agents), b.observation.space, b.action.space] for b in roster.blocks]
+    state = f"{roster.state_size} numbers" if roster.state_size else "none, or an image"
     table = format_table(["block", "size", "agents", "observation", "action"], [[_brief(c) for c in r] for r in rows])
     return [table, "", f"Global state: {state}"]
 
@@ -117,33 +117,33 @@ def _brief(cell: Any) -> str:
     return text if len(text) <= 100 else text[:97] + "..."
 
 
-def _algorithms(team: Team) -> tuple[list[str], list[str]]:
+def _algorithms(roster: Roster) -> tuple[list[str], list[str]]:
     fitting, refusals = [], dict[str, list[str]]()
     for algorithm in ALGORITHMS.values():
-        if reason := algorithm.unsupported_reason(team):
+        if reason := algorithm.unsupported_reason(roster):
             refusals.setdefault(reason, []).append(algorithm.algorithm_name)
         else:
             fitting.append(algorithm.algorithm_name)
-    policy = "CnnPolicy" if any(block.observation.image_shapes for block in team.blocks) else "MlpPolicy"
+    policy = "CnnPolicy" if any(block.observation.image_shapes for block in roster.blocks) else "MlpPolicy"
     lines = [f"Not {', '.join(names)}: {reason}" for reason, names in refusals.items()]
     return fitting, [f"Algorithms that fit, with {policy}: {', '.join(fitting)}", *lines]
 
 
-def _play(worlds: Worlds, n_steps: int, findings: Findings) -> None:
-    team, rng = worlds.team, np.random.default_rng(_SEED)
-    first, observation = (_seeded_start(worlds) for _ in range(2))
+def _play(driver: EnvDriver, n_steps: int, findings: Findings) -> None:
+    roster, rng = driver.roster, np.random.default_rng(_SEED)
+    first, observation = (_seeded_start(driver) for _ in range(2))
     if any(not np.array_equal(first[key], observation[key]) for key in first):
         findings.warn(
             "seed",
             "Two resets with the same seed gave different observations, so runs cannot be repeated. "
             "Draw all randomness from a generator that reset(seed=...) seeds.",
         )
-    scale = ActionScale(team)
+    scale = ActionScale(roster)
     endings, length = [], 0
     for timestep in range(1, n_steps + 1):
-        scaled = random_actions(team, observation, len(observation[PRESENT]), rng)
-        step = worlds.step(worlds.to_env(scale.to_env(scaled)), timestep)
-        observation, length = worlds.read(step.new_obs), length + 1
+        scaled = random_actions(roster, observation, len(observation[PRESENT]), rng)
+        step = driver.step(driver.to_env(scale.to_env(scaled)), timestep)
+        observation, length = driver.read(step.new_obs), length + 1
         if step.dones[0]:
             endings.append((length, bool(step.truncated[0].any())))
             length = 0
@@ -165,6 +165,6 @@ def _play(worlds: Worlds, n_steps: int, findings: Findings) -> None:
             )
 
 
-def _seeded_start(worlds: Worlds) -> TeamObservation:
-    worlds.venv.seed(_SEED)
-    return {key: array.copy() for key, array in worlds.read(worlds.reset()).items()}
+def _seeded_start(driver: EnvDriver) -> JointObservation:
+    driver.venv.seed(_SEED)
+    return {key: array.copy() for key, array in driver.read(driver.reset()).items()}

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.envs.driver import Step, Worlds
+from sb3_marl.envs.driver import EnvDriver, Step
 from sb3_marl.envs.forms.base import innermost
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import as_vec_env, is_factory
 from sb3_marl.evaluation.controllers import Controller, make_controllers, sampling_from
-from sb3_marl.spaces.roster import AgentID, TeamObservation
+from sb3_marl.spaces.roster import AgentID, JointObservation
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Collector
 from sb3_marl.utils.text import format_table
@@ -84,15 +84,15 @@ def play(
 
     :param before_step: returns False to stop early, with the rounds that are complete.
     """
-    worlds = Worlds(without_learned_reward(venv))
-    returns, lengths, finished = np.zeros((n_episodes, len(worlds.team))), np.zeros(n_episodes, int), 0
-    with closing(moves(model, worlds, n_episodes, deterministic, seed, before_step)) as played:
+    driver = EnvDriver(without_learned_reward(venv))
+    returns, lengths, finished = np.zeros((n_episodes, len(driver.roster))), np.zeros(n_episodes, int), 0
+    with closing(moves(model, driver, n_episodes, deterministic, seed, before_step)) as played:
         for move in played:
             returns[move.episodes] += move.step.rewards[move.copies]
             lengths[move.episodes] += 1
             if move.step.dones[move.copies].all():
                 finished = min(move.episodes[0] - move.copies[0] + venv.num_envs, n_episodes)
-    return Evaluation(dict(zip(worlds.team.agents, returns[:finished].T.copy(), strict=True)), lengths[:finished])
+    return Evaluation(dict(zip(driver.roster.agents, returns[:finished].T.copy(), strict=True)), lengths[:finished])
 
 
 class Move(NamedTuple):
@@ -101,7 +101,7 @@ class Move(NamedTuple):
     #: The copies whose episodes count, and the numbers of those episodes.
     copies: np.ndarray
     episodes: np.ndarray
-    observation: TeamObservation
+    observation: JointObservation
     #: In the env's units.
     actions: np.ndarray
     step: Step
@@ -109,7 +109,7 @@ class Move(NamedTuple):
 
 def moves(
     model: Any,
-    worlds: Worlds,
+    driver: EnvDriver,
     n_episodes: int,
     deterministic: bool,
     seed: int | None,
@@ -117,12 +117,12 @@ def moves(
 ) -> Generator[Move, None, None]:
     """Internal. Every copy plays one episode per round, so that short episodes are not favoured."""
     seed = None if seed is None else check_count("seed", seed, 0)
-    venv = worlds.venv
-    controllers = _controllers(model, worlds, deterministic)
+    venv = driver.venv
+    controllers = _controllers(model, driver, deterministic)
     for policy in (controller.policy for controller in controllers):
         if isinstance(policy, MultiAgentAlgorithm) and policy.env is not None and _roots(policy.env) & _roots(venv):
             policy.collector.last_obs = None  # Its episodes end here, so training must not go on from them.
-    collector = Collector(controllers, worlds)
+    collector = Collector(controllers, driver)
     with sampling_from(seed):
         for first in range(0, n_episodes, venv.num_envs):
             if seed is not None:
@@ -143,12 +143,12 @@ def _roots(venv: VecEnv) -> set[int]:
     return {id(venv.unwrapped), *(id(innermost(env)) for env in held)}
 
 
-def _controllers(model: Any, worlds: Worlds, deterministic: bool) -> list[Controller]:
-    team = worlds.team
+def _controllers(model: Any, driver: EnvDriver, deterministic: bool) -> list[Controller]:
+    roster = driver.roster
     if not isinstance(model, Mapping):
-        return [Controller(model, team, team.agents, deterministic, worlds.venv.num_envs)]
-    controllers = make_controllers(model, team, deterministic, worlds.venv.num_envs, "model")
+        return [Controller(model, roster, roster.agents, deterministic, driver.venv.num_envs)]
+    controllers = make_controllers(model, roster, deterministic, driver.venv.num_envs, "model")
     driven = {agent for controller in controllers for agent in controller.agents}
-    if idle := [agent for agent in team.agents if agent not in driven]:
+    if idle := [agent for agent in roster.agents if agent not in driven]:
         raise ValueError(f"No model drives {listing(idle)}. Add an entry for them.")
     return controllers

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_marl.envs.contract import team_of
+from sb3_marl.envs.contract import roster_of
 from sb3_marl.evaluation.evaluate import evaluate_agents
 from sb3_marl.experiments.logs import say, warning_if_unwritable
 from sb3_marl.experiments.runs import EVAL_SEED_OFFSET, Options, Run, new_model
@@ -53,7 +53,7 @@ class Search:
         for run in map(self.run_at, corners(self.space)):
             with closing(run.make_scoring_env(1)) as env:
                 new_model(run, env, Options(device))
-                select(team_of(env).agents, self.score_by or "*", "--score-by")
+                select(roster_of(env).agents, self.score_by or "*", "--score-by")
 
 
 class Study:
@@ -101,17 +101,17 @@ class Study:
         trial.set_user_attr("settings", to_yaml(run.settings))
         try:
             with closing(run.make_env()) as env, closing(run.make_scoring_env(self._search.n_episodes)) as scoring_env:
-                judge = _Judge(trial, self._search, run.n_timesteps, scoring_env)
-                new_model(run, env, Options(self._device)).learn(run.n_timesteps, judge, log_interval=None)
-                score = None if judge.pruned else judge.score()
+                pruning = _PruningCallback(trial, self._search, run.n_timesteps, scoring_env)
+                new_model(run, env, Options(self._device)).learn(run.n_timesteps, pruning, log_interval=None)
+                score = None if pruning.pruned else pruning.score()
         except FloatingPointError:
             self._study.tell(trial, state=states.PRUNED)
             return "diverged"
         except BaseException:
             self._study.tell(trial, state=states.FAIL)
             raise
-        self._study.tell(trial, score, states.PRUNED if judge.pruned else states.COMPLETE)
-        return f"pruned after {judge.num_timesteps:,} steps" if judge.pruned else f"scored {score:.2f}"
+        self._study.tell(trial, score, states.PRUNED if pruning.pruned else states.COMPLETE)
+        return f"pruned after {pruning.num_timesteps:,} steps" if pruning.pruned else f"scored {score:.2f}"
 
     def _write_best(self) -> bool:
         if not self._study.get_trials(False, [self._optuna.trial.TrialState.COMPLETE]):
@@ -147,7 +147,7 @@ def _open_journal(optuna: ModuleType, path: Path) -> Any:
     return optuna.storages.JournalStorage(backend)
 
 
-class _Judge(BaseCallback):
+class _PruningCallback(BaseCallback):
     """Scores a trial along the way, always on the same episodes, and stops it if Optuna says so."""
 
     def __init__(self, trial: Any, search: Search, n_timesteps: int, env: Any) -> None:

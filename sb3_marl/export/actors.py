@@ -11,7 +11,7 @@ from sb3_marl.export.builder import Builder, Value, name_of
 from sb3_marl.export.layers import SlotWriter
 from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.heads import FORBIDDEN
-from sb3_marl.policies.base import TeamPolicy
+from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout, ObservationLayout
 from sb3_marl.spaces.roster import AgentID, Block
@@ -24,11 +24,11 @@ class _Observation(NamedTuple):
     mask: Value | None
 
 
-def write_actor(add: Builder, policy: TeamPolicy, agent: AgentID, with_mask: bool) -> None:
-    (block, seat), index = policy.team.seat(agent), policy.team.index[agent]
+def write_actor(add: Builder, policy: MultiAgentPolicy, agent: AgentID, with_mask: bool) -> None:
+    (block, seat), index = policy.roster.locate(agent), policy.roster.index[agent]
     network: Any = next(network for network in policy.acting_actor.networks if index in network.stack.agents)
     slot, member = divmod(network.stack.agents.index(index), network.n_members)
-    if policy.team.n_frames > 1 and not isinstance(space := policy.team.agent_spaces[agent][0], spaces.Box):
+    if policy.roster.n_frames > 1 and not isinstance(space := policy.roster.agent_spaces[agent][0], spaces.Box):
         raise ValueError(
             f"Under VecFrameStack, only a Box observation can be exported, and agent {agent!r} has {space}. Stack the "
             "frames in the env itself, so that they are part of its observation."
@@ -112,9 +112,9 @@ def _without_hidden(add: Builder, layout: ActionLayout, visible: Value, mask: Va
     return add("Or", both, stuck if mask is None else add("And", stuck, mask))
 
 
-def _write_actions(add: Builder, policy: TeamPolicy, agent: AgentID, outputs: Value, mask: Value | None) -> None:
-    layout, scale = policy.team.seat(agent)[0].action, ActionScale(policy.team)
-    rows = np.stack([scale.low, scale.high, scale.centre, scale.reach])[:, policy.team.columns_of(agent)]
+def _write_actions(add: Builder, policy: MultiAgentPolicy, agent: AgentID, outputs: Value, mask: Value | None) -> None:
+    layout, scale = policy.roster.locate(agent)[0].action, ActionScale(policy.roster)
+    rows = np.stack([scale.low, scale.high, scale.centre, scale.reach])[:, policy.roster.columns_of(agent)]
     if layout.categories:
         logits = add.columns(outputs, layout.n_continuous, layout.width)
         logits = logits if mask is None else add("Where", mask, logits, FORBIDDEN)

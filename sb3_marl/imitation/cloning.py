@@ -40,22 +40,22 @@ def behavior_cloning(
     gradient_steps, batch_size = check_count("gradient_steps", gradient_steps), check_count("batch_size", batch_size)
     learning_rate = check_number("learning_rate", learning_rate, above=True)
     hold_updates = check_count("hold_updates", hold_updates, 0)
-    policy, team = model.policy, model.team
+    policy, roster = model.policy, model.roster
     if policy.memory_size:
         raise ValueError(
             "behavior_cloning learns from single steps, which cannot train an LSTM. Use GAILRewardWrapper."
         )
-    steps = ExpertSteps(as_demonstrations(demonstrations), team)
+    steps = ExpertSteps(as_demonstrations(demonstrations), roster)
     if policy.normalizer is not None:
         policy.normalizer.update(steps.observation)
         policy.normalizer.refresh()
-    updater = Updater(team.agents)
+    updater = Updater(roster.agents)
     updater.add_optimizer("cloning", FusedAdam(policy.actor.parameters()), [policy.actor])
     with threads_for(multiply_adds_per_sample(policy.actor) * batch_size):
         for step in range(gradient_steps):
             observation, actions = steps.sample(batch_size, model.rng)
-            observations = policy.normalized(observation_tensors(team, observation, model.device))
-            losses = policy.cloning_losses(observations, action_tensors(team, actions, model.device))
+            observations = policy.normalized(observation_tensors(roster, observation, model.device))
+            losses = policy.cloning_losses(observations, action_tensors(roster, actions, model.device))
             updater.start_round(step, learning_rate * (1 - step / gradient_steps))
             updater.step("cloning", Loss(policy.actor.averaged(losses, observations)))
     model._warm_start(hold_updates)

@@ -13,9 +13,9 @@ from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.losses import discriminator_loss, group_weights, weighted
 from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.optimizers import FusedAdam
-from sb3_marl.networks.stacks import FrontEnd
+from sb3_marl.networks.stacks import EncoderFactory
 from sb3_marl.spaces.groups import Group, group_numbers
-from sb3_marl.spaces.roster import PRESENT, Block, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, Block, JointObservation
 from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, observation_tensors
 from sb3_marl.training.updater import Loss, Updater
 from sb3_marl.utils.validation import format_bytes, total_memory
@@ -23,7 +23,7 @@ from sb3_marl.utils.validation import format_bytes, total_memory
 _ACTIONS = "actions"
 
 
-class Judge(nn.Module):
+class DiscriminatorTrainer(nn.Module):
     """Observations are standardised by the experts' statistics, which never change.
 
     A feature that the experts hold constant may be just what gives a learner away. It takes its scale from the first
@@ -40,18 +40,18 @@ class Judge(nn.Module):
         device: th.device,
     ) -> None:
         super().__init__()
-        self.experts, self.team, self.device = experts, experts.team, device
+        self.experts, self.roster, self.device = experts, experts.roster, device
         numbers = np.array(group_numbers(groups))
         #: The agents whose group has demonstrations.
         self.judged = np.isin(numbers, numbers[experts.counts > 0])
         self._n_judged_groups = len(set(numbers[self.judged]))
-        self.normalizer = ObservationNormalizer(self.team, groups, with_state=False)
+        self.normalizer = ObservationNormalizer(self.roster, groups, with_state=False)
         self.normalizer.update(experts.observation)
         self.normalizer.refresh()
-        self.discriminators = Discriminators(self.team, groups, hidden, FrontEnd(_image_extractor))
+        self.discriminators = Discriminators(self.roster, groups, hidden, EncoderFactory(_image_extractor))
         self.to(device)
         self.optimizer = FusedAdam(self.discriminators.parameters(), lr=learning_rate)
-        self._updater = Updater(self.team.agents)
+        self._updater = Updater(self.roster.agents)
         self._updater.add_optimizer("discriminator", self.optimizer, [self.discriminators])
 
         examples = experts.observation | {_ACTIONS: experts.actions}
@@ -64,11 +64,11 @@ class Judge(nn.Module):
         self.recent = {key: np.zeros((buffer_size, *a.shape[1:]), a.dtype) for key, a in examples.items()}
         self.n_written = np.zeros((), np.int64)
 
-    def forward(self, observation: TeamObservation, actions: np.ndarray) -> th.Tensor:
+    def forward(self, observation: JointObservation, actions: np.ndarray) -> th.Tensor:
         """``[agents, batch]`` logits."""
         return self.discriminators.forward(*self._tensors(observation, actions))
 
-    def remember(self, observation: TeamObservation, actions: np.ndarray) -> None:
+    def remember(self, observation: JointObservation, actions: np.ndarray) -> None:
         rows = (self.n_written + np.arange(len(actions))) % len(self.recent[_ACTIONS])
         for key, ring in self.recent.items():
             ring[rows] = actions if key == _ACTIONS else observation[key]
@@ -91,7 +91,7 @@ class Judge(nn.Module):
         def blended(values: th.Tensor, block: Block) -> th.Tensor:
             return values.lerp(values.roll(batch_size, -1), shares[block.rows, None])
 
-        vectors, tensors = (list(map(blended, part, self.team.blocks)) for part in (observations.vectors, tensors))
+        vectors, tensors = (list(map(blended, part, self.roster.blocks)) for part in (observations.vectors, tensors))
         logits = self.discriminators.forward(observations._replace(vectors=vectors), tensors, training=True)
         expertness = th.cat([1 - shares[:, :batch_size], shares[:, batch_size:]], dim=1)
         losses = weighted(discriminator_loss(logits, expertness), self._weights(counted))
@@ -117,22 +117,22 @@ class Judge(nn.Module):
 
     def _both_sides(
         self, batch_size: int, rng: np.random.Generator, n_transplanted: int = 0
-    ) -> tuple[TeamObservation, np.ndarray]:
+    ) -> tuple[JointObservation, np.ndarray]:
         """The experts' steps, then the learner's, whose first ones get the experts' observations."""
         expert, expert_actions = self.experts.sample(batch_size, rng)
         rows = rng.integers(min(int(self.n_written), len(self.recent[_ACTIONS])), size=batch_size)
         both = {key: np.concatenate([expert[key], self.recent[key][rows]]) for key in expert}
-        for block in self.team.blocks:
+        for block in self.roster.blocks:
             for key in block.keys.values():
                 shown = self.experts.counts[block.rows] > 0
                 both[key][batch_size : batch_size + n_transplanted, shown] = expert[key][:n_transplanted, shown]
         return both, np.concatenate([expert_actions, self.recent[_ACTIONS][rows]])
 
-    def _tensors(self, observation: TeamObservation, actions: np.ndarray) -> tuple[Observations, list[th.Tensor]]:
-        observations = self.normalizer.forward(observation_tensors(self.team, observation, self.device))
-        return observations, action_tensors(self.team, actions, self.device)
+    def _tensors(self, observation: JointObservation, actions: np.ndarray) -> tuple[Observations, list[th.Tensor]]:
+        observations = self.normalizer.forward(observation_tensors(self.roster, observation, self.device))
+        return observations, action_tensors(self.roster, actions, self.device)
 
-    def _counted(self, both: TeamObservation) -> th.Tensor:
+    def _counted(self, both: JointObservation) -> th.Tensor:
         return batch_last(both[PRESENT] & self.judged, self.device)
 
     def _weights(self, counted: th.Tensor) -> th.Tensor:

@@ -15,16 +15,16 @@ from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_marl.envs.contract import REWARDS
-from sb3_marl.envs.driver import Worlds
+from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.imitation.demonstrations import Demonstrations, as_demonstrations
-from sb3_marl.imitation.discriminator_trainer import Judge
+from sb3_marl.imitation.discriminator_trainer import DiscriminatorTrainer
 from sb3_marl.imitation.steps import ExpertSteps
 from sb3_marl.networks.losses import imitation_reward
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.groups import Groups, resolve_groups
-from sb3_marl.spaces.roster import PRESENT, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, JointObservation
 from sb3_marl.storage.archive import File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
 from sb3_marl.utils.schedules import storable_schedule
@@ -94,42 +94,42 @@ class GAILRewardWrapper(LearnedReward):
         # SB3 logs returns from a monitor, which must sit inside this wrapper to see the env's own.
         monitored = is_vecenv_wrapped(venv, VecMonitor) or venv.env_is_wrapped(Monitor)[0]
         super().__init__(venv if monitored else VecMonitor(venv))
-        self._worlds = Worlds(self.venv)
-        if self._worlds.learned_reward is not None:
+        self._driver = EnvDriver(self.venv)
+        if self._driver.learned_reward is not None:
             raise ValueError("This env has a GAILRewardWrapper already. Put all demonstrations in one.")
-        team = self._worlds.team
+        roster = self._driver.roster
         self._demonstrations = as_demonstrations(demonstrations)
-        self._experts, self._scale = ExpertSteps(self._demonstrations, team), ActionScale(team)
+        self._experts, self._scale = ExpertSteps(self._demonstrations, roster), ActionScale(roster)
         self._groups, self._device = (
-            resolve_groups(team, discriminator_groups, "discriminator_groups"),
+            resolve_groups(roster, discriminator_groups, "discriminator_groups"),
             get_device(device),
         )
         self._n_steps, self._warned = 0, False
-        self._start_judge(seed)
-        self._seen = team.blank((self.num_envs,))
-        self._episode_steps = np.zeros((self.num_envs, len(team)), np.int64)
+        self._build_trainer(seed)
+        self._seen = roster.blank((self.num_envs,))
+        self._episode_steps = np.zeros((self.num_envs, len(roster)), np.int64)
         self._check_lengths(self._experts.lengths)
 
     def reset(self) -> VecEnvObs:
         self._episode_steps[:] = 0
-        return self._remember(self._worlds.reset(self._n_steps))
+        return self._remember(self._driver.reset(self._n_steps))
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._actions = self._scale.from_env(self._worlds.from_env(actions))
+        self._actions = self._scale.from_env(self._driver.from_env(actions))
         self.venv.step_async(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        step = self._worlds.take_in(self.venv.step_wait(), self._n_steps + self.num_envs)
+        step = self._driver.take_in(self.venv.step_wait(), self._n_steps + self.num_envs)
         self._episode_steps += self._seen[PRESENT]
-        if (ended := step.terminated & self._judge.judged).any():
+        if (ended := step.terminated & self._trainer.judged).any():
             self._check_lengths(self._experts.lengths | set(self._episode_steps[ended].tolist()))
         self._episode_steps[step.terminated | step.truncated] = 0
 
-        self._judge.remember(self._seen, self._actions)
+        self._trainer.remember(self._seen, self._actions)
         every, before = self._settings["steps_per_update"], self._n_steps
         self._n_steps += self.num_envs
         for _ in range(self._n_steps // every - before // every):
-            self._judge.update(self._settings["batch_size"], self._rng, self._n_steps)
+            self._trainer.update(self._settings["batch_size"], self._rng, self._n_steps)
         rewards = self._rewards(self._seen, self._actions, step.rewards)
         for info, own, paid in zip(step.infos, rewards, step.rewards, strict=True):
             info[REWARDS], info[ENV_REWARDS] = own, paid
@@ -137,7 +137,7 @@ class GAILRewardWrapper(LearnedReward):
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         if seed is not None and self._settings["seed"] is None and not self._n_steps:
-            self._start_judge(seed)
+            self._build_trainer(seed)
         return super().seed(seed)
 
     def logging_callback(self) -> BaseCallback:
@@ -146,13 +146,13 @@ class GAILRewardWrapper(LearnedReward):
 
     def save(self, path: File) -> None:
         """Write the settings, demonstrations and discriminators. A model's checkpoint holds the last by itself."""
-        encoder, judge = Encoder(), self._judge
-        recent = {key: ring[: int(judge.n_written)] for key, ring in judge.recent.items()}
+        encoder, trainer = Encoder(), self._trainer
+        recent = {key: ring[: int(trainer.n_written)] for key, ring in trainer.recent.items()}
         data = {
-            "team": self._worlds.team,
+            "team": self._driver.roster,
             "agents": self._demonstrations._by_agent(),
             "progress": self._get_progress(),
-            "recent": {"steps": recent, "n_written": int(judge.n_written)},
+            "recent": {"steps": recent, "n_written": int(trainer.n_written)},
         }
         write_archive(path, _KIND, encoder.encode(data), encoder.arrays, {})
 
@@ -163,30 +163,34 @@ class GAILRewardWrapper(LearnedReward):
             data = Decoder(archive.array).decode(archive.data)
             demonstrations = Demonstrations._from_agents(data["agents"])
         wrapper = cls(vec_env, demonstrations, device=device, **data["progress"]["settings"])
-        if (difference := data["team"].difference(wrapper._worlds.team)) is not None:
+        if (difference := data["team"].difference(wrapper._driver.roster)) is not None:
             raise ValueError(f"The env does not fit these discriminators: {difference}. Build it as it was before.")
         wrapper._resume(data["progress"])
         for key, steps in data["recent"]["steps"].items():
-            wrapper._judge.recent[key][: len(steps)] = steps
-        wrapper._judge.n_written[...] = data["recent"]["n_written"]
+            wrapper._trainer.recent[key][: len(steps)] = steps
+        wrapper._trainer.n_written[...] = data["recent"]["n_written"]
         return wrapper
 
     @th.no_grad()
-    def _rewards(self, observation: TeamObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
+    def _rewards(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
         weight = self._settings["env_reward_weight"]
         if callable(weight):
             weight = weight(max(0.0, 1 - self._n_steps / self._settings["schedule_steps"]))
-        learned = imitation_reward(self._judge.forward(observation, actions), self._settings["reward"]).cpu().numpy().T
+        learned = (
+            imitation_reward(self._trainer.forward(observation, actions), self._settings["reward"]).cpu().numpy().T
+        )
         mixed = learned * observation[PRESENT] + weight * env_rewards
-        return np.where(self._judge.judged, mixed, env_rewards).astype(np.float32)
+        return np.where(self._trainer.judged, mixed, env_rewards).astype(np.float32)
 
     def _record(self, logger: Logger) -> None:
-        for name, value in self._judge.measure(self._settings["batch_size"]).items() if self._judge.n_written else ():
+        for name, value in (
+            self._trainer.measure(self._settings["batch_size"]).items() if self._trainer.n_written else ()
+        ):
             logger.record(f"gail/{name}", value)
 
     def _get_progress(self) -> dict[str, Any]:
         return {
-            "judge": self._judge.get_state(),
+            "judge": self._trainer.get_state(),
             "settings": self._settings,
             "n_steps": self._n_steps,
             "rng": self._rng.bit_generator.state,
@@ -194,7 +198,7 @@ class GAILRewardWrapper(LearnedReward):
 
     def _resume(self, progress: dict[str, Any]) -> None:
         if not self._n_steps:
-            self._judge.set_state(progress["judge"])
+            self._trainer.set_state(progress["judge"])
             saved, own = Encoder().encode(progress["settings"]), Encoder().encode(self._settings)
             if changed := [name for name in saved if saved[name] != own[name]]:
                 warnings.warn(
@@ -203,17 +207,17 @@ class GAILRewardWrapper(LearnedReward):
             self._n_steps, self._rng.bit_generator.state = progress["n_steps"], progress["rng"]
 
     def _running_arrays(self) -> list[np.ndarray]:
-        return [*self._seen.values(), self._episode_steps, *self._judge.recent.values(), self._judge.n_written]
+        return [*self._seen.values(), self._episode_steps, *self._trainer.recent.values(), self._trainer.n_written]
 
-    def _start_judge(self, seed: int | None) -> None:
+    def _build_trainer(self, seed: int | None) -> None:
         self._rng = np.random.default_rng(None if seed is None else [seed, 1])
         shape = (self._settings[name] for name in ("net_arch", "learning_rate", "buffer_size"))
         with th.random.fork_rng(devices=[]):
             th.default_generator.manual_seed(int(self._rng.integers(2**62)))
-            self._judge = Judge(self._experts, self._groups, *shape, device=self._device)  # type: ignore[misc]
+            self._trainer = DiscriminatorTrainer(self._experts, self._groups, *shape, device=self._device)  # type: ignore[misc]
 
     def _remember(self, observation: Any) -> Any:
-        for key, array in self._worlds.read(observation).items():
+        for key, array in self._driver.read(observation).items():
             self._seen[key][...] = array
         return observation
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from sb3_marl.envs.driver import Worlds
+from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.evaluation.evaluate import moves, opened
 from sb3_marl.imitation.demonstrations import Demonstrations
 from sb3_marl.spaces.groups import select
-from sb3_marl.spaces.roster import PRESENT, Team, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
 from sb3_marl.utils.validation import check_count
 
 
@@ -26,22 +26,22 @@ def record_demonstrations(
     :param deterministic: models take their likeliest actions and not samples.
     :param seed: episode ``i`` starts from ``reset(seed=seed + i)``.
     """
-    steps: list[list[tuple[TeamObservation, np.ndarray]]] = [[] for _ in range(check_count("n_episodes", n_episodes))]
+    steps: list[list[tuple[JointObservation, np.ndarray]]] = [[] for _ in range(check_count("n_episodes", n_episodes))]
     with opened(env) as venv:
-        worlds = Worlds(without_learned_reward(venv))
-        team = worlds.team
-        recorded = list(team.agents) if agents is None else select(team.agents, agents, "agents")
-        for move in moves(policy, worlds, len(steps), deterministic, seed):
+        driver = EnvDriver(without_learned_reward(venv))
+        roster = driver.roster
+        recorded = list(roster.agents) if agents is None else select(roster.agents, agents, "agents")
+        for move in moves(policy, driver, len(steps), deterministic, seed):
             for copy, episode in zip(move.copies, move.episodes, strict=True):
                 steps[episode].append(({key: rows[copy] for key, rows in move.observation.items()}, move.actions[copy]))
-    return Demonstrations(_by_agent(team, recorded, episode) for episode in steps)
+    return Demonstrations(_by_agent(roster, recorded, episode) for episode in steps)
 
 
-def _by_agent(team: Team, agents: list, steps: list[tuple[TeamObservation, np.ndarray]]) -> dict:
+def _by_agent(roster: Roster, agents: list, steps: list[tuple[JointObservation, np.ndarray]]) -> dict:
     observation = {key: np.array([seen[key] for seen, _ in steps]) for key in steps[0][0]}
     joint, episode = np.array([actions for _, actions in steps]), {}
     for agent in agents:
-        if len(rows := np.flatnonzero(observation[PRESENT][:, team.index[agent]])):
-            actions = team.seat(agent)[0].action.unpack(joint[rows, team.columns_of(agent)])
-            episode[agent] = team.unpack(observation, agent, rows), actions
+        if len(rows := np.flatnonzero(observation[PRESENT][:, roster.index[agent]])):
+            actions = roster.locate(agent)[0].action.unpack(joint[rows, roster.columns_of(agent)])
+            episode[agent] = roster.unpack(observation, agent, rows), actions
     return episode

@@ -9,9 +9,9 @@ import torch as th
 from torch import nn
 
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear
-from sb3_marl.networks.stacks import FrontEnd, StackNetwork, TeamNetwork, index_buffer
+from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork, index_buffer
 from sb3_marl.spaces.groups import Group, Stack, make_stacks
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 
 
@@ -33,9 +33,15 @@ class ActorStack(StackNetwork):
     order: th.Tensor | None
 
     def __init__(
-        self, stack: Stack, hidden: Sequence[int], front_end: FrontEnd, style: LayerStyle, indexed: bool, head: Head
+        self,
+        stack: Stack,
+        hidden: Sequence[int],
+        encoder_factory: EncoderFactory,
+        style: LayerStyle,
+        indexed: bool,
+        head: Head,
     ) -> None:
-        super().__init__(stack, front_end, style)
+        super().__init__(stack, encoder_factory, style)
         layout = self.block.action
         n_outputs = layout.width + layout.n_continuous * head.state_dependent_std
         # An encoder may supply some of the outputs itself, entity by entity.
@@ -72,21 +78,21 @@ class ActorStack(StackNetwork):
         return self.unfold(outputs), features
 
 
-class Actors(TeamNetwork[ActorStack]):
+class Actors(AgentNetworks[ActorStack]):
     """:param indexed: whether a shared actor is told which of its agents it acts for."""
 
     def __init__(
         self,
-        team: Team,
+        roster: Roster,
         groups: Sequence[Group],
         hidden: Sequence[int],
-        front_end: FrontEnd,
+        encoder_factory: EncoderFactory,
         style: LayerStyle,
         indexed: bool,
         head: Head,
     ) -> None:
-        stacks = make_stacks(team, groups)
-        super().__init__(team, [ActorStack(stack, hidden, front_end, style, indexed, head) for stack in stacks])
+        stacks = make_stacks(roster, groups)
+        super().__init__(roster, [ActorStack(stack, hidden, encoder_factory, style, indexed, head) for stack in stacks])
 
     def forward(self, observations: Observations, training: bool = False) -> list[th.Tensor]:
         """Per block, ``[agents, outputs, batch]``."""

@@ -9,18 +9,18 @@ import numpy as np
 import torch as th
 
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
-from sb3_marl.networks.stacks import FrontEnd, StackNetwork, TeamNetwork, index_buffer, join, take_rows
-from sb3_marl.spaces.groups import Group, Stack, View, make_stacks
-from sb3_marl.spaces.roster import Team
+from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork, index_buffer, join, take_rows
+from sb3_marl.spaces.groups import CriticScope, Group, Stack, make_stacks
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 
 _Network = TypeVar("_Network", bound=StackNetwork)
 
 
-class Critics(TeamNetwork[_Network], ABC):
+class Critics(AgentNetworks[_Network], ABC):
     """One critic for each agent. Values are ``[all agents, batch]``; actions are given per block."""
 
-    _front_end: FrontEnd
+    _encoder_factory: EncoderFactory
 
     @abstractmethod
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
@@ -48,21 +48,21 @@ class ConcatStack(StackNetwork):
     own_columns: th.Tensor
 
     def connect(
-        self, rows: "_JointRows", views: Sequence[View], hidden: Sequence[int], style: LayerStyle, late: bool
+        self, rows: "_JointRows", scopes: Sequence[CriticScope], hidden: Sequence[int], style: LayerStyle, late: bool
     ) -> None:
         """Build the layers, once the width of every agent's features is known.
 
         :param late: whether the actions join after the first hidden layer.
         """
-        mine = [views[index] for index in self.stack.agents]
+        own_scopes = [scopes[index] for index in self.stack.agents]
         # A view that all members have is read once. Otherwise each member reads its own rows.
-        self._common_view, self._late = len(set(mine)) == 1, late
-        distinct = mine[:1] if self._common_view else mine
+        self._common_view, self._late = len(set(own_scopes)) == 1, late
+        distinct = own_scopes[:1] if self._common_view else own_scopes
         observed = np.stack([rows.observation_rows(view) for view in distinct])
         actions = np.stack([rows.action_rows(view) for view in distinct])
         first = observed if late else np.hstack([observed, actions])
         self._register_rows("first_rows", first, rows.n_rows)
-        own = np.array([rows.own_columns(index, views[index]) for index in self.stack.agents])
+        own = np.array([rows.own_columns(index, scopes[index]) for index in self.stack.agents])
         own = own.reshape(self.n_slots, 1, own.size // self.n_slots)
         index_buffer(self, "own_columns", own if late else own + observed.shape[1])
 
@@ -114,27 +114,27 @@ class ConcatStack(StackNetwork):
 class ConcatCritics(Critics[ConcatStack]):
     def __init__(
         self,
-        team: Team,
+        roster: Roster,
         groups: Sequence[Group],
-        views: Sequence[View],
+        scopes: Sequence[CriticScope],
         hidden: Sequence[int],
-        front_end: FrontEnd,
+        encoder_factory: EncoderFactory,
         style: LayerStyle,
         late_actions: bool = False,
         with_actions: bool = True,
     ) -> None:
         """:param with_actions: False makes state-value critics, which are given an empty list of actions."""
-        stacks = _stacks_by_view(team, groups, views)
-        super().__init__(team, [ConcatStack(stack, front_end, style) for stack in stacks])
-        self._front_end, self._uses_state = front_end, any(view.uses_state for view in views)
+        stacks = _stacks_by_view(roster, groups, scopes)
+        super().__init__(roster, [ConcatStack(stack, encoder_factory, style) for stack in stacks])
+        self._encoder_factory, self._uses_state = encoder_factory, any(view.uses_state for view in scopes)
         widths = {network.block.index: network.n_features for network in self.networks}
-        action_widths = [front_end.action_width(block) * with_actions for block in team.blocks]
-        rows = _JointRows(team, widths, self._uses_state, action_widths)
+        action_widths = [encoder_factory.action_width(block) * with_actions for block in roster.blocks]
+        rows = _JointRows(roster, widths, self._uses_state, action_widths)
         for network in self.networks:
-            network.connect(rows, views, hidden, style, late_actions)
+            network.connect(rows, scopes, hidden, style, late_actions)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
-        joint = self._joint_inputs(observations, self._front_end.described(observations, actions), training)
+        joint = self._joint_inputs(observations, self._encoder_factory.described(observations, actions), training)
         values = []
         for network in self.networks:
             counted = network.counted(observations, training)
@@ -143,7 +143,10 @@ class ConcatCritics(Critics[ConcatStack]):
         return self._values(values)
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
-        actions, own = self._front_end.described(observations, actions), self._front_end.described(observations, own)
+        actions, own = (
+            self._encoder_factory.described(observations, actions),
+            self._encoder_factory.described(observations, own),
+        )
         with th.no_grad():
             joint = self._joint_inputs(observations, actions, training=False)
             # Detached, because autograd would copy a view that is changed in place.
@@ -151,7 +154,7 @@ class ConcatCritics(Critics[ConcatStack]):
         changes = [new - old for new, old in zip(own, actions, strict=True)]
         values = []
         for network, hidden in zip(self.networks, hiddens, strict=True):
-            hidden = network.swapped(hidden, network.mine(changes[network.block.index]))
+            hidden = network.swapped(hidden, network.select(changes[network.block.index]))
             values.append(network.unfold(network.rest.forward(hidden)))
         return self._values(values)
 
@@ -159,7 +162,7 @@ class ConcatCritics(Critics[ConcatStack]):
         """A ``[rows, batch]`` matrix in the order of ``_JointRows``, with zeros for absent agents."""
         features = self.by_block([network.features(observations, training) for network in self.networks])
         if not observations.all_present:
-            present = [observations.present[block.rows, None] for block in self.team.blocks]
+            present = [observations.present[block.rows, None] for block in self.roster.blocks]
             features = [tensor * flags for tensor, flags in zip(features, present, strict=True)]
             actions = [tensor * flags for tensor, flags in zip(actions, present, strict=False)]
         # Absence is flagged and not presence, so that the input is 0 in a team that never changes.
@@ -172,27 +175,27 @@ class ConcatCritics(Critics[ConcatStack]):
 class _JointRows:
     """Where things are in the joint matrix: features, absence flags, the state, and actions."""
 
-    def __init__(self, team: Team, n_features: dict[int, int], with_state: bool, action_widths: list[int]) -> None:
-        blocks = [block for block in team.blocks for _ in block.agents]
+    def __init__(self, roster: Roster, n_features: dict[int, int], with_state: bool, action_widths: list[int]) -> None:
+        blocks = [block for block in roster.blocks for _ in block.agents]
         self._features = _consecutive([n_features[block.index] for block in blocks])
-        self._flags = self._features[-1][-1] + 1 + np.arange(len(team))
-        self._state = self._flags[-1] + 1 + np.arange(team.state_size * team.n_frames * with_state)
+        self._flags = self._features[-1][-1] + 1 + np.arange(len(roster))
+        self._state = self._flags[-1] + 1 + np.arange(roster.state_size * roster.n_frames * with_state)
         n_observed = self._flags[-1] + 1 + len(self._state)
         widths = [action_widths[block.index] for block in blocks]
         self._actions = [n_observed + rows for rows in _consecutive(widths)]
         self.n_rows = int(n_observed) + sum(widths)
 
-    def observation_rows(self, view: View) -> np.ndarray:
+    def observation_rows(self, view: CriticScope) -> np.ndarray:
         flags = self._flags[list(view.agents)]
         if view.uses_state:
             return np.concatenate([flags, self._state])
         features = [self._features[index] for index in view.agents]
         return np.concatenate([*features, flags]) if len(view.agents) > 1 else features[0]
 
-    def action_rows(self, view: View) -> np.ndarray:
+    def action_rows(self, view: CriticScope) -> np.ndarray:
         return np.concatenate([self._actions[index] for index in view.agents])
 
-    def own_columns(self, index: int, view: View) -> np.ndarray:
+    def own_columns(self, index: int, view: CriticScope) -> np.ndarray:
         """Where an agent's own action is among those that it sees."""
         return sum(len(self._actions[other]) for other in view.agents if other < index) + np.arange(
             len(self._actions[index])
@@ -203,18 +206,18 @@ def _consecutive(sizes: Sequence[int]) -> list[np.ndarray]:
     return np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
 
 
-def _stacks_by_view(team: Team, groups: Sequence[Group], views: Sequence[View]) -> list[Stack]:
+def _stacks_by_view(roster: Roster, groups: Sequence[Group], scopes: Sequence[CriticScope]) -> list[Stack]:
     @cache
-    def view_shape(view: View) -> Hashable:
-        return view.uses_state, tuple(team.seat(team.agents[index])[0].index for index in view.agents)
+    def view_shape(view: CriticScope) -> Hashable:
+        return view.uses_state, tuple(roster.locate(roster.agents[index])[0].index for index in view.agents)
 
     def group_shape(group: Group) -> Hashable:
         for index in group:
-            if view_shape(views[index]) != view_shape(views[group[0]]):
+            if view_shape(scopes[index]) != view_shape(scopes[group[0]]):
                 raise ValueError(
-                    f"{team.agents[group[0]]!r} and {team.agents[index]!r} share a critic, but critic_scope gives "
+                    f"{roster.agents[group[0]]!r} and {roster.agents[index]!r} share a critic, but critic_scope gives "
                     "them inputs of different shapes. Give them the same scope, or separate them in critic_groups."
                 )
-        return view_shape(views[group[0]])
+        return view_shape(scopes[group[0]])
 
-    return make_stacks(team, groups, group_shape)
+    return make_stacks(roster, groups, group_shape)

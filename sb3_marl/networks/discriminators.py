@@ -6,9 +6,9 @@ import torch as th
 from torch import nn
 
 from sb3_marl.networks.layers import LayerStyle, StackedLayers, StackedLinear
-from sb3_marl.networks.stacks import FrontEnd, StackNetwork, TeamNetwork, join
+from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork, join
 from sb3_marl.spaces.groups import Group, Stack, make_stacks
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 
 _STYLE = LayerStyle(nn.LeakyReLU, layer_norm=True)
@@ -17,27 +17,29 @@ _STYLE = LayerStyle(nn.LeakyReLU, layer_norm=True)
 class DiscriminatorStack(StackNetwork):
     """It is not told which member it judges, so that one member's demonstrations teach the whole group."""
 
-    def __init__(self, stack: Stack, hidden: Sequence[int], front_end: FrontEnd) -> None:
-        super().__init__(stack, front_end, _STYLE)
+    def __init__(self, stack: Stack, hidden: Sequence[int], encoder_factory: EncoderFactory) -> None:
+        super().__init__(stack, encoder_factory, _STYLE)
         widths = [*hidden, 1]
         self.first = StackedLinear(
-            self.n_slots, self.n_features + front_end.action_width(self.block), widths[0], bool(hidden)
+            self.n_slots, self.n_features + encoder_factory.action_width(self.block), widths[0], bool(hidden)
         )
         self.rest = StackedLayers(self.n_slots, widths, _STYLE)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
-        inputs = th.cat([self.features(observations, training), self.mine(actions[self.block.index])], dim=1)
+        inputs = th.cat([self.features(observations, training), self.select(actions[self.block.index])], dim=1)
         return self.unfold(self.rest.forward(self.first.forward(self.fold(inputs))))
 
 
-class Discriminators(TeamNetwork[DiscriminatorStack]):
-    def __init__(self, team: Team, groups: Sequence[Group], hidden: Sequence[int], front_end: FrontEnd) -> None:
-        stacks = make_stacks(team, groups)
-        super().__init__(team, [DiscriminatorStack(stack, hidden, front_end) for stack in stacks])
-        self._front_end = front_end
+class Discriminators(AgentNetworks[DiscriminatorStack]):
+    def __init__(
+        self, roster: Roster, groups: Sequence[Group], hidden: Sequence[int], encoder_factory: EncoderFactory
+    ) -> None:
+        stacks = make_stacks(roster, groups)
+        super().__init__(roster, [DiscriminatorStack(stack, hidden, encoder_factory) for stack in stacks])
+        self._encoder_factory = encoder_factory
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
         """The logit of being an expert's step, ``[agents, batch]``."""
-        actions = self._front_end.described(observations, actions)
+        actions = self._encoder_factory.described(observations, actions)
         logits = [network.forward(observations, actions, training) for network in self.networks]
         return join(self.by_block(logits)).squeeze(1)

@@ -8,7 +8,7 @@ from torch.nn import functional
 from sb3_marl.networks.heads import FORBIDDEN, choice_scores
 from sb3_marl.networks.stacks import join
 from sb3_marl.spaces.layouts import ActionLayout
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 
 _LOG_STD_RANGE = -20.0, 2.0
@@ -82,7 +82,8 @@ class Distribution:
         return choice_scores(self.layout, self._outputs[:, : self.layout.width], self._mask, sample, generator)
 
 
-def distributions_of(team: Team, outputs: list[th.Tensor], observations: Observations) -> list[Distribution]:
+def distributions_of(roster: Roster, outputs: list[th.Tensor], observations: Observations) -> list[Distribution]:
     return [
-        Distribution(b.action, out, mask) for b, out, mask in zip(team.blocks, outputs, observations.masks, strict=True)
+        Distribution(b.action, out, mask)
+        for b, out, mask in zip(roster.blocks, outputs, observations.masks, strict=True)
     ]

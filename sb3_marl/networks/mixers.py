@@ -8,15 +8,15 @@ from torch.nn import functional
 
 from sb3_marl.networks.losses import group_weights, td_target, weighted, with_importance
 from sb3_marl.networks.stacks import index_buffer
-from sb3_marl.spaces.groups import View, group_numbers
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.groups import CriticScope, group_numbers
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Batch, Observations
 
 
-def teams_of(views: Sequence[View]) -> list[View]:
+def teams_of(scopes: Sequence[CriticScope]) -> list[CriticScope]:
     """The teams that ``critic_scope`` makes, from each agent's view."""
-    teams = list(dict.fromkeys(views))
-    if sum(len(team.agents) for team in teams) > len(views):
+    teams = list(dict.fromkeys(scopes))
+    if sum(len(team.agents) for team in teams) > len(scopes):
         raise ValueError(
             "critic_scope says whose values are mixed into one, so an agent's scope must be that of all whom it "
             "sees. Use 'all', 'role' or 'self' for whole teams."
@@ -30,10 +30,10 @@ class SumMixers(nn.Module):
     team_of_agent: th.Tensor
     membership: th.Tensor
 
-    def __init__(self, views: Sequence[View]) -> None:
+    def __init__(self, scopes: Sequence[CriticScope]) -> None:
         super().__init__()
-        self.views = views
-        self.teams = [view.agents for view in views]
+        self.scopes = scopes
+        self.teams = [view.agents for view in scopes]
         numbers = group_numbers(self.teams)
         index_buffer(self, "team_of_agent", numbers)
         self.register_buffer("membership", functional.one_hot(th.tensor(numbers)).T.float(), persistent=False)
@@ -81,18 +81,20 @@ class _Hypernetwork(nn.Module):
 class MonotonicMixers(SumMixers):
     """QMIX (Rashid et al. 2018). It reads the state, or the features that the members' Q-networks have made."""
 
-    def __init__(self, views: Sequence[View], team: Team, feature_widths: dict[int, int], width: int) -> None:
-        super().__init__(views)
-        self._seats = [(block.index, seat) for block in team.blocks for seat in range(len(block))]
+    def __init__(
+        self, scopes: Sequence[CriticScope], roster: Roster, feature_widths: dict[int, int], width: int
+    ) -> None:
+        super().__init__(scopes)
+        self._seats = [(block.index, seat) for block in roster.blocks for seat in range(len(block))]
         self.hypernetworks = nn.ModuleList()
-        for view in views:
+        for view in scopes:
             n_features = sum(feature_widths[self._seats[index][0]] for index in view.agents)
-            n_inputs = team.state_size * team.n_frames if view.uses_state else n_features
+            n_inputs = roster.state_size * roster.n_frames if view.uses_state else n_features
             self.hypernetworks.append(_Hypernetwork(n_inputs + len(view.agents), len(view.agents), width))
 
     def forward(self, values: th.Tensor, features: list[th.Tensor], observations: Observations) -> th.Tensor:
         present, mixed = observations.present, []
-        for view, hypernetwork in zip(self.views, self.hypernetworks, strict=True):
+        for view, hypernetwork in zip(self.scopes, self.hypernetworks, strict=True):
             members = list(view.agents)
             if view.uses_state and observations.state is not None:
                 seen = [observations.state[0]]

@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import PRESENT, STATE, Block, Team, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, STATE, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Observations
 
 #: A deviation below this share of the mean is float32's rounding: two to four units in the last place.
@@ -181,7 +181,7 @@ class ObservationNormalizer(nn.Module):
 
     def __init__(
         self,
-        team: Team,
+        roster: Roster,
         groups: Sequence[Group],
         with_state: bool,
         make_moments: Callable[[Sequence[int], Block], Moments] = lambda groups, b: Moments(
@@ -190,13 +190,13 @@ class ObservationNormalizer(nn.Module):
     ) -> None:
         super().__init__()
         numbers = group_numbers(groups)
-        self._team = team
-        self.blocks: Any = nn.ModuleList(make_moments(numbers[block.rows], block) for block in team.blocks)
-        self.state = Moments([0], np.ones(team.state_size * team.n_frames, bool)) if with_state else None
+        self._roster = roster
+        self.blocks: Any = nn.ModuleList(make_moments(numbers[block.rows], block) for block in roster.blocks)
+        self.state = Moments([0], np.ones(roster.state_size * roster.n_frames, bool)) if with_state else None
 
-    def update(self, observation: TeamObservation) -> None:
+    def update(self, observation: JointObservation) -> None:
         present = observation[PRESENT]
-        for moments, block in zip(self.blocks, self._team.blocks, strict=True):
+        for moments, block in zip(self.blocks, self._roster.blocks, strict=True):
             if block.observation.size:
                 moments.update(observation[block.keys[VECTOR]], present[:, block.rows])
         if self.state is not None and STATE in observation:
@@ -210,8 +210,8 @@ class ObservationNormalizer(nn.Module):
         for moments in self._all_moments():
             moments.ignore_unseen()
 
-    def scale_ignored(self, observation: TeamObservation) -> None:
-        for moments, block in zip(self.blocks, self._team.blocks, strict=True):
+    def scale_ignored(self, observation: JointObservation) -> None:
+        for moments, block in zip(self.blocks, self._roster.blocks, strict=True):
             if block.observation.size:
                 moments.scale_ignored(observation[block.keys[VECTOR]], observation[PRESENT][:, block.rows])
 

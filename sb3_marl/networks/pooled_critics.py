@@ -6,9 +6,9 @@ import torch as th
 
 from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
-from sb3_marl.networks.stacks import FrontEnd, StackNetwork, index_buffer, join, take_rows
-from sb3_marl.spaces.groups import Group, Stack, View, make_stacks
-from sb3_marl.spaces.roster import Team
+from sb3_marl.networks.stacks import EncoderFactory, StackNetwork, index_buffer, join, take_rows
+from sb3_marl.spaces.groups import CriticScope, Group, Stack, make_stacks
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 
 
@@ -16,10 +16,15 @@ class PooledStack(StackNetwork):
     """The first half of the hidden layers embeds an agent. The rest reads that beside the others' mean embedding."""
 
     def __init__(
-        self, stack: Stack, hidden: Sequence[int], front_end: FrontEnd, style: LayerStyle, with_actions: bool
+        self,
+        stack: Stack,
+        hidden: Sequence[int],
+        encoder_factory: EncoderFactory,
+        style: LayerStyle,
+        with_actions: bool,
     ) -> None:
-        super().__init__(stack, front_end, style)
-        middle, n_inputs = len(hidden) // 2, self.n_features + front_end.action_width(self.block) * with_actions
+        super().__init__(stack, encoder_factory, style)
+        middle, n_inputs = len(hidden) // 2, self.n_features + encoder_factory.action_width(self.block) * with_actions
         embedding, head = hidden[:middle], [*hidden[middle:], 1]
         self.first = StackedLinear(self.n_slots, n_inputs, embedding[0], hidden=True)
         self.member = MemberBias(self.n_slots, self.n_members, embedding[0], n_inputs) if self.n_members > 1 else None
@@ -32,7 +37,7 @@ class PooledStack(StackNetwork):
 
     def embed(self, features: th.Tensor, actions: list[th.Tensor], counted: th.Tensor | None = None) -> th.Tensor:
         """``[slots, embedding, members * batch]``"""
-        inputs = [features, self.mine(actions[self.block.index])] if actions else [features]
+        inputs = [features, self.select(actions[self.block.index])] if actions else [features]
         hidden = self.first(join([self.fold(part) for part in inputs], dim=1))
         if self.member is not None:
             hidden = self.member(hidden, features.shape[2])
@@ -40,7 +45,7 @@ class PooledStack(StackNetwork):
 
     def value(self, own: th.Tensor, others: th.Tensor, counted: th.Tensor | None = None) -> th.Tensor:
         """:param others: for the whole team, ``[agents, embedding, batch]``."""
-        hidden = th.baddbmm(self.own(own), self.others_weight, self.fold(self.mine(others[self.block.rows])))
+        hidden = th.baddbmm(self.own(own), self.others_weight, self.fold(self.select(others[self.block.rows])))
         return self.unfold(self.rest(hidden, counted))
 
 
@@ -52,32 +57,33 @@ class PooledCritics(Critics[PooledStack]):
 
     def __init__(
         self,
-        team: Team,
+        roster: Roster,
         groups: Sequence[Group],
-        views: Sequence[View],
+        scopes: Sequence[CriticScope],
         hidden: Sequence[int],
-        front_end: FrontEnd,
+        encoder_factory: EncoderFactory,
         style: LayerStyle,
         with_actions: bool = True,
     ) -> None:
-        if any(view.uses_state for view in views):
+        if any(view.uses_state for view in scopes):
             raise ValueError(
                 "pooled_critic embeds agents' observations, so it cannot use critic_scope='state'. Use 'all'."
             )
         if len(hidden) < 2:
             raise ValueError("pooled_critic needs a critic with at least two hidden layers. Lengthen net_arch.")
         super().__init__(
-            team, [PooledStack(stack, hidden, front_end, style, with_actions) for stack in make_stacks(team, groups)]
+            roster,
+            [PooledStack(stack, hidden, encoder_factory, style, with_actions) for stack in make_stacks(roster, groups)],
         )
-        pools = list(dict.fromkeys(view for view in views if len(view.agents) > 1)) or [views[0]]
-        self._front_end, self._n_pools = front_end, len(pools)
+        pools = list(dict.fromkeys(view for view in scopes if len(view.agents) > 1)) or [scopes[0]]
+        self._encoder_factory, self._n_pools = encoder_factory, len(pools)
         for number, pool in enumerate(pools):
-            index_buffer(self, f"pool_{number}", pool.agents, len(team))
-        index_buffer(self, "pool_of_agent", [pools.index(view) if view in pools else 0 for view in views])
-        self.register_buffer("sees_others", th.tensor([[[len(v.agents) > 1]] for v in views]), persistent=False)
+            index_buffer(self, f"pool_{number}", pool.agents, len(roster))
+        index_buffer(self, "pool_of_agent", [pools.index(view) if view in pools else 0 for view in scopes])
+        self.register_buffer("sees_others", th.tensor([[[len(v.agents) > 1]] for v in scopes]), persistent=False)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
-        actions = self._front_end.described(observations, actions)
+        actions = self._encoder_factory.described(observations, actions)
         counted = [network.counted(observations, training) for network in self.networks]
         embeddings = [
             network.embed(network.features(observations, training), actions, flags)
@@ -88,7 +94,10 @@ class PooledCritics(Critics[PooledStack]):
         return self._values([network.value(embedding, others, flags) for network, embedding, flags in parts])
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
-        actions, own = self._front_end.described(observations, actions), self._front_end.described(observations, own)
+        actions, own = (
+            self._encoder_factory.described(observations, actions),
+            self._encoder_factory.described(observations, own),
+        )
         with th.no_grad():
             features = [(network, network.features(observations)) for network in self.networks]
             others = self._mean_of_others([network.embed(seen, actions) for network, seen in features], observations)

@@ -15,11 +15,11 @@ from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.layers import LayerStyle
 from sb3_marl.networks.losses import group_weights, weighted, with_importance
 from sb3_marl.spaces.groups import Stack, group_numbers
-from sb3_marl.spaces.roster import Block, Team
+from sb3_marl.spaces.roster import Block, Roster
 from sb3_marl.spaces.tensors import Observations
 
 
-class FrontEnd(NamedTuple):
+class EncoderFactory(NamedTuple):
     """How a network gets its features from an observation. With none of these, the observation is flattened."""
 
     #: Builds one slot's SB3 features extractor, or returns None if the block has none.
@@ -66,27 +66,29 @@ class StackNetwork(nn.Module):
 
     seats: th.Tensor | None
 
-    def __init__(self, stack: Stack, front_end: FrontEnd, style: LayerStyle) -> None:
+    def __init__(self, stack: Stack, encoder_factory: EncoderFactory, style: LayerStyle) -> None:
         super().__init__()
         self.stack, self.block = stack, stack.block
         self.n_slots, self.n_members = stack.n_slots, stack.n_members
         self._batch_norm = style.batch_norm
         index_buffer(self, "seats", np.array(stack.agents) - self.block.rows.start, len(self.block))
-        extractors = [front_end.make_extractor(self.block) for _ in stack.groups]
+        extractors = [encoder_factory.make_extractor(self.block) for _ in stack.groups]
         self.extractors = nn.ModuleList(extractor for extractor in extractors if extractor is not None)
         self._has_extractors = len(self.extractors) > 0
         layout = self.block.observation
         flat_size = layout.size + sum(int(np.prod(shape)) for shape in layout.image_shapes.values())
         self.n_features: int = self.extractors[0].features_dim if self._has_extractors else flat_size  # type: ignore[assignment]
-        if front_end.borrowed is not None:
-            self.n_features = front_end.borrowed[self.block.index]
-        self.encoder: Any = None if front_end.make_encoder is None else front_end.make_encoder(stack, self.n_features)
+        if encoder_factory.borrowed is not None:
+            self.n_features = encoder_factory.borrowed[self.block.index]
+        self.encoder: Any = (
+            None if encoder_factory.make_encoder is None else encoder_factory.make_encoder(stack, self.n_features)
+        )
         if self.encoder is not None:
             self.n_features = self.encoder.n_features
         #: The encoder's auxiliary losses of the last training pass, with the observations of that pass.
         self.auxiliary: tuple[th.Tensor, Observations] | None = None
 
-    def mine(self, per_agent: th.Tensor) -> th.Tensor:
+    def select(self, per_agent: th.Tensor) -> th.Tensor:
         """This stack's agents out of the block's, slot by slot."""
         return take_rows(per_agent, self.seats)
 
@@ -129,10 +131,10 @@ class StackNetwork(nn.Module):
         return self.unfold(features), supplied
 
     def _extracted(self, observations: Observations, training: bool) -> th.Tensor:
-        vectors, images = self.mine(observations.vectors[self.block.index]), observations.images[self.block.index]
+        vectors, images = self.select(observations.vectors[self.block.index]), observations.images[self.block.index]
         if not (self._has_extractors or images):
             return vectors
-        images = {name: self.mine(image) for name, image in images.items()}
+        images = {name: self.select(image) for name, image in images.items()}
         if not self._has_extractors:
             return th.cat([vectors, *(image.flatten(2).mT / 255.0 for image in images.values())], dim=1)
         outputs = []
@@ -150,7 +152,7 @@ class StackNetwork(nn.Module):
         """The samples that BatchNorm learns its statistics from, if it is to learn any."""
         if not (training and self._batch_norm):
             return None
-        return self.fold(self.mine(observations.present[self.block.rows, None]))
+        return self.fold(self.select(observations.present[self.block.rows, None]))
 
     def slot_state(self, slot: int) -> dict[str, th.Tensor]:
         """Views of one slot's weights, under names that do not depend on the slot."""
@@ -202,14 +204,14 @@ class StackNetwork(nn.Module):
 _Network = TypeVar("_Network", bound=StackNetwork)
 
 
-class TeamNetwork(nn.Module, Generic[_Network]):
+class AgentNetworks(nn.Module, Generic[_Network]):
     """One kind of network (the actors, say) for a whole team."""
 
     group_of_agent: th.Tensor
 
-    def __init__(self, team: Team, networks: Sequence[_Network]) -> None:
+    def __init__(self, roster: Roster, networks: Sequence[_Network]) -> None:
         super().__init__()
-        self.team = team
+        self.roster = roster
         self.stacks = nn.ModuleList(networks)
         #: The same as ``stacks``, typed and quicker to walk.
         self.networks = tuple(networks)
@@ -217,8 +219,8 @@ class TeamNetwork(nn.Module, Generic[_Network]):
         self.memory_size: int = max(n.encoder.memory_size if n.encoder else 0 for n in networks)
         self._full_weights = th.empty(0)
         index_buffer(self, "group_of_agent", group_numbers([g for network in networks for g in network.stack.groups]))
-        self._of_block = [[i for i, n in enumerate(networks) if n.block is block] for block in team.blocks]
-        for block, chosen in zip(team.blocks, self._of_block, strict=True):
+        self._of_block = [[i for i, n in enumerate(networks) if n.block is block] for block in roster.blocks]
+        for block, chosen in zip(roster.blocks, self._of_block, strict=True):
             order = np.argsort([index for i in chosen for index in networks[i].stack.agents])
             index_buffer(self, f"order_{block.index}", order, len(block))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch as th
 
 from sb3_marl.networks.entities.nodes import input_nodes
-from sb3_marl.policies.base import TeamPolicy
+from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import role_of
 from sb3_marl.spaces.roster import AgentID, Block
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
@@ -14,10 +14,10 @@ from sb3_marl.utils.validation import check_choice
 Weights = dict[str, th.Tensor]
 
 
-def agent_weights(policy: TeamPolicy, agent: AgentID, network: str) -> list[Weights]:
+def agent_weights(policy: MultiAgentPolicy, agent: AgentID, network: str) -> list[Weights]:
     """Views of one agent's ``"actor"`` or ``"critic"`` with its statistics, then of the copies to change too."""
     check_choice("network", network, ("actor", "critic"))
-    block, index = policy.team.seat(agent)[0], policy.team.index[agent]
+    block, index = policy.roster.locate(agent)[0], policy.roster.index[agent]
     if network == "critic":
         if not policy.copies_of("critic"):
             raise ValueError("This model has no critics: it is a Q-learner, or was saved with exclude=['critic'].")
@@ -41,13 +41,13 @@ def agent_weights(policy: TeamPolicy, agent: AgentID, network: str) -> list[Weig
     return [states[0] | rows[0], *states[1:], *rows[1:]]
 
 
-def save_agent(policy: TeamPolicy, path: File, agent: AgentID, network: str) -> None:
+def save_agent(policy: MultiAgentPolicy, path: File, agent: AgentID, network: str) -> None:
     state = {name: tensor.clone() for name, tensor in agent_weights(policy, agent, network)[0].items()}
     write_archive(path, "network", {"network": network}, {}, {"network": state})
 
 
-def load_agent(policy: TeamPolicy, path: File, agent: AgentID) -> None:
-    policy.team.seat(agent)  # An unknown agent is not the file's fault.
+def load_agent(policy: MultiAgentPolicy, path: File, agent: AgentID) -> None:
+    policy.roster.locate(agent)  # An unknown agent is not the file's fault.
     with read_archive(path, "network") as archive:
         saved = archive.tensors()["network"]
         try:
@@ -83,19 +83,21 @@ def _outline(block: Block) -> tuple:
     )
 
 
-def carry_actors(source: TeamPolicy, target: TeamPolicy) -> None:
+def carry_actors(source: MultiAgentPolicy, target: MultiAgentPolicy) -> None:
     """Give each of another team's actors the weights of the agent with the same id, or else the same role."""
     for group in target.sharing.actors:
-        agent = target.team.agents[group[0]]
+        agent = target.roster.agents[group[0]]
         alike = (
-            [agent] if agent in source.team.index else [a for a in source.team.agents if role_of(a) == role_of(agent)]
+            [agent]
+            if agent in source.roster.index
+            else [a for a in source.roster.agents if role_of(a) == role_of(agent)]
         )
         try:
             if not alike:
                 raise ValueError("the model has no agent of its role")
-            if _outline(source.team.seat(alike[0])[0]) != _outline(target.team.seat(agent)[0]):
+            if _outline(source.roster.locate(alike[0])[0]) != _outline(target.roster.locate(agent)[0]):
                 raise ValueError(
-                    f"its spaces are {target.team.agent_spaces[agent]}, not {source.team.agent_spaces[alike[0]]}"
+                    f"its spaces are {target.roster.agent_spaces[agent]}, not {source.roster.agent_spaces[alike[0]]}"
                 )
             fill(agent_weights(target, agent, "actor"), agent_weights(source, alike[0], "actor")[0])
         except ValueError as error:

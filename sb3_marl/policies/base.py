@@ -20,11 +20,11 @@ from sb3_marl.networks.heads import cloning_losses
 from sb3_marl.networks.layers import LayerStyle
 from sb3_marl.networks.normalizers import Moments, ObservationNormalizer
 from sb3_marl.networks.optimizers import FusedAdam
-from sb3_marl.networks.stacks import FrontEnd, join
-from sb3_marl.policies.inputs import Query
+from sb3_marl.networks.stacks import EncoderFactory, join
+from sb3_marl.policies.inputs import PredictInput
 from sb3_marl.spaces.action_scale import ActionScale
-from sb3_marl.spaces.groups import Group, View
-from sb3_marl.spaces.roster import PRESENT, AgentID, Block, Team, TeamObservation
+from sb3_marl.spaces.groups import CriticScope, Group
+from sb3_marl.spaces.roster import PRESENT, AgentID, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Memory, Observations, batch_last, observation_tensors
 from sb3_marl.utils.threads import multiply_adds_per_sample, threads_for
 from sb3_marl.utils.validation import (
@@ -47,14 +47,14 @@ class Sharing:
 
     actors: list[Group]
     critics: list[Group]
-    views: list[View]
+    scopes: list[CriticScope]
 
     @property
     def uses_state(self) -> bool:
-        return any(view.uses_state for view in self.views)
+        return any(view.uses_state for view in self.scopes)
 
 
-class TeamPolicy(BasePolicy):
+class MultiAgentPolicy(BasePolicy):
     """All of a team's networks. Only the actors exist until the algorithm's ``build_networks`` adds the rest.
 
     :param net_arch: hidden widths, or ``{"pi": [...], "qf": [...]}`` (or ``"vf"``) for actors and critics apart.
@@ -80,7 +80,7 @@ class TeamPolicy(BasePolicy):
 
     def __init__(
         self,
-        team: Team,
+        roster: Roster,
         sharing: Sharing,
         *,
         net_arch: Sequence[int] | Mapping[str, Sequence[int]] | None = _DEFAULT_WIDTHS,
@@ -101,31 +101,32 @@ class TeamPolicy(BasePolicy):
         check_subclass("features_extractor_class", features_extractor_class or FlattenExtractor, BaseFeaturesExtractor)
         check_subclass("optimizer_class", optimizer_class, th.optim.Optimizer)
         super().__init__(
-            team.observation_space,
-            team.action_space,
+            roster.observation_space,
+            roster.action_space,
             features_extractor_class or ImageExtractor,
             features_extractor_kwargs,
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,
             squash_output=True,
         )
-        self.team, self.sharing = team, sharing
+        self.roster, self.sharing = roster, sharing
         self._custom_extractor = features_extractor_class is not None
         # Beside an image, a grid is flattened: saved weights depend on that.
         self._reads_grids = self.images == "required" and not (
-            self._custom_extractor or any(map(_has_images, team.blocks))
+            self._custom_extractor or any(map(_has_images, roster.blocks))
         )
-        if self._reads_grids and not any(find_grids(block.observation) for block in team.blocks):
+        if self._reads_grids and not any(find_grids(block.observation) for block in roster.blocks):
             raise ValueError(
-                f"CnnPolicy needs images or grids (a Box with two or three axes), but agent {team.agents[0]!r} "
-                f"observes {team.blocks[0].observation.frame.space}. Use MlpPolicy, or pass a features_extractor_class."
+                f"CnnPolicy needs images or grids (a Box with two or three axes), but agent {roster.agents[0]!r} "
+                f"observes {roster.blocks[0].observation.frame.space}. Use MlpPolicy, or pass a "
+                "features_extractor_class."
             )
         if not (self.reads_entities or self._custom_extractor):
-            _warn_of_hidden_entities(team)
-        self._uses_state, self._scale, self._device = sharing.uses_state, ActionScale(team), th.device("cpu")
+            _warn_of_hidden_entities(roster)
+        self._uses_state, self._scale, self._device = sharing.uses_state, ActionScale(roster), th.device("cpu")
         self.normalizer = None
         if normalize_observations:
-            self.normalizer = ObservationNormalizer(team, sharing.actors, self._uses_state, self.make_moments)
+            self.normalizer = ObservationNormalizer(roster, sharing.actors, self._uses_state, self.make_moments)
         self._actor_widths, self.critic_widths = _split_net_arch(_DEFAULT_WIDTHS if net_arch is None else net_arch)
         self._style, self._indexed = LayerStyle(activation_fn, layer_norm, self._batch_norm), agent_index
         self.actor: Actors = self.make_actors()
@@ -171,7 +172,7 @@ class TeamPolicy(BasePolicy):
     def cloning_losses(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
         """``[agents, batch]``: how far the actors are from choosing these actions."""
         losses = []
-        for block, outputs, wanted in zip(self.team.blocks, self.actor(observations, True), actions, strict=True):
+        for block, outputs, wanted in zip(self.roster.blocks, self.actor(observations, True), actions, strict=True):
             layout = block.action
             values, logits = outputs[:, : layout.n_continuous], outputs[:, layout.n_continuous : layout.width]
             losses.append(cloning_losses(layout, values.tanh() if self.squash_output else values, logits, wanted))
@@ -185,14 +186,14 @@ class TeamPolicy(BasePolicy):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
-        query = Query(self.team, observation, action_masks)
-        if not query.agents:
+        inputs = PredictInput(self.roster, observation, action_masks)
+        if not inputs.agents:
             return {}, state
-        self.warn_of_missing_masks(query.agents, observation, action_masks)
+        self.warn_of_missing_masks(inputs.agents, observation, action_masks)
         if not self.memory_size:
-            return query.actions(self.joint_actions(query.observation, deterministic)), state
-        memory = self.recall(state, episode_start, len(query.observation[PRESENT]), self.memory_size)
-        return query.actions(self.joint_actions(query.observation, deterministic, memory)), (memory.next_state(),)
+            return inputs.actions(self.joint_actions(inputs.observation, deterministic)), state
+        memory = self.recall(state, episode_start, len(inputs.observation[PRESENT]), self.memory_size)
+        return inputs.actions(self.joint_actions(inputs.observation, deterministic, memory)), (memory.next_state(),)
 
     def warn_of_large_critics(self) -> None:
         """Critics that each read every agent grow with the square of the team. This tells before they are built."""
@@ -200,22 +201,22 @@ class TeamPolicy(BasePolicy):
             return
         n_features = self.actor.feature_widths()
         widths = np.array(
-            [n_features[block.index] + block.action.width for block in self.team.blocks for _ in block.agents]
+            [n_features[block.index] + block.action.width for block in self.roster.blocks for _ in block.agents]
         )
-        views = [self.sharing.views[group[0]] for group in self.sharing.critics]
-        n_inputs = sum(widths[list(view.agents)].sum() for view in views if len(view.agents) > 1)
+        scopes = [self.sharing.scopes[group[0]] for group in self.sharing.critics]
+        n_inputs = sum(widths[list(view.agents)].sum() for view in scopes if len(view.agents) > 1)
         n_weights = n_inputs * (self.critic_widths or [1])[0]
         if n_weights > _MANY_CRITIC_WEIGHTS:
             warnings.warn(
-                f"The central critics of {len(self.team)} agents will have about {n_weights / 1e6:,.0f} million "
+                f"The central critics of {len(self.roster)} agents will have about {n_weights / 1e6:,.0f} million "
                 "weights, so updates will be slow. For a large team, pass policy_kwargs={'pooled_critic': True}, "
                 "and share networks with policy_groups='shared' or 'by_role'.",
                 stacklevel=2,
             )
 
-    def note_masks(self, observation: TeamObservation) -> None:
+    def note_masks(self, observation: JointObservation) -> None:
         """Remember whose actions the env restricts, so that ``predict`` can tell when a mask is forgotten."""
-        for block in self.team.blocks:
+        for block in self.roster.blocks:
             if block.mask_key is None or block.observation.has_mask or self.masked_agents.issuperset(block.agents):
                 continue
             masks = observation[block.mask_key]
@@ -227,7 +228,7 @@ class TeamPolicy(BasePolicy):
         # A VecEnv's observation holds its masks.
         if not self.masked_agents or (isinstance(observation, Mapping) and PRESENT in observation):
             return
-        if action_masks is not None and (self.team.solo or not isinstance(action_masks, Mapping)):
+        if action_masks is not None and (self.roster.solo or not isinstance(action_masks, Mapping)):
             return
         given = action_masks or {}
         unmasked = [agent for agent in agents if agent in self.masked_agents and given.get(agent) is None]
@@ -240,7 +241,7 @@ class TeamPolicy(BasePolicy):
 
     def recall(self, state: Any, episode_start: Any, n_copies: int, size: int, part: int = 0) -> Memory:
         """From one part of SB3's ``state``, which is ``[copies, agents, size]``."""
-        shape = (n_copies, len(self.team), size)
+        shape = (n_copies, len(self.roster), size)
         if state is not None and not (
             isinstance(state, tuple) and len(state) > part and np.shape(state[part]) == shape
         ):
@@ -250,19 +251,19 @@ class TeamPolicy(BasePolicy):
         held = batch_last(np.zeros(shape) if state is None else state[part], self._device)
         if isinstance(episode_start, Mapping):
             for agent, flags in episode_start.items():
-                self.team.seat(agent)
-                held[self.team.index[agent]] *= th.as_tensor(np.ravel(flags) == 0, device=self._device)
+                self.roster.locate(agent)
+                held[self.roster.index[agent]] *= th.as_tensor(np.ravel(flags) == 0, device=self._device)
         starts = np.zeros(1) if isinstance(episode_start, Mapping | None) else np.ravel(episode_start)
         if len(starts) not in (1, n_copies):
             raise ValueError(f"episode_start has {len(starts)} flags, for {n_copies} env copies. Pass one for each.")
-        return Memory(held, th.as_tensor(starts != 0, device=self._device).expand(len(self.team), 1, n_copies))
+        return Memory(held, th.as_tensor(starts != 0, device=self._device).expand(len(self.roster), 1, n_copies))
 
     def joint_actions(
-        self, observation: TeamObservation, deterministic: bool, memory: Memory | None = None
+        self, observation: JointObservation, deterministic: bool, memory: Memory | None = None
     ) -> np.ndarray:
         """``[batch, joint action]`` in the env's units."""
         with threads_for(self._acting_cost * len(observation[PRESENT])):
-            observations = observation_tensors(self.team, observation, self._device, memory=memory)
+            observations = observation_tensors(self.roster, observation, self._device, memory=memory)
             return self._scale.to_env(self.scaled_actions(observations, sample=not deterministic))
 
     def scaled_actions(
@@ -272,15 +273,15 @@ class TeamPolicy(BasePolicy):
         with th.inference_mode():
             return joined_actions(self.act(self.normalized(observations), sample, generator))
 
-    def tensors(self, observation: TeamObservation) -> Observations:
+    def tensors(self, observation: JointObservation) -> Observations:
         """Raw tensors, with the state if a critic reads it."""
-        return observation_tensors(self.team, observation, self._device, self._uses_state)
+        return observation_tensors(self.roster, observation, self._device, self._uses_state)
 
     def normalized(self, observations: Observations) -> Observations:
         normalizer = self.normalizer
         return observations if normalizer is None else normalizer.forward(observations)
 
-    def with_own_masks(self, observation: TeamObservation) -> TeamObservation:
+    def with_own_masks(self, observation: JointObservation) -> JointObservation:
         """With the action masks that the policy itself adds to the env's."""
         return observation
 
@@ -294,13 +295,13 @@ class TeamPolicy(BasePolicy):
     def head(self) -> Head:
         return Head()
 
-    def front_end(self, kind: str) -> FrontEnd:
+    def encoder_factory(self, kind: str) -> EncoderFactory:
         """:param kind: ``"actor"`` or ``"critic"``."""
-        return FrontEnd(self.make_extractor)
+        return EncoderFactory(self.make_extractor)
 
     def make_actors(self) -> Actors:
-        parts = self._actor_widths, self.front_end("actor"), self._style, self._indexed, self.head()
-        return Actors(self.team, self.sharing.actors, *parts)
+        parts = self._actor_widths, self.encoder_factory("actor"), self._style, self._indexed, self.head()
+        return Actors(self.roster, self.sharing.actors, *parts)
 
     def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
         if self._reads_grids and find_grids(block.observation):
@@ -348,8 +349,8 @@ def joined_actions(by_block: list[th.Tensor]) -> np.ndarray:
     return np.concatenate([part.cpu().numpy().reshape(-1, part.shape[2]).T for part in by_block], axis=1)
 
 
-def _warn_of_hidden_entities(team: Team) -> None:
-    if names := [name for block in team.blocks for name in hidden_sets(block.observation)]:
+def _warn_of_hidden_entities(roster: Roster) -> None:
+    if names := [name for block in roster.blocks for name in hidden_sets(block.observation)]:
         warnings.warn(
             f"This policy reads all of {names[0]!r}, also what '{names[0]}_mask' hides. Unless the env blanks hidden "
             "entities itself, use EntityPolicy.",

@@ -16,32 +16,32 @@ from sb3_marl.networks.entities.nodes import Input, Node, input_nodes
 from sb3_marl.networks.entities.specs import default_spec
 from sb3_marl.networks.layers import StackedBatchNorm, StackedLayerNorm
 from sb3_marl.networks.normalizers import Moments
-from sb3_marl.networks.stacks import FrontEnd, TeamNetwork
-from sb3_marl.policies.base import Sharing, TeamPolicy
+from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory
+from sb3_marl.policies.base import MultiAgentPolicy, Sharing
 from sb3_marl.spaces.groups import Stack, select
-from sb3_marl.spaces.roster import Block, Team, TeamObservation, blame
+from sb3_marl.spaces.roster import Block, JointObservation, Roster, agent_context
 from sb3_marl.spaces.tensors import Observations
 from sb3_marl.utils.validation import check_count, check_flag, check_number
 
 
-class WithLstm(TeamPolicy):
+class WithLstm(MultiAgentPolicy):
     """:param lstm_hidden_size: the width of a dense layer and of the LSTM after it, in each actor and each critic."""
 
     images = "cnn"
 
-    def __init__(self, team: Team, sharing: Sharing, *, lstm_hidden_size: int = 64, **kwargs: Any) -> None:
+    def __init__(self, roster: Roster, sharing: Sharing, *, lstm_hidden_size: int = 64, **kwargs: Any) -> None:
         self._lstm_size = check_count("lstm_hidden_size", lstm_hidden_size)
-        super().__init__(team, sharing, **kwargs)
+        super().__init__(roster, sharing, **kwargs)
 
-    def front_end(self, kind: str) -> FrontEnd:
+    def encoder_factory(self, kind: str) -> EncoderFactory:
         def make(stack: Stack, width: int) -> Graph:
             spec = [{"type": "dense", "units": self._lstm_size}, {"type": "lstm", "units": self._lstm_size}]
             return Graph(spec, stack.n_slots, {"main": Input(Node(width), slice(None), np.zeros(0))}, None, "the LSTM")
 
-        return FrontEnd(self.make_extractor, make)
+        return EncoderFactory(self.make_extractor, make)
 
 
-class WithEntities(TeamPolicy):
+class WithEntities(MultiAgentPolicy):
     """Reads observations that hold sets of entities, whatever their order and number.
 
     :param net_arch: hidden widths after the spec's layers.
@@ -62,7 +62,7 @@ class WithEntities(TeamPolicy):
 
     def __init__(
         self,
-        team: Team,
+        roster: Roster,
         sharing: Sharing,
         *,
         net_arch: Any = {"pi": (), "qf": (64,)},  # noqa: B006 (never changed; checkpoints record the default)
@@ -84,10 +84,10 @@ class WithEntities(TeamPolicy):
                 "With share_features_extractor, critics read the output of network_spec, and v_network_spec would go "
                 "unused. Set one of the two to its default."
             )
-        if team.n_frames > 1:
+        if roster.n_frames > 1:
             raise ValueError("VecFrameStack flattens the entities. Remove it; EntityLstmPolicy has a memory.")
-        for block in team.blocks:
-            with blame("observation space", block.agents[0]):
+        for block in roster.blocks:
+            with agent_context("observation space", block.agents[0]):
                 input_nodes(block.observation)
         self._embedding_size, self._omniscient = check_count("embedding_size", embedding_size), omniscient_critic
         self._variance_floor = check_number("variance_floor", variance_floor)
@@ -97,10 +97,10 @@ class WithEntities(TeamPolicy):
             freeze,
             train_only,
         )
-        super().__init__(team, sharing, net_arch=net_arch, **kwargs)
+        super().__init__(roster, sharing, net_arch=net_arch, **kwargs)
         self._choice_flags = {network.block.index: network.encoder.choice_flags() for network in self.actor.networks}
 
-    def front_end(self, kind: str) -> FrontEnd:
+    def encoder_factory(self, kind: str) -> EncoderFactory:
         def make(stack: Stack, width: int) -> Graph:
             is_actor = kind == "actor"
             argument, action = ("network_spec", stack.block.action) if is_actor else ("v_network_spec", None)
@@ -115,7 +115,9 @@ class WithEntities(TeamPolicy):
             return graph
 
         actors = () if kind == "actor" else self.actor.networks
-        return FrontEnd(make_encoder=make, picks={n.block.index: n.encoder.picks for n in actors if n.encoder.picks})
+        return EncoderFactory(
+            make_encoder=make, picks={n.block.index: n.encoder.picks for n in actors if n.encoder.picks}
+        )
 
     def head(self) -> Head:
         return replace(super().head(), small=True)
@@ -125,11 +127,11 @@ class WithEntities(TeamPolicy):
 
     def normalized(self, observations: Observations) -> Observations:
         """Also forbids the choice of a hidden entity."""
-        masks = [self._mask(block, observations) for block in self.team.blocks]
+        masks = [self._mask(block, observations) for block in self.roster.blocks]
         return super().normalized(observations)._replace(masks=masks)
 
-    def with_own_masks(self, observation: TeamObservation) -> TeamObservation:
-        masks = zip(self.team.blocks, self.normalized(self.tensors(observation)).masks, strict=True)
+    def with_own_masks(self, observation: JointObservation) -> JointObservation:
+        masks = zip(self.roster.blocks, self.normalized(self.tensors(observation)).masks, strict=True)
         return observation | {
             b.mask_key: m.permute(2, 0, 1).cpu().numpy() for b, m in masks if b.mask_key and m is not None
         }
@@ -157,8 +159,8 @@ class WithEntities(TeamPolicy):
     def _named_layers(self) -> Iterator[tuple[str, nn.Parameter]]:
         """``actor/<layer>`` and ``critic/<layer>``. What follows the spec is the layer ``head``."""
         for kind in ("actor", "critic"):
-            for team_network in getattr(self, kind, nn.Module()).modules():
-                for network in team_network.networks if isinstance(team_network, TeamNetwork) else ():
+            for networks_of_agents in getattr(self, kind, nn.Module()).modules():
+                for network in networks_of_agents.networks if isinstance(networks_of_agents, AgentNetworks) else ():
                     names = [name for name, _, _ in network.encoder.wiring] if network.encoder else []
                     for path, parameter in network.named_parameters():
                         layer = names[int(path.split(".")[2])] if path.startswith("encoder.") else "head"
@@ -182,6 +184,6 @@ class WithEntitiesAndLstm(WithEntities):
 
     takes_lstms = True
 
-    def __init__(self, team: Team, sharing: Sharing, *, lstm_hidden_size: int = 64, **kwargs: Any) -> None:
+    def __init__(self, roster: Roster, sharing: Sharing, *, lstm_hidden_size: int = 64, **kwargs: Any) -> None:
         self._lstm_size = check_count("lstm_hidden_size", lstm_hidden_size)
-        super().__init__(team, sharing, **kwargs)
+        super().__init__(roster, sharing, **kwargs)

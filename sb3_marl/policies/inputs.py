@@ -10,9 +10,9 @@ from sb3_marl.spaces.roster import (
     PRESENT,
     SOLO_AGENT,
     STATE,
-    Team,
-    TeamObservation,
-    blame,
+    JointObservation,
+    Roster,
+    agent_context,
     numbered_agents,
     split_masks,
 )
@@ -21,7 +21,7 @@ from sb3_marl.utils.validation import listing
 _PASS_THE_FIRST = "reset() returns (observations, infos): pass the first."
 
 
-class Query:
+class PredictInput:
     """``{agent: observation}``, single or batched; a Gymnasium env's bare observation; or a ``VecEnv``'s.
 
     Agents that their env knows by position, as with Tuple spaces and in SMAC, may also come in a tuple or a list.
@@ -31,52 +31,54 @@ class Query:
     """
 
     #: Batched, also if the user's was not. Missing if no agent was asked about.
-    observation: TeamObservation
+    observation: JointObservation
 
-    def __init__(self, team: Team, observation: Any, action_masks: Any = None, must_act: bool = True) -> None:
-        self.team = team
-        masks = _masks_by_agent(team, action_masks)
+    def __init__(self, roster: Roster, observation: Any, action_masks: Any = None, must_act: bool = True) -> None:
+        self.roster = roster
+        masks = _masks_by_agent(roster, action_masks)
         self._from_vec_env = (
-            isinstance(observation, Mapping) and PRESENT in observation and bool(observation.keys() - team.index.keys())
+            isinstance(observation, Mapping)
+            and PRESENT in observation
+            and bool(observation.keys() - roster.index.keys())
         )
         self._bare = False
         self._sequence_type: type | None = None
         if self._from_vec_env:
-            self.observation = _from_vec_env(team, observation, masks)
-            self.agents = list(team.agents)
+            self.observation = _from_vec_env(roster, observation, masks)
+            self.agents = list(roster.agents)
             self.batch = self.observation[PRESENT].shape[:1]
         else:
-            asked = by_agent(team, observation, "observation")
+            asked = by_agent(roster, observation, "observation")
             self.agents = list(asked)
             if not asked:
                 return
-            self.observation, self.batch = team.pack(asked, masks)
-            if _is_positional(team, observation):
+            self.observation, self.batch = roster.pack(asked, masks)
+            if _is_positional(roster, observation):
                 self._sequence_type = tuple if isinstance(observation, tuple) else list
-                _allow_placeholders(team, self.observation)
+                _allow_placeholders(roster, self.observation)
             else:
                 self._bare = asked is not observation
-        team.check_values(self.observation, masks=must_act)
+        roster.check_values(self.observation, masks=must_act)
 
     def add_state(self, global_state: Any) -> None:
-        shape, size = self.observation[PRESENT].shape[:1] + self.team.fields[STATE][0], self.team.state_size
+        shape, size = self.observation[PRESENT].shape[:1] + self.roster.fields[STATE][0], self.roster.state_size
         if global_state is None or np.size(global_state) != np.prod(shape):
             raise ValueError(f"The critics read the env's state. Pass global_state=env.state(), of {size} numbers.")
         self.observation[STATE] = np.reshape(global_state, shape).astype(np.float32)
 
     def actions(self, joint: np.ndarray) -> Any:
         """From ``[batch, joint action]`` in the env's units."""
-        team = self.team
+        roster = self.roster
         if self._from_vec_env:
-            return team.cast_actions(joint)
-        by_index = team.split_actions(joint if self.batch else joint[0])
+            return roster.cast_actions(joint)
+        by_index = roster.split_actions(joint if self.batch else joint[0])
         if self._bare:
             return np.asarray(by_index[0]) if isinstance(by_index[0], int) else by_index[0]
-        return self._as_asked({agent: by_index[team.index[agent]] for agent in self.agents})
+        return self._as_asked({agent: by_index[roster.index[agent]] for agent in self.agents})
 
     def numbers(self, rows: np.ndarray) -> Any:
         """From ``[all agents, batch]``."""
-        index = self.team.index
+        index = self.roster.index
         result = {agent: rows[index[agent]] if self.batch else float(rows[index[agent], 0]) for agent in self.agents}
         return result[SOLO_AGENT] if self._bare else self._as_asked(result)
 
@@ -84,72 +86,72 @@ class Query:
         return answers if self._sequence_type is None else self._sequence_type(answers.values())
 
 
-def by_agent(team: Team, value: Any, name: str) -> Mapping[Any, Any]:
+def by_agent(roster: Roster, value: Any, name: str) -> Mapping[Any, Any]:
     """``{agent: value}``, also when a Gymnasium env's user passes the bare value, or a Tuple env's a sequence."""
-    if _is_positional(team, value):
-        if name == "observation" and _is_reset_result(team, value):
+    if _is_positional(roster, value):
+        if name == "observation" and _is_reset_result(roster, value):
             raise ValueError(f"observation must be a dict by agent, or hold an entry per agent. {_PASS_THE_FIRST}")
-        if len(value) != len(team):
-            raise ValueError(f"{name} has {len(value)} entries for {len(team)} agents. Pass one for each, or a dict.")
-        return dict(zip(numbered_agents(len(team)), value, strict=True))
-    if team.solo and value is not None:
-        if not (isinstance(value, Mapping) and list(value) == [SOLO_AGENT]) or _is_own_key(team, value, name):
+        if len(value) != len(roster):
+            raise ValueError(f"{name} has {len(value)} entries for {len(roster)} agents. Pass one for each, or a dict.")
+        return dict(zip(numbered_agents(len(roster)), value, strict=True))
+    if roster.solo and value is not None:
+        if not (isinstance(value, Mapping) and list(value) == [SOLO_AGENT]) or _is_own_key(roster, value, name):
             return {SOLO_AGENT: value}
     elif not isinstance(value, Mapping) and (value is not None or name == "observation"):
         hint = f" {_PASS_THE_FIRST}" if isinstance(value, tuple) else ""
         raise ValueError(
-            f"{name} must be a dict with an entry for some of {listing(team.agents)}, "
+            f"{name} must be a dict with an entry for some of {listing(roster.agents)}, "
             f"not a {type(value).__name__}.{hint}"
         )
     return {} if value is None else value
 
 
-def _masks_by_agent(team: Team, masks: Any) -> Mapping[Any, Any]:
-    if not _is_positional(team, masks):
-        return by_agent(team, masks, "action_masks")
-    layouts = {agent: team.seat(agent)[0].action for agent in numbered_agents(len(team))}
+def _masks_by_agent(roster: Roster, masks: Any) -> Mapping[Any, Any]:
+    if not _is_positional(roster, masks):
+        return by_agent(roster, masks, "action_masks")
+    layouts = {agent: roster.locate(agent)[0].action for agent in numbered_agents(len(roster))}
     return split_masks(masks, layouts, "action_masks")
 
 
-def _is_positional(team: Team, value: Any) -> bool:
+def _is_positional(roster: Roster, value: Any) -> bool:
     """Whether ``value`` is a sequence by agent. The ids alone tell, so that this holds for any checkpoint."""
     is_sequence = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
-    return is_sequence and not team.solo and set(team.agents) == set(numbered_agents(len(team)))
+    return is_sequence and not roster.solo and set(roster.agents) == set(numbered_agents(len(roster)))
 
 
-def _is_reset_result(team: Team, value: Any) -> bool:
+def _is_reset_result(roster: Roster, value: Any) -> bool:
     if not (isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)):
         return False
-    space = team.agent_spaces[numbered_agents(len(team))[-1]][0]
+    space = roster.agent_spaces[numbered_agents(len(roster))[-1]][0]
     return not (isinstance(space, spaces.Dict) and value[1].keys() >= space.spaces.keys())
 
 
-def _allow_placeholders(team: Team, observation: TeamObservation) -> None:
+def _allow_placeholders(roster: Roster, observation: JointObservation) -> None:
     """A sequence cannot leave out an agent that has ended. If nothing is allowed to it, it takes its first action."""
-    for block in team.blocks:
+    for block in roster.blocks:
         if block.mask_key:
             mask = observation[block.mask_key]
             mask[~mask.any(axis=-1)] = block.action.options == 0
 
 
-def _is_own_key(team: Team, value: Mapping[Any, Any], name: str) -> bool:
+def _is_own_key(roster: Roster, value: Mapping[Any, Any], name: str) -> bool:
     """Whether the agent's id is here the only key of its own Dict space."""
-    space = team.agent_spaces[SOLO_AGENT][name != "observation"]
+    space = roster.agent_spaces[SOLO_AGENT][name != "observation"]
     return list(getattr(space, "spaces", ())) == [SOLO_AGENT] and not isinstance(value[SOLO_AGENT], Mapping)
 
 
-def _from_vec_env(team: Team, observation: Mapping[str, Any], masks: Mapping[Any, Any]) -> TeamObservation:
-    packed = team.latest({key: np.asarray(observation[key]) for key in team.fields if key in observation})
-    for key in team.fields.keys() - {STATE}:
-        if key not in packed or packed[key].shape[1:] != team.fields[key][0]:
+def _from_vec_env(roster: Roster, observation: Mapping[str, Any], masks: Mapping[Any, Any]) -> JointObservation:
+    packed = roster.latest({key: np.asarray(observation[key]) for key in roster.fields if key in observation})
+    for key in roster.fields.keys() - {STATE}:
+        if key not in packed or packed[key].shape[1:] != roster.fields[key][0]:
             raise ValueError(
                 "This VecEnv's agents or spaces are not those that the model was trained on "
-                f"({listing(team.agents)}). Build it with the same env_kwargs and wrappers."
+                f"({listing(roster.agents)}). Build it with the same env_kwargs and wrappers."
             )
     for agent, mask in masks.items():
-        block, seat = team.seat(agent)
+        block, seat = roster.locate(agent)
         if block.mask_key:
             packed[block.mask_key] = packed[block.mask_key].copy()
-            with blame("action mask", agent):
+            with agent_context("action mask", agent):
                 packed[block.mask_key][:, seat] &= block.action.pack_mask(mask, packed[PRESENT].shape[:1])
     return packed

@@ -11,10 +11,10 @@ from torch import nn
 from sb3_marl.networks.critics import ConcatCritics, Critics
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.pooled_critics import PooledCritics
-from sb3_marl.policies.base import Sharing, TeamPolicy
-from sb3_marl.policies.inputs import Query, by_agent
-from sb3_marl.spaces.groups import Group, View, group_numbers
-from sb3_marl.spaces.roster import PRESENT, Team, blame
+from sb3_marl.policies.base import MultiAgentPolicy, Sharing
+from sb3_marl.policies.inputs import PredictInput, by_agent
+from sb3_marl.spaces.groups import CriticScope, Group, group_numbers
+from sb3_marl.spaces.roster import PRESENT, Roster, agent_context
 from sb3_marl.spaces.tensors import Observations, action_tensors
 from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_count, check_flag
@@ -23,7 +23,7 @@ from sb3_marl.utils.validation import check_count, check_flag
 ValueFunction = Callable[[Observations, list[th.Tensor]], th.Tensor]
 
 
-class ValuePolicy(TeamPolicy):
+class ValuePolicy(MultiAgentPolicy):
     """Actors whose actions are valued in normalised units of reward.
 
     :param batch_norm: BatchNorm after each hidden layer. Acting and targets use its running statistics.
@@ -33,12 +33,18 @@ class ValuePolicy(TeamPolicy):
     reward_moments: Moments | None
 
     def __init__(
-        self, team: Team, sharing: Sharing, *, batch_norm: bool = False, normalize_rewards: bool = True, **kwargs: Any
+        self,
+        roster: Roster,
+        sharing: Sharing,
+        *,
+        batch_norm: bool = False,
+        normalize_rewards: bool = True,
+        **kwargs: Any,
     ) -> None:
         check_flag("normalize_rewards", normalize_rewards)
         self._batch_norm = batch_norm
         self.normalize_rewards = normalize_rewards
-        super().__init__(team, sharing, **kwargs)
+        super().__init__(roster, sharing, **kwargs)
 
     @abstractmethod
     def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
@@ -65,22 +71,22 @@ class ValuePolicy(TeamPolicy):
     ) -> Any:
         """Answer a user's ``{agent: observation}`` and ``{agent: action}`` with values in the env's reward units."""
         self.require_critics()
-        team = self.team
-        query = Query(team, observations, must_act=False)
-        chosen = by_agent(team, actions, "actions")
-        if not query.agents or set(query.agents) != set(chosen):
-            raise ValueError(f"Got observations for {query.agents} and actions for {list(chosen)}. Pass both.")
+        roster = self.roster
+        inputs = PredictInput(roster, observations, must_act=False)
+        chosen = by_agent(roster, actions, "actions")
+        if not inputs.agents or set(inputs.agents) != set(chosen):
+            raise ValueError(f"Got observations for {inputs.agents} and actions for {list(chosen)}. Pass both.")
         if self.sharing.uses_state:
-            query.add_state(global_state)
-        joint = np.zeros((len(query.observation[PRESENT]), team.action_size), np.float32)
+            inputs.add_state(global_state)
+        joint = np.zeros((len(inputs.observation[PRESENT]), roster.action_size), np.float32)
         for agent, action in chosen.items():
-            block, seat = team.seat(agent)
-            with blame("action", agent):
-                block.actions_in(joint)[:, seat] = block.action.pack(action, query.batch)
+            block, seat = roster.locate(agent)
+            with agent_context("action", agent):
+                block.actions_in(joint)[:, seat] = block.action.pack(action, inputs.batch)
         with th.no_grad(), threads_for(self.training_cost * len(joint)):
-            normalized = self.normalized(self.tensors(query.observation))
-            values = value_function(normalized, action_tensors(team, self.scale_action(joint), self._device))
-        return query.numbers(self.to_reward_units(values).cpu().numpy())
+            normalized = self.normalized(self.tensors(inputs.observation))
+            values = value_function(normalized, action_tensors(roster, self.scale_action(joint), self._device))
+        return inputs.numbers(self.to_reward_units(values).cpu().numpy())
 
 
 class ActorCriticPolicy(ValuePolicy):
@@ -97,7 +103,7 @@ class ActorCriticPolicy(ValuePolicy):
 
     def __init__(
         self,
-        team: Team,
+        roster: Roster,
         sharing: Sharing,
         *,
         n_critics: int = 1,
@@ -105,7 +111,7 @@ class ActorCriticPolicy(ValuePolicy):
         late_actions: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(team, sharing, **kwargs)
+        super().__init__(roster, sharing, **kwargs)
         check_flag("pooled_critic", pooled_critic)
         check_flag("late_actions", late_actions)
         if late_actions and len(self.critic_widths) < 2:
@@ -122,12 +128,14 @@ class ActorCriticPolicy(ValuePolicy):
 
     def make_critics(self) -> nn.ModuleList:
         """``n_critics`` new critics for each agent, to be assigned to ``policy.critic``."""
-        return nn.ModuleList(self.make_critic(self.sharing.views) for _ in range(self.n_critics))
+        return nn.ModuleList(self.make_critic(self.sharing.scopes) for _ in range(self.n_critics))
 
-    def make_critic(self, views: Sequence[View]) -> Critics:
+    def make_critic(self, scopes: Sequence[CriticScope]) -> Critics:
         """One new critic for each agent, which sees what that agent's entry of ``views`` says."""
         groups = self.sharing.critics
-        front_end = self.front_end("critic")
+        encoder_factory = self.encoder_factory("critic")
         if self.pooled_critic:
-            return PooledCritics(self.team, groups, views, self.critic_widths, front_end, self._style)
-        return ConcatCritics(self.team, groups, views, self.critic_widths, front_end, self._style, self.late_actions)
+            return PooledCritics(self.roster, groups, scopes, self.critic_widths, encoder_factory, self._style)
+        return ConcatCritics(
+            self.roster, groups, scopes, self.critic_widths, encoder_factory, self._style, self.late_actions
+        )

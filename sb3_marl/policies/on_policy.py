@@ -13,11 +13,11 @@ from sb3_marl.networks.critics import ConcatCritics
 from sb3_marl.networks.distributions import Distribution, distributions_of
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.pooled_critics import PooledCritics
-from sb3_marl.networks.stacks import FrontEnd, join
-from sb3_marl.policies.base import Sharing, TeamPolicy, joined_actions
-from sb3_marl.policies.inputs import Query
+from sb3_marl.networks.stacks import EncoderFactory, join
+from sb3_marl.policies.base import MultiAgentPolicy, Sharing, joined_actions
+from sb3_marl.policies.inputs import PredictInput
 from sb3_marl.spaces.groups import group_numbers
-from sb3_marl.spaces.roster import PRESENT, Team, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
 from sb3_marl.spaces.tensors import Memory, Observations, action_tensors
 from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_flag, check_number
@@ -44,7 +44,7 @@ class Assessment(NamedTuple):
     values: th.Tensor
 
 
-class StochasticPolicy(TeamPolicy):
+class StochasticPolicy(MultiAgentPolicy):
     """Stochastic actors and state-value critics.
 
     :param log_std_init: the first log standard deviation of continuous actions, while they are scaled to [-1, 1].
@@ -59,7 +59,7 @@ class StochasticPolicy(TeamPolicy):
 
     def __init__(
         self,
-        team: Team,
+        roster: Roster,
         sharing: Sharing,
         *,
         log_std_init: float = -0.5,
@@ -74,7 +74,7 @@ class StochasticPolicy(TeamPolicy):
         check_flag("share_features_extractor", share_features_extractor)
         check_flag("normalize_values", normalize_values)
         self._head = Head(check_number("log_std_init", log_std_init, -math.inf), state_dependent_std, small=True)
-        super().__init__(team, sharing, **kwargs)
+        super().__init__(roster, sharing, **kwargs)
         self._squash_output = False
         self.pooled_critic = pooled_critic
         self.share_features_extractor = share_features_extractor
@@ -87,13 +87,15 @@ class StochasticPolicy(TeamPolicy):
     def make_critics(self) -> nn.ModuleList:
         """New state-value critics, to be assigned to ``policy.critic``."""
         if self.share_features_extractor:
-            front_end = FrontEnd(borrowed=self.actor.feature_widths())
+            encoder_factory = EncoderFactory(borrowed=self.actor.feature_widths())
         else:
-            front_end = self.front_end("critic")
+            encoder_factory = self.encoder_factory("critic")
         kind = PooledCritics if self.pooled_critic else ConcatCritics
         groups = self.sharing.critics
-        views = self.sharing.views
-        critics = kind(self.team, groups, views, self.critic_widths, front_end, self._style, with_actions=False)
+        scopes = self.sharing.scopes
+        critics = kind(
+            self.roster, groups, scopes, self.critic_widths, encoder_factory, self._style, with_actions=False
+        )
         return nn.ModuleList([critics])
 
     def build_value_moments(self) -> None:
@@ -106,7 +108,7 @@ class StochasticPolicy(TeamPolicy):
         self.memory_sizes: tuple[int, int] = self.memory_size, self.critic[0].memory_size
 
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
-        distributions = distributions_of(self.team, self.actor(observations), observations)
+        distributions = distributions_of(self.roster, self.actor(observations), observations)
         return [distribution.packed(sample, generator) for distribution in distributions]
 
     def assess(
@@ -120,7 +122,12 @@ class StochasticPolicy(TeamPolicy):
 
     @th.inference_mode()
     def decide(
-        self, observation: TeamObservation, state: Any, starts: Any, sample: bool, generator: th.Generator | None = None
+        self,
+        observation: JointObservation,
+        state: Any,
+        starts: Any,
+        sample: bool,
+        generator: th.Generator | None = None,
     ) -> Decision:
         memories = []
         if any(self.memory_sizes):
@@ -128,7 +135,7 @@ class StochasticPolicy(TeamPolicy):
             memories = [self.recall(state, starts, n_envs, size, part) for part, size in enumerate(self.memory_sizes)]
         distributions, values = self._run(self.normalized(self.tensors(observation)), memories, training=False)
         actions = joined_actions([distribution.packed(sample, generator) for distribution in distributions])
-        log_probs = _log_probs(distributions, action_tensors(self.team, actions, self._device))
+        log_probs = _log_probs(distributions, action_tensors(self.roster, actions, self._device))
         next_state = tuple(memory.next_state() for memory in memories) or state
         return Decision(actions, self.to_reward_units(values).cpu().numpy().T, log_probs.cpu().numpy().T, next_state)
 
@@ -142,16 +149,16 @@ class StochasticPolicy(TeamPolicy):
         global_state: np.ndarray | None,
     ) -> tuple[Any, Any, Any, Any]:
         self.require_critics()
-        query = Query(self.team, observation, action_masks)
-        if not query.agents:
+        inputs = PredictInput(self.roster, observation, action_masks)
+        if not inputs.agents:
             return {}, {}, {}, state
-        self.warn_of_missing_masks(query.agents, observation, action_masks)
+        self.warn_of_missing_masks(inputs.agents, observation, action_masks)
         if self.sharing.uses_state:
-            query.add_state(global_state)
-        with threads_for(self.training_cost * len(query.observation[PRESENT])):
-            decision = self.decide(query.observation, state, episode_start, sample=not deterministic)
-        actions = query.actions(self.unscale_action(decision.actions))
-        return actions, query.numbers(decision.values.T), query.numbers(decision.log_probs.T), decision.state
+            inputs.add_state(global_state)
+        with threads_for(self.training_cost * len(inputs.observation[PRESENT])):
+            decision = self.decide(inputs.observation, state, episode_start, sample=not deterministic)
+        actions = inputs.actions(self.unscale_action(decision.actions))
+        return actions, inputs.numbers(decision.values.T), inputs.numbers(decision.log_probs.T), decision.state
 
     def to_critic_units(self, returns: th.Tensor) -> th.Tensor:
         moments = self.value_moments
@@ -173,7 +180,7 @@ class StochasticPolicy(TeamPolicy):
             for_critics = for_critics._replace(vectors=features, images=[{}] * len(features))
         else:
             outputs = self.actor(for_actors, training)
-        return distributions_of(self.team, outputs, observations), self.critic[0](for_critics, [], training)
+        return distributions_of(self.roster, outputs, observations), self.critic[0](for_critics, [], training)
 
 
 def _log_probs(distributions: list[Distribution], actions: list[th.Tensor]) -> th.Tensor:

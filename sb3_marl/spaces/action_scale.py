@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_marl.spaces.layouts import ActionLayout
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 
 #: Envs often write the largest float for "no bound".
 _AS_GOOD_AS_INFINITE = 1e30
@@ -17,8 +17,8 @@ def bounded(layout: ActionLayout) -> np.ndarray:
 class ActionScale:
     """Choices, and values without both bounds, keep their units."""
 
-    def __init__(self, team: Team) -> None:
-        columns = np.concatenate([np.tile(_columns(block.action), len(block)) for block in team.blocks], axis=1)
+    def __init__(self, roster: Roster) -> None:
+        columns = np.concatenate([np.tile(_columns(block.action), len(block)) for block in roster.blocks], axis=1)
         self.low, self.high, self.centre, self.reach = columns
 
     def to_env(self, scaled: np.ndarray) -> np.ndarray:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from sb3_marl.spaces.roster import AgentID, Block, Team
+from sb3_marl.spaces.roster import AgentID, Block, Roster
 from sb3_marl.utils.validation import check_choice, listing, suggest
 
 Groups = str | Mapping[str, Any]
 Scope = str | Mapping[Any, str]
-#: Indices into ``team.agents``.
+#: Indices into ``roster.agents``.
 Group = tuple[int, ...]
 
 _Value = TypeVar("_Value")
@@ -55,12 +55,12 @@ def per_agent(agents: Sequence[AgentID], values: Mapping[Any, _Value], argument:
     return {agent: values[pattern] for agent, pattern in patterns.items()}
 
 
-def partition(team: Team, groups: Groups, argument: str) -> list[Group]:
+def partition(roster: Roster, groups: Groups, argument: str) -> list[Group]:
     """Divide the team as ``groups`` says. Agents that a dict leaves out are alone."""
     names: dict[AgentID, str] = {}
     if isinstance(groups, Mapping):
         for name, patterns in groups.items():
-            for agent in select(team.agents, patterns, f"{argument}[{name!r}]"):
+            for agent in select(roster.agents, patterns, f"{argument}[{name!r}]"):
                 if names.setdefault(agent, name) != name:
                     raise ValueError(
                         f"{argument} puts agent {agent!r} in both {names[agent]!r} and {name!r}. Keep it in one."
@@ -73,23 +73,23 @@ def partition(team: Team, groups: Groups, argument: str) -> list[Group]:
     else:
         check_choice(argument, groups, ("independent", "shared", "by_role"))
         if groups != "independent":
-            names = {agent: role_of(agent) if groups == "by_role" else "" for agent in team.agents}
+            names = {agent: role_of(agent) if groups == "by_role" else "" for agent in roster.agents}
 
     members: dict[Hashable, list[int]] = {}
-    for index, agent in enumerate(team.agents):
+    for index, agent in enumerate(roster.agents):
         members.setdefault((names[agent],) if agent in names else index, []).append(index)
     return [tuple(group) for group in members.values()]
 
 
-def resolve_groups(team: Team, groups: Groups, argument: str) -> list[Group]:
+def resolve_groups(roster: Roster, groups: Groups, argument: str) -> list[Group]:
     """The groups that share weights."""
-    resolved = partition(team, groups, argument)
+    resolved = partition(roster, groups, argument)
     for group in resolved:
-        first, last = team.agents[group[0]], team.agents[group[-1]]
-        if team.seat(first)[0] is not team.seat(last)[0]:
+        first, last = roster.agents[group[0]], roster.agents[group[-1]]
+        if roster.locate(first)[0] is not roster.locate(last)[0]:
             raise ValueError(
                 f"{argument} makes {first!r} and {last!r} share a network, but their observation and action spaces "
-                f"differ: {team.agent_spaces[first]} against {team.agent_spaces[last]}. Share only among agents "
+                f"differ: {roster.agent_spaces[first]} against {roster.agent_spaces[last]}. Share only among agents "
                 "with equal spaces, with 'by_role' or a dict of groups, or use 'independent'."
             )
     return resolved
@@ -102,33 +102,33 @@ def group_numbers(groups: Sequence[Group]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class View:
+class CriticScope:
     """What one agent's critic sees: some agents' actions, with their observations or with the global state."""
 
     agents: Group
     uses_state: bool = False
 
 
-def resolve_views(team: Team, scope: Scope, default: str) -> list[View]:
+def resolve_scopes(roster: Roster, scope: Scope, default: str) -> list[CriticScope]:
     """One view per agent. Agents that a dict leaves out get the algorithm's ``default``."""
-    named = per_agent(team.agents, scope, "critic_scope") if isinstance(scope, Mapping) else {}
-    everyone = tuple(range(len(team)))
+    named = per_agent(roster.agents, scope, "critic_scope") if isinstance(scope, Mapping) else {}
+    everyone = tuple(range(len(roster)))
     roles: dict[str, list[int]] = {}
-    for index, agent in enumerate(team.agents):
+    for index, agent in enumerate(roster.agents):
         roles.setdefault(role_of(agent), []).append(index)
 
-    views = []
-    for index, agent in enumerate(team.agents):
+    scopes = []
+    for index, agent in enumerate(roster.agents):
         choice = named.get(agent, default) if isinstance(scope, Mapping) else scope
         check_choice(f"critic_scope of agent {agent!r}", choice, _SCOPES)
-        if choice == "state" and not team.state_size:
+        if choice == "state" and not roster.state_size:
             raise ValueError(
                 f"critic_scope is 'state' for agent {agent!r}, but the env has no state(), or one that is an image. "
                 "Give the env a state() that returns numbers, or use critic_scope='all'."
             )
         seen = {"self": (index,), "role": tuple(roles[role_of(agent)])}.get(choice, everyone)
-        views.append(View(seen, choice == "state"))
-    return views
+        scopes.append(CriticScope(seen, choice == "state"))
+    return scopes
 
 
 @dataclass(frozen=True)
@@ -151,10 +151,10 @@ class Stack:
         return [index for group in self.groups for index in group]
 
 
-def make_stacks(team: Team, groups: Sequence[Group], shape_of: Callable[[Group], Hashable] = len) -> list[Stack]:
+def make_stacks(roster: Roster, groups: Sequence[Group], shape_of: Callable[[Group], Hashable] = len) -> list[Stack]:
     """Gather the groups whose networks have equal shapes, block by block."""
     stacks: dict[tuple[int, int, Hashable], list[Group]] = {}
     for group in sorted(groups):
-        block = team.seat(team.agents[group[0]])[0]
+        block = roster.locate(roster.agents[group[0]])[0]
         stacks.setdefault((block.index, len(group), shape_of(group)), []).append(group)
-    return [Stack(team.blocks[key[0]], tuple(members)) for key, members in stacks.items()]
+    return [Stack(roster.blocks[key[0]], tuple(members)) for key, members in stacks.items()]

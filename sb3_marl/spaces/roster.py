@@ -14,7 +14,7 @@ from sb3_marl.utils.validation import listing, suggest
 
 AgentID = Hashable
 #: A flat dict of arrays. Each has an axis for env copies, then (except the state) one for agents.
-TeamObservation = dict[str, np.ndarray]
+JointObservation = dict[str, np.ndarray]
 
 PRESENT = "team.present"
 STATE = "team.state"
@@ -23,7 +23,7 @@ SOLO_AGENT = "agent_0"
 
 
 @contextmanager
-def blame(what: str, agent: AgentID, when: str = "") -> Iterator[None]:
+def agent_context(what: str, agent: AgentID, when: str = "") -> Iterator[None]:
     """Complete a layout's complaint ("has shape ...") with whose value it was."""
     try:
         yield
@@ -61,7 +61,7 @@ class Block:
         return joint[..., self.columns].reshape(*joint.shape[:-1], len(self), self.action.size)
 
 
-class Team:
+class Roster:
     """Agents in the env's order, except that those with equal spaces are moved together.
 
     :param agent_spaces: each agent's observation space and action space.
@@ -92,7 +92,7 @@ class Team:
     def __len__(self) -> int:
         return len(self.agents)
 
-    def seat(self, agent: AgentID) -> tuple[Block, int]:
+    def locate(self, agent: AgentID) -> tuple[Block, int]:
         """The agent's block, and its position there."""
         if agent not in self._seats:
             raise ValueError(f"Unknown agent {agent!r}. {suggest(agent, self.agents)}")
@@ -100,7 +100,7 @@ class Team:
 
     def columns_of(self, agent: AgentID) -> slice:
         """The agent's part of the joint action."""
-        block, seat = self.seat(agent)
+        block, seat = self.locate(agent)
         start = block.columns.start + seat * block.action.size
         return slice(start, start + block.action.size)
 
@@ -141,17 +141,17 @@ class Team:
         with np.errstate(over="ignore"):
             return spaces.Box(low.astype(np.float32), high.astype(np.float32))
 
-    def blank(self, batch: Shape = ()) -> TeamObservation:
+    def blank(self, batch: Shape = ()) -> JointObservation:
         """An observation with nobody present, and no action forbidden."""
-        blank: TeamObservation = {key: np.zeros(batch + shape, dtype) for key, (shape, dtype) in self.fields.items()}
+        blank: JointObservation = {key: np.zeros(batch + shape, dtype) for key, (shape, dtype) in self.fields.items()}
         for block in self.blocks:
             if block.mask_key:
                 blank[block.mask_key].fill(True)
         return blank
 
-    def write(self, into: TeamObservation, agent: AgentID, observation: Any, mask: Any = None, when: str = "") -> None:
+    def write(self, into: JointObservation, agent: AgentID, observation: Any, mask: Any = None, when: str = "") -> None:
         """Copy one agent's observation and action mask into a team observation."""
-        block, seat = self.seat(agent)
+        block, seat = self.locate(agent)
         batch = into[PRESENT].shape[:-1]
         where = (slice(None), seat) if batch else seat
         try:
@@ -165,19 +165,19 @@ class Team:
         if mask is None and block.observation.has_mask:
             mask = observation[MASK_KEY]
         if mask is not None and block.mask_key:
-            with blame("action mask", agent, when):
+            with agent_context("action mask", agent, when):
                 into[block.mask_key][where] = block.action.pack_mask(mask, batch)
 
     def pack(
         self, observations: Mapping[Any, Any], masks: Mapping[Any, Any] | None = None
-    ) -> tuple[TeamObservation, Shape]:
+    ) -> tuple[JointObservation, Shape]:
         """A batched team observation in which the given agents are present, and the batch shape that they had."""
         masks = masks or {}
         for agent in masks:
-            self.seat(agent)
+            self.locate(agent)
         first = next(iter(observations))
-        layout = self.seat(first)[0].observation
-        with blame("observation", first):
+        layout = self.locate(first)[0].observation
+        with agent_context("observation", first):
             batch = () if layout.is_packed(observations[first]) else layout.batch_shape(observations[first])
         packed = self.blank(batch)
         for agent, observation in observations.items():
@@ -185,9 +185,9 @@ class Team:
             packed[PRESENT][..., self.index[agent]] = True
         return packed if batch else {key: array[None] for key, array in packed.items()}, batch
 
-    def unpack(self, observation: TeamObservation, agent: AgentID, copies: Any = slice(None)) -> Any:
+    def unpack(self, observation: JointObservation, agent: AgentID, copies: Any = slice(None)) -> Any:
         """One agent's observation as its env gave it, for one copy or several."""
-        block, seat = self.seat(agent)
+        block, seat = self.locate(agent)
         return block.observation.unpack({field: observation[key][copies, seat] for field, key in block.keys.items()})
 
     def cast_actions(self, joint: np.ndarray) -> np.ndarray:
@@ -199,13 +199,13 @@ class Team:
         by_block = ((block.action, block.actions_in(joint).swapaxes(0, -2)) for block in self.blocks)
         return [action for layout, packed in by_block for action in layout.unpack_each(packed)]
 
-    def latest(self, observation: TeamObservation) -> TeamObservation:
+    def latest(self, observation: JointObservation) -> JointObservation:
         """Drop the older frames of presence and masks, which ``VecFrameStack`` stacks with the rest."""
         if self.n_frames == 1:
             return observation
         return {key: array[..., -self.fields[key][0][-1] :] for key, array in observation.items()}
 
-    def check_values(self, observation: TeamObservation, when: str = "", masks: bool = True) -> None:
+    def check_values(self, observation: JointObservation, when: str = "", masks: bool = True) -> None:
         """Refuse NaN and infinity, and an agent that must act but may not."""
         for block in self.blocks:
             if block.observation.size and not np.isfinite(vectors := observation[block.keys[VECTOR]]).all():
@@ -222,7 +222,7 @@ class Team:
                         "action, but the agent must act. Allow one action, such as doing nothing."
                     )
 
-    def difference(self, other: "Team") -> str | None:
+    def difference(self, other: "Roster") -> str | None:
         """Why a model of this team cannot act for ``other``, or None if it can."""
         if set(self.agents) != set(other.agents):
             return f"its agents are {listing(other.agents)}, where the model's are {listing(self.agents)}"
@@ -267,7 +267,7 @@ def numbered_agents(count: int) -> list[AgentID]:
 def action_layouts(action_spaces: Mapping[AgentID, spaces.Space]) -> dict[AgentID, ActionLayout]:
     layouts = {}
     for agent, space in action_spaces.items():
-        with blame("action space", agent):
+        with agent_context("action space", agent):
             _refuse_foreign_space(space)
             layouts[agent] = ActionLayout(space)
     return layouts
@@ -313,10 +313,10 @@ def _make_blocks(agent_spaces: Mapping[AgentID, tuple[spaces.Space, spaces.Space
 
     blocks, row, column = [], 0, 0
     for index, ((observation_space, action_space), agents) in enumerate(kinds):
-        with blame("observation space", agents[0]):
+        with agent_context("observation space", agents[0]):
             _refuse_foreign_space(observation_space)
             observation = ObservationLayout(observation_space)
-        with blame("action space", agents[0]):
+        with agent_context("action space", agents[0]):
             _refuse_foreign_space(action_space)
             action = ActionLayout(action_space)
         rows, columns = slice(row, row + len(agents)), slice(column, column + len(agents) * action.size)

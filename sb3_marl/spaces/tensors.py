@@ -12,7 +12,7 @@ import numpy as np
 import torch as th
 
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import PRESENT, STATE, Team, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
 
 #: Small batches are drawn several at a time, which spares most of the calls, but should stay within the cache.
 BYTES_PER_DRAW = 2**20
@@ -106,11 +106,11 @@ def batch_last(array: np.ndarray, device: th.device, dtype: type = np.float32) -
 
 
 def observation_tensors(
-    team: Team, observation: TeamObservation, device: th.device, state: bool = False, memory: Memory | None = None
+    roster: Roster, observation: JointObservation, device: th.device, state: bool = False, memory: Memory | None = None
 ) -> Observations:
     present = observation[PRESENT]
     vectors, images, masks = [], [], []
-    for block in team.blocks:
+    for block in roster.blocks:
         if block.observation.size:
             vectors.append(batch_last(observation[block.keys[VECTOR]], device))
         else:
@@ -137,10 +137,10 @@ def _all_present(shape: tuple[int, ...], device: th.device) -> tuple[th.Tensor, 
         return th.ones(shape[::-1], device=device), th.zeros(shape[::-1], device=device)
 
 
-def action_tensors(team: Team, actions: np.ndarray, device: th.device) -> list[th.Tensor]:
+def action_tensors(roster: Roster, actions: np.ndarray, device: th.device) -> list[th.Tensor]:
     """Split joint actions by block, with their choices made one-hot."""
     tensors = []
-    for block in team.blocks:
+    for block in roster.blocks:
         layout, packed = block.action, block.actions_in(actions)
         if layout.categories:
             values, choices = packed[..., : layout.n_continuous], packed[..., layout.n_continuous :]

@@ -17,7 +17,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.storage.archive import CheckpointError, reporting_damage
 from sb3_marl.utils.schedules import TableSchedule
 
@@ -43,13 +43,13 @@ def _make_box(low: Any, high: Any, shape: tuple[int, ...], dtype: str) -> spaces
     return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, np.dtype(dtype).type)
 
 
-def _team_fields(team: Team) -> dict[str, Any]:
-    blocks = [(list(block.agents), *team.agent_spaces[block.agents[0]]) for block in team.blocks]
-    return {"blocks": blocks, "state_size": team.state_size, "solo": team.solo, "n_frames": team.n_frames}
+def _roster_fields(roster: Roster) -> dict[str, Any]:
+    blocks = [(list(block.agents), *roster.agent_spaces[block.agents[0]]) for block in roster.blocks]
+    return {"blocks": blocks, "state_size": roster.state_size, "solo": roster.solo, "n_frames": roster.n_frames}
 
 
-def _make_team(blocks: list[tuple], **rest: Any) -> Team:
-    return Team({agent: (observed, action) for agents, observed, action in blocks for agent in agents}, **rest)
+def _make_roster(blocks: list[tuple], **rest: Any) -> Roster:
+    return Roster({agent: (observed, action) for agents, observed, action in blocks for agent in agents}, **rest)
 
 
 def _attributes(*names: str, prefix: str = "") -> Callable[[Any], dict[str, Any]]:
@@ -74,7 +74,7 @@ _RECORDS: dict[str, tuple[type, Callable[[Any], dict[str, Any]], Callable[..., A
     "MultiBinary": (spaces.MultiBinary, _attributes("n"), spaces.MultiBinary),
     "Dict": (spaces.Dict, lambda s: {"spaces": list(s.spaces.items())}, spaces.Dict),
     "Tuple": (spaces.Tuple, _attributes("spaces"), spaces.Tuple),
-    "Team": (Team, _team_fields, _make_team),
+    "Team": (Roster, _roster_fields, _make_roster),
     "GaussianNoise": (GaussianNoise, dataclasses.asdict, GaussianNoise),
     "OrnsteinUhlenbeckNoise": (OrnsteinUhlenbeckNoise, dataclasses.asdict, OrnsteinUhlenbeckNoise),
     "NormalActionNoise": (NormalActionNoise, lambda n: {"mean": n._mu, "sigma": n._sigma}, NormalActionNoise),

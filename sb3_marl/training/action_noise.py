@@ -14,10 +14,10 @@ from stable_baselines3.common.noise import (
 
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.spaces.groups import per_agent
-from sb3_marl.spaces.roster import AgentID, Team, TeamObservation
+from sb3_marl.spaces.roster import AgentID, JointObservation, Roster
 
 Noise = GaussianNoise | OrnsteinUhlenbeckNoise | ActionNoise | None
-TeamNoise = Noise | Mapping[Any, Noise]
+NoiseSetting = Noise | Mapping[Any, Noise]
 
 DEFAULT_NOISE = GaussianNoise(0.3)
 
@@ -25,10 +25,10 @@ DEFAULT_NOISE = GaussianNoise(0.3)
 _TERMS = ("keep", "drift", "sigma", "kick", "start", "decay", "sigma_min")
 
 
-def random_actions(team: Team, observation: TeamObservation, n_envs: int, rng: np.random.Generator) -> np.ndarray:
+def random_actions(roster: Roster, observation: JointObservation, n_envs: int, rng: np.random.Generator) -> np.ndarray:
     """Joint actions that are uniform over [-1, 1] and over the allowed choices."""
-    actions = rng.uniform(-1.0, 1.0, (n_envs, team.action_size)).astype(np.float32)
-    for block in team.blocks:
+    actions = rng.uniform(-1.0, 1.0, (n_envs, roster.action_size)).astype(np.float32)
+    for block in roster.blocks:
         if block.mask_key:
             mask, layout = observation[block.mask_key], block.action
             scores = np.split((1.0 + rng.random(mask.shape)) * mask, layout.offsets[1:], axis=-1)
@@ -36,20 +36,20 @@ def random_actions(team: Team, observation: TeamObservation, n_envs: int, rng: n
     return actions
 
 
-class Exploration:
+class NoiseProcess:
     """The state of the noise, with one column per entry of the joint action. Choices' columns stay 0."""
 
-    def __init__(self, team: Team, noise: TeamNoise, n_envs: int) -> None:
+    def __init__(self, roster: Roster, noise: NoiseSetting, n_envs: int) -> None:
         self._source, self.n_envs = _fingerprint(noise), n_envs
-        self._terms = {name: np.zeros(team.action_size) for name in _TERMS}
+        self._terms = {name: np.zeros(roster.action_size) for name in _TERMS}
         #: Users' own ``ActionNoise`` subclasses: the columns, and an instance per env copy.
         self._custom: list[tuple[slice, list[Any]]] = []
-        named = per_agent(team.agents, noise, "action_noise") if isinstance(noise, Mapping) else {}
-        for agent in team.agents:
-            start = team.columns_of(agent).start
-            columns = slice(start, start + team.seat(agent)[0].action.n_continuous)
+        named = per_agent(roster.agents, noise, "action_noise") if isinstance(noise, Mapping) else {}
+        for agent in roster.agents:
+            start = roster.columns_of(agent).start
+            columns = slice(start, start + roster.locate(agent)[0].action.n_continuous)
             self._add(agent, named.get(agent, DEFAULT_NOISE) if isinstance(noise, Mapping) else noise, columns, n_envs)
-        self._limit = np.where(_continuous_columns(team), 1.0, np.inf)
+        self._limit = np.where(_continuous_columns(roster), 1.0, np.inf)
         self.value = np.tile(self._terms["start"], (n_envs, 1))
         self.sigma = np.tile(self._terms["sigma"], (n_envs, 1))
 
@@ -76,7 +76,7 @@ class Exploration:
             if terms:
                 self._terms[name][columns] = np.ravel(value)
 
-    def follows(self, noise: TeamNoise) -> bool:
+    def follows(self, noise: NoiseSetting) -> bool:
         """False once the user has replaced or edited the noise that this was built from."""
         return bool(_fingerprint(noise) == self._source)
 
@@ -124,8 +124,8 @@ def _fingerprint(noise: Any) -> Any:
     return (noise,)
 
 
-def _continuous_columns(team: Team) -> np.ndarray:
-    return np.concatenate([np.tile(np.arange(b.action.size) < b.action.n_continuous, len(b)) for b in team.blocks])
+def _continuous_columns(roster: Roster) -> np.ndarray:
+    return np.concatenate([np.tile(np.arange(b.action.size) < b.action.n_continuous, len(b)) for b in roster.blocks])
 
 
 def _terms_of(noise: Any) -> dict[str, Any] | None:

@@ -18,12 +18,12 @@ from stable_baselines3.common.utils import FloatSchedule, configure_logger, get_
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from sb3_marl.envs.driver import Worlds
+from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.policies import agent_weights
-from sb3_marl.policies.base import Sharing, TeamPolicy
-from sb3_marl.spaces.groups import Groups, Scope, resolve_groups, resolve_views
-from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, Team
+from sb3_marl.policies.base import MultiAgentPolicy, Sharing
+from sb3_marl.spaces.groups import Groups, Scope, resolve_groups, resolve_scopes
+from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, Roster
 from sb3_marl.storage.archive import File
 from sb3_marl.storage.values import Encoder
 from sb3_marl.training import checkpoints
@@ -97,12 +97,12 @@ class MultiAgentAlgorithm(BaseAlgorithm):
     #: The table of settings, filled in for each subclass.
     SETTINGS: ClassVar[dict[str, Setting]]
     #: What a class among the saved settings must derive from, by setting.
-    _class_bases: ClassVar[dict[str, type]] = {"policy": TeamPolicy}
+    _class_bases: ClassVar[dict[str, type]] = {"policy": MultiAgentPolicy}
     #: SB3's arguments that we lack, with the values that ask for what we do anyway.
     _sb3_defaults: ClassVar[dict[str, Any]] = {}
 
-    policy: TeamPolicy
-    team: Team
+    policy: MultiAgentPolicy
+    roster: Roster
     ep_info_buffer: deque
     ep_success_buffer: deque
 
@@ -116,7 +116,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
 
     def __init__(
         self,
-        policy: str | type[TeamPolicy],
+        policy: str | type[MultiAgentPolicy],
         env: Any,
         learning_rate: float | Schedule = _NOT_GIVEN,
         *,
@@ -155,10 +155,10 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         self._constructor_call = ConstructorCall(own_attributes=set(vars(self)) - subclass_attributes)
 
         if isinstance(env, Blueprint):
-            self._adopt(env.team)
+            self._adopt(env.roster)
         elif env is not None:
-            driver = Worlds(self._wrap_env(env))
-            self._adopt(driver.team)
+            driver = EnvDriver(self._wrap_env(env))
+            self._adopt(driver.roster)
             self._attach(driver)
         if _init_setup_model:
             self._setup_model()
@@ -170,7 +170,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         """Add to ``self.policy`` what only training needs, such as critics and targets, and add the optimisers."""
 
     @classmethod
-    def unsupported_reason(cls, team: Team) -> str | None:
+    def unsupported_reason(cls, roster: Roster) -> str | None:
         """Why this algorithm cannot take these agents' spaces, or None if it can."""
         return None
 
@@ -204,14 +204,14 @@ class MultiAgentAlgorithm(BaseAlgorithm):
 
     def add_target(self, network: _Network) -> _Network:
         """A frozen copy of ``network``, which ``self.updater.update_targets()`` moves towards it."""
-        return self.updater.add_target(network.to(self.device), shared=[self.team, *self.team.blocks])
+        return self.updater.add_target(network.to(self.device), shared=[self.roster, *self.roster.blocks])
 
     # SB3's interface.
 
     @property
     def agents(self) -> list[AgentID]:
         """The agents' ids, in the order of the per-agent arrays in a ``VecEnv``'s infos."""
-        return list(self.team.agents)
+        return list(self.roster.agents)
 
     def learn(
         self,
@@ -315,12 +315,12 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         :param env: anything that the constructor takes.
         :param force_reset: False goes on from the last observation, for an env that is in the middle of that episode.
         """
-        driver = Worlds(self._wrap_env(env))
-        self.check_team(driver.team)
-        if self.policy.sharing.uses_state and driver.team.state_size != self.team.state_size:
+        driver = EnvDriver(self._wrap_env(env))
+        self.check_roster(driver.roster)
+        if self.policy.sharing.uses_state and driver.roster.state_size != self.roster.state_size:
             raise ValueError(
-                f"The critics read a state of {self.team.state_size} numbers, but this env's state() has "
-                f"{driver.team.state_size}. Use an env with the same state."
+                f"The critics read a state of {self.roster.state_size} numbers, but this env's state() has "
+                f"{driver.roster.state_size}. Use an env with the same state."
             )
         self._attach(driver, force_reset)
 
@@ -414,11 +414,11 @@ class MultiAgentAlgorithm(BaseAlgorithm):
 
     # Settings.
 
-    def _take_settings(self, policy: str | type[TeamPolicy], given: Mapping[str, Any]) -> None:
+    def _take_settings(self, policy: str | type[MultiAgentPolicy], given: Mapping[str, Any]) -> None:
         defaults: dict[str, Any] = {name: entry.default for name, entry in self.SETTINGS.items()}
         values = {**defaults, **self._dependent_defaults({**defaults, **given}), **given}
         self._init_sb3(policy, values["device"], values["verbose"])
-        if not (isinstance(self.policy_class, type) and issubclass(self.policy_class, TeamPolicy)):
+        if not (isinstance(self.policy_class, type) and issubclass(self.policy_class, MultiAgentPolicy)):
             raise ValueError(f"policy must be one of {list(self.policy_aliases)}, not {self.policy_class!r}.")
         for name, value in values.items():
             setattr(self, name, value)
@@ -484,9 +484,9 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         check_choice("policy", policy_name, self.policy_aliases)
         return self.policy_aliases[policy_name]
 
-    def check_team(self, team: Team) -> None:
+    def check_roster(self, roster: Roster) -> None:
         """Internal: refuse an env that this model cannot act in."""
-        difference = self.team.difference(team)
+        difference = self.roster.difference(roster)
         if difference is None:
             return
         advice = "Build the env with the arguments and wrappers that the model was trained with."
@@ -494,17 +494,17 @@ class MultiAgentAlgorithm(BaseAlgorithm):
             advice += " For other numbers of agents or entities, use load(path, env)."
         raise ValueError(f"The env does not fit this model: {difference}. {advice}")
 
-    def _adopt(self, team: Team) -> None:
-        reason = self.unsupported_reason(team)
+    def _adopt(self, roster: Roster) -> None:
+        reason = self.unsupported_reason(roster)
         if reason is not None:
             raise ValueError(reason)
-        self.team = team
-        self.updater.agents = team.agents
-        self._labels = log_labels(team.agents)
-        spaces = team.agent_spaces[SOLO_AGENT] if team.solo else (team.observation_space, team.action_space)
+        self.roster = roster
+        self.updater.agents = roster.agents
+        self._labels = log_labels(roster.agents)
+        spaces = roster.agent_spaces[SOLO_AGENT] if roster.solo else (roster.observation_space, roster.action_space)
         self.observation_space, self.action_space = spaces
 
-    def _attach(self, driver: Worlds, force_reset: bool = True) -> None:
+    def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
         self.collector.attach(driver, force_reset)
         self.env = driver.venv
         self.n_envs = driver.venv.num_envs
@@ -522,11 +522,11 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         critic_groups = self.policy_groups if self.critic_groups is None else self.critic_groups
         scope = self.default_scope if self.critic_scope is None else self.critic_scope
         sharing = Sharing(
-            actors=resolve_groups(self.team, self.policy_groups, "policy_groups"),
-            critics=resolve_groups(self.team, critic_groups, "critic_groups"),
-            views=resolve_views(self.team, scope, self.default_scope),
+            actors=resolve_groups(self.roster, self.policy_groups, "policy_groups"),
+            critics=resolve_groups(self.roster, critic_groups, "critic_groups"),
+            scopes=resolve_scopes(self.roster, scope, self.default_scope),
         )
-        self.policy = self.policy_class(self.team, sharing, **self.policy_kwargs).to(self.device)  # type: ignore[assignment]
+        self.policy = self.policy_class(self.roster, sharing, **self.policy_kwargs).to(self.device)  # type: ignore[assignment]
         self._fix_settings("networks")
         if self.env is not None:
             self.policy.warn_of_large_critics()

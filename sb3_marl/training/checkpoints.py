@@ -15,9 +15,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.envs.contract import team_of
+from sb3_marl.envs.contract import roster_of
 from sb3_marl.policies.agent_weights import carry_actors, check_fit
-from sb3_marl.spaces.roster import AgentID, Team
+from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.storage.archive import CheckedZip, CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 from sb3_marl.training.constructors import written_constructors
@@ -36,7 +36,7 @@ _OPTIMIZER_OPTIONS = ("optimizer_class", "optimizer_kwargs", "weight_decay")
 class _Contents(NamedTuple):
     """A checkpoint, decoded."""
 
-    team: Team
+    roster: Roster
     #: The policy, the settings, and a subclass's own arguments.
     arguments: dict[str, Any]
     given_settings: list[str]
@@ -65,7 +65,7 @@ def save(
     actors_only = "critic" in exclude or not model.policy.can_train
     data = {
         "algorithm": model.algorithm_name,
-        "team": model.team,
+        "team": model.roster,
         "masked_agents": [agent for agent in model.agents if agent in model.policy.masked_agents],
         "settings": {name: value for name, value in arguments.items() if name == "policy" or name not in exclude},
         "progress": None if actors_only else model._get_progress(),
@@ -116,7 +116,7 @@ def load(
 
     with th.random.fork_rng(devices=[]):  # New networks draw their weights from the global generator.
         actors_only = contents.progress is None
-        model = construct(cls, contents.team, contents.arguments, device, contents.given_settings, actors_only)
+        model = construct(cls, contents.roster, contents.arguments, device, contents.given_settings, actors_only)
     _restore(model, contents, replacements)
     if replacements.get("seed") is not None:
         model.collector.saved_env = None
@@ -125,7 +125,7 @@ def load(
         return model
 
     venv = model._wrap_env(env)
-    difference = model.team.difference(team_of(venv))
+    difference = model.roster.difference(roster_of(venv))
     if difference is not None and model.policy.reads_entities:
         if contents.extras:
             warnings.warn(
@@ -141,7 +141,7 @@ def load(
 
 def construct(
     cls: type[_Model],
-    team: Team,
+    roster: Roster,
     arguments: Mapping[str, Any],
     device: th.device | str,
     given_settings: Iterable[str] = (),
@@ -163,7 +163,7 @@ def construct(
         for name, value in arguments.items()
         if name in parameters and (name in wanted or name not in settings)
     }
-    return cls(env=Blueprint(team, arguments["policy"], settings, actors_only), **passed)
+    return cls(env=Blueprint(roster, arguments["policy"], settings, actors_only), **passed)
 
 
 def find_subclass(base: type[_Model], data: Mapping[str, Any]) -> type[_Model] | None:
@@ -191,7 +191,7 @@ def set_parameters(model: "MultiAgentAlgorithm", source: File | Mapping[str, Any
         with read_archive(source, "checkpoint") as archive:
             parameters = archive.tensors()
             agents = Decoder(archive.array).decode(archive.data["team"]).agents
-        if agents != model.team.agents and set(agents) == set(model.team.agents):
+        if agents != model.roster.agents and set(agents) == set(model.roster.agents):
             raise ValueError(
                 f"The file's agents come in the order {listing(agents)}, so they would get each other's weights. "
                 "List possible_agents in that order."
@@ -276,7 +276,7 @@ def _read(cls: type["MultiAgentAlgorithm"], archive: CheckedZip, replacements: M
     new_options = Encoder().encode(arguments.get("policy_kwargs", {}))
     subclass = {} if _is_built_in(cls) else data.get("subclass", {})
     return _Contents(
-        team=decoder.decode(data["team"]),
+        roster=decoder.decode(data["team"]),
         arguments=arguments,
         given_settings=list(subclass.get("given_settings", [])),
         attributes=dict(decoder.decode(subclass.get("attributes", {}))),
@@ -316,7 +316,7 @@ def _carried_to(venv: VecEnv, source: _Model) -> _Model:
     given_settings = source._constructor_call.given_settings
     with th.random.fork_rng(devices=[]):
         th.default_generator.manual_seed(seed)
-        model = construct(type(source), team_of(venv), _arguments_of(source), source.device, given_settings)
+        model = construct(type(source), roster_of(venv), _arguments_of(source), source.device, given_settings)
     model._seed_generators(seed)
     model.set_env(venv)
     if model.seed is not None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_marl.envs.driver import Step, Worlds
-from sb3_marl.spaces.roster import PRESENT, TeamObservation
+from sb3_marl.envs.driver import EnvDriver, Step
+from sb3_marl.spaces.roster import PRESENT, JointObservation
 from sb3_marl.training.episode_stats import EpisodeInfo, RunningEpisodes
 from sb3_marl.training.snapshots import restore_env, snapshot_env
 
@@ -18,7 +18,7 @@ class Transition(NamedTuple):
     """One step of every env copy."""
 
     #: What the agents acted on.
-    observation: TeamObservation
+    observation: JointObservation
     #: ``[envs, joint action]`` in the env's units, and the same in the form that ``VecEnv.step`` got.
     actions: np.ndarray
     env_actions: np.ndarray
@@ -31,7 +31,7 @@ class Transition(NamedTuple):
 class Learner(Protocol):
     """What a ``Collector`` drives. The defaults are those of a fixed policy, which only acts."""
 
-    def act(self, observation: TeamObservation, actions: np.ndarray) -> None:
+    def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         """Write this learner's part of the ``[envs, joint action]`` array, in the env's units."""
 
     def start_episodes(self, n_envs: int) -> None:
@@ -66,9 +66,9 @@ class Collector:
     A loaded model's collector has no env at first. It keeps what was saved about the env until it gets one.
     """
 
-    def __init__(self, learners: Sequence[Learner], driver: Worlds | None = None) -> None:
+    def __init__(self, learners: Sequence[Learner], driver: EnvDriver | None = None) -> None:
         self.learners = list(learners)
-        self.driver: Worlds | None = None
+        self.driver: EnvDriver | None = None
         self.n_envs: int | None = None
         #: What the ``VecEnv`` last returned. None if the env must be reset before the next step.
         self.last_obs: Any = None
@@ -81,13 +81,13 @@ class Collector:
         if driver is not None:
             self.attach(driver)
 
-    def attach(self, driver: Worlds, force_reset: bool = True) -> None:
+    def attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
         """:param force_reset: False goes on from the last observation, if the number of env copies allows."""
         n_envs = driver.venv.num_envs
         if force_reset or n_envs != self.n_envs:
             self.last_obs = None
         if self.last_obs is None or self.driver is None:
-            self.episodes = RunningEpisodes(n_envs, len(driver.team))
+            self.episodes = RunningEpisodes(n_envs, len(driver.roster))
         if self._saved_learned_reward is not None and driver.learned_reward is not None:
             driver.learned_reward._resume(self._saved_learned_reward)
         self._saved_learned_reward = None
@@ -95,7 +95,7 @@ class Collector:
         self.n_envs = n_envs
         self._take_env()
 
-    def attached_driver(self) -> Worlds:
+    def attached_driver(self) -> EnvDriver:
         if self.driver is None:
             raise ValueError("This model has no env to learn from. Pass env to load(), or call set_env(env).")
         return self.driver
@@ -107,7 +107,7 @@ class Collector:
             learner.start_episodes(driver.venv.num_envs)
         self.saved_env = None
         self.last_obs = driver.reset(self.timestep)
-        self.episodes = RunningEpisodes(driver.venv.num_envs, len(driver.team))
+        self.episodes = RunningEpisodes(driver.venv.num_envs, len(driver.roster))
 
     def resume(self) -> None:
         """Go on with the episodes in progress, or with saved ones. If there are neither, start new ones."""
@@ -117,7 +117,7 @@ class Collector:
         self.saved_env = None
         self.observation()
 
-    def observation(self) -> TeamObservation:
+    def observation(self) -> JointObservation:
         """What the agents see now."""
         driver = self.attached_driver()
         if self.last_obs is None:
@@ -129,7 +129,7 @@ class Collector:
         """Ask the learners for actions, step every env copy once, and tell the learners what came of it."""
         driver = self.attached_driver()
         observation = self.observation()
-        actions = np.zeros((driver.venv.num_envs, driver.team.action_size), np.float32)
+        actions = np.zeros((driver.venv.num_envs, driver.roster.action_size), np.float32)
         for learner in self.learners:
             learner.act(observation, actions)
 
@@ -189,7 +189,7 @@ class Collector:
         self.n_envs = state["n_envs"]
         self._saved_learned_reward = state.get("learned_reward")
 
-    def _take_env(self) -> Worlds:
+    def _take_env(self) -> EnvDriver:
         """A model and its deep copy share an env, and use it in turns."""
         driver = self.attached_driver()
         if isinstance(driver.stepped_by, Collector) and driver.stepped_by is not self:

@@ -7,17 +7,17 @@ import numpy as np
 import torch as th
 
 from sb3_marl.envs.driver import Step
-from sb3_marl.policies.base import TeamPolicy
-from sb3_marl.spaces.roster import PRESENT, Team, TeamObservation
+from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
 from sb3_marl.storage.values import find_unsaved
-from sb3_marl.training.action_noise import Exploration, TeamNoise, random_actions
+from sb3_marl.training.action_noise import NoiseProcess, NoiseSetting, random_actions
 
 
 class Explorer:
     def __init__(self) -> None:
         #: Pretrained actors take the first steps themselves, in place of random actions.
         self.skips_warm_up = False
-        self.noise: Exploration | None = None
+        self.noise: NoiseProcess | None = None
         #: The noise as it was saved, until the model has an env again.
         self._saved_noise: dict[str, Any] | None = None
         #: ``[envs, agents, size]`` for each kind of network, and ``[envs]`` flags for where an episode starts next.
@@ -26,19 +26,19 @@ class Explorer:
 
     def actions(
         self,
-        policy: TeamPolicy,
-        observation: TeamObservation,
+        policy: MultiAgentPolicy,
+        observation: JointObservation,
         warming_up: bool,
         rng: np.random.Generator,
         generator: th.Generator,
     ) -> np.ndarray:
         """``[envs, joint action]``, with continuous values in [-1, 1]."""
         if warming_up and not self.skips_warm_up:
-            return random_actions(policy.team, policy.with_own_masks(observation), len(observation[PRESENT]), rng)
+            return random_actions(policy.roster, policy.with_own_masks(observation), len(observation[PRESENT]), rng)
         actions = policy.scaled_actions(policy.tensors(observation), sample=True, generator=generator)
         return actions if self.noise is None else self.noise.perturb(actions, rng)
 
-    def use_noise(self, team: Team, action_noise: TeamNoise, n_envs: int) -> None:
+    def use_noise(self, roster: Roster, action_noise: NoiseSetting, n_envs: int) -> None:
         """Follow the model's ``action_noise``, which its user may have replaced or edited since the last call."""
         if self.noise is not None and self.noise.n_envs == n_envs and self.noise.follows(action_noise):
             return
@@ -49,7 +49,7 @@ class Explorer:
                 "pass action_noise to load(), or set model.action_noise."
             )
         state = self._noise_state()
-        self.noise = Exploration(team, action_noise, n_envs)
+        self.noise = NoiseProcess(roster, action_noise, n_envs)
         if state is not None:
             self.noise.set_state(state)
         self._saved_noise = None

@@ -67,7 +67,7 @@ class MeanMetrics:
 
 def _record_actions(logger: Logger, policy: ValuePolicy, batch: Batch) -> None:
     parts = []
-    for block, actions in zip(policy.team.blocks, batch.actions, strict=True):
+    for block, actions in zip(policy.roster.blocks, batch.actions, strict=True):
         present = batch.observations.present[block.rows] > 0
         parts.append(actions[:, : block.action.n_continuous].mT[present].flatten())
     continuous = th.cat(parts)

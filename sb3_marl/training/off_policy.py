@@ -13,11 +13,11 @@ from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.action_scale import bounded
 from sb3_marl.spaces.groups import Group
-from sb3_marl.spaces.roster import PRESENT, Team, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
 from sb3_marl.spaces.tensors import Batch, split_batch
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
-from sb3_marl.training.action_noise import TeamNoise
+from sb3_marl.training.action_noise import NoiseSetting
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Transition
 from sb3_marl.training.metrics import LatestMetrics
@@ -73,7 +73,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         "Updates per round. None is one per four transitions, whatever `n_envs` is, and -1 is one per transition.",
         optional(count(-1)),
     )
-    action_noise: TeamNoise = setting(  # type: ignore[assignment]
+    action_noise: NoiseSetting = setting(  # type: ignore[assignment]
         None, "Noise for continuous actions: one from `sb3_marl.noise` or from SB3, None, or a dict of those by agent."
     )
     critic_loss: str = setting("mse", '`"mse"` or `"huber"`.', one_of("mse", "huber"))
@@ -102,8 +102,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         return ()
 
     @classmethod
-    def unsupported_reason(cls, team: Team) -> str | None:
-        for block in team.blocks:
+    def unsupported_reason(cls, roster: Roster) -> str | None:
+        for block in roster.blocks:
             if not bounded(block.action).all():
                 return (
                     f"The action space of agent {block.agents[0]!r} is unbounded ({block.action.space}), but a tanh "
@@ -157,7 +157,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     def save_replay_buffer(self, path: File) -> None:
         """Write the buffer as plain arrays, with the state of a batched task. ``.npz`` is added to a bare name."""
         encoder = Encoder()
-        data = encoder.encode({"team": self.team, "replay_buffer": self._get_buffer_state()})
+        data = encoder.encode({"team": self.roster, "replay_buffer": self._get_buffer_state()})
         write_archive(path, "replay buffer", data, encoder.arrays, {})
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
@@ -167,7 +167,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         """
         with read_archive(path, "replay buffer") as archive:
             decoder = Decoder(archive.array)
-            difference = self.team.difference(decoder.decode(archive.data["team"]))
+            difference = self.roster.difference(decoder.decode(archive.data["team"]))
             if difference is not None:
                 raise CheckpointError(f"it is from another env: {difference}")
             try:
@@ -198,11 +198,11 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def start_episodes(self, n_envs: int) -> None:
         self._buffer().break_episodes()
-        self.explorer.use_noise(self.team, self.action_noise, n_envs)
-        self.explorer.start_episodes(n_envs, len(self.team), lstm_sizes=())
+        self.explorer.use_noise(self.roster, self.action_noise, n_envs)
+        self.explorer.start_episodes(n_envs, len(self.roster), lstm_sizes=())
 
-    def act(self, observation: TeamObservation, actions: np.ndarray) -> None:
-        self.explorer.use_noise(self.team, self.action_noise, len(actions))
+    def act(self, observation: JointObservation, actions: np.ndarray) -> None:
+        self.explorer.use_noise(self.roster, self.action_noise, len(actions))
         warming_up = self.num_timesteps < self.learning_starts
         warm_up_ends = not warming_up and self.num_timesteps < self.learning_starts + len(actions)
         if warm_up_ends and not self.explorer.skips_warm_up and self.policy.normalizer is not None:
@@ -349,7 +349,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         buffer = self._buffer()
         if self._uses_returns():
             buffer.keep_returns()
-        self.explorer.use_noise(self.team, self.action_noise, self.n_envs)
+        self.explorer.use_noise(self.roster, self.action_noise, self.n_envs)
 
     def _build_statistics(self) -> None:
         self.policy.build_reward_moments(self.mixed_teams or self.policy.sharing.critics)
@@ -360,7 +360,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             buffer_class = self.replay_buffer_class or ReplayBuffer
             with_state = self.policy.sharing.uses_state
             self.replay_buffer = buffer_class(
-                self.buffer_size, self.team, self.device, with_state, **self.replay_buffer_kwargs
+                self.buffer_size, self.roster, self.device, with_state, **self.replay_buffer_kwargs
             )
             self._fix_settings("replay_buffer")
             if self.verbose:

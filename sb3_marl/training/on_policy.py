@@ -15,7 +15,7 @@ from sb3_marl.buffers.rollouts import STARTS, RolloutBuffer
 from sb3_marl.envs.driver import Step
 from sb3_marl.networks.losses import generalized_advantages
 from sb3_marl.policies.on_policy import Decision, StochasticPolicy
-from sb3_marl.spaces.roster import PRESENT, TeamObservation
+from sb3_marl.spaces.roster import PRESENT, JointObservation
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Transition
 from sb3_marl.training.metrics import MeanMetrics
@@ -151,9 +151,9 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             if statistics is not None:
                 statistics.ignore_unseen()
         self._buffer().break_episodes()
-        self.explorer.start_episodes(n_envs, len(self.team), self.policy.memory_sizes)
+        self.explorer.start_episodes(n_envs, len(self.roster), self.policy.memory_sizes)
 
-    def act(self, observation: TeamObservation, actions: np.ndarray) -> None:
+    def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         explorer = self.explorer
         self._decision = self.policy.decide(
             observation, explorer.lstm_state, explorer.episode_starts, sample=True, generator=self.generator
@@ -274,7 +274,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         if buffer is None or not buffer.has_shape(n_steps, self.n_envs, self.sequence_length):
             with_state = self.policy.sharing.uses_state
             lstm_sizes = self.policy.memory_sizes
-            buffer = RolloutBuffer(n_steps, self.n_envs, self.team, with_state, lstm_sizes, self.sequence_length)
+            buffer = RolloutBuffer(n_steps, self.n_envs, self.roster, with_state, lstm_sizes, self.sequence_length)
         self.rollout_buffer = buffer
 
         saved = self._saved_rollout

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.storage.values import Encoder
 
 #: Attributes that the library sets only after its constructor has built the parts.
-_LATE_ATTRIBUTES = {"_constructor_call", "team", "_labels", "observation_space", "action_space", "n_envs", "_logger"}
+_LATE_ATTRIBUTES = {"_constructor_call", "roster", "_labels", "observation_space", "action_space", "n_envs", "_logger"}
 #: Constructor arguments that are never saved.
 NOT_SAVED = ("policy", "env", "device", "_init_setup_model")
 
@@ -21,7 +21,7 @@ class Blueprint:
     It carries the settings past a subclass's constructor, which may not take all of them.
     """
 
-    team: Team
+    roster: Roster
     policy: Any
     settings: Mapping[str, Any]
     actors_only: bool = False

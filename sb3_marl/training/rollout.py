@@ -88,7 +88,7 @@ class Rollout:
             lstm_inputs = [[batch_last(arrays[name], device), starts] for name in MEMORIES]
         return Minibatch(
             observations=observations,
-            actions=action_tensors(policy.team, arrays["actions"], device),
+            actions=action_tensors(policy.roster, arrays["actions"], device),
             lstm_inputs=lstm_inputs,
             old_log_probs=batch_last(arrays["log_probs"], device),
             advantages=advantages,

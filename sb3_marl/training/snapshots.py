@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor
 from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.contract import layers_of
 from sb3_marl.envs.learned_reward import LearnedReward
-from sb3_marl.envs.vec_wrapper import TeamWrapper
+from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.training.episode_stats import RunningEpisodes
 
 
@@ -43,7 +43,7 @@ def _running_arrays(venv: VecEnv, episodes: RunningEpisodes) -> list[Any]:
             arrays += [layer.episode_returns, layer.episode_lengths]
         elif isinstance(layer, VecFrameStack):
             arrays += [part.stacked_obs for part in layer.stacked_obs.sub_stacked_observations.values()]
-        elif isinstance(layer, TeamWrapper):
+        elif isinstance(layer, MultiAgentVecWrapper):
             arrays += layer.running_arrays()
         elif isinstance(layer, LearnedReward):
             arrays += layer._running_arrays()

@@ -2,27 +2,27 @@
 
 from collections.abc import Sequence
 
-from sb3_marl.policies.base import TeamPolicy
+from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import group_numbers
 from sb3_marl.utils.text import format_table, printable
 
 _MOST_ROWS = 12
 
 
-def describe(policy: TeamPolicy) -> str:
+def describe(policy: MultiAgentPolicy) -> str:
     """Agents that are alike in all columns share a row. Agents with the same number in a column share that network."""
-    team = policy.team
+    roster = policy.roster
     sharing = policy.sharing
     has_critics = bool(policy.copies_of("critic"))
     actor_of_agent = group_numbers(sharing.actors)
     critic_of_agent = group_numbers(sharing.critics)
 
     agents_by_row: dict[tuple[str | int, ...], list[str]] = {}
-    for index, agent in enumerate(team.agents):
-        observation_space, action_space = team.agent_spaces[agent]
+    for index, agent in enumerate(roster.agents):
+        observation_space, action_space = roster.agent_spaces[agent]
         row: tuple[str | int, ...] = (_brief(observation_space), _brief(action_space), actor_of_agent[index])
         if has_critics:
-            view = sharing.views[index]
+            view = sharing.scopes[index]
             seen = "itself" if len(view.agents) == 1 else f"{len(view.agents)} agents"
             row += (critic_of_agent[index], "the state" if view.uses_state else seen)
         agents_by_row.setdefault(row, []).append(printable(agent))

@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3.common.utils import update_learning_rate
 from torch import nn
 
-from sb3_marl.networks.stacks import TeamNetwork
+from sb3_marl.networks.stacks import AgentNetworks
 from sb3_marl.spaces.roster import AgentID
 
 #: Critic updates that pretrained actors wait for. Climbing an untrained critic would undo their training.
@@ -133,7 +133,7 @@ class Updater:
         self.metrics |= {key: value.detach() for key, value in loss.metrics.items()}
         total = loss.terms.sum()
         for network in networks:
-            if isinstance(network, TeamNetwork):
+            if isinstance(network, AgentNetworks):
                 total = sum(network.take_auxiliary_losses(), total)
         if self.stopped:
             return

@@ -10,7 +10,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_marl import IDQN, MAPPO, MASAC, evaluate_agents, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.noise import GaussianNoise
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 from tests.games import LINE, UNIT, Game, Signalling, noise, one_shot, team
 from tests.helpers import ONE, act, finite
 
@@ -36,7 +36,7 @@ def spaces_for(algorithm):
     """Where the algorithm lacks continuous actions, it gets a discrete one with the same observation."""
     return {
         agent: pair
-        if not algorithm.unsupported_reason(Team({agent: pair}))
+        if not algorithm.unsupported_reason(Roster({agent: pair}))
         else (pair[0], Dict(say=Discrete(2), bit=MultiBinary(1)))
         for agent, pair in MENAGERIE.items()
     }
@@ -157,7 +157,7 @@ def test_an_action_space_works_or_is_refused_with_algorithms_that_take_it(make_m
         make_model(game)
     named = [other for other in ALGORITHMS.values() if other.algorithm_name in str(refusal.value)]
     assert named
-    assert not any(other.unsupported_reason(Team(game.spaces_by_agent)) for other in named)
+    assert not any(other.unsupported_reason(Roster(game.spaces_by_agent)) for other in named)
 
 
 def test_refuses_an_env_without_possible_agents(make_model):

@@ -41,7 +41,7 @@ def flat(whole, space, value):
 def check_export(model, agent, path, masks=None):
     """Over three steps, so that a recurrent state counts, and for two sizes of batch."""
     session = onnxruntime.InferenceSession(export_onnx(model, path / "actor", agent, action_mask=masks is not None))
-    block = model.team.seat(agent)[0]
+    block = model.roster.locate(agent)[0]
     for size in (1, 20):
         state, carried = (
             None,

@@ -124,7 +124,7 @@ def assert_same(space, held, recorded):
 
 
 def assert_row_holds(model, row, step):
-    team, arrays = model.team, model.replay_buffer.arrays
+    team, arrays = model.roster, model.replay_buffer.arrays
     now, later = ({key: arrays[f"{part}/{key}"] for key in team.fields} for part in ("observation", "next_observation"))
     assert {a for a in team.agents if now["team.present"][row, team.index[a]]} == step["actions"].keys()
     assert {a for a in team.agents if later["team.present"][row, team.index[a]]} == step["staying"] | step["cut"]
@@ -134,7 +134,7 @@ def assert_row_holds(model, row, step):
     for agent, action in step["actions"].items():
         observation_space, action_space = team.agent_spaces[agent]
         assert_same(observation_space, team.unpack(now, agent, row), step["before"][agent])
-        assert_same(action_space, team.seat(agent)[0].action.unpack(joint[team.columns_of(agent)]), action)
+        assert_same(action_space, team.locate(agent)[0].action.unpack(joint[team.columns_of(agent)]), action)
         assert action_space.contains(action)
 
 
@@ -163,7 +163,7 @@ def test_the_buffer_holds_what_the_env_did(script, n_envs, n_steps, buffer_size)
     env = make_vec_env(lambda: Scripted(script), n_envs)
     options = {"learning_starts": 4, "gradient_steps": 0, "policy_kwargs": {"net_arch": []}, "seed": 0}
     model = MADDPG("MlpPolicy", env, buffer_size=buffer_size, device="cpu", **options).learn(10 * n_envs)
-    records, team = env.get_attr("record"), model.team
+    records, team = env.get_attr("record"), model.roster
     numbers = np.arange(10 * n_envs)[-buffer_size:]
     batch = model.replay_buffer.read(numbers % buffer_size, n_steps, GAMMA)
     for column, number in enumerate(numbers):

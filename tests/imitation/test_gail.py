@@ -36,7 +36,7 @@ def test_rewards_and_losses_on_paper():
 
 
 def fix_verdict(env, probability):
-    last = env._judge.discriminators.networks[0].rest.linears[-1]
+    last = env._trainer.discriminators.networks[0].rest.linears[-1]
     last.weight.data.zero_(), last.bias.data.fill_(logits(probability).item())
 
 

@@ -36,14 +36,14 @@ def _filled(layer, weight, bias):
     return layer
 
 
-def plain_networks(team_network, groups):
-    return [PlainNetwork(team_network.agent_state(group[0])) for group in groups]
+def plain_networks(networks_of_agents, groups):
+    return [PlainNetwork(networks_of_agents.agent_state(group[0])) for group in groups]
 
 
 class PlainTeam:
     def __init__(self, model):
         policy = model.policy
-        self.model, self.views = model, policy.sharing.views
+        self.model, self.scopes = model, policy.sharing.scopes
         self.groups = {"actor": policy.sharing.actors, "critic": policy.sharing.critics}
         self.online = {
             "actor": plain_networks(policy.actor, self.groups["actor"]),
@@ -57,7 +57,7 @@ class PlainTeam:
 
     def update(self, batch):
         """Returns the critics' and the actors' loss, each summed over groups."""
-        now, later, agents = batch.observations, batch.next_observations, range(len(self.views))
+        now, later, agents = batch.observations, batch.next_observations, range(len(self.scopes))
         replayed = _per_agent(batch.actions)
         with th.no_grad():
             following = [self._actor(self.target, i, later).tanh() for i in agents]
@@ -105,7 +105,7 @@ class PlainTeam:
 
     def _q(self, networks, agent, observations, actions):
         network, member = self._network(networks, "critic", agent)
-        view, present, vectors = self.views[agent], observations.present[..., None], _per_agent(observations.vectors)
+        view, present, vectors = self.scopes[agent], observations.present[..., None], _per_agent(observations.vectors)
         absent = [1 - present[i] for i in view.agents]
         if view.uses_state:
             observed = [*absent, observations.state[0].T]

@@ -194,12 +194,12 @@ def test_statistics_are_shared_by_visible_entities_and_leave_masks_alone():
         "food": np.array([[1, 5, 0], [99, 99, 99], [3, 5, 0.02], [99, 99, 99]]),
         "own": np.array([4.0, 4]),
     }
-    packed = model.team.pack({"a": seen})[0]
+    packed = model.roster.pack({"a": seen})[0]
 
     def normalized():
         model.policy.normalizer.refresh()
         vector = model.policy.normalized(model.policy.tensors(packed)).vectors[0][0, :, 0].numpy()
-        return model.team.blocks[0].observation.unpack({"vector": vector})
+        return model.roster.blocks[0].observation.unpack({"vector": vector})
 
     assert normalized()["own"].tolist() == [4, 4]
     model.policy.normalizer.update(packed)
@@ -243,7 +243,7 @@ def test_an_auxiliary_loss_counts_hidden_entities_and_trains_its_layers():
     model = make(steps=0, network_spec=spec, normalize_observations=False)
     actor, layer = model.policy.actor, model.policy.actor.networks[0].encoder.layers[0].linear
     layer.weight.data.zero_(), layer.bias.data.zero_()
-    actor(model.policy.tensors(model.team.pack({"a": scene()})[0]), training=True)
+    actor(model.policy.tensors(model.roster.pack({"a": scene()})[0]), training=True)
     assert sum(actor.take_auxiliary_losses()).item() == pytest.approx(2 * np.square(scene()["food"][:3]).mean())
     model.learn(8)
     assert layer.weight.diagonal(dim1=1, dim2=2).min() > 0
@@ -288,7 +288,7 @@ def test_a_team_of_three_loads_onto_six(algorithm, tmp_path):
     ).learn(16)
     three.save(tmp_path / "three")
     six = load(tmp_path / "three", spread(6))
-    seen = three.team.agent_spaces["agent_0"][0].sample()
+    seen = three.roster.agent_spaces["agent_0"][0].sample()
     doubled = seen | {"landmarks": np.tile(seen["landmarks"], (2, 1)), "others": np.zeros((5, 2))}
     np.testing.assert_allclose(
         act(six, {"agent_5": doubled})["agent_5"], act(three, {"agent_0": seen})["agent_0"], atol=1e-6

@@ -110,7 +110,7 @@ def test_only_qmix_finds_the_eight_in_the_two_step_game(algorithm, first_move):
 )
 def test_how_often_exploration_takes_the_better_action(settings, share):
     choices = with_tables(IDQN, **settings)
-    choices.act(choices.collector.observation(), np.zeros((1, choices.team.action_size)))
+    choices.act(choices.collector.observation(), np.zeros((1, choices.roster.action_size)))
     th.manual_seed(0)
     actions = choices.predict({"a": np.ones((5000, 1))})[0]["a"]
     assert actions.mean() == pytest.approx(share, abs=0.02)

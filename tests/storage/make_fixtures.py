@@ -42,8 +42,8 @@ def spread():
 def answers(model):
     """Actions and values for fixed observations, as lists."""
     observations = {}
-    for agent, (space, _) in model.team.agent_spaces.items():
-        layout = model.team.seat(agent)[0].observation
+    for agent, (space, _) in model.roster.agent_spaces.items():
+        layout = model.roster.locate(agent)[0].observation
         images = {name: np.full(shape, 99, np.uint8) for name, shape in layout.image_shapes.items()}
         observations[agent] = layout.unpack({"vector": np.linspace(0, 1, layout.size).round(), **images})
         assert space.contains(observations[agent])
@@ -144,7 +144,7 @@ def first_answers(model, env):
     if isinstance(model, MAPPO):
         actions, values = model.predict_with_values(observation, deterministic=True)[:2]
     else:
-        seen = {agent: model.team.unpack(observation, agent) for agent in model.agents}
+        seen = {agent: model.roster.unpack(observation, agent) for agent in model.agents}
         actions, values = model.predict(observation, deterministic=True)[0], model.q_values(seen, act(model, seen))
     return np.hstack([actions.ravel(), *values.values()]).tolist()
 
@@ -157,7 +157,7 @@ def write_other_families(folder):
         expected[name] = first_answers(model, make_env())
         if name == "credit":
             model.env.save(folder / "gail")
-            expected["gail"] = model.env._judge.measure(4)["loss"]
+            expected["gail"] = model.env._trainer.measure(4)["loss"]
     demonstrations().save(folder / "demonstrations")
     (folder / "others.json").write_text(json.dumps(expected) + "\n")
 

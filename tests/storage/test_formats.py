@@ -61,5 +61,5 @@ def test_the_other_families_answer_as_they_did_and_resume(folder, name):
 def test_demonstrations_and_discriminators_open(folder):
     ((observations, actions),) = Demonstrations.load(folder / "demonstrations").episodes[0].values()
     assert (observations.shape, actions.tolist()) == ((25, 12), [[0.25] * 5] * 25)
-    loss = GAILRewardWrapper.load(folder / "gail", spread())._judge.measure(4)["loss"]
+    loss = GAILRewardWrapper.load(folder / "gail", spread())._trainer.measure(4)["loss"]
     assert loss == pytest.approx(json.loads((folder / "others.json").read_text())["gail"], abs=1e-4)

@@ -4,11 +4,12 @@ import numpy as np
 
 from benchmarks.foraging import LOAD, STEPS, Foraging
 from sb3_marl import make_vec_env
+from sb3_marl.envs.contract import roster_of
 
 
 def test_same_observations_rewards_and_ends():
     real, twin = make_vec_env("lbforaging:Foraging-8x8-2p-2f-coop-v3", seed=0), Foraging(1)
-    assert real.get_attr("team")[0].difference(twin.team) is None
+    assert roster_of(real).difference(roster_of(twin)) is None
     rng, seen, done, cleared = np.random.default_rng(0), real.reset()["block0.vector"], True, 0
     for _ in range(500):
         if done:

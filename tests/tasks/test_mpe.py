@@ -79,7 +79,7 @@ def test_equal_seeds_and_actions_give_mpe2s_episodes(name, arguments, continuous
     arguments = {**arguments, "continuous_actions": continuous}
     task = resolve_name(BATCHED_TASKS[f"batched/{name}"])(N_COPIES, **arguments)
     envs = [mpe2_module(name).parallel_env(**arguments) for _ in range(N_COPIES)]
-    team, rng = task.team, np.random.default_rng(0)
+    team, rng = task.sb3_marl_roster, np.random.default_rng(0)
     assert team.agent_spaces == {
         a: (envs[0].observation_space(a), envs[0].action_space(a)) for a in task.possible_agents
     }

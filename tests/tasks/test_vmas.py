@@ -23,7 +23,7 @@ SMALL = {"learning_starts": 12, "batch_size": 8, "buffer_size": 100, "seed": 0}
 )
 def test_steps_are_those_of_vmas(scenario, options):
     ours = make_vec_env(f"vmas/{scenario}", 3, env_kwargs={"max_steps": 4, **options}).unwrapped
-    theirs, team = vmas.make_env(scenario, 3, **options | {"dict_spaces": True}), ours.team
+    theirs, team = vmas.make_env(scenario, 3, **options | {"dict_spaces": True}), ours.sb3_marl_roster
     ours.rng = np.random.default_rng(0)
     ours.reset()
     theirs.reset(seed=int(np.random.default_rng(0).integers(2**32)))

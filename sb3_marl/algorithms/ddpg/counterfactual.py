@@ -10,7 +10,7 @@ from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.heads import squared_outputs
 from sb3_marl.networks.losses import td_loss
-from sb3_marl.spaces.groups import View
+from sb3_marl.spaces.groups import CriticScope
 from sb3_marl.spaces.tensors import Batch, Observations
 from sb3_marl.training.updater import Loss
 
@@ -39,7 +39,7 @@ class CounterfactualMADDPG(MADDPG):
         super().build_networks()
         policy = self.policy
         policy.worst_actor = policy.make_actors()
-        policy.personal_critic = policy.make_critic([View((index,)) for index in range(len(self.team))])
+        policy.personal_critic = policy.make_critic([CriticScope((index,)) for index in range(len(self.roster))])
         self.add_optimizer("worst_actor", policy.worst_actor, is_actor=True)
         self.add_optimizer("personal_critic", policy.personal_critic)
 

@@ -10,10 +10,10 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
-from sb3_marl.envs.contract import team_of
+from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.policies.agent_weights import agent_weights
-from sb3_marl.spaces.roster import SOLO_AGENT, Team
+from sb3_marl.spaces.roster import SOLO_AGENT, Roster
 from sb3_marl.storage.archive import CheckpointError, File
 from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.storage.sb3.reader import is_sb3_file, read_sb3_model
@@ -49,16 +49,16 @@ def load_ours_or_sb3s(
     check_keys(f"{cls.__name__}.load", kwargs, inspect.signature(cls).parameters)
     source, numbers = read_sb3_model(path, "cpu", custom_objects, vec_normalize)
     venv = None if env is None else as_vec_env(env)
-    own_team = Team({SOLO_AGENT: (source.observation_space, source.action_space)}, solo=True)
-    team = own_team if venv is None else team_of(venv)
-    _check_fit(source, team)
+    own_roster = Roster({SOLO_AGENT: (source.observation_space, source.action_space)}, solo=True)
+    roster = own_roster if venv is None else roster_of(venv)
+    _check_fit(source, roster)
 
     kept = (*_KEPT_SETTINGS, *_KEPT_BY_TD3) if source.algorithm_name == "TD3" else _KEPT_SETTINGS
     settings = {"policy": "MlpPolicy", "n_steps": 1, **{name: numbers[name] for name in kept if name in numbers}}
     settings |= kwargs | {"policy_kwargs": _policy_kwargs(source) | kwargs.get("policy_kwargs", {})}
     with th.random.fork_rng(devices=[]):  # New networks draw their weights from the global generator.
-        model = checkpoints.construct(cls, team, settings, device)
-    for agent in team.agents:
+        model = checkpoints.construct(cls, roster, settings, device)
+    for agent in roster.agents:
         _copy_networks(source, model, agent)
     model._warm_start()
     if venv is not None:
@@ -67,7 +67,7 @@ def load_ours_or_sb3s(
     return model
 
 
-def _check_fit(source: SB3Model, team: Team) -> None:
+def _check_fit(source: SB3Model, roster: Roster) -> None:
     if source.algorithm_name not in ("DDPG", "TD3"):
         raise CheckpointError(
             f"This is a model of SB3's {source.algorithm_name}, and only DDPG's and TD3's can go on learning here. "
@@ -75,7 +75,7 @@ def _check_fit(source: SB3Model, team: Team) -> None:
         )
     if type(source._policy.actor.features_extractor) is not FlattenExtractor:  # type: ignore[union-attr]
         raise CheckpointError("Only SB3's MlpPolicy can go on learning here. To act with it, use sb3_marl.load(path).")
-    for agent, (observation_space, action_space) in team.agent_spaces.items():
+    for agent, (observation_space, action_space) in roster.agent_spaces.items():
         if observation_space.shape != source.observation_space.shape or action_space != source.action_space:
             raise ValueError(
                 f"The SB3 model has the spaces {source.observation_space} and {source.action_space}, but agent "

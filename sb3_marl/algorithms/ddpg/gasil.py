@@ -87,9 +87,11 @@ class GASIL(IDDPG):
         super().build_networks()
         policy = self.policy
         groups = policy.sharing.actors
-        policy.discriminator = Discriminators(self.team, groups, policy.critic_widths, policy.front_end("critic"))
+        policy.discriminator = Discriminators(
+            self.roster, groups, policy.critic_widths, policy.encoder_factory("critic")
+        )
         self.add_optimizer("discriminator", policy.discriminator)
-        self._episode_buffer = EpisodeBuffer(len(self.team), self.n_best_episodes, self.n_recent_episodes)
+        self._episode_buffer = EpisodeBuffer(len(self.roster), self.n_best_episodes, self.n_recent_episodes)
 
     def _learn_from(self, batch: Batch) -> None:
         """A round: plain replay, the discriminators, the best episodes, the recent ones, and then the targets."""
@@ -155,7 +157,7 @@ class GASIL(IDDPG):
 
     def _inputs(self, episodes: Episode, rows: np.ndarray) -> tuple[Observations, list[th.Tensor]]:
         observations = self.policy.normalized(self.policy.tensors(self._buffer().observation_at(rows, episodes)))
-        return observations, action_tensors(self.team, episodes["actions"][rows], self.device)
+        return observations, action_tensors(self.roster, episodes["actions"][rows], self.device)
 
     @th.no_grad()
     def _with_imitation_reward(self, selection: _Selection) -> Batch:
@@ -171,7 +173,7 @@ class GASIL(IDDPG):
     def _reward_size(self) -> np.ndarray:
         """``[agents]``: the reward that the critics count as 1."""
         moments = self.policy.reward_moments
-        return np.ones(len(self.team)) if moments is None else moments.deviations()[:, 0]
+        return np.ones(len(self.roster)) if moments is None else moments.deviations()[:, 0]
 
     def _uses_returns(self) -> bool:
         return True

@@ -11,7 +11,7 @@ from sb3_marl.algorithms.ddpg.return_bound import bound_losses, with_return_boun
 from sb3_marl.networks.heads import smoothed, squared_outputs
 from sb3_marl.networks.losses import td_loss, td_target
 from sb3_marl.spaces.tensors import Batch
-from sb3_marl.training.action_noise import DEFAULT_NOISE, TeamNoise
+from sb3_marl.training.action_noise import DEFAULT_NOISE, NoiseSetting
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.settings import count, number, one_of, optional, setting
 from sb3_marl.training.updater import Loss
@@ -35,7 +35,7 @@ class MADDPG(OffPolicyLearner):
     policy_aliases = POLICIES
     policy: MlpPolicy
 
-    action_noise: TeamNoise = DEFAULT_NOISE
+    action_noise: NoiseSetting = DEFAULT_NOISE
     actor_learning_rate: float | Schedule | None = setting(
         None, "The actors' rate or schedule. None uses `learning_rate`.", optional(storable_schedule)
     )
@@ -90,7 +90,7 @@ class MADDPG(OffPolicyLearner):
         if self.target_policy_noise:
             next_actions = [
                 smoothed(block.action, actions, self.target_policy_noise, self.target_noise_clip, noise)
-                for block, actions in zip(self.team.blocks, next_actions, strict=True)
+                for block, actions in zip(self.roster.blocks, next_actions, strict=True)
             ]
         next_q_values = reduce(th.minimum, [critic(next_obs, next_actions) for critic in policy.critic_target])
         targets = td_target(batch.rewards, batch.discounts, next_q_values)

@@ -9,7 +9,7 @@ from sb3_marl.networks.heads import greedy_actions, packed_actions, relaxed_acti
 from sb3_marl.policies.base import Sharing
 from sb3_marl.policies.encoders import WithEntities
 from sb3_marl.policies.off_policy import ActorCriticPolicy
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 from sb3_marl.utils.validation import check_flag
 
@@ -25,8 +25,8 @@ class MlpPolicy(ActorCriticPolicy):
 
     actor_target: Actors
 
-    def __init__(self, team: Team, sharing: Sharing, *, act_with_target: bool = False, **kwargs: Any) -> None:
-        super().__init__(team, sharing, **kwargs)
+    def __init__(self, roster: Roster, sharing: Sharing, *, act_with_target: bool = False, **kwargs: Any) -> None:
+        super().__init__(roster, sharing, **kwargs)
         check_flag("act_with_target", act_with_target)
         self.act_with_target = act_with_target
 
@@ -35,26 +35,26 @@ class MlpPolicy(ActorCriticPolicy):
         return self.actor_target if self.act_with_target and self.can_train else self.actor
 
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
-        by_block = zip(self.team.blocks, self.acting_actor(observations), observations.masks, strict=True)
+        by_block = zip(self.roster.blocks, self.acting_actor(observations), observations.masks, strict=True)
         return [packed_actions(block.action, output, mask, sample, generator) for block, output, mask in by_block]
 
     def relaxed_actions(
         self, outputs: list[th.Tensor], observations: Observations, noise: th.Generator
     ) -> list[th.Tensor]:
         """Gumbel-softmax samples, which can be differentiated."""
-        by_block = zip(self.team.blocks, outputs, observations.masks, strict=True)
+        by_block = zip(self.roster.blocks, outputs, observations.masks, strict=True)
         return [relaxed_actions(block.action, output, mask, noise) for block, output, mask in by_block]
 
     def sampled_actions(
         self, outputs: list[th.Tensor], observations: Observations, noise: th.Generator
     ) -> list[th.Tensor]:
         """One-hot samples."""
-        by_block = zip(self.team.blocks, outputs, observations.masks, strict=True)
+        by_block = zip(self.roster.blocks, outputs, observations.masks, strict=True)
         return [sampled_actions(block.action, output, mask, noise) for block, output, mask in by_block]
 
     def greedy_actions(self, outputs: list[th.Tensor], observations: Observations) -> list[th.Tensor]:
         """The likeliest options, one-hot."""
-        by_block = zip(self.team.blocks, outputs, observations.masks, strict=True)
+        by_block = zip(self.roster.blocks, outputs, observations.masks, strict=True)
         return [greedy_actions(block.action, output, mask) for block, output, mask in by_block]
 
 

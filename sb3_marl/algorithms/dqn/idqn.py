@@ -10,8 +10,8 @@ from stable_baselines3.common.type_aliases import Schedule
 from sb3_marl.algorithms.dqn.policies import POLICIES, QMIX_POLICIES, MlpPolicy, QmixMlpPolicy, chosen_values
 from sb3_marl.networks.losses import td_loss, td_target
 from sb3_marl.networks.mixers import MonotonicMixers, SumMixers, teams_of
-from sb3_marl.spaces.groups import Group, View
-from sb3_marl.spaces.roster import Team, TeamObservation
+from sb3_marl.spaces.groups import CriticScope, Group
+from sb3_marl.spaces.roster import JointObservation, Roster
 from sb3_marl.spaces.tensors import Batch
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.settings import count, flag, number, optional, setting
@@ -53,7 +53,7 @@ class IDQN(OffPolicyLearner):
 
     def build_networks(self) -> None:
         policy = self.policy
-        policy.mixer = self.make_mixer(teams_of(policy.sharing.views))
+        policy.mixer = self.make_mixer(teams_of(policy.sharing.scopes))
         policy.actor_target = self.add_target(policy.actor)
         # A Q-network acts and values alike. Its optimiser and its logged loss go by the name of a critic.
         if policy.mixer is None:
@@ -63,7 +63,7 @@ class IDQN(OffPolicyLearner):
             policy.mixer_target = self.add_target(policy.mixer)
             self.add_optimizer("critic", policy.actor, policy.mixer)
 
-    def make_mixer(self, teams: list[View]) -> SumMixers | None:
+    def make_mixer(self, teams: list[CriticScope]) -> SumMixers | None:
         return None
 
     def update(self, batch: Batch) -> None:
@@ -108,7 +108,7 @@ class IDQN(OffPolicyLearner):
     def mixed_teams(self) -> Sequence[Group]:
         return () if self.policy.mixer is None else self.policy.mixer.teams
 
-    def act(self, observation: TeamObservation, actions: np.ndarray) -> None:
+    def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         # A pretrained network fills the buffer with its own play, and not with random actions.
         showing_skill = self.explorer.skips_warm_up and self.num_timesteps < self.learning_starts
         self.policy.epsilon = self.exploration_final_eps if showing_skill else self.exploration_rate
@@ -122,10 +122,10 @@ class IDQN(OffPolicyLearner):
         super().dump_logs()
 
     @classmethod
-    def unsupported_reason(cls, team: Team) -> str | None:
-        for block in team.blocks:
+    def unsupported_reason(cls, roster: Roster) -> str | None:
+        for block in roster.blocks:
             if block.action.n_continuous:
-                is_unbounded = super().unsupported_reason(team) is not None
+                is_unbounded = super().unsupported_reason(roster) is not None
                 others = "MAPPO or IPPO" if is_unbounded else "MADDPG, MASAC, MAPPO or one of their relatives"
                 return (
                     f"Agent {block.agents[0]!r} has continuous actions ({block.action.space}), but Q-learning needs "
@@ -170,10 +170,10 @@ class VDN(IDQN):
     algorithm_name = "VDN"
     default_scope = "all"
 
-    def make_mixer(self, teams: list[View]) -> SumMixers | None:
+    def make_mixer(self, teams: list[CriticScope]) -> SumMixers | None:
         if self.policy.sharing.uses_state:
             raise ValueError("A sum of values reads no state. Use critic_scope='all', or QMIX.")
-        return None if len(teams) == len(self.team) else SumMixers(teams)
+        return None if len(teams) == len(self.roster) else SumMixers(teams)
 
 
 class QMIX(VDN):
@@ -186,5 +186,5 @@ class QMIX(VDN):
     policy_aliases = QMIX_POLICIES
     policy: QmixMlpPolicy
 
-    def make_mixer(self, teams: list[View]) -> SumMixers:
-        return MonotonicMixers(teams, self.team, self.policy.actor.feature_widths(), self.policy.mixer_width)
+    def make_mixer(self, teams: list[CriticScope]) -> SumMixers:
+        return MonotonicMixers(teams, self.roster, self.policy.actor.feature_widths(), self.policy.mixer_width)

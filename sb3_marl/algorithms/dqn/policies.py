@@ -11,7 +11,7 @@ from sb3_marl.networks.stacks import join
 from sb3_marl.policies.base import Sharing
 from sb3_marl.policies.encoders import WithEntities
 from sb3_marl.policies.off_policy import ValuePolicy
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 from sb3_marl.utils.validation import check_count
 
@@ -29,7 +29,7 @@ class MlpPolicy(ValuePolicy):
 
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         actions = []
-        for block, q_values, mask in zip(self.team.blocks, self.actor(observations), observations.masks, strict=True):
+        for block, q_values, mask in zip(self.roster.blocks, self.actor(observations), observations.masks, strict=True):
             if sample and self.boltzmann_temperature:
                 logits = q_values / self.boltzmann_temperature
                 actions.append(packed_actions(block.action, logits, mask, True, generator))
@@ -45,7 +45,7 @@ class MlpPolicy(ValuePolicy):
 
     def best_actions(self, q_values: list[th.Tensor], observations: Observations) -> list[th.Tensor]:
         """The allowed actions with the largest values, one-hot."""
-        by_block = zip(self.team.blocks, q_values, observations.masks, strict=True)
+        by_block = zip(self.roster.blocks, q_values, observations.masks, strict=True)
         return [greedy_actions(block.action, values, mask) for block, values, mask in by_block]
 
     def values(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
@@ -86,8 +86,8 @@ class QmixMlpPolicy(MlpPolicy):
     :param mixer_width: the width of the mixer's hidden layer. Its hypernetwork is twice as wide.
     """
 
-    def __init__(self, team: Team, sharing: Sharing, *, mixer_width: int = 32, **kwargs: Any) -> None:
-        super().__init__(team, sharing, **kwargs)
+    def __init__(self, roster: Roster, sharing: Sharing, *, mixer_width: int = 32, **kwargs: Any) -> None:
+        super().__init__(roster, sharing, **kwargs)
         self.mixer_width = check_count("mixer_width", mixer_width)
 
 

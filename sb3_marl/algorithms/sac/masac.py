@@ -131,7 +131,7 @@ class MASAC(OffPolicyLearner):
 
     def _automatic_target(self, observations: Observations) -> th.Tensor:
         targets = th.zeros_like(observations.present)
-        for block, mask in zip(self.team.blocks, observations.masks, strict=True):
+        for block, mask in zip(self.roster.blocks, observations.masks, strict=True):
             layout = block.action
             targets[block.rows] -= layout.n_continuous
             if layout.categories:

@@ -13,7 +13,7 @@ from sb3_marl.policies.base import Sharing
 from sb3_marl.policies.encoders import WithEntities
 from sb3_marl.policies.off_policy import ActorCriticPolicy
 from sb3_marl.spaces.groups import Group, group_numbers
-from sb3_marl.spaces.roster import Team
+from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 
 
@@ -41,21 +41,21 @@ class MlpPolicy(ActorCriticPolicy):
 
     temperature: Temperatures
 
-    def __init__(self, team: Team, sharing: Sharing, *, n_critics: int = 2, **kwargs: Any) -> None:
-        super().__init__(team, sharing, n_critics=n_critics, **kwargs)
+    def __init__(self, roster: Roster, sharing: Sharing, *, n_critics: int = 2, **kwargs: Any) -> None:
+        super().__init__(roster, sharing, n_critics=n_critics, **kwargs)
 
     def head(self) -> Head:
         return Head(log_std_init=-0.5, state_dependent_std=True, small=True)
 
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
-        distributions = distributions_of(self.team, self.actor(observations), observations)
+        distributions = distributions_of(self.roster, self.actor(observations), observations)
         return [distribution.packed(sample, generator, squash=True) for distribution in distributions]
 
     def sample(
         self, observations: Observations, noise: th.Generator, training: bool = False
     ) -> tuple[list[th.Tensor], th.Tensor]:
         """Actions for a critic, and their ``[agents, batch]`` entropy. In training, both can be differentiated."""
-        distributions = distributions_of(self.team, self.actor(observations, training), observations)
+        distributions = distributions_of(self.roster, self.actor(observations, training), observations)
         samples = [distribution.squashed_sample(noise, relaxed=training) for distribution in distributions]
         return [actions for actions, _ in samples], join([entropy for _, entropy in samples])
 

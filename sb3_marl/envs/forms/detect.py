@@ -19,7 +19,7 @@ from sb3_marl.envs.forms.unsupported import (
     refuse_unknown_form,
 )
 from sb3_marl.envs.parallel import checked_reset
-from sb3_marl.spaces.roster import SOLO_AGENT, Team
+from sb3_marl.spaces.roster import SOLO_AGENT, Roster
 
 _TEAM_FORMS = {
     GymnasiumTeam: "Gymnasium, with one agent for each entry of its Tuple spaces",
@@ -81,11 +81,11 @@ def as_team(env: gymnasium.Env) -> ParallelEnv:
     )
 
 
-def one_agent_warning(team: Team) -> str | None:
+def one_agent_warning(roster: Roster) -> str | None:
     """What to tell a user whose env looks like a team, but is read as one agent."""
-    if not team.solo:
+    if not roster.solo:
         return None
-    observation_space, action_space = team.agent_spaces[SOLO_AGENT]
+    observation_space, action_space = roster.agent_spaces[SOLO_AGENT]
     if not (has_tuple_spaces(observation_space, action_space) or _has_dict_spaces(observation_space, action_space)):
         return None
     assert isinstance(action_space, spaces.Tuple | spaces.Dict)
@@ -132,7 +132,7 @@ def _gymnasium_form(env: gymnasium.Env) -> Form:
         team = GymnasiumTeam(env, solo=False)
         if team.pays_each_agent():
             return _team_form(team)
-    Team({SOLO_AGENT: (observation_space, action_space)})  # Refuses unsupported spaces by name.
+    Roster({SOLO_AGENT: (observation_space, action_space)})  # Refuses unsupported spaces by name.
     needs_adapter = is_nested(observation_space, action_space) or has_masks(env)
     if type(env.action_space) is not type(action_space):
         # highway-env applies a new configuration at its next reset, and has_masks may have made that.

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_marl.envs.forms.base import wrapped_attribute
 from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout
-from sb3_marl.spaces.roster import AgentID, action_layouts, blame, split_masks
+from sb3_marl.spaces.roster import AgentID, action_layouts, agent_context, split_masks
 
 #: The name that sb3-contrib's MaskablePPO calls.
 MASK_METHOD = "action_masks"
@@ -28,7 +28,7 @@ def legal_action(space: spaces.Space, mask: Any, agent: AgentID) -> Any:
     layout = ActionLayout(space)
     packed = np.zeros(layout.size, np.float32)
     if mask is not None and layout.categories:
-        with blame("action mask", agent):
+        with agent_context("action mask", agent):
             allowed = layout.pack_mask(mask)
         packed[layout.n_continuous :] = [part.argmax() for part in np.split(allowed, layout.offsets[1:])]
     return layout.unpack_each(packed[None])[0]
