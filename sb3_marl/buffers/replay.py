@@ -55,7 +55,8 @@ class ReplayBuffer:
             raise ValueError(
                 f"A replay buffer of {buffer_size:,} steps for {len(roster)} agents needs "
                 f"{format_bytes(self.n_bytes)}, but this machine has {format_bytes(memory)} of memory. Lower "
-                f"buffer_size ({memory // 2 // row_bytes:,} steps would fill half of the memory), or shrink the observations."
+                f"buffer_size ({memory // 2 // row_bytes:,} steps would fill half of the memory), or shrink the "
+                "observations."
             )
         self.arrays: dict[str, np.ndarray] = {
             name: np.zeros((buffer_size, *shape), dtype) for name, (shape, dtype) in columns.items()

@@ -69,7 +69,11 @@ def roster_of(venv: VecEnv) -> Roster:
     n_frames = shapes[PRESENT][-1] // len(roster)
     if shapes != {key: (*shape[:-1], shape[-1] * n_frames) for key, (shape, _) in roster.fields.items()}:
         raise _changed_by_wrapper()
-    return roster if n_frames == 1 else Roster(roster.agent_spaces, roster.state_size, roster.solo, n_frames)
+    return (
+        roster
+        if n_frames == 1
+        else Roster(roster.agent_spaces, roster.state_size, roster.solo, n_frames, roster.has_turns)
+    )
 
 
 def step_info(rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> dict:

@@ -162,8 +162,10 @@ class ConcatCritics(Critics[ConcatStack]):
         """A ``[rows, batch]`` matrix in the order of ``_JointRows``, with zeros for absent agents."""
         features = self.by_block([network.features(observations, training) for network in self.networks])
         if not observations.all_present:
+            # An agent that waits for its turn shows its observation, and has no action.
+            alive = [observations.alive[block.rows, None] for block in self.roster.blocks]
             present = [observations.present[block.rows, None] for block in self.roster.blocks]
-            features = [tensor * flags for tensor, flags in zip(features, present, strict=True)]
+            features = [tensor * flags for tensor, flags in zip(features, alive, strict=True)]
             actions = [tensor * flags for tensor, flags in zip(actions, present, strict=False)]
         # Absence is flagged and not presence, so that the input is 0 in a team that never changes.
         observed = [tensor.flatten(0, 1) for tensor in features] + [observations.absent]
@@ -187,9 +189,9 @@ class _JointRows:
 
     def observation_rows(self, view: CriticScope) -> np.ndarray:
         flags = self._flags[list(view.agents)]
-        if view.uses_state:
-            return np.concatenate([flags, self._state])
         features = [self._features[index] for index in view.agents]
+        if view.uses_state:
+            return np.concatenate([*features, flags, self._state] if view.keeps_observations else [flags, self._state])
         return np.concatenate([*features, flags]) if len(view.agents) > 1 else features[0]
 
     def action_rows(self, view: CriticScope) -> np.ndarray:
@@ -209,7 +211,11 @@ def _consecutive(sizes: Sequence[int]) -> list[np.ndarray]:
 def _stacks_by_view(roster: Roster, groups: Sequence[Group], scopes: Sequence[CriticScope]) -> list[Stack]:
     @cache
     def view_shape(view: CriticScope) -> Hashable:
-        return view.uses_state, tuple(roster.locate(roster.agents[index])[0].index for index in view.agents)
+        return (
+            view.uses_state,
+            view.keeps_observations,
+            tuple(roster.locate(roster.agents[index])[0].index for index in view.agents),
+        )
 
     def group_shape(group: Group) -> Hashable:
         for index in group:

@@ -52,7 +52,7 @@ class SumMixers(nn.Module):
 
     def averaged(self, losses: th.Tensor, observations: Observations, importance: th.Tensor | None = None) -> th.Tensor:
         """``[agents, batch]`` losses, weighted so that their sum is a mean within each team."""
-        return weighted(losses, with_importance(group_weights(observations.present, self.team_of_agent), importance))
+        return weighted(losses, with_importance(group_weights(observations.counted, self.team_of_agent), importance))
 
     def team_sums(self, values: th.Tensor) -> th.Tensor:
         return (self.membership @ values)[self.team_of_agent]
@@ -99,7 +99,9 @@ class MonotonicMixers(SumMixers):
             if view.uses_state and observations.state is not None:
                 seen = [observations.state[0]]
             else:
-                seen = [features[self._seats[i][0]][self._seats[i][1]].detach() * present[i] for i in members]
+                seen = [
+                    features[self._seats[i][0]][self._seats[i][1]].detach() * observations.alive[i] for i in members
+                ]
             mixed.append(hypernetwork((values * present)[members], th.cat([*seen, observations.absent[members]])))
         return th.stack(mixed)[self.team_of_agent]
 

@@ -83,7 +83,7 @@ class PooledCritics(Critics[PooledStack]):
         self.register_buffer("sees_others", th.tensor([[[len(v.agents) > 1]] for v in scopes]), persistent=False)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
-        actions = self._encoder_factory.described(observations, actions)
+        actions = self._taken(observations, actions)
         counted = [network.counted(observations, training) for network in self.networks]
         embeddings = [
             network.embed(network.features(observations, training), actions, flags)
@@ -94,18 +94,24 @@ class PooledCritics(Critics[PooledStack]):
         return self._values([network.value(embedding, others, flags) for network, embedding, flags in parts])
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
-        actions, own = (
-            self._encoder_factory.described(observations, actions),
-            self._encoder_factory.described(observations, own),
-        )
+        actions = self._taken(observations, actions)
+        own = self._encoder_factory.described(observations, own)
         with th.no_grad():
             features = [(network, network.features(observations)) for network in self.networks]
             others = self._mean_of_others([network.embed(seen, actions) for network, seen in features], observations)
         return self._values([network.value(network.embed(seen, own), others) for network, seen in features])
 
+    def _taken(self, observations: Observations, actions: list[th.Tensor]) -> list[th.Tensor]:
+        """The actions as a critic reads them. An agent that waits for its turn has none."""
+        actions = self._encoder_factory.described(observations, actions)
+        if observations.all_present:
+            return actions
+        by_block = zip(self.roster.blocks, actions, strict=False)
+        return [action * observations.present[block.rows, None] for block, action in by_block]
+
     def _mean_of_others(self, embeddings: list[th.Tensor], observations: Observations) -> th.Tensor:
-        """For each agent, the mean over the others in its scope that are present; 0 if there are none."""
-        present = observations.present[:, None]
+        """For each agent, the mean over the others in its scope that are alive; 0 if there are none."""
+        present = observations.alive[:, None]
         each = join(self.by_block([network.unfold(e) for network, e in zip(self.networks, embeddings, strict=True)]))
         if not observations.all_present:
             each = each * present

@@ -240,31 +240,21 @@ class AgentNetworks(nn.Module, Generic[_Network]):
             if index in group
         )
 
-    def loss_weights(self, observations: Observations, counted: th.Tensor | None = None) -> th.Tensor:
-        """``[agents, batch]`` weights that make a summed loss a mean within each group.
-
-        :param counted: the samples to average over, if they are not all in which an agent is present.
-        """
+    def loss_weights(self, observations: Observations) -> th.Tensor:
+        """``[agents, batch]`` weights that make a summed loss a mean within each group."""
         present = observations.present
-        if counted is not None or not observations.all_present:
-            return group_weights(present if counted is None else counted, self.group_of_agent)
+        if observations.loss_mask is not None or not observations.all_present:
+            return group_weights(observations.counted, self.group_of_agent)
         if self._full_weights.shape != present.shape or self._full_weights.device != present.device:
             self._full_weights = group_weights(present, self.group_of_agent)
         return self._full_weights
 
-    def averaged(
-        self,
-        losses: th.Tensor,
-        observations: Observations,
-        counted: th.Tensor | None = None,
-        importance: th.Tensor | None = None,
-    ) -> th.Tensor:
-        """``[agents, batch]`` losses, weighted so that their sum is a mean within each group, over its present agents.
+    def averaged(self, losses: th.Tensor, observations: Observations, importance: th.Tensor | None = None) -> th.Tensor:
+        """``[agents, batch]`` losses, weighted so that their sum is each group's mean over the samples that count.
 
-        :param counted: the samples to average over, if they are not all in which an agent is present.
         :param importance: ``[batch]`` weights from prioritized replay.
         """
-        return weighted(losses, with_importance(self.loss_weights(observations, counted), importance))
+        return weighted(losses, with_importance(self.loss_weights(observations), importance))
 
     def take_auxiliary_losses(self) -> list[th.Tensor]:
         """The weighted totals that the last training pass has left."""

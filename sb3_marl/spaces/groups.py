@@ -107,6 +107,8 @@ class CriticScope:
 
     agents: Group
     uses_state: bool = False
+    #: The state comes beside the agents' observations, and not in their place.
+    keeps_observations: bool = False
 
 
 def resolve_scopes(roster: Roster, scope: Scope, default: str) -> list[CriticScope]:
@@ -127,7 +129,8 @@ def resolve_scopes(roster: Roster, scope: Scope, default: str) -> list[CriticSco
                 "Give the env a state() that returns numbers, or use critic_scope='all'."
             )
         seen = {"self": (index,), "role": tuple(roles[role_of(agent)])}.get(choice, everyone)
-        scopes.append(CriticScope(seen, choice == "state"))
+        sees_other_sides = choice == "all" and roster.state_is_others
+        scopes.append(CriticScope(seen, choice == "state" or sees_other_sides, sees_other_sides))
     return scopes
 
 

@@ -16,7 +16,10 @@ AgentID = Hashable
 #: A flat dict of arrays. Each has an axis for env copies, then (except the state) one for agents.
 JointObservation = dict[str, np.ndarray]
 
+#: Who chooses an action now.
 PRESENT = "team.present"
+#: Who is in the game without choosing now, and has an observation for critics to see. Only envs with turns have it.
+WAITING = "team.waiting"
 STATE = "team.state"
 #: The id of the only agent of a Gymnasium env.
 SOLO_AGENT = "agent_0"
@@ -68,6 +71,8 @@ class Roster:
     :param state_size: entries in the env's global state; 0 if it has none.
     :param solo: whether this is a Gymnasium env, whose user passes arrays and not dicts of agents.
     :param n_frames: how many frames ``VecFrameStack`` joins.
+    :param has_turns: whether observations tell who is ``WAITING``.
+    :param state_is_others: the agents are one side of a larger env, and the state is what the other sides observe.
     """
 
     def __init__(
@@ -76,7 +81,11 @@ class Roster:
         state_size: int = 0,
         solo: bool = False,
         n_frames: int = 1,
+        has_turns: bool = False,
+        state_is_others: bool = False,
     ) -> None:
+        self.has_turns = has_turns
+        self.state_is_others = state_is_others
         self.agent_spaces = {plain_id(agent): pair for agent, pair in agent_spaces.items()}
         self.state_size = state_size
         self.solo = solo
@@ -112,6 +121,8 @@ class Roster:
     def fields(self) -> dict[str, tuple[Shape, type]]:
         """The shape and dtype of each array of one env copy's observation."""
         fields: dict[str, tuple[Shape, type]] = {PRESENT: ((len(self),), np.bool_)}
+        if self.has_turns:
+            fields[WAITING] = fields[PRESENT]
         for block in self.blocks:
             if block.observation.size:
                 fields[block.keys[VECTOR]] = (len(block), block.observation.size), np.float32
@@ -234,6 +245,8 @@ class Roster:
                     return f"agent {agent!r} has the {kind} space {theirs}, where the model's has {ours}"
         if self.agents != other.agents:
             return f"its agents come in the order {listing(other.agents)}, the model's as {listing(self.agents)}"
+        if self.has_turns != other.has_turns:
+            return "its agents take turns, or the model's do, but not both"
         if self.n_frames != other.n_frames:
             return f"it stacks {other.n_frames} frames, where the model needs {self.n_frames}"
         return None

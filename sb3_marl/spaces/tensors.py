@@ -12,7 +12,7 @@ import numpy as np
 import torch as th
 
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
+from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, JointObservation, Roster
 
 #: Small batches are drawn several at a time, which spares most of the calls, but should stay within the cache.
 BYTES_PER_DRAW = 2**20
@@ -45,14 +45,22 @@ class Observations(NamedTuple):
     images: list[dict[str, th.Tensor]]
     #: bool ``[agents, logits, batch]``; None where nothing is forbidden
     masks: list[th.Tensor | None]
-    #: 1.0 or 0.0, ``[all agents, batch]``
+    #: 1.0 or 0.0, ``[all agents, batch]``: who acts now, who acts or waits for its turn, and who does neither
     present: th.Tensor
+    alive: th.Tensor
     absent: th.Tensor
     #: Whether ``present`` is all ones, so that masking by it can be skipped
     all_present: bool
     #: ``[1, features, batch]``
     state: th.Tensor | None
     memory: Memory | None = None
+    #: ``[all agents, batch]``: how much each sample counts in the losses, if not once wherever its agent is present
+    loss_mask: th.Tensor | None = None
+
+    @property
+    def counted(self) -> th.Tensor:
+        """``[all agents, batch]``: how much each sample counts in the losses."""
+        return self.present if self.loss_mask is None else self.loss_mask
 
 
 class ReturnBound(NamedTuple):
@@ -81,8 +89,6 @@ class Batch(NamedTuple):
     #: From prioritized replay: where the steps are kept, and their ``[batch]`` weights in the critics' losses
     rows: np.ndarray | None = None
     importance: th.Tensor | None = None
-    #: ``[all agents, batch]``: 1.0 where a sample counts for an agent, if not all do in which it is present
-    counted: th.Tensor | None = None
     return_bound: ReturnBound | None = None
 
 
@@ -124,11 +130,12 @@ def observation_tensors(
         mask = observation[block.mask_key] if block.mask_key else None
         masks.append(None if mask is None or mask.all() else batch_last(mask, device, np.bool_))
     state_tensor = batch_last(observation[STATE], device)[None] if state else None
-    everyone = bool(present.all())
-    flags = (
-        _all_present(present.shape, device) if everyone else (batch_last(present, device), batch_last(~present, device))
-    )
-    return Observations(vectors, images, masks, *flags, everyone, state_tensor, memory)
+    if present.all():
+        ones, zeros = _all_present(present.shape, device)
+        return Observations(vectors, images, masks, ones, ones, zeros, True, state_tensor, memory)
+    acting = batch_last(present, device)
+    alive = batch_last(present | observation[WAITING], device) if WAITING in observation else acting
+    return Observations(vectors, images, masks, acting, alive, 1 - alive, False, state_tensor, memory)
 
 
 @lru_cache(maxsize=16)

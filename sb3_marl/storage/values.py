@@ -45,7 +45,9 @@ def _make_box(low: Any, high: Any, shape: tuple[int, ...], dtype: str) -> spaces
 
 def _roster_fields(roster: Roster) -> dict[str, Any]:
     blocks = [(list(block.agents), *roster.agent_spaces[block.agents[0]]) for block in roster.blocks]
-    return {"blocks": blocks, "state_size": roster.state_size, "solo": roster.solo, "n_frames": roster.n_frames}
+    fields = {"blocks": blocks, "state_size": roster.state_size, "solo": roster.solo, "n_frames": roster.n_frames}
+    # Flags that are off are left out, so that a simultaneous env's record is that of format version 1.
+    return fields | {name: True for name in ("has_turns", "state_is_others") if getattr(roster, name)}
 
 
 def _make_roster(blocks: list[tuple], **rest: Any) -> Roster:

@@ -168,7 +168,8 @@ class GASIL(IDDPG):
         bonus = imitation_reward(logits).cpu().numpy().T * episodes[f"observation/{PRESENT}"]
         episodes = episodes | {"rewards": episodes["rewards"] + bonus * np.float32(weight * self._ramp())}
         batch = self._buffer().read(selection.rows, self.n_steps, self.gamma, arrays=episodes)
-        return self._normalized(batch)._replace(counted=selection.loss_mask)
+        loss_mask = batch.observations.counted * selection.loss_mask
+        return self._normalized(batch._replace(observations=batch.observations._replace(loss_mask=loss_mask)))
 
     def _reward_size(self) -> np.ndarray:
         """``[agents]``: the reward that the critics count as 1."""

@@ -106,7 +106,7 @@ class MADDPG(OffPolicyLearner):
         losses = reduce(th.add, [td_loss(q_value, targets, self.critic_loss) for q_value in q_values])
         if batch.return_bound is not None:
             losses = losses + bound_losses(batch.return_bound, q_values)
-        terms = critics[0].averaged(losses, batch.observations, batch.counted, batch.importance)
+        terms = critics[0].averaged(losses, batch.observations, batch.importance)
         return Loss(terms, {"q": q_values[0], "td_target": targets})
 
     def compute_actor_loss(self, batch: Batch, noise: th.Generator) -> Loss:
@@ -118,7 +118,7 @@ class MADDPG(OffPolicyLearner):
         other_actions = batch.actions if self.other_actions == "replay" else [a.detach() for a in own_actions]
         q_values = policy.critic[0].with_own_actions(observations, other_actions, own_actions)
         losses = (-q_values).add(squared_outputs(outputs), alpha=self.preactivation_penalty)
-        return Loss(policy.actor.averaged(losses, observations, batch.counted))
+        return Loss(policy.actor.averaged(losses, observations))
 
     def _uses_returns(self) -> bool:
         return self.return_bound > 0
