@@ -84,7 +84,9 @@ class MultiAgentAlgorithm(BaseAlgorithm):
     tensorboard_log: str | None = setting(None, "A folder for TensorBoard logs.")
     verbose: int = setting(0, "1 prints the logs.")
     seed: int | None = setting(None, "Seeds the model, its env and the global generators.", optional(count(0)))
-    device: th.device = setting("auto", '`"cpu"`, `"cuda"` or `"auto"`.', lambda _, device: get_device(device))
+    device: th.device = setting(
+        "auto", 'Where the networks go: `"cpu"`, `"cuda"`, `"mps"` or `"auto"`.', lambda _, device: get_device(device)
+    )
 
     #: The name in logs and checkpoints. A subclass of a finished algorithm inherits it.
     algorithm_name: ClassVar[str]

@@ -76,10 +76,12 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     action_noise: NoiseSetting = setting(  # type: ignore[assignment]
         None, "Noise for continuous actions: one from `sb3_marl.noise` or from SB3, None, or a dict of those by agent."
     )
-    critic_loss: str = setting("mse", '`"mse"` or `"huber"`.', one_of("mse", "huber"))
-    replay_buffer_class: Any = setting(None, "A class from `sb3_marl.buffers`.", fixed_by="replay_buffer")
+    critic_loss: str = setting("mse", 'The loss on TD errors: `"mse"` or `"huber"`.', one_of("mse", "huber"))
+    replay_buffer_class: Any = setting(
+        None, "A class from `sb3_marl.buffers`. None is `ReplayBuffer`.", fixed_by="replay_buffer"
+    )
     replay_buffer_kwargs: dict[str, Any] = setting(
-        None, "The options of that class.", options, fixed_by="replay_buffer"
+        None, "The options of `replay_buffer_class`.", options, fixed_by="replay_buffer"
     )
 
     extras = ("replay_buffer",)

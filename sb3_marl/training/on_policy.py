@@ -41,7 +41,11 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         optional(count()),
     )
     n_epochs: int = setting(5, "Passes over a rollout.", count())
-    gae_lambda: float = setting(0.9, "From 0 (one-step advantages) to 1 (whole returns).", number(high=1.0))
+    gae_lambda: float = setting(
+        0.9,
+        "GAE's lambda: from 0 (one-step advantages) to 1 (whole returns). Raise it along with `gamma`.",
+        number(high=1.0),
+    )
     normalize_advantage: bool = setting(True, "Standardises each actor's advantages in each minibatch.", flag)
     sequence_length: int = setting(16, "Consecutive steps that an LSTM is trained through.", count())
 

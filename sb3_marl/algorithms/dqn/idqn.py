@@ -34,7 +34,7 @@ class IDQN(OffPolicyLearner):
         "Timesteps between target updates, with `tau` 1 by default, as in SB3. None follows every update.",
         optional(count()),
     )
-    exploration_initial_eps: float = setting(1.0, "The chance of a random action at first.", number(high=1.0))
+    exploration_initial_eps: float = setting(1.0, "The chance of a random legal action at first.", number(high=1.0))
     exploration_final_eps: float = setting(0.05, "The floor of the chance of a random action.", number(high=1.0))
     exploration_fraction: float = setting(
         0.1, "The share of training over which the chance of a random action falls in a line.", number(high=1.0)
