@@ -79,7 +79,11 @@ class ActorStack(StackNetwork):
 
 
 class Actors(AgentNetworks[ActorStack]):
-    """:param indexed: whether a shared actor is told which of its agents it acts for."""
+    """Every agent's actor.
+
+    :param indexed: whether a shared actor is told which of its agents it acts for.
+    :param separate: give every group a stack of its own, in the order of the groups' first agents.
+    """
 
     def __init__(
         self,
@@ -90,8 +94,9 @@ class Actors(AgentNetworks[ActorStack]):
         style: LayerStyle,
         indexed: bool,
         head: Head,
+        separate: bool = False,
     ) -> None:
-        stacks = make_stacks(roster, groups)
+        stacks = make_stacks(roster, groups, shape_of=tuple if separate else len)
         super().__init__(roster, [ActorStack(stack, hidden, encoder_factory, style, indexed, head) for stack in stacks])
 
     def forward(self, observations: Observations, training: bool = False) -> list[th.Tensor]:

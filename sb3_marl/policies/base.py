@@ -55,23 +55,29 @@ class Sharing:
 
 
 class MultiAgentPolicy(BasePolicy):
-    """All of a team's networks. Only the actors exist until the algorithm's ``build_networks`` adds the rest.
+    """Every agent's networks. Only the actors exist until the algorithm's ``build_networks`` adds the rest.
 
-    :param net_arch: hidden widths, or ``{"pi": [...], "qf": [...]}`` (or ``"vf"``) for actors and critics apart.
-    :param activation_fn: the class of the activation.
-    :param layer_norm: LayerNorm after each hidden layer.
-    :param agent_index: tell a shared actor which agent it acts for. A shared critic is always told.
-    :param normalize_observations: standardise Box observations with running statistics.
-    :param features_extractor_class: an SB3 features extractor; each actor and each critic gets its own.
-    :param features_extractor_kwargs: its arguments.
-    :param optimizer_class: the optimiser. It must treat every weight on its own, as Adam and SGD do.
-    :param optimizer_kwargs: its arguments, such as ``weight_decay`` for an L2 penalty.
+    :param net_arch: The hidden layers' widths: a list, or ``{"pi": [...], "qf": [...]}`` for actors and critics apart.
+        ``"vf"`` means the same as ``"qf"``.
+    :param activation_fn: The class of the activation after each hidden layer. It must have no weights.
+    :param layer_norm: Puts LayerNorm after each hidden layer.
+    :param agent_index: Tells a shared actor which agent it acts for. A shared critic is always told.
+    :param normalize_observations: Standardises Box observations with running statistics, which are saved with the
+        model.
+    :param features_extractor_class: An SB3 features extractor. Each actor and each critic gets one of its own.
+    :param features_extractor_kwargs: The features extractor's arguments, such as ``cnn_output_dim`` for the built-in
+        CNNs.
+    :param optimizer_class: The optimiser. It must treat every weight on its own, as Adam and SGD do.
+    :param optimizer_kwargs: The optimiser's arguments, such as ``weight_decay`` for an L2 penalty.
     """
 
     #: What becomes of images: flattened, or run through a CNN where there are any, or required.
     images: ClassVar[Literal["flatten", "cnn", "required"]] = "flatten"
     #: Whether it obeys entities' masks, with weights that also fit other numbers of them.
     reads_entities: ClassVar[bool] = False
+    #: Whether every group of actors is a module of its own in ``actor.networks``, which can have its own optimiser.
+    #: Otherwise groups of equal shape run as one, which is faster.
+    separate_actors: ClassVar[bool] = False
     #: What scales the critics' values, if anything does.
     value_moments: Any
     #: Whether a critic's input joins the features of all agents in its scope.
@@ -300,8 +306,16 @@ class MultiAgentPolicy(BasePolicy):
         return EncoderFactory(self.make_extractor)
 
     def make_actors(self) -> Actors:
-        parts = self._actor_widths, self.encoder_factory("actor"), self._style, self._indexed, self.head()
-        return Actors(self.roster, self.sharing.actors, *parts)
+        return Actors(
+            self.roster,
+            self.sharing.actors,
+            self._actor_widths,
+            self.encoder_factory("actor"),
+            self._style,
+            self._indexed,
+            self.head(),
+            separate=self.separate_actors,
+        )
 
     def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
         if self._reads_grids and find_grids(block.observation):
