@@ -25,7 +25,10 @@ from sb3_marl.utils.validation import check_count, check_flag, check_number
 
 
 class WithLstm(MultiAgentPolicy):
-    """:param lstm_hidden_size: the width of a dense layer and of the LSTM after it, in each actor and each critic."""
+    """Gives each actor and each critic a memory: a dense layer and an LSTM, before the layers of ``net_arch``.
+
+    :param lstm_hidden_size: The width of the LSTM in each actor and each critic, and of the dense layer before it.
+    """
 
     images = "cnn"
 
@@ -44,15 +47,16 @@ class WithLstm(MultiAgentPolicy):
 class WithEntities(MultiAgentPolicy):
     """Reads observations that hold sets of entities, whatever their order and number.
 
-    :param net_arch: hidden widths after the spec's layers.
-    :param embedding_size: the width of an entity in the default spec.
-    :param network_spec: the actors' layers, in place of the default ones.
-    :param v_network_spec: the same for the critics.
-    :param omniscient_critic: critics see hidden entities too, though no padding.
-    :param variance_floor: the least variance that an input is taken to have, in the env's units.
-    :param weight_decay: an L2 penalty on kernels, and not on biases or norms.
-    :param freeze: names or patterns of layers that do not learn, such as ``"actor/embed_*"``.
-    :param train_only: the same for the only layers that do.
+    :param net_arch: The widths of the hidden layers that follow the entity layers: a list, or
+        ``{"pi": [...], "qf": [...]}`` for actors and critics apart.
+    :param embedding_size: The width of an entity's embedding in the default entity layers.
+    :param network_spec: The actors' entity layers, as a list of dicts. None builds them from the spaces.
+    :param v_network_spec: The critics' entity layers, as a list of dicts. None builds them from the spaces.
+    :param omniscient_critic: Critics also see the entities that a mask hides from the actors, though never padding.
+    :param variance_floor: The least variance that normalisation takes an input to have, in the env's units.
+    :param weight_decay: An L2 penalty on the layers' kernels, and not on biases or norms.
+    :param freeze: Names or patterns of the layers that do not learn, such as ``"actor/embed_*"``.
+    :param train_only: Names or patterns of the only layers that learn, such as ``"*/head"``.
     """
 
     reads_entities = True
@@ -180,7 +184,10 @@ class WithEntities(MultiAgentPolicy):
 
 
 class WithEntitiesAndLstm(WithEntities):
-    """:param lstm_hidden_size: the width of the LSTM that ends the default spec."""
+    """An entity policy with a memory.
+
+    :param lstm_hidden_size: The width of the LSTM that ends the default entity layers.
+    """
 
     takes_lstms = True
 

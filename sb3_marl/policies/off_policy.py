@@ -24,10 +24,10 @@ ValueFunction = Callable[[Observations, list[th.Tensor]], th.Tensor]
 
 
 class ValuePolicy(MultiAgentPolicy):
-    """Actors whose actions are valued in normalised units of reward.
+    """A policy that learns the values of actions, in normalised units of reward.
 
-    :param batch_norm: BatchNorm after each hidden layer. Acting and targets use its running statistics.
-    :param normalize_rewards: values are learned for rewards divided by their running root mean square.
+    :param batch_norm: Puts BatchNorm after each hidden layer. Acting and targets use its running statistics.
+    :param normalize_rewards: Learns values for rewards that are divided by their running root mean square.
     """
 
     reward_moments: Moments | None
@@ -92,9 +92,10 @@ class ValuePolicy(MultiAgentPolicy):
 class ActorCriticPolicy(ValuePolicy):
     """Actors, and critics of the joint action.
 
-    :param n_critics: critics per agent. Targets use the smallest value.
-    :param pooled_critic: critics average embeddings of the agents in their scope, and do not concatenate them.
-    :param late_actions: the actions join a critic after its first hidden layer.
+    :param n_critics: The number of critics per agent. Targets use the smallest of their values.
+    :param pooled_critic: Critics average embeddings of the agents in their scope, and do not concatenate them. Their
+        cost then grows linearly with the number of agents.
+    :param late_actions: The actions join a critic after its first hidden layer, as in the DDPG paper.
     """
 
     #: ``nn.ModuleList``s of ``n_critics`` ``Critics`` each.

@@ -20,7 +20,7 @@ class MlpPolicy(ActorCriticPolicy):
     The three methods that end in ``_actions`` turn an actor's outputs into actions for a critic: per block,
     ``[agents, width, batch]``. They differ only for choices.
 
-    :param act_with_target: act with the target actors, in training and in ``predict``.
+    :param act_with_target: Acts with the target actors, in training and in ``predict``.
     """
 
     actor_target: Actors

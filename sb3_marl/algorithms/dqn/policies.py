@@ -83,7 +83,7 @@ POLICIES: dict[str, type] = {
 class QmixMlpPolicy(MlpPolicy):
     """Q-networks whose values a learned mixer joins.
 
-    :param mixer_width: the width of the mixer's hidden layer. Its hypernetwork is twice as wide.
+    :param mixer_width: The width of the mixer's hidden layer. Its hypernetwork is twice as wide.
     """
 
     def __init__(self, roster: Roster, sharing: Sharing, *, mixer_width: int = 32, **kwargs: Any) -> None:

@@ -37,7 +37,10 @@ class Temperatures(nn.Module):
 
 
 class MlpPolicy(ActorCriticPolicy):
-    """Stochastic actors whose continuous values are squashed by tanh, and twin critics."""
+    """Stochastic actors whose continuous values are squashed by tanh, and twin critics.
+
+    :param n_critics: The number of critics per agent. Targets use the smallest of their values.
+    """
 
     temperature: Temperatures
 
