@@ -198,7 +198,9 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         trained = networks[0] if len(networks) == 1 else nn.ModuleList(networks)
         optimizer = optimizer or self.policy.make_optimizer(trained)
         clipped_apart = [part for n in networks for part in (n if isinstance(n, nn.ModuleList) else [n])]
-        self.updater.add_optimizer(name, optimizer, clipped_apart, is_actor)
+        actor = self.policy.actor
+        part_of = actor if any(network in actor.networks for network in networks) else None
+        self.updater.add_optimizer(name, optimizer, clipped_apart, is_actor, part_of)
         # SB3's tools find an optimiser as ``model.<name>.optimizer``.
         if name != "policy":
             setattr(self, name, trained)

@@ -68,7 +68,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
     def run_update(self, update: Callable[[Minibatch], None], batch: Minibatch) -> None:
         """Call ``update(batch)`` as one counted update, and keep its metrics for the logs."""
-        self._mean_metrics.add(self.updater.run(update, batch), batch.observations.present)
+        self._mean_metrics.add(self.updater.run(update, batch), batch.observations.counted)
         if not self.updater.stopped:
             self.updater.n_updates += 1
 

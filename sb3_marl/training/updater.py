@@ -37,6 +37,8 @@ class _Trained(NamedTuple):
     #: The networks, each of which is clipped on its own.
     networks: Sequence[nn.Module]
     is_actor: bool
+    #: The actors or critics that those networks are, or are part of. Their layers may leave auxiliary losses.
+    owners: Sequence[AgentNetworks]
 
 
 class Updater:
@@ -71,10 +73,20 @@ class Updater:
         return {name: trained.optimizer for name, trained in self._trained.items()}
 
     def add_optimizer(
-        self, name: str, optimizer: th.optim.Optimizer, networks: Sequence[nn.Module], is_actor: bool = False
+        self,
+        name: str,
+        optimizer: th.optim.Optimizer,
+        networks: Sequence[nn.Module],
+        is_actor: bool = False,
+        part_of: AgentNetworks | None = None,
     ) -> None:
-        """:param is_actor: it follows the actors' learning rate."""
-        self._trained[name] = _Trained(optimizer, networks, is_actor)
+        """Add an optimiser that ``step`` can name.
+
+        :param is_actor: it follows the actors' learning rate.
+        :param part_of: the actors, if the networks are only some of their groups.
+        """
+        owners = [network for network in (*networks, part_of) if isinstance(network, AgentNetworks)]
+        self._trained[name] = _Trained(optimizer, networks, is_actor, owners)
 
     def add_target(self, online: _Network, shared: Sequence[object] = ()) -> _Network:
         """A frozen copy of ``online``, which ``update_targets`` moves towards it.
@@ -95,7 +107,7 @@ class Updater:
         self.timestep = timestep
         self.stopped = False
         self._round_started_at = self.n_updates
-        for optimizer, _, is_actor in self._trained.values():
+        for optimizer, _, is_actor, _ in self._trained.values():
             has_own_rate = is_actor and actor_learning_rate is not None
             update_learning_rate(optimizer, actor_learning_rate if has_own_rate else learning_rate)  # type: ignore[arg-type]
 
@@ -129,12 +141,11 @@ class Updater:
         """Take one step of the optimiser ``name`` down ``loss``. A step that would spoil the weights is refused."""
         if name not in self._trained:
             raise ValueError(f"There is no optimiser {name!r}. Add it in build_networks, with add_optimizer.")
-        optimizer, networks, _ = self._trained[name]
+        optimizer, networks, _, owners = self._trained[name]
         self.metrics |= {key: value.detach() for key, value in loss.metrics.items()}
         total = loss.terms.sum()
-        for network in networks:
-            if isinstance(network, AgentNetworks):
-                total = sum(network.take_auxiliary_losses(), total)
+        for owner in owners:
+            total = sum(owner.take_auxiliary_losses(), total)
         if self.stopped:
             return
 
