@@ -1,6 +1,7 @@
 """One PettingZoo world as one Gymnasium env, which stock ``VecEnv`` classes can hold."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +11,14 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 from sb3_marl.envs.attributes import get_env_attr, set_env_attr, user_layers
-from sb3_marl.envs.contract import INFOS, ROSTER, StateError, step_info
+from sb3_marl.envs.contract import HAS_TURNS, INFOS, ROSTER, StateError, step_info
 from sb3_marl.envs.cycles import stepper_of
 from sb3_marl.envs.faulty_wrappers import refuse_faulty_wrappers
 from sb3_marl.envs.forms.masks import given_mask, legal_action
-from sb3_marl.envs.lives import Lives
+from sb3_marl.envs.lives import Ending, Lives
 from sb3_marl.envs.parallel import checked_reset, checked_step
 from sb3_marl.spaces.layouts import MASK_KEY, VECTOR, ObservationLayout
-from sb3_marl.spaces.roster import PRESENT, SOLO_AGENT, STATE, AgentID, JointObservation, Roster, agent_context
+from sb3_marl.spaces.roster import PRESENT, SOLO_AGENT, STATE, WAITING, AgentID, JointObservation, Roster, agent_context
 
 #: A ``VecEnv`` relies on the adapter's version of these, whatever the user's env calls by the same names.
 _ADAPTER_NAMES = ("observation_space", "action_space", "reset", "step", "render", "close", "_report_state")
@@ -32,15 +33,20 @@ class JointEnv(gymnasium.Env):
         self._stepper = stepper_of(env)
         self._state_layout = _state_layout(env)
         agent_spaces = {agent: spaces_of(env, agent) for agent in env.possible_agents}
-        self.roster = Roster(agent_spaces, self._state_layout.size if self._state_layout else 0, solo)
-        self.observation_space, self.action_space = self.roster.observation_space, self.roster.action_space
         self.metadata = dict(getattr(env, "metadata", {}))
+        state_size = self._state_layout.size if self._state_layout else 0
+        has_turns = bool(self.metadata.get(HAS_TURNS)) and not solo
+        self.roster = Roster(agent_spaces, state_size, solo, has_turns=has_turns)
+        self.observation_space = self.roster.observation_space
+        self.action_space = self.roster.action_space
         self.render_mode = getattr(env, "render_mode", None)
         self._reports_state = False
         self._lives = Lives([])
         #: An env may look up an action for everyone in ``env.agents``, so the dead among them get one.
         self._idle_actions: dict[AgentID, Any] = {}
+        #: What the last step returned, and what each waiting agent last observed.
         self._last = self.roster.blank()
+        self._last_of_waiting = self.roster.blank()
         self._steps = 0
 
     def _report_state(self, enabled: bool) -> None:
@@ -54,7 +60,10 @@ class JointEnv(gymnasium.Env):
         self._idle_actions = {}
         if not self._lives.acting:
             raise ValueError("The env has no agents after reset(). Set env.agents to those that act first.")
-        return self._observe(observations, infos, []), {}
+        _require_dict("reset", "observations", observations)
+        if self.roster.has_turns:
+            self._lives.admit(self._observers(observations))
+        return self._observe(observations, infos, acted=[], ended=[]), {}
 
     def step(self, action: np.ndarray) -> tuple[JointObservation, float, bool, bool, dict]:
         roster = self.roster
@@ -66,35 +75,29 @@ class JointEnv(gymnasium.Env):
             )
         by_index = roster.split_actions(np.asarray(action))
         actions = {agent: by_index[roster.index[agent]] for agent in acted} | self._idle_actions
-        observations, paid, terminations, truncations, infos = results = checked_step(self._stepper, actions)
+        observations, rewards_by_agent, terminations, truncations, infos = checked_step(self._stepper, actions)
         self._steps += 1
-        for name, value in zip(("observations", "rewards", "terminations", "truncations"), results, strict=False):
-            if not isinstance(value, Mapping):
-                raise ValueError(
-                    f"The env's step() returned a {type(value).__name__} as {name}. Return a dict by agent."
-                )
+        _require_dict("step", "observations", observations)
+        _require_dict("step", "rewards", rewards_by_agent)
+        _require_dict("step", "terminations", terminations)
+        _require_dict("step", "truncations", truncations)
 
-        listed = self._listed_agents()
-        ended = {agent for agent in listed if terminations.get(agent) or truncations.get(agent)}
-        self._advance_lives(listed, ended, observations, infos or {})
-        staying = set(self._lives.acting)
-        leaving = [agent for agent in acted if agent not in staying]
-        rewards, terminated, truncated = [0.0] * len(roster), [False] * len(roster), [False] * len(roster)
-        for agent in acted:
-            rewards[roster.index[agent]] = reward_number(paid.get(agent, 0.0), agent, self._when)
-        respawned = [agent for agent in acted if agent in staying and agent in ended]
-        for agent in leaving + respawned:
-            # With neither flag, an agent is bootstrapped only if there is a last observation to value.
-            ends = bool(terminations.get(agent)) or not (truncations.get(agent) or agent in observations)
-            terminated[roster.index[agent]], truncated[roster.index[agent]] = ends, not ends
+        rewards = self._rewards(rewards_by_agent)
+        endings = self._advance_lives(observations, terminations, truncations, infos or {})
+        terminated = [False] * len(roster)
+        truncated = [False] * len(roster)
+        for agent, ending in endings.items():
+            terminated[roster.index[agent]] = ending is Ending.TERMINATED
+            truncated[roster.index[agent]] = ending is Ending.TRUNCATED
 
         info = step_info(np.array(rewards), np.array(terminated), np.array(truncated))
         if roster.solo:
             info = copy.deepcopy(infos[SOLO_AGENT]) | info
         elif any(len(value) for value in (infos or {}).values() if isinstance(value, Mapping)):
             info[INFOS] = copy.deepcopy(infos)
-        done, timed_out = not staying, any(truncated)
-        observation = self._observe(observations, infos, leaving)
+        done = not self._lives.acting
+        timed_out = any(truncated)
+        observation = self._observe(observations, infos, acted, list(endings))
         return observation, sum(rewards) / len(roster), done and not timed_out, done and timed_out, info
 
     def render(self) -> Any:
@@ -139,29 +142,54 @@ class JointEnv(gymnasium.Env):
                 raise ValueError(f"Agent {agent!r} appeared{self._when}, but is not in possible_agents. Add it there.")
         return list(self.env.agents)
 
-    def _advance_lives(self, listed: list[AgentID], ended: set[AgentID], observations: Mapping, infos: Mapping) -> None:
-        masks = {agent: given_mask(observations.get(agent), infos.get(agent)) for agent in ended}
+    def _observers(self, observations: Mapping) -> list[AgentID]:
+        return [agent for agent in self.roster.agents if observations.get(agent) is not None]
+
+    def _rewards(self, rewards_by_agent: Mapping) -> list[float]:
+        """What the env paid each agent, whether or not it acted."""
+        when = self._when
+        rewards = [0.0] * len(self.roster)
+        for agent, index in self.roster.index.items():
+            reward = rewards_by_agent.get(agent, 0.0)
+            if not is_placeholder(reward) or agent in self._lives.acting:
+                rewards[index] = reward_number(reward, agent, when)
+        return rewards
+
+    def _advance_lives(
+        self, observations: Mapping, terminations: Mapping, truncations: Mapping, infos: Mapping
+    ) -> dict[AgentID, Ending]:
+        """Returns the lives that this step has ended."""
+        reports = {agent: Ending.TRUNCATED for agent, flag in truncations.items() if flag}
+        reports |= {agent: Ending.TERMINATED for agent, flag in terminations.items() if flag}
+
+        def mask_of(agent: AgentID) -> Any:
+            return given_mask(observations.get(agent), infos.get(agent))
 
         def has_legal_action(agent: AgentID) -> bool:
             layout = self.roster.locate(agent)[0].action
-            if masks[agent] is None or not layout.categories:
+            mask = mask_of(agent)
+            if mask is None or not layout.categories:
                 return True
             with agent_context("action mask", agent, self._when):
-                return bool(layout.allows_an_action(layout.pack_mask(masks[agent])))
+                return bool(layout.allows_an_action(layout.pack_mask(mask)))
 
-        self._lives.advance(
-            listed, ended, lambda agent: observations.get(agent) is not None and has_legal_action(agent)
-        )
+        observers = self._observers(observations)
+        endings = self._lives.advance(self._listed_agents(), reports, observers, has_legal_action)
+        if self.roster.has_turns:
+            self._lives.admit(observers)
         self._idle_actions = {
-            agent: legal_action(self.roster.agent_spaces[agent][1], masks[agent], agent)
+            agent: legal_action(self.roster.agent_spaces[agent][1], mask_of(agent), agent)
             for agent in self._lives.dead
             if has_legal_action(agent)
         }
+        return endings
 
-    def _observe(self, observations: Any, infos: Any, leaving: list[AgentID]) -> JointObservation:
-        roster, when = self.roster, self._when
-        if not isinstance(observations, Mapping):
-            raise ValueError(f"The env's observations are a {type(observations).__name__}. Return a dict by agent.")
+    def _observe(
+        self, observations: Mapping, infos: Mapping | None, acted: list[AgentID], ended: list[AgentID]
+    ) -> JointObservation:
+        roster = self.roster
+        when = self._when
+        infos = infos or {}
         packed = roster.blank()
         for agent in self._lives.acting:
             if agent not in observations:
@@ -169,14 +197,27 @@ class JointEnv(gymnasium.Env):
                     f"Agent {agent!r} is in env.agents{when}, but has no observation. Return one, or remove the agent."
                 )
             packed[PRESENT][roster.index[agent]] = True
-        for agent in self._lives.acting + leaving:
-            if observations.get(agent) is not None or agent not in leaving:
-                mask = ((infos or {}).get(agent) or {}).get(MASK_KEY)
-                roster.write(packed, agent, observations[agent], mask, when)
+            roster.write(packed, agent, observations[agent], (infos.get(agent) or {}).get(MASK_KEY), when)
+
+        for agent in self._lives.waiting:
+            if observations.get(agent) is not None:
+                roster.write(self._last_of_waiting, agent, observations[agent], when=when, with_mask=False)
+            elif agent in acted:
+                roster.copy_observation(agent, self._last, self._last_of_waiting)
+            if roster.has_turns:
+                packed[WAITING][roster.index[agent]] = True
+                roster.copy_observation(agent, self._last_of_waiting, packed)
+
+        for agent in ended:
+            if packed[PRESENT][roster.index[agent]]:
+                continue  # It has respawned.
+            if observations.get(agent) is not None:
+                mask = (infos.get(agent) or {}).get(MASK_KEY)
+                with_mask = agent in acted and not roster.has_turns
+                roster.write(packed, agent, observations[agent], mask, when, with_mask)
             else:
-                block, seat = roster.locate(agent)
-                for key in block.keys.values():
-                    packed[key][seat] = self._last[key][seat]
+                roster.copy_observation(agent, self._last if agent in acted else self._last_of_waiting, packed)
+
         if self._reports_state and self._state_layout:
             packed[STATE][:] = self._state(self._state_layout)
         self._last = packed
@@ -192,6 +233,17 @@ class JointEnv(gymnasium.Env):
             return layout.pack(state)[VECTOR]
         except ValueError as error:
             raise StateError(f"The env's state(){self._when} {error}. {advice}") from None
+
+
+def _require_dict(method: str, name: str, value: object) -> None:
+    # Asking ``dict`` first is much quicker than asking ``Mapping``.
+    if not isinstance(value, (dict, Mapping)):
+        raise ValueError(f"The env's {method}() returned a {type(value).__name__} as {name}. Return a dict by agent.")
+
+
+def is_placeholder(reward: object) -> bool:
+    """Whether this is what an env may write for an agent that does not act, in place of a reward."""
+    return reward is None or (isinstance(reward, float | np.floating) and math.isnan(reward))
 
 
 def reward_number(reward: Any, agent: AgentID, when: str) -> float:

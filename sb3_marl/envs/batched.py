@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from sb3_marl.envs.contract import step_info
 from sb3_marl.envs.viewer import Window
-from sb3_marl.spaces.roster import PRESENT, STATE, Block, JointObservation, Roster
+from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, Block, JointObservation, Roster
 from sb3_marl.utils.validation import check_choice, check_count
 
 
@@ -43,6 +43,7 @@ class BatchedTask(VecEnv):
     :param max_cycles: the time limit of an episode, in steps.
     :param state_size: the width of ``state()``, if the task has one.
     :param render_mode: ``"rgb_array"`` or ``"human"``, if the task has ``draw``.
+    :param has_turns: whether only the agents that ``acting`` names choose at a step, while the others wait.
     """
 
     frames_per_second: ClassVar[int] = 10
@@ -64,6 +65,7 @@ class BatchedTask(VecEnv):
         *,
         state_size: int = 0,
         render_mode: str | None = None,
+        has_turns: bool = False,
     ) -> None:
         check_choice("render_mode", render_mode, (None, "rgb_array", "human"))
         self.num_envs = check_count("n_envs", n_envs)
@@ -74,7 +76,7 @@ class BatchedTask(VecEnv):
             for name, role in roles.items()
             for number in range(check_count(f"The number of agents of role {name!r}", role.n_agents))
         }
-        self.__roster = Roster(agent_spaces, state_size)
+        self.__roster = Roster(agent_spaces, state_size, has_turns=has_turns)
         self.possible_agents = list(self.__roster.agents)
         super().__init__(self.num_envs, self.__roster.observation_space, self.__roster.action_space)
         self.metadata["render_fps"] = self.frames_per_second
@@ -85,7 +87,7 @@ class BatchedTask(VecEnv):
             (block, seat), row = self.__roster.locate(first), self.__roster.index[first]
             self.__places[name] = _Place(block, slice(seat, seat + role.n_agents), slice(row, row + role.n_agents))
         self.__steps = np.zeros(self.num_envs, np.int64)
-        self.__present = np.ones((self.num_envs, len(self.__roster)), bool)
+        self.__alive = np.ones((self.num_envs, len(self.__roster)), bool)
         self.__reports_state = False
         self.__window: Window | None = None
 
@@ -110,6 +112,10 @@ class BatchedTask(VecEnv):
         """Who has reached a true end, shaped like the rewards. Roles that are left out go on."""
         return {}
 
+    def acting(self) -> Mapping[str, np.ndarray]:
+        """Who chooses an action now, shaped like the rewards. Roles that are left out wait. Needs ``has_turns``."""
+        raise NotImplementedError(f"{type(self).__name__} has turns, so it needs an acting() that says whose it is.")
+
     def state(self) -> np.ndarray:
         """The global state, ``[copies, state_size]``."""
         raise NotImplementedError(f"{type(self).__name__} has no state().")
@@ -117,6 +123,10 @@ class BatchedTask(VecEnv):
     def draw(self, copy: int) -> np.ndarray:
         """A picture of one copy, as uint8 ``[height, width, 3]``."""
         raise NotImplementedError(f"{type(self).__name__} has no draw(), so it cannot be rendered.")
+
+    def describe(self, copy: int) -> str:
+        """One copy as text for a terminal. In a game with hidden information, it shows what the mover may know."""
+        raise NotImplementedError(f"{type(self).__name__} has no describe().")
 
     def reset(self) -> JointObservation:
         if self._seeds[0] is None:
@@ -127,8 +137,9 @@ class BatchedTask(VecEnv):
                 self.rng = np.random.default_rng(seed)
                 self.restart(np.array([copy]))
         self._reset_seeds()
-        self.__steps[:], self.__present[:] = 0, True
-        return self.__observation(self.__present)
+        self.__steps[:] = 0
+        self.__alive[:] = True
+        return self.__observation(self.__alive)
 
     def step_async(self, actions: np.ndarray) -> None:
         actions = np.asarray(actions)
@@ -142,23 +153,27 @@ class BatchedTask(VecEnv):
         }
 
     def step_wait(self) -> VecEnvStepReturn:
-        acted = self.__present
-        paid = self.advance(self.__actions)
+        was_alive = self.__alive
+        rewards = self.__by_agent("advance", self.advance(self.__actions), np.float64, every_role=True)
+        if not self.__roster.has_turns:
+            # An array cannot leave an agent out, so a task without turns may put anything in the place of the dead.
+            rewards = np.where(was_alive, rewards, 0.0)
         self.__steps += 1
-        rewards = np.where(acted, self.__by_agent("advance", paid, np.float64, every_role=True), 0.0)
-        terminated = acted & self.__by_agent("terminated", self.terminated(), np.bool_, every_role=False)
-        truncated = acted & ~terminated & (self.__steps >= self.max_cycles)[:, None]
-        self.__present = acted & ~terminated & ~truncated
-        observation = self.__observation(acted)
-        dones = ~self.__present.any(axis=1)
+        terminated = was_alive & self.__by_agent("terminated", self.terminated(), np.bool_, every_role=False)
+        truncated = was_alive & ~terminated & (self.__steps >= self.max_cycles)[:, None]
+        self.__alive = was_alive & ~terminated & ~truncated
+        observation = self.__observation(was_alive)
+        dones = ~self.__alive.any(axis=1)
         infos = list(map(step_info, rewards, terminated, truncated))
-        if len(ended := np.flatnonzero(dones)):
+        ended = np.flatnonzero(dones)
+        if len(ended):
             for copy, timed_out in zip(ended.tolist(), truncated[ended].any(axis=1).tolist(), strict=True):
                 infos[copy]["terminal_observation"] = {key: array[copy] for key, array in observation.items()}
                 infos[copy]["TimeLimit.truncated"] = timed_out
-            self.__steps[ended], self.__present[ended] = 0, True
+            self.__steps[ended] = 0
+            self.__alive[ended] = True
             self.restart(ended)
-            observation = self.__observation(self.__present | acted)
+            observation = self.__observation(self.__alive | was_alive)
         if self.render_mode == "human":
             self.render()
         return observation, rewards.mean(axis=1, dtype=np.float32), dones, infos
@@ -169,7 +184,7 @@ class BatchedTask(VecEnv):
     def __by_agent(self, method: str, by_role: Mapping[str, np.ndarray], dtype: type, every_role: bool) -> np.ndarray:
         if not self.__places.keys() >= by_role.keys() or (every_role and len(by_role) < len(self.__places)):
             raise ValueError(f"{method}() returned the roles {list(by_role)}, but the task has {list(self.__places)}.")
-        values: np.ndarray = np.zeros(self.__present.shape, dtype)
+        values: np.ndarray = np.zeros(self.__alive.shape, dtype)
         for name, value in by_role.items():
             part = values[:, self.__places[name].rows]
             # A flat array would be spread over the agents, not the copies, whenever the two counts are equal.
@@ -179,8 +194,9 @@ class BatchedTask(VecEnv):
         return values
 
     def __observation(self, observing: np.ndarray) -> JointObservation:
-        packed, observations = self.__roster.blank((self.num_envs,)), self.observe()
-        packed[PRESENT][:] = self.__present
+        packed = self.__roster.blank((self.num_envs,))
+        observations = self.observe()
+        packed[PRESENT][:] = self.__alive
         for name, (block, seats, _) in self.__places.items():
             batch = (self.num_envs, seats.stop - seats.start)
             try:
@@ -196,9 +212,27 @@ class BatchedTask(VecEnv):
             for block in self.__roster.blocks:
                 for key in block.keys.values():
                     packed[key][~observing[:, block.rows]] = 0
+        if self.__roster.has_turns:
+            self.__mark_turns(packed)
         if self.__reports_state:
             packed[STATE][:] = self.state()
         return packed
+
+    def __mark_turns(self, packed: JointObservation) -> None:
+        """Split the living into those that act and those that wait."""
+        alive = self.__alive
+        acting = alive & self.__by_agent("acting", self.acting(), np.bool_, every_role=False)
+        stuck = alive.any(axis=1) & ~acting.any(axis=1)
+        if stuck.any():
+            raise ValueError(
+                f"acting() names no living agent in copy {stuck.argmax()}, but its episode has not ended. Pass the "
+                "turn on in advance(), or end the episode in terminated()."
+            )
+        packed[PRESENT] = acting
+        packed[WAITING] = alive & ~acting
+        for block in self.__roster.blocks:
+            if block.mask_key:
+                packed[block.mask_key] |= ~acting[:, block.rows, None]
 
     def _report_state(self, enabled: bool) -> None:
         """A learner asks for the state when its critics read it."""
@@ -210,13 +244,13 @@ class BatchedTask(VecEnv):
             "arguments": self.__arguments,
             "arrays": self.__arrays(),
             "steps": self.__steps,
-            "present": self.__present,
+            "present": self.__alive,
             "rng": self.rng.bit_generator.state,
         }
 
     def _restore_episodes(self, saved: Mapping[str, Any]) -> bool:
         """Go on from ``_save_episodes``, if that was of this task, with the same arguments and as many copies."""
-        if saved["arguments"] != self.__arguments or saved["present"].shape != self.__present.shape:
+        if saved["arguments"] != self.__arguments or saved["present"].shape != self.__alive.shape:
             return False
         self.restart(np.arange(self.num_envs))  # Some arrays may only exist from here on.
         arrays = self.__arrays()
@@ -227,11 +261,9 @@ class BatchedTask(VecEnv):
                 arrays[name][...] = array  # In place, because the task may hold views of it.
             else:
                 setattr(self, name, array.copy())
-        self.__steps[:], self.__present[:], self.rng.bit_generator.state = (
-            saved["steps"],
-            saved["present"],
-            saved["rng"],
-        )
+        self.__steps[:] = saved["steps"]
+        self.__alive[:] = saved["present"]
+        self.rng.bit_generator.state = saved["rng"]
         self._reset_seeds()
         return True
 

@@ -1,8 +1,11 @@
 """What a team's ``VecEnv`` offers beyond SB3's interface.
 
-Each slot is one world. Its reward is the mean over agents, and it is done when no agent is left.
+Each slot is one env copy. Its reward is the mean over agents, and it is done when no agent is left to act.
 ``get_attr(ROSTER)`` gives the ``Roster``, and each ``info`` holds the arrays below, in the order of ``roster.agents``.
-An agent's last observation stays in the team observation of the step that ends it, marked as absent.
+
+An agent is paid whether it acts, waits or has ended. Each of its lives ends with exactly one flag, and its last
+observation stays in the joint observation of that step, marked as absent. In between, it acts where ``PRESENT`` is
+set, and waits elsewhere. Only a roster with turns shows the waiting, as ``WAITING``, with what they observe.
 """
 
 from typing import Any
@@ -20,6 +23,8 @@ TERMINATED = "agent_terminated"
 TRUNCATED = "agent_truncated"
 #: The env's own ``{agent: info}``, when there is anything in it.
 INFOS = "agent_infos"
+#: The key in an env's ``metadata`` that asks for a roster with turns.
+HAS_TURNS = "has_turns"
 
 
 class StateError(ValueError):

@@ -1,15 +1,23 @@
-"""Who acts next, also in an env whose agents stay in ``env.agents`` when they die."""
+"""Who acts next, who waits, and whose life has ended."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from enum import Enum, auto
 
 from sb3_marl.spaces.roster import AgentID
+
+
+class Ending(Enum):
+    TERMINATED = auto()
+    TRUNCATED = auto()
 
 
 class Lives:
     """Follows one episode.
 
-    PettingZoo removes an agent from ``env.agents`` when it is terminated or truncated. Game engines keep it listed,
-    for one of two reasons, and only the steps that follow tell which::
+    An agent that leaves ``env.agents`` without being reported as terminated or truncated is waiting.
+
+    PettingZoo removes an agent from ``env.agents`` when it is reported. Game engines keep it listed, for one of two
+    reasons, and only the steps that follow tell which::
 
         reported as ended    no   YES  no   no         no   YES  YES  YES  no
         acts next            yes  yes  yes  yes        yes  yes  no   no   yes
@@ -24,16 +32,53 @@ class Lives:
         self.acting = listed
         #: The other agents in ``env.agents``.
         self.dead: list[AgentID] = []
+        #: The agents that are alive without acting, each with whether it has had an observation since it last acted.
+        self.waiting: dict[AgentID, bool] = {}
+        self._ever_reported: set[AgentID] = set()
         self._just_respawned: set[AgentID] = set()
         self._respawns_at_once = False
 
-    def advance(self, listed: list[AgentID], ended: Collection[AgentID], can_act: Callable[[AgentID], bool]) -> None:
-        """Take in a step.
+    def admit(self, observers: Collection[AgentID]) -> None:
+        """In a game of turns, an agent waits from its first observation on, even before its first move."""
+        for agent in observers:
+            if self.acting and agent not in self.acting and agent not in self._ever_reported:
+                self.waiting[agent] = True
+
+    def advance(
+        self,
+        listed: list[AgentID],
+        reports: Mapping[AgentID, Ending],
+        observers: Collection[AgentID],
+        has_legal_action: Callable[[AgentID], bool],
+    ) -> dict[AgentID, Ending]:
+        """Take in a step, and return the lives that it has ended.
 
         :param listed: ``env.agents`` after the step.
-        :param ended: the agents that the step reported as terminated or truncated.
-        :param can_act: whether the step gave an agent an observation, and left it an allowed action.
+        :param reports: the agents that the step reported as terminated or truncated.
+        :param observers: the agents that the step gave an observation.
         """
+        were_alive = [*self.acting, *self.waiting]
+        endings = {agent: reports[agent] for agent in were_alive if agent in reports}
+        self._ever_reported.update(reports)
+        self._choose_acting(listed, reports, lambda agent: agent in observers and has_legal_action(agent))
+        acting = set(self.acting)
+        self.waiting = {
+            agent: agent in observers or self.waiting.get(agent, False)
+            for agent in were_alive
+            if agent not in acting and agent not in endings
+        }
+        if not acting:
+            # An env that stops without reporting anyone is taken to have run out of time.
+            timed_out = not endings or Ending.TRUNCATED in endings.values()
+            for agent, has_observed in self.waiting.items():
+                # A value can only be bootstrapped from an observation that is newer than the last action.
+                endings[agent] = Ending.TRUNCATED if timed_out and has_observed else Ending.TERMINATED
+            self.waiting = {}
+        return endings
+
+    def _choose_acting(
+        self, listed: list[AgentID], ended: Collection[AgentID], can_act: Callable[[AgentID], bool]
+    ) -> None:
         alive = {agent for agent in listed if agent not in ended}
         if not alive:
             # Many envs do not empty ``env.agents`` at the end of an episode.

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.forms.detect import as_team
 from sb3_marl.envs.forms.unsupported import OLD_GYM, refuse_foreign_vector_env
-from sb3_marl.envs.parallel import turn_based
+from sb3_marl.envs.openspiel import make_game
 from sb3_marl.envs.vectorize import vectorize
 from sb3_marl.envs.vmas import VmasTask, is_vmas, make_scenario
 from sb3_marl.utils.validation import check_count, suggest
@@ -34,6 +34,8 @@ BATCHED_TASKS = {
     "batched/learning_rates": "sb3_marl.tasks.learning_rates:LearningRates",
     "batched/rescue": "sb3_marl.tasks.rescue:Rescue",
     "batched/hide_and_seek": "sb3_marl.tasks.hide_and_seek:HideAndSeek",
+    "batched/tictactoe": "sb3_marl.tasks.board_games:TicTacToe",
+    "batched/connect_four": "sb3_marl.tasks.board_games:ConnectFour",
 }
 
 
@@ -48,7 +50,8 @@ def make_vec_env(
 
     :param env: a function that returns an env of any supported form; a PettingZoo id (``"mpe/simple_spread-v4"``);
         a batched task, by name (``"batched/simple_spread"``) or class; a VMAS scenario
-        (``"vmas/navigation"``); a Gymnasium id; ``"module:callable"``; or, for one copy, an env.
+        (``"vmas/navigation"``); an OpenSpiel game (``"openspiel/kuhn_poker"``); a Gymnasium id;
+        ``"module:callable"``; or, for one copy, an env.
         ``"team/"`` before the name of a Gymnasium env applies ``as_team``.
     :param n_envs: the number of copies.
     :param seed: copy ``i`` starts from ``seed + i``.
@@ -115,6 +118,8 @@ def _batched(env: Any) -> Callable[..., BatchedTask] | None:
     if isinstance(env, str):
         if env.startswith("vmas/"):
             return partial(make_scenario, env.removeprefix("vmas/"))
+        if env.startswith("openspiel/"):
+            return partial(make_game, env.removeprefix("openspiel/"))
         env = _resolve(BATCHED_TASKS.get(env, env))
     return env if isinstance(env, type) and issubclass(env, BatchedTask) else None
 
@@ -166,8 +171,6 @@ def _registered(name: str) -> Callable[..., Any]:
     if (spec := _pettingzoo_spec("parallel", name)) is not None:
         return partial(pettingzoo.make, "parallel", spec)
     if (spec := _pettingzoo_spec("aec", name)) is not None:
-        if spec.namespace == "classic":
-            raise turn_based(name)
         return partial(pettingzoo.make, "aec", spec)
     _refuse_old_gym_id(name)
     known = [*gymnasium.registry, *pettingzoo.parallel_registry, *BATCHED_TASKS]

@@ -30,11 +30,3 @@ def checked_step(env: Any, actions: Any) -> tuple[Any, ...]:
         returned = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
         raise ValueError(f"The env's step() returned {returned}. {STEP_API}")
     return tuple(result)
-
-
-def turn_based(name: str) -> ValueError:
-    return ValueError(
-        f"{name} is a turn-based AEC env, and these algorithms need agents that act at the same time. If it only "
-        "updates once all agents have acted, set metadata['is_parallelizable'] = True; otherwise write it as a "
-        "ParallelEnv."
-    )

@@ -160,8 +160,16 @@ class Roster:
                 blank[block.mask_key].fill(True)
         return blank
 
-    def write(self, into: JointObservation, agent: AgentID, observation: Any, mask: Any = None, when: str = "") -> None:
-        """Copy one agent's observation and action mask into a team observation."""
+    def write(
+        self,
+        into: JointObservation,
+        agent: AgentID,
+        observation: Any,
+        mask: Any = None,
+        when: str = "",
+        with_mask: bool = True,
+    ) -> None:
+        """Copy one agent's observation and action mask into a joint observation."""
         block, seat = self.locate(agent)
         batch = into[PRESENT].shape[:-1]
         where = (slice(None), seat) if batch else seat
@@ -173,11 +181,19 @@ class Roster:
                 into[block.keys[field]][where] = array
         except ValueError as error:
             raise ValueError(f"The observation of agent {agent!r}{when} {error}.") from None
+        if not with_mask:
+            return
         if mask is None and block.observation.has_mask:
             mask = observation[MASK_KEY]
         if mask is not None and block.mask_key:
             with agent_context("action mask", agent, when):
                 into[block.mask_key][where] = block.action.pack_mask(mask, batch)
+
+    def copy_observation(self, agent: AgentID, source: JointObservation, into: JointObservation) -> None:
+        """Copy one agent's observation, without its mask, between two joint observations of one env copy."""
+        block, seat = self.locate(agent)
+        for key in block.keys.values():
+            into[key][seat] = source[key][seat]
 
     def pack(
         self, observations: Mapping[Any, Any], masks: Mapping[Any, Any] | None = None

@@ -13,6 +13,7 @@ from sb3_marl.envs.forms.gymnasium_env import GymnasiumTeam, has_masks, has_tupl
 from sb3_marl.envs.forms.pettingzoo_env import as_parallel
 from sb3_marl.envs.forms.rllib import RLlibTeam, declared_agents, is_inherited_stub
 from sb3_marl.envs.forms.smac import SMAC_METHODS, SmacTeam
+from sb3_marl.envs.forms.turns import AECTurns, ConvertedTurns
 from sb3_marl.envs.forms.unsupported import (
     refuse_foreign_vector_env,
     refuse_functional_env,
@@ -43,10 +44,8 @@ def read_form(env: Any) -> Form:
     refuse_foreign_vector_env(env)
     if isinstance(env, FormAdapter):
         return _team_form(env)
-    if isinstance(env, AECEnv):
-        return Form("PettingZoo AEC, stepped a cycle at a time", as_parallel(env))
-    if _is_pettingzoo(env):
-        return Form("PettingZoo parallel", as_parallel(env))
+    if isinstance(env, AECEnv) or _is_pettingzoo(env):
+        return _pettingzoo_form(env)
     if _is_smac(env):
         return _team_form(SmacTeam(env))
     if isinstance(env, gymnasium.Env):
@@ -96,6 +95,15 @@ def one_agent_warning(roster: Roster) -> str | None:
         f"that sees and does everything. For a team of {len(action_space)} that share the reward, pass "
         "sb3_marl.as_team(env), or put 'team/' before the env's name."
     )
+
+
+def _pettingzoo_form(env: Any) -> Form:
+    parallel_env = as_parallel(env)
+    if isinstance(parallel_env, AECTurns | ConvertedTurns):
+        return Form("PettingZoo AEC with turns, stepped a move at a time", parallel_env)
+    if isinstance(env, AECEnv):
+        return Form("PettingZoo AEC, stepped a cycle at a time", parallel_env)
+    return Form("PettingZoo parallel", parallel_env)
 
 
 def _team_form(adapter: FormAdapter) -> Form:

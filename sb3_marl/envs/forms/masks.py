@@ -84,5 +84,6 @@ class MaskMethod:
         if self._takes_agent:
             return {agent: self._method(agent) for agent in agents}
         if self._solo:
-            return {agents[0]: self._method()}
+            masks = self._method()
+            return masks if isinstance(masks, Mapping) else {agents[0]: masks}
         return split_masks(self._method(), self._layouts, f"The result of the env's {MASK_METHOD}()")

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from pettingzoo import AECEnv
-from pettingzoo.utils.conversions import aec_to_parallel
+from pettingzoo.utils.conversions import aec_to_parallel, turn_based_aec_to_parallel_wrapper
 
 from sb3_marl.envs.forms.base import wrapped_attribute
 from sb3_marl.envs.forms.masks import MASK_METHOD, MaskMethod
 from sb3_marl.envs.forms.rllib import ALL, RLlibEpisode
-from sb3_marl.envs.parallel import RESET_API, checked_reset, checked_step, turn_based
+from sb3_marl.envs.forms.turns import AECTurns, ConvertedTurns, conversion_with_turns
+from sb3_marl.envs.parallel import RESET_API, checked_reset, checked_step
 from sb3_marl.spaces.roster import AgentID
 
 
@@ -66,10 +67,24 @@ class PettingZooTeam:
 
 def as_parallel(env: Any) -> Any:
     """A PettingZoo env of either API as a parallel one."""
+    if type(env) is turn_based_aec_to_parallel_wrapper:
+        # The conversion observes before the dead have stepped, so it may miss the next mover's mask.
+        return AECTurns(_checked(env.aec_env))
     if isinstance(env, AECEnv):
         if not getattr(env, "metadata", {}).get("is_parallelizable", False):
-            raise turn_based(str(env))
+            return AECTurns(_checked(env))
         env = aec_to_parallel(env)
+    _checked(env)
+    conversion = conversion_with_turns(env)
+    if conversion is not None:
+        return ConvertedTurns(env, conversion.aec_env)
+    # An AEC env cannot come from RLlib, and it steps faster without a wrapper: see cycles.py.
+    if isinstance(getattr(env, "unwrapped", env), AECEnv) and not callable(wrapped_attribute(env, MASK_METHOD)):
+        return env
+    return PettingZooTeam(env)
+
+
+def _checked(env: Any) -> Any:
     if not len(getattr(env, "possible_agents", ())):
         raise ValueError(
             "The env has no possible_agents. Networks are built before training, so list every agent that can "
@@ -80,7 +95,4 @@ def as_parallel(env: Any) -> Any:
     parameters = inspect.signature(env.reset).parameters
     if "seed" not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         raise ValueError(f"The env's reset() takes no seed. {RESET_API}")
-    # An AEC env cannot come from RLlib, and it steps faster without a wrapper: see cycles.py.
-    if isinstance(getattr(env, "unwrapped", env), AECEnv) and not callable(wrapped_attribute(env, MASK_METHOD)):
-        return env
-    return PettingZooTeam(env)
+    return env

@@ -1,6 +1,6 @@
 """RLlib's form: dicts by agent, where an observation asks an agent to act and ``"__all__"`` ends the episode."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,14 @@ class RLlibEpisode:
     def __init__(self) -> None:
         #: The agents that act at the next step.
         self.agents: list[AgentID] = []
-        #: The agents that lost their observation without ending. If they are heard of again, they were waiting.
-        self._silent: set[AgentID] = set()
+        #: The agents that lost their observation without ending.
+        self._waiting: set[AgentID] = set()
 
     def start(self, observations: Mapping, candidates: Iterable[AgentID]) -> None:
         self.agents = [agent for agent in candidates if agent in observations]
-        self._silent = set()
+        self._waiting = set()
 
-    def advance(self, acted: Iterable[AgentID], result: Sequence[Any], candidates: Iterable[AgentID]) -> StepResult:
+    def advance(self, acted: Collection[AgentID], result: Sequence[Any], candidates: Iterable[AgentID]) -> StepResult:
         """:param candidates: the agents that an observation may call to act."""
         observations, rewards, terminated, truncated, infos = result
         candidates = list(candidates)
@@ -44,25 +44,21 @@ class RLlibEpisode:
             key = agent if terminated.get(agent) or truncated.get(agent) else ALL
             terminations[agent] = bool(terminated.get(key))
             truncations[agent] = bool(truncated.get(key))
+        for agent in self._waiting - terminations.keys():
+            # With no new observation to bootstrap from, a waiting agent takes no truncation from "__all__".
+            truncations[agent] = bool(truncated.get(agent))
+            terminations[agent] = bool(terminated.get(agent) or (terminated.get(ALL) and not truncations[agent]))
         playing = [agent for agent in candidates if agent in terminations]
         playing = [agent for agent in playing if not (terminations[agent] or truncations[agent])]
         self.agents = [agent for agent in playing if agent in observations]
-        for agent in self._silent:
-            if agent in self.agents or rewards.get(agent):
-                raise _takes_turns(agent)
-        silent = [agent for agent in playing if agent not in observations]
-        if silent and not self.agents:
-            raise _takes_turns(silent[0])
-        self._silent.update(silent)
+        self._waiting = {agent for agent in playing if agent not in observations}
+        is_over = terminated.get(ALL) or truncated.get(ALL)
+        if not self.agents and not is_over and not self._waiting.isdisjoint(acted):
+            raise ValueError(
+                "The env's step() gave no agent an observation, but the episode has not ended, so nobody can act. "
+                "Let step() run on until it is some agent's turn, and return the rewards summed up to there."
+            )
         return observations, rewards, terminations, truncations, infos
-
-
-def _takes_turns(agent: AgentID) -> ValueError:
-    return ValueError(
-        f"Agent {agent!r} had no observation for a while, but had not ended, so it was waiting for its turn. "
-        "Turn-based envs are not supported: these algorithms need agents that act at the same time. Give each agent "
-        "an observation at every step until it ends, with an action mask that allows only a no-op while it waits."
-    )
 
 
 class RLlibTeam(FormAdapter):

@@ -15,13 +15,14 @@ OLD_GYM = (
     "Tuple spaces, not lists."
 )
 _ONE_COPY = "Pass a function that builds one copy to make_vec_env(factory, n_envs=...)."
+_OPENSPIEL = "Name it instead, as in make_vec_env('openspiel/kuhn_poker', env_kwargs={'players': 3})."
 
 #: An attribute that gives a form away, the form, and what to do. The first match counts.
 _GIVEAWAYS = [
     ("behavior_specs", "a Unity ML-Agents env", "Wrap it in UnityParallelEnv from mlagents_envs.envs."),
     ("rollout", "a TorchRL env", "Pass the PettingZoo, Gymnasium or VMAS env that it wraps."),
-    ("new_initial_state", "an OpenSpiel game", "Write it as a PettingZoo ParallelEnv, if its players move at once."),
-    ("get_time_step", "an OpenSpiel env", "Write it as a PettingZoo ParallelEnv, if its players move at once."),
+    ("new_initial_state", "an OpenSpiel game", _OPENSPIEL),
+    ("get_time_step", "an OpenSpiel env", _OPENSPIEL),
     (
         "observation_spec",
         "a dm_env env",

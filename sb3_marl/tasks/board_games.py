@@ -1,0 +1,176 @@
+"""Tic-tac-toe and connect four, with the agents, spaces and rules of PettingZoo's. Internal."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from itertools import product
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_marl.envs.batched import BatchedTask, Role
+from sb3_marl.tasks.drawing import draw_discs
+from sb3_marl.utils.validation import check_keys, keyword_defaults
+
+_PLAYERS = np.arange(2)
+#: The first player's mark, the second's, and an empty cell.
+_MARKS = np.array(["X", "O", "."])
+_COLORS = np.array([(0.85, 0.25, 0.25), (0.15, 0.15, 0.15), (0.95, 0.95, 0.95)])
+_EMPTY = 2
+
+
+class InARow(BatchedTask):
+    """Two players take turns to mark a cell, and the first with a full line wins 1 from the other.
+
+    A forbidden move ends the game, and costs its player 1.
+
+    :param render_mode: ``"rgb_array"`` or ``"human"``.
+    """
+
+    frames_per_second = 2
+    shape: ClassVar[tuple[int, int]]
+    line_length: ClassVar[int]
+    n_actions: ClassVar[int]
+
+    def __init__(self, n_envs: int, *, render_mode: str | None = None, **unknown: Any) -> None:
+        check_keys("This task", unknown, keyword_defaults(type(self)))
+        observation_space = spaces.Dict(
+            {
+                "observation": spaces.Box(0, 1, (*self.shape, 2), np.int8),
+                "action_mask": spaces.Box(0, 1, (self.n_actions,), np.int8),
+            }
+        )
+        players = Role(2, observation_space, spaces.Discrete(self.n_actions))
+        n_cells = self.shape[0] * self.shape[1]
+        super().__init__(n_envs, {"player": players}, n_cells, render_mode=render_mode, has_turns=True)
+        self._lines = _lines_through_cells(self.shape, self.line_length)
+        self._lines.flags.writeable = False  # Only writeable arrays are saved with a run.
+        #: The board as each player sees it: ``[copies, players, cells, (own marks, the other's marks)]``.
+        self.views = np.zeros((self.num_envs, 2, n_cells, 2), np.int8)
+        #: Each player's marks again, with a bit for each cell.
+        self.bits = np.zeros((self.num_envs, 2), np.int64)
+        #: How many more times each action can be taken.
+        self.room = np.zeros((self.num_envs, self.n_actions), np.int64)
+        self.n_moves = np.zeros(self.num_envs, np.int64)
+        self.is_over = np.zeros(self.num_envs, bool)
+
+    @abstractmethod
+    def cells_of(self, actions: np.ndarray, room: np.ndarray) -> np.ndarray:
+        """The cells that legal actions mark, given the room that each action has left."""
+
+    @abstractmethod
+    def as_shown(self, cells: np.ndarray) -> np.ndarray:
+        """A value for each cell, in the rows and columns that a person sees."""
+
+    def restart(self, copies: np.ndarray) -> None:
+        self.views[copies] = 0
+        self.bits[copies] = 0
+        self.room[copies] = self.max_cycles // self.n_actions
+        self.n_moves[copies] = 0
+        self.is_over[copies] = False
+
+    def acting(self) -> dict[str, np.ndarray]:
+        return {"player": self.n_moves[:, None] % 2 == _PLAYERS}
+
+    def observe(self) -> dict[str, dict[str, np.ndarray]]:
+        masks = self.acting()["player"][:, :, None] & (self.room > 0)[:, None]
+        return {"player": {"observation": self.views.reshape(self.num_envs, 2, *self.shape, 2), "action_mask": masks}}
+
+    def advance(self, actions: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        copies = np.arange(self.num_envs)
+        movers = self.n_moves % 2
+        moves = actions["player"][copies, movers]
+        is_legal = (moves >= 0) & (moves < self.n_actions) & (self.room[copies, moves % self.n_actions] > 0)
+        rewards = np.zeros((self.num_envs, 2))
+        if not is_legal.all():
+            rewards[~is_legal, movers[~is_legal]] = -1
+            self.is_over[~is_legal] = True
+            copies = copies[is_legal]
+            movers = movers[is_legal]
+            moves = moves[is_legal]
+
+        cells = self.cells_of(moves, self.room[copies, moves])
+        self.room[copies, moves] -= 1
+        self.n_moves[copies] += 1
+        self.views[copies, movers, cells, 0] = 1
+        self.views[copies, 1 - movers, cells, 1] = 1
+        bits = self.bits[copies, movers] | (1 << cells)
+        self.bits[copies, movers] = bits
+
+        lines = self._lines[cells]
+        has_won = ((bits[:, None] & lines) == lines).any(axis=1)
+        rewards[copies[has_won], movers[has_won]] = 1
+        rewards[copies[has_won], 1 - movers[has_won]] = -1
+        self.is_over[copies] = has_won | (self.n_moves[copies] == self.max_cycles)
+        return {"player": rewards}
+
+    def terminated(self) -> dict[str, np.ndarray]:
+        return {"player": self.is_over[:, None]}
+
+    def draw(self, copy: int) -> np.ndarray:
+        owners = self.as_shown(self._owners(copy))
+        rows, columns = np.indices(owners.shape).reshape(2, -1)
+        centres = np.stack([columns - columns.mean(), rows.mean() - rows], axis=1)
+        return draw_discs(centres, np.full(owners.size, 0.45), _COLORS[owners.ravel()], max(owners.shape) / 2)
+
+    def _owners(self, copy: int) -> np.ndarray:
+        """For each cell, the player that has marked it, or ``_EMPTY``."""
+        marks = self.views[copy, 0]
+        return np.where(marks.any(axis=1), marks.argmax(axis=1), _EMPTY)
+
+
+class TicTacToe(InARow):
+    """PettingZoo's ``tictactoe_v3``. An action is a cell, and cells are numbered column by column."""
+
+    shape = (3, 3)
+    line_length = 3
+    n_actions = 9
+
+    def cells_of(self, actions: np.ndarray, room: np.ndarray) -> np.ndarray:
+        return actions
+
+    def as_shown(self, cells: np.ndarray) -> np.ndarray:
+        return cells.reshape(self.shape).T
+
+    def describe(self, copy: int) -> str:
+        """An empty cell shows the action that marks it."""
+        owners = self._owners(copy)
+        labels = np.where(owners == _EMPTY, np.arange(self.n_actions).astype(str), _MARKS[owners])
+        return "\n".join(" ".join(row) for row in self.as_shown(labels))
+
+    def _agent_id(self, role: str, number: int) -> str:
+        return f"{role}_{number + 1}"
+
+
+class ConnectFour(InARow):
+    """PettingZoo's ``connect_four_v3``. An action is a column, and cells are numbered row by row from the top."""
+
+    shape = (6, 7)
+    line_length = 4
+    n_actions = 7
+
+    def cells_of(self, actions: np.ndarray, room: np.ndarray) -> np.ndarray:
+        return (room - 1) * self.n_actions + actions
+
+    def as_shown(self, cells: np.ndarray) -> np.ndarray:
+        return cells.reshape(self.shape)
+
+    def describe(self, copy: int) -> str:
+        """The last line holds each column's action."""
+        rows = [*self.as_shown(_MARKS[self._owners(copy)]), map(str, range(self.n_actions))]
+        return "\n".join(" ".join(row) for row in rows)
+
+
+def _lines_through_cells(shape: tuple[int, int], length: int) -> np.ndarray:
+    """``[cells, lines]``: the winning lines through each cell, with a bit set for each of their cells."""
+    n_rows, n_columns = shape
+    lines: list[list[int]] = [[] for _ in range(n_rows * n_columns)]
+    for row, column, (down, right) in product(range(n_rows), range(n_columns), [(0, 1), (1, 0), (1, 1), (1, -1)]):
+        places = [(row + step * down, column + step * right) for step in range(length)]
+        if all(0 <= y < n_rows and 0 <= x < n_columns for y, x in places):
+            cells = [y * n_columns + x for y, x in places]
+            for cell in cells:
+                lines[cell].append(sum(1 << member for member in cells))
+    # A cell with fewer lines than others repeats some, so that all fit in one array.
+    width = max(map(len, lines))
+    return np.array([np.resize(np.array(own, np.int64), width) for own in lines])
