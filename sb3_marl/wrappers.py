@@ -8,59 +8,13 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED
 from sb3_marl.envs.make import as_vec_env
+from sb3_marl.envs.reward_wrappers import ScoreBy, TeamReward
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.evaluation.controllers import Controller, make_controllers, sampling_from
-from sb3_marl.spaces.groups import Groups, group_numbers, partition, select
 from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
-from sb3_marl.utils.validation import check_choice, listing
+from sb3_marl.utils.validation import listing
 
 __all__ = ["FixedAgents", "ScoreBy", "TeamReward"]
-
-
-class TeamReward(MultiAgentVecWrapper):
-    """Pays each agent that acted the pooled reward of its team.
-
-    :param env: the env to wrap.
-    :param teams: who pools rewards, written like ``policy_groups``. Their spaces may differ.
-    :param pool: ``"mean"`` over the members that acted, or ``"sum"``.
-    """
-
-    def __init__(self, env: Any, teams: Groups = "shared", pool: str = "mean") -> None:
-        check_choice("pool", pool, ("mean", "sum"))
-        super().__init__(as_vec_env(env))
-        numbers = group_numbers(partition(self.inner_roster, teams, "teams"))
-        self._membership, self._pool = np.eye(max(numbers) + 1)[numbers], pool
-
-    def step_wait(self) -> VecEnvStepReturn:
-        acted = self.inner_observation[PRESENT].copy()
-        observation, dones, infos = self.step_inner()
-        pooled = np.array([info[REWARDS] for info in infos]) @ self._membership
-        if self._pool == "mean":
-            pooled /= np.maximum(acted @ self._membership, 1)
-        rewards = (pooled @ self._membership.T) * acted
-        for info, row in zip(infos, rewards, strict=True):
-            info[REWARDS] = row
-        return self.scored(observation, rewards.mean(axis=1), dones, infos)
-
-
-class ScoreBy(MultiAgentVecWrapper):
-    """Makes the ``VecEnv``'s one reward the mean of some agents only. What each agent learns from is unchanged.
-
-    In a zero-sum game the mean over all is always 0. With this, ``EvalCallback`` picks its best model by one side.
-
-    :param env: the env to wrap.
-    :param agents: an id, a pattern such as ``"adversary_*"``, or a list of those.
-    """
-
-    rescores = True
-
-    def __init__(self, env: Any, agents: Any) -> None:
-        super().__init__(as_vec_env(env))
-        self._rows = [self.inner_roster.index[agent] for agent in select(self.inner_roster.agents, agents, "agents")]
-
-    def step_wait(self) -> VecEnvStepReturn:
-        observation, dones, infos = self.step_inner()
-        return self.scored(observation, np.array([info[REWARDS][self._rows].mean() for info in infos]), dones, infos)
 
 
 class FixedAgents(MultiAgentVecWrapper):

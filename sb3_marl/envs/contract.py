@@ -85,6 +85,11 @@ def step_info(rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray
     return {REWARDS: rewards, TERMINATED: terminated, TRUNCATED: truncated, "TimeLimit.truncated": False}
 
 
+def by_agent(infos: list[dict[str, Any]], key: str) -> np.ndarray:
+    """One of the arrays of every copy's info, as ``[copies, agents]``."""
+    return np.concatenate([info[key] for info in infos]).reshape(len(infos), -1)
+
+
 def _changed_by_wrapper() -> ValueError:
     return ValueError(
         "A VecEnv wrapper has changed the layout of the team's observation; only VecFrameStack may. "

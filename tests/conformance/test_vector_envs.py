@@ -61,13 +61,6 @@ def test_an_aec_env_that_converts_trains_as_its_parallel_form(make_model):
     assert same_weights(*(make_model(form(max_cycles=6)).learn(18) for form in forms))
 
 
-def test_a_turn_based_env_is_refused(make_model):
-    from pettingzoo.classic.tictactoe import tictactoe
-
-    with pytest.raises(ValueError, match="turn-based.*ParallelEnv"):
-        make_model(tictactoe.env())
-
-
 class NoSeed(Game):
     def reset(self):
         return super().reset()

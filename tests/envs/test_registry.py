@@ -52,7 +52,6 @@ def test_a_gymnasium_env_keeps_time_limits_apart_from_terminations():
         (["mpe/simple_spread-v9"], "Did you mean 'mpe/simple_spread-v4'"),
         (["no_such_module:env"], "needs the module 'no_such_module'.*Install it"),
         (["tests.games:Gme"], "Did you mean 'Game'"),
-        (["classic/tictactoe-v3"], "turn-based"),
         ([Game(), 2], "already built cannot be copied"),
         ([lambda game=Game(): game, 2], "returned the same env twice"),  # noqa: B008
         ([simple_spread_v4], r"Call its parallel_env\(\)"),

@@ -130,8 +130,17 @@ class Turns(MultiAgentEnv):
         return observations, rewards, {"__all__": not observations}, {}, {}
 
 
-@pytest.mark.parametrize("order", ["abab", "ab"], ids=["acts again", "is paid later"])
-def test_taking_turns_is_refused(order):
-    with pytest.raises(ValueError, match="'a'.*waiting for its turn"):
-        outcomes(Turns(order), 2)
-    assert "Turn-based envs are not supported" in check_env(Turns(order), verbose=False).errors[0]
+@pytest.mark.parametrize("order", ["abab", "abba", "ab"])
+def test_agents_wait_for_their_turns_and_are_paid_at_the_end(order):
+    *moves, last = outcomes(Turns(order), len(order))
+    assert moves == [([0, 0, 0], NOBODY, NOBODY)] * len(moves)
+    assert last == ([1, -1, 0], [True, True, False], NOBODY)
+
+
+def test_a_step_after_which_nobody_can_act_is_refused():
+    class Stalls(Turns):
+        def step(self, actions):
+            return {}, {}, {"__all__": False}, {}, {}
+
+    with pytest.raises(ValueError, match="nobody can act"):
+        outcomes(Stalls("a"), 1)

@@ -28,7 +28,7 @@ def idle(observations):
         ({}, {}, [8, 8, 8]),
         ({"pool": "sum"}, {}, [24, 24, 24]),
         ({"teams": "by_role"}, {}, [4, 4, 16]),
-        ({}, {"stays": {"blue_0": (0, 1)}}, [4 + 2, 4 + 2, 4]),
+        ({}, {"stays": {"blue_0": (0, 1)}}, [4 + 2, 4 + 2, 4 + 2]),
     ],
 )
 def test_team_reward(options, script, returns):

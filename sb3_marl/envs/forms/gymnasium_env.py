@@ -53,7 +53,8 @@ class GymnasiumTeam(FormAdapter):
 
     def step(self, actions: dict) -> StepResult:
         observations, reward, terminated, truncated, info = checked_step(self.env, self._joint_action(actions))
-        rewards = self._for_each(reward, "reward")
+        # A tuple cannot leave an agent out, so the reward in the place of one that has ended means nothing.
+        rewards = {agent: value for agent, value in self._for_each(reward, "reward").items() if agent in self.agents}
         terminations = self._for_each(terminated, "terminated")
         truncations = self._for_each(truncated, "truncated")
         if _ended_by_hidden_time_limit(self.env.unwrapped):
