@@ -8,6 +8,10 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.logger import KVWriter, Logger
 
+from sb3_marl.storage.sb3 import reader
+from sb3_marl.tasks import learning_rates
+from sb3_marl.utils import threads
+
 ROOT = Path(__file__).parent.parent
 ONE = np.ones(1, np.float32)
 
@@ -127,3 +131,87 @@ def episode_buffer(model):
 
 def set_episode_count(model, n_episodes):
     model._episode_num = n_episodes
+
+
+def n_rollouts(model):
+    return model._n_rollouts
+
+
+def priorities(replay_buffer):
+    return replay_buffer._tree.masses
+
+
+def set_sb3_sigma(noise, sigma):
+    """Edit one of SB3's noises in place, as users' callbacks do."""
+    noise._sigma[...] = sigma
+
+
+def linear_layers(networks, stack=0):
+    """The layers of actors or critics, whose weights are ``[agents, outputs, inputs]``.
+
+    :param stack: agents whose networks have other shapes are in other stacks.
+    """
+    network = networks.networks[stack]
+    return [network.first, *network.rest.linears]
+
+
+def first_layer(networks, stack=0):
+    return linear_layers(networks, stack)[0]
+
+
+def last_layer(networks):
+    return linear_layers(networks)[-1]
+
+
+def make_constant(layer, outputs):
+    """Make a layer ignore its inputs. ``outputs`` is one number, or has one for each agent and output."""
+    layer.weight.data.zero_()
+    outputs = th.as_tensor(outputs)
+    layer.bias.data[...] = outputs.view_as(layer.bias) if outputs.ndim else outputs
+
+
+def late_action_weights(critics):
+    return critics.networks[0].action_weight
+
+
+def encoder_of(networks):
+    return networks.networks[0].encoder
+
+
+def extractors_of(networks):
+    """The features extractors of the stack with the most sets of weights."""
+    return max(networks.networks, key=lambda stack: stack.n_slots).extractors
+
+
+def gail_discriminators(wrapper):
+    return wrapper._trainer.discriminators
+
+
+def gail_loss(wrapper, batch_size):
+    return wrapper._trainer.measure(batch_size)["loss"]
+
+
+def gail_steps(wrapper):
+    return wrapper._n_steps
+
+
+def expert_actions(wrapper):
+    return wrapper._experts.actions
+
+
+def report_state(task):
+    """Have a batched task put its global state into its observations."""
+    task._report_state(True)
+
+
+def classifier_loss_and_gradient(parameters, images, labels):
+    return learning_rates._cross_entropy(parameters, images, labels)
+
+
+def modernized_sb3_weights(old_weights):
+    return reader._modernized(old_weights)
+
+
+def pretend_torch_chose(monkeypatch, n_threads):
+    monkeypatch.setattr(threads, "_default_threads", n_threads)
+    th.set_num_threads(n_threads)

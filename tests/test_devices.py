@@ -18,7 +18,7 @@ from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demon
 from tests.accelerator import Accelerator
 from tests.games import UNIT, Game, noise
 from tests.helpers import act, capture_logs, finite, same_weights, values_of, weights
-from tests.learner.test_entities import EVERY_LAYER, SCENE
+from tests.samples import EVERY_LAYER, SCENE
 from tests.storage.make_fixtures import FOLDER, answers
 
 VECTOR = Box(-1, 1, (3,))

@@ -9,7 +9,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, evaluate_agents
 from sb3_marl.utils import threads
 from tests.games import THREE_LEVELS, Game, noise, team
-from tests.helpers import ONE, values_of
+from tests.helpers import ONE, pretend_torch_chose, values_of
 
 TORCHS_OWN = 2
 
@@ -17,9 +17,8 @@ TORCHS_OWN = 2
 @pytest.fixture
 def seen(monkeypatch):
     """The thread counts with which ``Noting`` has run, in a process where torch has picked two."""
-    monkeypatch.setattr(threads, "_default_threads", TORCHS_OWN)
+    pretend_torch_chose(monkeypatch, TORCHS_OWN)
     monkeypatch.setattr(Noting, "seen", set())
-    th.set_num_threads(TORCHS_OWN)
     yield Noting.seen
     th.set_num_threads(1)
 

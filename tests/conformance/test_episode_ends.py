@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
-from sb3_marl import IDQN, VDN
+from sb3_marl import IDQN, MAPPO, VDN
 from tests.games import Game, clock, team
-from tests.helpers import ONE, advantages, finite, same_weights, stored, values_of
+from tests.helpers import ONE, advantages, finite, first_layer, same_weights, stored, values_of
 
 #: With nothing to choose, no actor can climb a critic's errors, and values are exact.
 IDLE = team("a", "b", action=Discrete(1))
@@ -56,13 +56,13 @@ def test_one_that_dies_is_worth_its_last_reward_and_the_survivor_more(solve, alg
 
 
 @pytest.mark.every_variant
-def test_a_late_agent_acts_and_is_counted_only_while_present(make_model):
+def test_a_late_agent_acts_and_is_counted_only_while_present(make_model, algorithm):
     game = Game(length=6, observe=clock, stays={"b": (2, 4)}, pay=lambda game, agent: 3.0)
     model = make_model(game, replay={"train_freq": 6}).learn(36)
     assert {t for t, actions in game.history if "b" in actions} == {2, 3}
     assert model.policy.normalizer.blocks[0].shift.flatten().tolist() == [2.5, 2.5]
     assert model.policy.normalizer.blocks[0].scale[1].item() == pytest.approx(2.0)
-    if hasattr(model.policy, "reward_moments"):
+    if not issubclass(algorithm, MAPPO):
         assert model.policy.reward_moments.scale.flatten().tolist() == pytest.approx([1 / 3, 1 / 3])
     assert finite(model)
 
@@ -100,8 +100,9 @@ def test_advantages_end_with_each_agents_own_episode(make_model):
     game = Game(length=4, observe=clock, stays={"b": (1, 3)}, pay=lambda game, agent: game.t)
     plain = {"net_arch": [], "normalize_observations": False, "normalize_values": False}
     model = make_model(game, policy_kwargs=plain, critic_scope="self", gamma=0.5, gae_lambda=0.5, n_steps=5)
-    layer = model.policy.critic[0].networks[0].first
-    layer.weight.data.fill_(1), layer.bias.data.fill_(10)
+    layer = first_layer(model.policy.critic[0])
+    layer.weight.data.fill_(1)
+    layer.bias.data.fill_(10)
     model.learn(5, lambda _locals, _globals: not model.rollout_buffer.full)
     errors = [1 + 11 / 2 - 10, 2 + 12 / 2 - 11, 3 + 13 / 2 - 12, 4 + 14 / 2 - 13]
     a = [sum(error / 4**ahead for ahead, error in enumerate(errors[step:])) for step in range(4)] + errors[:1]

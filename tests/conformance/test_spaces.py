@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Text
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import IDQN, MAPPO, MASAC, evaluate_agents, make_vec_env
@@ -13,23 +13,7 @@ from sb3_marl.noise import GaussianNoise
 from sb3_marl.spaces.roster import Roster
 from tests.games import LINE, UNIT, Game, Signalling, noise, one_shot, team
 from tests.helpers import ONE, act, finite
-
-IMAGE = Box(0, 255, (8, 6, 3), np.uint8)
-#: One agent for each kind of space, all in one team.
-MENAGERIE = {
-    "speaker": (Box(-1, 1, (3,)), Discrete(3)),
-    "listener": (Box(-1, 1, (11,)), Box(0, 1, (5,))),
-    "doubles": (Box(-1, 1, (2, 3), np.float64), Box(-0.1, 0.3, (2, 2), np.float64)),
-    "scalars": (Box(-1, 1, ()), Box(-1, 1, ())),
-    "integers": (Box(-5, 5, (2,), np.int32), Box(-3, 3, (2,), np.int64)),
-    "offset": (Discrete(3, start=-1), Discrete(4, start=5)),
-    "multi": (MultiDiscrete([[2, 3], [4, 5]]), MultiDiscrete([2, 3], start=[1, -1])),
-    "binary": (MultiBinary([2, 2]), MultiBinary(3)),
-    "hunter": (Dict(position=UNIT, mood=Discrete(2)), Dict(move=UNIT, say=Discrete(2))),
-    "nested": (Dict(eyes=IMAGE, inner=Tuple([Discrete(2), Dict(x=UNIT)])), Tuple([Discrete(2), Dict(x=UNIT)])),
-    "pixels": (IMAGE, Discrete(1)),
-    "planes": (Box(0, 255, (2, 7, 7), np.uint8), UNIT),
-}
+from tests.samples import MENAGERIE
 
 
 def spaces_for(algorithm):

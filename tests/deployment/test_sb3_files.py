@@ -21,10 +21,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_marl import DDPG, ITD3, MADDPG, CheckpointError, evaluate_agents, export_onnx, load, make_vec_env
 from sb3_marl.cli import main
 from sb3_marl.storage.sb3.pickles import Rebuilder, describe
-from sb3_marl.storage.sb3.reader import _modernized
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, noise, team
-from tests.helpers import act, rewrite, same_weights, weights
+from tests.helpers import act, modernized_sb3_weights, rewrite, same_weights, weights
 
 VECTOR, PUSH = Box(-3, 9, (3,)), Box(np.float32([-2, 0]), np.float32([1, 5]))
 RL_ZOO = Path(os.environ.get("RL_ZOO_CHECKPOINTS", "missing"))
@@ -223,7 +222,7 @@ def test_a_pickle_that_repeats_its_parts_is_refused():
 
 def test_shared_layers_of_old_releases_go_before_both_sides():
     old = {"mlp_extractor.shared_net.0.weight": th.zeros(3, 2), "mlp_extractor.policy_net.0.weight": th.zeros(5, 3)}
-    assert {name: len(tensor) for name, tensor in _modernized(old).items()} == {
+    assert {name: len(tensor) for name, tensor in modernized_sb3_weights(old).items()} == {
         "mlp_extractor.policy_net.0.weight": 3,
         "mlp_extractor.value_net.0.weight": 3,
         "mlp_extractor.policy_net.2.weight": 5,

@@ -8,9 +8,9 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from sb3_marl import MADDPG, CheckpointError, make_vec_env
 from sb3_marl.imitation import Demonstrations, GAILRewardWrapper, behavior_cloning, record_demonstrations
-from tests.conformance.test_spaces import MENAGERIE
 from tests.games import LINE, UNIT, Game, clock, noise, team
-from tests.helpers import act
+from tests.helpers import act, expert_actions
+from tests.samples import MENAGERIE
 
 COLUMN = np.zeros((3, 1))
 
@@ -59,7 +59,7 @@ def test_the_space_tells_what_a_list_of_tuples_means():
     steps = [(0, 1), (0, 1)]
     game = Game({"a": (Box(0, 1, (2,)), Box(-1, 1, (2,))), "b": (LINE, Tuple([Discrete(2), Discrete(2)]))})
     env = GAILRewardWrapper(game, [{"a": (steps, steps), "b": ([0, 0], np.array(steps))}])
-    assert env._experts.actions.tolist() == [[0, 1, 0, 1]] * 2
+    assert expert_actions(env).tolist() == [[0, 1, 0, 1]] * 2
 
 
 @pytest.mark.parametrize(

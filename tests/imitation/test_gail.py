@@ -14,7 +14,18 @@ from sb3_marl import GASIL, MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.networks.losses import discriminator_loss, imitation_reward
 from tests.games import Game, clock, team
-from tests.helpers import ONE, act, capture_logs, n_updates, same_weights, sample
+from tests.helpers import (
+    ONE,
+    act,
+    capture_logs,
+    gail_discriminators,
+    gail_steps,
+    last_layer,
+    make_constant,
+    n_updates,
+    same_weights,
+    sample,
+)
 
 SMALL = {"buffer_size": 200, "learning_starts": 20, "batch_size": 16, "seed": 0, "device": "cpu"}
 HALVES = np.ones((5, 1)), np.full((5, 1), 0.5)
@@ -36,8 +47,7 @@ def test_rewards_and_losses_on_paper():
 
 
 def fix_verdict(env, probability):
-    last = env._trainer.discriminators.networks[0].rest.linears[-1]
-    last.weight.data.zero_(), last.bias.data.fill_(logits(probability).item())
+    make_constant(last_layer(gail_discriminators(env)), logits(probability).item())
 
 
 @pytest.mark.parametrize(
@@ -88,7 +98,7 @@ def test_the_envs_reward_is_hidden_from_the_learner_but_logged():
     assert logs["rollout/ep_rew_mean"] == logs["rollout/ep_rew/a"] == 15
     assert {"gail/loss", "gail/expert_accuracy", "gail/learner_accuracy"} <= logs.keys()
     assert evaluate_agents(model, model.env, 4).mean == 15
-    assert model.env._n_steps == 60
+    assert gail_steps(model.env) == 60
 
 
 def test_a_saved_wrapper_goes_on_as_it_would_have(tmp_path):

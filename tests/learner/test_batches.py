@@ -5,9 +5,9 @@ import copy
 import torch as th
 
 from sb3_marl import MADDPG
-from tests.conformance.test_spaces import MENAGERIE
 from tests.games import Game, noise
 from tests.helpers import batches, sample
+from tests.samples import MENAGERIE
 
 
 def test_drawing_at_once_changes_nothing():

@@ -11,7 +11,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_marl import MADDPG, make_vec_env
 from tests.games import Game, team
-from tests.helpers import ONE, act, finite, same_weights
+from tests.helpers import ONE, act, finite, same_weights, set_sb3_sigma
 
 
 def small(env=None, **settings):
@@ -43,7 +43,7 @@ def test_a_change_of_structure_is_refused_by_learn_and_kept_out_of_files():
 class CalmDown(BaseCallback):
     def _on_step(self):
         if self.num_timesteps == 20:
-            self.model.action_noise._sigma *= 0
+            set_sb3_sigma(self.model.action_noise, 0)
             self.model.learning_rate = 0.0
         return True
 

@@ -8,8 +8,8 @@ from gymnasium.spaces import Discrete
 from sb3_marl import CounterfactualMADDPG, make_vec_env
 from sb3_marl.tasks import BatchedTask, Role
 from tests.games import LINE, UNIT
-from tests.helpers import ONE, act, actor_losses, capture_logs
-from tests.learner.test_losses import HALF, linear_team, per_agent
+from tests.helpers import ONE, act, actor_losses, capture_logs, first_layer, make_constant
+from tests.learner.on_paper import HALF, linear_team, per_agent
 
 
 class Effort(BatchedTask):
@@ -96,8 +96,9 @@ def test_takes_the_sure_ten():
 def test_losses_on_paper():
     """The worst actors give -0.5, so the credits are 2 (0.2 + 0.5) and -(-0.4 + 0.5). P_a = u_a and P_b = 4 u_b."""
     model, batch = linear_team(CounterfactualMADDPG)
-    worst, personal = model.worst_actor.networks[0].first, model.personal_critic.networks[0].first
-    worst.weight.data.zero_(), worst.bias.data.fill_(-HALF), personal.bias.data.zero_()
+    make_constant(first_layer(model.worst_actor), -HALF)
+    personal = first_layer(model.personal_critic)
+    personal.bias.data.zero_()
     personal.weight.data = th.tensor([[[0.0, 1.0]], [[0.0, 4.0]]])
     assert per_agent(model.compute_worst_actor_loss(batch, model.generator).terms) == pytest.approx(
         [2 * -0.5 - 0.4, 3 * 0.2 + 0.5 + 1]

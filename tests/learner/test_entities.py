@@ -3,34 +3,15 @@
 import numpy as np
 import pytest
 import torch as th
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch.nn import functional
 
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, load, make_vec_env
 from sb3_marl.networks.entities.layers import CircularConvolution, Context, EntityPooling, Lstm, ResidualSelfAttention
 from sb3_marl.networks.entities.nodes import Node, entities
 from tests.games import UNIT, Game, noise, team
-from tests.helpers import act, finite, same_weights, weights
-
-SCENE = Dict(
-    own=Box(-9, 9, (2,)),
-    food=Box(-9, 9, (4, 3)),
-    food_mask=MultiBinary(4),
-    food_exists=MultiBinary(4),
-    lidar=Box(0, 1, (5,)),
-)
-EVERY_LAYER = [
-    {"type": "circ_conv1d", "input": "lidar", "output": "rays", "kernel_size": 4},
-    {"type": "flatten_outer", "input": "rays", "output": "rays"},
-    {"type": "concat", "input": ["own", "rays"], "output": "me"},
-    {"type": "concat", "input": ["me", "food"], "output": "food"},
-    {"type": "dense", "input": "food", "output": "food", "units": 8, "name": "embed"},
-    {"type": "dense", "input": "me", "output": "me", "units": 8, "activation": "tanh"},
-    {"type": "entity_concat", "input": ["food", "me"]},
-    {"type": "residual_sa_block", "post_layer_norm": True, "mlp_layers": 1},
-    {"type": "layernorm"},
-    {"type": "entity_pooling", "pool": "max"},
-]
+from tests.helpers import act, encoder_of, finite, first_layer, make_constant, same_weights, weights
+from tests.samples import EVERY_LAYER, SCENE
 
 
 def make(algorithm=MAPPO, action=UNIT, policy="EntityPolicy", steps=16, **options):
@@ -226,7 +207,7 @@ def test_freezing_by_name(algorithm, options, learning):
 
 def test_weight_decay_shrinks_kernels_alone_and_output_layers_start_small():
     model = make(action=Discrete(1), steps=0, network_spec=EVERY_LAYER, weight_decay=1.0, optimizer_class=th.optim.SGD)
-    assert model.policy.actor.networks[0].first.weight.norm(dim=2).flatten().tolist() == pytest.approx([0.01] * 2)
+    assert first_layer(model.policy.actor).weight.norm(dim=2).flatten().tolist() == pytest.approx([0.01] * 2)
     before = weights(model)
     for name, parameter in model.learn(8).policy.actor.named_parameters(prefix="actor"):
         th.testing.assert_close(
@@ -241,8 +222,9 @@ def test_an_auxiliary_loss_counts_hidden_entities_and_trains_its_layers():
         {"type": "dense", "input": "own"},
     ]
     model = make(steps=0, network_spec=spec, normalize_observations=False)
-    actor, layer = model.policy.actor, model.policy.actor.networks[0].encoder.layers[0].linear
-    layer.weight.data.zero_(), layer.bias.data.zero_()
+    actor = model.policy.actor
+    layer = encoder_of(actor).layers[0].linear
+    make_constant(layer, 0)
     actor(model.policy.tensors(model.roster.pack({"a": scene()})[0]), training=True)
     assert sum(actor.take_auxiliary_losses()).item() == pytest.approx(2 * np.square(scene()["food"][:3]).mean())
     model.learn(8)

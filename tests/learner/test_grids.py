@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, QMIX, load, make_vec_env
 from tests.deployment.test_onnx import check_export, shaken
 from tests.games import Game, noise, one_shot, team
-from tests.helpers import act, finite, same_weights, weights
+from tests.helpers import act, finite, first_layer, same_weights, weights
 
 VIEW = Box(0, 2, (13, 13, 5), np.float32)
 GRIDS = {
@@ -107,7 +107,7 @@ def test_models_that_flattened_a_grid_still_do():
     for policy in ("MlpPolicy", "MultiInputPolicy", "MlpLstmPolicy"):
         assert input_channels(build(MAPPO, game_of(VIEW), policy)) is None
     model = build(MAPPO, game_of(Dict(eyes=Box(0, 255, (4, 4, 3), np.uint8), view=VIEW)))
-    assert weights(model)["actor.stacks.0.first.weight"].shape[-1] == 16 + 13 * 13 * 5
+    assert first_layer(model.policy.actor).weight.shape[-1] == 16 + 13 * 13 * 5
 
 
 def test_learns_on_which_side_of_its_ally_an_enemy_stands():

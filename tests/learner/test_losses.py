@@ -1,19 +1,16 @@
 """Targets and losses against values worked out on paper."""
 
-import math
-
 import pytest
 import torch as th
 from gymnasium.spaces import Dict, Discrete
 
-from sb3_marl import MADDPG, MATD3
+from sb3_marl import MATD3
 from sb3_marl.networks.heads import packed_actions, relaxed_actions, smoothed
 from sb3_marl.networks.losses import group_weights, td_loss, td_target, weighted
 from sb3_marl.spaces.layouts import ActionLayout
-from tests.games import UNIT, Game, clock
-from tests.helpers import actor_losses, critic_losses, sample
-
-HALF = math.atanh(0.5)
+from tests.games import UNIT
+from tests.helpers import actor_losses, critic_losses, first_layer, sample, td_targets
+from tests.learner.on_paper import HALF, linear_team, per_agent, set_critic
 
 
 def test_td_target():
@@ -36,40 +33,6 @@ def test_weights_average_within_a_group_and_skip_the_absent():
 def test_shapes_that_would_broadcast_are_refused(function):
     with pytest.raises(ValueError, match="Shapes must be equal"):
         function(th.ones(4, 1), th.ones(4))
-
-
-def set_critic(critic, observation_weights, action_weights, biases):
-    network = critic.networks[0]
-    absence_weights = th.zeros(2, 2)
-    network.first.weight.data = th.cat([th.tensor(observation_weights), absence_weights, th.tensor(action_weights)], 1)[
-        :, None
-    ]
-    network.first.bias.data = th.tensor(biases).view(2, 1, 1)
-
-
-def linear_team(algorithm=MADDPG, terminal=False, **settings):
-    """One stored step, from observations (0, 0) to (1, 1), with actions (0.2, -0.4) and rewards (1, 2).
-
-    Online: both actors give 0.5; Q_a = o_a + 2 u_a + u_b and Q_b = 3 u_a - u_b + 1.
-    Target: the actors give (0.5, -0.5); Q'_a = 2 o_a + o_b + 4 u_a and Q'_b = 2 u_b + 7.
-    """
-    game = Game(length=1, terminal=terminal, observe=clock, pay=lambda game, agent: {"a": 1, "b": 2}[agent])
-    plain = {"net_arch": [], "normalize_observations": False, "normalize_rewards": False}
-    settings = {"preactivation_penalty": 0, "target_policy_noise": 0, **settings}
-    model = algorithm("MlpPolicy", game, gamma=0.5, buffer_size=1, policy_kwargs=plain, device="cpu", **settings)
-    model.learn(1).replay_buffer.arrays["actions"][0] = 0.2, -0.4
-    policy = model.policy
-    for actor, biases in ((policy.actor, [HALF, HALF]), (policy.actor_target, [HALF, -HALF])):
-        actor.networks[0].first.weight.data.zero_()
-        actor.networks[0].first.bias.data = th.tensor(biases).view(2, 1, 1)
-    for critic, target in zip(policy.critic, policy.critic_target, strict=True):
-        set_critic(critic, [[1.0, 0.0], [0.0, 0.0]], [[2.0, 1.0], [3.0, -1.0]], [0.0, 1.0])
-        set_critic(target, [[2.0, 1.0], [0.0, 0.0]], [[4.0, 0.0], [0.0, 2.0]], [0.0, 7.0])
-    return model, sample(model, 4)
-
-
-def per_agent(losses):
-    return losses.sum(1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -110,11 +73,23 @@ def test_each_actor_climbs_its_online_critic_through_its_own_action(settings, lo
     model, batch = linear_team(**settings)
     result = actor_losses(model, batch)
     assert per_agent(result) == pytest.approx(losses, abs=1e-6)
-    (gradient,) = th.autograd.grad(result.sum(), model.actor.networks[0].first.bias)
+    (gradient,) = th.autograd.grad(result.sum(), first_layer(model.actor).bias)
     slope_of_tanh = 1 - 0.5**2
     assert gradient.flatten().tolist() == pytest.approx(
         [-2 * slope_of_tanh + penalty_slope, slope_of_tanh + penalty_slope]
     )
+
+
+@pytest.mark.parametrize(("limit", "deviation"), [(0.5, 0.1), (0.05, 0.043)])
+def test_td3_smooths_each_target_action_with_noise_of_its_own(limit, deviation):
+    """With noises e, the targets are 3.5 + 2 e_a and 5 + e_b. A clip at sigma / 2 leaves 0.43 sigma."""
+    model, _ = linear_team(MATD3, target_policy_noise=0.1, target_noise_clip=limit, seed=0)
+    targets = td_targets(model, sample(model, 4000))
+    noises = th.stack([(targets[0] - 3.5) / 2, targets[1] - 5])
+    assert noises.mean(dim=1).tolist() == pytest.approx([0, 0], abs=0.006)
+    assert noises.std(dim=1).tolist() == pytest.approx([deviation, deviation], rel=0.05)
+    assert noises.abs().max() <= limit + 1e-5
+    assert th.corrcoef(noises)[0, 1].abs() < 0.06
 
 
 def test_smoothing_noise_is_clipped_and_spares_choices():

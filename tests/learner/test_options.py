@@ -11,7 +11,19 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import DDPG, IDDPG, ITD3, MADDPG, MATD3, CheckpointError, zoo
 from tests.games import Game, clock, noise, team
-from tests.helpers import ONE, act, capture_logs, n_updates, same_weights, sample, td_targets, weights
+from tests.helpers import (
+    ONE,
+    act,
+    capture_logs,
+    extractors_of,
+    first_layer,
+    late_action_weights,
+    n_updates,
+    same_weights,
+    sample,
+    td_targets,
+    weights,
+)
 
 TRIO = team("wolf_0", "wolf_1", "sheep_0")
 ONES = dict.fromkeys(TRIO, ONE)
@@ -45,7 +57,7 @@ def test_what_is_updated_when(algorithm, settings, actor_every, targets_every):
         assert changed_by_update(model) == expected
 
 
-def test_td3_has_twins_and_smooths_its_targets():
+def test_only_td3_has_twins_and_noisy_targets_by_default():
     for algorithm, twins in ((MADDPG, 1), (MATD3, 2)):
         model = make(algorithm)
         batch = sample(model, 8)
@@ -114,8 +126,8 @@ def test_only_a_group_acts_alike(settings, n_different):
 
 
 def test_late_actions_skip_the_first_layer():
-    network = make(policy_kwargs={"late_actions": True, "net_arch": [16, 12]}).critic[0].networks[0]
-    assert (network.first.weight.shape[1], network.action_weight.shape[1:]) == (16, (12, 3))
+    critic = make(policy_kwargs={"late_actions": True, "net_arch": [16, 12]}).critic[0]
+    assert (first_layer(critic).weight.shape[1], late_action_weights(critic).shape[1:]) == (16, (12, 3))
 
 
 def test_batch_norm_learns_in_updates_and_acts_on_running_statistics():
@@ -185,8 +197,8 @@ def test_extractors_are_clipped_when_nothing_else_learns():
     for name, parameter in model.policy.actor.named_parameters():
         parameter.requires_grad_("extractors" in name)
     model.train(1, 16)
-    stack = max(model.policy.actor.networks, key=lambda stack: stack.n_slots)
-    norms = [th.cat([p.grad.flatten() for p in extractor.parameters()]).norm().item() for extractor in stack.extractors]
+    extractors = extractors_of(model.policy.actor)
+    norms = [th.cat([p.grad.flatten() for p in extractor.parameters()]).norm().item() for extractor in extractors]
     assert len(norms) > 1
     assert norms == pytest.approx([1e-4] * len(norms), rel=0.01)
 

@@ -20,7 +20,17 @@ from sb3_marl.tasks import BatchedTask, Role
 from sb3_marl.training.rollout import Rollout
 from sb3_marl.wrappers import FixedAgents
 from tests.games import LINE, UNIT, Game, clock, noise, team
-from tests.helpers import ONE, advantages, capture_logs, last_observation, weights
+from tests.helpers import (
+    ONE,
+    advantages,
+    capture_logs,
+    first_layer,
+    last_observation,
+    linear_layers,
+    make_constant,
+    values_of,
+    weights,
+)
 
 
 class Wander(gymnasium.Env):
@@ -46,11 +56,11 @@ def stop_when_full(model):
 
 def copy_weights(theirs, ours):
     policy = theirs.policy
-    for stack, (first, last) in (
-        (ours.policy.actor.networks[0], (policy.mlp_extractor.policy_net[0], policy.action_net)),
-        (ours.policy.critic[0].networks[0], (policy.mlp_extractor.value_net[0], policy.value_net)),
+    for networks, plain_layers in (
+        (ours.policy.actor, (policy.mlp_extractor.policy_net[0], policy.action_net)),
+        (ours.policy.critic[0], (policy.mlp_extractor.value_net[0], policy.value_net)),
     ):
-        for stacked, plain in ((stack.first, first), (stack.rest.linears[0], last)):
+        for stacked, plain in zip(linear_layers(networks), plain_layers, strict=True):
             stacked.weight.data += 0.2 * th.randn_like(stacked.weight)
             plain.weight.data, plain.bias.data = stacked.weight.data[0].clone(), stacked.bias.data[0, :, 0].clone()
 
@@ -177,9 +187,14 @@ def test_saved_steps_that_no_longer_fit_are_dropped_with_a_warning(tmp_path):
 
 
 def test_clipped_values_still_learn_when_their_units_change():
-    model = MAPPO("MlpPolicy", Game(pay=lambda game, agent: 50 + game.t, observe=clock), n_steps=8, clip_range_vf=0.2)
-    before = weights(model)["critic.0.stacks.0.first.bias"]
-    assert not th.equal(weights(model.learn(8))["critic.0.stacks.0.first.bias"], before)
+    """The returns are 51 and 53. Their mean becomes the critic's 0, from where values may move by the clip alone."""
+    game = Game(team("a"), length=2, terminal=True, observe=clock, pay=lambda game, agent: 49 + 2 * game.t)
+    linear = {"net_arch": [], "optimizer_class": th.optim.SGD}
+    model = MAPPO("MlpPolicy", game, 0.01, gamma=0.0, n_steps=8, n_epochs=60, clip_range_vf=0.2, policy_kwargs=linear)
+    make_constant(first_layer(model.policy.critic[0]), 0)
+    model.learn(8)
+    values = [values_of(model, {"a": ONE * step})["a"] for step in (0, 1)]
+    assert values == pytest.approx([51.8, 52.2], abs=0.015)
 
 
 def test_a_run_too_short_for_an_update_says_so():

@@ -8,8 +8,8 @@ from sb3_marl import MADDPG
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.buffers.prioritized import SumTree
 from tests.games import Game, clock
-from tests.helpers import actor_losses, critic_losses
-from tests.learner.test_losses import linear_team, per_agent
+from tests.helpers import actor_losses, critic_losses, priorities
+from tests.learner.on_paper import linear_team, per_agent
 
 PRIORITIZED = {"replay_buffer_class": PrioritizedReplayBuffer}
 
@@ -55,13 +55,13 @@ def test_a_new_step_gets_the_largest_priority_and_priorities_survive_a_file(tmp_
     model.save_replay_buffer(tmp_path / "buffer")
     larger = filled([1.0], replay_buffer_kwargs={"alpha": 1.0})
     larger.load_replay_buffer(tmp_path / "buffer")
-    np.testing.assert_allclose(larger.replay_buffer._tree.masses, [16, 1e-6, 16, 0, 0, 0, 0, 0], rtol=1e-5)
+    np.testing.assert_allclose(priorities(larger.replay_buffer), [16, 1e-6, 16, 0, 0, 0, 0, 0], rtol=1e-5)
 
     uniform = MADDPG("MlpPolicy", Game(), buffer_size=8)
     uniform.load_replay_buffer(tmp_path / "buffer")
     uniform.save_replay_buffer(tmp_path / "buffer")
     larger.load_replay_buffer(tmp_path / "buffer")
-    assert larger.replay_buffer._tree.masses.tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
+    assert priorities(larger.replay_buffer).tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
 
 
 def test_weights_reach_each_critic_sample_and_no_actor_and_errors_come_back():

@@ -10,8 +10,8 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import IDQN, QMIX, VDN, make_vec_env, zoo
 from tests.games import Game, clock, team
-from tests.helpers import act, critic_losses, same_weights, sample, td_targets
-from tests.learner.test_losses import per_agent
+from tests.helpers import act, critic_losses, first_layer, make_constant, same_weights, sample, td_targets
+from tests.learner.on_paper import per_agent
 
 PAIR = team("a", "b", action=Discrete(2))
 PLAIN = {"net_arch": [], "normalize_observations": False, "normalize_rewards": False}
@@ -28,8 +28,7 @@ def with_tables(algorithm, game=None, **settings):
     )
     model.learn(1).replay_buffer.arrays["actions"][0] = 0, 1
     for network, table in ((model.actor, [[1, 2], [4, 3]]), (model.policy.actor_target, [[10, 6], [2, 8]])):
-        network.networks[0].first.weight.data.zero_()
-        network.networks[0].first.bias.data[..., 0] = th.tensor(table)
+        make_constant(first_layer(network), table)
     return model
 
 

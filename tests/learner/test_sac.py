@@ -12,8 +12,8 @@ from sb3_marl import ISAC, MASAC, make_vec_env
 from sb3_marl.networks.distributions import Distribution
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import UNIT, Game, one_shot, team
-from tests.helpers import ONE, automatic_entropy_target, capture_logs, critic_losses, sample
-from tests.learner.test_losses import per_agent
+from tests.helpers import ONE, automatic_entropy_target, capture_logs, critic_losses, first_layer, make_constant, sample
+from tests.learner.on_paper import per_agent
 
 
 def test_the_squashed_entropy_is_torchs():
@@ -32,11 +32,10 @@ def constant_team(**settings):
     plain = {"net_arch": [], "normalize_rewards": False}
     game = Game(team("a", "b", action=Discrete(2)), length=1)
     model = MASAC("MlpPolicy", game, gamma=0.5, buffer_size=1, policy_kwargs=plain, device="cpu", **settings).learn(1)
-    model.actor.networks[0].first.weight.data.zero_()
+    first_layer(model.actor).weight.data.zero_()
     for critics, factor in ((model.critic, 1), (model.policy.critic_target, 10)):
         for critic, values in zip(critics, ([2.0, 5.0], [3.0, 4.0]), strict=True):
-            critic.networks[0].first.weight.data.zero_()
-            critic.networks[0].first.bias.data[:, 0, 0] = factor * th.tensor(values)
+            make_constant(first_layer(critic), factor * th.tensor(values))
     return model, sample(model, 4)
 
 

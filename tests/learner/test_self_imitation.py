@@ -17,12 +17,14 @@ from tests.helpers import (
     act,
     critic_losses,
     episode_buffer,
+    last_layer,
+    make_constant,
     n_updates,
     set_episode_count,
     stored,
     with_return_bound,
 )
-from tests.learner.test_losses import linear_team, per_agent
+from tests.learner.on_paper import linear_team, per_agent
 
 QUIET = {"buffer_size": 100, "gamma": 0.5, "seed": 0, "device": "cpu"}
 
@@ -75,8 +77,7 @@ def test_suffixes_compete_by_discounted_return():
 @pytest.mark.parametrize(("episode", "ramp"), [(0, math.exp(-6)), (10_000, math.exp(-1)), (50_000, 1)])
 def test_a_round_follows_the_schedules(episode, ramp, monkeypatch):
     model = GASIL("MlpPolicy", Game(length=2), n_steps=1, ramp_episodes=12_000, imitation_weight=2, **QUIET).learn(2)
-    last = model.discriminator.networks[0].rest.linears[-1]
-    last.weight.data.zero_(), last.bias.data.fill_(math.log(3))
+    make_constant(last_layer(model.discriminator), math.log(3))
     set_episode_count(model, episode)
     updates, judged = [], []
     monkeypatch.setattr(model, "update", updates.append)

@@ -7,7 +7,7 @@ import pytest
 from sb3_marl import load
 from sb3_marl.imitation import Demonstrations, GAILRewardWrapper
 from sb3_marl.storage.archive import FORMAT_VERSION
-from tests.helpers import ONE, act, finite, n_updates, stored
+from tests.helpers import ONE, act, finite, first_layer, gail_loss, n_updates, stored
 from tests.storage.make_fixtures import FOLDER, answers, first_answers, mixed_game, others, spread
 
 
@@ -40,7 +40,7 @@ def test_a_run_resumes_in_the_middle_of_its_episodes(folder):
 def test_one_agents_actor_loads(folder):
     model = load(folder / "actors")
     expected = act(model, {"x": ONE})["x"]
-    model.actor.networks[-1].first.weight.data.zero_()
+    first_layer(model.actor, stack=-1).weight.data.zero_()
     assert act(model, {"x": ONE})["x"] != pytest.approx(expected)
     model.load_agent(folder / "agent", "x")
     assert act(model, {"x": ONE})["x"] == pytest.approx(expected)
@@ -61,5 +61,5 @@ def test_the_other_families_answer_as_they_did_and_resume(folder, name):
 def test_demonstrations_and_discriminators_open(folder):
     ((observations, actions),) = Demonstrations.load(folder / "demonstrations").episodes[0].values()
     assert (observations.shape, actions.tolist()) == ((25, 12), [[0.25] * 5] * 25)
-    loss = GAILRewardWrapper.load(folder / "gail", spread())._trainer.measure(4)["loss"]
+    loss = gail_loss(GAILRewardWrapper.load(folder / "gail", spread()), 4)
     assert loss == pytest.approx(json.loads((folder / "others.json").read_text())["gail"], abs=1e-4)

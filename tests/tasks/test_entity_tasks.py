@@ -6,7 +6,7 @@ import pytest
 from sb3_marl import MAPPO, make_vec_env
 from sb3_marl.envs.make import BATCHED_TASKS
 from sb3_marl.tasks.hide_and_seek import HideAndSeek
-from tests.helpers import finite
+from tests.helpers import encoder_of, finite
 
 
 @pytest.mark.parametrize("name", [name for name in BATCHED_TASKS if "simple" in name])
@@ -72,6 +72,6 @@ def test_the_default_entity_policy_uses_every_part_of_hide_and_seek():
     model = MAPPO(
         "EntityLstmPolicy", make_vec_env("batched/hide_and_seek", 4), n_steps=45, n_epochs=1, policy_groups="by_role"
     ).learn(180)
-    layers = {name for name, _, _ in model.policy.actor.networks[0].encoder.wiring}
+    layers = {name for name, _, _ in encoder_of(model.policy.actor).wiring}
     assert {"lidar", "embed_boxes", "embed_others", "grab_boxes", "attention", "lstm"} <= layers
     assert finite(model)

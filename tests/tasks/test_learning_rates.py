@@ -5,7 +5,7 @@ import pytest
 import torch as th
 
 from sb3_marl import make_vec_env
-from sb3_marl.tasks.learning_rates import _cross_entropy
+from tests.helpers import classifier_loss_and_gradient
 
 pytest.importorskip("sklearn")
 
@@ -16,7 +16,7 @@ def test_loss_and_gradient_equal_torchs():
     weight = th.tensor(parameters.reshape(3, 10), requires_grad=True)
     expected = th.nn.functional.cross_entropy(th.tensor(images[0]) @ weight, th.tensor(labels[0]))
     expected.backward()
-    loss, gradient = _cross_entropy(parameters, images, labels)
+    loss, gradient = classifier_loss_and_gradient(parameters, images, labels)
     np.testing.assert_allclose([loss[0], *gradient[0]], [expected.item(), *weight.grad.flatten()])
 
 

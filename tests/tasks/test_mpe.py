@@ -10,6 +10,7 @@ import pytest
 from sb3_marl import MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.envs.make import BATCHED_TASKS
 from sb3_marl.utils.validation import keyword_defaults
+from tests.helpers import report_state
 
 VERSIONS = {
     "simple_spread": 4,
@@ -85,7 +86,7 @@ def test_equal_seeds_and_actions_give_mpe2s_episodes(name, arguments, continuous
     }
     assert task.possible_agents == envs[0].possible_agents
 
-    task._report_state(True)
+    report_state(task)
     task.seed(7)
     batched = task.reset()
     for copy, env in enumerate(envs):
