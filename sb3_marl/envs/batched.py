@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn, tile_images
 
-from sb3_marl.envs.contract import step_info
+from sb3_marl.envs.array_steps import ArrayStep
 from sb3_marl.envs.viewer import Window
 from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, Block, JointObservation, Roster
 from sb3_marl.utils.validation import check_choice, check_count
@@ -153,6 +153,10 @@ class BatchedTask(VecEnv):
         }
 
     def step_wait(self) -> VecEnvStepReturn:
+        step = self._step_arrays()
+        return step.new_obs, step.mean_rewards, step.dones, step.infos()
+
+    def _step_arrays(self) -> ArrayStep:
         was_alive = self.__alive
         rewards = self.__by_agent("advance", self.advance(self.__actions), np.float64, every_role=True)
         if not self.__roster.has_turns:
@@ -162,21 +166,19 @@ class BatchedTask(VecEnv):
         terminated = was_alive & self.__by_agent("terminated", self.terminated(), np.bool_, every_role=False)
         truncated = was_alive & ~terminated & (self.__steps >= self.max_cycles)[:, None]
         self.__alive = was_alive & ~terminated & ~truncated
-        observation = self.__observation(was_alive)
+        outcome = self.__observation(was_alive)
+        new_obs = outcome
         dones = ~self.__alive.any(axis=1)
-        infos = list(map(step_info, rewards, terminated, truncated))
         ended = np.flatnonzero(dones)
         if len(ended):
-            for copy, timed_out in zip(ended.tolist(), truncated[ended].any(axis=1).tolist(), strict=True):
-                infos[copy]["terminal_observation"] = {key: array[copy] for key, array in observation.items()}
-                infos[copy]["TimeLimit.truncated"] = timed_out
             self.__steps[ended] = 0
             self.__alive[ended] = True
             self.restart(ended)
-            observation = self.__observation(self.__alive | was_alive)
+            new_obs = self.__observation(self.__alive | was_alive)
         if self.render_mode == "human":
             self.render()
-        return observation, rewards.mean(axis=1, dtype=np.float32), dones, infos
+        mean_rewards = rewards.mean(axis=1, dtype=np.float32)
+        return ArrayStep(new_obs, outcome, mean_rewards, dones, rewards, terminated, truncated)
 
     def _agent_id(self, role: str, number: int) -> str:
         return f"{role}_{number}"

@@ -1,16 +1,19 @@
 """Drives a ``VecEnv`` for learners and evaluation, as checked arrays with an entry per agent."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from sb3_marl.envs.array_steps import ArrayMonitor
 from sb3_marl.envs.contract import (
     REWARDS,
     TERMINATED,
     TRUNCATED,
     StateError,
+    by_agent,
     layers_of,
     needs_our_vec_env,
     roster_of,
@@ -32,7 +35,7 @@ class Step(NamedTuple):
     new_obs: Any
     mean_rewards: np.ndarray
     dones: np.ndarray
-    infos: list[dict[str, Any]]
+    infos: Sequence[dict[str, Any]]
     #: What the step led to, before any reset
     outcome: JointObservation
     #: ``[copies, agents]``
@@ -54,7 +57,7 @@ class EnvDriver:
         #: The collector that last used the env, since a model and its copy share one.
         self.stepped_by: object = None
         self._reports_state = False
-        self._checks_rewards = not self._plain and _may_hide_rewards(venv)
+        self._checks_mean_reward = not self._plain and _may_hide_rewards(venv)
         if self._plain and _hides_mask_method(venv, self.roster):
             raise needs_our_vec_env(f"the masks of this env's {MASK_METHOD}()")
 
@@ -86,7 +89,24 @@ class EnvDriver:
 
     def step(self, env_actions: np.ndarray, timestep: int) -> Step:
         """:param timestep: for error messages."""
-        return self.take_in(self.venv.step(env_actions), timestep)
+        if not isinstance(self.venv, ArrayMonitor):
+            return self.take_in(self.venv.step(env_actions), timestep)
+        step, infos = self.venv.step_arrays(env_actions)
+        self._check_rewards(step.rewards, timestep)
+        self._check(step.new_obs, timestep)
+        if step.outcome is not step.new_obs:
+            self._check(step.outcome, timestep, masks=False)
+        return Step(
+            new_obs=step.new_obs,
+            mean_rewards=step.mean_rewards,
+            dones=step.dones,
+            infos=infos,
+            outcome=step.outcome,
+            rewards=step.rewards,
+            terminated=step.terminated,
+            truncated=step.truncated,
+            env_rewards=step.rewards,
+        )
 
     def take_in(self, result: VecEnvStepReturn, timestep: int) -> Step:
         new_obs, mean_rewards, dones, infos = result
@@ -95,32 +115,34 @@ class EnvDriver:
             truncated = (dones & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool))[:, None]
             terminated = dones[:, None] & ~truncated
         else:
-            rewards, terminated, truncated = (
-                np.concatenate([info[key] for info in infos]).reshape(len(infos), -1)
-                for key in (REWARDS, TERMINATED, TRUNCATED)
-            )
-        if not (usable := np.abs(rewards) <= _LARGEST_FLOAT32).all():
-            copy, index = np.argwhere(~usable)[0]
-            raise ValueError(
-                f"The reward of agent {self.roster.agents[index]!r} at step {timestep} is {rewards[copy, index]}. "
-                "Make the env return finite numbers."
-            )
-        if self._checks_rewards and not np.allclose(
-            mean_rewards, rewards.mean(axis=1), 1e-4, 1e-5 * abs(rewards).max()
-        ):
+            rewards = by_agent(infos, REWARDS)
+            terminated = by_agent(infos, TERMINATED)
+            truncated = by_agent(infos, TRUNCATED)
+        self._check_rewards(rewards, timestep)
+        if self._checks_mean_reward and not _is_mean_of(mean_rewards, rewards):
             raise ValueError(
                 f"A VecEnv wrapper has changed the reward at step {timestep}, but each agent learns from its own. "
                 f"Change info[{REWARDS!r}] in the wrapper, and return its mean as the reward."
             )
         outcome = self.read(new_obs)
         self._check(outcome, timestep)
-        if len(ended := np.flatnonzero(dones)):
+        ended = np.flatnonzero(dones)
+        if len(ended):
             outcome = {key: array.copy() for key, array in outcome.items()}
             for key, array in self._final_observations([infos[copy] for copy in ended]).items():
                 outcome[key][ended] = array
             self._check(outcome, timestep, masks=not self._plain)
         env_rewards = rewards if self.learned_reward is None else np.array([info[ENV_REWARDS] for info in infos])
         return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated, env_rewards)
+
+    def _check_rewards(self, rewards: np.ndarray, timestep: int) -> None:
+        usable = np.abs(rewards) <= _LARGEST_FLOAT32
+        if not usable.all():
+            copy, index = np.argwhere(~usable)[0]
+            raise ValueError(
+                f"The reward of agent {self.roster.agents[index]!r} at step {timestep} is {rewards[copy, index]}. "
+                "Make the env return finite numbers."
+            )
 
     def _final_observations(self, infos: list[dict[str, Any]]) -> JointObservation:
         finals = [info["terminal_observation"] for info in infos]
@@ -132,6 +154,10 @@ class EnvDriver:
         self.roster.check_values(observation, f" at step {timestep}", masks)
         if self._reports_state and not np.isfinite(observation[STATE]).all():
             raise StateError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")
+
+
+def _is_mean_of(mean_rewards: np.ndarray, rewards: np.ndarray) -> bool:
+    return np.allclose(mean_rewards, rewards.mean(axis=1), rtol=1e-4, atol=1e-5 * np.abs(rewards).max())
 
 
 def _hides_mask_method(venv: VecEnv, roster: Roster) -> bool:

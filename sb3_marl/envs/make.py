@@ -11,6 +11,7 @@ import pettingzoo
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
+from sb3_marl.envs.array_steps import ArrayMonitor
 from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.forms.detect import as_team
 from sb3_marl.envs.forms.unsupported import OLD_GYM, refuse_foreign_vector_env
@@ -70,7 +71,7 @@ def make_vec_env(
     if make_task := _batched(env):
         if n_workers:
             raise ValueError("A batched task steps all of its copies in one process. Use n_workers=0.")
-        venv = VecMonitor(make_task(n_envs, **kwargs))
+        venv = _monitored(make_task(n_envs, **kwargs))
     elif is_factory(source := _resolve(env)):
         venv = vectorize(partial(source, **kwargs), n_envs, n_workers)
     elif n_envs > 1 or n_workers or kwargs:
@@ -122,6 +123,12 @@ def _batched(env: Any) -> Callable[..., BatchedTask] | None:
             return partial(make_game, env.removeprefix("openspiel/"))
         env = _resolve(BATCHED_TASKS.get(env, env))
     return env if isinstance(env, type) and issubclass(env, BatchedTask) else None
+
+
+def _monitored(task: BatchedTask) -> VecMonitor:
+    """Callbacks have always had a list of infos from tasks without turns. A task's own ``step_wait`` is obeyed too."""
+    steps_by_arrays = task.sb3_marl_roster.has_turns and type(task).step_wait is BatchedTask.step_wait
+    return ArrayMonitor(task) if steps_by_arrays else VecMonitor(task)
 
 
 def _resolve(name: Any) -> Any:

@@ -279,6 +279,8 @@ class ActionLayout:
 
     def pack_mask(self, mask: Any, batch: Shape = ()) -> np.ndarray:
         """One flag per logit, from a flat mask or from one mask per choice."""
+        if isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape == (*batch, self.n_logits):
+            return mask
         try:
             if isinstance(mask, tuple | list) and not batch:
                 mask = np.concatenate([np.ravel(part) for part in mask])

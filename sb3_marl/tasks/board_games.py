@@ -12,7 +12,8 @@ from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.tasks.drawing import draw_discs
 from sb3_marl.utils.validation import check_keys, keyword_defaults
 
-_PLAYERS = np.arange(2)
+#: Who acts, by whose turn it is.
+_ACTING = np.eye(2, dtype=bool)
 #: The first player's mark, the second's, and an empty cell.
 _MARKS = np.array(["X", "O", "."])
 _COLORS = np.array([(0.85, 0.25, 0.25), (0.15, 0.15, 0.15), (0.95, 0.95, 0.95)])
@@ -70,7 +71,7 @@ class InARow(BatchedTask):
         self.is_over[copies] = False
 
     def acting(self) -> dict[str, np.ndarray]:
-        return {"player": self.n_moves[:, None] % 2 == _PLAYERS}
+        return {"player": _ACTING.take(self.n_moves % 2, axis=0)}
 
     def observe(self) -> dict[str, dict[str, np.ndarray]]:
         masks = self.acting()["player"][:, :, None] & (self.room > 0)[:, None]

@@ -18,6 +18,12 @@ def only(action):
     return np.arange(3) == action
 
 
+def legal_moves(observation, rng):
+    """A random allowed action for each agent of each copy, where all agents have one Discrete space."""
+    masks = observation["block0.mask"]
+    return np.where(masks, rng.random(masks.shape), -1).argmax(axis=-1)
+
+
 def outcomes(env, n_steps):
     """``(rewards, terminated, truncated)`` by agent for each step, when everyone takes action 0."""
     venv = make_vec_env(env)

@@ -1,0 +1,82 @@
+"""A batched task's step as arrays. In a board game, a dict for each copy would cost more than the moves do."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecMonitor
+
+from sb3_marl.envs.contract import step_info
+from sb3_marl.spaces.roster import JointObservation
+
+Info = dict[str, Any]
+
+
+class ArrayStep(NamedTuple):
+    #: What the agents act on next, and what the step led to before any reset.
+    new_obs: JointObservation
+    outcome: JointObservation
+    #: ``[copies]``
+    mean_rewards: np.ndarray
+    dones: np.ndarray
+    #: ``[copies, agents]``
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+    def infos(self) -> list[Info]:
+        infos = list(map(step_info, self.rewards, self.terminated, self.truncated))
+        for copy in np.flatnonzero(self.dones).tolist():
+            self._add_ending(infos[copy], copy)
+        return infos
+
+    def info(self, copy: int) -> Info:
+        info = step_info(self.rewards[copy], self.terminated[copy], self.truncated[copy])
+        if self.dones[copy]:
+            self._add_ending(info, copy)
+        return info
+
+    def _add_ending(self, info: Info, copy: int) -> None:
+        info["terminal_observation"] = {key: array[copy] for key, array in self.outcome.items()}
+        info["TimeLimit.truncated"] = any(self.truncated[copy].tolist())
+
+
+class LazyInfos(Sequence[Info]):
+    """Makes each copy's info when it is first read."""
+
+    def __init__(self, n_envs: int, make_info: Callable[[int], Info]) -> None:
+        self._infos: list[Info | None] = [None] * n_envs
+        self._make_info = make_info
+
+    def __len__(self) -> int:
+        return len(self._infos)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[copy] for copy in range(len(self))[index]]
+        if self._infos[index] is None:
+            self._infos[index] = self._make_info(index)
+        return self._infos[index]
+
+
+class ArrayMonitor(VecMonitor):
+    """A ``VecMonitor`` around a batched task, through which a driver can step by arrays. ``step`` is unchanged."""
+
+    def step_arrays(self, actions: np.ndarray) -> tuple[ArrayStep, LazyInfos]:
+        self.venv.step_async(actions)
+        step: ArrayStep = self.venv._step_arrays()  # type: ignore[attr-defined]
+        returns = self.episode_returns + step.mean_rewards
+        lengths = self.episode_lengths + 1
+        self.episode_returns[:] = np.where(step.dones, 0, returns)
+        self.episode_lengths[:] = np.where(step.dones, 0, lengths)
+        self.episode_count += int(np.count_nonzero(step.dones))
+        seconds = round(time.time() - self.t_start, 6)
+
+        def make_info(copy: int) -> Info:
+            info = step.info(copy)
+            if step.dones[copy]:
+                info["episode"] = {"r": returns[copy], "l": lengths[copy], "t": seconds}
+            return info
+
+        return step, LazyInfos(self.num_envs, make_info)
