@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Packages are installed uncompiled. Without cached bytecode, every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-lowest pytest lint docs format
+.PHONY: demo test test-all test-lowest pytest lint docs tables format
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,10 @@ lint: $(VENV)/installed-dev
 
 docs: $(VENV)/installed-dev
 	$(BIN)/mkdocs build
+
+# Rewrites the manual's tables of arguments from the code.
+tables: $(VENV)/installed-dev
+	$(BIN)/python -m tools.argument_tables
 
 format: $(VENV)/installed-dev
 	$(BIN)/ruff check --fix-only .

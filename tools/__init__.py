@@ -1,0 +1,1 @@
+"""Scripts that build the manual. They are no part of the installed package."""
