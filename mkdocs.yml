@@ -22,6 +22,7 @@ plugins:
             docstring_style: sphinx
             docstring_options: {warnings: false}
             docstring_section_style: list
+            extensions: [tools/reference_extension.py]
             heading_level: 3
             inherited_members: true
             members: false
@@ -33,34 +34,45 @@ plugins:
 nav:
   - Start:
       - index.md
+      - tutorial.md
       - from-sb3.md
       - zoo.md
-      - results.md
-  - Algorithms:
-      - algorithms.md
-      - maddpg.md
-      - masac.md
-      - mappo.md
-      - q-learning.md
-      - entities.md
-      - imitation.md
-      - gasil.md
-      - credit.md
-      - prioritized-replay.md
-  - Environments:
+  - Concepts:
+      - concepts.md
+  - How-to:
       - environments.md
       - env-wrappers.md
       - batched-tasks.md
       - opponents.md
-  - Running:
+      - using-a-model.md
       - callbacks.md
+      - saving.md
+      - warm-starts.md
+      - troubleshooting.md
       - command-line.md
       - settings-files.md
       - experiments.md
-      - saving.md
       - deployment.md
       - devices.md
+  - Algorithms:
+      - algorithms.md
+      - arguments.md
+      - policies.md
+      - entities.md
+      - maddpg.md
+      - masac.md
+      - mappo.md
+      - q-learning.md
+      - gasil.md
+      - credit.md
+      - imitation.md
+      - prioritized-replay.md
+  - Extending:
+      - developer-guide.md
+  - Results:
+      - results.md
       - performance.md
   - Reference:
       - api.md
       - reference.md
+      - file-format.md

@@ -1,10 +1,13 @@
 """The code in the README, the docs and the examples runs, with its training cut short."""
 
+import inspect
 import re
 import runpy
 import shlex
 import sys
+import tomllib
 from functools import partialmethod
+from pkgutil import resolve_name
 
 import pytest
 from stable_baselines3 import PPO
@@ -18,12 +21,13 @@ from sb3_marl.networks.entities.layers import LAYERS
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.utils.validation import keyword_defaults
 from tests.helpers import ROOT, run_python
+from tools.argument_tables import END, with_fresh_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BRIEF = {"eval": "--episodes 1", "enjoy": "-n 2", "check": "-n 30", "sweep": "--episodes 1", "tune": "--n-trials 1"}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def short_runs(monkeypatch, tmp_path, request):
     n_steps = 26 if "experiments" in request.node.name else 3  # A curve needs a whole episode.
 
@@ -48,6 +52,7 @@ def short_runs(monkeypatch, tmp_path, request):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.usefixtures("short_runs")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs_and_its_links_hold(page, tmp_path):
     text, names = page.read_text("utf-8"), {"__name__": "page"}
@@ -89,9 +94,93 @@ def test_every_public_name_and_argument_is_documented():
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", text)] == []
 
 
+def test_the_tables_of_arguments_are_fresh():
+    texts = {page.name: page.read_text("utf-8") for page in PAGES}
+    stale = [name for name, text in texts.items() if with_fresh_tables(text) != text]
+    assert stale == [], "Run `make tables`."
+
+
+def test_a_changed_default_makes_a_table_stale(monkeypatch):
+    page = (ROOT / "docs/maddpg.md").read_text("utf-8")
+    monkeypatch.setattr(sb3_marl.MATD3, "policy_delay", 7)
+    added_lines = set(with_fresh_tables(page).splitlines()) - set(page.splitlines())
+    assert [line.split(" | ")[:2] for line in added_lines] == [["| `policy_delay`", "`7`"]]
+
+
+def test_a_table_without_its_end_is_refused():
+    """Otherwise the text up to the next table's end would be lost."""
+    page = (ROOT / "docs/maddpg.md").read_text("utf-8")
+    with pytest.raises(ValueError, match="must be followed by"):
+        with_fresh_tables(page.replace(END, "", 1))
+
+
+def test_the_concepts_page_shows_what_its_model_prints(capsys):
+    page = (ROOT / "docs/concepts.md").read_text("utf-8")
+    code, printed = re.search(r"(?s)```python\n(.*?)```\n\n```text\n(.*?)```", page).groups()
+    exec(code, {})
+    assert capsys.readouterr().out == printed
+
+
+@pytest.fixture(scope="module")
+def sources():
+    """The package's code, by module."""
+    paths = (ROOT / "sb3_marl").rglob("*.py")
+    return {".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text("utf-8") for path in paths}
+
+
+def has_member(cls, name):
+    own_bases = [base for base in cls.__mro__ if base.__module__.startswith("sb3_marl")]
+    return hasattr(cls, name) or any(re.search(rf"self\.{name}\b", inspect.getsource(base)) for base in own_bases)
+
+
+def is_in_the_code(citation, sources):
+    """Whether a path, a make target, a class's member or a name exists. Shapes and other phrases pass."""
+    if citation.startswith("make "):
+        return f"\n{citation.split()[1]}:" in (ROOT / "Makefile").read_text("utf-8")
+    if re.search(r"/|\.(py|toml)$", citation):
+        path = citation.split()[-1]
+        return (ROOT / path).exists() or (ROOT / "sb3_marl" / path).exists()
+    if re.fullmatch(r"\w+\.\w+", citation):
+        owner, member = citation.split(".")
+        if owner == "model":
+            return has_member(sb3_marl.MADDPG, member) or has_member(sb3_marl.MAPPO, member)
+        modules = [module for module, code in sources.items() if re.search(rf"(?m)^class {owner}\b", code)]
+        return any(has_member(resolve_name(f"{module}:{owner}"), member) for module in modules)
+    if re.fullmatch(r'\w+|"[\w.]+"', citation):
+        return any(re.search(rf"(?<!\w){re.escape(citation)}(?!\w)", code) for code in sources.values())
+    return True
+
+
+def test_what_the_developer_guide_cites_exists(sources):
+    page = (ROOT / "docs/developer-guide.md").read_text("utf-8")
+    citations = set(re.findall(r"`([^`]+)`", re.sub(r"(?ms)^```.*?^```", "", page)))
+    assert {"Updater.step", "training/collector.py", "make test", "read_form"} <= citations
+    assert [citation for citation in citations if not is_in_the_code(citation, sources)] == []
+    for wrong in ("Updater.descend", "Judge.step", "model.worlds", "training/worlds.py", "make coffee", "front_ends"):
+        assert not is_in_the_code(wrong, sources), wrong
+
+
+def test_the_developer_guide_has_the_layers_that_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["importlinter"]["contracts"]
+    enforced = [set(re.findall(r"\w+", layer)) - {"version"} for layer in contracts[0]["layers"]]
+    section = (ROOT / "docs/developer-guide.md").read_text("utf-8").split("## The layers")[1].split("##")[0]
+    first_cells = re.findall(r"(?m)^\| (`.*?) \|", section)
+    assert [set(re.findall(r"`(\w+)[/.]", cell)) for cell in first_cells] == enforced
+
+
+def test_the_readme_lists_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text("utf-8")))
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} - linked == set()
+
+
 def test_the_site_builds_without_a_warning(tmp_path):
     run_python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
-    assert "Write a checkpoint" in (tmp_path / "reference.html").read_text("utf-8")
+    reference = (tmp_path / "reference.html").read_text("utf-8")
+    assert "Write a checkpoint" in reference
+    for algorithm in ALGORITHMS.values():
+        section = reference.split(f'<h3 id="sb3_marl.{algorithm.__name__}"')[1].split("<h3")[0]
+        described = re.findall(r"<b><code>(\w+)</code></b>", section)
+        assert {"policy", "env", *algorithm.SETTINGS} <= set(described), algorithm
 
 
 @pytest.mark.parametrize(
@@ -102,6 +191,7 @@ def test_the_site_builds_without_a_warning(tmp_path):
         ("learned_optimizer.py", ["--runs", "1"], "winner"),
     ],
 )
+@pytest.mark.usefixtures("short_runs")
 def test_examples(script, flags, printed, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [script, *flags])
     runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
