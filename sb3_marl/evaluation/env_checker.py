@@ -9,14 +9,17 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import ALGORITHMS
+from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.contract import StateError
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.forms.detect import one_agent_warning, read_form
 from sb3_marl.envs.forms.unsupported import refuse_foreign_vector_env
 from sb3_marl.envs.local import LocalVecEnv
 from sb3_marl.envs.make import make_env
+from sb3_marl.envs.openspiel import OpenSpielTask
 from sb3_marl.envs.vectorize import env_copy_of
 from sb3_marl.evaluation.checking_wrapper import CheckingWrapper, Findings, check_spaces
+from sb3_marl.networks.grids import find_grids
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
 from sb3_marl.training.action_noise import random_actions
@@ -53,7 +56,9 @@ def check_env(env: Any, n_steps: int = 1000, verbose: bool = True) -> EnvReport:
     :param verbose: print the report.
     """
     n_steps = check_count("n_steps", n_steps)
-    findings, summary, fitting = Findings(), list[str](), list[str]()
+    findings = Findings()
+    summary: list[str] = []
+    fitting: list[str] = []
     try:
         form_name, driver = _open(env, findings)
         summary.append(f"Form: {form_name}\n")
@@ -67,12 +72,12 @@ def check_env(env: Any, n_steps: int = 1000, verbose: bool = True) -> EnvReport:
                 driver.report_state(False)
                 _play(driver, n_steps, findings)
     except Exception as error:
-        # Training stops at the first of the spy's errors, which is on the list already.
+        # Training stops at the first of the wrapper's errors, which is on the list already.
         if not findings.refusal_expected:
-            plain = isinstance(error, ValueError)
-            findings.error(
-                "raised", str(error) if plain else f"The env raised {error!r}. Step it yourself to see where."
-            )
+            if isinstance(error, ValueError):
+                findings.error("raised", str(error))
+            else:
+                findings.error("raised", f"The env raised {error!r}. Step it yourself to see where.")
     report = EnvReport(list(findings.errors.values()), list(findings.warnings.values()), fitting, summary)
     if verbose:
         print(report)
@@ -84,7 +89,7 @@ def _open(env: Any, findings: Findings) -> tuple[str, EnvDriver | None]:
     env = make_env(env)
     refuse_foreign_vector_env(env)
     if isinstance(env, VecEnv):
-        form_name = "a VecEnv"
+        form_name = _vec_env_form(env)
         venv = env
     else:
         form = read_form(env)
@@ -102,14 +107,25 @@ def _open(env: Any, findings: Findings) -> tuple[str, EnvDriver | None]:
     return form_name, driver
 
 
+def _vec_env_form(venv: VecEnv) -> str:
+    if isinstance(venv.unwrapped, OpenSpielTask):
+        return "an OpenSpiel game, stepped a move at a time"
+    if isinstance(venv.unwrapped, BatchedTask):
+        return "a batched task with turns" if venv.unwrapped.sb3_marl_roster.has_turns else "a batched task"
+    return "a VecEnv"
+
+
 def _describe(roster: Roster) -> list[str]:
-    rows = [[b.index, len(b), listing(b.agents), b.observation.space, b.action.space] for b in roster.blocks]
+    rows = []
+    for block in roster.blocks:
+        cells = [block.index, len(block), listing(block.agents), block.observation.space, block.action.space]
+        rows.append([_brief(cell) for cell in cells])
+    table = format_table(["block", "size", "agents", "observation", "action"], rows)
     state = f"{roster.state_size} numbers" if roster.state_size else "none, or an image"
-    table = format_table(["block", "size", "agents", "observation", "action"], [[_brief(c) for c in r] for r in rows])
     return [table, "", f"Global state: {state}"]
 
 
-def _brief(cell: Any) -> str:
+def _brief(cell: object) -> str:
     """A Box prints all of its bounds, over several lines."""
     text = " ".join(str(cell).split())
     if isinstance(cell, gymnasium.spaces.Box) and len(text) > 50:
@@ -118,20 +134,34 @@ def _brief(cell: Any) -> str:
 
 
 def _algorithms(roster: Roster) -> tuple[list[str], list[str]]:
-    fitting, refusals = [], dict[str, list[str]]()
+    """The names of the algorithms that fit, and the report's lines about all algorithms."""
+    fitting = []
+    refusals: dict[str, list[str]] = {}
     for algorithm in ALGORITHMS.values():
-        if reason := algorithm.unsupported_reason(roster):
+        reason = algorithm.unsupported_reason(roster)
+        if reason:
             refusals.setdefault(reason, []).append(algorithm.algorithm_name)
         else:
             fitting.append(algorithm.algorithm_name)
-    policy = "CnnPolicy" if any(block.observation.image_shapes for block in roster.blocks) else "MlpPolicy"
     lines = [f"Not {', '.join(names)}: {reason}" for reason, names in refusals.items()]
-    return fitting, [f"Algorithms that fit, with {policy}: {', '.join(fitting)}", *lines]
+    return fitting, [f"Algorithms that fit, with {_policy_advice(roster)}: {', '.join(fitting)}", *lines]
+
+
+def _policy_advice(roster: Roster) -> str:
+    layouts = [block.observation for block in roster.blocks]
+    if any(layout.image_shapes for layout in layouts):
+        return "CnnPolicy"
+    # A Box with two axes is as often a list of things, such as the nearest cars, where a convolution makes no sense.
+    if any(find_grids(layout) for layout in layouts):
+        return "MlpPolicy, or CnnPolicy if the Box is a grid of cells"
+    return "MlpPolicy"
 
 
 def _play(driver: EnvDriver, n_steps: int, findings: Findings) -> None:
-    roster, rng = driver.roster, np.random.default_rng(_SEED)
-    first, observation = (_seeded_start(driver) for _ in range(2))
+    roster = driver.roster
+    rng = np.random.default_rng(_SEED)
+    first = _seeded_start(driver)
+    observation = _seeded_start(driver)
     if any(not np.array_equal(first[key], observation[key]) for key in first):
         findings.warn(
             "seed",
@@ -139,11 +169,14 @@ def _play(driver: EnvDriver, n_steps: int, findings: Findings) -> None:
             "Draw all randomness from a generator that reset(seed=...) seeds.",
         )
     scale = ActionScale(roster)
-    endings, length = [], 0
+    #: Each episode's length, and whether it was truncated.
+    endings: list[tuple[int, bool]] = []
+    length = 0
     for timestep in range(1, n_steps + 1):
         scaled = random_actions(roster, observation, len(observation[PRESENT]), rng)
         step = driver.step(driver.to_env(scale.to_env(scaled)), timestep)
-        observation, length = driver.read(step.new_obs), length + 1
+        observation = driver.read(step.new_obs)
+        length += 1
         if step.dones[0]:
             endings.append((length, bool(step.truncated[0].any())))
             length = 0
@@ -157,7 +190,8 @@ def _play(driver: EnvDriver, n_steps: int, findings: Findings) -> None:
         )
     elif len(endings) >= _EPISODES_TO_SUSPECT_A_LIMIT and len(set(endings)) == 1:
         length, truncated = endings[0]
-        if length > 1 and not truncated:
+        # Many card games have a fixed number of moves.
+        if length > 1 and not truncated and not roster.has_turns:
             findings.warn(
                 "time limit",
                 f"Every episode ended by termination after exactly {length} steps. If that is a time limit that the "

@@ -7,7 +7,7 @@ import gymnasium
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
-from sb3_marl.envs.contract import is_nested
+from sb3_marl.envs.contract import HAS_TURNS, is_nested
 from sb3_marl.envs.forms.base import FormAdapter, env_layers, packages_of, wrapped_attribute
 from sb3_marl.envs.forms.gymnasium_env import GymnasiumTeam, has_masks, has_tuple_spaces
 from sb3_marl.envs.forms.pettingzoo_env import as_parallel
@@ -103,7 +103,8 @@ def _pettingzoo_form(env: Any) -> Form:
         return Form("PettingZoo AEC with turns, stepped a move at a time", parallel_env)
     if isinstance(env, AECEnv):
         return Form("PettingZoo AEC, stepped a cycle at a time", parallel_env)
-    return Form("PettingZoo parallel", parallel_env)
+    has_turns = getattr(env, "metadata", {}).get(HAS_TURNS)
+    return Form("PettingZoo parallel with turns" if has_turns else "PettingZoo parallel", parallel_env)
 
 
 def _team_form(adapter: FormAdapter) -> Form:

@@ -92,7 +92,7 @@ class GymnasiumTeam(FormAdapter):
             for agent in self.possible_agents:
                 self._infos[agent][MASK_KEY] = masks.get(agent)
         if not game_over:
-            self._infos = self._mask_method.add_to(self._infos, self._observations, terminations={})
+            self._infos = self._mask_method.add_to(self._infos, self._observations)
 
     def _split(self, value: Any) -> list:
         return [value] if self._solo else list(value)

@@ -1,7 +1,7 @@
 """Action masks from an env's ``action_masks()`` method, and actions that obey a mask."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ class MaskMethod:
     def exists(self) -> bool:
         return self._method is not None and any(layout.categories for layout in self._layouts.values())
 
-    def add_to(self, infos: dict, observations: Mapping, terminations: Mapping) -> dict:
+    def add_to(self, infos: dict, observations: Mapping, terminated: Collection[AgentID] = ()) -> dict:
         """``infos`` with masks. A terminated agent needs none, and the method may fail once the game is over."""
         if not self.exists or not isinstance(observations, Mapping):
             return infos
@@ -71,7 +71,7 @@ class MaskMethod:
             agent
             for agent in self._layouts
             if agent in observations
-            and not terminations.get(agent)
+            and agent not in terminated
             and given_mask(observations[agent], infos.get(agent)) is None
         ]
         if not unmasked:

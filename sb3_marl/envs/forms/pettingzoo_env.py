@@ -42,7 +42,7 @@ class PettingZooTeam:
             self._follows_rllib = True
         if self._follows_rllib:
             self._episode.start(observations, self._candidates())
-        return observations, self._mask_method.add_to(infos, observations, terminations={})
+        return observations, self._mask_method.add_to(infos, observations)
 
     def step(self, actions: dict) -> tuple[Any, ...]:
         result = checked_step(self.env, actions)
@@ -53,13 +53,22 @@ class PettingZooTeam:
         if self._follows_rllib:
             result = self._episode.advance(actions, result, self._candidates())
         observations, rewards, terminations, truncations, infos = result
-        infos = self._mask_method.add_to(infos, observations, terminations)
+        infos = self._mask_method.add_to(infos, observations, self._gone_for_good(terminations, truncations))
         return observations, rewards, terminations, truncations, infos
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "env":
             raise AttributeError(name)
         return getattr(self.env, name)
+
+    def _gone_for_good(self, terminations: Mapping, truncations: Mapping) -> set[AgentID]:
+        """The terminated agents, except those that stay listed while the episode goes on: they may respawn at once."""
+        terminated = {agent for agent, flag in terminations.items() if flag}
+        if not terminated:
+            return terminated
+        listed = getattr(self, "agents", ())
+        goes_on = any(agent not in terminated and not truncations.get(agent) for agent in listed)
+        return terminated.difference(listed) if goes_on else terminated
 
     def _candidates(self) -> list[AgentID]:
         return self.env.agents if self._lists_agents else self.env.possible_agents

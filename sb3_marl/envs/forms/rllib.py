@@ -80,7 +80,7 @@ class RLlibTeam(FormAdapter):
         observations, infos = checked_reset(self.env, seed=seed, **({"options": options} if options else {}))
         self._episode.start(observations, self._candidates(observations))
         self.agents = self._episode.agents
-        return observations, self._mask_method.add_to(self._by_agent_and_common(infos), observations, {})
+        return observations, self._mask_method.add_to(self._by_agent_and_common(infos), observations)
 
     def step(self, actions: dict) -> StepResult:
         observations, rewards, terminated, truncated, infos = checked_step(self.env, actions)
@@ -90,7 +90,8 @@ class RLlibTeam(FormAdapter):
         result = self._episode.advance(actions, result, self._candidates(observations))
         self.agents = self._episode.agents
         observations, rewards, terminations, truncations, infos = result
-        infos = self._mask_method.add_to(infos, observations, terminations)
+        terminated_agents = [agent for agent, flag in terminations.items() if flag]
+        infos = self._mask_method.add_to(infos, observations, terminated_agents)
         return observations, rewards, terminations, truncations, infos
 
     def state(self) -> np.ndarray:

@@ -39,7 +39,7 @@ class _Turns:
     def _with_movers_mask(self, infos: dict, observations: dict) -> dict:
         if not self._mask_method.exists:
             return infos
-        return self._mask_method.add_to(infos, {agent: observations[agent] for agent in self.agents}, {})
+        return self._mask_method.add_to(infos, {agent: observations[agent] for agent in self.agents})
 
 
 class AECTurns(_Turns):
