@@ -25,7 +25,7 @@ plugins:
             extensions: [tools/reference_extension.py]
             heading_level: 3
             inherited_members: true
-            members: false
+            members: [__init__]  # With false, all inherited members would be shown.
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -177,6 +177,8 @@ def test_the_site_builds_without_a_warning(tmp_path):
     run_python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
     reference = (tmp_path / "reference.html").read_text("utf-8")
     assert "Write a checkpoint" in reference
+    assert "Train on another env" in reference
+    assert 'id="sb3_marl.QMIX.update_is_due"' not in reference
     for algorithm in ALGORITHMS.values():
         section = reference.split(f'<h3 id="sb3_marl.{algorithm.__name__}"')[1].split("<h3")[0]
         described = re.findall(r"<b><code>(\w+)</code></b>", section)

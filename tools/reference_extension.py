@@ -5,6 +5,7 @@ mkdocstrings reads source files, but an algorithm's constructor is generated fro
 
 import inspect
 import re
+from collections.abc import Callable
 from pkgutil import resolve_name
 
 import griffe
@@ -19,13 +20,22 @@ class GeneratedConstructors(griffe.Extension):
         algorithm = resolve_name(cls.path)
         if not issubclass(algorithm, MultiAgentAlgorithm) or algorithm is MultiAgentAlgorithm:
             return
-        parameters = inspect.signature(algorithm.__init__).parameters.values()
-        public = [_described(parameter) for parameter in parameters if not parameter.name.startswith("_")]
-        constructor = griffe.Function("__init__", parameters=griffe.Parameters(*public))
-        cls.set_member("__init__", constructor)
-        constructor.docstring = griffe.Docstring(
-            algorithm.__init__.__doc__ or "", parent=constructor, parser="sphinx", parser_options={"warnings": False}
-        )
+        # Some methods get their code or their docstring by assignment, which source files do not show either.
+        undocumented = [name for name, member in cls.members.items() if not (name[0] == "_" or member.docstring)]
+        for name in ["__init__", *undocumented]:
+            method = getattr(algorithm, name, None)
+            if inspect.isroutine(method) and method.__doc__:
+                _set_method(cls, name, method)
+
+
+def _set_method(cls: griffe.Class, name: str, method: Callable) -> None:
+    parameters = inspect.signature(method).parameters.values()
+    public = [_described(parameter) for parameter in parameters if not parameter.name.startswith("_")]
+    function = griffe.Function(name, parameters=griffe.Parameters(*public))
+    cls.set_member(name, function)
+    function.docstring = griffe.Docstring(
+        method.__doc__, parent=function, parser="sphinx", parser_options={"warnings": False}
+    )
 
 
 def _described(parameter: inspect.Parameter) -> griffe.Parameter:
