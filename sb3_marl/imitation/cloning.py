@@ -1,8 +1,8 @@
 """Behaviour cloning: supervised learning of the experts' actions."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from sb3_marl.imitation.demonstrations import as_demonstrations
+from sb3_marl.imitation.demonstrations import DemonstrationSource, as_demonstrations
 from sb3_marl.imitation.steps import ExpertSteps
 from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.spaces.tensors import action_tensors, observation_tensors
@@ -16,7 +16,7 @@ _Model = TypeVar("_Model", bound=MultiAgentAlgorithm)
 
 def behavior_cloning(
     model: _Model,
-    demonstrations: Any,
+    demonstrations: DemonstrationSource,
     *,
     gradient_steps: int = 2000,
     batch_size: int = 256,
@@ -30,17 +30,19 @@ def behavior_cloning(
     :param model: a model of any algorithm here.
     :param demonstrations: ``Demonstrations``, or the path of their file.
     :param gradient_steps: the number of Adam steps.
-    :param batch_size: steps of each agent in each of them.
+    :param batch_size: how many of each agent's demonstrated steps go into a batch.
     :param learning_rate: the rate at the start, which falls to 0.
     :param hold_updates: if ``learn`` follows, the actors wait for this many updates of the critics. An untrained
         critic would undo the cloning.
     """
     if not isinstance(model, MultiAgentAlgorithm):
         raise ValueError(f"behavior_cloning takes a model such as MADDPG(...), not a {type(model).__name__}.")
-    gradient_steps, batch_size = check_count("gradient_steps", gradient_steps), check_count("batch_size", batch_size)
+    gradient_steps = check_count("gradient_steps", gradient_steps)
+    batch_size = check_count("batch_size", batch_size)
     learning_rate = check_number("learning_rate", learning_rate, above=True)
     hold_updates = check_count("hold_updates", hold_updates, 0)
-    policy, roster = model.policy, model.roster
+    policy = model.policy
+    roster = model.roster
     if policy.memory_size:
         raise ValueError(
             "behavior_cloning learns from single steps, which cannot train an LSTM. Use GAILRewardWrapper."

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias, TypedDict, TypeVar, cast
 
 import numpy as np
 
@@ -13,6 +13,23 @@ from sb3_marl.utils.validation import listing
 
 _KIND = "demonstration set"
 _FORM = "Pass a list of episodes, each {agent: (observations, actions)}, with a row for each step in both."
+_Steps = TypeVar("_Steps")
+
+
+#: An array with a row for each step. For a Dict or Tuple space, it is a dict or tuple of those.
+Nested: TypeAlias = "np.ndarray | dict[str, Nested] | tuple[Nested, ...]"
+#: Each agent's observations and actions.
+Episode = dict[AgentID, tuple[Nested, Nested]]
+
+
+class AgentSteps(TypedDict):
+    """One agent's episodes, end to end. Files hold demonstrations in this form."""
+
+    agent: AgentID
+    observations: Nested
+    actions: Nested
+    #: The agent's number of steps in each episode, which is 0 where it took no part.
+    lengths: np.ndarray
 
 
 class Demonstrations:
@@ -24,7 +41,7 @@ class Demonstrations:
         in their agents and lengths.
     """
 
-    def __init__(self, episodes: Iterable[Any]) -> None:
+    def __init__(self, episodes: Iterable[object]) -> None:
         if isinstance(episodes, Mapping | str | os.PathLike) or not isinstance(episodes, Iterable):
             raise ValueError(f"Got a {type(episodes).__name__}. {_FORM} To open a file, use Demonstrations.load.")
         #: The episodes in the constructor's form, as arrays.
@@ -32,11 +49,13 @@ class Demonstrations:
         if not self.agents:
             raise ValueError(f"The demonstrations hold no step. {_FORM}")
         for agent in self.agents:
-            forms = [map_arrays(lambda a: a.shape[1:], episode[agent]) for episode in self.episodes if agent in episode]
-            if odd := [form for form in forms if form != forms[0]]:
+            pairs = [episode[agent] for episode in self.episodes if agent in episode]
+            shapes = [map_arrays(lambda array: array.shape[1:], pair) for pair in pairs]
+            other_shapes = [shape for shape in shapes if shape != shapes[0]]
+            if other_shapes:
                 raise ValueError(
-                    f"A step of agent {agent!r} has the observation and action shapes {forms[0]} in one episode, and "
-                    f"{odd[0]} in another. Make them equal."
+                    f"A step of agent {agent!r} has the observation and action shapes {shapes[0]} in one episode, and "
+                    f"{other_shapes[0]} in another. Make them equal."
                 )
 
     @property
@@ -61,9 +80,8 @@ class Demonstrations:
         with read_archive(path, _KIND) as archive:
             return cls._from_agents(Decoder(archive.array).decode(archive.data["agents"]))
 
-    def _by_agent(self) -> list[dict[str, Any]]:
-        """Each agent's episodes end to end. Where it took no part, the length is 0."""
-        entries = []
+    def _by_agent(self) -> list[AgentSteps]:
+        entries: list[AgentSteps] = []
         for agent in self.agents:
             pairs = [episode[agent] for episode in self.episodes if agent in episode]
             observations, actions = map_arrays(lambda *arrays: np.concatenate(arrays), *pairs)
@@ -72,10 +90,11 @@ class Demonstrations:
         return entries
 
     @classmethod
-    def _from_agents(cls, entries: list[dict[str, Any]]) -> Self:
-        episodes: list[dict] = [{} for _ in entries[0]["lengths"]]
+    def _from_agents(cls, entries: list[AgentSteps]) -> Self:
+        episodes: list[Episode] = [{} for _ in entries[0]["lengths"]]
         for entry in entries:
-            pair, lengths = (entry["observations"], entry["actions"]), entry["lengths"]
+            pair = (entry["observations"], entry["actions"])
+            lengths = entry["lengths"]
             if lengths.min() < 0 or lengths.sum() != _n_steps(pair):
                 raise CheckpointError(f"the episode lengths of agent {entry['agent']!r} do not add up to its steps")
             for episode, stop, length in zip(episodes, lengths.cumsum(), lengths, strict=True):
@@ -83,11 +102,16 @@ class Demonstrations:
         return cls(episodes)
 
 
-def as_demonstrations(source: Any) -> Demonstrations:
+#: Demonstrations, their file, or the episodes to build them from.
+DemonstrationSource = Demonstrations | File | Iterable[object]
+
+
+def as_demonstrations(source: DemonstrationSource) -> Demonstrations:
     if isinstance(source, Demonstrations):
         return source
-    is_file = isinstance(source, str | os.PathLike) or hasattr(source, "read")
-    return Demonstrations.load(source) if is_file else Demonstrations(source)
+    if isinstance(source, str | os.PathLike) or hasattr(source, "read"):
+        return Demonstrations.load(cast(File, source))
+    return Demonstrations(source)
 
 
 def map_arrays(function: Callable[..., Any], *values: Any) -> Any:
@@ -99,11 +123,11 @@ def map_arrays(function: Callable[..., Any], *values: Any) -> Any:
     return function(*values)
 
 
-def _rows(value: Any, rows: slice) -> Any:
+def _rows(value: _Steps, rows: slice) -> _Steps:
     return map_arrays(lambda array: array[rows], value)
 
 
-def _n_steps(value: Any) -> int:
+def _n_steps(value: Nested) -> int:
     counts: set[int] = set()
     map_arrays(lambda array: counts.add(len(array)), value)
     if len(counts) != 1:
@@ -111,7 +135,7 @@ def _n_steps(value: Any) -> int:
     return counts.pop()
 
 
-def _numbers(value: Any) -> np.ndarray:
+def _numbers(value: object) -> np.ndarray:
     array = np.array(value)
     if array.dtype.kind not in "biuf" or not array.ndim:
         raise ValueError("it is not an array of numbers with a row for each step")
@@ -120,27 +144,33 @@ def _numbers(value: Any) -> np.ndarray:
     return array
 
 
-def _arrays(value: Any) -> Any:
+def _arrays(value: object) -> Nested:
+    """Turn a list of steps, each a dict or a tuple, into a dict or a tuple of arrays."""
     if isinstance(value, list) and value and isinstance(value[0], Mapping | tuple):
         value = map_arrays(lambda *steps: list(steps), *value)
     return map_arrays(_numbers, value)
 
 
-def _checked_episode(episode: Any, number: int) -> dict[AgentID, tuple[Any, Any]]:
+def _read_part(part: object, description: str) -> tuple[Nested, int]:
+    """Return an agent's observations or actions as arrays, and their number of steps."""
+    try:
+        arrays = _arrays(part)
+        return arrays, _n_steps(arrays)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"Cannot read the {description}: {error}. {_FORM}") from None
+
+
+def _checked_episode(episode: object, number: int) -> Episode:
+    by_agent = episode if isinstance(episode, Mapping) else {SOLO_AGENT: episode}
     checked = {}
-    for agent, pair in episode.items() if isinstance(episode, Mapping) else [(SOLO_AGENT, episode)]:
+    for agent, pair in by_agent.items():
         where = f"agent {agent!r} in episode {number}"
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise ValueError(f"The entry of {where} is not a pair. {_FORM}")
-        parts = []
-        for name, part in zip(("observations", "actions"), pair, strict=True):
-            try:
-                parts.append((arrays := _arrays(part), _n_steps(arrays)))
-            except (ValueError, KeyError, TypeError) as error:
-                raise ValueError(f"Cannot read the {name} of {where}: {error}. {_FORM}") from None
-        (observations, n_seen), (actions, n_steps) = parts
-        if n_seen not in (n_steps, n_steps + 1):
-            raise ValueError(f"There are {n_seen} observations and {n_steps} actions of {where}. {_FORM}")
-        if n_steps:
-            checked[plain_id(agent)] = _rows(observations, slice(n_steps)), actions
+        observations, n_observations = _read_part(pair[0], f"observations of {where}")
+        actions, n_actions = _read_part(pair[1], f"actions of {where}")
+        if n_observations not in (n_actions, n_actions + 1):
+            raise ValueError(f"There are {n_observations} observations and {n_actions} actions of {where}. {_FORM}")
+        if n_actions:
+            checked[plain_id(agent)] = (_rows(observations, slice(n_actions)), actions)
     return checked

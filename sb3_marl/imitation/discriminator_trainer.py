@@ -1,7 +1,7 @@
 """GAIL's discriminators, with the steps that they learn from."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch as th
@@ -23,8 +23,17 @@ from sb3_marl.utils.validation import format_bytes, total_memory
 _ACTIONS = "actions"
 
 
+class TrainerState(TypedDict):
+    #: The networks' weights and the observation statistics.
+    weights: dict[str, np.ndarray]
+    #: Adam's state, by the index of the parameter.
+    moments: dict[int, dict[str, np.ndarray]]
+
+
 class DiscriminatorTrainer(nn.Module):
-    """Observations are standardised by the experts' statistics, which never change.
+    """Trains discriminators to tell the experts' steps from the learner's.
+
+    Observations are standardised by the experts' statistics, which never change.
 
     A feature that the experts hold constant may be just what gives a learner away. It takes its scale from the first
     batch in which the learner departs from that constant.
@@ -34,28 +43,31 @@ class DiscriminatorTrainer(nn.Module):
         self,
         experts: ExpertSteps,
         groups: Sequence[Group],
-        hidden: Sequence[int],
+        net_arch: Sequence[int],
         learning_rate: float,
         buffer_size: int,
         device: th.device,
     ) -> None:
         super().__init__()
-        self.experts, self.roster, self.device = experts, experts.roster, device
-        numbers = np.array(group_numbers(groups))
-        #: The agents whose group has demonstrations.
-        self.judged = np.isin(numbers, numbers[experts.counts > 0])
-        self._n_judged_groups = len(set(numbers[self.judged]))
+        self.experts = experts
+        self.roster = experts.roster
+        self.device = device
+        group_of_agent = np.array(group_numbers(groups))
+        #: For each agent, whether its group has demonstrations.
+        self.imitates = np.isin(group_of_agent, group_of_agent[experts.counts > 0])
+        self._n_imitating_groups = len(set(group_of_agent[self.imitates]))
         self.normalizer = ObservationNormalizer(self.roster, groups, with_state=False)
         self.normalizer.update(experts.observation)
         self.normalizer.refresh()
-        self.discriminators = Discriminators(self.roster, groups, hidden, EncoderFactory(_image_extractor))
+        self.discriminators = Discriminators(self.roster, groups, net_arch, EncoderFactory(_image_extractor))
         self.to(device)
         self.optimizer = FusedAdam(self.discriminators.parameters(), lr=learning_rate)
         self._updater = Updater(self.roster.agents)
         self._updater.add_optimizer("discriminator", self.optimizer, [self.discriminators])
 
         examples = experts.observation | {_ACTIONS: experts.actions}
-        if (n_bytes := buffer_size * sum(array[0].nbytes for array in examples.values())) > total_memory():
+        n_bytes = buffer_size * sum(array[0].nbytes for array in examples.values())
+        if n_bytes > total_memory():
             raise ValueError(
                 f"The discriminators' {buffer_size:,} recent steps need {format_bytes(n_bytes)}, more than this "
                 "machine's memory. Lower GAILRewardWrapper's buffer_size."
@@ -65,8 +77,9 @@ class DiscriminatorTrainer(nn.Module):
         self.n_written = np.zeros((), np.int64)
 
     def forward(self, observation: JointObservation, actions: np.ndarray) -> th.Tensor:
-        """``[agents, batch]`` logits."""
-        return self.discriminators.forward(*self._tensors(observation, actions))
+        """Return ``[agents, batch]`` logits, which are positive for steps that look like an expert's."""
+        observations, block_actions = self._tensors(observation, actions)
+        return self.discriminators.forward(observations, block_actions)
 
     def remember(self, observation: JointObservation, actions: np.ndarray) -> None:
         rows = (self.n_written + np.arange(len(actions))) % len(self.recent[_ACTIONS])
@@ -75,81 +88,97 @@ class DiscriminatorTrainer(nn.Module):
         self.n_written += len(actions)
 
     def update(self, batch_size: int, rng: np.random.Generator, timestep: int) -> None:
-        """One step on a batch from each side.
+        """Take one gradient step, on a batch of the experts' steps and a batch of the learner's.
 
-        A new learner differs from the experts in every way, and a plain classifier then pays it the same for
-        everything. So half of its actions are judged in the experts' situations, and each step is blended with one of
-        the other side, label and all (Zhang et al. 2018, arXiv 1710.09412). The reward then slopes towards the experts.
+        A new learner differs from the experts in every way, and a plain classifier then gives it the same reward for
+        everything. So half of its actions are paired with the experts' observations, and each step is blended with one
+        of the other side, label and all (mixup: Zhang et al. 2018, arXiv 1710.09412). The reward then slopes towards
+        the experts.
         """
-        both, actions = self._both_sides(batch_size, rng, n_transplanted=batch_size // 2)
-        self.normalizer.scale_ignored(both)
-        observations, tensors = self._tensors(both, actions)
-        counted = self._counted(both)
-        shares = th.as_tensor(rng.uniform(0, 0.5, 2 * batch_size), dtype=th.float32, device=self.device)
-        shares = shares * counted.roll(batch_size, 1)
+        observation, actions = self._sample(batch_size, rng, n_with_expert_obs=batch_size // 2)
+        self.normalizer.scale_ignored(observation)
+        observations, block_actions = self._tensors(observation, actions)
+        loss_mask = self._loss_mask(observation)
 
-        def blended(values: th.Tensor, block: Block) -> th.Tensor:
-            return values.lerp(values.roll(batch_size, -1), shares[block.rows, None])
+        # Rolling by batch_size puts each step opposite its partner from the other side. Absent partners get no share.
+        partner_shares = th.as_tensor(rng.uniform(0, 0.5, 2 * batch_size), dtype=th.float32, device=self.device)
+        partner_shares = partner_shares * loss_mask.roll(batch_size, 1)
 
-        vectors, tensors = (list(map(blended, part, self.roster.blocks)) for part in (observations.vectors, tensors))
-        logits = self.discriminators.forward(observations._replace(vectors=vectors), tensors, training=True)
-        expertness = th.cat([1 - shares[:, :batch_size], shares[:, batch_size:]], dim=1)
-        losses = weighted(discriminator_loss(logits, expertness), self._weights(counted))
+        def mixup(by_block: list[th.Tensor]) -> list[th.Tensor]:
+            return [
+                values.lerp(values.roll(batch_size, -1), partner_shares[block.rows, None])
+                for values, block in zip(by_block, self.roster.blocks, strict=True)
+            ]
+
+        observations = observations._replace(vectors=mixup(observations.vectors))
+        logits = self.discriminators.forward(observations, mixup(block_actions), training=True)
+        labels = th.cat([1 - partner_shares[:, :batch_size], partner_shares[:, batch_size:]], dim=1)
+        losses = weighted(discriminator_loss(logits, labels), self._loss_weights(loss_mask))
         self._updater.timestep = timestep
         self._updater.step("discriminator", Loss(losses))
 
     @th.no_grad()
     def measure(self, batch_size: int) -> dict[str, float]:
-        """The loss and accuracies on steps as they are. It draws nothing from training's generator."""
-        both, actions = self._both_sides(batch_size, np.random.default_rng(0))
-        logits, counted = self.forward(both, actions), self._counted(both)
+        """Return the loss and the accuracies, without mixup. This draws nothing from training's generator."""
+        observation, actions = self._sample(batch_size, np.random.default_rng(0))
+        logits = self.forward(observation, actions)
+        loss_mask = self._loss_mask(observation)
         is_expert = th.arange(2 * batch_size, device=self.device).expand_as(logits) < batch_size
-        loss = weighted(discriminator_loss(logits, is_expert.float()), self._weights(counted)).sum()
-        right = ((logits > 0) == is_expert) * counted
-        expert, learner = (
-            r.sum() / c.sum().clamp(min=1) for r, c in zip(right.chunk(2, 1), counted.chunk(2, 1), strict=True)
-        )
+        loss = weighted(discriminator_loss(logits, is_expert.float()), self._loss_weights(loss_mask)).sum()
+        is_correct = (logits > 0) == is_expert
+
+        def accuracy(side: slice) -> float:
+            mask = loss_mask[:, side]
+            return (mask[is_correct[:, side]].sum() / mask.sum().clamp(min=1)).item()
+
         return {
-            "loss": loss.item() / self._n_judged_groups,
-            "expert_accuracy": expert.item(),
-            "learner_accuracy": learner.item(),
+            "loss": loss.item() / self._n_imitating_groups,
+            "expert_accuracy": accuracy(slice(0, batch_size)),
+            "learner_accuracy": accuracy(slice(batch_size, None)),
         }
 
-    def _both_sides(
-        self, batch_size: int, rng: np.random.Generator, n_transplanted: int = 0
+    def _sample(
+        self, batch_size: int, rng: np.random.Generator, n_with_expert_obs: int = 0
     ) -> tuple[JointObservation, np.ndarray]:
-        """The experts' steps, then the learner's, whose first ones get the experts' observations."""
-        expert, expert_actions = self.experts.sample(batch_size, rng)
-        rows = rng.integers(min(int(self.n_written), len(self.recent[_ACTIONS])), size=batch_size)
-        both = {key: np.concatenate([expert[key], self.recent[key][rows]]) for key in expert}
+        """Return ``batch_size`` of the experts' steps, followed by as many of the learner's.
+
+        :param n_with_expert_obs: so many of the learner's steps have their observations replaced by the experts'.
+        """
+        expert_obs, expert_actions = self.experts.sample(batch_size, rng)
+        n_stored = min(int(self.n_written), len(self.recent[_ACTIONS]))
+        rows = rng.integers(n_stored, size=batch_size)
+        observation = {key: np.concatenate([expert_obs[key], self.recent[key][rows]]) for key in expert_obs}
+        replaced = slice(batch_size, batch_size + n_with_expert_obs)
         for block in self.roster.blocks:
+            has_expert = self.experts.counts[block.rows] > 0
             for key in block.keys.values():
-                shown = self.experts.counts[block.rows] > 0
-                both[key][batch_size : batch_size + n_transplanted, shown] = expert[key][:n_transplanted, shown]
-        return both, np.concatenate([expert_actions, self.recent[_ACTIONS][rows]])
+                observation[key][replaced, has_expert] = expert_obs[key][:n_with_expert_obs, has_expert]
+        return observation, np.concatenate([expert_actions, self.recent[_ACTIONS][rows]])
 
     def _tensors(self, observation: JointObservation, actions: np.ndarray) -> tuple[Observations, list[th.Tensor]]:
         observations = self.normalizer.forward(observation_tensors(self.roster, observation, self.device))
         return observations, action_tensors(self.roster, actions, self.device)
 
-    def _counted(self, both: JointObservation) -> th.Tensor:
-        return batch_last(both[PRESENT] & self.judged, self.device)
+    def _loss_mask(self, observation: JointObservation) -> th.Tensor:
+        """Return ``[agents, batch]``: 1 where an agent acts and has an expert to imitate, and 0 elsewhere."""
+        return batch_last(observation[PRESENT] & self.imitates, self.device)
 
-    def _weights(self, counted: th.Tensor) -> th.Tensor:
-        """Each side is a mean of its own."""
-        return th.cat([group_weights(side, self.discriminators.group_of_agent) for side in counted.chunk(2, 1)], dim=1)
+    def _loss_weights(self, loss_mask: th.Tensor) -> th.Tensor:
+        """The experts' half and the learner's are averaged apart, so that they weigh the same."""
+        halves = [group_weights(half, self.discriminators.group_of_agent) for half in loss_mask.chunk(2, dim=1)]
+        return th.cat(halves, dim=1)
 
-    def get_state(self) -> dict[str, Any]:
-        """Weights, statistics and Adam's moments, as arrays."""
+    def get_state(self) -> TrainerState:
         moments = self.optimizer.state_dict()["state"]
         return {
             "weights": _arrays(self.state_dict()),
-            "moments": {i: _arrays(m) for i, m in moments.items()},
+            "moments": {index: _arrays(entry) for index, entry in moments.items()},
         }
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        own = self.state_dict()
-        if {name: w.shape for name, w in state["weights"].items()} != {name: w.shape for name, w in own.items()}:
+    def set_state(self, state: TrainerState) -> None:
+        saved_shapes = {name: array.shape for name, array in state["weights"].items()}
+        own_shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
+        if saved_shapes != own_shapes:
             raise ValueError(
                 "The saved discriminators do not fit this GAILRewardWrapper. Build it with the same "
                 "discriminator_groups and net_arch."

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from sb3_marl.envs.contract import REWARDS
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward
 from sb3_marl.envs.make import as_vec_env
-from sb3_marl.imitation.demonstrations import Demonstrations, as_demonstrations
+from sb3_marl.imitation.demonstrations import Demonstrations, DemonstrationSource, as_demonstrations
 from sb3_marl.imitation.discriminator_trainer import DiscriminatorTrainer
 from sb3_marl.imitation.steps import ExpertSteps
 from sb3_marl.networks.losses import imitation_reward
@@ -31,10 +32,28 @@ from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.validation import check_choice, check_count, check_keys, check_number, keyword_defaults
 
 _KIND = "learned reward"
+#: The key of the discriminators' state in saved files.
+_DISCRIMINATORS = "judge"
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """The wrapper's checked arguments. Saved files hold them under these names."""
+
+    discriminator_groups: Groups
+    reward: str
+    env_reward_weight: float | Schedule
+    schedule_steps: int | None
+    net_arch: list[int]
+    learning_rate: float
+    batch_size: int
+    steps_per_update: int
+    buffer_size: int
+    seed: int | None
 
 
 class GAILRewardWrapper(LearnedReward):
-    """Pays each agent for acting like its expert, as judged by discriminators that learn from the passing steps.
+    """Rewards each agent for acting like its expert. Discriminators learn to tell the two apart as the env is stepped.
 
     An agent whose group has no demonstrations keeps the env's reward.
 
@@ -57,7 +76,7 @@ class GAILRewardWrapper(LearnedReward):
     def __init__(
         self,
         vec_env: Any,
-        demonstrations: Any,
+        demonstrations: DemonstrationSource,
         *,
         discriminator_groups: Groups = "independent",
         reward: str = "logit",
@@ -70,7 +89,7 @@ class GAILRewardWrapper(LearnedReward):
         buffer_size: int = 50_000,
         seed: int | None = None,
         device: th.device | str = "auto",
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         check_keys(type(self).__name__, unknown, keyword_defaults(type(self)))
         check_choice("reward", reward, ("logit", "centered", "positive"))
@@ -78,18 +97,18 @@ class GAILRewardWrapper(LearnedReward):
             raise ValueError("A wrapper is not told how long training lasts. With a schedule, pass schedule_steps.")
         if not isinstance(net_arch, list | tuple):
             raise ValueError(f"net_arch must be a list of widths, not {net_arch!r}.")
-        self._settings: dict[str, Any] = {
-            "discriminator_groups": discriminator_groups,
-            "reward": reward,
-            "env_reward_weight": storable_schedule("env_reward_weight", env_reward_weight),
-            "schedule_steps": None if schedule_steps is None else check_count("schedule_steps", schedule_steps),
-            "net_arch": [check_count("A width in net_arch", width) for width in net_arch],
-            "learning_rate": check_number("learning_rate", learning_rate),
-            "batch_size": check_count("batch_size", batch_size),
-            "steps_per_update": check_count("steps_per_update", steps_per_update),
-            "buffer_size": check_count("buffer_size", buffer_size),
-            "seed": None if seed is None else check_count("seed", seed, 0),
-        }
+        self._settings = _Settings(
+            discriminator_groups=discriminator_groups,
+            reward=reward,
+            env_reward_weight=storable_schedule("env_reward_weight", env_reward_weight),
+            schedule_steps=None if schedule_steps is None else check_count("schedule_steps", schedule_steps),
+            net_arch=[check_count("A width in net_arch", width) for width in net_arch],
+            learning_rate=check_number("learning_rate", learning_rate),
+            batch_size=check_count("batch_size", batch_size),
+            steps_per_update=check_count("steps_per_update", steps_per_update),
+            buffer_size=check_count("buffer_size", buffer_size),
+            seed=None if seed is None else check_count("seed", seed, 0),
+        )
         venv = as_vec_env(vec_env)
         # SB3 logs returns from a monitor, which must sit inside this wrapper to see the env's own.
         monitored = is_vecenv_wrapped(venv, VecMonitor) or venv.env_is_wrapped(Monitor)[0]
@@ -99,14 +118,14 @@ class GAILRewardWrapper(LearnedReward):
             raise ValueError("This env has a GAILRewardWrapper already. Put all demonstrations in one.")
         roster = self._driver.roster
         self._demonstrations = as_demonstrations(demonstrations)
-        self._experts, self._scale = ExpertSteps(self._demonstrations, roster), ActionScale(roster)
-        self._groups, self._device = (
-            resolve_groups(roster, discriminator_groups, "discriminator_groups"),
-            get_device(device),
-        )
-        self._n_steps, self._warned = 0, False
+        self._experts = ExpertSteps(self._demonstrations, roster)
+        self._scale = ActionScale(roster)
+        self._groups = resolve_groups(roster, discriminator_groups, "discriminator_groups")
+        self._device = get_device(device)
+        self._n_steps = 0
+        self._warned = False
         self._build_trainer(seed)
-        self._seen = roster.blank((self.num_envs,))
+        self._last_obs = roster.blank((self.num_envs,))
         self._episode_steps = np.zeros((self.num_envs, len(roster)), np.int64)
         self._check_lengths(self._experts.lengths)
 
@@ -120,23 +139,26 @@ class GAILRewardWrapper(LearnedReward):
 
     def step_wait(self) -> VecEnvStepReturn:
         step = self._driver.take_in(self.venv.step_wait(), self._n_steps + self.num_envs)
-        self._episode_steps += self._seen[PRESENT]
-        if (ended := step.terminated & self._trainer.judged).any():
+        self._episode_steps += self._last_obs[PRESENT]
+        ended = step.terminated & self._trainer.imitates
+        if ended.any():
             self._check_lengths(self._experts.lengths | set(self._episode_steps[ended].tolist()))
         self._episode_steps[step.terminated | step.truncated] = 0
 
-        self._trainer.remember(self._seen, self._actions)
-        every, before = self._settings["steps_per_update"], self._n_steps
+        self._trainer.remember(self._last_obs, self._actions)
+        updates_so_far = self._n_steps // self._settings.steps_per_update
         self._n_steps += self.num_envs
-        for _ in range(self._n_steps // every - before // every):
-            self._trainer.update(self._settings["batch_size"], self._rng, self._n_steps)
-        rewards = self._rewards(self._seen, self._actions, step.rewards)
-        for info, own, paid in zip(step.infos, rewards, step.rewards, strict=True):
-            info[REWARDS], info[ENV_REWARDS] = own, paid
+        for _ in range(updates_so_far, self._n_steps // self._settings.steps_per_update):
+            self._trainer.update(self._settings.batch_size, self._rng, self._n_steps)
+
+        rewards = self._rewards(self._last_obs, self._actions, step.rewards)
+        for info, agent_rewards, env_rewards in zip(step.infos, rewards, step.rewards, strict=True):
+            info[REWARDS] = agent_rewards
+            info[ENV_REWARDS] = env_rewards
         return self._remember(step.new_obs), rewards.mean(axis=1), step.dones, step.infos
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
-        if seed is not None and self._settings["seed"] is None and not self._n_steps:
+        if seed is not None and self._settings.seed is None and not self._n_steps:
             self._build_trainer(seed)
         return super().seed(seed)
 
@@ -146,7 +168,8 @@ class GAILRewardWrapper(LearnedReward):
 
     def save(self, path: File) -> None:
         """Write the settings, demonstrations and discriminators. A model's checkpoint holds the last by itself."""
-        encoder, trainer = Encoder(), self._trainer
+        encoder = Encoder()
+        trainer = self._trainer
         recent = {key: ring[: int(trainer.n_written)] for key, ring in trainer.recent.items()}
         data = {
             "team": self._driver.roster,
@@ -158,12 +181,13 @@ class GAILRewardWrapper(LearnedReward):
 
     @classmethod
     def load(cls, path: File, vec_env: Any, device: th.device | str = "auto") -> Self:
-        """Wrap ``vec_env``, and go on from ``save``."""
+        """Wrap ``vec_env`` with the settings, demonstrations and discriminators that ``save`` wrote."""
         with read_archive(path, _KIND) as archive:
             data = Decoder(archive.array).decode(archive.data)
             demonstrations = Demonstrations._from_agents(data["agents"])
         wrapper = cls(vec_env, demonstrations, device=device, **data["progress"]["settings"])
-        if (difference := data["team"].difference(wrapper._driver.roster)) is not None:
+        difference = data["team"].difference(wrapper._driver.roster)
+        if difference is not None:
             raise ValueError(f"The env does not fit these discriminators: {difference}. Build it as it was before.")
         wrapper._resume(data["progress"])
         for key, steps in data["recent"]["steps"].items():
@@ -173,52 +197,68 @@ class GAILRewardWrapper(LearnedReward):
 
     @th.no_grad()
     def _rewards(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
-        weight = self._settings["env_reward_weight"]
-        if callable(weight):
-            weight = weight(max(0.0, 1 - self._n_steps / self._settings["schedule_steps"]))
-        learned = (
-            imitation_reward(self._trainer.forward(observation, actions), self._settings["reward"]).cpu().numpy().T
-        )
-        mixed = learned * observation[PRESENT] + weight * env_rewards
-        return np.where(self._trainer.judged, mixed, env_rewards).astype(np.float32)
+        logits = self._trainer.forward(observation, actions)
+        imitation_rewards = imitation_reward(logits, self._settings.reward).cpu().numpy().T
+        mixed = np.where(observation[PRESENT], imitation_rewards, 0) + self._env_reward_weight() * env_rewards
+        return np.where(self._trainer.imitates, mixed, env_rewards).astype(np.float32)
+
+    def _env_reward_weight(self) -> float:
+        weight = self._settings.env_reward_weight
+        if not callable(weight):
+            return weight
+        assert self._settings.schedule_steps is not None
+        progress_remaining = max(0.0, 1 - self._n_steps / self._settings.schedule_steps)
+        return weight(progress_remaining)
 
     def _record(self, logger: Logger) -> None:
-        for name, value in (
-            self._trainer.measure(self._settings["batch_size"]).items() if self._trainer.n_written else ()
-        ):
-            logger.record(f"gail/{name}", value)
+        if self._trainer.n_written:
+            for name, value in self._trainer.measure(self._settings.batch_size).items():
+                logger.record(f"gail/{name}", value)
 
     def _get_progress(self) -> dict[str, Any]:
         return {
-            "judge": self._trainer.get_state(),
-            "settings": self._settings,
+            _DISCRIMINATORS: self._trainer.get_state(),
+            "settings": vars(self._settings),
             "n_steps": self._n_steps,
             "rng": self._rng.bit_generator.state,
         }
 
     def _resume(self, progress: dict[str, Any]) -> None:
-        if not self._n_steps:
-            self._trainer.set_state(progress["judge"])
-            saved, own = Encoder().encode(progress["settings"]), Encoder().encode(self._settings)
-            if changed := [name for name in saved if saved[name] != own[name]]:
-                warnings.warn(
-                    f"The saved GAILRewardWrapper had other settings for {changed}. This one's apply.", stacklevel=2
-                )
-            self._n_steps, self._rng.bit_generator.state = progress["n_steps"], progress["rng"]
+        if self._n_steps:
+            return
+        self._trainer.set_state(progress[_DISCRIMINATORS])
+        # Schedules have no ``==``, so the settings are compared in their saved form.
+        saved = Encoder().encode(progress["settings"])
+        own = Encoder().encode(vars(self._settings))
+        changed = [name for name in saved if saved[name] != own[name]]
+        if changed:
+            warnings.warn(
+                f"The saved GAILRewardWrapper had other settings for {changed}. This one's apply.", stacklevel=2
+            )
+        self._n_steps = progress["n_steps"]
+        self._rng.bit_generator.state = progress["rng"]
 
     def _running_arrays(self) -> list[np.ndarray]:
-        return [*self._seen.values(), self._episode_steps, *self._trainer.recent.values(), self._trainer.n_written]
+        return [*self._last_obs.values(), self._episode_steps, *self._trainer.recent.values(), self._trainer.n_written]
 
     def _build_trainer(self, seed: int | None) -> None:
         self._rng = np.random.default_rng(None if seed is None else [seed, 1])
-        shape = (self._settings[name] for name in ("net_arch", "learning_rate", "buffer_size"))
+        # Initial weights are drawn from torch's global generator, which the user's own code must find unchanged.
         with th.random.fork_rng(devices=[]):
             th.default_generator.manual_seed(int(self._rng.integers(2**62)))
-            self._trainer = DiscriminatorTrainer(self._experts, self._groups, *shape, device=self._device)  # type: ignore[misc]
+            self._trainer = DiscriminatorTrainer(
+                self._experts,
+                self._groups,
+                net_arch=self._settings.net_arch,
+                learning_rate=self._settings.learning_rate,
+                buffer_size=self._settings.buffer_size,
+                device=self._device,
+            )
 
-    def _remember(self, observation: Any) -> Any:
+    def _remember(self, observation: VecEnvObs) -> VecEnvObs:
+        """Keep a copy of ``observation``, to pair it with the next actions."""
         for key, array in self._driver.read(observation).items():
-            self._seen[key][...] = array
+            self._last_obs[key][...] = array
         return observation
 
     def _check_lengths(self, lengths: set[int]) -> None:

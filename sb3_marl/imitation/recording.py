@@ -7,16 +7,25 @@ import numpy as np
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.evaluation.evaluate import moves, opened
-from sb3_marl.imitation.demonstrations import Demonstrations
+from sb3_marl.imitation.demonstrations import Demonstrations, Episode
 from sb3_marl.spaces.groups import select
-from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
+from sb3_marl.spaces.roster import PRESENT, AgentID, JointObservation, Roster
 from sb3_marl.utils.validation import check_count
+
+#: What everyone in one env saw at one step, and their joint action.
+_Step = tuple[JointObservation, np.ndarray]
 
 
 def record_demonstrations(
-    policy: Any, env: Any, n_episodes: int, *, agents: Any = None, deterministic: bool = True, seed: int | None = None
+    policy: Any,
+    env: Any,
+    n_episodes: int,
+    *,
+    agents: object = None,
+    deterministic: bool = True,
+    seed: int | None = None,
 ) -> Demonstrations:
-    """Record a team.
+    """Play episodes with ``policy``, and return them as demonstrations.
 
     :param policy: a model, a checkpoint's path, a function from ``{agent: observation}`` to ``{agent: action}``, or a
         dict of those by agent or pattern.
@@ -26,22 +35,29 @@ def record_demonstrations(
     :param deterministic: models take their likeliest actions and not samples.
     :param seed: episode ``i`` starts from ``reset(seed=seed + i)``.
     """
-    steps: list[list[tuple[JointObservation, np.ndarray]]] = [[] for _ in range(check_count("n_episodes", n_episodes))]
+    n_episodes = check_count("n_episodes", n_episodes)
+    episodes: list[list[_Step]] = [[] for _ in range(n_episodes)]
     with opened(env) as venv:
         driver = EnvDriver(without_learned_reward(venv))
         roster = driver.roster
         recorded = list(roster.agents) if agents is None else select(roster.agents, agents, "agents")
-        for move in moves(policy, driver, len(steps), deterministic, seed):
-            for copy, episode in zip(move.copies, move.episodes, strict=True):
-                steps[episode].append(({key: rows[copy] for key, rows in move.observation.items()}, move.actions[copy]))
-    return Demonstrations(_by_agent(roster, recorded, episode) for episode in steps)
+        for move in moves(policy, driver, n_episodes, deterministic, seed):
+            for env_index, episode in zip(move.copies, move.episodes, strict=True):
+                observation = {key: array[env_index] for key, array in move.observation.items()}
+                episodes[episode].append((observation, move.actions[env_index]))
+    return Demonstrations(_by_agent(roster, recorded, steps) for steps in episodes)
 
 
-def _by_agent(roster: Roster, agents: list, steps: list[tuple[JointObservation, np.ndarray]]) -> dict:
-    observation = {key: np.array([seen[key] for seen, _ in steps]) for key in steps[0][0]}
-    joint, episode = np.array([actions for _, actions in steps]), {}
+def _by_agent(roster: Roster, agents: list[AgentID], steps: list[_Step]) -> Episode:
+    """Split an episode's joint steps into the steps at which each agent acted."""
+    observations = [observation for observation, _ in steps]
+    stacked = {key: np.array([observation[key] for observation in observations]) for key in observations[0]}
+    joint_actions = np.array([actions for _, actions in steps])
+    episode = {}
     for agent in agents:
-        if len(rows := np.flatnonzero(observation[PRESENT][:, roster.index[agent]])):
-            actions = roster.locate(agent)[0].action.unpack(joint[rows, roster.columns_of(agent)])
-            episode[agent] = roster.unpack(observation, agent, rows), actions
+        rows = np.flatnonzero(stacked[PRESENT][:, roster.index[agent]])
+        if len(rows):
+            block, _ = roster.locate(agent)
+            actions = block.action.unpack(joint_actions[rows, roster.columns_of(agent)])
+            episode[agent] = (roster.unpack(stacked, agent, rows), actions)
     return episode

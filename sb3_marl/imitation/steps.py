@@ -1,80 +1,95 @@
-"""Demonstrations that have been checked against a team, and packed as its arrays."""
-
-from typing import Any
+"""Demonstrations that have been checked against an env's roster, and packed into its arrays."""
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.imitation.demonstrations import Demonstrations
+from sb3_marl.imitation.demonstrations import AgentSteps, Demonstrations, Nested
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.layouts import ActionLayout
-from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
+from sb3_marl.spaces.roster import PRESENT, STATE, AgentID, JointObservation, Roster
 from sb3_marl.utils.validation import suggest
 
 
 class ExpertSteps:
-    """Each agent has a column of its own, filled from the top. A row is no joint step."""
+    """The experts' steps, as ``[rows, agents, ...]`` arrays.
+
+    Each agent's steps fill its column from the top, so the entries of one row need not come from the same timestep.
+    """
 
     def __init__(self, demonstrations: Demonstrations, roster: Roster) -> None:
         entries = demonstrations._by_agent()
         self.roster = roster
+        #: How many steps each agent has.
         self.counts = np.zeros(len(roster), np.int64)
         #: The different numbers of steps that agents took in an episode.
         self.lengths = {int(length) for entry in entries for length in entry["lengths"] if length}
         n_rows = max(int(entry["lengths"].sum()) for entry in entries)
         self.observation = {key: array for key, array in roster.blank((n_rows,)).items() if key != STATE}
         scale = ActionScale(roster)
-        joint = np.tile(scale.centre.astype(np.float32), (n_rows, 1))
+        joint_actions = np.tile(scale.centre.astype(np.float32), (n_rows, 1))
         for entry in entries:
-            agent, count = entry["agent"], int(entry["lengths"].sum())
             try:
-                if agent not in roster.index:
-                    raise ValueError(f"It has no agent {agent!r}. {suggest(agent, roster.agents)}")
-                block = roster.locate(agent)[0]
-                own_rows = {key: array[:count] for key, array in self.observation.items()}
-                roster.write(own_rows, agent, _shaped(block.observation.space, entry["observations"]))
-                actions = _shaped(block.action.space, entry["actions"])
-                joint[:count, roster.columns_of(agent)] = _packed(block.action, actions, count, agent)
+                self._fill_column(entry, joint_actions)
             except ValueError as error:
                 raise ValueError(
                     f"The demonstrations do not fit the env. {error} Arrays have the steps as their first axis. "
                     "Record in an env with the same arguments and wrappers."
                 ) from None
-            self.observation[PRESENT][:count, roster.index[agent]] = True
-            self.counts[roster.index[agent]] = count
         roster.check_values(self.observation, " in the demonstrations", masks=False)
-        self.actions = scale.from_env(joint)
-        self._agent_of_column = np.repeat(
-            np.arange(len(roster)), [b.action.size for b in roster.blocks for _ in b.agents]
-        )
+        self.actions = scale.from_env(joint_actions)
+        action_sizes = [block.action.size for block in roster.blocks for _ in block.agents]
+        self._agent_of_column = np.repeat(np.arange(len(roster)), action_sizes)
 
     def sample(self, batch_size: int, rng: np.random.Generator) -> tuple[JointObservation, np.ndarray]:
-        """Observations, and actions in [-1, 1]. Agents without demonstrations are absent."""
+        """Return observations, and actions in [-1, 1]. Agents without demonstrations are absent."""
+        # Each agent draws from its own rows.
         rows = (rng.random((batch_size, len(self.roster))) * self.counts).astype(np.int64)
         observation = {PRESENT: np.tile(self.counts > 0, (batch_size, 1))}
         for block in self.roster.blocks:
-            for key in filter(None, (*block.keys.values(), block.mask_key)):
+            keys = list(block.keys.values())
+            if block.mask_key:
+                keys.append(block.mask_key)
+            for key in keys:
                 observation[key] = self.observation[key][rows[:, block.rows], np.arange(len(block))]
         return observation, np.take_along_axis(self.actions, rows[:, self._agent_of_column], axis=0)
 
+    def _fill_column(self, entry: AgentSteps, joint_actions: np.ndarray) -> None:
+        roster = self.roster
+        agent = entry["agent"]
+        if agent not in roster.index:
+            raise ValueError(f"It has no agent {agent!r}. {suggest(agent, roster.agents)}")
+        block, _ = roster.locate(agent)
+        count = int(entry["lengths"].sum())
+        own_rows = {key: array[:count] for key, array in self.observation.items()}
+        roster.write(own_rows, agent, _nested_like(block.observation.space, entry["observations"]))
+        actions = _nested_like(block.action.space, entry["actions"])
+        joint_actions[:count, roster.columns_of(agent)] = _packed(block.action, actions, count, agent)
+        self.observation[PRESENT][:count, roster.index[agent]] = True
+        self.counts[roster.index[agent]] = count
 
-def _shaped(space: spaces.Space, value: Any) -> Any:
-    """Steps that were logged as tuples are read as a Tuple space's, until the space tells otherwise."""
+
+def _nested_like(space: spaces.Space, value: Nested) -> Nested:
+    """Steps that were logged as ``(x, y)`` may be a Tuple space's or a Box's. Nest them as ``space`` says."""
     if isinstance(space, spaces.Dict) and isinstance(value, dict):
-        return {key: _shaped(space[key], part) if key in space.spaces else part for key, part in value.items()}
+        return {key: _nested_like(space[key], part) if key in space.spaces else part for key, part in value.items()}
     if isinstance(space, spaces.Tuple):
-        parts = tuple(value.swapaxes(0, 1)) if isinstance(value, np.ndarray) and value.ndim > 1 else value
-        return tuple(map(_shaped, space.spaces, parts)) if isinstance(parts, tuple) else value
-    return np.stack([_shaped(space, part) for part in value], axis=1) if isinstance(value, tuple) else value
+        if isinstance(value, np.ndarray) and value.ndim > 1:
+            value = tuple(value.swapaxes(0, 1))
+        if isinstance(value, tuple):
+            return tuple(map(_nested_like, space.spaces, value))
+    elif isinstance(value, tuple):
+        return np.stack([np.asarray(_nested_like(space, part)) for part in value], axis=1)
+    return value
 
 
-def _packed(layout: ActionLayout, actions: object, count: int, agent: object) -> np.ndarray:
+def _packed(layout: ActionLayout, actions: Nested, count: int, agent: AgentID) -> np.ndarray:
     try:
         packed = layout.pack(actions, (count,))
     except ValueError as error:
         raise ValueError(f"The action of agent {agent!r} {error}.") from None
     values = packed[:, : layout.n_continuous]
     inside = np.clip(values, layout.low, layout.high)
-    if len(outside := np.flatnonzero(~np.isclose(values, inside, atol=1e-4).all(axis=1))):
+    outside = np.flatnonzero(~np.isclose(values, inside, atol=1e-4).all(axis=1))
+    if len(outside):
         raise ValueError(f"An action of agent {agent!r} is {values[outside[0]].tolist()}, outside {layout.space}.")
     return packed
