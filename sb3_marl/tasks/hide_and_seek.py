@@ -1,7 +1,6 @@
 """A small hide-and-seek in the particle world, after Baker et al. (2019, arXiv 1909.07528). Internal."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -14,8 +13,13 @@ from sb3_marl.utils.validation import check_count, check_keys, keyword_defaults
 _HIDER = Body(0.06, (0.25, 0.5, 0.9), movable=True, collides=True, acceleration=3.0)
 _SEEKER = Body(0.06, (0.9, 0.3, 0.25), movable=True, collides=True, acceleration=3.0)
 _BOX = Body(0.22, (0.9, 0.75, 0.25), movable=True, collides=True, acceleration=2.0)
-_SIGHT, _GRAB_REACH, _N_RAYS = 1.2, 0.5, 8
-_RAYS = np.stack([f(np.arange(_N_RAYS) * 2 * np.pi / _N_RAYS) for f in (np.cos, np.sin)], axis=1)
+#: How far an agent can see, and from how far it can grab a box.
+_SIGHT = 1.2
+_GRAB_RANGE = 0.5
+_N_RAYS = 8
+_RAY_ANGLES = np.arange(_N_RAYS) * 2 * np.pi / _N_RAYS
+_RAYS = np.column_stack([np.cos(_RAY_ANGLES), np.sin(_RAY_ANGLES)])
+_ALL = slice(None)
 #: Where a box waits in an episode that it is no part of.
 _FAR_AWAY = 100.0
 
@@ -29,7 +33,7 @@ class HideAndSeek(BatchedTask):
     :param n_hiders: the number of hiders.
     :param n_seekers: the number of seekers.
     :param n_boxes: the number of boxes.
-    :param preparation: steps at the start in which the seekers cannot move, and nobody is paid.
+    :param preparation: steps at the start in which the seekers cannot move, and all rewards are 0.
     :param max_cycles: the time limit.
     :param render_mode: ``"rgb_array"`` or ``"human"``.
     """
@@ -44,11 +48,13 @@ class HideAndSeek(BatchedTask):
         preparation: int = 10,
         max_cycles: int = 40,
         render_mode: str | None = None,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         check_keys("This task", unknown, keyword_defaults(type(self)))
-        n_hiders, n_seekers = check_count("n_hiders", n_hiders), check_count("n_seekers", n_seekers)
-        n_agents, n_boxes = n_hiders + n_seekers, check_count("n_boxes", n_boxes)
+        n_hiders = check_count("n_hiders", n_hiders)
+        n_seekers = check_count("n_seekers", n_seekers)
+        n_boxes = check_count("n_boxes", n_boxes)
+        n_agents = n_hiders + n_seekers
         self.preparation = check_count("preparation", preparation, 0)
         observed = spaces.Dict(
             own=spaces.Box(-np.inf, np.inf, (6,)),
@@ -64,13 +70,18 @@ class HideAndSeek(BatchedTask):
         super().__init__(n_envs, roles, max_cycles, render_mode=render_mode)
 
         self._bodies = [_HIDER] * n_hiders + [_SEEKER] * n_seekers + [_BOX] * n_boxes
-        self.hiders, self.seekers = slice(0, n_hiders), slice(n_hiders, n_agents)
-        self.agents, self.boxes = slice(0, n_agents), slice(n_agents, None)
+        # These slices pick from the axis of bodies.
+        self.hiders = slice(0, n_hiders)
+        self.seekers = slice(n_hiders, n_agents)
+        self.agents = slice(0, n_agents)
+        self.boxes = slice(n_agents, None)
+        #: For each agent, the indices of the others.
         self._others = np.array([np.delete(np.arange(n_agents), index) for index in range(n_agents)])
         self.physics = Physics(self._bodies)
-        self.position, self.velocity = np.zeros((2, self.num_envs, len(self._bodies), 2))
+        self.position = np.zeros((self.num_envs, len(self._bodies), 2))
+        self.velocity = np.zeros_like(self.position)
         self.exists = np.ones((self.num_envs, len(self._bodies)), bool)
-        #: ``[copies, agents, bodies]``
+        #: ``[copies, agents, bodies]``: whether the agent sees the body.
         self.sees = np.zeros((self.num_envs, n_agents, len(self._bodies)), bool)
         self.time = np.zeros(self.num_envs, np.int64)
 
@@ -78,66 +89,99 @@ class HideAndSeek(BatchedTask):
         self.position[copies] = self.rng.uniform(-0.8, 0.8, self.position[copies].shape)
         self.exists[copies, -1] = self.rng.random(len(copies)) < 0.5
         self.position[~self.exists] = _FAR_AWAY
-        self.velocity[copies] = self.time[copies] = 0
-        self._look(copies)
+        self.velocity[copies] = 0
+        self.time[copies] = 0
+        self._update_sight(copies)
 
-    def observe(self) -> dict[str, Any]:
-        agents, observers = self.agents, np.arange(len(self._others))[:, None]
-        bodies = np.concatenate([self._offsets(), self.velocity[:, None].repeat(len(observers), 1)], axis=3)
-        is_seeker = np.broadcast_to(observers >= self.seekers.start, (self.num_envs, len(observers), 1))
-        waiting = np.maximum(1 - self.time / max(self.preparation, 1), 0)[:, None, None].repeat(len(observers), 1)
-        exists = self.exists[:, None, self.boxes].repeat(len(observers), 1)
+    def observe(self) -> dict[str, dict[str, np.ndarray]]:
+        n_agents = len(self._others)
+        observers = np.arange(n_agents)[:, None]
+
+        def for_each_agent(array: np.ndarray) -> np.ndarray:
+            return array[:, None].repeat(n_agents, axis=1)
+
+        # An agent sees a body as its offset and its velocity.
+        bodies = np.concatenate([self._offsets(), for_each_agent(self.velocity)], axis=3)
+        is_seeker = np.broadcast_to(observers >= self.seekers.start, (self.num_envs, n_agents, 1))
+        preparation_left = np.maximum(1 - self.time / max(self.preparation, 1), 0)
+        box_exists = for_each_agent(self.exists[:, self.boxes])
+        own = [
+            self.position[:, self.agents],
+            self.velocity[:, self.agents],
+            is_seeker,
+            for_each_agent(preparation_left[:, None]),
+        ]
         everyone = {
-            "own": np.concatenate([self.position[:, agents], self.velocity[:, agents], is_seeker, waiting], axis=2),
+            "own": np.concatenate(own, axis=2),
             "lidar": self._lidar()[..., None],
             "others": np.concatenate([bodies[:, observers, self._others], is_seeker[:, self._others]], axis=3),
             "others_mask": self.sees[:, observers, self._others],
-            "boxes": bodies[:, :, self.boxes] * exists[..., None],
+            "boxes": np.where(box_exists[..., None], bodies[:, :, self.boxes], 0.0),
             "boxes_mask": self.sees[:, :, self.boxes],
-            "boxes_exists": exists,
+            "boxes_exists": box_exists,
         }
-        sides = {"hider": self.hiders, "seeker": self.seekers}
-        return {role: {key: array[:, side] for key, array in everyone.items()} for role, side in sides.items()}
+        return {
+            "hider": {key: array[:, self.hiders] for key, array in everyone.items()},
+            "seeker": {key: array[:, self.seekers] for key, array in everyone.items()},
+        }
 
-    def advance(self, actions: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        move, grab = (np.hstack([actions["hider"][key], actions["seeker"][key]]) for key in ("move", "grab_boxes"))
-        playing = self.time >= self.preparation
-        for choices in (move, grab):
-            choices[:, self.seekers] *= playing[:, None]
-        offsets = self._offsets()[:, :, self.boxes]
-        held = (grab[..., None] == 1 + np.arange(offsets.shape[2])) & self.sees[:, :, self.boxes]
-        held &= lengths(offsets) < _GRAB_REACH
-        self.physics.step(self.position, self.velocity, np.concatenate([MOVES[move], held.mT @ MOVES[move]], axis=1))
-        inside = np.where(self.exists[..., None], np.clip(self.position, -1, 1), self.position)
-        self.velocity *= inside == self.position
-        self.position[:] = inside
+    def advance(self, actions: Mapping[str, Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        move = np.hstack([actions["hider"]["move"], actions["seeker"]["move"]])
+        grab = np.hstack([actions["hider"]["grab_boxes"], actions["seeker"]["grab_boxes"]])
+        preparing = self.time < self.preparation
+        move[preparing, self.seekers] = 0
+        grab[preparing, self.seekers] = 0
+
+        agent_thrust = MOVES[move]
+        # A box is pulled by the sum of its holders' moves.
+        box_thrust = self._held_boxes(grab).mT @ agent_thrust
+        self.physics.step(self.position, self.velocity, np.concatenate([agent_thrust, box_thrust], axis=1))
+        self._stop_at_walls()
         self.time += 1
-        self._look(slice(None))
-        paid = (1 - 2.0 * self.sees[:, self.seekers, self.hiders].any(axis=1)) * playing[:, None]
-        return {"hider": paid, "seeker": -paid.mean(axis=1, keepdims=True)}
+        self._update_sight(_ALL)
+
+        is_seen = self.sees[:, self.seekers, self.hiders].any(axis=1)
+        hider_rewards = np.where(is_seen, -1.0, 1.0)
+        hider_rewards[preparing] = 0.0
+        return {"hider": hider_rewards, "seeker": -hider_rewards.mean(axis=1, keepdims=True)}
 
     def draw(self, copy: int) -> np.ndarray:
-        position, shown = self.position[copy], np.flatnonzero(self.exists[copy])[::-1]
+        position = self.position[copy]
+        # In reverse order, agents are drawn on top of boxes.
+        shown = np.flatnonzero(self.exists[copy])[::-1]
         spotted = np.argwhere(self.sees[copy, self.seekers, self.hiders])
         lines = [(position[self.seekers.start + seeker], position[hider]) for seeker, hider in spotted]
         colors = np.array([body.color for body in self._bodies])
         captions = ["the seekers wait"] if self.time[copy] < self.preparation else []
         return draw_discs(position[shown], self.physics.radius[shown], colors[shown], 1.25, captions, lines)
 
-    def _offsets(self, copies: Any = slice(None)) -> np.ndarray:
-        """From each agent to each body."""
+    def _offsets(self, copies: np.ndarray | slice = _ALL) -> np.ndarray:
+        """Return the ``[copies, agents, bodies, 2]`` vectors from each agent to each body."""
         return self.position[copies, None] - self.position[copies, self.agents, None]
 
-    def _look(self, copies: Any) -> None:
+    def _held_boxes(self, grab: np.ndarray) -> np.ndarray:
+        """Return ``[copies, agents, boxes]`` flags. The choice 0 grabs nothing, and ``1 + i`` grabs box ``i``."""
+        distances = lengths(self._offsets()[:, :, self.boxes])
+        is_chosen = grab[..., None] == 1 + np.arange(distances.shape[2])
+        return is_chosen & self.sees[:, :, self.boxes] & (distances < _GRAB_RANGE)
+
+    def _stop_at_walls(self) -> None:
+        inside = np.where(self.exists[..., None], np.clip(self.position, -1, 1), self.position)
+        self.velocity[inside != self.position] = 0.0
+        self.position[:] = inside
+
+    def _update_sight(self, copies: np.ndarray | slice) -> None:
+        """An agent sees a body that is within range, unless a box begins sooner along the line to it."""
         offsets = self._offsets(copies)
         distances = lengths(offsets)
-        hits = _distances_to_boxes(offsets / np.maximum(distances, 1e-9)[..., None], offsets[:, :, self.boxes])
+        directions = offsets / np.maximum(distances, 1e-9)[..., None]
+        hits = _distances_to_boxes(directions, offsets[:, :, self.boxes])
         # A box does not hide itself.
         hits[:, :, self.boxes] += np.diag(np.full(hits.shape[3], np.inf))
         self.sees[copies] = distances < np.minimum(hits.min(axis=3), _SIGHT)
 
     def _lidar(self) -> np.ndarray:
-        """How far each ray gets before it meets a box or a wall."""
+        """Return how far each ray gets before it meets a box or a wall."""
         to_boxes = _distances_to_boxes(_RAYS, self._offsets()[:, :, self.boxes]).min(axis=3)
         to_walls = (1 - np.sign(_RAYS) * self.position[:, self.agents, None]) / np.maximum(np.abs(_RAYS), 1e-9)
         to_walls[..., np.abs(_RAYS) < 1e-9] = np.inf
@@ -145,8 +189,13 @@ class HideAndSeek(BatchedTask):
 
 
 def _distances_to_boxes(directions: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """``[copies, agents, directions, boxes]``: how far along a direction a box begins, or infinity."""
+    """Return how far along each direction each box begins, or infinity, as ``[copies, agents, directions, boxes]``.
+
+    A ray passes closest to a box's centre at the distance ``along``, and enters the box half a chord before that.
+    """
     along = directions @ boxes.mT
-    half_chords = _BOX.radius**2 - (np.square(lengths(boxes))[:, :, None] - along * along)
-    hit = (half_chords > 0) & (along > 0)
-    return np.where(hit, np.maximum(along - np.sqrt(np.maximum(half_chords, 0)), 0), np.inf)
+    squared_miss = np.square(lengths(boxes))[:, :, None] - along * along
+    squared_half_chord = _BOX.radius**2 - squared_miss
+    is_hit = (squared_half_chord > 0) & (along > 0)
+    entry = along - np.sqrt(np.maximum(squared_half_chord, 0))
+    return np.where(is_hit, np.maximum(entry, 0), np.inf)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -10,9 +9,11 @@ from gymnasium import spaces
 from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.utils.validation import check_count, check_keys, import_extra, keyword_defaults
 
-_N_CLASSES, _N_PIXELS, _BRIGHTEST = 10, 64, 16
+_N_CLASSES = 10
+_N_PIXELS = 64
+_BRIGHTEST = 16
 _INITIAL_SPREAD = 0.1
-#: Twenty times the loss of guessing.
+#: A run has diverged once its loss is twenty times that of guessing.
 _DIVERGED_ABOVE = 46.0
 #: A step costs less than 1 unless the loss jumps, so ending early never pays with a discount of up to 0.99.
 _COST_OF_DIVERGING = 100.0
@@ -20,7 +21,7 @@ _COST_OF_DIVERGING = 100.0
 
 @cache
 def _digits(n_pixels: int) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels that vary most, in [0, 1] and with a 1 for the bias; and the labels."""
+    """Return images and labels. An image is the pixels that vary most, scaled to [0, 1], and a 1 for the bias."""
     digits = import_extra("sklearn.datasets", "digits", "batched/learning_rates").load_digits()
     chosen = np.sort(np.argsort(-digits.data.var(axis=0), kind="stable")[:n_pixels])
     return np.column_stack([digits.data[:, chosen] / _BRIGHTEST, np.ones(len(digits.data))]), digits.target
@@ -43,17 +44,21 @@ class LearningRates(BatchedTask):
         history: int = 5,
         data_batch_size: int = 128,
         max_cycles: int = 100,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         check_keys("This task", unknown, keyword_defaults(type(self)))
         if check_count("n_pixels", n_pixels) > _N_PIXELS:
             raise ValueError(f"n_pixels cannot be {n_pixels}: the images have {_N_PIXELS}.")
-        history, self.data_batch_size = check_count("history", history), check_count("data_batch_size", data_batch_size)
+        history = check_count("history", history)
+        self.data_batch_size = check_count("data_batch_size", data_batch_size)
         self._n_pixels = int(n_pixels)
-        size = _N_CLASSES * _digits(self._n_pixels)[0].shape[1]
+        images, _ = _digits(self._n_pixels)
+        size = _N_CLASSES * images.shape[1]
+        # An action is the base-10 logarithm of a learning rate.
         role = Role(size, spaces.Box(-np.inf, np.inf, (2 * history,)), spaces.Box(-3.0, 1.0, (1,)))
         super().__init__(n_envs, {"parameter": role}, max_cycles)
-        self.parameters, self.gradient = np.zeros((2, self.num_envs, size))
+        self.parameters = np.zeros((self.num_envs, size))
+        self.gradient = np.zeros_like(self.parameters)
         self.loss = np.zeros(self.num_envs)
         #: Each agent's loss ratios and gradient ratios, newest first.
         self.ratios = np.zeros((self.num_envs, size, 2, history), np.float32)
@@ -66,33 +71,38 @@ class LearningRates(BatchedTask):
     def observe(self) -> dict[str, np.ndarray]:
         return {"parameter": self.ratios.reshape(*self.parameters.shape, -1)}
 
-    def advance(self, actions: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        self.parameters -= 10.0 ** actions["parameter"][..., 0] * self.gradient
+    def advance(self, actions: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        learning_rates = 10.0 ** actions["parameter"][..., 0]
+        self.parameters -= learning_rates * self.gradient
         loss, gradient = self.on_a_batch(self.parameters)
         loss_ratio = (loss / (np.abs(self.loss) + 1))[:, None]
         self.ratios[..., 1:] = self.ratios[..., :-1]
-        self.ratios[..., 0, 0], self.ratios[..., 1, 0] = loss_ratio, gradient / (np.abs(self.gradient) + 0.001)
-        self.loss[:], self.gradient[:] = loss, gradient
+        self.ratios[..., 0, 0] = loss_ratio
+        self.ratios[..., 1, 0] = gradient / (np.abs(self.gradient) + 0.001)
+        self.loss[:] = loss
+        self.gradient[:] = gradient
         return {"parameter": np.where(self.terminated()["parameter"], -_COST_OF_DIVERGING, -loss_ratio)}
 
     def terminated(self) -> dict[str, np.ndarray]:
         return {"parameter": self.loss[:, None] > _DIVERGED_ABOVE}
 
     def on_a_batch(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The loss and gradient of each row of ``parameters``, on images of its own."""
+        """Return the loss and gradient of each row of ``parameters``, on images of its own."""
         images, labels = _digits(self._n_pixels)
         chosen = self.rng.integers(len(labels), size=(len(parameters), self.data_batch_size))
         return _cross_entropy(parameters, images[chosen], labels[chosen])
 
     def loss_on_all_images(self, parameters: np.ndarray) -> np.ndarray:
         images, labels = _digits(self._n_pixels)
-        return _cross_entropy(parameters, images[None], labels[None])[0]
+        loss, _ = _cross_entropy(parameters, images[None], labels[None])
+        return loss
 
 
 def _cross_entropy(parameters: np.ndarray, images: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     logits = images @ parameters.reshape(len(parameters), -1, _N_CLASSES)
     logits -= logits.max(axis=2, keepdims=True)
     log_probabilities = logits - np.log(np.exp(logits).sum(axis=2, keepdims=True))
-    wanted = np.eye(_N_CLASSES)[labels]
-    gradient = images.mT @ (np.exp(log_probabilities) - wanted) / images.shape[1]
-    return -(log_probabilities * wanted).sum(axis=2).mean(axis=1), gradient.reshape(parameters.shape)
+    one_hot = np.eye(_N_CLASSES)[labels]
+    loss = -(log_probabilities * one_hot).sum(axis=2).mean(axis=1)
+    gradient = images.mT @ (np.exp(log_probabilities) - one_hot) / images.shape[1]
+    return loss, gradient.reshape(parameters.shape)

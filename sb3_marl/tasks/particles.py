@@ -27,8 +27,9 @@ class Body:
 
 
 def lengths(vectors: np.ndarray) -> np.ndarray:
-    """Euclidean norms along a last axis of 2; much quicker than a reduction over so short an axis."""
-    x, y = vectors[..., 0], vectors[..., 1]
+    """Return Euclidean norms along a last axis of 2. This is much quicker than a reduction over so short an axis."""
+    x = vectors[..., 0]
+    y = vectors[..., 1]
     return np.sqrt(x * x + y * y)
 
 
@@ -46,6 +47,7 @@ class Physics:
             for (i, a), (j, b) in combinations(enumerate(bodies), 2)
             if a.collides and b.collides and (a.movable or b.movable)
         ]
+        #: The two bodies of each pair that can push each other.
         self._first, self._second = np.array(pairs, int).reshape(-1, 2).T
         self._touching_distance = self.radius[self._first] + self.radius[self._second]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, TypedDict
 
 import numpy as np
 from gymnasium import spaces
@@ -24,6 +24,19 @@ FULL_OBSERVABILITY = {
 Scene = dict[str, np.ndarray]
 
 
+_N_MOVES = len(MOVES)
+
+
+class CommonArguments(TypedDict, total=False):
+    """The arguments that every task takes, and passes on to ``ParticleTask``."""
+
+    max_cycles: int
+    continuous_actions: bool
+    render_mode: str | None
+    dynamic_rescaling: bool
+    entity_observations: bool
+
+
 @dataclass(frozen=True)
 class Cast:
     """The agents of one role."""
@@ -35,15 +48,16 @@ class Cast:
 
 
 class ParticleTask(BatchedTask):
-    """Bodies are ordered as in mpe2: the agents role by role, then the landmarks.
+    """The base of the particle tasks. Bodies are ordered as in mpe2: the agents role by role, then the landmarks.
 
     A task writes ``restart``, ``vectors``, ``entities`` and ``rewards``, and passes on the arguments that all take.
     """
 
     #: mpe2's arguments that this task lacks. They are accepted at mpe2's default only.
-    lacks: ClassVar[Mapping[str, Any]] = {}
-    #: The width of what an agent says, and how many landmarks are drawn as goals in each episode.
+    lacks: ClassVar[Mapping[str, object]] = {}
+    #: The width of what an agent says.
     n_words: ClassVar[int] = 2
+    #: How many landmarks are drawn as goals in each episode.
     n_goals: ClassVar[int] = 0
 
     def __init__(
@@ -58,18 +72,22 @@ class ParticleTask(BatchedTask):
         render_mode: str | None = None,
         dynamic_rescaling: bool = True,
         entity_observations: bool = False,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
         self._refuse(unknown)
         check_flag("continuous_actions", continuous_actions)
-        self.casts = casts
-        self.continuous_actions, self.dynamic_rescaling = continuous_actions, dynamic_rescaling
         check_flag("entity_observations", entity_observations)
-        self.entity_observations, self.num_envs = entity_observations, check_count("n_envs", n_envs)
+        self.num_envs = check_count("n_envs", n_envs)
+        self.casts = casts
+        self.continuous_actions = continuous_actions
+        self.dynamic_rescaling = dynamic_rescaling
+        self.entity_observations = entity_observations
 
         bodies = [cast.body for cast in casts.values() for _ in range(cast.count)] + list(landmarks)
         self.n_agents = len(bodies) - len(landmarks)
-        self.agents, self.landmarks = slice(0, self.n_agents), slice(self.n_agents, len(bodies))
+        # These slices pick from the axis of bodies.
+        self.agents = slice(0, self.n_agents)
+        self.landmarks = slice(self.n_agents, len(bodies))
         starts = np.cumsum([0] + [cast.count for cast in casts.values()]).tolist()
         #: Each role's place among the bodies.
         self.of = {name: slice(starts[i], starts[i + 1]) for i, name in enumerate(casts)}
@@ -78,7 +96,7 @@ class ParticleTask(BatchedTask):
         self.velocity = np.zeros_like(self.position)
         self.speech = np.zeros((self.num_envs, self.n_agents, self.n_words))
         self.color = np.tile([body.color for body in bodies], (self.num_envs, 1, 1))
-        #: Indices among the landmarks.
+        #: Each copy's goals, as indices among the landmarks.
         self.goals = np.zeros((self.num_envs, self.n_goals), np.int64)
         everyone = np.arange(self.n_agents)
         #: For each agent, the indices of the others.
@@ -99,67 +117,75 @@ class ParticleTask(BatchedTask):
         """Work out whatever ``vectors`` and ``entities`` need, once the bodies are laid out."""
 
     def vectors(self) -> Mapping[str, np.ndarray]:
-        """mpe2's observations."""
+        """Return mpe2's observations, by role."""
         raise NotImplementedError
 
     def entities(self) -> Mapping[str, Scene]:
-        """What those tell, as an agent's own features and sets of landmarks and other agents."""
+        """Return what ``vectors`` tells, as an agent's own features and as sets of landmarks and of other agents."""
         raise NotImplementedError
 
-    def observe(self) -> Mapping[str, Any]:
+    def observe(self) -> Mapping[str, np.ndarray | Scene]:
         return self.entities() if self.entity_observations else self.vectors()
 
     def scene(
         self,
         observers: slice,
-        *own: np.ndarray,
-        landmarks: bool = True,
-        others: bool = True,
+        own: Sequence[np.ndarray] = (),
+        with_others: bool = True,
         watched: slice | None = None,
     ) -> Scene:
-        """Entities have their offset, and then their colour or role if those differ among them.
+        """Build one role's entity observations. An entity has its offset, then its colour or role if those differ.
 
+        :param own: the observers' own features.
+        :param with_others: whether the observers see the other agents.
         :param watched: the agents whose velocities the others see.
         """
         scene = {"own": self.features(*own)} if own else {}
-        if landmarks and len(colors := self._fixed_colors[self.landmarks]):
-            scene["landmarks"] = _with(self.offsets(observers, self.landmarks), colors[:, np.ptp(colors, axis=0) > 0])
-        if others and self.n_agents > 1:
-            indices = np.array(self.others[observers])
+        colors = self._fixed_colors[self.landmarks]
+        if len(colors):
+            channel_varies = np.ptp(colors, axis=0) > 0
+            scene["landmarks"] = _with_features(self.offsets(observers, self.landmarks), colors[:, channel_varies])
+        if with_others and self.n_agents > 1:
+            others = np.array(self.others[observers])
+            # Roles are one-hot, and the first is all zeros.
             roles = np.repeat(np.eye(len(self.casts)), [cast.count for cast in self.casts.values()], axis=0)[:, 1:]
-            scene["others"] = _with(self.offsets_to_others(observers), roles[indices])
+            scene["others"] = _with_features(self.offsets_to_others(observers), roles[others])
             if watched is not None:
-                shown = (indices >= watched.start) & (indices < watched.stop)
-                scene["others"] = _with(scene["others"], self.velocity[:, indices] * shown[..., None])
+                is_watched = (others >= watched.start) & (others < watched.stop)
+                velocities = np.where(is_watched[..., None], self.velocity[:, others], 0.0)
+                scene["others"] = _with_features(scene["others"], velocities)
         return scene
 
     def rewards(self) -> Mapping[str, np.ndarray]:
         raise NotImplementedError
 
-    def scatter(self, copies: np.ndarray, landmark_reach: float = 1.0) -> None:
+    def scatter(self, copies: np.ndarray, landmark_half_range: float = 1.0) -> None:
         """Draw goals and places in mpe2's order, and put everything at rest and in silence."""
         for goal in self.goals.T:
             goal[copies] = self.rng.integers(self.landmarks.stop - self.landmarks.start, size=len(copies))
         self.place(copies, self.agents, 1.0)
-        self.place(copies, self.landmarks, landmark_reach)
-        self.velocity[copies] = self.speech[copies] = 0.0
+        self.place(copies, self.landmarks, landmark_half_range)
+        self.velocity[copies] = 0.0
+        self.speech[copies] = 0.0
 
-    def place(self, copies: np.ndarray, bodies: slice, reach: float) -> None:
-        self.position[copies, bodies] = self.rng.uniform(-reach, reach, (len(copies), bodies.stop - bodies.start, 2))
+    def place(self, copies: np.ndarray, bodies: slice, half_range: float) -> None:
+        """Put ``bodies`` at random places in a square around the origin."""
+        shape = (len(copies), bodies.stop - bodies.start, 2)
+        self.position[copies, bodies] = self.rng.uniform(-half_range, half_range, shape)
 
     def at_goals(self, values: np.ndarray) -> np.ndarray:
-        """The goal landmarks' entries of a ``[copies, bodies, ...]`` array."""
+        """Return the goal landmarks' entries of a ``[copies, bodies, ...]`` array."""
         return values[np.arange(self.num_envs)[:, None], self.n_agents + self.goals]
 
     def distances_to_goal(self, bodies: slice) -> np.ndarray:
         return lengths(self.position[:, bodies] - self.at_goals(self.position))
 
     def offsets(self, observers: slice, targets: slice) -> np.ndarray:
-        """Where each target is as seen from each observer: ``[copies, observers, targets, 2]``."""
+        """Return where each target is as seen from each observer: ``[copies, observers, targets, 2]``."""
         return self.position[:, None, targets] - self.position[:, observers, None]
 
     def offsets_to_others(self, observers: slice) -> np.ndarray:
-        """The same for all agents but the observer itself."""
+        """Return the offsets to all agents but the observer itself."""
         return self.position.take(self.others[observers], axis=1) - self.position[:, observers, None]
 
     def distances(self, observers: slice, targets: slice) -> np.ndarray:
@@ -174,14 +200,19 @@ class ParticleTask(BatchedTask):
         """Join ``[copies, agents, ...]`` arrays into one vector per agent."""
         return np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2, dtype=np.float32)
 
-    def advance(self, actions: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
+    def advance(self, actions: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         thrust = np.zeros_like(self.position)
         for name, cast in self.casts.items():
-            action, bodies = actions[name], self.of[name]
+            action = actions[name]
+            bodies = self.of[name]
             if cast.body.movable and self.continuous_actions:
-                thrust[:, bodies], action = action[..., 2:5:2] - action[..., 1:5:2], action[..., 5:]
+                # The action is (stay, left, right, down, up, *words), and the thrust is (right - left, up - down).
+                thrust[:, bodies] = action[..., 2:_N_MOVES:2] - action[..., 1:_N_MOVES:2]
+                action = action[..., _N_MOVES:]
             elif cast.body.movable:
-                thrust[:, bodies], action = MOVES[action % 5], action // 5
+                # The action is word * 5 + move.
+                thrust[:, bodies] = MOVES[action % _N_MOVES]
+                action = action // _N_MOVES
             if cast.speaks:
                 self.speech[:, bodies] = action if self.continuous_actions else np.eye(self.n_words)[action]
         self.physics.step(self.position, self.velocity, thrust)
@@ -192,16 +223,16 @@ class ParticleTask(BatchedTask):
         return np.concatenate([observations[name].reshape(self.num_envs, -1) for name in self.casts], axis=1)
 
     def draw(self, copy: int) -> np.ndarray:
-        reach = 1.2 * max(1.0, np.abs(self.position[copy]).max())
+        half_range = 1.2 * max(1.0, np.abs(self.position[copy]).max())
         # Without rescaling, discs keep their size on the screen while the view widens.
-        radii = self.physics.radius * (1.0 if self.dynamic_rescaling else reach / 1.2)
+        radii = self.physics.radius * (1.0 if self.dynamic_rescaling else half_range / 1.2)
         captions = [
             f"{name}_{number} says {self._word(speech)}"
             for name, cast in self.casts.items()
             if cast.speaks
             for number, speech in enumerate(self.speech[copy, self.of[name]])
         ]
-        return draw_discs(self.position[copy, ::-1], radii[::-1], self.color[copy, ::-1], reach, captions)
+        return draw_discs(self.position[copy, ::-1], radii[::-1], self.color[copy, ::-1], half_range, captions)
 
     def _word(self, speech: np.ndarray) -> str:
         if self.continuous_actions:
@@ -209,12 +240,13 @@ class ParticleTask(BatchedTask):
         return chr(ord("A") + int(speech.argmax())) if speech.any() else "nothing"
 
     def _action_space(self, cast: Cast) -> spaces.Space:
-        n_moves, n_words = 5 * cast.body.movable, self.n_words * cast.speaks
+        n_moves = _N_MOVES if cast.body.movable else 0
+        n_words = self.n_words if cast.speaks else 0
         if self.continuous_actions:
             return spaces.Box(0.0, 1.0, (n_moves + n_words,))
         return spaces.Discrete(max(n_moves, 1) * max(n_words, 1))
 
-    def _refuse(self, unknown: Mapping[str, Any]) -> None:
+    def _refuse(self, unknown: Mapping[str, object]) -> None:
         lacks = {"benchmark_data": False, **self.lacks}
         check_keys("This task", unknown, [*keyword_defaults(type(self)), *lacks])
         for name, value in unknown.items():
@@ -225,16 +257,17 @@ class ParticleTask(BatchedTask):
                 )
 
 
-def _with(entities: np.ndarray, more: np.ndarray) -> np.ndarray:
-    return np.concatenate([entities, np.broadcast_to(more, entities.shape[:3] + more.shape[-1:])], axis=3)
+def _with_features(entities: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """Append ``features`` to those of ``[copies, observers, entities, features]``."""
+    features = np.broadcast_to(features, entities.shape[:3] + features.shape[-1:])
+    return np.concatenate([entities, features], axis=3)
 
 
 def _space_of(scene: Scene) -> spaces.Dict:
-    return spaces.Dict(
-        {
-            key: spaces.MultiBinary(array.shape[2])
-            if array.dtype == bool
-            else spaces.Box(-np.inf, np.inf, array.shape[2:])
-            for key, array in scene.items()
-        }
-    )
+    parts: dict[str, spaces.Space] = {}
+    for key, array in scene.items():
+        if array.dtype == bool:
+            parts[key] = spaces.MultiBinary(array.shape[2])
+        else:
+            parts[key] = spaces.Box(-np.inf, np.inf, array.shape[2:])
+    return spaces.Dict(parts)

@@ -1,10 +1,10 @@
 """Tasks in which one agent knows what another needs: speaker-listener, reference and crypto."""
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
-from sb3_marl.tasks.mpe.base import Cast, ParticleTask, Scene
+from sb3_marl.tasks.mpe.base import Cast, CommonArguments, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body, lengths
 from sb3_marl.utils.validation import check_number
 
@@ -20,7 +20,7 @@ class SpeakerListener(ParticleTask):
     n_words = 3
     n_goals = 1
 
-    def __init__(self, n_envs: int, **common: Any) -> None:
+    def __init__(self, n_envs: int, **common: Unpack[CommonArguments]) -> None:
         casts = {
             "speaker": Cast(1, Body(radius=0.075), 3, speaks=True),
             "listener": Cast(1, Body(radius=0.075, movable=True), 11),
@@ -40,10 +40,11 @@ class SpeakerListener(ParticleTask):
         }
 
     def entities(self) -> dict[str, Scene]:
-        speaker, listener = self.of["speaker"], self.of["listener"]
+        listener = self.of["listener"]
+        heard = self.speech[:, self.of["speaker"]]
         return {
             "speaker": {"own": self.features(self.at_goals(self.color))},
-            "listener": self.scene(listener, self.velocity[:, listener], self.speech[:, speaker], others=False),
+            "listener": self.scene(listener, [self.velocity[:, listener], heard], with_others=False),
         }
 
     def rewards(self) -> dict[str, np.ndarray]:
@@ -57,7 +58,7 @@ class Reference(ParticleTask):
     n_words = 10
     n_goals = 2
 
-    def __init__(self, n_envs: int, *, local_ratio: float = 0.5, **common: Any) -> None:
+    def __init__(self, n_envs: int, *, local_ratio: float = 0.5, **common: Unpack[CommonArguments]) -> None:
         self.local_ratio = check_number("local_ratio", local_ratio, high=1.0)
         casts = {"agent": Cast(2, Body(movable=True), 21, speaks=True)}
         super().__init__(n_envs, casts, _three_landmarks(0.05, 0.25, 0.75), **common)
@@ -67,15 +68,18 @@ class Reference(ParticleTask):
         self.color[copies, self.agents] = self.at_goals(self.color)[copies, ::-1]
 
     def vectors(self) -> dict[str, np.ndarray]:
-        own = self.velocity[:, self.agents], self.offsets(self.agents, self.landmarks), self.at_goals(self.color)
-        return {"agent": self.features(*own, self.speech[:, ::-1])}
+        velocity = self.velocity[:, self.agents]
+        landmarks = self.offsets(self.agents, self.landmarks)
+        heard = self.speech[:, ::-1]
+        return {"agent": self.features(velocity, landmarks, self.at_goals(self.color), heard)}
 
     def entities(self) -> dict[str, Scene]:
-        own = self.velocity[:, self.agents], self.at_goals(self.color), self.speech[:, ::-1]
-        return {"agent": self.scene(self.agents, *own, others=False)}
+        heard = self.speech[:, ::-1]
+        own = [self.velocity[:, self.agents], self.at_goals(self.color), heard]
+        return {"agent": self.scene(self.agents, own, with_others=False)}
 
     def rewards(self) -> dict[str, np.ndarray]:
-        # An agent is paid for where it has sent the other.
+        # An agent is rewarded for where it has sent the other.
         misses = lengths(self.position[:, self.agents][:, ::-1] - self.at_goals(self.position))
         return {"agent": -self.local_ratio * misses - (1 - self.local_ratio) * misses.mean(axis=1, keepdims=True)}
 
@@ -86,7 +90,7 @@ class Crypto(ParticleTask):
     n_words = 4
     n_goals = 2
 
-    def __init__(self, n_envs: int, **common: Any) -> None:
+    def __init__(self, n_envs: int, **common: Unpack[CommonArguments]) -> None:
         casts = {
             "eve": Cast(1, Body(color=(0.75, 0.25, 0.25)), 4, speaks=True),
             "bob": Cast(1, Body(), 8, speaks=True),
@@ -100,17 +104,21 @@ class Crypto(ParticleTask):
         self.color[copies, self.of["bob"]] = self.at_goals(self.color)[copies, :1]
 
     def vectors(self) -> dict[str, np.ndarray]:
-        (message, key), heard = self._secrets(), self.speech[:, self.of["alice"]]
+        message, key = self._secrets()
+        heard = self.speech[:, self.of["alice"]]
         return {"eve": self.features(heard), "bob": self.features(key, heard), "alice": self.features(message, key)}
 
     def entities(self) -> dict[str, Scene]:
         return {name: {"own": vector} for name, vector in self.vectors().items()}
 
     def rewards(self) -> dict[str, np.ndarray]:
+        message, _ = self._secrets()
         # Silence counts as no error.
-        errors = np.square(self.speech - self._secrets()[0]).sum(axis=2) * self.speech.any(axis=2)
-        eve, bob = errors[:, self.of["eve"]], errors[:, self.of["bob"]]
-        return {"eve": -eve, "bob": eve - bob, "alice": eve - bob}
+        errors = np.where(self.speech.any(axis=2), np.square(self.speech - message).sum(axis=2), 0.0)
+        eve_error = errors[:, self.of["eve"]]
+        bob_error = errors[:, self.of["bob"]]
+        return {"eve": -eve_error, "bob": eve_error - bob_error, "alice": eve_error - bob_error}
 
     def _secrets(self) -> list[np.ndarray]:
+        """Return the message and the key, each one-hot."""
         return np.split(np.eye(self.n_words)[self.goals], 2, axis=1)

@@ -1,10 +1,10 @@
 """Tasks in which an adversary must infer the goal from how the others move: adversary and push."""
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
-from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask, Scene
+from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, CommonArguments, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body
 from sb3_marl.utils.validation import check_count
 
@@ -15,7 +15,7 @@ class Adversary(ParticleTask):
     lacks = FULL_OBSERVABILITY
     n_goals = 1
 
-    def __init__(self, n_envs: int, *, N: int = 2, **common: Any) -> None:
+    def __init__(self, n_envs: int, *, N: int = 2, **common: Unpack[CommonArguments]) -> None:
         count = check_count("N", N)
         casts = {
             "adversary": Cast(1, Body(radius=0.15, color=(0.85, 0.35, 0.35), movable=True), 4 * count),
@@ -25,11 +25,13 @@ class Adversary(ParticleTask):
 
     def restart(self, copies: np.ndarray) -> None:
         self.scatter(copies)
+        # Landmarks are dark, and the goal is green.
         self.color[copies, self.landmarks] = 0.15
         self.color[copies, self.n_agents + self.goals[copies, 0], 1] = 0.65
 
     def vectors(self) -> dict[str, np.ndarray]:
-        adversary, agents = self.of["adversary"], self.of["agent"]
+        adversary = self.of["adversary"]
+        agents = self.of["agent"]
         goal = self.at_goals(self.position) - self.position[:, agents]
         return {
             "adversary": self.features(self.offsets(adversary, self.landmarks), self.offsets_to_others(adversary)),
@@ -38,11 +40,12 @@ class Adversary(ParticleTask):
 
     def entities(self) -> dict[str, Scene]:
         goal = self.at_goals(self.position) - self.position[:, self.of["agent"]]
-        return {"adversary": self.scene(self.of["adversary"]), "agent": self.scene(self.of["agent"], goal)}
+        return {"adversary": self.scene(self.of["adversary"]), "agent": self.scene(self.of["agent"], [goal])}
 
     def rewards(self) -> dict[str, np.ndarray]:
-        adversary, agents = self.distances_to_goal(self.of["adversary"]), self.distances_to_goal(self.of["agent"])
-        return {"adversary": -adversary, "agent": adversary - agents.min(axis=1, keepdims=True)}
+        adversary_distance = self.distances_to_goal(self.of["adversary"])
+        nearest_agent_distance = self.distances_to_goal(self.of["agent"]).min(axis=1, keepdims=True)
+        return {"adversary": -adversary_distance, "agent": adversary_distance - nearest_agent_distance}
 
 
 class Push(ParticleTask):
@@ -51,7 +54,7 @@ class Push(ParticleTask):
     lacks = FULL_OBSERVABILITY
     n_goals = 1
 
-    def __init__(self, n_envs: int, **common: Any) -> None:
+    def __init__(self, n_envs: int, **common: Unpack[CommonArguments]) -> None:
         casts = {
             "adversary": Cast(1, Body(color=(0.75, 0.25, 0.25), movable=True, collides=True), 8),
             "agent": Cast(1, Body(movable=True, collides=True), 19),
@@ -61,10 +64,12 @@ class Push(ParticleTask):
 
     def restart(self, copies: np.ndarray) -> None:
         self.scatter(copies)
+        # The agent takes on its goal's colour, which is how it observes which landmark that is.
         self.color[copies, self.of["agent"]] = 0.25 + 0.5 * np.eye(3)[self.goals[copies] + 1]
 
     def vectors(self) -> dict[str, np.ndarray]:
-        adversary, agent = self.of["adversary"], self.of["agent"]
+        adversary = self.of["adversary"]
+        agent = self.of["agent"]
         return {
             "adversary": self.features(
                 self.velocity[:, adversary], self.offsets(adversary, self.landmarks), self.offsets_to_others(adversary)
@@ -80,13 +85,15 @@ class Push(ParticleTask):
         }
 
     def entities(self) -> dict[str, Scene]:
-        adversary, agent = self.of["adversary"], self.of["agent"]
+        adversary = self.of["adversary"]
+        agent = self.of["agent"]
         goal = self.at_goals(self.position) - self.position[:, agent]
         return {
-            "adversary": self.scene(adversary, self.velocity[:, adversary]),
-            "agent": self.scene(agent, self.velocity[:, agent], goal, self.color[:, agent]),
+            "adversary": self.scene(adversary, [self.velocity[:, adversary]]),
+            "agent": self.scene(agent, [self.velocity[:, agent], goal, self.color[:, agent]]),
         }
 
     def rewards(self) -> dict[str, np.ndarray]:
-        adversary, agent = self.distances_to_goal(self.of["adversary"]), self.distances_to_goal(self.of["agent"])
-        return {"adversary": agent - adversary, "agent": -agent}
+        adversary_distance = self.distances_to_goal(self.of["adversary"])
+        agent_distance = self.distances_to_goal(self.of["agent"])
+        return {"adversary": agent_distance - adversary_distance, "agent": -agent_distance}

@@ -1,10 +1,10 @@
 """Cooperative navigation: cover every landmark, without bumping into each other."""
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
-from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, ParticleTask, Scene
+from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, Cast, CommonArguments, ParticleTask, Scene
 from sb3_marl.tasks.particles import Body
 from sb3_marl.utils.validation import check_count, check_flag, check_number
 
@@ -12,10 +12,18 @@ _COVERED_WITHIN = 0.1
 
 
 class Spread(ParticleTask):
+    """Agents lose reward for each landmark's distance to the nearest of them, and for their own collisions."""
+
     lacks = {"curriculum": False, **FULL_OBSERVABILITY}
 
     def __init__(
-        self, n_envs: int, *, N: int = 3, local_ratio: float = 0.5, terminate_on_success: bool = False, **common: Any
+        self,
+        n_envs: int,
+        *,
+        N: int = 3,
+        local_ratio: float = 0.5,
+        terminate_on_success: bool = False,
+        **common: Unpack[CommonArguments],
     ) -> None:
         count = check_count("N", N)
         check_flag("terminate_on_success", terminate_on_success)
@@ -29,6 +37,7 @@ class Spread(ParticleTask):
 
     def vectors(self) -> dict[str, np.ndarray]:
         agents = self.agents
+        # mpe2 observes what the others say, although nobody speaks here.
         silence = np.zeros((self.num_envs, self.n_agents, (self.n_agents - 1) * self.n_words))
         return {
             "agent": self.features(
@@ -41,9 +50,10 @@ class Spread(ParticleTask):
         }
 
     def entities(self) -> dict[str, Scene]:
-        return {"agent": self.scene(self.agents, self.velocity[:, self.agents], self.position[:, self.agents])}
+        return {"agent": self.scene(self.agents, [self.velocity[:, self.agents], self.position[:, self.agents]])}
 
     def rewards(self) -> dict[str, np.ndarray]:
+        # Every agent touches itself.
         collisions = self.touching(self.agents, self.agents).sum(axis=2) - 1
         uncovered = self._gaps().sum(axis=1, keepdims=True)
         return {"agent": -(1 - self.local_ratio) * uncovered - self.local_ratio * collisions}
@@ -54,5 +64,5 @@ class Spread(ParticleTask):
         return {"agent": self._gaps().max(axis=1, keepdims=True) < _COVERED_WITHIN}
 
     def _gaps(self) -> np.ndarray:
-        """From each landmark to its nearest agent."""
+        """Return the distance from each landmark to its nearest agent."""
         return self.distances(self.agents, self.landmarks).min(axis=1)
