@@ -5,7 +5,7 @@ import json
 import os
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -27,10 +27,14 @@ MAX_NESTING = 100
 UNPACKED_ALLOWANCE = 256 * 2**20
 UNPACKED_RATIO = 100
 
-File = str | os.PathLike | IO[bytes] | io.BufferedIOBase
+Stream = IO[bytes] | io.BufferedIOBase
+File = str | os.PathLike | Stream
 
+#: The suffixes that each kind of file may have. The first is added to a bare name.
 _SUFFIXES = {
-    **dict.fromkeys(("checkpoint", "network", "learned reward"), (".zip",)),
+    "checkpoint": (".zip",),
+    "network": (".zip",),
+    "learned reward": (".zip",),
     "replay buffer": (".npz", ".pkl", ".zip"),
     "demonstration set": (".npz", ".zip"),
 }
@@ -46,7 +50,7 @@ def _damaged(cause: str, kind: str = "file") -> CheckpointError:
 
 @contextmanager
 def reporting_damage(kind: str = "file") -> Iterator[None]:
-    """For code that works on a file's contents alone, so that any error in it is the file's fault."""
+    """Report any error as damage to the file. Use it only around code that works on the file's contents alone."""
     try:
         yield
     except CheckpointError:
@@ -58,24 +62,30 @@ def reporting_damage(kind: str = "file") -> Iterator[None]:
 
 
 class _Entries(dict):
-    """The top level of a file's JSON."""
+    """The top level of a file's JSON, where a missing key means damage."""
 
     def __missing__(self, key: str) -> NoReturn:
         raise _damaged(f"it has no entry {key!r}")
 
 
 def with_suffix(path: str | os.PathLike, kind: str) -> Path:
-    """Dots in a name are common (``lr0.001``), so only a known suffix counts as one."""
-    path, suffixes = Path(path).expanduser(), _SUFFIXES[kind]
+    """Add the suffix for ``kind``. Dots in a name are common (``lr0.001``), so only a known suffix counts as one."""
+    path = Path(path).expanduser()
+    suffixes = _SUFFIXES[kind]
     if not path.name:
         raise ValueError(f"{str(path)!r} has no file name. Add one, such as 'model'.")
     return path if path.suffix.lower() in suffixes else path.with_name(path.name + suffixes[0])
 
 
 def write_archive(
-    file: File, kind: str, data: Mapping[str, Any], arrays: Mapping[str, np.ndarray], tensors: Mapping[str, Any]
+    file: File, kind: str, data: Mapping[str, object], arrays: Mapping[str, np.ndarray], tensors: Mapping[str, object]
 ) -> None:
-    """:param tensors: state dicts, each of which becomes a ``.pth`` member."""
+    """Write a zip. A file that is already at the path is replaced only once the new one is whole.
+
+    :param data: JSON values, as an ``Encoder`` makes them.
+    :param arrays: the arrays that the encoder has set aside, each of which becomes a ``.npy`` member.
+    :param tensors: state dicts, each of which becomes a ``.pth`` member.
+    """
     header = {"format": f"sb3_marl {kind}", "format_version": FORMAT_VERSION, "sb3_marl_version": __version__}
     text = json.dumps({**header, "tensors": list(tensors), **data}, indent=1, allow_nan=False)
     if not isinstance(file, str | os.PathLike):
@@ -90,9 +100,7 @@ def write_archive(
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
 
 
-def _write_members(
-    target: IO[bytes] | io.BufferedIOBase, text: str, arrays: Mapping[str, np.ndarray], tensors: Mapping[str, Any]
-) -> None:
+def _write_members(target: Stream, text: str, arrays: Mapping[str, np.ndarray], tensors: Mapping[str, object]) -> None:
     with zipfile.ZipFile(target, "w") as archive:
         archive.writestr("data", text)
         for name, state in tensors.items():
@@ -109,7 +117,8 @@ class CheckedZip:
     """An open zip that is laid out like SB3's, and within our limits. Its checksums guard every read."""
 
     def __init__(self, archive: zipfile.ZipFile, n_bytes: int, kind: str, path: Path | None) -> None:
-        self._archive, self.path = archive, path
+        self.path = path
+        self._archive = archive
         self._allowed_bytes = min(UNPACKED_ALLOWANCE + UNPACKED_RATIO * n_bytes, total_memory())
         self._check_limits(archive)
         if "data" not in archive.namelist():
@@ -126,16 +135,18 @@ class CheckedZip:
                 "it was saved by Stable-Baselines3. Act with it through sb3_marl.load, or, if it is DDPG's or TD3's, "
                 "train it on through DDPG.load or ITD3.load"
             )
-        if (found := self.data.get("format")) != f"sb3_marl {kind}":
+        found = self.data.get("format")
+        if found != f"sb3_marl {kind}":
             raise CheckpointError(f"its format is {found!r}, and not 'sb3_marl {kind}'")
-        if (version := self.data["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        version = self.data["format_version"]
+        if version not in range(1, FORMAT_VERSION + 1):
             raise CheckpointError(
                 f"it has format version {version!r}, and this release reads up to version {FORMAT_VERSION}. "
                 "Upgrade sb3_marl to open a newer format"
             )
 
     def array(self, name: str) -> np.ndarray:
-        """The array owns its memory, which lets a replay buffer free it piece by piece while it takes the rows."""
+        """Read an array. It owns its memory, so that a replay buffer can free it piece by piece as it takes rows."""
         with reporting_damage(), self._archive.open(name) as member:
             array: np.ndarray = np.lib.format.read_array(member, allow_pickle=False)
             # The checksum is only compared at the end of a member.
@@ -149,7 +160,8 @@ class CheckedZip:
         return array
 
     @reporting_damage()
-    def tensors(self) -> dict[str, Any]:
+    def tensors(self) -> dict[str, dict[str, Any]]:
+        """Read every state dict."""
         return {name: self.state_dict(name) for name in self.data["tensors"]}
 
     @reporting_damage()
@@ -174,7 +186,8 @@ class CheckedZip:
             raise CheckpointError(f"it has {len(members):,} members, more than the limit of {MAX_MEMBERS:,}")
         if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
             raise CheckpointError("it is damaged, or compressed with a method other than deflate")
-        if (unpacked := sum(member.file_size for member in members)) > self._allowed_bytes:
+        unpacked = sum(member.file_size for member in members)
+        if unpacked > self._allowed_bytes:
             raise CheckpointError(
                 f"its members unpack to {format_bytes(unpacked)}, past the limit for a file of its size, "
                 f"{format_bytes(self._allowed_bytes)}. If you compressed it yourself, zip it without compression"
@@ -183,7 +196,7 @@ class CheckedZip:
 
 @contextmanager
 def read_archive(file: File, kind: str) -> Iterator[CheckedZip]:
-    """One of our own files, whose kind and version have been checked."""
+    """Open one of our own files, and check its kind and version."""
     with open_zip(file, kind) as archive:
         archive.check_format(kind)
         yield archive
@@ -191,7 +204,10 @@ def read_archive(file: File, kind: str) -> Iterator[CheckedZip]:
 
 @contextmanager
 def open_zip(file: File, kind: str) -> Iterator[CheckedZip]:
-    """An error in the ``with`` block becomes a ``CheckpointError``. Only one from reading is reported as damage."""
+    """Open a zip of ours or of SB3's.
+
+    An error in the ``with`` block becomes a ``CheckpointError``. Only one from reading is reported as damage.
+    """
     with ExitStack() as stack:
         path = _find(file, kind) if isinstance(file, str | os.PathLike) else None
         source: Any = file if path is None else stack.enter_context(path.open("rb"))
@@ -215,14 +231,17 @@ def open_zip(file: File, kind: str) -> Iterator[CheckedZip]:
 
 
 def _find(path: str | os.PathLike, kind: str) -> Path:
+    """Find the file that a user means: with its suffix added, as it is spelled, or within a run's folder."""
     given = Path(path).expanduser()
-    for candidate in (with_suffix(given, kind) if given.name else given, given):
+    candidates = [with_suffix(given, kind), given] if given.name else [given]
+    for candidate in candidates:
         if candidate.is_file():
             return candidate
     if kind == "checkpoint" and given.is_dir():
         # In a run's folder, the model is named like the folder of its settings.
         zips = sorted(given.glob("*.zip"))
-        if len(models := [file for file in zips if file.with_suffix("").is_dir()] or zips) == 1:
+        models = [file for file in zips if file.with_suffix("").is_dir()] or zips
+        if len(models) == 1:
             return models[0]
         raise FileNotFoundError(
             f"The folder {given} holds {len(zips)} checkpoints. Name one, or the folder of one run."
@@ -230,7 +249,7 @@ def _find(path: str | os.PathLike, kind: str) -> Path:
     raise FileNotFoundError(f"There is no {kind} at {with_suffix(path, kind)}.")
 
 
-def _parse_json(text: bytes) -> Any:
+def _parse_json(text: bytes) -> object:
     too_deep = CheckpointError(f"its 'data' member is nested deeper than the limit of {MAX_NESTING} levels")
     try:
         data = json.loads(text)
@@ -238,10 +257,13 @@ def _parse_json(text: bytes) -> Any:
         raise too_deep from None
     level = [data]
     for _ in range(MAX_NESTING):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        level = [child for container in containers for child in container]
+        level = [child for item in level for child in _children(item)]
     if level:
         raise too_deep
     return data
+
+
+def _children(item: object) -> Iterable[object]:
+    if isinstance(item, dict):
+        return item.values()
+    return item if isinstance(item, list) else ()

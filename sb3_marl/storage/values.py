@@ -6,8 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from enum import Enum
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -34,16 +33,45 @@ class Unsaved:
     description: str
 
 
-def _box_fields(box: spaces.Box) -> dict[str, Any]:
-    low, high = (b.flat[0].item() if b.size and np.all(b == b.flat[0]) else b for b in (box.low, box.high))
-    return {"low": low, "high": high, "shape": box.shape, "dtype": str(box.dtype)}
+class _Record(NamedTuple):
+    """How the objects of one class are saved."""
+
+    cls: type
+    #: Takes an object, and returns the values to save, by name.
+    fields_of: Callable[[Any], Mapping[str, object]]
+    #: Takes those values as keywords, and returns an equal object.
+    build: Callable[..., object]
 
 
-def _make_box(low: Any, high: Any, shape: tuple[int, ...], dtype: str) -> spaces.Box:
+def _compact(bounds: np.ndarray) -> float | np.ndarray:
+    """Bounds that are all equal are saved as one number."""
+    if bounds.size and np.all(bounds == bounds.flat[0]):
+        return bounds.flat[0].item()
+    return bounds
+
+
+def _box_fields(box: spaces.Box) -> dict[str, object]:
+    return {"low": _compact(box.low), "high": _compact(box.high), "shape": box.shape, "dtype": str(box.dtype)}
+
+
+def _make_box(low: float | np.ndarray, high: float | np.ndarray, shape: tuple[int, ...], dtype: str) -> spaces.Box:
     return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, np.dtype(dtype).type)
 
 
-def _roster_fields(roster: Roster) -> dict[str, Any]:
+def _discrete_fields(space: spaces.Discrete) -> dict[str, object]:
+    return {"n": space.n, "start": space.start, "dtype": str(space.dtype)}
+
+
+def _multi_discrete_fields(space: spaces.MultiDiscrete) -> dict[str, object]:
+    return {"nvec": space.nvec, "start": space.start, "dtype": str(space.dtype)}
+
+
+def _dict_fields(space: spaces.Dict) -> dict[str, object]:
+    # A list of pairs keeps the order of the keys, which Gymnasium would sort if it were given a dict.
+    return {"spaces": list(space.spaces.items())}
+
+
+def _roster_fields(roster: Roster) -> dict[str, object]:
     blocks = [(list(block.agents), *roster.agent_spaces[block.agents[0]]) for block in roster.blocks]
     fields = {"blocks": blocks, "state_size": roster.state_size, "solo": roster.solo, "n_frames": roster.n_frames}
     # Flags that are off are left out, so that a simultaneous env's record is that of format version 1.
@@ -54,54 +82,67 @@ def _make_roster(blocks: list[tuple], **rest: Any) -> Roster:
     return Roster({agent: (observed, action) for agents, observed, action in blocks for agent in agents}, **rest)
 
 
-def _attributes(*names: str, prefix: str = "") -> Callable[[Any], dict[str, Any]]:
-    return lambda value: {name: getattr(value, prefix + name) for name in names}
+def _attributes(*names: str) -> Callable[[object], dict[str, object]]:
+    return lambda value: {name: getattr(value, name) for name in names}
 
 
-def _sb3_ou_fields(noise: Any) -> dict[str, Any]:
-    return {"mean": noise._mu, "initial_noise": noise.initial_noise} | _attributes("sigma", "theta", "dt", prefix="_")(
-        noise
-    )
+def _sb3_normal_fields(noise: NormalActionNoise) -> dict[str, object]:
+    return {"mean": noise._mu, "sigma": noise._sigma}
 
 
-#: The name in the file: the class, its fields, and how to build it from them. The names are part of the format.
-_RECORDS: dict[str, tuple[type, Callable[[Any], dict[str, Any]], Callable[..., Any]]] = {
-    "Box": (spaces.Box, _box_fields, _make_box),
-    "Discrete": (spaces.Discrete, lambda s: {"n": s.n, "start": s.start, "dtype": str(s.dtype)}, spaces.Discrete),
-    "MultiDiscrete": (
-        spaces.MultiDiscrete,
-        lambda s: {"nvec": s.nvec, "start": s.start, "dtype": str(s.dtype)},
-        spaces.MultiDiscrete,
-    ),
-    "MultiBinary": (spaces.MultiBinary, _attributes("n"), spaces.MultiBinary),
-    "Dict": (spaces.Dict, lambda s: {"spaces": list(s.spaces.items())}, spaces.Dict),
-    "Tuple": (spaces.Tuple, _attributes("spaces"), spaces.Tuple),
-    "Team": (Roster, _roster_fields, _make_roster),
-    "GaussianNoise": (GaussianNoise, dataclasses.asdict, GaussianNoise),
-    "OrnsteinUhlenbeckNoise": (OrnsteinUhlenbeckNoise, dataclasses.asdict, OrnsteinUhlenbeckNoise),
-    "NormalActionNoise": (NormalActionNoise, lambda n: {"mean": n._mu, "sigma": n._sigma}, NormalActionNoise),
-    "OrnsteinUhlenbeckActionNoise": (OrnsteinUhlenbeckActionNoise, _sb3_ou_fields, OrnsteinUhlenbeckActionNoise),
-    "LinearSchedule": (LinearSchedule, _attributes("start", "end", "end_fraction"), LinearSchedule),
-    "TableSchedule": (TableSchedule, _attributes("values"), TableSchedule),
-    "unsaved": (Unsaved, dataclasses.asdict, Unsaved),
+def _sb3_ou_fields(noise: OrnsteinUhlenbeckActionNoise) -> dict[str, object]:
+    return {
+        "mean": noise._mu,
+        "initial_noise": noise.initial_noise,
+        "sigma": noise._sigma,
+        "theta": noise._theta,
+        "dt": noise._dt,
+    }
+
+
+#: The keys are the ``"$type"`` in files, and so are part of the format.
+_RECORDS = {
+    "Box": _Record(spaces.Box, _box_fields, _make_box),
+    "Discrete": _Record(spaces.Discrete, _discrete_fields, spaces.Discrete),
+    "MultiDiscrete": _Record(spaces.MultiDiscrete, _multi_discrete_fields, spaces.MultiDiscrete),
+    "MultiBinary": _Record(spaces.MultiBinary, _attributes("n"), spaces.MultiBinary),
+    "Dict": _Record(spaces.Dict, _dict_fields, spaces.Dict),
+    "Tuple": _Record(spaces.Tuple, _attributes("spaces"), spaces.Tuple),
+    "Team": _Record(Roster, _roster_fields, _make_roster),
+    "GaussianNoise": _Record(GaussianNoise, dataclasses.asdict, GaussianNoise),
+    "OrnsteinUhlenbeckNoise": _Record(OrnsteinUhlenbeckNoise, dataclasses.asdict, OrnsteinUhlenbeckNoise),
+    "NormalActionNoise": _Record(NormalActionNoise, _sb3_normal_fields, NormalActionNoise),
+    "OrnsteinUhlenbeckActionNoise": _Record(OrnsteinUhlenbeckActionNoise, _sb3_ou_fields, OrnsteinUhlenbeckActionNoise),
+    "LinearSchedule": _Record(LinearSchedule, _attributes("start", "end", "end_fraction"), LinearSchedule),
+    "TableSchedule": _Record(TableSchedule, _attributes("values"), TableSchedule),
+    "unsaved": _Record(Unsaved, dataclasses.asdict, Unsaved),
 }
 
 
+def _member(owner: object, name: str) -> object:
+    """Like ``getattr`` with a default of None, but a module's ``__getattr__``, which may import code, is not run."""
+    return getattr(owner, "__dict__", {}).get(name)
+
+
 def _public_module(cls: type) -> str:
-    """The outermost package that offers the class, which outlasts a move of the file that defines it."""
-    packages = accumulate(cls.__module__.split("."), "{}.{}".format)
-    offering = (name for name in packages if getattr(sys.modules.get(name), "__dict__", {}).get(cls.__name__) is cls)
-    return next(offering, cls.__module__)
+    """Return the outermost package that offers the class. That name outlasts a move of the file that defines it."""
+    parts = cls.__module__.split(".")
+    for depth in range(1, len(parts)):
+        package = ".".join(parts[:depth])
+        if _member(sys.modules.get(package), cls.__name__) is cls:
+            return package
+    return cls.__module__
 
 
 class Encoder:
-    """Collects large arrays in ``arrays``, and the keys of what it could not save in ``unsaved``."""
+    """Turns values into JSON. Large arrays go into ``arrays``, and the keys of what it cannot save into ``unsaved``."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self.unsaved: list[str] = []
 
-    def encode(self, value: Any, key: str = "") -> Any:
+    def encode(self, value: object, key: str = "") -> Any:
+        """Return ``value`` as JSON. ``key`` is the name of the setting that holds it."""
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, Enum):
@@ -125,10 +166,10 @@ class Encoder:
             return self._encode_array(value)
         if isinstance(value, type):
             return {_TYPE: "class", "module": _public_module(value), "name": value.__qualname__}
-        for name, (cls, fields_of, _) in _RECORDS.items():
+        for name, record in _RECORDS.items():
             # A subclass of a space is that space to us. A subclass of a noise or a schedule has code of its own.
-            if type(value) is cls or (isinstance(value, spaces.Space) and isinstance(value, cls)):
-                return {_TYPE: name, **self.encode(fields_of(value), key)}
+            if type(value) is record.cls or (isinstance(value, spaces.Space) and isinstance(value, record.cls)):
+                return {_TYPE: name, **self.encode(record.fields_of(value), key)}
         if isinstance(value, Mapping):
             if all(isinstance(name, str) and name != _TYPE for name in value):
                 return {name: self.encode(item, name) for name, item in value.items()}
@@ -136,7 +177,7 @@ class Encoder:
         self.unsaved.append(key)
         return self.encode(Unsaved(getattr(value, "__qualname__", type(value).__qualname__)))
 
-    def _encode_array(self, array: np.ndarray) -> dict[str, Any]:
+    def _encode_array(self, array: np.ndarray) -> dict[str, object]:
         if array.size <= _LARGEST_INLINE_ARRAY:
             values = self.encode(array.ravel().tolist())
             return {_TYPE: "array", "dtype": str(array.dtype), "shape": list(array.shape), "values": values}
@@ -146,7 +187,9 @@ class Encoder:
 
 
 class Decoder:
-    """:param read_array: reads a ``.npy`` member.
+    """Turns an ``Encoder``'s JSON back into values.
+
+    :param read_array: reads a ``.npy`` member.
     :param replacements: objects to use for the classes and unsaved objects under these keys.
     :param class_bases: what the class under a key must derive from. Under any other key, it is ``nn.Module``.
     """
@@ -154,18 +197,18 @@ class Decoder:
     def __init__(
         self,
         read_array: Callable[[str], np.ndarray],
-        replacements: Mapping[str, Any] | None = None,
+        replacements: Mapping[str, object] | None = None,
         class_bases: Mapping[str, type] | None = None,
     ) -> None:
         self._read_array = read_array
         self._replacements = replacements or {}
         self._class_bases = {**_CLASS_BASES, **(class_bases or {})}
 
-    def decode(self, value: Any, key: str = "") -> Any:
+    def decode(self, value: object, key: str = "") -> Any:
         with reporting_damage():
             return self._decode(value, key)
 
-    def _decode(self, value: Any, key: str) -> Any:
+    def _decode(self, value: object, key: str) -> Any:
         if isinstance(value, list):
             return [self._decode(item, key) for item in value]
         if not isinstance(value, dict):
@@ -189,14 +232,14 @@ class Decoder:
                 return np.array(fields["values"], fields["dtype"]).reshape(fields["shape"])
             case "class":
                 return find_class(fields["module"], fields["name"], key, self._class_bases)
-        return _RECORDS[kind][2](**fields)
+        return _RECORDS[kind].build(**fields)
 
 
 def find_class(module: str, name: str, key: str, bases: Mapping[str, type] = _CLASS_BASES) -> type:
-    """Nothing is imported, and ``vars`` keeps a module's ``__getattr__`` from importing for us."""
-    found: Any = sys.modules.get(module)
+    """Find a class that the program has already imported. A file never makes us import anything."""
+    found: object = sys.modules.get(module)
     for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
+        found = _member(found, part)
     if found is None:
         raise CheckpointError(
             f"its {key} is the class {module}.{name}, and loading never imports code. Import that class first, "
@@ -211,12 +254,18 @@ def find_class(module: str, name: str, key: str, bases: Mapping[str, type] = _CL
     return found
 
 
-def find_unsaved(value: Any, key: str = "") -> tuple[str, Unsaved] | None:
-    """The first stand-in within decoded settings, and the key that it is under."""
+def find_unsaved(value: object, key: str = "") -> tuple[str, Unsaved] | None:
+    """Return the first stand-in within decoded settings, after the key that it is under."""
     if isinstance(value, Unsaved):
         return key, value
     if isinstance(value, dict):
         children = [(name if isinstance(name, str) else key, item) for name, item in value.items()]
+    elif isinstance(value, list | tuple):
+        children = [(key, item) for item in value]
     else:
-        children = [(key, item) for item in value] if isinstance(value, list | tuple) else []
-    return next((found for name, item in children if (found := find_unsaved(item, name))), None)
+        return None
+    for name, item in children:
+        found = find_unsaved(item, name)
+        if found is not None:
+            return found
+    return None

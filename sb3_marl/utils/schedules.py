@@ -1,7 +1,6 @@
 """Learning-rate schedules in a form that a checkpoint can hold. Internal."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
@@ -22,7 +21,7 @@ class TableSchedule:
         return float(np.interp(progress_remaining, self._points, self.values))
 
 
-def storable_schedule(name: str, schedule: Any) -> float | LinearSchedule | TableSchedule:
+def storable_schedule(name: str, schedule: object) -> float | LinearSchedule | TableSchedule:
     """Check a rate or schedule, and turn a function into a table.
 
     Training reads the table too, so that a resumed run sees the very same values as an unbroken one.
@@ -35,4 +34,6 @@ def storable_schedule(name: str, schedule: Any) -> float | LinearSchedule | Tabl
         return check_number(name, schedule)
     points = np.linspace(0.0, 1.0, _TABLE_POINTS).tolist()
     values = [check_number(f"{name}({point:g})", float(schedule(point))) for point in points]
-    return schedule if type(schedule) in (LinearSchedule, TableSchedule) else TableSchedule(values)
+    if type(schedule) is LinearSchedule or type(schedule) is TableSchedule:
+        return schedule
+    return TableSchedule(values)

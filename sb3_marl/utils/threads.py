@@ -17,7 +17,7 @@ LARGE_WORK = 1e8
 
 
 def _torchs_own_choice() -> int | None:
-    """The thread count that torch has picked by itself, or None if the user has picked one."""
+    """Return the thread count that torch has picked by itself, or None if the user has picked one."""
     if os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"):
         return None
     n_threads = th.get_num_threads()
@@ -52,7 +52,7 @@ def threads_for(multiply_adds: float) -> Iterator[None]:
 
 
 def multiply_adds_per_sample(network: nn.Module) -> float:
-    """A rough cost of one pass. A convolution reuses its few weights at every pixel, so it always counts as large."""
+    """Estimate a pass's cost. A convolution reuses its few weights at every pixel, so it always counts as large."""
     if any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in network.modules()):
         return math.inf
     own = sum(parameter.numel() for parameter in network.parameters(recurse=False))

@@ -14,21 +14,21 @@ import psutil
 _MOST_LISTED = 12
 
 
-def listing(names: Iterable[Any]) -> str:
+def listing(names: Iterable[object]) -> str:
     """Quote names for a message, cutting a long list short."""
     quoted = [repr(name) for name in names]
     rest = len(quoted) - _MOST_LISTED
     return ", ".join(quoted[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def suggest(given: Any, known: Iterable[Any]) -> str:
-    """A sentence with the nearest known name, or with all of them when none is near."""
+def suggest(given: object, known: Iterable[object]) -> str:
+    """Return a sentence with the nearest known name, or with all of them when none is near."""
     by_text = {str(name).lower(): name for name in known}
     nearest = difflib.get_close_matches(str(given).lower(), by_text, n=1)
     return f"Did you mean {by_text[nearest[0]]!r}?" if nearest else f"Choose from {listing(by_text.values())}."
 
 
-def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     choices = list(choices)
     if value not in choices:
         raise ValueError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
@@ -41,7 +41,7 @@ def check_keys(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
             raise TypeError(f"{owner} has no argument {key!r}. {suggest(key, known)}")
 
 
-def without_sb3_defaults(given: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
+def without_sb3_defaults(given: Mapping[str, Any], **defaults: object) -> dict[str, Any]:
     """Drop SB3's arguments that we lack, if they ask for what we do anyway. Pasted settings often hold them."""
     for name, default in defaults.items():
         if given.get(name, default) != default:
@@ -49,36 +49,41 @@ def without_sb3_defaults(given: Mapping[str, Any], **defaults: Any) -> dict[str,
     return {name: value for name, value in given.items() if name not in defaults}
 
 
-def check_flag(name: str, value: Any) -> None:
+def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
-def check_subclass(name: str, value: Any, base: type) -> None:
+def check_subclass(name: str, value: object, base: type) -> None:
     if not (isinstance(value, type) and issubclass(value, base)):
         raise ValueError(f"{name} must be a subclass of {base.__module__}.{base.__name__}, not {value!r}.")
 
 
-def check_count(name: str, value: Any, minimum: int = 1) -> int:
+def check_count(name: str, value: object, minimum: int = 1) -> int:
     """Return ``value`` as an int. Whole floats pass, because people write ``1e6``."""
-    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if isinstance(value, bool) or not whole or value < minimum:
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
-    return int(value)
+    if isinstance(value, Integral | float) and not isinstance(value, bool):
+        is_whole = isinstance(value, Integral) or value.is_integer()
+        if is_whole and int(value) >= minimum:
+            return int(value)
+    raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
-def check_number(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False) -> float:
+def check_number(name: str, value: object, low: float = 0.0, high: float = math.inf, *, above: bool = False) -> float:
     """Return ``value`` as a finite float within the bounds; ``above`` excludes the lower one."""
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
-        lower = f" {'above' if above else 'of at least'} {low:g}" if math.isfinite(low) else ""
-        upper = f" and at most {high:g}" if math.isfinite(high) else ""
-        raise ValueError(f"{name} must be a finite number{lower}{upper}, not {value!r}.")
-    return number
+    fits_low = number > low if above else number >= low
+    if math.isfinite(number) and fits_low and number <= high:
+        return number
+    bounds = ""
+    if math.isfinite(low):
+        bounds += f" above {low:g}" if above else f" of at least {low:g}"
+    if math.isfinite(high):
+        bounds += f" and at most {high:g}"
+    raise ValueError(f"{name} must be a finite number{bounds}, not {value!r}.")
 
 
 def keyword_defaults(cls: type) -> dict[str, Any]:
-    """The optional constructor arguments of ``cls``, with those that it passes on through ``**kwargs``."""
+    """Return the optional constructor arguments of ``cls``, with those that it passes on through ``**kwargs``."""
     defaults: dict[str, Any] = {}
     for base in cls.__mro__:
         constructor: Callable[..., None] | None = vars(base).get("__init__")
@@ -95,6 +100,7 @@ def keyword_defaults(cls: type) -> dict[str, Any]:
 
 
 def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    """Import an optional dependency, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -102,7 +108,7 @@ def import_extra(module: str, extra: str, needed_by: str) -> Any:
 
 
 def total_memory() -> int:
-    """Bytes of memory on this machine, or in this container if that is less."""
+    """Return the bytes of memory on this machine, or in this container if that is less."""
     limits = [psutil.virtual_memory().total]
     for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         try:

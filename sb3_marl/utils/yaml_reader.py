@@ -71,7 +71,7 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=str(error), problem_mark=self.get_mark()) from None
         super().fetch_plain()
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self._depth += 1
         if self._depth > MAX_NESTING:
             raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
@@ -79,7 +79,7 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         return node
 
-    def fetch_flow_collection_start(self, token_class: Any) -> None:
+    def fetch_flow_collection_start(self, token_class: type[yaml.Token]) -> None:
         # The scanner runs ahead of the composer, and slows down with every bracket that is open.
         if self.flow_level > MAX_NESTING:
             raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
@@ -122,8 +122,11 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = shortened(" ".join(filter(None, (error.context, error.problem))), 300)
-        hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
-        hint = " Only plain values are read, not Python objects." if "constructor for the tag" in problem else hint
+        hint = ""
+        if "constructor for the tag" in problem:
+            hint = " Only plain values are read, not Python objects."
+        elif "\\t" in problem:
+            hint = " Indent with spaces, not tabs."
         raise ValueError(f"Cannot read {source}{line}: {problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         line_number = text.count("\n", 0, error.position) + 1

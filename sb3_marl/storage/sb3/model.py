@@ -16,14 +16,20 @@ class SB3Model:
     def __init__(self, algorithm_name: str, policy: BasePolicy, statistics: StatisticsByKey) -> None:
         #: ``"DDPG"``, ``"TD3"``, ``"SAC"``, ``"PPO"``, ``"A2C"`` or ``"DQN"``.
         self.algorithm_name = algorithm_name
-        self.observation_space, self.action_space = policy.observation_space, policy.action_space
-        self._policy, self._statistics = policy, statistics
+        self.observation_space = policy.observation_space
+        self.action_space = policy.action_space
+        self._policy = policy
+        self._statistics = statistics
         self._acting_cost = multiply_adds_per_sample(policy)
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
-    ) -> tuple[np.ndarray, Any]:
-        """As in SB3, from raw observations: those that a ``VecNormalize`` would have changed are normalised here."""
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Act as SB3 does, but on raw observations: what a ``VecNormalize`` would have done is done here."""
         for key, (mean, deviation, limit) in self._statistics.items():
             raw = observation if key is None else observation[key]
             if isinstance(raw, tuple | Mapping) or np.shape(raw)[-mean.ndim :] != mean.shape:

@@ -12,6 +12,19 @@ from sb3_marl.storage.archive import CheckpointError
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 #: Opcodes that push their own argument are told by these parts of their names.
 _LITERALS = ("INT", "FLOAT", "UNICODE", "STRING", "BYTES", "BYTEARRAY", "LONG1", "LONG4")
+#: How many items an opcode takes from the stack. Those that are not listed take all since the last mark.
+_N_OPERANDS = {
+    "POP": 1,
+    "APPEND": 1,
+    "SETITEM": 2,
+    "TUPLE1": 1,
+    "TUPLE2": 2,
+    "TUPLE3": 3,
+    "STACK_GLOBAL": 2,
+    "REDUCE": 2,
+    "NEWOBJ": 2,
+    "NEWOBJ_EX": 3,
+}
 _MOST_PARTS = 10_000
 
 
@@ -27,7 +40,7 @@ class Name:
 class Call:
     """What unpickling would get by calling ``function``, and would then give its ``state`` and ``entries``."""
 
-    function: Any
+    function: object
     arguments: tuple
     state: Any = None
     entries: dict = field(default_factory=dict)
@@ -38,17 +51,20 @@ class Call:
 
 
 def describe(pickled: bytes) -> Any:
-    """Plain values, with a ``Name`` or a ``Call`` for all else."""
-    stack, marks, memo = list[Any](), list[int](), dict[int, Any]()
+    """Follow a pickle's stack machine. Return plain values as they are, and a ``Name`` or a ``Call`` for all else."""
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, object] = {}
 
-    def take(count: int | None = None) -> list[Any]:
-        """The last items, or those since the last mark."""
-        start = marks.pop() if count is None else len(stack) - count
-        taken, stack[start:] = stack[start:], []
-        return taken
+    def pop_operands(code: str) -> list[Any]:
+        start = len(stack) - _N_OPERANDS[code] if code in _N_OPERANDS else marks.pop()
+        operands = stack[start:]
+        del stack[start:]
+        return operands
 
     for opcode, argument, _ in pickletools.genops(pickled):
-        match code := opcode.name:
+        code = opcode.name
+        match code:
             case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
                 pass
             case "MARK":
@@ -58,29 +74,32 @@ def describe(pickled: bytes) -> Any:
             case "BINGET" | "LONG_BINGET":
                 stack.append(memo[argument])  # type: ignore[index]
             case "POP" | "POP_MARK":
-                take(1 if code == "POP" else None)
+                pop_operands(code)
             case "EMPTY_DICT":
                 stack.append({})
             case "EMPTY_LIST" | "EMPTY_SET":
                 stack.append([])
             case "TUPLE" | "FROZENSET" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple(take(int(code[-1]) if code[-1].isdigit() else None)))
+                stack.append(tuple(pop_operands(code)))
             case "APPEND" | "APPENDS" | "ADDITEMS":
-                items = take(1 if code == "APPEND" else None)
+                items = pop_operands(code)
                 if isinstance(stack[-1], list):
                     stack[-1] += items
             case "SETITEM" | "SETITEMS":
-                items = take(2 if code == "SETITEM" else None)
-                if isinstance(target := stack[-1], Call):
-                    target = target.entries
-                target.update(pair for pair in zip(items[::2], items[1::2], strict=True) if type(pair[0]) in (str, int))
+                items = pop_operands(code)
+                entries = stack[-1].entries if isinstance(stack[-1], Call) else stack[-1]
+                # Other keys are dropped, since hashing a deeply nested tuple can be very slow.
+                pairs = zip(items[::2], items[1::2], strict=True)
+                entries.update((key, value) for key, value in pairs if type(key) in (str, int))
             case "GLOBAL" | "STACK_GLOBAL":
-                module, name = take(2) if argument is None else argument.split(" ", 1)
-                stack.append(Name(module, name) if type(module) is type(name) is str else None)
+                module, name = pop_operands(code) if argument is None else argument.split(" ", 1)
+                stack.append(Name(module, name) if type(module) is str and type(name) is str else None)
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                stack.append(Call(*take(3 if code == "NEWOBJ_EX" else 2)[:2]))
+                function, arguments, *_ = pop_operands(code)
+                stack.append(Call(function, arguments))
             case "BUILD":
-                stack[-1].state = stack.pop()
+                state = stack.pop()
+                stack[-1].state = state
             case _ if code in _CONSTANTS:
                 stack.append(_CONSTANTS[code])
             case _ if any(part in code for part in _LITERALS):
@@ -116,13 +135,14 @@ class Rebuilder:
                 return self._space(described.name, fields)
         return described
 
-    def _space(self, kind: str, fields: dict[str, Any]) -> spaces.Space:
-        def part(name: str, default: Any = None) -> Any:
+    def _space(self, kind: str, fields: dict[str, object]) -> spaces.Space:
+        def part(name: str, default: object = None) -> Any:
             return self.value(fields.get(name, default))
 
         match kind:
             case "Box":
-                return spaces.Box(low := part("low"), part("high"), dtype=low.dtype)
+                low = part("low")
+                return spaces.Box(low, part("high"), dtype=low.dtype)
             case "Discrete":
                 return spaces.Discrete(part("n"), start=part("start", 0))
             case "MultiDiscrete":
@@ -134,7 +154,7 @@ class Rebuilder:
         raise CheckpointError(f"it has a {kind} space, which SB3's own policies do not take")
 
 
-def _numbers(raw: Any, described_dtype: Call) -> np.ndarray:
+def _numbers(raw: bytes, described_dtype: Call) -> np.ndarray:
     dtype = np.dtype(described_dtype.arguments[0]).newbyteorder(described_dtype.state[1])
     if dtype.kind not in "biuf":
         raise CheckpointError("one of its arrays holds something other than numbers")

@@ -1,4 +1,4 @@
-"""From a zip of any SB3 release to a policy of the installed one."""
+"""Reads a zip of any SB3 release into a policy of the installed one."""
 
 import base64
 import inspect
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch as th
 from stable_baselines3 import DQN, PPO, SAC, TD3
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import ConstantSchedule, get_device
 
 from sb3_marl.storage.archive import CheckedZip, CheckpointError, File, open_zip
@@ -20,7 +21,7 @@ from sb3_marl.storage.sb3.vec_normalize import find_statistics, read_statistics
 from sb3_marl.storage.values import find_class
 from sb3_marl.utils.validation import listing
 
-_POLICIES: dict[Name, Any] = {
+_POLICIES: dict[Name, type[BasePolicy]] = {
     Name(policy.__module__, policy.__name__): policy
     for algorithm in (DQN, PPO, SAC, TD3)
     for policy in algorithm.policy_aliases.values()
@@ -37,16 +38,17 @@ def is_sb3_file(file: File) -> bool:
 def read_sb3_model(
     file: File,
     device: th.device | str = "auto",
-    custom_objects: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, object] | None = None,
     vec_normalize: str | os.PathLike | None = None,
 ) -> tuple[SB3Model, dict[str, Any]]:
-    """The model, and the file's entries that are plain numbers."""
+    """Return the model, and the file's entries that are plain numbers."""
     if vec_normalize is not None and not Path(vec_normalize).is_file():
         raise FileNotFoundError(
             f"vec_normalize must be the file of VecNormalize.save, but there is no {vec_normalize}."
         )
     with open_zip(file, "checkpoint") as archive:
-        data, policy = archive.data, _policy(archive, custom_objects or {})
+        data = archive.data
+        policy = _read_policy(archive, custom_objects or {})
         path = vec_normalize or (archive.path and find_statistics(archive.path))
         statistics = read_statistics(path, policy.observation_space) if path else {}
     name = _algorithm_name(type(policy), data)
@@ -61,7 +63,7 @@ def read_sb3_model(
     return SB3Model(name, policy.to(get_device(device)), statistics), numbers
 
 
-def _algorithm_name(policy_class: type, data: Mapping[str, Any]) -> str:
+def _algorithm_name(policy_class: type, data: Mapping[str, object]) -> str:
     match policy_class.__module__.split(".")[1]:
         case "common":
             return "PPO" if "clip_range" in data else "A2C"
@@ -72,13 +74,16 @@ def _algorithm_name(policy_class: type, data: Mapping[str, Any]) -> str:
             return family.upper()
 
 
-def _policy(archive: CheckedZip, custom_objects: Mapping[str, Any]) -> Any:
+def _read_policy(archive: CheckedZip, custom_objects: Mapping[str, object]) -> BasePolicy:
     data = archive.data
-    if not isinstance(name := _entry(data, "policy_class"), Name) or name not in _POLICIES:
+    name = _entry(data, "policy_class")
+    if not isinstance(name, Name) or name not in _POLICIES:
         what = f"{name.module}.{name.name}" if isinstance(name, Name) else "code"
         raise CheckpointError(f"its policy is {what}. Only those of SB3's DDPG, TD3, SAC, PPO, A2C and DQN are read")
-    policy_class, weights = _POLICIES[name], _modernized(archive.state_dict("policy"))
-    observation_space, action_space = (_entry(data, key) for key in ("observation_space", "action_space"))
+    policy_class = _POLICIES[name]
+    weights = _modernized(archive.state_dict("policy"))
+    observation_space = _entry(data, "observation_space")
+    action_space = _entry(data, "action_space")
     if isinstance(observation_space, Call) or isinstance(action_space, Call):
         raise CheckpointError("it holds code in place of a space")
 
@@ -90,18 +95,22 @@ def _policy(archive: CheckedZip, custom_objects: Mapping[str, Any]) -> Any:
         kwargs["ortho_init"] = False
     with th.random.fork_rng(devices=[]):  # Networks draw their initial weights from the global generator.
         policy = policy_class(observation_space, action_space, ConstantSchedule(0.0), **kwargs)
-    if missing := [key for key in policy.load_state_dict(weights, strict=False).missing_keys if _ACTING.match(key)]:
+    missing = [key for key in policy.load_state_dict(weights, strict=False).missing_keys if _ACTING.match(key)]
+    if missing:
         raise CheckpointError(f"it lacks the weights {listing(missing)}")
     return policy
 
 
-def _entry(data: Mapping[str, Any], key: str) -> Any:
-    if isinstance(value := data[key], dict) and ":serialized:" in value:
+def _entry(data: Mapping[str, object], key: str) -> Any:
+    """Return an entry of the file's JSON. SB3 pickles those that are not plain values."""
+    value = data[key]
+    if isinstance(value, dict) and ":serialized:" in value:
         return Rebuilder().value(describe(base64.b64decode(value[":serialized:"])))
     return value
 
 
-def _argument(key: str, value: Any, custom_objects: Mapping[str, Any]) -> Any:
+def _argument(key: str, value: object, custom_objects: Mapping[str, object]) -> Any:
+    """Turn a stored argument of the policy into one that can be passed."""
     if key in custom_objects:
         return custom_objects[key]
     if isinstance(value, Name):
@@ -114,23 +123,35 @@ def _argument(key: str, value: Any, custom_objects: Mapping[str, Any]) -> Any:
 
 
 def _modernized(weights: dict[str, th.Tensor]) -> dict[str, th.Tensor]:
-    """Before 1.8, an actor-critic's two sides could begin with shared layers, and had one features extractor."""
-    result, n_shared = {}, 2 * len(_widths(weights, "mlp_extractor.shared_net"))
+    """Rename an old actor-critic's weights to today's names.
+
+    Before SB3 1.8, the policy and the value network could begin with shared layers, and had one features extractor.
+    Each now gets its own copy of the shared layers, in front of its other layers.
+    """
+    # Every shared layer is followed by its activation, which takes an index too.
+    n_shared_modules = 2 * len(_widths(weights, "mlp_extractor.shared_net"))
+    result = {}
     for key, tensor in weights.items():
-        if not (match := re.fullmatch(r"mlp_extractor\.(\w+)_net\.(\d+)(\.\w+)", key)):
+        match = re.fullmatch(r"mlp_extractor\.(\w+)_net\.(\d+)(\.\w+)", key)
+        if match is None:
             result[key] = tensor
             continue
-        side, place, rest = match.groups()
-        for copy in ("policy", "value") if side == "shared" else (side,):
-            result[f"mlp_extractor.{copy}_net.{int(place) + n_shared * (side != 'shared')}{rest}"] = tensor
-    return {f"pi_{key}": tensor for key, tensor in result.items() if key.startswith("features_extractor.")} | result
+        network, index, parameter = match.groups()
+        if network == "shared":
+            result[f"mlp_extractor.policy_net.{index}{parameter}"] = tensor
+            result[f"mlp_extractor.value_net.{index}{parameter}"] = tensor
+        else:
+            result[f"mlp_extractor.{network}_net.{n_shared_modules + int(index)}{parameter}"] = tensor
+    extractor = {f"pi_{key}": tensor for key, tensor in result.items() if key.startswith("features_extractor.")}
+    return extractor | result
 
 
-def _net_arch(weights: dict[str, th.Tensor]) -> Any:
+def _net_arch(weights: dict[str, th.Tensor]) -> list[int] | dict[str, list[int]]:
     if "action_net.weight" in weights:
         return {"pi": _widths(weights, "mlp_extractor.policy_net"), "vf": _widths(weights, "mlp_extractor.value_net")}
-    if widths := _widths(weights, "q_net.q_net"):
-        return widths[:-1]
+    q_network = _widths(weights, "q_net.q_net")
+    if q_network:
+        return q_network[:-1]
     actor = _widths(weights, "actor.latent_pi") or _widths(weights, "actor.mu")[:-1]
     return {"pi": actor, "qf": _widths(weights, "critic.qf0")[:-1]}
 

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -23,7 +23,7 @@ class Statistics(NamedTuple):
     limit: float
 
 
-#: By the key of a Dict observation, or under None for the whole of another one.
+#: Statistics by the key of a Dict observation. Those of any other observation are under None.
 StatisticsByKey = dict[str | None, Statistics]
 
 
@@ -31,19 +31,7 @@ def read_statistics(path: str | os.PathLike, observation_space: spaces.Space) ->
     with open(path, "rb") as file:
         pickled = file.read(MAX_DATA_BYTES)
     try:
-        fields, value = describe(pickled).state, Rebuilder().value
-        if not fields["norm_obs"]:
-            return {}
-        by_key, result = fields["obs_rms"] if isinstance(fields["obs_rms"], dict) else {None: fields["obs_rms"]}, {}
-        for key, moments in by_key.items():
-            space: Any = observation_space if key is None else observation_space[key]  # type: ignore[index]
-            mean, variance = (value(moments.state[name]) for name in ("mean", "var"))
-            if mean.shape != space.shape:
-                raise ValueError(f"they have the shape {mean.shape}, and frames cannot be stacked after them")
-            result[key] = Statistics(
-                mean, np.sqrt(variance + value(fields["epsilon"])), float(value(fields["clip_obs"]))
-            )
-        return result
+        return _statistics_in(pickled, observation_space)
     except Exception as error:
         raise CheckpointError(
             f"{path} does not hold VecNormalize's statistics for the observations {observation_space} "
@@ -51,20 +39,49 @@ def read_statistics(path: str | os.PathLike, observation_space: spaces.Space) ->
         ) from error
 
 
+def _statistics_in(pickled: bytes, observation_space: spaces.Space) -> StatisticsByKey:
+    fields = describe(pickled).state
+    if not fields["norm_obs"]:
+        return {}
+    rebuilder = Rebuilder()
+    epsilon = rebuilder.value(fields["epsilon"])
+    limit = float(rebuilder.value(fields["clip_obs"]))
+    by_key = fields["obs_rms"] if isinstance(fields["obs_rms"], dict) else {None: fields["obs_rms"]}
+    result = {}
+    for key, moments in by_key.items():
+        space = observation_space if key is None else observation_space[key]  # type: ignore[index]
+        mean = rebuilder.value(moments.state["mean"])
+        variance = rebuilder.value(moments.state["var"])
+        if mean.shape != space.shape:
+            raise ValueError(f"they have the shape {mean.shape}, and frames cannot be stacked after them")
+        result[key] = Statistics(mean, np.sqrt(variance + epsilon), limit)
+    return result
+
+
+def _settings_folder(model_path: Path) -> Path:
+    """RL Zoo names this folder like the final model. The best model and checkpoints lie beside it under other names."""
+    if model_path.stem == "best_model" or model_path.stem.startswith("rl_model_"):
+        folders = [path.parent for path in model_path.parent.glob("*/args.yml")]
+        if len(folders) == 1:
+            return folders[0]
+    return model_path.with_suffix("")
+
+
 def find_statistics(model_path: Path) -> Path | None:
-    """Those that SB3's ``CheckpointCallback`` has put beside this zip, or those of its RL Zoo run."""
-    if step := re.fullmatch(r"(.+)(_\d+_steps)", model_path.stem):
-        beside = model_path.with_name(f"{step[1]}_vecnormalize{step[2]}.pkl")
+    """Find the statistics that SB3's ``CheckpointCallback`` has put beside this zip, or those of its RL Zoo run."""
+    checkpoint_name = re.fullmatch(r"(?P<prefix>.+)(?P<steps>_\d+_steps)", model_path.stem)
+    if checkpoint_name:
+        beside = model_path.with_name(f"{checkpoint_name['prefix']}_vecnormalize{checkpoint_name['steps']}.pkl")
         if beside.is_file():
             return beside
-    of_any_env = model_path.stem == "best_model" or model_path.stem.startswith("rl_model_")
-    folders = [path.parent for path in model_path.parent.glob("*/args.yml")] if of_any_env else []
-    folder = folders[0] if len(folders) == 1 else model_path.with_suffix("")
+    folder = _settings_folder(model_path)
     config = read_yaml(folder / "config.yml") if (folder / "config.yml").is_file() else {}
     config = config if isinstance(config, Mapping) else {}
-    if wrappers := {key: config[key] for key in ("env_wrapper", "vec_env_wrapper", "frame_stack") if config.get(key)}:
+    wrappers = {key: config[key] for key in ("env_wrapper", "vec_env_wrapper", "frame_stack") if config.get(key)}
+    if wrappers:
         warnings.warn(f"This model was trained with {wrappers}. Wrap your env in the same way.", stacklevel=2)
-    if (path := folder / "vecnormalize.pkl").is_file():
+    path = folder / "vecnormalize.pkl"
+    if path.is_file():
         return path
     if config.get("normalize"):
         raise CheckpointError(
