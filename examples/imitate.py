@@ -9,8 +9,10 @@ from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 def steer_to_own_landmark(observations: dict) -> dict:
     """Agent i heads for landmark i. An action holds the pushes to nowhere, left, right, down and up."""
     actions = {}
-    for number, (agent, seen) in enumerate(observations.items()):
-        velocity, landmark = seen[:2], seen[4 + 2 * number : 6 + 2 * number]
+    for number, (agent, observation) in enumerate(observations.items()):
+        # An observation begins with the agent's velocity, its position, and the offset to each landmark.
+        velocity = observation[:2]
+        landmark = observation[4 + 2 * number : 6 + 2 * number]
         x, y = 4 * landmark - 1.2 * velocity
         actions[agent] = np.clip([0, -x, x, -y, y], 0, 1)
     return actions
@@ -19,7 +21,8 @@ def steer_to_own_landmark(observations: dict) -> dict:
 def main() -> None:
     env = make_vec_env("batched/simple_spread", n_envs=8, env_kwargs={"continuous_actions": True})
     demonstrations = record_demonstrations(steer_to_own_landmark, env, n_episodes=100, seed=1000)
-    model = MADDPG("MlpPolicy", GAILRewardWrapper(env, demonstrations), seed=0).learn(100_000, progress_bar=True)
+    model = MADDPG("MlpPolicy", GAILRewardWrapper(env, demonstrations), seed=0)
+    model.learn(100_000, progress_bar=True)
     for name, team in (("the script", steer_to_own_landmark), ("its imitator", model)):
         print(f"{name}: {evaluate_agents(team, env, n_eval_episodes=96, seed=0).mean:.1f}")
 

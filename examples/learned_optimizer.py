@@ -12,11 +12,12 @@ from sb3_marl.tasks.learning_rates import LearningRates
 
 N_STEPS = 100
 #: Rates are chosen on the first set of initialisations, and everything is scored on the second.
-TUNING_SEED, SCORING_SEED = 1_000, 2_000
+TUNING_SEED = 1_000
+SCORING_SEED = 2_000
 
 
 class CommonNoise(ActionNoise):
-    """Each agent gets a copy, generator included, so that all draw the same noise.
+    """Noise that is the same for all agents, because each gets a copy of this object, generator included.
 
     Independent noise would cancel out over 500 agents, and the critic would never see what a rate does to the loss.
     """
@@ -59,17 +60,20 @@ def run_team(model: MADDPG, n_runs: int) -> np.ndarray:
     task, observation = start(n_runs, SCORING_SEED)
     diverged = np.zeros(n_runs, bool)
     for _ in range(N_STEPS):
-        observation, _, dones, _ = task.step(model.predict(observation, deterministic=True)[0])
+        actions, _ = model.predict(observation, deterministic=True)
+        observation, _, dones, _ = task.step(actions)
         diverged |= dones
     return np.where(diverged, np.inf, task.loss_on_all_images(task.parameters))
 
 
 def run_optimizer(optimizer_class: Callable, rate: float, n_runs: int, seed: int) -> np.ndarray:
     task, _ = start(n_runs, seed)
+    # The tensor shares its memory with the task's array, so the optimiser's steps change the task.
     parameters = th.from_numpy(task.parameters)
     optimizer = optimizer_class([parameters], lr=rate)
     for _ in range(N_STEPS):
-        parameters.grad = th.from_numpy(task.on_a_batch(task.parameters)[1])
+        _, gradient = task.on_a_batch(task.parameters)
+        parameters.grad = th.from_numpy(gradient)
         optimizer.step()
     return task.loss_on_all_images(task.parameters)
 

@@ -16,8 +16,9 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=20)
     args = parser.parse_args()
 
-    env, total = simple_spread_v4.parallel_env(continuous_actions=True), 0.0
+    env = simple_spread_v4.parallel_env(continuous_actions=True)
     actors = {agent: onnxruntime.InferenceSession(args.folder / f"{agent}.onnx") for agent in env.possible_agents}
+    total = 0.0
     for seed in range(args.episodes):
         observations, _ = env.reset(seed=seed)
         while env.agents:

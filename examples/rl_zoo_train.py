@@ -16,10 +16,13 @@ TEAM_ENVS = {"Spread-v0": "batched/simple_spread", "Tag-v0": "mpe/simple_tag-v4"
 
 class TeamManager(ExperimentManager):
     def create_envs(self, n_envs, eval_env=False, no_log=False):
-        if (name := TEAM_ENVS.get(self.env_name.gym_id)) is None:
+        name = TEAM_ENVS.get(self.env_name.gym_id)
+        if name is None:
             return super().create_envs(n_envs, eval_env, no_log)
         env_kwargs = {**self.env_kwargs, **self.eval_env_kwargs} if eval_env else self.env_kwargs
-        return sb3_marl.make_vec_env(name, n_envs, self.seed + eval_env * 1_000_000, env_kwargs)
+        # Evaluation must not replay the training episodes.
+        seed = self.seed + 1_000_000 if eval_env else self.seed
+        return sb3_marl.make_vec_env(name, n_envs, seed, env_kwargs)
 
 
 if __name__ == "__main__":

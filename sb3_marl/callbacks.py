@@ -92,7 +92,7 @@ class EvalCallback(callbacks.EvalCallback):
 
 
 class AgentReturns:
-    """Internal: each agent's returns during SB3's ``evaluate_policy``. For a single-agent env, it records nothing."""
+    """Sums each agent's rewards during SB3's ``evaluate_policy``, unless the env is a single-agent one. Internal."""
 
     def __init__(self, env: VecEnv) -> None:
         self._labels = log_labels(roster_of(env).agents) if speaks_contract(env) else []
@@ -104,7 +104,10 @@ class AgentReturns:
         self._finished.clear()
 
     def add_step(self, locals_: dict[str, Any]) -> None:
-        """:param locals_: what ``evaluate_policy`` passes to its callback, for one step of one env copy."""
+        """Add a step's rewards to the returns.
+
+        :param locals_: what ``evaluate_policy`` passes to its callback, for one step of one env copy.
+        """
         if not self._labels:
             return
         env_index = locals_["i"]

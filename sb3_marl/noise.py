@@ -60,6 +60,7 @@ class OrnsteinUhlenbeckNoise:
 
 def _check_spread(noise: GaussianNoise | OrnsteinUhlenbeckNoise) -> None:
     sigmas = tuple(check_number("sigma", sigma) for sigma in np.ravel(noise.sigma).tolist())
+    # The dataclass is frozen, so the checked value goes in past its guard.
     object.__setattr__(noise, "sigma", sigmas if np.ndim(noise.sigma) else sigmas[0])
     check_number("decay", noise.decay, high=1.0, above=True)
     check_number("sigma_min", noise.sigma_min, high=max(sigmas, default=0.0))

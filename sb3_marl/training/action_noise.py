@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from stable_baselines3.common.noise import (
     ActionNoise,
     NormalActionNoise,
@@ -26,34 +27,42 @@ _TERMS = ("keep", "drift", "sigma", "kick", "start", "decay", "sigma_min")
 
 
 def random_actions(roster: Roster, observation: JointObservation, n_envs: int, rng: np.random.Generator) -> np.ndarray:
-    """Joint actions that are uniform over [-1, 1] and over the allowed choices."""
+    """Draw joint actions that are uniform over [-1, 1] and over the allowed choices."""
     actions = rng.uniform(-1.0, 1.0, (n_envs, roster.action_size)).astype(np.float32)
     for block in roster.blocks:
         if block.mask_key:
-            mask, layout = observation[block.mask_key], block.action
-            scores = np.split((1.0 + rng.random(mask.shape)) * mask, layout.offsets[1:], axis=-1)
-            block.actions_in(actions)[..., layout.n_continuous :] = np.stack([s.argmax(-1) for s in scores], -1)
+            mask = observation[block.mask_key]
+            layout = block.action
+            # The best of some random scores is a uniform choice. Forbidden choices score lowest.
+            scores = np.where(mask, 1.0 + rng.random(mask.shape), 0.0)
+            choices = [part.argmax(axis=-1) for part in np.split(scores, layout.offsets[1:], axis=-1)]
+            block.actions_in(actions)[..., layout.n_continuous :] = np.stack(choices, axis=-1)
     return actions
 
 
 class NoiseProcess:
-    """The state of the noise, with one column per entry of the joint action. Choices' columns stay 0."""
+    """The state of the noise, with one column per entry of the joint action. Those of discrete actions stay 0."""
 
     def __init__(self, roster: Roster, noise: NoiseSetting, n_envs: int) -> None:
-        self._source, self.n_envs = _fingerprint(noise), n_envs
+        self.n_envs = n_envs
+        self._source = _fingerprint(noise)
         self._terms = {name: np.zeros(roster.action_size) for name in _TERMS}
         #: Users' own ``ActionNoise`` subclasses: the columns, and an instance per env copy.
-        self._custom: list[tuple[slice, list[Any]]] = []
-        named = per_agent(roster.agents, noise, "action_noise") if isinstance(noise, Mapping) else {}
+        self._custom: list[tuple[slice, list[ActionNoise]]] = []
+        if isinstance(noise, Mapping):
+            by_agent = per_agent(roster.agents, noise, "action_noise")
+        else:
+            by_agent = dict.fromkeys(roster.agents, noise)
         for agent in roster.agents:
+            block, _ = roster.locate(agent)
             start = roster.columns_of(agent).start
-            columns = slice(start, start + roster.locate(agent)[0].action.n_continuous)
-            self._add(agent, named.get(agent, DEFAULT_NOISE) if isinstance(noise, Mapping) else noise, columns, n_envs)
+            self._add(agent, by_agent.get(agent, DEFAULT_NOISE), slice(start, start + block.action.n_continuous))
         self._limit = np.where(_continuous_columns(roster), 1.0, np.inf)
         self.value = np.tile(self._terms["start"], (n_envs, 1))
         self.sigma = np.tile(self._terms["sigma"], (n_envs, 1))
 
-    def _add(self, agent: AgentID, noise: Any, columns: slice, n_envs: int) -> None:
+    def _add(self, agent: AgentID, noise: Noise, columns: slice) -> None:
+        """Give ``noise`` to the columns of one agent's continuous actions."""
         if isinstance(noise, VectorizedActionNoise):
             noise = noise.base_noise
         if not isinstance(noise, Noise):
@@ -64,17 +73,14 @@ class NoiseProcess:
         size = columns.stop - columns.start
         if noise is None or not size:
             return
-        terms = _terms_of(noise)
-        if terms is None:
-            self._custom.append((columns, [copy.deepcopy(noise) for _ in range(n_envs)]))
-        for name, value in (terms or {"": copy.deepcopy(noise)()}).items():  # type: ignore[operator]
-            if np.size(value) not in (1, size):
-                raise ValueError(
-                    f"action_noise has {np.size(value)} dimensions, but agent {agent!r} has {size} continuous ones. "
-                    "Size it for one agent, or pass a dict of noises by agent."
-                )
-            if terms:
-                self._terms[name][columns] = np.ravel(value)
+        if isinstance(noise, ActionNoise) and type(noise) not in (NormalActionNoise, OrnsteinUhlenbeckActionNoise):
+            self._custom.append((columns, [copy.deepcopy(noise) for _ in range(self.n_envs)]))
+            # The trial draw comes from a copy, so that the instances start from where the user's noise is.
+            _check_size(copy.deepcopy(noise)(), size, agent)
+            return
+        for name, value in _terms_of(noise).items():
+            _check_size(value, size, agent)
+            self._terms[name][columns] = np.ravel(value)
 
     def follows(self, noise: NoiseSetting) -> bool:
         """False once the user has replaced or edited the noise that this was built from."""
@@ -89,16 +95,17 @@ class NoiseProcess:
             self.value[:, columns] = [np.ravel(instance()) for instance in instances]
         return np.minimum(np.maximum(actions + self.value, -self._limit), self._limit).astype(np.float32)
 
-    def restart(self, copies: np.ndarray) -> None:
-        self.value[copies] = self._terms["start"]
+    def restart(self, env_indices: np.ndarray) -> None:
+        self.value[env_indices] = self._terms["start"]
         for _, instances in self._custom:
-            for index in copies:
-                instances[index].reset()
+            for env_index in env_indices:
+                instances[env_index].reset()
 
-    def end_episodes(self, copies: np.ndarray) -> None:
-        self.restart(copies)
+    def end_episodes(self, env_indices: np.ndarray) -> None:
+        """Restart the noise of these envs, and decay their sigma."""
+        self.restart(env_indices)
         floor = np.minimum(self._terms["sigma_min"], self._terms["sigma"])
-        self.sigma[copies] = np.maximum(self.sigma[copies] * self._terms["decay"], floor)
+        self.sigma[env_indices] = np.maximum(self.sigma[env_indices] * self._terms["decay"], floor)
 
     def get_state(self) -> dict[str, Any]:
         return {"value": self.value, "sigma": self.sigma, "terms": self._terms}
@@ -108,12 +115,22 @@ class NoiseProcess:
         if not all(np.array_equal(state["terms"][name], self._terms[name]) for name in _TERMS):
             return
         if state["value"].shape == self.value.shape:
-            self.value, self.sigma = state["value"].copy(), state["sigma"].copy()
+            self.value = state["value"].copy()
+            self.sigma = state["sigma"].copy()
         else:
             self.sigma[:] = state["sigma"].mean(axis=0)
 
 
-def _fingerprint(noise: Any) -> Any:
+def _check_size(value: ArrayLike, size: int, agent: AgentID) -> None:
+    if np.size(value) not in (1, size):
+        raise ValueError(
+            f"action_noise has {np.size(value)} dimensions, but agent {agent!r} has {size} continuous ones. "
+            "Size it for one agent, or pass a dict of noises by agent."
+        )
+
+
+def _fingerprint(noise: NoiseSetting) -> object:
+    """Return a value that changes when the noise is replaced, or one of its numbers is edited."""
     if isinstance(noise, Mapping):
         return [(pattern, _fingerprint(item)) for pattern, item in noise.items()]
     if isinstance(noise, VectorizedActionNoise):
@@ -125,21 +142,30 @@ def _fingerprint(noise: Any) -> Any:
 
 
 def _continuous_columns(roster: Roster) -> np.ndarray:
-    return np.concatenate([np.tile(np.arange(b.action.size) < b.action.n_continuous, len(b)) for b in roster.blocks])
+    """Return, for each column of the joint action, whether it is continuous."""
+    columns = []
+    for block in roster.blocks:
+        is_continuous = np.arange(block.action.size) < block.action.n_continuous
+        columns.append(np.tile(is_continuous, len(block)))
+    return np.concatenate(columns)
 
 
-def _terms_of(noise: Any) -> dict[str, Any] | None:
-    """SB3's two noises are read, not called, so that they draw from the model's generator and can resume."""
-    if type(noise) is NormalActionNoise:
+def _terms_of(noise: Noise) -> dict[str, ArrayLike]:
+    """Return a built-in noise's ``_TERMS``, leaving out those that are 0.
+
+    SB3's two noises are read, not called, so that they draw from the model's generator and can resume.
+    """
+    if isinstance(noise, NormalActionNoise):
         return {"drift": noise._mu, "sigma": noise._sigma, "kick": 1.0, "decay": 1.0}
-    if type(noise) is OrnsteinUhlenbeckActionNoise:
+    if isinstance(noise, OrnsteinUhlenbeckActionNoise):
         start = 0.0 if noise.initial_noise is None else noise.initial_noise
-        return {**_drifting(noise._theta, noise._dt, noise._mu), "sigma": noise._sigma, "start": start, "decay": 1.0}
-    if isinstance(noise, GaussianNoise | OrnsteinUhlenbeckNoise):
-        motion = {"kick": 1.0} if isinstance(noise, GaussianNoise) else _drifting(noise.theta, noise.dt, noise.mu)
-        return {**motion, "sigma": noise.sigma, "decay": noise.decay, "sigma_min": noise.sigma_min}
-    return None
+        return {**_ou_terms(noise._theta, noise._dt, noise._mu), "sigma": noise._sigma, "start": start, "decay": 1.0}
+    assert isinstance(noise, GaussianNoise | OrnsteinUhlenbeckNoise)
+    spread: dict[str, ArrayLike] = {"sigma": noise.sigma, "decay": noise.decay, "sigma_min": noise.sigma_min}
+    if isinstance(noise, GaussianNoise):
+        return {"kick": 1.0, **spread}
+    return {**_ou_terms(noise.theta, noise.dt, noise.mu), **spread}
 
 
-def _drifting(theta: float, dt: float, mu: Any) -> dict[str, Any]:
+def _ou_terms(theta: float, dt: float, mu: ArrayLike) -> dict[str, ArrayLike]:
     return {"keep": 1 - theta * dt, "drift": theta * dt * np.asarray(mu), "kick": np.sqrt(dt)}

@@ -28,43 +28,47 @@ class RunningEpisodes:
         self.lengths = np.zeros(n_envs, np.int64)
 
     def add(self, present: np.ndarray, step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
-        """Count a step. Returns the episodes that ended, as entries of SB3's ``ep_info_buffer``."""
+        """Count a step. Return the episodes that ended, in the env copies whose indices are ``ended``."""
         self.returns += step.env_rewards
         self.took_part |= present
         self.lengths += 1
         if not len(ended):
             return []
-        means, by_agent = self.returns[ended].mean(axis=1), np.where(self.took_part[ended], self.returns[ended], np.nan)
-        episodes = [
-            {"r": mean, "l": length, **step.infos[copy].get("episode", {}), "agents": returns}
-            for copy, mean, length, returns in zip(ended, means, self.lengths[ended], by_agent, strict=True)
-        ]
-        self.returns[ended] = self.took_part[ended] = self.lengths[ended] = 0
+        means = self.returns[ended].mean(axis=1)
+        by_agent = np.where(self.took_part[ended], self.returns[ended], np.nan)
+        episodes = []
+        for env_index, mean, returns in zip(ended, means, by_agent, strict=True):
+            # A monitor's figures win over ours, because it sees the rewards before outer wrappers change them.
+            monitored = step.infos[env_index].get("episode", {})
+            episodes.append({"r": mean, "l": self.lengths[env_index], **monitored, "agents": returns})
+        self.returns[ended] = 0
+        self.took_part[ended] = False
+        self.lengths[ended] = 0
         return episodes
 
 
 def log_labels(agents: Sequence[AgentID]) -> list[str]:
-    """Distinct names that are safe in a CSV header, a console table and a TensorBoard tag."""
+    """Return a distinct name for each agent that is safe in a CSV header, a console table and a TensorBoard tag."""
     labels = [re.sub(r"[^\w.-]", "_", str(agent))[:_LONGEST_LABEL] for agent in agents]
     uses = Counter(labels)
     return [label if label and uses[label] == 1 else f"{label}#{index}" for index, label in enumerate(labels)]
 
 
 def record_per_agent(logger: Logger, prefix: str, labels: Sequence[str], values: np.ndarray) -> None:
-    """NaN marks an agent that has nothing to report."""
+    """Log a value under each agent's label. NaN marks an agent that has nothing to report."""
     exclude = ("stdout", "log") if len(labels) > _MOST_AGENTS_PRINTED else None
     for label, value in zip(labels, values.tolist(), strict=True):
         if not np.isnan(value):
             logger.record(f"{prefix}/{label}", value, exclude=exclude)
 
 
-def mean_returns(episodes: Sequence[dict[str, Any]]) -> np.ndarray:
-    """Each agent's mean over the episodes that it took part in."""
+def mean_returns(episodes: Sequence[EpisodeInfo]) -> np.ndarray:
+    """Return each agent's mean over the episodes that it took part in."""
     returns = np.array([episode["agents"] for episode in episodes])
     counts = np.sum(~np.isnan(returns), axis=0)
     return np.asarray(np.nansum(returns, axis=0) / np.where(counts, counts, np.nan))
 
 
-def record_returns(logger: Logger, labels: Sequence[str], episodes: Sequence[dict[str, Any]]) -> None:
+def record_returns(logger: Logger, labels: Sequence[str], episodes: Sequence[EpisodeInfo]) -> None:
     logger.record("rollout/ep_rew_sum", float(np.nansum([episode["agents"] for episode in episodes]) / len(episodes)))
     record_per_agent(logger, "rollout/ep_rew", labels, mean_returns(episodes))

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor
 
 from sb3_marl.envs.batched import BatchedTask
@@ -12,18 +13,23 @@ from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.training.episode_stats import RunningEpisodes
 
 
-def snapshot_env(venv: VecEnv, episodes: RunningEpisodes, observation: Any) -> dict[str, Any] | None:
-    """None unless ``venv`` is a batched task: other envs' insides are not ours to read."""
-    if not isinstance(task := venv.unwrapped, BatchedTask) or (saved := task._save_episodes()) is None:
+def snapshot_env(venv: VecEnv, episodes: RunningEpisodes, observation: object) -> dict[str, Any] | None:
+    """Return None unless ``venv`` is a batched task: other envs' insides are not ours to read."""
+    task = venv.unwrapped
+    if not isinstance(task, BatchedTask):
+        return None
+    saved = task._save_episodes()
+    if saved is None:
         return None
     return {"task": saved, "counters": _running_arrays(venv, episodes), "observation": observation}
 
 
-def restore_env(venv: Any, episodes: RunningEpisodes, snapshot: dict[str, Any]) -> bool:
-    """Put ``venv`` where the snapshot was taken. False if it is another task, or is wrapped differently."""
-    task, arrays = venv.unwrapped, _running_arrays(venv, episodes)
-    fits = isinstance(task, BatchedTask) and [a.shape for a in arrays] == [a.shape for a in snapshot["counters"]]
-    if not (fits and task._restore_episodes(snapshot["task"])):
+def restore_env(venv: VecEnv, episodes: RunningEpisodes, snapshot: dict[str, Any]) -> bool:
+    """Put ``venv`` where the snapshot was taken. Return False if it is another task, or is wrapped differently."""
+    task = venv.unwrapped
+    arrays = _running_arrays(venv, episodes)
+    same_wrappers = [array.shape for array in arrays] == [array.shape for array in snapshot["counters"]]
+    if not (isinstance(task, BatchedTask) and same_wrappers and task._restore_episodes(snapshot["task"])):
         warnings.warn(
             "Training goes on with new episodes, because the env's task, arguments, copies or wrappers are not the "
             "saved ones. For an exact resume, build the env as it was built before.",
@@ -35,9 +41,9 @@ def restore_env(venv: Any, episodes: RunningEpisodes, snapshot: dict[str, Any]) 
     return True
 
 
-def _running_arrays(venv: VecEnv, episodes: RunningEpisodes) -> list[Any]:
-    """What the learner and SB3's wrappers remember of the episodes in progress."""
-    arrays: list[Any] = [episodes.returns, episodes.took_part, episodes.lengths]
+def _running_arrays(venv: VecEnv, episodes: RunningEpisodes) -> list[np.ndarray]:
+    """Return what the learner and SB3's wrappers remember of the episodes in progress."""
+    arrays: list[np.ndarray] = [episodes.returns, episodes.took_part, episodes.lengths]
     for layer in layers_of(venv):
         if isinstance(layer, VecMonitor):
             arrays += [layer.episode_returns, layer.episode_lengths]

@@ -1,10 +1,9 @@
 """The settings that ship with the package: tuned ones by algorithm and env, and those of published systems."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.utils.validation import check_choice, suggest
+from sb3_marl.utils.validation import check_choice
 from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo.settings import algorithm_arguments, plain_settings
 
@@ -26,18 +25,9 @@ def preset_settings(name: str) -> dict[str, Any]:
 
 
 def tuned_settings(algorithm_name: str, env: str) -> dict[str, Any]:
-    """Empty if this pair has not been tuned; the algorithm's defaults then apply."""
+    """Return the settings that were tuned for this pair. If there are none, the algorithm's defaults apply."""
     path = _FOLDER / "tuned" / f"{algorithm_name.lower()}.yml"
     by_env = read_yaml(path) if path.is_file() else {}
-    return plain_settings(by_env.get(env.replace("_v", "-v") if env.startswith("mpe/") else env, {}), str(path))
-
-
-def file_settings(path: str | Path, env: str, known_keys: list[str]) -> dict[str, Any]:
-    """From a user's file: either settings, or blocks of them by env, with ``default`` for the others."""
-    content = read_yaml(path)
-    if isinstance(content, Mapping) and content and not set(content) & set(known_keys):
-        if env in content or "default" in content:
-            content = content.get(env, content.get("default"))
-        elif all(isinstance(block, Mapping) for block in content.values()):
-            raise ValueError(f"{path} has no settings for {env!r}. {suggest(env, content)} Or name a block 'default'.")
-    return plain_settings(content, str(path))
+    if env.startswith("mpe/"):
+        env = env.replace("_v", "-v")  # PettingZoo spells an id's version both ways.
+    return plain_settings(by_env.get(env, {}), str(path))

@@ -34,14 +34,17 @@ def describe(algo: str, env: str) -> dict[str, Any]:
 
 
 def task_name(env: str) -> str:
-    """Other envs keep their names, versions included."""
+    """``batched/simple_tag`` and ``mpe/simple_tag-v4`` are both ``simple_tag``. Other envs keep their whole names."""
     return re.sub(r"^batched/|^(?:mpe/)?(simple_\w+)[-_]v\d+$", r"\1", str(env))
 
 
 def path_of(algo: str, env: str) -> Path:
-    teams, algo, task = available(), str(algo).lower(), task_name(env)
+    teams = available()
+    algo = str(algo).lower()
+    task = task_name(env)
     if (algo, task) in teams:
         return FOLDER / algo / f"{task}.zip"
-    if others := [name for name, known in teams if known == task]:
+    others = [name for name, known in teams if known == task]
+    if others:
         raise ValueError(f"The zoo has no {algo!r} team for {task!r}. For that task, it has {listing(others)}.")
     raise ValueError(f"The zoo has no team for {env!r}. {suggest(task, sorted({known for _, known in teams}))}")
