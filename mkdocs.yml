@@ -62,12 +62,14 @@ nav:
       - maddpg.md
       - masac.md
       - mappo.md
+      - happo.md
       - q-learning.md
       - gasil.md
       - credit.md
       - imitation.md
       - prioritized-replay.md
   - Extending:
+      - extending.md
       - developer-guide.md
   - Results:
       - results.md

@@ -3,13 +3,14 @@
 The public names are those in ``__all__`` here and in the modules that it lists. Everything else is internal.
 """
 
-from sb3_marl import buffers, callbacks, imitation, noise, tasks, wrappers, zoo
+from sb3_marl import buffers, callbacks, extend, imitation, noise, tasks, wrappers, zoo
 from sb3_marl.algorithms import load
 from sb3_marl.algorithms.ddpg.counterfactual import CounterfactualMADDPG
 from sb3_marl.algorithms.ddpg.gasil import GASIL
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.algorithms.ddpg.variants import DDPG, IDDPG, ITD3, MATD3
 from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
+from sb3_marl.algorithms.ppo.happo import HAPPO
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
 from sb3_marl.envs.forms.detect import as_team
@@ -24,6 +25,7 @@ from sb3_marl.version import __version__
 __all__ = [
     "DDPG",
     "GASIL",
+    "HAPPO",
     "IDDPG",
     "IDQN",
     "IPPO",
@@ -47,6 +49,7 @@ __all__ = [
     "check_env",
     "evaluate_agents",
     "export_onnx",
+    "extend",
     "imitation",
     "load",
     "make_vec_env",

@@ -7,12 +7,14 @@ import argparse
 import inspect
 import re
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
 
 import yaml
 
 import sb3_marl
+from sb3_marl import extend
 from sb3_marl.algorithms import ALGORITHMS, ALIASES
 from sb3_marl.cli import build_parser
 from sb3_marl.envs.make import BATCHED_TASKS
@@ -56,6 +58,8 @@ def _module(module):
             yield from _module(value)
         elif value in ALGORITHMS.values():
             yield from _algorithm(value, path)
+        elif module is extend and inspect.isclass(value):
+            yield from _extension_class(value, path)
         elif inspect.isclass(value):
             yield from _class(value, path)
         elif callable(value):
@@ -122,6 +126,47 @@ def _class(cls, path):
     yield from _members(
         cls, [name for name in _members_in_reference(path) if hasattr(cls, name) or name in fields], path
     )
+
+
+def _extension_class(cls, path):
+    """Many of the promised attributes exist only on instances."""
+    if cls in (extend.Loss, extend.TeamMixer):
+        yield from _arguments(cls, path)
+    if cls in (extend.OffPolicyLearner, extend.OnPolicyLearner):
+        yield f"{path} takes", _options(cls)
+    instance = extension_instance(cls)
+    yield from _members(instance, [name for name in promised_members(cls) if hasattr(instance, name)], path)
+
+
+def promised_members(cls):
+    name = next(name for name in extend.__all__ if getattr(extend, name) is cls)
+    return _members_in_reference(f"sb3_marl.extend.{name}")
+
+
+def extension_instance(cls):
+    return next(instance for instance in _extension_instances() if isinstance(instance, cls))
+
+
+@cache
+def _extension_instances():
+    """Models of both kinds, their parts, and what their updates get."""
+    instances = [extend.AlgorithmReport({}, [], {}), extend.Loss(None)]
+
+    class OffPolicy(sb3_marl.MADDPG):
+        def update(self, batch):
+            instances.extend([batch, batch.observations])
+
+    class OnPolicy(sb3_marl.HAPPO):
+        def learn_from(self, rollout):
+            instances.extend([rollout, next(rollout.minibatches())])
+            super().learn_from(rollout)
+
+    task = "batched/simple_spread"
+    off_policy = OffPolicy("MlpPolicy", task, buffer_size=9, learning_starts=0, device="cpu").learn(4)
+    on_policy = OnPolicy("MlpPolicy", task, n_steps=2, n_epochs=1, device="cpu").learn(2)
+    policy = off_policy.policy
+    parts = [policy.actor, policy.critic[0], off_policy.updater, off_policy.roster, extend.TeamMixer(off_policy.roster)]
+    return [*instances, *parts, off_policy, policy, on_policy, on_policy.policy]
 
 
 def _algorithm(cls, path):

@@ -39,7 +39,7 @@ def short_runs(monkeypatch, tmp_path, request):
         monkeypatch.setattr(family, "learn", short)
 
     shorten(OffPolicyLearner, learning_starts=1, gradient_steps=1, batch_size=4)
-    shorten(sb3_marl.MAPPO, n_steps=2, n_epochs=1)
+    shorten(sb3_marl.extend.OnPolicyLearner, n_steps=2, n_epochs=1)
     monkeypatch.setattr(
         PPO,
         "learn",
@@ -76,6 +76,7 @@ def test_every_public_name_and_argument_is_documented():
         sb3_marl,
         sb3_marl.buffers,
         sb3_marl.callbacks,
+        sb3_marl.extend,
         sb3_marl.imitation,
         sb3_marl.noise,
         sb3_marl.tasks,

@@ -6,6 +6,7 @@ import stable_baselines3
 
 import sb3_marl
 from sb3_marl.algorithms import ALGORITHMS
+from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.imitation import Demonstrations
 from tests import public_api
 from tests.games import Signalling
@@ -30,7 +31,7 @@ def test_all_that_is_public_is_listed(offered):
 def test_settings_pasted_from_sb3_may_ask_for_what_we_do_anyway(algorithm):
     """No signature has to show these."""
     settings = {"use_sde": False, "policy_kwargs": {"share_features_extractor": False, "normalize_images": True}}
-    if issubclass(algorithm, sb3_marl.MAPPO):
+    if issubclass(algorithm, OnPolicyLearner):
         settings["rollout_buffer_class"] = None
     else:
         settings["optimize_memory_usage"] = False

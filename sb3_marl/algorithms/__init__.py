@@ -14,6 +14,7 @@ from sb3_marl.algorithms.ddpg.gasil import GASIL
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.algorithms.ddpg.variants import IDDPG, ITD3, MATD3
 from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
+from sb3_marl.algorithms.ppo.happo import HAPPO
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
 from sb3_marl.storage.archive import CheckpointError, File, read_archive
@@ -22,7 +23,12 @@ from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.checkpoints import find_subclass, missing_class
 from sb3_marl.utils.validation import check_keys, suggest
 
-_FAMILIES = (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL), (MASAC, ISAC), (IDQN, VDN, QMIX), (MAPPO, IPPO)
+_FAMILIES = (
+    (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL),
+    (MASAC, ISAC),
+    (IDQN, VDN, QMIX),
+    (MAPPO, IPPO, HAPPO),
+)
 ALGORITHMS: dict[str, type[MultiAgentAlgorithm]] = {
     algorithm.algorithm_name.lower(): algorithm for family in _FAMILIES for algorithm in family
 }

@@ -113,7 +113,7 @@ class WithEntities(MultiAgentPolicy):
                 spec = default_spec(inputs, action, self._embedding_size, self._lstm_size)
             graph = Graph(spec, stack.n_slots, inputs, action, f"{argument} for agent {stack.block.agents[0]!r}")
             if graph.memory_size and not self.takes_lstms:
-                raise ValueError(f"{argument} has an lstm layer, which only MAPPO and IPPO can train. Remove it.")
+                raise ValueError(f"{argument} has an lstm layer, which only MAPPO, IPPO and HAPPO train. Remove it.")
             if is_actor and self._lstm_size and not graph.memory_size:
                 raise ValueError("EntityLstmPolicy's network_spec has no lstm layer. Add one, or use EntityPolicy.")
             return graph

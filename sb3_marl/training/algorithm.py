@@ -484,7 +484,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
 
     def _get_policy_from_name(self, policy_name: str) -> Any:
         if policy_name in ("MlpLstmPolicy", "EntityLstmPolicy") and policy_name not in self.policy_aliases:
-            raise ValueError(f"Only MAPPO and IPPO can train {policy_name}. Use one of those, or VecFrameStack.")
+            raise ValueError(f"Only MAPPO, IPPO and HAPPO can train {policy_name}. Use one of those, or VecFrameStack.")
         check_choice("policy", policy_name, self.policy_aliases)
         return self.policy_aliases[policy_name]
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.validation import check_choice, check_count, check_flag, check_number
 
 #: Gets a setting's name and value. It returns the value in its plain form, or raises a ``ValueError``.
@@ -60,15 +61,21 @@ def settings_table(cls: type) -> dict[str, Setting]:
 
 
 def count(minimum: int = 1) -> Check:
+    """Allows whole numbers from ``minimum`` on."""
     return partial(check_count, minimum=minimum)
 
 
 def number(low: float = 0.0, high: float = math.inf, *, above: bool = False) -> Check:
-    """:param above: the lower bound itself is not allowed."""
+    """Allows finite numbers from ``low`` to ``high``.
+
+    :param above: the lower bound itself is not allowed.
+    """
     return partial(check_number, low=low, high=high, above=above)
 
 
 def one_of(*choices: object) -> Check:
+    """Allows these values."""
+
     def check(name: str, value: object) -> object:
         check_choice(name, value, choices)
         return value
@@ -81,7 +88,13 @@ def optional(check: Check) -> Check:
     return lambda name, value: None if value is None else check(name, value)
 
 
+def schedule(name: str, value: object) -> object:
+    """Allows a number, or a function of the remaining progress. ``self.scheduled(value)`` gives its present value."""
+    return storable_schedule(name, value)
+
+
 def flag(name: str, value: object) -> object:
+    """Allows True and False."""
     check_flag(name, value)
     return value
 

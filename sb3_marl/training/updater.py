@@ -72,6 +72,10 @@ class Updater:
     def optimizers(self) -> dict[str, th.optim.Optimizer]:
         return {name: trained.optimizer for name, trained in self._trained.items()}
 
+    @property
+    def has_targets(self) -> bool:
+        return bool(self._target_weights)
+
     def add_optimizer(
         self,
         name: str,

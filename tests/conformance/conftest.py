@@ -7,19 +7,20 @@ and otherwise the tests that are marked ``every_variant``.
 import pytest
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_marl import GASIL, IDQN, MAPPO, make_vec_env
+from sb3_marl import GASIL, IDQN, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
+from sb3_marl.extend import OnPolicyLearner
 from tests import games
 
 KINDS = {
-    "off-policy": lambda algorithm: not issubclass(algorithm, MAPPO),
-    "on-policy": lambda algorithm: issubclass(algorithm, MAPPO),
+    "off-policy": lambda algorithm: not issubclass(algorithm, OnPolicyLearner),
+    "on-policy": lambda algorithm: issubclass(algorithm, OnPolicyLearner),
     "continuous": lambda algorithm: not issubclass(algorithm, IDQN),
     "with critics": lambda algorithm: not issubclass(algorithm, IDQN),
     "Q-learning": lambda algorithm: issubclass(algorithm, IDQN),
     "without GASIL": lambda algorithm: algorithm is not GASIL,
 }
-VARIANTS = ("matd3", "iddpg", "itd3", "isac", "vdn", "ippo")
+VARIANTS = ("matd3", "iddpg", "itd3", "isac", "vdn", "ippo", "happo")
 #: They share MADDPG's loop, are slow, and have tests of their own.
 EXTENSIONS = ("counterfactualmaddpg", "gasil")
 
@@ -48,7 +49,7 @@ def make_model(algorithm):
     """
 
     def make(env, policy="MlpPolicy", policy_kwargs=None, replay=None, rollout=None, **settings):
-        if issubclass(algorithm, MAPPO):
+        if issubclass(algorithm, OnPolicyLearner):
             own = {"n_steps": 6, "n_epochs": 1, **(rollout or {})}
         else:
             own = {"buffer_size": 5000, "learning_starts": 10, **(replay or {})}

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from sb3_marl import MAPPO, VDN
+from sb3_marl import VDN
+from sb3_marl.extend import OnPolicyLearner
 from tests.games import Game, team
 from tests.helpers import ONE, finite
 
@@ -34,7 +35,9 @@ def test_a_bad_value_names_agent_and_step_and_loses_nothing(make_model, algorith
     model.save(tmp_path / "model", include=model.extras)
     loaded = algorithm.load(tmp_path / "model", Game())
     loaded.learn(0, reset_num_timesteps=False)
-    assert (loaded.rollout_buffer.pos + 18 if issubclass(algorithm, MAPPO) else loaded.replay_buffer.size()) == 22
+    assert (
+        loaded.rollout_buffer.pos + 18 if issubclass(algorithm, OnPolicyLearner) else loaded.replay_buffer.size()
+    ) == 22
     assert finite(loaded.learn(8, reset_num_timesteps=False))
 
 
@@ -55,7 +58,8 @@ def test_predict_refuses_bad_input(make_model, observations, message):
 def test_a_loss_that_overflows_is_not_applied(make_model, algorithm, tmp_path):
     game = Game(pay=lambda game, agent: 1e30 if agent == "b" else 1)
     model = make_model(
-        game, policy_kwargs={"normalize_values" if issubclass(algorithm, MAPPO) else "normalize_rewards": False}
+        game,
+        policy_kwargs={"normalize_values" if issubclass(algorithm, OnPolicyLearner) else "normalize_rewards": False},
     )
     # A mixer's loss is the whole team's.
     agent = "'a'" if issubclass(algorithm, VDN) else "'b'"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
-from sb3_marl import IDQN, MAPPO, VDN
+from sb3_marl import IDQN, VDN
+from sb3_marl.extend import OnPolicyLearner
 from tests.games import Game, clock, team
 from tests.helpers import ONE, advantages, finite, first_layer, same_weights, stored, values_of
 
@@ -62,7 +63,7 @@ def test_a_late_agent_acts_and_is_counted_only_while_present(make_model, algorit
     assert {t for t, actions in game.history if "b" in actions} == {2, 3}
     assert model.policy.normalizer.blocks[0].shift.flatten().tolist() == [2.5, 2.5]
     assert model.policy.normalizer.blocks[0].scale[1].item() == pytest.approx(2.0)
-    if not issubclass(algorithm, MAPPO):
+    if not issubclass(algorithm, OnPolicyLearner):
         assert model.policy.reward_moments.scale.flatten().tolist() == pytest.approx([1 / 3, 1 / 3])
     assert finite(model)
 

@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from sb3_marl import GASIL, IDQN, MAPPO, load, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.buffers import PrioritizedReplayBuffer
+from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.noise import OrnsteinUhlenbeckNoise
 from sb3_marl.wrappers import FixedAgents, TeamReward
@@ -58,8 +59,8 @@ ENVS = spread, wrapped, elaborate
 
 
 def build(algorithm, make_env):
-    settings, policy = SETTINGS | (ROLLOUT if issubclass(algorithm, MAPPO) else REPLAY), "MlpPolicy"
-    if make_env is elaborate and issubclass(algorithm, MAPPO):
+    settings, policy = SETTINGS | (ROLLOUT if issubclass(algorithm, OnPolicyLearner) else REPLAY), "MlpPolicy"
+    if make_env is elaborate and issubclass(algorithm, OnPolicyLearner):
         policy = "EntityLstmPolicy"
     elif make_env is elaborate:
         settings["replay_buffer_class"] = PrioritizedReplayBuffer
@@ -107,7 +108,7 @@ def test_on_any_env_optimisers_counters_noise_and_schedules_go_on(algorithm, tmp
     model = build(algorithm, lambda algorithm: Game()).learn(60)
     model.save(tmp_path / "model")
     resumed = algorithm.load(tmp_path / "model", Game(), device="cpu")
-    if not issubclass(algorithm, MAPPO):
+    if not issubclass(algorithm, OnPolicyLearner):
         model.save_replay_buffer(tmp_path / "buffer")
         resumed.load_replay_buffer(tmp_path / "buffer")
     before = n_updates(model)
@@ -115,7 +116,7 @@ def test_on_any_env_optimisers_counters_noise_and_schedules_go_on(algorithm, tmp
         run.learn(20, reset_num_timesteps=False)
     assert (resumed.num_timesteps, n_updates(resumed)) == (80, n_updates(model))
     assert n_updates(model) > before
-    if not issubclass(algorithm, MAPPO | IDQN):
+    if not issubclass(algorithm, OnPolicyLearner | IDQN):
         np.testing.assert_allclose(resumed.explorer.noise.sigma, 0.4 * 0.8**16)
     assert resumed.lr_schedule(0.5) == pytest.approx(0.0025)
     th.testing.assert_close(

@@ -7,8 +7,9 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Text
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_marl import IDQN, MAPPO, MASAC, evaluate_agents, make_vec_env
+from sb3_marl import IDQN, MASAC, evaluate_agents, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
+from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.noise import GaussianNoise
 from sb3_marl.spaces.roster import Roster
 from tests.games import LINE, UNIT, Game, Signalling, noise, one_shot, team
@@ -133,7 +134,7 @@ def test_refuses_before_training(make_model, spaces, settings, message):
 @pytest.mark.every_variant
 def test_an_action_space_works_or_is_refused_with_algorithms_that_take_it(make_model, algorithm, action):
     game = Game(team("a") | team("b", action=action))
-    if issubclass(algorithm, MAPPO) or (action is UNIT and not issubclass(algorithm, IDQN)):
+    if issubclass(algorithm, OnPolicyLearner) or (action is UNIT and not issubclass(algorithm, IDQN)):
         assert finite(make_model(game).learn(14))
         assert all(map(action.contains, game.actions_of("b")))
         return

@@ -8,6 +8,7 @@ from gymnasium.spaces import Discrete
 
 from sb3_marl import IDQN, IPPO, MAPPO, VDN, evaluate_agents, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
+from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, clock, team
 from tests.helpers import advantages, capture_logs, finite, n_updates, sample, stored
@@ -40,7 +41,7 @@ def replayed(game, n_steps=1):
 def test_every_algorithm_trains_and_counts_all_lives(algorithm):
     action = Discrete(3) if issubclass(algorithm, IDQN) else team("a")["a"][1]
     game = partial(Arena, {2, 4}, action=action)
-    own = {"n_steps": 6} if issubclass(algorithm, MAPPO) else {"learning_starts": 6, "buffer_size": 12}
+    own = {"n_steps": 6} if issubclass(algorithm, OnPolicyLearner) else {"learning_starts": 6, "buffer_size": 12}
     model = algorithm("MlpPolicy", game(), batch_size=6, policy_kwargs={"net_arch": [4]}, **own).learn(12)
     assert n_updates(model) > 0
     assert finite(model)

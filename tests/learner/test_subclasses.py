@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_marl import IDQN, MADDPG, MAPPO, MATD3, CheckpointError, load, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
+from sb3_marl.extend import OnPolicyLearner
 from tests.games import THREE_LEVELS, Game, team
 from tests.helpers import ONE, rewrite, same_weights, weights
 
@@ -107,7 +108,7 @@ def test_forward_hooks_fire():
 
 
 def small(algorithm, env):
-    own = {"n_steps": 4, "batch_size": 8, "seed": 0} if issubclass(algorithm, MAPPO) else SMALL
+    own = {"n_steps": 4, "batch_size": 8, "seed": 0} if issubclass(algorithm, OnPolicyLearner) else SMALL
     return algorithm("MlpPolicy", env, **own)
 
 

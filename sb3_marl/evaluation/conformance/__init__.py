@@ -1,0 +1,1 @@
+"""The checks of ``check_algorithm``, and the games that they play. Internal."""

@@ -1,0 +1,61 @@
+"""The policy of on-policy algorithms whose actors learn one after another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch as th
+
+from sb3_marl.networks.distributions import Distribution
+from sb3_marl.policies.base import Sharing
+from sb3_marl.policies.on_policy import StochasticPolicy
+from sb3_marl.spaces.roster import Roster
+from sb3_marl.spaces.tensors import Memory, Observations
+
+
+class SeparateActorsPolicy(StochasticPolicy):
+    """Stochastic actors that can be run and trained one at a time.
+
+    ``actor.networks`` has one module for each of the ``policy_groups``, which ``add_optimizer`` takes.
+    """
+
+    separate_actors = True
+
+    def __init__(self, roster: Roster, sharing: Sharing, **kwargs: Any) -> None:
+        super().__init__(roster, sharing, **kwargs)
+        if self.share_features_extractor:
+            raise ValueError(
+                "These actors learn one at a time, so the critics cannot train their features. "
+                "Leave share_features_extractor out."
+            )
+
+    def assess_actor(
+        self,
+        group: int,
+        observations: Observations,
+        actions: list[th.Tensor],
+        lstm_inputs: Sequence[Sequence[th.Tensor]],
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """Run one group's actor alone, over the parts of a minibatch.
+
+        :param group: an index into ``actor.networks``.
+        :return: the actions' log-probabilities and the entropy, each ``[agents, batch]`` with zeros for other groups.
+        """
+        network = self.actor.networks[group]
+        block = network.block
+        if lstm_inputs:
+            observations = observations._replace(memory=Memory(*lstm_inputs[0]))
+        outputs, _ = network.run(observations, training=th.is_grad_enabled())
+        mask = observations.masks[block.index]
+        distribution = Distribution(block.action, outputs, None if mask is None else network.select(mask))
+
+        log_probs = th.zeros_like(observations.present)
+        log_probs[network.stack.agents] = distribution.log_prob(network.select(actions[block.index]))
+        entropy = th.zeros_like(observations.present)
+        entropy[network.stack.agents] = distribution.entropy()
+        return log_probs, entropy
+
+    def assess_critics(self, observations: Observations, lstm_inputs: Sequence[Sequence[th.Tensor]]) -> th.Tensor:
+        """Run the critics alone, over the parts of a minibatch: ``[agents, batch]`` values in their units."""
+        if lstm_inputs:
+            observations = observations._replace(memory=Memory(*lstm_inputs[1]))
+        return self.critic[0](observations, [], training=th.is_grad_enabled())

@@ -1,0 +1,219 @@
+"""``check_algorithm`` passes sound algorithms, and tells what is wrong with broken ones."""
+
+import numpy as np
+import pytest
+import torch as th
+from torch import nn
+
+from examples.facmac import FACMAC, FacmacPolicy
+from sb3_marl import HAPPO, QMIX
+from sb3_marl.extend import Loss, check_algorithm, policy_variants, td_loss
+
+
+def test_the_example_passes_every_check(capsys):
+    report = check_algorithm(FACMAC)
+    assert (report.errors, report.skipped) == ({}, {})
+    assert capsys.readouterr().out.endswith("passed   time limits\n\nNo problems found.\n")
+
+
+def test_an_on_policy_algorithm_is_spared_the_checks_of_replay():
+    report = check_algorithm(HAPPO, checks=["side effects", "loss mask", "discounts", "warm start"], verbose=False)
+    assert report.passed == ["side effects", "loss mask", "warm start"]
+    assert list(report.skipped) == ["discounts"]
+
+
+def test_spaces_and_sharing_that_an_algorithm_refuses_are_left_out():
+    class ContinuousOnly(FACMAC):
+        @classmethod
+        def unsupported_reason(cls, roster):
+            if any(action.dtype != np.float32 for _, action in roster.agent_spaces.values()):
+                return "Only continuous actions."
+            return super().unsupported_reason(roster)
+
+    assert check_algorithm(QMIX, checks=["spaces", "groups", "warm start"]).errors == {}
+    report = check_algorithm(ContinuousOnly, checks=["masks", "spaces"])
+    assert (report.passed, list(report.skipped)) == (["spaces"], ["masks"])
+
+
+class ForgetsTheActors(FACMAC):
+    def update(self, batch):
+        self.updater.step("critic", self.compute_critic_loss(batch))
+        self.updater.update_targets()
+
+
+class ForgetsTheTargets(FACMAC):
+    def update(self, batch):
+        self.updater.step("critic", self.compute_critic_loss(batch))
+        self.updater.step("actor", self.compute_actor_loss(batch))
+
+
+class ForgetsANetwork(FACMAC):
+    def build_networks(self):
+        super().build_networks()
+        self.policy.bonus = nn.Linear(1, 1)
+
+
+class GlobalNoise(FACMAC):
+    def compute_targets(self, batch):
+        return super().compute_targets(batch) + th.randn(batch.rewards.shape)
+
+
+class CountsItsUpdates(FACMAC):
+    n_calls = 0
+
+    def update(self, batch):
+        self.n_calls += 1
+        super().update(batch)
+
+
+class BranchesOnATensor(FACMAC):
+    def update(self, batch):
+        if batch.rewards.mean() > 0:
+            super().update(batch)
+
+
+class ReadsALoss(FACMAC):
+    def compute_actor_loss(self, batch):
+        loss = super().compute_actor_loss(batch)
+        return Loss(loss.terms / abs(loss.terms.sum().item()))
+
+
+class PlainMean(HAPPO):
+    def update(self, batch):
+        losses = td_loss(self.policy.assess_critics(batch.observations, batch.lstm_inputs), batch.returns)
+        self.updater.step("critic", Loss(losses / losses.shape[1]))
+
+
+class WeightsByPresence(FACMAC):
+    def update(self, batch):
+        super().update(batch._replace(observations=batch.observations._replace(loss_mask=None)))
+
+
+class UsesGamma(FACMAC):
+    def compute_targets(self, batch):
+        return super().compute_targets(batch._replace(discounts=th.full_like(batch.discounts, self.gamma)))
+
+
+class NeverBootstraps(FACMAC):
+    def compute_targets(self, batch):
+        return batch.rewards
+
+
+class IgnoresPriorities(FACMAC):
+    def compute_critic_loss(self, batch):
+        return super().compute_critic_loss(batch._replace(importance=None))
+
+
+class TargetsIgnoreMasks(FACMAC):
+    def compute_targets(self, batch):
+        return super().compute_targets(batch._replace(next_observations=batch.next_observations._replace(masks=[None])))
+
+
+class UnmaskedPolicy(FacmacPolicy):
+    def act(self, observations, sample, generator=None):
+        return super().act(observations._replace(masks=[None]), sample, generator)
+
+
+class ActsWithoutMasks(FACMAC):
+    policy_aliases = policy_variants(UnmaskedPolicy)
+
+
+class OneBlockOnly(FACMAC):
+    def update(self, batch):
+        (actions,) = batch.actions
+        super().update(batch._replace(actions=[actions]))
+
+
+class OneActorEach(HAPPO):
+    def build_networks(self):
+        self.policy.critic = self.policy.make_critics()
+        for agent in range(len(self.agents)):
+            self.add_optimizer(f"actor_{agent}", self.policy.actor.networks[agent])
+        self.add_optimizer("critic", self.policy.critic)
+
+
+class ActsWithItsTarget(FacmacPolicy):
+    def act(self, observations, sample, generator=None):
+        return [outputs.tanh() for outputs in getattr(self, "actor_target", self.actor)(observations)]
+
+
+class NeedsMoreThanItsActor(FACMAC):
+    policy_aliases = policy_variants(ActsWithItsTarget)
+
+
+class UnsavedGenerator(FACMAC):
+    def build_networks(self):
+        super().build_networks()
+        self.own_generator = th.Generator().manual_seed(0)
+
+    def compute_targets(self, batch):
+        return super().compute_targets(batch) + th.randn(batch.rewards.shape, generator=self.own_generator)
+
+
+class Descends(FACMAC):
+    def compute_actor_loss(self, batch):
+        return Loss(-super().compute_actor_loss(batch).terms)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "check", "message"),
+    [
+        (ForgetsTheActors, "optimizers", "'actor' never stepped"),
+        (ForgetsTheTargets, "optimizers", "update_targets()"),
+        (ForgetsANetwork, "optimizers", "No optimiser trains policy.bonus"),
+        (GlobalNoise, "seeds", "generator=self.generator"),
+        (CountsItsUpdates, "side effects", "changes self.n_calls"),
+        (BranchesOnATensor, "side effects", "reads a tensor's value (" + __file__),
+        (ReadsALoss, "side effects", "reads a tensor's value"),
+        (PlainMean, "deaths", "not with mean() or sum()"),
+        (WeightsByPresence, "loss mask", "averaged(losses, observations)"),
+        (UsesGamma, "discounts", "ignores batch.discounts"),
+        (IgnoresPriorities, "priorities", "ignores batch.importance"),
+        (TargetsIgnoreMasks, "masks", "ignores batch.next_observations.masks"),
+        (ActsWithoutMasks, "masks", "their masks forbade"),
+        (OneBlockOnly, "spaces", "ValueError in update (" + __file__),
+        (OneActorEach, "groups", "share a network"),
+        (NeedsMoreThanItsActor, "saving", "needs only its actor"),
+        (UnsavedGenerator, "resuming", "something is not saved"),
+        (ForgetsTheTargets, "warm start", "actors_may_learn()"),
+        (Descends, "learning", "the losses' signs"),
+        (NeverBootstraps, "delayed rewards", "paid a step later"),
+        (NeverBootstraps, "time limits", "must be bootstrapped"),
+    ],
+)
+def test_a_fault_is_found_and_explained(algorithm, check, message):
+    report = check_algorithm(algorithm, checks=[check], effort=0.5, verbose=False)
+    assert message in report.errors[check]
+    assert f"FAILED   {check}: " in repr(report)
+
+
+def test_an_exception_that_stops_every_check_is_told_once():
+    class Typo(FACMAC):
+        def build_networks(self):
+            self.policy.make_critcs()
+
+    report = check_algorithm(Typo, verbose=False)
+    assert list(report.errors) == ["optimizers"]
+    assert "AttributeError in build_networks" in report.errors["optimizers"]
+    assert not report.passed
+
+
+def test_settings_reach_the_algorithm():
+    report = check_algorithm(FACMAC, {"learning_starts": 10_000}, checks="seeds", verbose=False)
+    assert "No update was made" in report.errors["seeds"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"cls": "facmac"}, "must be a subclass"),
+        ({"settings": {"gama": 0.5}}, "Did you mean 'gamma'"),
+        ({"settings": [1]}, "must be a dict"),
+        ({"checks": ["mask"]}, "Did you mean 'masks'"),
+        ({"checks": []}, "names no check"),
+        ({"effort": 0}, "effort must be"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        check_algorithm(**{"cls": FACMAC, **arguments})
