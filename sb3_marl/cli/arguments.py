@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from sb3_marl.experiments.tables import Table
 from sb3_marl.utils.threads import set_threads
@@ -11,11 +11,13 @@ from sb3_marl.utils.validation import check_count
 from sb3_marl.zoo.settings import parse_value
 
 ENV_HELP = "a batched task, a PettingZoo or Gymnasium id, or module:callable"
+#: What ``add_subparsers`` returns. argparse has no public name for it.
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def add_command(
-    commands: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int], has_env: bool = True
-) -> Any:
+    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int], has_env: bool = True
+) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run)
     if has_env:
@@ -24,23 +26,23 @@ def add_command(
     return parser
 
 
-def add_pairs(parser: Any, *flags: str, help: str) -> None:
+def add_pairs(parser: argparse.ArgumentParser, *flags: str, help: str) -> None:
     parser.add_argument(*flags, nargs="+", action="extend", default=[], metavar="KEY:VALUE", help=help)
 
 
-def add_compute_flags(parser: Any, device: str) -> None:
+def add_compute_flags(parser: argparse.ArgumentParser, device: str) -> None:
     parser.add_argument("--device", type=_device, default=device, help=f"cpu, cuda or auto (default: {device})")
     parser.add_argument("--num-threads", type=count, help="torch threads (default: one, or all for large networks)")
 
 
-def add_playing_flags(parser: Any, n_episodes: int) -> None:
+def add_playing_flags(parser: argparse.ArgumentParser, n_episodes: int) -> None:
     parser.add_argument("--episodes", type=count, default=n_episodes, help=f"default: {n_episodes}")
     parser.add_argument("--seed", type=optional_count, default=0, help="episode i starts from seed + i (default: 0)")
     parser.add_argument("--stochastic", action="store_true", help="sample the actions")
     add_compute_flags(parser, "cpu")
 
 
-def add_table_flags(parser: Any) -> None:
+def add_table_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--csv", metavar="FILE", help="write the figures to this file too")
     parser.add_argument("--json", metavar="FILE", help="the same as JSON")
 
@@ -77,14 +79,15 @@ def count(text: str, minimum: int = 1) -> int:
 
 
 def optional_count(text: str) -> int | None:
-    """RL Zoo switches things off with -1."""
+    """A count, or None for -1, with which RL Zoo switches things off."""
     return None if text == "-1" else count(text, 0)
 
 
 def parse_pairs(pairs: list[str], flag: str) -> dict[str, Any]:
     values = {}
     for pair in pairs:
-        if not (match := re.fullmatch(r"(\w+)[:=](.+)", pair, re.DOTALL)):
+        match = re.fullmatch(r"(\w+)[:=](.+)", pair, re.DOTALL)
+        if match is None:
             raise ValueError(f"{flag} takes KEY:VALUE with no space, such as gamma:0.9, and not {pair!r}.")
         values[match[1]] = parse_value(match[2])
     return values

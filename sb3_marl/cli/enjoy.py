@@ -4,19 +4,21 @@ import argparse
 import os
 import sys
 from contextlib import closing
-from typing import Any
 
+import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.cli.arguments import add_command, add_playing_flags, count, use_threads
+from sb3_marl.cli.arguments import Commands, add_command, add_playing_flags, count, use_threads
 from sb3_marl.cli.models import add_model_flags, find_model
 from sb3_marl.envs.viewer import Window, mp4_writer, shrink, write_gif, write_mp4
 from sb3_marl.evaluation.evaluate import play
 
-_GIF_SIDE, _MP4_SIDE = 360, 720
+#: The longer side of a film, in pixels.
+_GIF_SIDE = 360
+_MP4_SIDE = 720
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "enjoy", "Watch a team of yours or of the zoo, in a window or as a film.", enjoy)
     add_model_flags(parser)
     add_playing_flags(parser, n_episodes=5)
@@ -30,27 +32,34 @@ def add_commands(commands: Any) -> None:
 def enjoy(args: argparse.Namespace) -> int:
     use_threads(args)
     if args.mp4:
-        mp4_writer()
-    film, saved = args.gif or args.mp4, find_model(args)
+        mp4_writer()  # A missing extra is reported now, and not after the episodes.
+    saved = find_model(args)
+    film = args.gif or args.mp4
     on_screen = not (film or args.no_render) and _has_screen()
-    with closing(saved.make_env(args, 1, **{"render_mode": "rgb_array"} if on_screen or film else {})) as env:
-        rate: Any = env.metadata.get("render_fps") or 10
+    render_kwargs = {"render_mode": "rgb_array"} if on_screen or film else {}
+    frames = []
+    n_steps = 0
+    with closing(saved.make_env(args, 1, **render_kwargs)) as env:
+        fps = env.metadata.get("render_fps") or 10
         model = saved.model(args, args.device, env)
-        window, frames, steps = Window(rate) if on_screen else None, [], 0
+        window = Window(fps) if on_screen else None
 
         def show() -> bool:
-            nonlocal steps
-            steps += 1
-            if args.n_timesteps and steps > args.n_timesteps:
+            nonlocal n_steps
+            n_steps += 1
+            if args.n_timesteps and n_steps > args.n_timesteps:
                 return False
             if film:
                 frames.append(shrink(_frame(env), _GIF_SIDE if args.gif else _MP4_SIDE))
             return window is None or window.show(_frame(env))
 
-        result = play(model, env, args.n_timesteps or args.episodes, not args.stochastic, args.seed, show)
+        # An episode has at least one step, so with -n the steps run out before the episodes do.
+        n_episodes = args.n_timesteps or args.episodes
+        result = play(model, env, n_episodes, not args.stochastic, args.seed, before_step=show)
     print(result if len(result.lengths) else "No episode was finished.")
     if film:
-        (write_gif if args.gif else write_mp4)(film, frames, rate)
+        write_film = write_gif if args.gif else write_mp4
+        write_film(film, frames, fps)
         print(f"Wrote {film}")
     return 0
 
@@ -62,7 +71,8 @@ def _has_screen() -> bool:
     return True
 
 
-def _frame(env: VecEnv) -> Any:
-    if env.render_mode != "rgb_array" or (frame := env.get_images()[0]) is None:
+def _frame(env: VecEnv) -> np.ndarray:
+    frame = env.get_images()[0] if env.render_mode == "rgb_array" else None
+    if frame is None:
         raise ValueError("The env draws no pictures in render_mode='rgb_array'. Use --no-render.")
     return frame

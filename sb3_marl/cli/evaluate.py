@@ -3,11 +3,10 @@
 import argparse
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from sb3_marl.cli.arguments import add_command, add_playing_flags, add_table_flags, use_threads, write_table
+from sb3_marl.cli.arguments import Commands, add_command, add_playing_flags, add_table_flags, use_threads, write_table
 from sb3_marl.cli.models import Saved, add_model_flags, find_models
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
@@ -16,7 +15,7 @@ from sb3_marl.experiments.tables import Table
 from sb3_marl.spaces.groups import select
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "eval", "Score one team, or compare many runs.", evaluate)
     add_model_flags(parser, several=True)
     add_playing_flags(parser, n_episodes=100)
@@ -28,43 +27,62 @@ def add_commands(commands: Any) -> None:
 
 def evaluate(args: argparse.Namespace) -> int:
     use_threads(args)
-    whole_folder = args.folder and not (args.env or args.exp_id or args.zoo)
-    models = find_models(args, args.model or ([args.folder] if whole_folder else []))
-    if args.env and len({saved.env for saved in models}) > 1:  # All play in one env, but are not seeds of one thing.
+    paths = args.model
+    if not paths and args.folder and not (args.env or args.exp_id or args.zoo):
+        paths = [args.folder]
+    models = find_models(args, paths)
+    if args.env and len({saved.env for saved in models}) > 1:
+        # All play in one env, but runs that were trained in different ones must not be pooled.
         models = [replace(saved, variant=f"{saved.variant} from {saved.env}".strip()) for saved in models]
     if args.cross_play:
         print(f"The return of {args.cross_play} when the row's model drives them, and the column's the others:")
-        print(table := _cross_play(models, args))
+        table = _cross_play(models, args)
+        print(table)
         write_table(table, args)
         return 0
+
     results = [_score(saved, args) for saved in models]
     runs = [
         Scores.of(result, saved.name, saved.algo, saved.env_name(args), saved.variant, saved.seed)
         for saved, result in zip(models, results, strict=True)
     ]
-    table = summary(runs) if len(runs) > 1 else Table(*results[0]._rows())
-    print(table if len(runs) > 1 else results[0])
+    if len(runs) > 1:
+        table = summary(runs)
+        print(table)
+    else:
+        table = Table(*results[0]._rows())
+        print(results[0])
     write_table(table, args, runs=[vars(run) for run in runs])
     return 0
 
 
 def _score(saved: Saved, args: argparse.Namespace) -> Evaluation:
     with closing(saved.make_env(args, copies_for(saved.env_name(args), args.episodes))) as env:
-        return evaluate_agents(saved.model(args, args.device, env), env, args.episodes, not args.stochastic, args.seed)
+        model = saved.model(args, args.device, env)
+        return evaluate_agents(model, env, args.episodes, not args.stochastic, args.seed)
 
 
 def _cross_play(models: list[Saved], args: argparse.Namespace) -> Table:
-    first, rows = models[0], []
-    task = first.env_name(args), first.env_kwargs
-    if odd := [saved for saved in models if (saved.env_name(args), saved.env_kwargs) != task]:
-        raise ValueError(f"{first.name} and {odd[0].name} are of different envs. Choose the runs of one, with --env.")
+    first = models[0]
+    for saved in models:
+        if saved.env_name(args) != first.env_name(args) or saved.env_kwargs != first.env_kwargs:
+            raise ValueError(
+                f"{first.name} and {saved.name} are of different envs. Choose the runs of one, with --env."
+            )
+
+    rows = []
     with closing(first.make_env(args, copies_for(first.env_name(args), args.episodes))) as env:
-        agents, teams = roster_of(env).agents, [saved.model(args, args.device, env) for saved in models]
-        if len(side := tuple(select(agents, args.cross_play, "--cross-play"))) == len(agents):
+        agents = roster_of(env).agents
+        side = select(agents, args.cross_play, "--cross-play")
+        if len(side) == len(agents):
             raise ValueError("--cross-play names every agent. Name one side, and leave the others to the second model.")
-        for number, (saved, own) in enumerate(zip(models, teams, strict=True), 1):
-            pairings = ({agent: own if agent in side else other for agent in agents} for other in teams)
-            results = [evaluate_agents(pair, env, args.episodes, not args.stochastic, args.seed) for pair in pairings]
-            means = [float(np.mean([result.returns[agent] for agent in side])) for result in results]
+        loaded = [saved.model(args, args.device, env) for saved in models]
+        for number, (saved, own) in enumerate(zip(models, loaded, strict=True), 1):
+            means = []
+            for other in loaded:
+                policies = {agent: own if agent in side else other for agent in agents}
+                result = evaluate_agents(policies, env, args.episodes, not args.stochastic, args.seed)
+                means.append(float(np.mean([result.returns[agent] for agent in side])))
             rows.append([number, saved.name, saved.variant, *means])
-    return Table(["model", "run", "variant", *(f"with {number}" for number, *_ in rows)], rows)
+    columns = [f"with {number}" for number in range(1, len(models) + 1)]
+    return Table(["model", "run", "variant", *columns], rows)

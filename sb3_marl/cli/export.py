@@ -1,15 +1,14 @@
 """``sb3-marl export``"""
 
 import argparse
-from typing import Any
 
-from sb3_marl.cli.arguments import add_command
+from sb3_marl.cli.arguments import Commands, add_command
 from sb3_marl.cli.models import add_model_flags, find_model
 from sb3_marl.experiments.folders import folder_name
 from sb3_marl.export import export_onnx
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "export", "Write one agent's actor as an ONNX file.", export, has_env=False)
     add_model_flags(parser)
     parser.add_argument("--agent", help="its id; a team of one needs none")
@@ -19,7 +18,9 @@ def add_commands(commands: Any) -> None:
 
 def export(args: argparse.Namespace) -> int:
     model = find_model(args).model(args, "cpu")
-    agent = {str(agent): agent for agent in getattr(model, "agents", ())}.get(args.agent, args.agent)
+    # An id may be a number or a tuple, which the flag can only give as text. A model of SB3 has no agents.
+    agents_by_text = {str(agent): agent for agent in getattr(model, "agents", ())}
+    agent = agents_by_text.get(args.agent, args.agent)
     path = export_onnx(model, args.output or folder_name(args.agent or "actor"), agent, action_mask=args.action_mask)
     print(f"Wrote {path}")
     return 0

@@ -18,7 +18,8 @@ from sb3_marl.experiments.pooling import runs_within, variants_of
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.zoo.teams import path_of, task_name
 
-_FIRST_SHOWN = "maddpg", "simple_spread"
+#: The zoo's team for a command without --algo and --env.
+_DEFAULT_TEAM = ("maddpg", "simple_spread")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Saved:
     variant: str = ""
 
     def env_name(self, args: argparse.Namespace) -> str:
-        if (name := _full_name(args.env) if args.env else self.env) is None:
+        name = _full_name(args.env) if args.env else self.env
+        if name is None:
             raise ValueError(f"{self.path} is not in a run's folder, so its env is unknown. Add --env.")
         check_trusted(name, args.env)
         return name
@@ -45,12 +47,15 @@ class Saved:
 
     def model(self, args: argparse.Namespace, device: str, env: VecEnv | None = None) -> Any:
         """:param env: an entity policy is fitted to its numbers of agents and entities."""
-        model = load(self.path, None, device, **{"vec_normalize": args.vec_normalize} if args.vec_normalize else {})
+        options = {"vec_normalize": args.vec_normalize} if args.vec_normalize else {}
+        model = load(self.path, None, device, **options)
         resizable = isinstance(model, MultiAgentAlgorithm) and model.policy.reads_entities
-        return load(self.path, env, device) if env and resizable and model.roster.difference(roster_of(env)) else model
+        if env is not None and resizable and model.roster.difference(roster_of(env)):
+            return load(self.path, env, device)
+        return model
 
 
-def add_model_flags(parser: Any, several: bool = False) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
     what = "checkpoints, runs' folders or log folders" if several else "a checkpoint or a run's folder"
     parser.add_argument("model", nargs="*" if several else "?", help=f"{what}; default: found by --algo and --env")
     parser.add_argument("--algo", type=str.lower, help="the algorithm (default: maddpg)")
@@ -63,7 +68,8 @@ def add_model_flags(parser: Any, several: bool = False) -> None:
 
 
 def find_model(args: argparse.Namespace) -> Saved:
-    if len(found := find_models(args, [args.model] if args.model else [])) > 1:
+    found = find_models(args, [args.model] if args.model else [])
+    if len(found) > 1:
         raise ValueError(f"{args.model} holds {len(found)} runs. Name one, such as {found[0].name}.")
     return found[0]
 
@@ -73,36 +79,49 @@ def find_models(args: argparse.Namespace, paths: list[str]) -> list[Saved]:
         raise ValueError("--zoo takes its team from --algo and --env. Leave the model's path out.")
     if paths:
         return _at_paths(paths, args)
-    algo, log_folder = args.algo or "maddpg", args.folder or "logs"
-    names = (algorithm_key(algo), algo) if args.env and not args.zoo else ()  # RL Zoo's folder is "ddpg".
-    known = next(filter(None, (RunFolder.existing(log_folder, name, _full_name(args.env)) for name in names)), {})
-    known = {number: run for number, run in known.items() if run.latest_save()}  # A sweep's may still be empty.
-    if (folder := known.get(args.exp_id or max(known, default=0))) is not None:
+    if args.zoo:
+        return [_of_zoo(args)]
+
+    algo = args.algo or "maddpg"
+    log_folder = args.folder or "logs"
+    runs = _saved_runs(log_folder, algo, _full_name(args.env)) if args.env else {}
+    folder = runs.get(args.exp_id or max(runs, default=0))
+    if folder is not None:
         return [_of_run(folder, _model_of(folder, args))]
     own_run_meant = args.folder or args.exp_id or args.load_best
-    if args.zoo or not (own_run_meant or (args.env and task_name(args.env) not in {env for _, env in zoo.available()})):
+    zoo_has_env = not args.env or task_name(args.env) in {task for _, task in zoo.available()}
+    if zoo_has_env and not own_run_meant:
         return [_of_zoo(args)]
     if not args.env:
         raise ValueError("Name a checkpoint or a run's folder, or give --algo and --env.")
-    advice = f"It has the runs {list(known)}." if known else "Train one, point -f at the right folder, or add --zoo."
+    advice = f"It has the runs {list(runs)}." if runs else "Train one, point -f at the right folder, or add --zoo."
     raise ValueError(f"{log_folder} holds no such {algo} run on {args.env}. {advice}")
 
 
+def _saved_runs(log_folder: str, algo: str, env: str) -> dict[int, RunFolder]:
+    """The runs that have saved a model, by number. A sweep makes its folders before its runs start."""
+    # RL Zoo's folder is called "ddpg", where ours is "iddpg".
+    runs = RunFolder.existing(log_folder, algorithm_key(algo), env) or RunFolder.existing(log_folder, algo, env)
+    return {number: run for number, run in runs.items() if run.latest_save()}
+
+
 def _full_name(env: str) -> str:
-    """The zoo leaves the prefix out."""
+    """Put back the prefix that the zoo leaves out of a batched task's name."""
     return f"batched/{env}" if f"batched/{env}" in BATCHED_TASKS else env
 
 
 def _at_paths(paths: list[str], args: argparse.Namespace) -> list[Saved]:
-    files, folders = [], []
+    files = []
+    folders = []
     for path in paths:
         if Path(path).is_dir() and not Path(f"{path}.zip").is_file():
             folders += runs_within(path, args.algo, args.env)
         else:
             folder = RunFolder.at(Path(path).parent)
-            known = _of_run(folder, Path(path)) if folder else Saved(Path(path), path)
-            files.append(replace(known, name=path, variant=path))
-    if empty := [folder for folder in folders if folder.latest_save() is None]:
+            saved = _of_run(folder, Path(path)) if folder else Saved(Path(path), path)
+            files.append(replace(saved, name=path, variant=path))
+    empty = [folder for folder in folders if folder.latest_save() is None]
+    if empty:
         names = ", ".join(str(folder.path) for folder in empty)
         if len(empty) == len(folders):
             raise ValueError(f"No model has been saved in {names}. Train it first.")
@@ -112,9 +131,11 @@ def _at_paths(paths: list[str], args: argparse.Namespace) -> list[Saved]:
 
 
 def _model_of(folder: RunFolder, args: argparse.Namespace) -> Path:
-    if args.load_best and not folder.best_model.is_file():
+    if not args.load_best:
+        return folder.latest_save() or folder.model
+    if not folder.best_model.is_file():
         raise ValueError(f"{folder.path} has no best model. Train with --eval-freq to keep one.")
-    return folder.best_model if args.load_best else folder.latest_save() or folder.model
+    return folder.best_model
 
 
 def _of_run(folder: RunFolder, path: Path, variant: str = "") -> Saved:
@@ -126,9 +147,10 @@ def _of_run(folder: RunFolder, path: Path, variant: str = "") -> Saved:
 
 
 def _of_zoo(args: argparse.Namespace) -> Saved:
-    wanted = [(algo, env) for algo, env in [_FIRST_SHOWN, *zoo.available()] if args.algo in (None, algo)]
-    task = task_name(args.env) if args.env else (wanted or [_FIRST_SHOWN])[0][1]
-    algo = args.algo or next((algo for algo, env in wanted if env == task), "maddpg")
+    teams = [(algo, task) for algo, task in [_DEFAULT_TEAM, *zoo.available()] if args.algo in (None, algo)]
+    _, first_task = teams[0] if teams else _DEFAULT_TEAM
+    task = task_name(args.env) if args.env else first_task
+    algo = args.algo or next((algo for algo, known_task in teams if known_task == task), "maddpg")
     record = zoo.describe(algo, task)
     print(f"This is the zoo's {algo} team for {task}, from: {record['command']}", file=sys.stderr)
     return Saved(path_of(algo, task), f"zoo/{algo}/{task}", algo, record["env"], record["env_kwargs"], record["seed"])

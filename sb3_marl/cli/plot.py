@@ -1,15 +1,14 @@
 """``sb3-marl plot``"""
 
 import argparse
-from typing import Any
 
-from sb3_marl.cli.arguments import add_command, add_table_flags, write_table
+from sb3_marl.cli.arguments import Commands, add_command, add_table_flags, write_table
 from sb3_marl.experiments.curves import curves_of, points
 from sb3_marl.experiments.plots import draw
 from sb3_marl.experiments.pooling import runs_within
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "plot", "Draw learning curves, with intervals over seeds.", plot, has_env=False)
     parser.add_argument("runs", nargs="*", help="runs' folders or log folders; default: that of -f")
     parser.add_argument("-f", "--folder", "--log-folder", default="logs", help="where runs are (default: logs)")

@@ -10,7 +10,7 @@ from sb3_marl.zoo.catalogue import preset_settings, tuned_settings
 from sb3_marl.zoo.settings import with_changes
 
 
-def add_settings_flags(parser: Any) -> None:
+def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("-conf", "--conf-file", help="a YAML file of settings, in place of the tuned ones")
     source.add_argument("--preset", help="a published system's settings, in place of the tuned ones")
@@ -20,11 +20,11 @@ def add_settings_flags(parser: Any) -> None:
 def chosen_settings(
     args: argparse.Namespace, algo: str, env: str, base: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    """The flags on top of a file, a preset, ``base`` or the tuned settings, in that order of preference."""
+    """Apply the flags to the first of these that exists: a file or a preset, ``base``, the tuned settings."""
     tuned = tuned_settings(find_algorithm(algo).algorithm_name, env)
     if args.conf_file or args.preset:
         settings = preset_settings(args.preset) if args.preset else read_settings(args.conf_file, algo, env)
-        # Other settings do not make it another task.
+        # The tuned env_kwargs define the task, so they stay unless the file has its own.
         if "env_kwargs" in tuned:
             settings.setdefault("env_kwargs", tuned["env_kwargs"])
     else:

@@ -4,12 +4,11 @@ import argparse
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
-from sb3_marl.cli.arguments import add_command, add_compute_flags, count
+from sb3_marl.cli.arguments import Commands, add_command, add_compute_flags, count
 from sb3_marl.experiments.cluster import on_cluster
 from sb3_marl.experiments.jobs import Ended, Job, jobs_in
 from sb3_marl.experiments.logs import say, warning_if_unwritable
@@ -19,7 +18,7 @@ from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.experiments.sweep_files import read_sweep
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "sweep", "Train and score every run of a YAML file.", sweep, has_env=False)
     parser.add_argument("file", help="algorithms, envs, seeds and settings")
     parser.add_argument("-f", "--log-folder", default="logs", help="where runs go (default: logs)")
@@ -62,17 +61,19 @@ def _summarize(scores: list[Scores], csv_path: Path) -> None:
 
 
 def _work_through(jobs: list[Job], args: argparse.Namespace) -> int:
-    """Returns the number of runs that failed."""
+    """Carry out the jobs, and return the number of those that failed."""
     if args.scheduler:
         events = on_cluster(jobs, args.scheduler)
     else:
         events = in_processes(jobs, args.n_jobs or max(usable_cores() // jobs[0].n_threads, 1))
-    shares, ended, console = [0.0] * len(jobs), list[Ended](), Console()
+    shares_done = [0.0] * len(jobs)
+    ended: list[Ended] = []
+    console = Console()
     with StopSignals(), closing(events), Progress(console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("Sweep", total=len(jobs))
         for number, event in events:
-            shares[number] = 1.0 if isinstance(event, Ended) else event
-            bar.update(task, completed=sum(shares))
+            shares_done[number] = 1.0 if isinstance(event, Ended) else event
+            bar.update(task, completed=sum(shares_done))
             if isinstance(event, Ended):
                 ended.append(event)
                 say(f"[{len(ended)}/{len(jobs)}] {jobs[number].record(event)}")

@@ -3,11 +3,11 @@
 import argparse
 import secrets
 from dataclasses import fields, replace
-from typing import Any
 
 from sb3_marl.algorithms import algorithm_key
 from sb3_marl.cli.arguments import (
     ENV_HELP,
+    Commands,
     add_command,
     add_compute_flags,
     check_trusted,
@@ -22,7 +22,7 @@ from sb3_marl.experiments.logs import say
 from sb3_marl.experiments.runs import Options, Run
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "train", "Train a team, with tuned settings where there are any.", train)
     parser.add_argument("--algo", type=algorithm_key, help="the algorithm (default: maddpg)")
     parser.add_argument("--env", help=ENV_HELP)
@@ -49,7 +49,8 @@ def train(args: argparse.Namespace) -> int:
     if not (args.env or args.resume):
         raise ValueError("Name an env, such as --env batched/simple_spread.")
     if args.resume is None:
-        algo, seed = args.algo or "maddpg", secrets.randbelow(2**31) if args.seed is None else args.seed
+        algo = args.algo or "maddpg"
+        seed = secrets.randbelow(2**31) if args.seed is None else args.seed
         run = Run(algo, args.env, seed, chosen_settings(args, algo, args.env))
         folder, signal_number = runs.start(run, args.log_folder, options)
     else:
@@ -65,7 +66,8 @@ def train(args: argparse.Namespace) -> int:
 
 def _folder_to_resume(args: argparse.Namespace) -> RunFolder:
     if args.resume:
-        if (folder := RunFolder.at(args.resume)) is None:
+        folder = RunFolder.at(args.resume)
+        if folder is None:
             raise ValueError(f"{args.resume} is not a run's folder. Those look like logs/maddpg/ENV_1.")
         return folder
     algo = args.algo or "maddpg"

@@ -3,11 +3,11 @@
 import argparse
 import shlex
 from pathlib import Path
-from typing import Any
 
 from sb3_marl.algorithms import algorithm_key
 from sb3_marl.cli.arguments import (
     ENV_HELP,
+    Commands,
     add_command,
     add_compute_flags,
     count,
@@ -24,7 +24,7 @@ from sb3_marl.experiments.tuning import Search, Study
 from sb3_marl.zoo.settings import plain_settings
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "tune", "Search for settings with Optuna, and write the best to a file.", tune)
     parser.add_argument("--algo", type=algorithm_key, default="maddpg", help="the algorithm (default: maddpg)")
     parser.add_argument("--env", required=True, help=ENV_HELP)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.jobs import Ended, Events, Job
@@ -17,14 +17,18 @@ from sb3_marl.experiments.logs import write_log
 from sb3_marl.utils.files import replacing
 from sb3_marl.utils.validation import import_extra
 
+if TYPE_CHECKING:
+    from distributed import Future
+
 _SECONDS_TO_CONNECT = 20
 #: New networks draw from torch's global generator, so two runs in one process would disturb each other.
 _ONE_RUN_AT_A_TIME = threading.Lock()
 
 
 def on_cluster(jobs: Sequence[Job], address: str) -> Events:
-    """Dask starts a run again, on another worker, if its own dies."""
-    distributed, topic = import_extra("distributed", "dask", "--scheduler"), f"sb3-marl-{token_hex(8)}"
+    """Send the jobs to the scheduler at ``address``. If a worker dies, Dask starts its run again on another."""
+    distributed = import_extra("distributed", "dask", "--scheduler")
+    topic = f"sb3-marl-{token_hex(8)}"
     try:
         client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     except OSError as error:
@@ -33,7 +37,8 @@ def on_cluster(jobs: Sequence[Job], address: str) -> Events:
         ) from error
     with client:
         _remark_on_workers(list(client.nthreads().values()))
-        news: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        # An entry is a job's number, with the share of its steps that it has taken, or with None at its end.
+        news: queue.SimpleQueue[tuple[int, float | None]] = queue.SimpleQueue()
         client.subscribe_topic(topic, lambda event: news.put(event[1]))
         running = {}
         for number, job in enumerate(jobs):
@@ -44,8 +49,12 @@ def on_cluster(jobs: Sequence[Job], address: str) -> Events:
             running[number].add_done_callback(lambda _, number=number: news.put((number, None)))
         while running:
             number, share = news.get()
-            if number in running:
-                yield number, _collect(jobs[number], running.pop(number)) if share is None else share
+            if number not in running:  # A report may arrive after its job's result.
+                continue
+            if share is None:
+                yield number, _collect(jobs[number], running.pop(number))
+            else:
+                yield number, share
 
 
 def _remark_on_workers(threads: list[int]) -> None:
@@ -55,10 +64,10 @@ def _remark_on_workers(threads: list[int]) -> None:
         print("A worker does one run at a time. Start more, each with --nthreads 1, to use its cores.", file=sys.stderr)
 
 
-def _collect(job: Job, future: Any) -> Ended:
+def _collect(job: Job, future: "Future") -> Ended:
     try:
         ended, files = future.result()
-    except Exception as error:  # It killed one worker after another, or the cluster is gone.
+    except Exception as error:  # The run killed one worker after another, or the cluster is gone.
         return Ended(f"{type(error).__name__}: {error}")
     finally:
         future.release()
@@ -86,7 +95,8 @@ def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:
     if multiprocessing.current_process().daemon:  # It may start no processes. The data is the same without them.
         job = replace(job, run=replace(job.run, settings=job.run.settings | {"n_workers": 0}))
     with _ONE_RUN_AT_A_TIME, tempfile.TemporaryDirectory() as scratch:
-        job.run.describe_in(folder := RunFolder(Path(scratch), job.folder.name), {})
+        folder = RunFolder(Path(scratch), job.folder.name)
+        job.run.describe_in(folder, {})
         ended = replace(job, folder=folder).carry_out(lambda share: worker.log_event(topic, (number, share)))
         results = () if ended.error else (folder.progress, folder.model, folder.scores)
         return ended, {path.name: path.read_bytes() for path in results if path.is_file()}

@@ -19,7 +19,7 @@ _AGENT_PREFIX = "ep_rew/"
 
 class Curve(NamedTuple):
     env: str
-    #: The team, a role or an agent.
+    #: Whose return this is: that of all agents, of a role or of one agent.
     agents: str
     algo: str
     variant: str
@@ -33,34 +33,43 @@ class Curve(NamedTuple):
 def curves_of(folders: Sequence[RunFolder], x_axis: str, by: str) -> list[Curve]:
     groups: dict[tuple[str, str, str, str], list[np.ndarray]] = {}
     for folder, variant in variants_of(folders).items():
-        if not (columns := _read(folder)):
+        columns = _read(folder)
+        if not columns:
             print(f"Leaving out {folder.path}, which has recorded no returns.", file=sys.stderr)
             continue
-        arguments, x = folder.arguments(), columns["timesteps" if x_axis == "steps" else "seconds"]
-        for name, y in _returns(columns, by).items():
-            if (known := ~np.isnan(y)).any():
-                key = str(arguments["env"]), name, str(arguments["algo"]), variant
-                groups.setdefault(key, []).append(np.stack([x, y])[:, known])
+        arguments = folder.arguments()
+        x = columns["timesteps" if x_axis == "steps" else "seconds"]
+        for agents, returns in _returns(columns, by).items():
+            known = ~np.isnan(returns)
+            if known.any():
+                key = (str(arguments["env"]), agents, str(arguments["algo"]), variant)
+                groups.setdefault(key, []).append(np.stack([x, returns])[:, known])
     if not groups:
         raise ValueError("None of these runs has returns in a progress.csv, which sb3-marl writes once episodes end.")
-    return [Curve(*key, len(lines), *_pooled(lines)) for key, lines in sorted(groups.items(), key=lambda g: g[0][0])]
+    curves = [Curve(*key, len(lines), *_pooled(lines)) for key, lines in groups.items()]
+    return sorted(curves, key=lambda curve: curve.env)
 
 
 def points(curves: Sequence[Curve], x_axis: str) -> Table:
     rows = []
     for curve in curves:
-        low, high = [[None] * len(curve.x)] * 2 if curve.interval is None else curve.interval.tolist()
-        rows += [[*curve[:5], *point] for point in zip(curve.x.tolist(), curve.iqm.tolist(), low, high, strict=True)]
+        names = [curve.env, curve.agents, curve.algo, curve.variant, curve.n_runs]
+        for index in range(len(curve.x)):
+            interval = [None, None] if curve.interval is None else curve.interval[:, index].tolist()
+            rows.append([*names, float(curve.x[index]), float(curve.iqm[index]), *interval])
     return Table(["env", "agents", "algo", "variant", "runs", x_axis, "iqm", "low", "high"], rows)
 
 
 def _read(folder: RunFolder) -> dict[str, np.ndarray]:
     text = folder.progress.read_text("utf-8-sig") if folder.progress.is_file() else ""
     # A run may be in the middle of writing its last line.
-    if len(lines := list(csv.reader(text[: text.rfind("\n") + 1].splitlines()))) < 2:
+    whole_lines = text[: text.rfind("\n") + 1].splitlines()
+    if len(whole_lines) < 2:
         return {}
+    header, *rows = csv.reader(whole_lines)
     try:
-        columns = dict(zip(lines[0], np.array(list(filter(None, lines[1:])), float).T, strict=True))
+        values = np.array([row for row in rows if row], float)
+        columns = dict(zip(header, values.T, strict=True))
     except ValueError:
         columns = {}
     if not {"timesteps", "seconds", "ep_rew_mean"} <= columns.keys():
@@ -79,10 +88,12 @@ def _returns(columns: dict[str, np.ndarray], by: str) -> dict[str, np.ndarray]:
 
 
 def _pooled(lines: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Over the stretch that every run covers, so that no curve jumps where a run ends."""
+    """The x values, mean and interval over the stretch that every run covers, so no curve jumps where a run ends."""
     if len(lines) == 1:
-        return lines[0][0], lines[0][1], None
+        x, returns = lines[0]
+        return x, returns, None
+    first = max(x[0] for x, _ in lines)
     last = min(x[-1] for x, _ in lines)
-    grid = np.unique(np.linspace(min(max(x[0] for x, _ in lines), last), last, _N_POINTS))
+    grid = np.unique(np.linspace(min(first, last), last, _N_POINTS))
     values = np.array([np.interp(grid, x, y) for x, y in lines])
     return grid, interquartile_mean(values), bootstrap_interval(values)

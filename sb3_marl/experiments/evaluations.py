@@ -119,7 +119,7 @@ class Evaluations(BaseCallback):
         self.logger.dump(result.timesteps)
 
     def _score_of_best_model(self) -> float:
-        """It plays again, because the log may lack its score, or have it for other episodes."""
+        """The best model plays again, because the log may lack its score, or have it for other episodes."""
         if not self._folder.best_model.is_file():
             return -np.inf
         try:

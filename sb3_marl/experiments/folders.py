@@ -21,8 +21,10 @@ def folder_name(env: str) -> str:
     return re.sub(r"[^\w.-]", "-", env).lstrip(".")[:120] or "env"
 
 
-def _by_number(path: Path) -> list[Any]:
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+def _natural_order(path: Path) -> list[int | str]:
+    """A sorting key that puts ``env_2`` before ``env_10``."""
+    parts = re.split(r"([0-9]+)", str(path))  # The odd ones are the numbers.
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def timesteps_in(path: Path) -> int | None:
@@ -40,7 +42,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, log_folder: str | Path, algo: str, env: str) -> "RunFolder":
-        """The next free number, also when several runs start at once."""
+        """Make the folder with the next free number, also when several runs start at once."""
         number = max(cls.existing(log_folder, algo, env), default=0) + 1
         while True:
             path = Path(log_folder, algo, f"{folder_name(env)}_{number}")
@@ -54,22 +56,29 @@ class RunFolder:
 
     @classmethod
     def existing(cls, log_folder: str | Path, algo: str, env: str) -> dict[int, "RunFolder"]:
-        """By number, in ascending order."""
-        name, parent = folder_name(env), Path(log_folder, algo)
-        paths = parent.iterdir() if parent.is_dir() else ()
-        matches = ((re.fullmatch(rf"{re.escape(name)}_(\d+)", path.name), path) for path in paths)
-        return dict(sorted((int(match[1]), cls(path, name)) for match, path in matches if match))
+        """The runs of an algorithm on an env, by number, in ascending order."""
+        name = folder_name(env)
+        parent = Path(log_folder, algo)
+        if not parent.is_dir():
+            return {}
+        runs = {}
+        for path in parent.iterdir():
+            match = re.fullmatch(rf"{re.escape(name)}_(\d+)", path.name)
+            if match:
+                runs[int(match[1])] = cls(path, name)
+        return {number: runs[number] for number in sorted(runs)}
 
     @classmethod
     def at(cls, path: str | Path) -> "RunFolder | None":
         """The run in this folder, if there is one, whatever the folder is called now."""
-        return next((cls(Path(path), file.parent.name) for file in Path(path).glob("*/args.yml")), None)
+        file = next(Path(path).glob("*/args.yml"), None)
+        return None if file is None else cls(Path(path), file.parent.name)
 
     @classmethod
     def within(cls, path: str | Path) -> "list[RunFolder]":
         """The runs in a log folder, or in one algorithm's part of it."""
-        found = (sorted(Path(path).glob(f"{levels}*/args.yml"), key=_by_number) for levels in ("*/", "*/*/"))
-        return [cls(file.parents[1], file.parent.name) for file in next(filter(None, found), [])]
+        files = list(Path(path).glob("*/*/args.yml")) or list(Path(path).glob("*/*/*/args.yml"))
+        return [cls(file.parents[1], file.parent.name) for file in sorted(files, key=_natural_order)]
 
     @property
     def model(self) -> Path:

@@ -22,8 +22,9 @@ _REPORTS_PER_RUN = 50
 
 @dataclass(frozen=True)
 class Ended:
-    """:param error: why the run failed, in a line, if it did."""
+    """The end of a job."""
 
+    #: Why the run failed, in a line, if it did.
     error: str | None = None
     details: str = ""
 
@@ -42,18 +43,21 @@ class Job:
 
     def is_done(self) -> bool:
         with suppress(OSError, ValueError):
-            counts = set(map(len, Scores.read(self.folder).returns.values()))
+            counts = {len(returns) for returns in Scores.read(self.folder).returns.values()}
             return counts == {self.n_episodes} and self.folder.model.is_file()
         return False
 
     def carry_out(self, report: Callable[[float], object]) -> Ended:
         """Train, or go on training, and score the model."""
-        run, folder = self.run, self.folder
+        run = self.run
+        folder = self.folder
         try:
             set_threads(self.n_threads)
-            options, progress = Options(self.device, verbose=0), _Progress(run.n_timesteps, report)
-            if not folder.is_finished() and resume(run, folder, options, progress) is not None:
-                return Ended("it was stopped by a signal")
+            if not folder.is_finished():
+                options = Options(self.device, verbose=0)
+                signal_number = resume(run, folder, options, _Progress(run.n_timesteps, report))
+                if signal_number is not None:
+                    return Ended("it was stopped by a signal")
             with closing(run.make_scoring_env(self.n_episodes)) as env:
                 model = load(folder.model, device=self.device)
                 result = evaluate_agents(model, env, self.n_episodes, seed=FIRST_SCORING_SEED)
@@ -80,24 +84,31 @@ def jobs_in(runs: Sequence[Run], log_folder: str | Path, n_episodes: int, device
     for algo, env in dict.fromkeys((run.algo, run.env) for run in runs):
         for folder in RunFolder.existing(log_folder, algo, env).values():
             with suppress(OSError, ValueError, TypeError):  # It is not a run of ours.
-                if (identity := Run.read(folder).identity()) not in earlier or folder.is_finished():
+                identity = Run.read(folder).identity()
+                if identity not in earlier or folder.is_finished():
                     earlier[identity] = folder
     jobs = []
     for run in runs:
         known = earlier.get(run.identity())
         folder = known or RunFolder.create(log_folder, run.algo, run.env)
-        run.describe_in(folder, Options().on_top_of(known.arguments() if known else {}).lasting())
+        options = Options().on_top_of(known.arguments()) if known else Options()
+        run.describe_in(folder, options.lasting())
         jobs.append(Job(run, folder, n_episodes, device, n_threads))
     return jobs
 
 
 class _Progress(BaseCallback):
+    """Reports the share of its steps that a run has taken."""
+
     def __init__(self, total: int, report: Callable[[float], object]) -> None:
         super().__init__()
-        self._total, self._report, self._reported = total, report, 0.0
+        self._total = total
+        self._report = report
+        self._reported = 0.0
 
     def _on_step(self) -> bool:
-        if (share := min(self.num_timesteps / self._total, 1.0)) >= self._reported + 1 / _REPORTS_PER_RUN:
+        share = min(self.num_timesteps / self._total, 1.0)
+        if share >= self._reported + 1 / _REPORTS_PER_RUN:
             self._report(share)
             self._reported = share
         return True

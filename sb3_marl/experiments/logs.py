@@ -14,6 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.utils import configure_logger
 
+from sb3_marl.spaces.roster import AgentID
 from sb3_marl.training.episode_stats import log_labels, mean_returns
 from sb3_marl.utils.files import replacing
 
@@ -84,7 +85,7 @@ class Curve(BaseCallback):
 
     model: BaseAlgorithm
 
-    def __init__(self, path: Path, total_timesteps: int, agents: list[Any], verbose: int) -> None:
+    def __init__(self, path: Path, total_timesteps: int, agents: list[AgentID], verbose: int) -> None:
         super().__init__(verbose)
         self._path = path
         self._total = total_timesteps

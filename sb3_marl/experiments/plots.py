@@ -3,45 +3,62 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sb3_marl.experiments.curves import Curve
 from sb3_marl.utils.files import replacing
 from sb3_marl.utils.validation import check_choice, import_extra
 
-_MOST_PANELS, _MOST_COLUMNS = 36, 3
-_STYLES, _N_COLORS = ("-", "--", ":", "-."), 10
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
+_MOST_PANELS = 36
+_MOST_COLUMNS = 3
+_N_COLORS = 10
+_LINE_STYLES = ("-", "--", ":", "-.")
 
 
 def draw(curves: Sequence[Curve], x_axis: str, output: str | Path) -> Path:
-    """A panel for each env and part of its team. An algorithm and variant has one colour throughout."""
+    """Draw a panel for each env and set of agents. An algorithm and variant has one colour throughout."""
     path = Path(output) if Path(output).suffix else Path(f"{output}.png")
-    check_choice("The plot's file type", kind := path.suffix[1:].lower(), ("png", "svg", "pdf"))
+    file_type = path.suffix[1:].lower()
+    check_choice("The plot's file type", file_type, ("png", "svg", "pdf"))
     panels = list(dict.fromkeys((curve.env, curve.agents) for curve in curves))
     if len(panels) > _MOST_PANELS:
         raise ValueError(f"That makes {len(panels)} panels, of {_MOST_PANELS} at most. Use --by team, or --env.")
-    n_columns, n_rows = min(len(panels), _MOST_COLUMNS), math.ceil(len(panels) / _MOST_COLUMNS)
-    figure = import_extra("matplotlib.figure", "plot", "Plotting").Figure(
-        (1 + 4.2 * n_columns, 3.4 * n_rows), layout="constrained"
-    )
+    n_columns = min(len(panels), _MOST_COLUMNS)
+    n_rows = math.ceil(len(panels) / _MOST_COLUMNS)
+    figures = import_extra("matplotlib.figure", "plot", "Plotting")
+    figure = figures.Figure((1 + 4.2 * n_columns, 3.4 * n_rows), layout="constrained")
+
     methods = list(dict.fromkeys((curve.algo, curve.variant) for curve in curves))
     for place, (env, agents) in enumerate(panels, 1):
         axes = figure.add_subplot(n_rows, n_columns, place, xlabel=x_axis, ylabel="return while exploring")
         axes.set_title(f"{env}: {agents}", parse_math=False, fontsize="medium")
         shown = [curve for curve in curves if (curve.env, curve.agents) == (env, agents)]
         lines = [_line(axes, curve, methods.index((curve.algo, curve.variant))) for curve in shown]
-        for text, curve in zip(axes.legend(lines, ["."] * len(lines), fontsize="small").texts, shown, strict=True):
-            runs = f" ({curve.n_runs} runs)" * (curve.n_runs > 1)
-            text.set(text=f"{curve.algo} {curve.variant}".rstrip() + runs, parse_math=False)
+        # The labels are set afterwards, since matplotlib hides one that starts with "_", and reads "$" as maths.
+        legend = axes.legend(lines, ["."] * len(lines), fontsize="small")
+        for text, curve in zip(legend.texts, shown, strict=True):
+            text.set(text=_label(curve), parse_math=False)
         axes.ticklabel_format(axis="x", style="sci", scilimits=(0, 4))
         axes.grid(alpha=0.3)
     with replacing(path) as file:
-        figure.savefig(file, format=kind, dpi=100)
+        figure.savefig(file, format=file_type, dpi=100)
     return path
 
 
-def _line(axes: Any, curve: Curve, number: int) -> Any:
-    color, style = f"C{number % _N_COLORS}", _STYLES[number // _N_COLORS % len(_STYLES)]
+def _label(curve: Curve) -> str:
+    name = f"{curve.algo} {curve.variant}".rstrip()
+    return f"{name} ({curve.n_runs} runs)" if curve.n_runs > 1 else name
+
+
+def _line(axes: "Axes", curve: Curve, number: int) -> "Line2D":
+    color = f"C{number % _N_COLORS}"
+    style = _LINE_STYLES[number // _N_COLORS % len(_LINE_STYLES)]
     if curve.interval is not None:
-        axes.fill_between(curve.x, *curve.interval, color=color, alpha=0.2, linewidth=0)
-    return axes.plot(curve.x, curve.iqm, color=color, linestyle=style, marker="." if len(curve.x) == 1 else "")[0]
+        low, high = curve.interval
+        axes.fill_between(curve.x, low, high, color=color, alpha=0.2, linewidth=0)
+    marker = "." if len(curve.x) == 1 else ""
+    return axes.plot(curve.x, curve.iqm, color=color, linestyle=style, marker=marker)[0]

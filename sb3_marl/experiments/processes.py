@@ -24,22 +24,27 @@ def usable_cores() -> int:
 
 
 def in_processes(jobs: Sequence[Job], n_at_once: int) -> Events:
-    """If this is closed early, the running jobs save themselves and stop."""
+    """Yield the jobs' progress and ends. If the generator is closed early, the running jobs save and stop."""
     can_fork = "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
     if can_fork:  # Seconds of imports are then paid once. torch's optimisers import the second on first use.
         context.set_forkserver_preload([__name__, "torch._dynamo"])
-    waiting, running = deque(enumerate(jobs)), dict[Any, tuple[int, Any]]()
+    waiting = deque(enumerate(jobs))
+    running: dict[Connection, tuple[int, BaseProcess]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < n_at_once:
-                (number, job), (ours, theirs) = waiting.popleft(), context.Pipe(duplex=False)
-                (process := context.Process(target=_work, args=(job, theirs))).start()
-                theirs.close()
-                running[ours] = number, process
-            for connection in wait(list(running)):
+                number, job = waiting.popleft()
+                receiver, sender = context.Pipe(duplex=False)
+                process = context.Process(target=_work, args=(job, sender))
+                process.start()
+                sender.close()
+                running[receiver] = (number, process)
+            ready = wait(list(running))
+            for connection in [connection for connection in running if connection in ready]:
                 number, process = running[connection]
-                if isinstance(event := _receive(connection, process), Ended):
+                event = _receive(connection, process)
+                if isinstance(event, Ended):
                     process.join()
                     del running[connection]
                 yield number, event
@@ -59,7 +64,7 @@ def _stop(processes: list[BaseProcess]) -> None:
             kill_with_descendants(process)
 
 
-def _receive(connection: Any, process: Any) -> float | Ended:
+def _receive(connection: Connection, process: BaseProcess) -> float | Ended:
     try:
         return connection.recv()
     except EOFError:

@@ -48,14 +48,14 @@ class Run:
     @classmethod
     def read(cls, folder: RunFolder) -> "Run":
         arguments = folder.arguments()
-        algo, env, variant = (str(arguments.get(key, "")) for key in ("algo", "env", "variant"))
-        return cls(algo, env, arguments["seed"], folder.settings(), variant)
+        variant = str(arguments.get("variant", ""))
+        return cls(str(arguments["algo"]), str(arguments["env"]), arguments["seed"], folder.settings(), variant)
 
     def check_values(self) -> None:
-        """As far as that needs no env."""
-        algorithm: Any = find_algorithm(self.algo)
-        policy, arguments = self.settings.get("policy", "MlpPolicy"), algorithm_arguments(self.settings)
-        algorithm(policy, None, _init_setup_model=False, **arguments)  # It checks the settings.
+        """Let the algorithm's constructor refuse bad settings, as far as it can without an env."""
+        algorithm = find_algorithm(self.algo)
+        policy = self.settings.get("policy", "MlpPolicy")
+        algorithm(policy, None, _init_setup_model=False, **algorithm_arguments(self.settings))
 
     def identity(self) -> str:
         """Equal for runs that give the same result, in whatever order their settings are written."""
@@ -71,8 +71,13 @@ class Run:
         return int(self.settings.get("n_timesteps", DEFAULT_TIMESTEPS))
 
     def make_env(self) -> VecEnv:
-        get = self.settings.get
-        return make_vec_env(self.env, get("n_envs", 1), self.seed, get("env_kwargs"), get("n_workers", 0))
+        return make_vec_env(
+            self.env,
+            n_envs=self.settings.get("n_envs", 1),
+            seed=self.seed,
+            env_kwargs=self.settings.get("env_kwargs"),
+            n_workers=self.settings.get("n_workers", 0),
+        )
 
     def make_scoring_env(self, n_episodes: int) -> VecEnv:
         return make_vec_env(self.env, copies_for(self.env, n_episodes), env_kwargs=self.settings.get("env_kwargs"))
@@ -97,8 +102,9 @@ class Options:
         return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Options, name)}
 
     def on_top_of(self, recorded: dict[str, Any]) -> "Options":
+        """These options, with the lasting ones of a run's ``args.yml`` where these have the default."""
         earlier = Options(**{entry.name: recorded[entry.name] for entry in fields(self) if entry.name in recorded})
-        return replace(self, **earlier.lasting() | self.lasting())
+        return replace(self, **(earlier.lasting() | self.lasting()))
 
 
 def setting_keys(algo: str) -> list[str]:
@@ -109,7 +115,7 @@ def start(run: Run, log_folder: str | Path, options: Options) -> tuple[RunFolder
     """Train in a new folder. Returns it, with the number of the signal that stopped the run, if one did."""
     with StopSignals() as signals, closing(run.make_env()) as env:
         model = new_model(run, env, options)
-        # Only now, so that a refused run leaves no folder behind.
+        # The folder is made only now, so that a refused run leaves none behind.
         folder = RunFolder.create(log_folder, run.algo, run.env)
         with folder.claimed():
             return folder, _train(model, run, folder, options, signals)
@@ -154,7 +160,7 @@ def _train(
         say(how_to_resume(folder))
 
     with signals.deferred(save_without_the_env), ExitStack() as stack:
-        folder.scores.unlink(missing_ok=True)  # They were those of a shorter run.
+        folder.scores.unlink(missing_ok=True)  # Any scores are those of a shorter run.
         run.describe_in(folder, options.lasting())
         if options.verbose:
             say(f"{model.algorithm_name} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")
@@ -192,7 +198,7 @@ def _train(
 
 
 def _save_after_failure(model: Any, folder: RunFolder, total_timesteps: int, saver: Saver) -> None:
-    """The weights are sound, because a bad step or update is refused before it counts."""
+    """Save what has been learned. The weights are sound, because a bad step or update is refused before it counts."""
     if model.num_timesteps == 0:
         return
     try:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -22,6 +22,8 @@ _MOST_COPIES = 100
 
 @dataclass(frozen=True)
 class Scores:
+    """The returns of one run's model."""
+
     run: str
     algo: str
     env: str
@@ -31,14 +33,16 @@ class Scores:
     returns: dict[str, list[float]]
 
     @classmethod
-    def of(cls, result: Evaluation, *description: Any) -> Self:
-        return cls(*description, {str(agent): returns.tolist() for agent, returns in result.returns.items()})  # type: ignore[call-arg]
+    def of(cls, result: Evaluation, run: str, algo: str, env: str, variant: str, seed: int | None) -> Self:
+        returns = {str(agent): values.tolist() for agent, values in result.returns.items()}
+        return cls(run, algo, env, variant, seed, returns)
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        arguments, returns = folder.arguments(), json.loads(folder.scores.read_bytes())
-        algo, env, variant = (arguments.get(key, "") for key in ("algo", "env", "variant"))
-        return cls(str(folder.path), algo, env, variant, arguments["seed"], returns)
+        arguments = folder.arguments()
+        returns = json.loads(folder.scores.read_bytes())
+        variant = arguments.get("variant", "")
+        return cls(str(folder.path), arguments["algo"], arguments["env"], variant, arguments["seed"], returns)
 
     def write(self, folder: RunFolder) -> None:
         with replacing(folder.scores) as file:
@@ -61,7 +65,7 @@ def copies_for(env: str, n_episodes: int) -> int:
 
 
 def summary(runs: Sequence[Scores]) -> Table:
-    """Roles stay apart, because the mean over opponents says nothing."""
+    """A row for each env, algorithm, variant and role. A mean over opposed roles would say nothing."""
     groups: dict[tuple[str, ...], list[float]] = {}
     for run in runs:
         for role, score in run.by_role().items():

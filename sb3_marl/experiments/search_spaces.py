@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sb3_marl.experiments.runs import setting_keys
 from sb3_marl.utils.typed_text import shortened
@@ -11,16 +11,20 @@ from sb3_marl.utils.validation import check_flag, check_keys, check_number
 from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings
 
-#: By setting, a list of choices, or ``low``, ``high`` and perhaps ``log``.
-Space = dict[str, Any]
+if TYPE_CHECKING:
+    from optuna import Trial
+
+#: A list of choices, or a range with ``low``, ``high`` and perhaps ``log``.
+Dimension = list[Any] | dict[str, Any]
+Space = dict[str, Dimension]
 
 _COMMON: Space = {
     "learning_rate": {"low": 1e-4, "high": 1e-2, "log": True},
     "gamma": [0.85, 0.9, 0.95, 0.98, 0.99],
     "batch_size": [128, 256, 512],
 }
-#: By a setting that only this kind of algorithm has.
-_OF_KINDS: dict[str, Space] = {
+#: What each family of algorithms adds, under a setting that only that family has.
+_BY_FAMILY: dict[str, Space] = {
     "tau": {"tau": {"low": 0.005, "high": 0.2, "log": True}, "n_steps": [1, 3, 5]},
     "preactivation_penalty": {
         "preactivation_penalty": {"low": 1e-4, "high": 0.05, "log": True},
@@ -36,9 +40,13 @@ _OF_KINDS: dict[str, Space] = {
 
 
 def default_space(algo: str, settings: Mapping[str, Any]) -> Space:
-    spaces = [_COMMON, *(space for marker, space in _OF_KINDS.items() if marker in setting_keys(algo))]
-    unused = () if settings.get("boltzmann_temperature") is None else ("exploration_fraction",)
-    return {key: dimension for space in spaces for key, dimension in space.items() if key not in unused}
+    space = dict(_COMMON)
+    for marker, family_space in _BY_FAMILY.items():
+        if marker in setting_keys(algo):
+            space |= family_space
+    if settings.get("boltzmann_temperature") is not None:  # Epsilon is then unused.
+        space.pop("exploration_fraction", None)
+    return space
 
 
 def read_space(path: str | Path) -> Space:
@@ -51,7 +59,7 @@ def read_space(path: str | Path) -> Space:
         raise ValueError(f"{path}: {shortened(error, MAX_MESSAGE)}") from None
 
 
-def _dimension(key: str, written: Any) -> list[Any] | dict[str, Any]:
+def _dimension(key: str, written: object) -> Dimension:
     if isinstance(written, list) and written:
         return written
     if not isinstance(written, Mapping):
@@ -72,14 +80,18 @@ def corners(space: Space) -> list[dict[str, Any]]:
     return [{key: each[number % len(each)] for key, each in values.items()} for number in range(n_points)]
 
 
-def suggested(trial: Any, space: Space) -> dict[str, Any]:
+def suggested(trial: "Trial", space: Space) -> dict[str, Any]:
     return {key: _suggested(trial, key, dimension) for key, dimension in space.items()}
 
 
-def _suggested(trial: Any, key: str, dimension: Any) -> Any:
-    if isinstance(dimension, list):  # Optuna stores only plain choices, so each is known by its text.
-        return dimension[(texts := list(map(json.dumps, dimension))).index(trial.suggest_categorical(key, texts))]
-    low, high, log = dimension["low"], dimension["high"], dimension.get("log", False)
-    if low % 1 == high % 1 == 0 and high > 1:
+def _suggested(trial: "Trial", key: str, dimension: Dimension) -> object:
+    if isinstance(dimension, list):
+        # Optuna stores only plain choices, so each is known by its text.
+        texts = [json.dumps(choice) for choice in dimension]
+        return dimension[texts.index(trial.suggest_categorical(key, texts))]
+    low = dimension["low"]
+    high = dimension["high"]
+    log = dimension.get("log", False)
+    if low % 1 == 0 and high % 1 == 0 and high > 1:
         return trial.suggest_int(key, int(low), int(high), log=log)
     return float(f"{trial.suggest_float(key, low, high, log=log):.4g}")

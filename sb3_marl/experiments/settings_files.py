@@ -54,7 +54,7 @@ def _check_single_numbers(algo: str, settings: Mapping[str, Any]) -> None:
             raise ValueError(f"{key} takes one number, not the list {shortened(value)}. {HOW_TO_WRITE_NUMBERS}.")
 
 
-def _check_n_envs(value: Any) -> None:
+def _check_n_envs(value: object) -> None:
     n_envs = check_count("n_envs", value)
     if n_envs * _LEAST_BYTES_PER_COPY > total_memory():
         raise ValueError(
@@ -63,7 +63,7 @@ def _check_n_envs(value: Any) -> None:
         )
 
 
-def _block_for(env: str, content: Mapping[Any, Any], known_keys: list[str], path: str | Path) -> Any:
+def _block_for(env: str, content: Mapping[Any, Any], known_keys: list[str], path: str | Path) -> object:
     # PettingZoo takes both simple_spread_v4 and simple_spread-v4.
     spellings = [env, env.replace("_v", "-v"), env.replace("-v", "_v")]
     chosen = next((name for name in (*spellings, "default") if name in content), None)

@@ -18,13 +18,16 @@ from sb3_marl.zoo.catalogue import tuned_settings
 from sb3_marl.zoo.settings import MAX_MESSAGE, setting_label, with_changes
 
 MAX_RUNS = 10_000
-#: Of the settings of a block's runs, together. Every run holds its own copy.
+#: The limit for the settings of a block's runs, together. Every run holds its own copy.
 _MAX_CHARACTERS = 20_000_000
 _KEYS = ("algos", "envs", "seeds", "settings", "grid", "name")
 
 
 def read_sweep(path: str | Path, on_this_machine: bool) -> list[Run]:
-    """:param on_this_machine: whether the envs that need a package of the user's must be found here."""
+    """Every run of the file, once, checked as far as that needs no env.
+
+    :param on_this_machine: whether the envs that need a package of the user's must be found here.
+    """
     content = read_yaml(path)
     blocks = content if isinstance(content, list) and content else [content]
     runs: dict[str, Run] = {}
@@ -38,39 +41,50 @@ def read_sweep(path: str | Path, on_this_machine: bool) -> list[Run]:
         except (ValueError, TypeError) as error:
             place = f"{path}, block {number}" if len(blocks) > 1 else path
             raise ValueError(f"{place}: {shortened(error, MAX_MESSAGE)}") from None
-    settings_of: dict[tuple[str, ...], str] = {}
+
+    identities: dict[tuple[str, str, str], str] = {}
     for run in runs.values():
-        if settings_of.setdefault((run.algo, run.env, run.variant), own := replace(run, seed=0).identity()) != own:
+        identity = replace(run, seed=0).identity()
+        if identities.setdefault((run.algo, run.env, run.variant), identity) != identity:
             raise ValueError(f"{path} gives {run.algo} on {run.env} different settings. Give each block its own name.")
     return list(runs.values())
 
 
-def _runs_of(block: Any, room: int, on_this_machine: bool) -> Iterator[Run]:
+def _runs_of(block: object, most_runs: int, on_this_machine: bool) -> Iterator[Run]:
     if not isinstance(block, Mapping):
         raise ValueError(f"A sweep is lines such as 'algos: [maddpg]', or a list of such blocks, and not {block!r}.")
     check_keys("A sweep", block, _KEYS)
-    algos, envs, seeds = (_listed(key, block.get(key)) for key in ("algos", "envs", "seeds"))
-    settings, grid = block.get("settings") or {}, block.get("grid") or {}
+    algos = [str(algo) for algo in _listed("algos", block.get("algos"))]
+    envs = [str(env) for env in _listed("envs", block.get("envs"))]
+    seeds = _listed("seeds", block.get("seeds"))
+    name = str(block.get("name") or "")
+    settings = block.get("settings") or {}
+    grid = block.get("grid") or {}
     if not (isinstance(grid, Mapping) and all(isinstance(values, list) and values for values in grid.values())):
         raise ValueError(f"grid must give a list of values for each setting, such as gamma: [0.9, 0.95], not {grid!r}.")
-    n_runs = math.prod(map(len, (algos, envs, seeds, *grid.values())))
-    if n_runs > room:
+
+    n_runs = len(algos) * len(envs) * len(seeds) * math.prod(len(values) for values in grid.values())
+    if n_runs > most_runs:
         raise ValueError(f"It has more runs than the limit of {MAX_RUNS:,}. Split it, or use sb3-marl tune.")
     longest_point = [max(map(repr, values), key=len) for values in grid.values()]
-    if n_runs * len(repr([block.get("name"), settings, longest_point])) > _MAX_CHARACTERS:
+    if n_runs * len(repr([name, settings, longest_point])) > _MAX_CHARACTERS:
         raise ValueError(f"The settings of its runs add up to more than {_MAX_CHARACTERS:,} characters. Split it.")
-    for env, algo in product(map(str, envs), map(str, algos)):
+
+    for env, algo in product(envs, algos):
         if on_this_machine or ":" not in env:
             check_env_name(env)
-        base = with_changes(tuned_settings(find_algorithm(algo).algorithm_name, env), settings, "settings")
+        tuned = tuned_settings(find_algorithm(algo).algorithm_name, env)
+        base = with_changes(tuned, settings, "settings")
         for values in product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
-            words = [str(block.get("name") or ""), *(setting_label(*pair) for pair in point.items())]
-            run = checked_run(algorithm_key(algo), env, with_changes(base, point, "grid"), " ".join(words).strip())
-            yield from (replace(run, seed=check_count("A seed", seed, 0)) for seed in seeds)
+            labels = [setting_label(key, value) for key, value in point.items()]
+            variant = " ".join([name, *labels]).strip()
+            run = checked_run(algorithm_key(algo), env, with_changes(base, point, "grid"), variant)
+            for seed in seeds:
+                yield replace(run, seed=check_count("A seed", seed, 0))
 
 
-def _listed(key: str, value: Any) -> list[Any]:
+def _listed(key: str, value: object) -> list[Any]:
     if key == "seeds" and not isinstance(value, list):  # A lone 5 could mean that seed, or five of them.
         raise ValueError(f"seeds must be a list such as [0, 1, 2], not {value!r}.")
     if not value or isinstance(value, Mapping):

@@ -22,9 +22,10 @@ class Table:
     note: str = ""
 
     def __str__(self) -> str:
-        """Without the columns that are empty."""
+        """The table without its empty columns, and the note."""
         shown = [place for place in range(len(self.header)) if any(row[place] not in ("", None) for row in self.rows)]
-        header, *rows = ([row[place] for place in shown] for row in (self.header, *self.rows))
+        header = [self.header[place] for place in shown]
+        rows = [[row[place] for place in shown] for row in self.rows]
         return f"{format_table(header, rows)}\n{self.note}".rstrip()
 
     def write_csv(self, path: str | Path) -> None:
@@ -39,5 +40,5 @@ class Table:
             file.write(json.dumps(content, indent=1).encode())
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

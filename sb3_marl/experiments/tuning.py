@@ -6,10 +6,11 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.evaluation.evaluate import evaluate_agents
@@ -21,6 +22,10 @@ from sb3_marl.utils.files import replacing
 from sb3_marl.utils.validation import import_extra
 from sb3_marl.utils.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import with_changes
+
+if TYPE_CHECKING:
+    from optuna import Trial
+    from optuna.storages import JournalStorage
 
 #: A write holds the study's lock for milliseconds, so one that is this old was left by a killed process.
 _SECONDS_UNTIL_LOCK_IS_STALE = 10
@@ -37,11 +42,14 @@ class Search:
     score_by: str | None
 
     def identity(self) -> str:
-        return json.dumps([replace(self.run, seed=0).identity(), *list(vars(self).values())[1:]], sort_keys=True)
+        run = replace(self.run, seed=0).identity()
+        return json.dumps([run, self.space, self.n_evaluations, self.n_episodes, self.score_by], sort_keys=True)
 
     def run_at(self, point: dict[str, Any], number: int = 0) -> Run:
-        falls = str(self.run.settings.get("learning_rate")).startswith("lin_")
-        if isinstance(rate := point.get("learning_rate"), float) and falls:
+        """The run of trial ``number``. A learning rate that is annealed stays so, from the point's value."""
+        is_annealed = str(self.run.settings.get("learning_rate")).startswith("lin_")
+        rate = point.get("learning_rate")
+        if is_annealed and isinstance(rate, float):
             point = point | {"learning_rate": f"lin_{rate}"}
         settings = with_changes({"n_timesteps": self.run.n_timesteps} | self.run.settings, point, "The search space")
         return replace(self.run, seed=self.run.seed + number, settings=settings)
@@ -57,13 +65,18 @@ class Search:
 
 
 class Study:
+    """The trials of a search, kept in a folder, so that it can go on and be shared by processes."""
+
     def __init__(self, search: Search, folder: Path, n_startup_trials: int, device: str) -> None:
-        self._optuna = optuna = import_extra("optuna", "tune", "sb3-marl tune")
+        optuna = import_extra("optuna", "tune", "sb3-marl tune")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._search, self._device, self.best_file = search, device, folder / "best.yml"
+        self._optuna = optuna
+        self._search = search
+        self._device = device
+        self.best_file = folder / "best.yml"
         search.check(device)
         folder.mkdir(parents=True, exist_ok=True)
-        self._study = study = optuna.create_study(
+        study = optuna.create_study(
             storage=_open_journal(optuna, folder.resolve() / "trials.log"),
             study_name="sb3-marl",
             direction="maximize",
@@ -76,12 +89,14 @@ class Study:
                 "trials do not compare with these. Repeat its flags, or choose another --study-name."
             )
         study.set_user_attr("search", search.identity())
+        self._study = study
         self._n_startup_trials = n_startup_trials
 
     def go_on(self, n_trials: int) -> None:
-        """Until that many trials have ended. One that was interrupted does not count."""
-        study, states = self._study, self._optuna.trial.TrialState
-        while (n_ended := len(study.get_trials(False, (states.COMPLETE, states.PRUNED)))) < n_trials:
+        """Run trials until that many have ended. One that was interrupted does not count."""
+        study = self._study
+        n_ended = self._n_ended()
+        while n_ended < n_trials:
             trial = study.ask()
             # Seeded by the trial, so that a resumed study does not draw its first settings again.
             seed = int(np.random.SeedSequence([self._search.run.seed, trial.number]).generate_state(1)[0])
@@ -92,12 +107,19 @@ class Study:
             say(f"[{n_ended + 1}/{n_trials}] {self._try(trial, point)} with {json.dumps(point)}")
             with warning_if_unwritable(self.best_file):
                 self._write_best()
+            n_ended = self._n_ended()
         if not self._write_best():
             raise ValueError("Every trial diverged. Search lower learning rates, or check the scale of the rewards.")
         say(f"The best of {n_ended} trials scored {study.best_value:.2f}.")
 
-    def _try(self, trial: Any, point: dict[str, Any]) -> str:
-        run, states = self._search.run_at(point, trial.number), self._optuna.trial.TrialState
+    def _n_ended(self) -> int:
+        states = self._optuna.trial.TrialState
+        return len(self._study.get_trials(deepcopy=False, states=(states.COMPLETE, states.PRUNED)))
+
+    def _try(self, trial: "Trial", point: dict[str, Any]) -> str:
+        """Train with these settings, tell the study the result, and return it in words."""
+        run = self._search.run_at(point, trial.number)
+        states = self._optuna.trial.TrialState
         trial.set_user_attr("settings", to_yaml(run.settings))
         try:
             with closing(run.make_env()) as env, closing(run.make_scoring_env(self._search.n_episodes)) as scoring_env:
@@ -114,14 +136,14 @@ class Study:
         return f"pruned after {pruning.num_timesteps:,} steps" if pruning.pruned else f"scored {score:.2f}"
 
     def _write_best(self) -> bool:
-        if not self._study.get_trials(False, [self._optuna.trial.TrialState.COMPLETE]):
+        if not self._study.get_trials(deepcopy=False, states=[self._optuna.trial.TrialState.COMPLETE]):
             return False
         with replacing(self.best_file) as file:
             file.write(self._study.best_trial.user_attrs["settings"].encode())
         return True
 
 
-def _open_journal(optuna: ModuleType, path: Path) -> Any:
+def _open_journal(optuna: ModuleType, path: Path) -> "JournalStorage":
     """Optuna's storage, cleared of what a killed process or a full disk has left behind."""
     # Optuna's default lock, which earlier studies used, is a symbolic link. It needs privileges on Windows, and
     # one that points nowhere is waited on for ever.
@@ -150,10 +172,14 @@ def _open_journal(optuna: ModuleType, path: Path) -> Any:
 class _PruningCallback(BaseCallback):
     """Scores a trial along the way, always on the same episodes, and stops it if Optuna says so."""
 
-    def __init__(self, trial: Any, search: Search, n_timesteps: int, env: Any) -> None:
+    def __init__(self, trial: "Trial", search: Search, n_timesteps: int, env: VecEnv) -> None:
         super().__init__()
-        self._trial, self._search, self._n_timesteps, self._env = trial, search, n_timesteps, env
-        self._n_reports, self.pruned = 0, False
+        self._trial = trial
+        self._search = search
+        self._n_timesteps = n_timesteps
+        self._env = env
+        self._n_reports = 0
+        self.pruned = False
 
     def score(self) -> float:
         result = evaluate_agents(self.model, self._env, self._search.n_episodes, seed=EVAL_SEED_OFFSET)

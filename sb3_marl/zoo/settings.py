@@ -36,7 +36,7 @@ _NOISES: dict[str, type] = {
     "ou": OrnsteinUhlenbeckNoise,
 }
 #: The only classes that text can name, by the argument that takes them.
-_CLASSES: dict[str, dict[str, Any]] = {
+_CLASSES: dict[str, dict[str, type]] = {
     "activation_fn": {name: getattr(th.nn, name) for name in th.nn.modules.activation.__all__},
     "optimizer_class": {name: cls for name, cls in vars(th.optim).items() if isinstance(cls, type)},
     "replay_buffer_class": {name: getattr(buffers, name) for name in buffers.__all__},
@@ -94,7 +94,7 @@ def _literal(node: ast.expr) -> Any:
     return parse_yaml(text.replace(" - ", "-"), source)
 
 
-def plain_settings(settings: Any, source: str) -> dict[str, Any]:
+def plain_settings(settings: object, source: str) -> dict[str, Any]:
     """Check that this is a block of settings, and read quoted numbers and the Python that RL Zoo puts in strings."""
     if not isinstance(settings, Mapping):
         found = shortened(repr(settings))
@@ -128,7 +128,7 @@ def warn_of_quoted_values(settings: Mapping[str, Any]) -> None:
                 break
 
 
-def _texts_within(name: str, value: Any) -> Iterator[tuple[str, str]]:
+def _texts_within(name: str, value: object) -> Iterator[tuple[str, str]]:
     if isinstance(value, str):
         yield name, value
     elif isinstance(value, Mapping):
@@ -140,7 +140,7 @@ def _texts_within(name: str, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def overlaid(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """``env_kwargs`` and its like are changed key by key."""
+    """The settings with these changes. ``env_kwargs`` and its like are changed key by key."""
     result = dict(settings)
     for key, value in changes.items():
         merges = str(key).endswith("_kwargs") and isinstance(value, dict) and isinstance(result.get(key), dict)
@@ -163,16 +163,16 @@ def with_changes(settings: Mapping[str, Any], written: Any, source: str) -> dict
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 
 def fingerprint(names: list[Any], settings: Mapping[str, Any]) -> str:
-    """Equal for equal settings, in whatever order they are written. An empty dict counts as left out."""
+    """A text that is equal for equal settings, in whatever order they are written. An empty dict counts as left out."""
     return yaml.dump([names, {key: value for key, value in settings.items() if value != {}}], Dumper=_Dumper)
 
 
-def setting_label(key: str, value: Any) -> str:
+def setting_label(key: str, value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
     return f"{str(key).rpartition('.')[2]}={text}"
 
@@ -181,7 +181,7 @@ def algorithm_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _argument(key, value) for key, value in settings.items() if key not in RUN_KEYS}
 
 
-def _argument(key: str, value: Any) -> Any:
+def _argument(key: str, value: object) -> object:
     if key.endswith("learning_rate") or key in ("clip_range", "clip_range_vf", "boltzmann_temperature"):
         return _schedule(key, value)
     if key == "action_noise":
@@ -190,24 +190,25 @@ def _argument(key: str, value: Any) -> Any:
         return {name: _argument(str(name), item) for name, item in value.items()}
     if key in _CLASSES and isinstance(value, str):
         by_name = {name.lower(): cls for name, cls in _CLASSES[key].items()}
-        if (name := value.rpartition(".")[2].lower()) not in by_name:
+        name = value.rpartition(".")[2].lower()
+        if name not in by_name:
             raise ValueError(f"{key} cannot be {value!r}. {suggest(name, _CLASSES[key])}")
         return by_name[name]
     return value
 
 
-def _schedule(key: str, value: Any) -> Any:
+def _schedule(key: str, value: object) -> object:
     if isinstance(value, str) and value.startswith("lin_"):
         value = {"start": parse_value(value.removeprefix("lin_"))}
     if not isinstance(value, Mapping):
         return value
     check_keys(key, value, ("start", "end"))
-    return LinearSchedule(
-        check_number(f"{key}'s start", value.get("start")), check_number(f"{key}'s end", value.get("end", 0)), 1.0
-    )
+    start = check_number(f"{key}'s start", value.get("start"))
+    end = check_number(f"{key}'s end", value.get("end", 0))
+    return LinearSchedule(start, end, end_fraction=1.0)
 
 
-def _noise(value: Any) -> Any:
+def _noise(value: object) -> object:
     if not isinstance(value, Mapping):
         if value is not None:
             raise ValueError(f"action_noise must look like {{type: gaussian, sigma: 0.2}}, or be null, not {value!r}.")
