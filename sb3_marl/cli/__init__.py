@@ -6,8 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from sb3_marl.cli import check, enjoy, evaluate, export, plot, sweep, train, tune
+from sb3_marl.utils.typed_text import shortened
 from sb3_marl.version import __version__
+from sb3_marl.zoo.settings import MAX_MESSAGE
 
+#: A shell's exit code for Ctrl-C.
 _INTERRUPTED = 130
 
 
@@ -31,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:
         if args.traceback:
             raise
-        print(f"sb3-marl: error: {error}", file=sys.stderr)
+        print(f"sb3-marl: error: {shortened(error, MAX_MESSAGE)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
