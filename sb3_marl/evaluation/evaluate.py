@@ -1,23 +1,23 @@
-"""Scores a team, agent by agent."""
+"""Plays episodes, and scores each agent."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.driver import EnvDriver, Step
 from sb3_marl.envs.forms.base import innermost
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import as_vec_env, is_factory
-from sb3_marl.evaluation.controllers import Controller, make_controllers, sampling_from
+from sb3_marl.evaluation.controllers import make_controllers, sampling_from
 from sb3_marl.spaces.roster import AgentID, JointObservation
-from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Collector
 from sb3_marl.utils.text import format_table
-from sb3_marl.utils.validation import check_count, listing
+from sb3_marl.utils.validation import check_count
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,13 +35,15 @@ class Evaluation:
         return float(np.mean(list(self.returns.values())))
 
     def __repr__(self) -> str:
-        return (
-            f"{format_table(*self._rows())}\n{len(self.lengths)} episodes of {self.lengths.mean():.1f} steps on average"
-        )
+        table = format_table(*self._rows())
+        return f"{table}\n{len(self.lengths)} episodes of {self.lengths.mean():.1f} steps on average"
 
-    def _rows(self) -> tuple[list[str], list[list[Any]]]:
-        named = [*self.returns.items(), ("mean over agents", np.mean(list(self.returns.values()), axis=0))]
-        rows = [[str(name), *map(float, (r.mean(), r.std(), r.min(), r.max()))] for name, r in named]
+    def _rows(self) -> tuple[list[str], list[list[str | float]]]:
+        mean_over_agents = np.mean(list(self.returns.values()), axis=0)
+        rows: list[list[str | float]] = []
+        for name, returns in [*self.returns.items(), ("mean over agents", mean_over_agents)]:
+            figures = [returns.mean(), returns.std(), returns.min(), returns.max()]
+            rows.append([str(name), *(float(figure) for figure in figures)])
         return ["agent", "return", "std", "min", "max"], rows
 
 
@@ -50,7 +52,8 @@ def evaluate_agents(
 ) -> Evaluation:
     """Play episodes, and return each agent's returns.
 
-    :param model: a model, a checkpoint's path, or a function from ``{agent: observation}`` to ``{agent: action}``.
+    :param model: a model, a checkpoint's path, ``"random"``, or a function from ``{agent: observation}`` to
+        ``{agent: action}``. ``(model, "player_0")`` lets that agent of the model play.
         For cross-play, a dict of those by agent or pattern: ``{"adversary_*": first, "agent_*": second}``.
     :param env: anything that an algorithm takes as its env.
     :param n_eval_episodes: the number of episodes.
@@ -62,7 +65,7 @@ def evaluate_agents(
 
 
 @contextmanager
-def opened(env: Any) -> Iterator[VecEnv]:
+def opened(env: object) -> Iterator[VecEnv]:
     """Internal: ``env`` as a ``VecEnv``, which is closed afterwards if it was built here."""
     venv = as_vec_env(env)
     try:
@@ -73,26 +76,30 @@ def opened(env: Any) -> Iterator[VecEnv]:
 
 
 def play(
-    model: Any,
+    model: object,
     venv: VecEnv,
     n_episodes: int,
     deterministic: bool,
     seed: int | None,
     before_step: Callable[[], bool] = lambda: True,
 ) -> Evaluation:
-    """Internal.
+    """Internal: ``evaluate_agents`` on a ``VecEnv``.
 
     :param before_step: returns False to stop early, with the rounds that are complete.
     """
     driver = EnvDriver(without_learned_reward(venv))
-    returns, lengths, finished = np.zeros((n_episodes, len(driver.roster))), np.zeros(n_episodes, int), 0
+    returns = np.zeros((n_episodes, len(driver.roster)))
+    lengths = np.zeros(n_episodes, int)
+    n_finished = 0
     with closing(moves(model, driver, n_episodes, deterministic, seed, before_step)) as played:
         for move in played:
             returns[move.episodes] += move.step.rewards[move.copies]
             lengths[move.episodes] += 1
-            if move.step.dones[move.copies].all():
-                finished = min(move.episodes[0] - move.copies[0] + venv.num_envs, n_episodes)
-    return Evaluation(dict(zip(driver.roster.agents, returns[:finished].T.copy(), strict=True)), lengths[:finished])
+            round_is_over = move.step.dones[move.copies].all()
+            if round_is_over:
+                n_finished = min(n_finished + venv.num_envs, n_episodes)
+    by_agent = {agent: returns[:n_finished, index].copy() for agent, index in driver.roster.index.items()}
+    return Evaluation(by_agent, lengths[:n_finished])
 
 
 class Move(NamedTuple):
@@ -108,20 +115,22 @@ class Move(NamedTuple):
 
 
 def moves(
-    model: Any,
+    model: object,
     driver: EnvDriver,
     n_episodes: int,
     deterministic: bool,
     seed: int | None,
     before_step: Callable[[], bool] = lambda: True,
 ) -> Generator[Move, None, None]:
-    """Internal. Every copy plays one episode per round, so that short episodes are not favoured."""
+    """Internal: the steps of these episodes. Each copy plays one per round, so short episodes are not favoured."""
     seed = None if seed is None else check_count("seed", seed, 0)
     venv = driver.venv
-    controllers = _controllers(model, driver, deterministic)
-    for policy in (controller.policy for controller in controllers):
-        if isinstance(policy, MultiAgentAlgorithm) and policy.env is not None and _roots(policy.env) & _roots(venv):
-            policy.collector.last_obs = None  # Its episodes end here, so training must not go on from them.
+    controllers = make_controllers(model, driver.roster, deterministic, venv.num_envs)
+    for controller in controllers:
+        policy = controller.policy
+        if isinstance(policy, BaseAlgorithm) and policy.env is not None and _roots(policy.env) & _roots(venv):
+            # The model's training episodes end here, so it must not go on from them.
+            policy._last_obs = None
     collector = Collector(controllers, driver)
     with sampling_from(seed):
         for first in range(0, n_episodes, venv.num_envs):
@@ -138,17 +147,6 @@ def moves(
 
 
 def _roots(venv: VecEnv) -> set[int]:
-    """The identities of what holds the worlds' state."""
+    """The identities of the objects that hold the episodes' state. Two ``VecEnv``s that share one are not apart."""
     held = [getattr(env, "env", env) for env in getattr(venv.unwrapped, "envs", ())]
     return {id(venv.unwrapped), *(id(innermost(env)) for env in held)}
-
-
-def _controllers(model: Any, driver: EnvDriver, deterministic: bool) -> list[Controller]:
-    roster = driver.roster
-    if not isinstance(model, Mapping):
-        return [Controller(model, roster, roster.agents, deterministic, driver.venv.num_envs)]
-    controllers = make_controllers(model, roster, deterministic, driver.venv.num_envs, "model")
-    driven = {agent for controller in controllers for agent in controller.agents}
-    if idle := [agent for agent in roster.agents if agent not in driven]:
-        raise ValueError(f"No model drives {listing(idle)}. Add an entry for them.")
-    return controllers
