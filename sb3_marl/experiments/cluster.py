@@ -92,8 +92,9 @@ def _write(path: Path, files: dict[str, bytes]) -> None:
 
 def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:
     worker = import_extra("distributed", "dask", "A worker").get_worker()
-    if multiprocessing.current_process().daemon:  # It may start no processes. The data is the same without them.
-        job = replace(job, run=replace(job.run, settings=job.run.settings | {"n_workers": 0}))
+    # Dask's workers are daemons, which Python forbids to start processes, lest those outlive them. The processes
+    # of n_workers end with their parent in any case.
+    multiprocessing.current_process().daemon = False
     with _ONE_RUN_AT_A_TIME, tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch), job.folder.name)
         job.run.describe_in(folder, {})

@@ -80,7 +80,13 @@ class Run:
         )
 
     def make_scoring_env(self, n_episodes: int) -> VecEnv:
-        return make_vec_env(self.env, copies_for(self.env, n_episodes), env_kwargs=self.settings.get("env_kwargs"))
+        """An env beside the training one. It too gets a worker, since some simulators allow one copy per process."""
+        return make_vec_env(
+            self.env,
+            n_envs=copies_for(self.env, n_episodes),
+            env_kwargs=self.settings.get("env_kwargs"),
+            n_workers=min(self.settings.get("n_workers", 0), 1),
+        )
 
 
 @dataclass(frozen=True)
@@ -172,7 +178,7 @@ def _train(
             Curve(folder.progress, total, model.agents, 0 if options.progress_bar else options.verbose)
         ]
         if options.eval_freq:
-            env = stack.enter_context(closing(make_vec_env(run.env, env_kwargs=run.settings.get("env_kwargs"))))
+            env = stack.enter_context(closing(run.make_scoring_env(1)))
             seed = run.seed + EVAL_SEED_OFFSET
             callbacks.append(
                 Evaluations(env, seed, folder, options.eval_freq, options.eval_episodes, signals, options.verbose)
