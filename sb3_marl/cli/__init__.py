@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from sb3_marl.cli import check, enjoy, evaluate, export, plot, sweep, train, tune
+from sb3_marl.experiments.user_algorithms import import_modules
 from sb3_marl.utils.typed_text import shortened
 from sb3_marl.version import __version__
 from sb3_marl.zoo.settings import MAX_MESSAGE
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # As under ``python -m``, "module:callable" finds a module in the working folder.
     sys.path.append(os.getcwd())
     try:
+        import_modules(args.imports)
         return int(args.run(args))
     except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:
         if args.traceback:

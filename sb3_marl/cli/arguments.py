@@ -11,6 +11,7 @@ from sb3_marl.utils.validation import check_count
 from sb3_marl.zoo.settings import parse_value
 
 ENV_HELP = "a batched task, a PettingZoo or Gymnasium id, or module:callable"
+ALGO_HELP = "a name or module:Class (default: maddpg)"
 #: What ``add_subparsers`` returns. argparse has no public name for it.
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -19,11 +20,22 @@ def add_command(
     commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int], has_env: bool = True
 ) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, imports=[])
     if has_env:
         add_pairs(parser, "--env-kwargs", help="arguments for the env, such as N:5")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     return parser
+
+
+def add_import_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import this first: it defines or registers an algorithm; may be repeated",
+    )
 
 
 def add_pairs(parser: argparse.ArgumentParser, *flags: str, help: str) -> None:

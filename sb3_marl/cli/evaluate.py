@@ -9,8 +9,8 @@ import numpy as np
 from sb3_marl.cli.arguments import Commands, add_command, add_playing_flags, add_table_flags, use_threads, write_table
 from sb3_marl.cli.models import Saved, add_model_flags, find_models
 from sb3_marl.envs.contract import roster_of
-from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
-from sb3_marl.experiments.scores import Scores, copies_for, summary
+from sb3_marl.evaluation.evaluate import Evaluation, copies_for, evaluate_agents
+from sb3_marl.experiments.scores import Scores, summary
 from sb3_marl.experiments.tables import Table
 from sb3_marl.spaces.groups import select
 

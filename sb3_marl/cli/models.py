@@ -10,11 +10,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl import zoo
 from sb3_marl.algorithms import algorithm_key, load
-from sb3_marl.cli.arguments import ENV_HELP, check_trusted, parse_pairs
+from sb3_marl.cli.arguments import ALGO_HELP, ENV_HELP, add_import_flag, check_trusted, parse_pairs
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import BATCHED_TASKS, make_vec_env
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.pooling import runs_within, variants_of
+from sb3_marl.experiments.user_algorithms import check_imported, import_named
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.zoo.teams import path_of, task_name
 
@@ -47,6 +48,8 @@ class Saved:
 
     def model(self, args: argparse.Namespace, device: str, env: VecEnv | None = None) -> Any:
         """:param env: an entity policy is fitted to its numbers of agents and entities."""
+        import_named(args.algo)
+        check_imported(self.algo)
         options = {"vec_normalize": args.vec_normalize} if args.vec_normalize else {}
         model = load(self.path, None, device, **options)
         resizable = isinstance(model, MultiAgentAlgorithm) and model.policy.reads_entities
@@ -58,13 +61,19 @@ class Saved:
 def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
     what = "checkpoints, runs' folders or log folders" if several else "a checkpoint or a run's folder"
     parser.add_argument("model", nargs="*" if several else "?", help=f"{what}; default: found by --algo and --env")
-    parser.add_argument("--algo", type=str.lower, help="the algorithm (default: maddpg)")
+    parser.add_argument("--algo", type=_algo_name, help=ALGO_HELP)
     parser.add_argument("--env", help=f"{ENV_HELP}; with a model given, the env to play in")
     parser.add_argument("-f", "--folder", "--log-folder", help="where runs are (default: logs, and then the zoo)")
     parser.add_argument("--exp-id", type=int, default=0, help="the run's number (default: the latest)")
     parser.add_argument("--load-best", action="store_true", help="the best model of --eval-freq, not the last")
     parser.add_argument("--vec-normalize", metavar="FILE", help="the statistics that go with a model of SB3")
     parser.add_argument("--zoo", action="store_true", help="a pretrained team, even if there is a run of yours")
+    add_import_flag(parser)
+
+
+def _algo_name(text: str) -> str:
+    """An alias stays as it is, since RL Zoo's folders have such names."""
+    return text if ":" in text else text.lower()
 
 
 def find_model(args: argparse.Namespace) -> Saved:
@@ -141,9 +150,8 @@ def _model_of(folder: RunFolder, args: argparse.Namespace) -> Path:
 def _of_run(folder: RunFolder, path: Path, variant: str = "") -> Saved:
     arguments = folder.arguments()
     env_kwargs = folder.settings().get("env_kwargs") or arguments.get("env_kwargs") or {}
-    return Saved(
-        path, str(folder.path), arguments["algo"], str(arguments["env"]), env_kwargs, arguments["seed"], variant
-    )
+    algo = str(arguments["algo"])
+    return Saved(path, str(folder.path), algo, str(arguments["env"]), env_kwargs, arguments["seed"], variant)
 
 
 def _of_zoo(args: argparse.Namespace) -> Saved:

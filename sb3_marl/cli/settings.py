@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from sb3_marl.algorithms import find_algorithm
-from sb3_marl.cli.arguments import add_pairs, parse_pairs
+from sb3_marl.cli.arguments import add_import_flag, add_pairs, parse_pairs
 from sb3_marl.experiments.settings_files import checked_run, read_settings
 from sb3_marl.zoo.catalogue import preset_settings, tuned_settings
 from sb3_marl.zoo.settings import with_changes
@@ -15,6 +15,7 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     source.add_argument("-conf", "--conf-file", help="a YAML file of settings, in place of the tuned ones")
     source.add_argument("--preset", help="a published system's settings, in place of the tuned ones")
     add_pairs(parser, "-params", "--hyperparams", help="settings to change, such as gamma:0.9 n_envs:8")
+    add_import_flag(parser)
 
 
 def chosen_settings(

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from sb3_marl.cli.arguments import Commands, add_command, add_compute_flags, count
+from sb3_marl.cli.arguments import Commands, add_command, add_compute_flags, add_import_flag, count
 from sb3_marl.experiments.cluster import on_cluster
 from sb3_marl.experiments.jobs import Ended, Job, jobs_in
 from sb3_marl.experiments.logs import say, warning_if_unwritable
@@ -26,6 +26,7 @@ def add_commands(commands: Commands) -> None:
     where.add_argument("-j", "--n-jobs", type=count, help="runs at a time (default: as many as the cores allow)")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
     parser.add_argument("--episodes", type=count, default=100, help="episodes to score each run on (default: 100)")
+    add_import_flag(parser)
     add_compute_flags(parser, "cpu")
 
 

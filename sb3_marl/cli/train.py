@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 
 from sb3_marl.algorithms import algorithm_key
 from sb3_marl.cli.arguments import (
+    ALGO_HELP,
     ENV_HELP,
     Commands,
     add_command,
@@ -20,11 +21,12 @@ from sb3_marl.experiments import runs
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import say
 from sb3_marl.experiments.runs import Options, Run
+from sb3_marl.experiments.user_algorithms import import_named
 
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "train", "Train a team, with tuned settings where there are any.", train)
-    parser.add_argument("--algo", type=algorithm_key, help="the algorithm (default: maddpg)")
+    parser.add_argument("--algo", type=algorithm_key, help=ALGO_HELP)
     parser.add_argument("--env", help=ENV_HELP)
     parser.add_argument("--seed", type=optional_count, help="default: a random one, which is recorded")
     parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps to train for, in all")
@@ -55,9 +57,10 @@ def train(args: argparse.Namespace) -> int:
         folder, signal_number = runs.start(run, args.log_folder, options)
     else:
         folder = _folder_to_resume(args)
-        signal_number = runs.resume(_resumed_run(args, folder), folder, options)
+        run = _resumed_run(args, folder)
+        signal_number = runs.resume(run, folder, options)
     if signal_number is not None:
-        say(runs.how_to_resume(folder))
+        say(runs.how_to_resume(run, folder))
         return 128 + signal_number
     if args.verbose:
         say(f"Saved {folder.model}")
@@ -80,6 +83,7 @@ def _folder_to_resume(args: argparse.Namespace) -> RunFolder:
 
 def _resumed_run(args: argparse.Namespace, folder: RunFolder) -> Run:
     """The recorded run. Repeating its flags is fine, but only its length may change."""
+    import_named(args.algo)
     run = Run.read(folder)
     check_trusted(run.env, args.env)
     settings = {"n_timesteps": run.n_timesteps} | chosen_settings(args, run.algo, run.env, run.settings)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sb3_marl.algorithms import algorithm_key
 from sb3_marl.cli.arguments import (
+    ALGO_HELP,
     ENV_HELP,
     Commands,
     add_command,
@@ -26,7 +27,7 @@ from sb3_marl.zoo.settings import plain_settings
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "tune", "Search for settings with Optuna, and write the best to a file.", tune)
-    parser.add_argument("--algo", type=algorithm_key, default="maddpg", help="the algorithm (default: maddpg)")
+    parser.add_argument("--algo", type=algorithm_key, default="maddpg", help=ALGO_HELP)
     parser.add_argument("--env", required=True, help=ENV_HELP)
     parser.add_argument("--seed", type=optional_count, default=0, help="seeds the search and its trials (default: 0)")
     parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps of a trial")
@@ -49,10 +50,14 @@ def tune(args: argparse.Namespace) -> int:
     fixed = plain_settings(parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
     space = {key: dimension for key, dimension in space.items() if key not in fixed}
     search = Search(run, space, args.n_evaluations, args.eval_episodes, args.score_by)
-    folder = Path(args.log_folder, args.algo, f"{folder_name(args.env)}_tuning", folder_name(args.study_name))
+    folder = Path(
+        args.log_folder, folder_name(args.algo), f"{folder_name(args.env)}_tuning", folder_name(args.study_name)
+    )
     with StopSignals():
         study = Study(search, folder, args.n_startup_trials, args.device)
         study.go_on(args.n_trials)
     command = ["sb3-marl", "train", "--algo", args.algo, "--env", args.env, "--conf-file", str(study.best_file)]
+    for module in args.imports:
+        command += ["--import", module]
     print(f"To train with the best settings: {shlex.join(command)}")
     return 0

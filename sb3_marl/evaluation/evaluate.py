@@ -12,12 +12,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_marl.envs.driver import EnvDriver, Step
 from sb3_marl.envs.forms.base import innermost
 from sb3_marl.envs.learned_reward import without_learned_reward
-from sb3_marl.envs.make import as_vec_env, is_factory
+from sb3_marl.envs.make import BATCHED_TASKS, as_vec_env, is_factory
 from sb3_marl.evaluation.controllers import make_controllers, sampling_from
 from sb3_marl.spaces.roster import AgentID, JointObservation
 from sb3_marl.training.collector import Collector
 from sb3_marl.utils.text import format_table
 from sb3_marl.utils.validation import check_count
+
+_MOST_COPIES = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,6 +64,12 @@ def evaluate_agents(
     """
     with opened(env) as venv:
         return play(model, venv, check_count("n_eval_episodes", n_eval_episodes), deterministic, seed)
+
+
+def copies_for(env: str, n_episodes: int) -> int:
+    """Internal. Our batched tasks play many episodes in the time of one. Other envs may be costly to build."""
+    is_batched = env in BATCHED_TASKS or env.startswith("openspiel/")
+    return min(n_episodes, _MOST_COPIES) if is_batched else 1
 
 
 @contextmanager

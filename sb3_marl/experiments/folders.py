@@ -16,9 +16,9 @@ from sb3_marl.utils.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import plain_settings
 
 
-def folder_name(env: str) -> str:
-    """An env's name as one harmless part of a path."""
-    return re.sub(r"[^\w.-]", "-", env).lstrip(".")[:120] or "env"
+def folder_name(name: str) -> str:
+    """The name of an env or an algorithm as one harmless part of a path."""
+    return re.sub(r"[^\w.-]", "-", name).lstrip(".")[:120] or "env"
 
 
 def _natural_order(path: Path) -> list[int | str]:
@@ -45,7 +45,7 @@ class RunFolder:
         """Make the folder with the next free number, also when several runs start at once."""
         number = max(cls.existing(log_folder, algo, env), default=0) + 1
         while True:
-            path = Path(log_folder, algo, f"{folder_name(env)}_{number}")
+            path = Path(log_folder, folder_name(algo), f"{folder_name(env)}_{number}")
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 path.mkdir()
@@ -58,7 +58,7 @@ class RunFolder:
     def existing(cls, log_folder: str | Path, algo: str, env: str) -> dict[int, "RunFolder"]:
         """The runs of an algorithm on an env, by number, in ascending order."""
         name = folder_name(env)
-        parent = Path(log_folder, algo)
+        parent = Path(log_folder, folder_name(algo))
         if not parent.is_dir():
             return {}
         runs = {}

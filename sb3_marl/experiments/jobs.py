@@ -3,17 +3,19 @@
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_marl.algorithms import load
+from sb3_marl.algorithms import load, register_algorithm
 from sb3_marl.evaluation.evaluate import evaluate_agents
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import write_log
 from sb3_marl.experiments.runs import Options, Run, resume
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores
+from sb3_marl.experiments.user_algorithms import registered_among
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.text import printable
 from sb3_marl.utils.threads import set_threads
 
@@ -40,6 +42,8 @@ class Job:
     n_episodes: int
     device: str
     n_threads: int
+    #: Algorithms that were registered where the job was made. Another process knows nothing of that.
+    registered: dict[str, type[MultiAgentAlgorithm]] = field(default_factory=dict)
 
     def is_done(self) -> bool:
         with suppress(OSError, ValueError):
@@ -53,6 +57,8 @@ class Job:
         folder = self.folder
         try:
             set_threads(self.n_threads)
+            for name, algorithm in self.registered.items():
+                register_algorithm(algorithm, name)
             if not folder.is_finished():
                 options = Options(self.device, verbose=0)
                 signal_number = resume(run, folder, options, _Progress(run.n_timesteps, report))
@@ -93,7 +99,7 @@ def jobs_in(runs: Sequence[Run], log_folder: str | Path, n_episodes: int, device
         folder = known or RunFolder.create(log_folder, run.algo, run.env)
         options = Options().on_top_of(known.arguments()) if known else Options()
         run.describe_in(folder, options.lasting())
-        jobs.append(Job(run, folder, n_episodes, device, n_threads))
+        jobs.append(Job(run, folder, n_episodes, device, n_threads, registered_among(run.algorithm_names())))
     return jobs
 
 

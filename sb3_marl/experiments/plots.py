@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sb3_marl.experiments.curves import Curve
-from sb3_marl.utils.files import replacing
-from sb3_marl.utils.validation import check_choice, import_extra
+from sb3_marl.utils.figures import figure_path, new_figure, save_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,16 +20,13 @@ _LINE_STYLES = ("-", "--", ":", "-.")
 
 def draw(curves: Sequence[Curve], x_axis: str, output: str | Path) -> Path:
     """Draw a panel for each env and set of agents. An algorithm and variant has one colour throughout."""
-    path = Path(output) if Path(output).suffix else Path(f"{output}.png")
-    file_type = path.suffix[1:].lower()
-    check_choice("The plot's file type", file_type, ("png", "svg", "pdf"))
+    path = figure_path(output)
     panels = list(dict.fromkeys((curve.env, curve.agents) for curve in curves))
     if len(panels) > _MOST_PANELS:
         raise ValueError(f"That makes {len(panels)} panels, of {_MOST_PANELS} at most. Use --by team, or --env.")
     n_columns = min(len(panels), _MOST_COLUMNS)
     n_rows = math.ceil(len(panels) / _MOST_COLUMNS)
-    figures = import_extra("matplotlib.figure", "plot", "Plotting")
-    figure = figures.Figure((1 + 4.2 * n_columns, 3.4 * n_rows), layout="constrained")
+    figure = new_figure(1 + 4.2 * n_columns, 3.4 * n_rows)
 
     methods = list(dict.fromkeys((curve.algo, curve.variant) for curve in curves))
     for place, (env, agents) in enumerate(panels, 1):
@@ -44,8 +40,7 @@ def draw(curves: Sequence[Curve], x_axis: str, output: str | Path) -> Path:
             text.set(text=_label(curve), parse_math=False)
         axes.ticklabel_format(axis="x", style="sci", scilimits=(0, 4))
         axes.grid(alpha=0.3)
-    with replacing(path) as file:
-        figure.savefig(file, format=file_type, dpi=100)
+    save_figure(figure, path)
     return path
 
 

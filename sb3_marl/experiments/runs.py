@@ -11,12 +11,13 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.envs.make import make_vec_env
+from sb3_marl.evaluation.evaluate import copies_for
 from sb3_marl.experiments.evaluations import EvaluationAbandoned, Evaluations
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import Curve, say, tensorboard_logger, warn_once
 from sb3_marl.experiments.saving import Saver, load_latest
-from sb3_marl.experiments.scores import copies_for
 from sb3_marl.experiments.signals import StopOnSignal, StopSignals
+from sb3_marl.experiments.user_algorithms import check_imported, modules_of
 from sb3_marl.utils.validation import check_count, check_keys, keyword_defaults
 from sb3_marl.zoo.settings import NOISE_KEYS, RUN_KEYS, algorithm_arguments, fingerprint
 
@@ -48,6 +49,7 @@ class Run:
     @classmethod
     def read(cls, folder: RunFolder) -> "Run":
         arguments = folder.arguments()
+        check_imported(str(arguments["algo"]))
         variant = str(arguments.get("variant", ""))
         return cls(str(arguments["algo"]), str(arguments["env"]), arguments["seed"], folder.settings(), variant)
 
@@ -56,6 +58,13 @@ class Run:
         algorithm = find_algorithm(self.algo)
         policy = self.settings.get("policy", "MlpPolicy")
         algorithm(policy, None, _init_setup_model=False, **algorithm_arguments(self.settings))
+
+    def algorithm_names(self) -> list[str]:
+        return [self.algo]
+
+    def import_flags(self) -> list[str]:
+        """What another command needs, to find this run's algorithms."""
+        return [word for module in modules_of(self.algorithm_names()) for word in ("--import", module)]
 
     def identity(self) -> str:
         """Equal for runs that give the same result, in whatever order their settings are written."""
@@ -139,9 +148,11 @@ def resume(run: Run, folder: RunFolder, options: Options, *extra: BaseCallback) 
 
 
 def new_model(run: Run, env: VecEnv, options: Options) -> Any:
-    algorithm: Any = find_algorithm(run.algo)
+    algorithm = find_algorithm(run.algo)
+    # A user's algorithm may have only an MlpPolicy.
+    default_policy = "MultiInputPolicy" if "MultiInputPolicy" in algorithm.policy_aliases else "MlpPolicy"
     return algorithm(
-        run.settings.get("policy", "MultiInputPolicy"),
+        run.settings.get("policy", default_policy),
         env,
         seed=run.seed,
         device=options.device,
@@ -150,8 +161,8 @@ def new_model(run: Run, env: VecEnv, options: Options) -> Any:
     )
 
 
-def how_to_resume(folder: RunFolder) -> str:
-    command = ["sb3-marl", "train", "--env", folder.arguments()["env"], "--resume", str(folder.path)]
+def how_to_resume(run: Run, folder: RunFolder) -> str:
+    command = ["sb3-marl", "train", "--env", run.env, "--resume", str(folder.path), *run.import_flags()]
     return f"Stopped and saved. To go on: {shlex.join(command)}"
 
 
@@ -163,13 +174,13 @@ def _train(
 
     def save_without_the_env() -> None:
         saver.save(with_checkpoint=True)
-        say(how_to_resume(folder))
+        say(how_to_resume(run, folder))
 
     with signals.deferred(save_without_the_env), ExitStack() as stack:
         folder.scores.unlink(missing_ok=True)  # Any scores are those of a shorter run.
         run.describe_in(folder, options.lasting())
         if options.verbose:
-            say(f"{model.algorithm_name} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")
+            say(f"{type(model).__name__} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")
             say(f"Writing to {folder.path}")
         is_new = model.num_timesteps == 0
         logger = tensorboard_logger(options.tensorboard_log, model.algorithm_name, is_new)

@@ -7,7 +7,6 @@ from typing import Self
 
 import numpy as np
 
-from sb3_marl.envs.make import BATCHED_TASKS
 from sb3_marl.evaluation.evaluate import Evaluation
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
@@ -17,7 +16,6 @@ from sb3_marl.utils.files import replacing
 
 #: Sweeps and the zoo score the episodes from this reset seed on, which tuning does not see.
 FIRST_SCORING_SEED = 10_000
-_MOST_COPIES = 100
 
 
 @dataclass(frozen=True)
@@ -57,11 +55,6 @@ def roles(agents: Iterable[str]) -> dict[str, list[str]]:
     for agent in agents:
         members.setdefault(role_of(agent) or "agent", []).append(agent)
     return members
-
-
-def copies_for(env: str, n_episodes: int) -> int:
-    """Our batched tasks play many episodes in the time of one. Other envs may be costly to build."""
-    return min(n_episodes, _MOST_COPIES) if env in BATCHED_TASKS else 1
 
 
 def summary(runs: Sequence[Scores]) -> Table:

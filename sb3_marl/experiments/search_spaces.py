@@ -40,13 +40,14 @@ _BY_FAMILY: dict[str, Space] = {
 
 
 def default_space(algo: str, settings: Mapping[str, Any]) -> Space:
+    known = setting_keys(algo)
     space = dict(_COMMON)
     for marker, family_space in _BY_FAMILY.items():
-        if marker in setting_keys(algo):
+        if marker in known:
             space |= family_space
     if settings.get("boltzmann_temperature") is not None:  # Epsilon is then unused.
         space.pop("exploration_fraction", None)
-    return space
+    return {key: dimension for key, dimension in space.items() if key in known}
 
 
 def read_space(path: str | Path) -> Space:
