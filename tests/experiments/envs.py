@@ -55,3 +55,11 @@ def signal_once(marker, number):
     except FileExistsError:
         return
     os.kill(os.getpid(), number)
+
+
+def alone():
+    """Stands for a simulator that allows one copy per process."""
+    if games:
+        raise RuntimeError("this process has a copy already")
+    games.append(Game())
+    return games[-1]

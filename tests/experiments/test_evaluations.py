@@ -75,3 +75,10 @@ def test_evaluations_and_best_model_are_those_of_the_unbroken_run(how, at_steps,
     assert load(run.best_model).num_timesteps == best_at
     assert same_weights(load(run.best_model), load(unbroken.best_model))
     assert same_weights(load(run.model), load(unbroken.model))
+
+
+def test_the_evaluation_env_gets_a_process_of_its_own_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.experiments.envs.games", ["a copy that this process holds"])
+    flags = ["-n", "5", "--eval-freq", "5", "--eval-episodes", "1", "-params", "n_workers:1", "-f", str(tmp_path)]
+    assert main(["train", "--env", "tests.experiments.envs:alone", *flags]) == 0
+    assert RunFolder.within(tmp_path)[0].best_model.is_file()
