@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from sb3_marl.cli import check, enjoy, evaluate, export, plot, sweep, train, tune
+from sb3_marl.cli import check, enjoy, evaluate, export, play, plot, sweep, train, tune
 from sb3_marl.experiments.user_algorithms import import_modules
 from sb3_marl.utils.typed_text import shortened
 from sb3_marl.version import __version__
@@ -17,11 +17,11 @@ _INTERRUPTED = 130
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "sb3-marl", description="Train, watch, compare and export teams of agents.", allow_abbrev=False
+        "sb3-marl", description="Train, watch, play, compare and export teams of agents.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"sb3-marl {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (train, enjoy, evaluate, plot, export, sweep, tune, check):
+    for module in (train, enjoy, play, evaluate, plot, export, sweep, tune, check):
         module.add_commands(commands)
     return parser
 

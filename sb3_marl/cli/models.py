@@ -1,6 +1,7 @@
 """The flags that name trained models: by path, by algorithm and env, or in the zoo."""
 
 import argparse
+import re
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,9 +11,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl import zoo
 from sb3_marl.algorithms import algorithm_key, load
-from sb3_marl.cli.arguments import ALGO_HELP, ENV_HELP, add_import_flag, check_trusted, parse_pairs
+from sb3_marl.cli.arguments import ENV_HELP, add_import_flag, check_trusted, parse_pairs
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import BATCHED_TASKS, make_vec_env
+from sb3_marl.evaluation.controllers import RANDOM
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.pooling import runs_within, variants_of
 from sb3_marl.experiments.user_algorithms import check_imported, import_named
@@ -27,7 +29,8 @@ _DEFAULT_TEAM = ("maddpg", "simple_spread")
 class Saved:
     """A model's file, and what is known of its training."""
 
-    path: Path
+    #: None for the random player.
+    path: Path | None
     name: str
     algo: str = ""
     env: str | None = None
@@ -38,7 +41,7 @@ class Saved:
     def env_name(self, args: argparse.Namespace) -> str:
         name = _full_name(args.env) if args.env else self.env
         if name is None:
-            raise ValueError(f"{self.path} is not in a run's folder, so its env is unknown. Add --env.")
+            raise ValueError(f"{self.name} is not in a run's folder, so its env is unknown. Add --env.")
         check_trusted(name, args.env)
         return name
 
@@ -48,6 +51,8 @@ class Saved:
 
     def model(self, args: argparse.Namespace, device: str, env: VecEnv | None = None) -> Any:
         """:param env: an entity policy is fitted to its numbers of agents and entities."""
+        if self.path is None:
+            return RANDOM
         import_named(args.algo)
         check_imported(self.algo)
         options = {"vec_normalize": args.vec_normalize} if args.vec_normalize else {}
@@ -58,10 +63,14 @@ class Saved:
         return model
 
 
-def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
+def random_player() -> Saved:
+    return Saved(None, "random")
+
+
+def add_model_flags(parser: argparse.ArgumentParser, several: bool = False, default_algo: str = "maddpg") -> None:
     what = "checkpoints, runs' folders or log folders" if several else "a checkpoint or a run's folder"
     parser.add_argument("model", nargs="*" if several else "?", help=f"{what}; default: found by --algo and --env")
-    parser.add_argument("--algo", type=_algo_name, help=ALGO_HELP)
+    parser.add_argument("--algo", type=_algo_name, help=f"a name or module:Class (default: {default_algo})")
     parser.add_argument("--env", help=f"{ENV_HELP}; with a model given, the env to play in")
     parser.add_argument("-f", "--folder", "--log-folder", help="where runs are (default: logs, and then the zoo)")
     parser.add_argument("--exp-id", type=int, default=0, help="the run's number (default: the latest)")
@@ -69,6 +78,7 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
     parser.add_argument("--vec-normalize", metavar="FILE", help="the statistics that go with a model of SB3")
     parser.add_argument("--zoo", action="store_true", help="a pretrained team, even if there is a run of yours")
     add_import_flag(parser)
+    parser.set_defaults(default_algo=default_algo)
 
 
 def _algo_name(text: str) -> str:
@@ -87,20 +97,20 @@ def find_models(args: argparse.Namespace, paths: list[str]) -> list[Saved]:
     if paths and args.zoo:
         raise ValueError("--zoo takes its team from --algo and --env. Leave the model's path out.")
     if paths:
-        return _at_paths(paths, args)
+        return at_paths(paths, args)
     if args.zoo:
-        return [_of_zoo(args)]
+        return [of_zoo(args.algo, args.env)]
 
-    algo = args.algo or "maddpg"
+    algo = args.algo or args.default_algo
     log_folder = args.folder or "logs"
     runs = _saved_runs(log_folder, algo, _full_name(args.env)) if args.env else {}
     folder = runs.get(args.exp_id or max(runs, default=0))
     if folder is not None:
         return [_of_run(folder, _model_of(folder, args))]
     own_run_meant = args.folder or args.exp_id or args.load_best
-    zoo_has_env = not args.env or task_name(args.env) in {task for _, task in zoo.available()}
+    zoo_has_env = not args.env or _zoo_task(args.env) in {task for _, task in zoo.available()}
     if zoo_has_env and not own_run_meant:
-        return [_of_zoo(args)]
+        return [of_zoo(args.algo, args.env)]
     if not args.env:
         raise ValueError("Name a checkpoint or a run's folder, or give --algo and --env.")
     advice = f"It has the runs {list(runs)}." if runs else "Train one, point -f at the right folder, or add --zoo."
@@ -115,16 +125,32 @@ def _saved_runs(log_folder: str, algo: str, env: str) -> dict[int, RunFolder]:
 
 
 def _full_name(env: str) -> str:
-    """Put back the prefix that the zoo leaves out of a batched task's name."""
-    return f"batched/{env}" if f"batched/{env}" in BATCHED_TASKS else env
+    """Put back the prefix that the zoo leaves out of the name of a batched task, or of a game of OpenSpiel."""
+    if f"batched/{env}" in BATCHED_TASKS:
+        return f"batched/{env}"
+    return f"openspiel/{env}" if f"openspiel/{env}" in _zoo_envs(env) else env
 
 
-def _at_paths(paths: list[str], args: argparse.Namespace) -> list[Saved]:
+def _zoo_task(env: str) -> str:
+    """What the zoo calls this env. A board game of PettingZoo has the spaces and rules of its batched twin."""
+    game = env.removeprefix("openspiel/")
+    if env in _zoo_envs(game):
+        return game
+    board_game = re.fullmatch(r"classic/(tictactoe|connect_four)[-_]v3", env)
+    return board_game[1] if board_game else task_name(env)
+
+
+def _zoo_envs(task: str) -> list[str]:
+    """The envs that the zoo's teams for this task were trained in."""
+    return [zoo.describe(algo, task)["env"] for algo, known_task in zoo.available() if known_task == task]
+
+
+def at_paths(paths: list[str], args: argparse.Namespace) -> list[Saved]:
     files = []
     folders = []
     for path in paths:
         if Path(path).is_dir() and not Path(f"{path}.zip").is_file():
-            folders += runs_within(path, args.algo, args.env)
+            folders += runs_within(path, args.algo, args.env and _full_name(args.env))
         else:
             folder = RunFolder.at(Path(path).parent)
             saved = _of_run(folder, Path(path)) if folder else Saved(Path(path), path)
@@ -154,11 +180,12 @@ def _of_run(folder: RunFolder, path: Path, variant: str = "") -> Saved:
     return Saved(path, str(folder.path), algo, str(arguments["env"]), env_kwargs, arguments["seed"], variant)
 
 
-def _of_zoo(args: argparse.Namespace) -> Saved:
-    teams = [(algo, task) for algo, task in [_DEFAULT_TEAM, *zoo.available()] if args.algo in (None, algo)]
+def of_zoo(algo: str | None, env: str | None) -> Saved:
+    """The zoo's team. Whichever of the two is not given is that of the first team that fits."""
+    teams = [team for team in [_DEFAULT_TEAM, *zoo.available()] if algo in (None, team[0])]
     _, first_task = teams[0] if teams else _DEFAULT_TEAM
-    task = task_name(args.env) if args.env else first_task
-    algo = args.algo or next((algo for algo, known_task in teams if known_task == task), "maddpg")
+    task = _zoo_task(env) if env else first_task
+    algo = algo or next((team_algo for team_algo, team_task in teams if team_task == task), "maddpg")
     record = zoo.describe(algo, task)
     print(f"This is the zoo's {algo} team for {task}, from: {record['command']}", file=sys.stderr)
     return Saved(path_of(algo, task), f"zoo/{algo}/{task}", algo, record["env"], record["env_kwargs"], record["seed"])

@@ -28,6 +28,9 @@ class Table:
         rows = [[row[place] for place in shown] for row in self.rows]
         return f"{format_table(header, rows)}\n{self.note}".rstrip()
 
+    def records(self) -> list[dict[str, Any]]:
+        return [dict(zip(self.header, row, strict=True)) for row in self.rows]
+
     def write_csv(self, path: str | Path) -> None:
         text = io.StringIO()
         csv.writer(text).writerows([_as_text(cell) for cell in row] for row in (self.header, *self.rows))
@@ -35,7 +38,7 @@ class Table:
             file.write(text.getvalue().encode())
 
     def write_json(self, path: str | Path, **details: Any) -> None:
-        content = {"table": [dict(zip(self.header, row, strict=True)) for row in self.rows], **details}
+        content = {"table": self.records(), **details}
         with replacing(Path(path)) as file:
             file.write(json.dumps(content, indent=1).encode())
 

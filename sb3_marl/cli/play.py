@@ -1,0 +1,170 @@
+"""``sb3-marl play``"""
+
+import argparse
+import secrets
+import textwrap
+from collections.abc import Mapping
+from contextlib import closing
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.cli.arguments import Commands, add_command, add_compute_flags, count, optional_count, use_threads
+from sb3_marl.cli.models import Saved, add_model_flags, find_model, random_player
+from sb3_marl.cli.views import View, view_of
+from sb3_marl.envs.contract import roster_of
+from sb3_marl.envs.driver import EnvDriver
+from sb3_marl.evaluation.controllers import Controller, sampling_from
+from sb3_marl.spaces.roster import PRESENT, AgentID, JointObservation, Roster
+from sb3_marl.training.collector import Collector, Learner
+from sb3_marl.utils.text import printable
+from sb3_marl.utils.typed_text import shortened
+from sb3_marl.utils.validation import listing
+
+_SEAT_WORDS = ("first", "second")
+_QUIT_WORDS = ("q", "quit", "exit")
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "play", "Play a game in the terminal, against a model or the zoo's player.", play)
+    add_model_flags(parser, default_algo="league")
+    parser.add_argument("--seat", default="first", help="your agent: first, second or its id (default: first)")
+    parser.add_argument("--episodes", type=count, default=1, help="games to play (default: 1)")
+    parser.add_argument("--seed", type=optional_count, help="makes the deals and the opponent repeat")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--stochastic", action="store_true", help="the opponent samples its moves")
+    choice.add_argument("--deterministic", action="store_true", help="it takes its likeliest (default on open boards)")
+    add_compute_flags(parser, "cpu")
+
+
+def play(args: argparse.Namespace) -> int:
+    use_threads(args)
+    if not (args.model or args.env):
+        raise ValueError("Name a game, such as --env connect_four, or a run's folder.")
+    saved = random_player() if args.model == "random" else find_model(args)
+    with closing(_make_env(saved, args)) as env:
+        roster = roster_of(env)
+        seat = _find_seat(roster, args.seat)
+        view = view_of(env, seat)
+        # Where something is hidden, a player that always takes its likeliest move is easy to read.
+        deterministic = args.deterministic or (view.is_public and not args.stochastic)
+        others = [agent for agent in roster.agents if agent != seat]
+        opponent = Controller(saved.model(args, args.device, env), roster, others, deterministic, n_envs=1)
+        person = _Person(roster, view)
+        collector = Collector([person, opponent, _Announcer(roster, view)], EnvDriver(env))
+
+        print(f"You are {printable(seat)}. Type a move and Enter, or q to quit.")
+        seed = secrets.randbelow(2**31) if args.seed is None else args.seed
+        env.seed(seed)
+        collector.reset()
+        view.start()
+        results = []
+        try:
+            with sampling_from(seed):
+                for _ in range(args.episodes):
+                    results.append(_play_game(collector, roster, view))
+        except EOFError:
+            print("\nThe game is left unfinished.")
+        except KeyboardInterrupt:
+            print()
+            raise
+    if len(results) > 1:
+        print(f"Your return over {len(results)} games: {sum(results):g}")
+    return 0
+
+
+def _play_game(collector: Collector, roster: Roster, view: View) -> float:
+    """Play until the episode ends, tell the result, and return the person's return."""
+    returns = np.zeros(len(roster))
+    while True:
+        step = collector.step().step
+        returns += step.rewards[0]
+        if step.dones[0]:
+            break
+    print(f"\n{view.final_position(roster.unpack(step.outcome, view.seat, 0))}")
+    own = returns[roster.index[view.seat]]
+    best_other = np.delete(returns, roster.index[view.seat]).max()
+    if own != best_other:
+        verdict = "You win." if own > best_other else "You lose."
+    else:  # Equal returns other than 0 are a team's score, as in Hanabi.
+        verdict = "It is a draw." if own == 0 else "The game is over."
+    print(f"{verdict} Your return is {own:g}.")
+    return float(own)
+
+
+class _Person(Learner):
+    """Asks the terminal for the seat's moves."""
+
+    def __init__(self, roster: Roster, view: View) -> None:
+        self._roster = roster
+        self._view = view
+
+    def act(self, observation: JointObservation, actions: np.ndarray) -> None:
+        roster = self._roster
+        seat = self._view.seat
+        if not observation[PRESENT][0, roster.index[seat]]:
+            return
+        block, index_in_block = roster.locate(seat)
+        assert block.mask_key is not None  # The seat's actions are Discrete.
+        mask = observation[block.mask_key][0, index_in_block]
+        legal = block.action.unpack(np.flatnonzero(mask)[:, None]).tolist()
+        print(f"\n{self._view.position(roster.unpack(observation, seat, 0))}")
+        action = _ask({action: self._view.move_name(seat, action) for action in legal})
+        actions[0, roster.columns_of(seat)] = block.action.pack(action)
+
+
+class _Announcer(Learner):
+    """Tells the others' moves, in a game that hides nothing. It comes last among the learners, when all have chosen."""
+
+    def __init__(self, roster: Roster, view: View) -> None:
+        self._roster = roster
+        self._view = view
+
+    def act(self, observation: JointObservation, actions: np.ndarray) -> None:
+        if not self._view.is_public:
+            return
+        chosen = self._roster.split_actions(actions[0])
+        for agent, index in self._roster.index.items():
+            if agent != self._view.seat and observation[PRESENT][0, index]:
+                print(f"{printable(agent)} plays {self._view.move_name(agent, chosen[index]) or chosen[index]}.")
+
+
+def _ask(names: Mapping[int, str]) -> int:
+    """Read lines until one is the number or the name of a legal move.
+
+    :param names: for each legal move, its name, which may be empty.
+    """
+    by_text = {name.strip().lower(): action for action, name in names.items() if name.strip() and not name.isdigit()}
+    by_text |= {str(action): action for action in names}
+    choices = ", ".join(f"{action}={name}" if name else str(action) for action, name in names.items())
+    menu = textwrap.fill(f"Legal moves: {choices}", 100)
+    print(menu)
+    while True:
+        text = input("Your move: ").strip()
+        if text.lower() in by_text:
+            return by_text[text.lower()]
+        if text.lower() in _QUIT_WORDS:
+            raise EOFError
+        print(f"{shortened(repr(text), 40)} is not a legal move.\n{menu}")
+
+
+def _make_env(saved: Saved, args: argparse.Namespace) -> VecEnv:
+    """One copy, which renders as text if it can."""
+    env = saved.make_env(args)
+    if env.render_mode == "ansi" or "ansi" not in env.unwrapped.metadata.get("render_modes", ()):
+        return env
+    env.close()
+    return saved.make_env(args, render_mode="ansi")
+
+
+def _find_seat(roster: Roster, text: str) -> AgentID:
+    if len(roster) == 1:
+        raise ValueError("This env has one agent, so there is nobody to play against. To watch a model, use enjoy.")
+    seats = dict(zip(_SEAT_WORDS, roster.agent_spaces, strict=False)) | {str(agent): agent for agent in roster.agents}
+    if text not in seats:
+        raise ValueError(f"--seat cannot be {text!r}. Choose from {listing(seats)}.")
+    _, action_space = roster.agent_spaces[seats[text]]
+    if not isinstance(action_space, spaces.Discrete):
+        raise ValueError(f"A person can only type Discrete actions, and {seats[text]!r} has {action_space}.")
+    return seats[text]
