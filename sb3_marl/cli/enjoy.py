@@ -40,7 +40,7 @@ def enjoy(args: argparse.Namespace) -> int:
     frames = []
     n_steps = 0
     with closing(saved.make_env(args, 1, **render_kwargs)) as env:
-        fps = env.metadata.get("render_fps") or 10
+        fps = env.unwrapped.metadata.get("render_fps") or 10
         model = saved.model(args, args.device, env)
         window = Window(fps) if on_screen else None
 
