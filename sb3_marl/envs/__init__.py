@@ -1,1 +1,1 @@
-"""From any supported env to a ``VecEnv`` with one world per slot. Internal."""
+"""From any supported env to a ``VecEnv`` of its copies. Internal."""

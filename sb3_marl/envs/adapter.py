@@ -1,4 +1,4 @@
-"""One PettingZoo world as one Gymnasium env, which stock ``VecEnv`` classes can hold."""
+"""One copy of a PettingZoo env as one Gymnasium env, which stock ``VecEnv`` classes can hold."""
 
 import copy
 import math
@@ -25,7 +25,7 @@ _ADAPTER_NAMES = ("observation_space", "action_space", "reset", "step", "render"
 
 
 class JointEnv(gymnasium.Env):
-    """Packs the agents' dicts into arrays, and sends each present agent its part of the joint action."""
+    """Packs the agents' dicts into arrays, and sends each acting agent its part of the joint action."""
 
     def __init__(self, env: ParallelEnv, solo: bool = False) -> None:
         refuse_faulty_wrappers(env)

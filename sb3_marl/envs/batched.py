@@ -26,6 +26,8 @@ class Role(NamedTuple):
 
 
 class _Place(NamedTuple):
+    """Where a role's agents are: ``seats`` within their block, and ``rows`` within the roster."""
+
     block: Block
     seats: slice
     rows: slice
@@ -53,8 +55,13 @@ class BatchedTask(VecEnv):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         task = super().__new__(cls)
-        named = dict(enumerate(args[1:])) | {k: v for k, v in kwargs.items() if k not in ("n_envs", "render_mode")}
-        task.__arguments = {str(k): str(v) for k, v in named.items() if isinstance(v, Real | str | list | tuple)}
+        # The plain arguments are kept, so that a run is only resumed in the task that it was saved from.
+        arguments = [*enumerate(args[1:]), *kwargs.items()]
+        task.__arguments = {
+            str(name): str(value)
+            for name, value in arguments
+            if name not in ("n_envs", "render_mode") and isinstance(value, Real | str | list | tuple)
+        }
         return task
 
     def __init__(
@@ -84,7 +91,8 @@ class BatchedTask(VecEnv):
         self.__places = {}
         for name, role in roles.items():
             first = self._agent_id(name, 0)
-            (block, seat), row = self.__roster.locate(first), self.__roster.index[first]
+            block, seat = self.__roster.locate(first)
+            row = self.__roster.index[first]
             self.__places[name] = _Place(block, slice(seat, seat + role.n_agents), slice(row, row + role.n_agents))
         self.__steps = np.zeros(self.num_envs, np.int64)
         self.__alive = np.ones((self.num_envs, len(self.__roster)), bool)
@@ -184,6 +192,7 @@ class BatchedTask(VecEnv):
         return f"{role}_{number}"
 
     def __by_agent(self, method: str, by_role: Mapping[str, np.ndarray], dtype: type, every_role: bool) -> np.ndarray:
+        """What one of the task's methods returned by role, as ``[copies, agents]``."""
         if not self.__places.keys() >= by_role.keys() or (every_role and len(by_role) < len(self.__places)):
             raise ValueError(f"{method}() returned the roles {list(by_role)}, but the task has {list(self.__places)}.")
         values: np.ndarray = np.zeros(self.__alive.shape, dtype)
@@ -196,6 +205,7 @@ class BatchedTask(VecEnv):
         return values
 
     def __observation(self, observing: np.ndarray) -> JointObservation:
+        """The joint observation. It holds zeros for the agents that are not ``observing``."""
         packed = self.__roster.blank((self.num_envs,))
         observations = self.observe()
         packed[PRESENT][:] = self.__alive
@@ -256,7 +266,8 @@ class BatchedTask(VecEnv):
             return False
         self.restart(np.arange(self.num_envs))  # Some arrays may only exist from here on.
         arrays = self.__arrays()
-        if {name: a.shape for name, a in saved["arrays"].items()} != {name: a.shape for name, a in arrays.items()}:
+        saved_shapes = {name: array.shape for name, array in saved["arrays"].items()}
+        if saved_shapes != {name: array.shape for name, array in arrays.items()}:
             return False
         for name, array in saved["arrays"].items():
             if array.dtype == arrays[name].dtype:

@@ -1,6 +1,6 @@
-"""What a team's ``VecEnv`` offers beyond SB3's interface.
+"""What a multi-agent ``VecEnv`` offers beyond SB3's interface.
 
-Each slot is one env copy. Its reward is the mean over agents, and it is done when no agent is left to act.
+An env copy's reward is the mean over agents, and it is done when no agent is left to act.
 ``get_attr(ROSTER)`` gives the ``Roster``, and each ``info`` holds the arrays below, in the order of ``roster.agents``.
 
 An agent is paid whether it acts, waits or has ended. Each of its lives ends with exactly one flag, and its last
@@ -32,7 +32,7 @@ class StateError(ValueError):
 
 
 def speaks_contract(venv: VecEnv) -> bool:
-    """False for a stock single-agent ``VecEnv``."""
+    """Whether ``venv`` offers what this module describes. A stock single-agent ``VecEnv`` does not."""
     return PRESENT in getattr(venv.observation_space, "spaces", ())
 
 
@@ -55,7 +55,7 @@ def needs_our_vec_env(what: str) -> ValueError:
 
 
 def roster_of(venv: VecEnv) -> Roster:
-    """The team behind ``venv`` and its wrappers. Wrappers that would corrupt its data are refused."""
+    """The roster behind ``venv`` and its wrappers. Wrappers that would corrupt its data are refused."""
     if is_vecenv_wrapped(venv, VecNormalize):
         raise ValueError(
             "VecNormalize is not supported: it would rescale masks, count absent agents and miss each agent's reward. "
@@ -71,13 +71,14 @@ def roster_of(venv: VecEnv) -> Roster:
 
     roster: Roster = venv.get_attr(ROSTER, 0)[0]
     shapes = {key: space.shape for key, space in venv.observation_space.spaces.items()}  # type: ignore[attr-defined]
+    # VecFrameStack repeats every array along its last axis.
     n_frames = shapes[PRESENT][-1] // len(roster)
     if shapes != {key: (*shape[:-1], shape[-1] * n_frames) for key, (shape, _) in roster.fields.items()}:
         raise _changed_by_wrapper()
-    return (
-        roster
-        if n_frames == 1
-        else Roster(roster.agent_spaces, roster.state_size, roster.solo, n_frames, roster.has_turns)
+    if n_frames == 1:
+        return roster
+    return Roster(
+        roster.agent_spaces, roster.state_size, roster.solo, n_frames, roster.has_turns, roster.state_is_others
     )
 
 
@@ -92,6 +93,6 @@ def by_agent(infos: list[dict[str, Any]], key: str) -> np.ndarray:
 
 def _changed_by_wrapper() -> ValueError:
     return ValueError(
-        "A VecEnv wrapper has changed the layout of the team's observation; only VecFrameStack may. "
+        "A VecEnv wrapper has changed the layout of the joint observation; only VecFrameStack may. "
         "Change observations on the PettingZoo env instead, for example with SuperSuit's wrappers."
     )

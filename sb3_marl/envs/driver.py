@@ -1,6 +1,5 @@
 """Drives a ``VecEnv`` for learners and evaluation, as checked arrays with an entry per agent."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,11 +30,13 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Step(NamedTuple):
+    """The results of one step of every env copy."""
+
     #: The four values of ``VecEnv.step``
     new_obs: Any
     mean_rewards: np.ndarray
     dones: np.ndarray
-    infos: Sequence[dict[str, Any]]
+    infos: Any  # A list, or ``LazyInfos``.
     #: What the step led to, before any reset
     outcome: JointObservation
     #: ``[copies, agents]``
@@ -47,7 +48,7 @@ class Step(NamedTuple):
 
 
 class EnvDriver:
-    """A team's ``VecEnv``, or a stock single-agent one read as a team of one."""
+    """Steps a multi-agent ``VecEnv``, or a stock single-agent one as a roster of one."""
 
     def __init__(self, venv: VecEnv) -> None:
         self.venv = venv
@@ -67,7 +68,7 @@ class EnvDriver:
             self._reports_state = enabled
 
     def read(self, observation: Any) -> JointObservation:
-        """The team observation for what the ``VecEnv`` returned."""
+        """The joint observation for what the ``VecEnv`` returned."""
         return self.roster.pack({SOLO_AGENT: observation})[0] if self._plain else self.roster.latest(observation)
 
     def reset(self, timestep: int = 0) -> Any:
@@ -88,7 +89,10 @@ class EnvDriver:
         return self.roster.blocks[0].action.pack(actions, (len(actions),)) if self._plain else np.asarray(actions)
 
     def step(self, env_actions: np.ndarray, timestep: int) -> Step:
-        """:param timestep: for error messages."""
+        """Step every env copy.
+
+        :param timestep: for error messages.
+        """
         if not isinstance(self.venv, ArrayMonitor):
             return self.take_in(self.venv.step(env_actions), timestep)
         step, infos = self.venv.step_arrays(env_actions)
@@ -109,10 +113,12 @@ class EnvDriver:
         )
 
     def take_in(self, result: VecEnvStepReturn, timestep: int) -> Step:
+        """Check and unpack what ``VecEnv.step`` returned."""
         new_obs, mean_rewards, dones, infos = result
         if self._plain:
             rewards = np.asarray(mean_rewards, np.float64)[:, None]
-            truncated = (dones & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool))[:, None]
+            timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+            truncated = (dones & timed_out)[:, None]
             terminated = dones[:, None] & ~truncated
         else:
             rewards = by_agent(infos, REWARDS)

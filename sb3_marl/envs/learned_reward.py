@@ -15,7 +15,7 @@ ENV_REWARDS = "agent_env_rewards"
 
 
 class LearnedReward(VecEnvWrapper):
-    """Its reward changes as it learns, so a replay buffer keeps the env's own, and asks anew for each batch."""
+    """A wrapper whose reward changes as it learns. A replay buffer keeps the env's own, and asks anew per batch."""
 
     @abstractmethod
     def _rewards(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:

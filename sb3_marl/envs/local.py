@@ -12,7 +12,7 @@ from sb3_marl.envs.attributes import get_env_attr, set_env_attr, user_layers
 
 
 class LocalVecEnv(DummyVecEnv):
-    """A ``DummyVecEnv`` that does not copy a team's observations and infos again: the adapter's are fresh.
+    """A ``DummyVecEnv`` that does not copy joint observations and infos again: the adapter's are fresh.
 
     Its ``set_attr``, ``env_method`` and ``env_is_wrapped`` reach every layer of the user's env.
     """
@@ -49,7 +49,7 @@ class LocalVecEnv(DummyVecEnv):
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         if wrapper_class is Monitor:
-            # SB3 asks this to learn whether ``info["episode"]`` is filled in, which one inside a team does not do.
+            # SB3 asks this to learn whether ``info["episode"]`` is filled in, which one behind the adapter does not do.
             return super().env_is_wrapped(Monitor, indices)
         envs = self._get_target_envs(indices)
         return [any(isinstance(layer, wrapper_class) for layer in user_layers(env)) for env in envs]

@@ -47,7 +47,7 @@ def make_vec_env(
     env_kwargs: Mapping[str, Any] | None = None,
     n_workers: int = 0,
 ) -> VecEnv:
-    """Build an SB3 ``VecEnv`` with one world in each slot.
+    """Build an SB3 ``VecEnv`` that holds ``n_envs`` copies of an env.
 
     :param env: a function that returns an env of any supported form; a PettingZoo id (``"mpe/simple_spread-v4"``);
         a batched task, by name (``"batched/simple_spread"``) or class; a VMAS scenario
@@ -59,7 +59,8 @@ def make_vec_env(
     :param env_kwargs: arguments for the env's constructor.
     :param n_workers: processes that share the copies among them; 0 keeps them in this process.
     """
-    n_envs, n_workers = check_count("n_envs", n_envs), check_count("n_workers", n_workers, 0)
+    n_envs = check_count("n_envs", n_envs)
+    n_workers = check_count("n_workers", n_workers, 0)
     if n_workers > n_envs:
         raise ValueError(f"n_workers={n_workers} is more than n_envs={n_envs}. Each worker needs at least one copy.")
     if not isinstance(env_kwargs, Mapping | None):
@@ -67,25 +68,28 @@ def make_vec_env(
     seed = None if seed is None else check_count("seed", seed, 0)
     kwargs = dict(env_kwargs or {})
 
-    venv: VecEnv
-    if make_task := _batched(env):
-        if n_workers:
-            raise ValueError("A batched task steps all of its copies in one process. Use n_workers=0.")
+    make_task = _batched(env)
+    if make_task is None:
+        venv = _copies_of(_resolve(env), n_envs, n_workers, kwargs)
+    elif n_workers:
+        raise ValueError("A batched task steps all of its copies in one process. Use n_workers=0.")
+    else:
         venv = _monitored(make_task(n_envs, **kwargs))
-    elif is_factory(source := _resolve(env)):
-        venv = vectorize(partial(source, **kwargs), n_envs, n_workers)
-    elif n_envs > 1 or n_workers or kwargs:
+    if seed is not None:
+        venv.seed(seed)
+    return venv
+
+
+def _copies_of(source: Any, n_envs: int, n_workers: int, kwargs: dict[str, Any]) -> VecEnv:
+    """:param source: a factory, or an env that is already built."""
+    if is_factory(source):
+        return vectorize(partial(source, **kwargs), n_envs, n_workers)
+    if n_envs > 1 or n_workers or kwargs:
         raise ValueError(
             "An env that is already built cannot be copied or given env_kwargs. Pass a function that builds it, "
             "such as simple_spread_v4.parallel_env, without calling it."
         )
-    elif is_vmas(source):
-        venv = VecMonitor(VmasTask(source))
-    else:
-        venv = vectorize(lambda: source)
-    if seed is not None:
-        venv.seed(seed)
-    return venv
+    return VecMonitor(VmasTask(source)) if is_vmas(source) else vectorize(lambda: source)
 
 
 def as_vec_env(env: Any) -> VecEnv:
@@ -96,7 +100,8 @@ def as_vec_env(env: Any) -> VecEnv:
 
 def make_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Any:
     """One copy, before any adapter."""
-    if make_task := _batched(env):
+    make_task = _batched(env)
+    if make_task is not None:
         return make_task(1, **env_kwargs or {})
     source = _resolve(env)
     made = source(**env_kwargs or {}) if is_factory(source) else source
@@ -136,7 +141,7 @@ def _resolve(name: Any) -> Any:
     if not isinstance(name, str):
         return name
     if name.startswith(_TEAM_PREFIX) and name not in gymnasium.registry:
-        return partial(_make_roster, _resolve(name.removeprefix(_TEAM_PREFIX)))
+        return partial(_make_team, _resolve(name.removeprefix(_TEAM_PREFIX)))
     module_name, colon, entry = name.rpartition(":")
     if colon:
         try:
@@ -158,7 +163,7 @@ def _resolve(name: Any) -> Any:
     return _registered(entry)
 
 
-def _make_roster(factory: Callable[..., Any], /, **env_kwargs: Any) -> pettingzoo.ParallelEnv:
+def _make_team(factory: Callable[..., Any], /, **env_kwargs: Any) -> pettingzoo.ParallelEnv:
     return as_team(factory(**env_kwargs))
 
 
@@ -175,12 +180,12 @@ def _registered(name: str) -> Callable[..., Any]:
         # Gymnasium's checker would complain about a list of rewards; the adapter has checks of its own.
         return partial(gymnasium.make, gymnasium.registry[name], disable_env_checker=True)
     importlib.import_module("mpe2")  # Registers the "mpe/" ids.
-    if (spec := _pettingzoo_spec("parallel", name)) is not None:
-        return partial(pettingzoo.make, "parallel", spec)
-    if (spec := _pettingzoo_spec("aec", name)) is not None:
-        return partial(pettingzoo.make, "aec", spec)
+    for api in ("parallel", "aec"):
+        spec = _pettingzoo_spec(api, name)
+        if spec is not None:
+            return partial(pettingzoo.make, api, spec)
     _refuse_old_gym_id(name)
-    known = [*gymnasium.registry, *pettingzoo.parallel_registry, *BATCHED_TASKS]
+    known = [*gymnasium.registry, *pettingzoo.parallel_registry, *pettingzoo.aec_registry, *BATCHED_TASKS]
     if name.startswith("batched/"):
         known = list(BATCHED_TASKS)
     raise ValueError(f"Unknown env {name!r}. {suggest(name, known)} If a package registers it, write 'package:{name}'.")

@@ -1,5 +1,6 @@
 """OpenSpiel's games (Lanctot et al. 2019, arXiv 1908.09453) as batched tasks. Internal."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,16 +34,19 @@ def make_game(name: str, n_envs: int, /, *, render_mode: str | None = None, **pa
         raise ValueError("OpenSpiel's games have no pictures. Omit render_mode, and print describe(copy) instead.")
     check_keys(f"The game {name!r}", parameters, game_types[name].parameter_specification)
     try:
-        game = pyspiel.load_game(name, parameters)
+        return _task_for(pyspiel.load_game(name, parameters), n_envs)
     except (pyspiel.SpielError, TypeError, IndexError) as error:
         raise ValueError(f"OpenSpiel cannot load {name!r} with the parameters {parameters}: {error}") from error
 
+
+def _task_for(game: "Game", n_envs: int) -> BatchedTask:
     game_type = game.get_type()
-    if game_type.dynamics == pyspiel.GameType.Dynamics.MEAN_FIELD:
+    name = game_type.short_name
+    if game_type.dynamics.name == "MEAN_FIELD":
         raise ValueError(f"{name!r} is a mean-field game, which has a distribution in place of players. Use another.")
     if not (game_type.provides_information_state_tensor or game_type.provides_observation_tensor):
         raise ValueError(f"OpenSpiel gives no tensors for {name!r}, so networks have nothing to read. Use another.")
-    is_sequential = game_type.dynamics == pyspiel.GameType.Dynamics.SEQUENTIAL
+    is_sequential = game_type.dynamics.name == "SEQUENTIAL"
     states = _all_states(game) if is_sequential and not _draws_its_own_chance(game) else None
     # The game's text is an argument, so that a run is only resumed in the game that it was saved from.
     return LiveGame(n_envs, str(game), game) if states is None else TabulatedGame(n_envs, str(game), game, states)
@@ -86,15 +90,15 @@ class OpenSpielTask(BatchedTask):
         #: What each player has been paid in this episode.
         self.returns = np.zeros((self.num_envs, game.num_players()))
 
+    @abstractmethod
     def state_of(self, copy: int) -> "State":
         """A clone of one copy's OpenSpiel state, for example for a search."""
-        raise NotImplementedError
 
     def describe(self, copy: int) -> str:
         state = self.state_of(copy)
         game_type = self.game.get_type()
         mover = max(state.current_player(), 0)
-        if game_type.information == type(game_type.information).PERFECT_INFORMATION:
+        if game_type.information.name == "PERFECT_INFORMATION":
             text = str(state)
         elif game_type.provides_information_state_string:
             text = state.information_state_string(mover)
@@ -145,7 +149,7 @@ class LiveGame(OpenSpielTask):
                 self._play_chance(copy)
 
     def acting(self) -> dict[str, np.ndarray]:
-        return {"player": self._positions.masks.any(axis=2)}
+        return {"player": np.asarray(self._positions.masks.any(axis=2))}
 
     def observe(self) -> dict[str, dict[str, np.ndarray]]:
         return self._observation(self._positions.tensors, self._positions.masks)
@@ -171,12 +175,7 @@ class LiveGame(OpenSpielTask):
     def _play_chance(self, copy: int) -> None:
         state = self._states[copy]
         while state.is_chance_node():
-            draw = self.rng.random()
-            for outcome, probability in state.chance_outcomes():  # noqa: B007
-                draw -= probability
-                if draw < 0:
-                    break
-            state.apply_action(outcome)
+            state.apply_action(_pick(state.chance_outcomes(), self.rng.random()))
         self._write(state, self._positions, copy)
 
     def _save_episodes(self) -> dict[str, Any] | None:
@@ -283,12 +282,13 @@ class TabulatedGame(OpenSpielTask):
                     chances[number, outcome] = probability
             else:
                 self._write(state, positions, number)
-        is_chance = chances.any(axis=1)
+        is_chance = np.asarray(chances.any(axis=1))
         cumulative_chances = chances.cumsum(axis=1)
         # Rounding must not leave a draw above the last outcome.
         cumulative_chances[is_chance] /= cumulative_chances[is_chance, -1:]
         is_terminal = np.array([state.is_terminal() for state in states])
-        return Tree(positions, positions.masks.any(axis=2), is_chance, is_terminal, children, cumulative_chances)
+        acting = np.asarray(positions.masks.any(axis=2))
+        return Tree(positions, acting, is_chance, is_terminal, children, cumulative_chances)
 
 
 def _tensor_shape(game: "Game") -> tuple[int, ...]:
@@ -299,8 +299,7 @@ def _tensor_shape(game: "Game") -> tuple[int, ...]:
 
 def _draws_its_own_chance(game: "Game") -> bool:
     """A few games keep a random generator inside, and do not list the outcomes of chance."""
-    chance_mode = game.get_type().chance_mode
-    return bool(chance_mode == type(chance_mode).SAMPLED_STOCHASTIC)
+    return bool(game.get_type().chance_mode.name == "SAMPLED_STOCHASTIC")
 
 
 def _all_states(game: "Game") -> list["State"] | None:
@@ -314,6 +313,15 @@ def _all_states(game: "Game") -> list["State"] | None:
             return None
         states += [state.child(action) for action in actions]
     return states
+
+
+def _pick(outcomes: list[tuple[int, float]], draw: float) -> int:
+    """The outcome that a uniform draw from [0, 1) stands for. ``rng.choice`` takes many times as long."""
+    for outcome, probability in outcomes:
+        draw -= probability
+        if draw < 0:
+            return outcome
+    return outcomes[-1][0]
 
 
 def _refuse_illegal(actions: np.ndarray, masks: np.ndarray, acting: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""The base of wrappers that keep the team contract."""
+"""The base of wrappers that keep to ``contract.py``."""
 
 from typing import Any
 
@@ -36,6 +36,7 @@ class MultiAgentVecWrapper(VecEnvWrapper):
     def scored(
         self, observation: JointObservation, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
     ) -> VecEnvStepReturn:
+        """The wrapper's result for this step, with ``info["episode"]`` summing these ``[copies]`` rewards."""
         self._returns += rewards
         for copy in np.flatnonzero(dones):
             if "episode" in infos[copy]:

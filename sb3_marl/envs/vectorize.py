@@ -34,12 +34,12 @@ def vectorize(factory: Callable[[], Any], n_envs: int = 1, n_workers: int = 0) -
     # This process warns, because a worker's warnings would not reach the user's filters.
     warning = one_agent_warning(roster_of(venv))
     if warning:
-        warnings.warn(warning, stacklevel=3)
+        warnings.warn(warning, stacklevel=4)
     return VecMonitor(venv)
 
 
 def as_env_copy(env: Any) -> gymnasium.Env:
-    """The Gymnasium env for one slot."""
+    """One env copy, as the Gymnasium env that a ``VecEnv`` holds."""
     refuse_foreign_vector_env(env)
     if isinstance(env, VecEnv):
         raise ValueError("The env factory returned a VecEnv. Return one env, or hand the VecEnv to the model directly.")

@@ -21,7 +21,9 @@ class Window:
 
     def show(self, frame: np.ndarray) -> bool:
         """Returns False once the user has closed the window."""
-        pygame, size = self._pygame, frame.shape[1::-1]
+        pygame = self._pygame
+        height, width = frame.shape[:2]
+        size = (width, height)
         screen = pygame.display.get_surface()
         if screen is None or screen.get_size() != size:
             screen = pygame.display.set_mode(size)

@@ -20,7 +20,7 @@ def is_vmas(env: Any) -> bool:
 
 def make_scenario(
     name: str, n_envs: int, *, max_steps: int = 100, render_mode: str | None = None, **kwargs: Any
-) -> Any:
+) -> BatchedTask:
     """:param kwargs: for ``vmas.make_env``, which passes the rest on to the scenario."""
     vmas = import_extra("vmas", "vmas", f"The env 'vmas/{name}'")
     # VMAS takes any other name for the path of a file to run.
@@ -37,10 +37,11 @@ class VmasTask(BatchedTask):
         self._names = [agent.name for agent in env.agents]
         if len(set(self._names)) < len(self._names):
             raise ValueError(f"The VMAS scenario gives two agents the same name: {self._names}. Make them unique.")
-        observed, actions = _in_order(env.observation_space.spaces, self._names), env.action_space.spaces
+        observation_spaces = _in_order(env.observation_space.spaces, self._names)
+        action_spaces = _in_order(env.action_space.spaces, self._names)
         roles = {
             name: Role(1, _gymnasium_space(observation), _gymnasium_space(action))
-            for name, observation, action in zip(self._names, observed, _in_order(actions, self._names), strict=True)
+            for name, observation, action in zip(self._names, observation_spaces, action_spaces, strict=True)
         }
         super().__init__(env.num_envs, roles, env.max_steps or _NO_TIME_LIMIT, render_mode=render_mode)
         self._observed: Any = None

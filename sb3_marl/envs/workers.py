@@ -10,6 +10,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
@@ -32,6 +33,7 @@ class WorkerVecEnv(VecEnv):
     """Gives the same data as a ``DummyVecEnv``. A worker's error is raised here, with its traceback."""
 
     def __init__(self, factory: Callable[[], gymnasium.Env], n_envs: int, n_workers: int) -> None:
+        #: The indices of each worker's env copies.
         self._shares = [share.tolist() for share in np.array_split(np.arange(n_envs), n_workers)]
         try:
             cloudpickle.dumps(factory)
@@ -40,10 +42,11 @@ class WorkerVecEnv(VecEnv):
                 f"The env factory cannot be sent to a worker process ({error}). Create such objects inside the "
                 "factory, or use n_workers=0."
             ) from error
-        self._pipes: list[Any] = []
-        self._processes: list[Any] = []
+        self._pipes: list[Connection] = []
+        self._processes: list[BaseProcess] = []
         # multiprocessing runs this at exit too, before it waits for its children.
         self._shut_down = Finalize(self, _shut_down, (self._pipes, self._processes), exitpriority=0)
+        #: The workers whose answers have not been read yet.
         self._busy: list[int] = []
         context = multiprocessing.get_context("spawn")
         for _ in self._shares:
@@ -97,7 +100,9 @@ class WorkerVecEnv(VecEnv):
         return self._ask("env_is_wrapped", indices, wrapper_class)
 
     def _ask(self, method: str, indices: VecEnvIndices, *args: Any, **kwargs: Any) -> list[Any]:
-        wanted = [range(sum(map(len, self._shares)))[index] for index in self._indices(indices)]
+        """Call a ``VecEnv`` method in the workers that hold these env copies, and return a result for each copy."""
+        all_copies: list[int] = sum(self._shares, [])
+        wanted = all_copies if indices is None else [all_copies[index] for index in self._get_indices(indices)]
         asked = [[index for index in share if index in wanted] for share in self._shares]
         self._send(
             {
@@ -108,9 +113,6 @@ class WorkerVecEnv(VecEnv):
         )
         answers = dict(zip(sum(asked, []), sum(self._receive(), []), strict=True))
         return [answers[index] for index in wanted]
-
-    def _indices(self, indices: VecEnvIndices) -> list[int]:
-        return sum(self._shares, []) if indices is None else list(self._get_indices(indices))
 
     def _send(self, requests: dict[int, tuple[str, tuple]]) -> None:
         if not self._shut_down.still_active():
@@ -123,23 +125,27 @@ class WorkerVecEnv(VecEnv):
             self._busy.append(worker)
 
     def _receive(self) -> list[Any]:
-        answers, missing_attribute = [], None
+        answers = []
+        missing_attribute = None
         while self._busy:
-            status, answer = self._next_answer(worker := self._busy[0])
+            worker = self._busy[0]
+            status, answer = self._next_answer(worker)
             self._busy.pop(0)
             if status == "no attribute":
                 missing_attribute = answer
             elif status != "ok":
                 self._busy.clear()
                 self.close()
-                raise (ValueError if status == "refused" else RuntimeError)(f"Env worker {worker} {answer}")
+                error_type = ValueError if status == "refused" else RuntimeError
+                raise error_type(f"Env worker {worker} {answer}")
             answers.append(answer)
         if missing_attribute:
             raise AttributeError(missing_attribute)
         return answers
 
     def _next_answer(self, worker: int) -> tuple[str, Any]:
-        pipe, process = self._pipes[worker], self._processes[worker]
+        pipe = self._pipes[worker]
+        process = self._processes[worker]
         with suppress(EOFError, OSError):
             while not pipe.poll(_SECONDS_BETWEEN_CHECKS):
                 if not process.is_alive():
@@ -159,7 +165,8 @@ class _Share:
         return self.venv.observation_space, self.venv.action_space, self.venv.metadata
 
     def reset(self, seeds: list, options: list) -> VecEnvObs:
-        self.venv._seeds, self.venv._options = seeds, options
+        self.venv._seeds = seeds
+        self.venv._options = options
         return self.venv.reset()
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
@@ -169,7 +176,7 @@ class _Share:
         return getattr(self.venv, method)(*args, indices=indices, **kwargs) or [None] * len(indices)
 
 
-def _serve(pipe: Any) -> None:
+def _serve(pipe: Connection) -> None:
     # Ctrl-C and schedulers signal the whole process group. The parent decides when to stop, after saving;
     # a worker leaves when the pipe closes.
     for signal_number in (signal.SIGINT, signal.SIGTERM):
@@ -178,7 +185,8 @@ def _serve(pipe: Any) -> None:
     share = _Share()
     with suppress(EOFError, OSError):
         while True:
-            message, request = pipe.recv_bytes(), None
+            message = pipe.recv_bytes()
+            request = None
             try:
                 # Unpacking can fail too, when the factory needs a module that this process cannot import.
                 request, arguments = ForkingPickler.loads(message)
@@ -202,7 +210,7 @@ def _exit_when_orphaned() -> None:
     os._exit(1)
 
 
-def _shut_down(pipes: list[Any], processes: list[Any]) -> None:
+def _shut_down(pipes: list[Connection], processes: list[BaseProcess]) -> None:
     for pipe in pipes:
         pipe.close()
     deadline = time.monotonic() + _SECONDS_TO_EXIT

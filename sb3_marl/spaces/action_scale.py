@@ -15,7 +15,7 @@ def bounded(layout: ActionLayout) -> np.ndarray:
 
 
 class ActionScale:
-    """Choices, and values without both bounds, keep their units."""
+    """Maps by ``action = centre + reach * scaled``. Choices, and values without both bounds, keep their units."""
 
     def __init__(self, roster: Roster) -> None:
         columns = np.concatenate([np.tile(_columns(block.action), len(block)) for block in roster.blocks], axis=1)
@@ -29,6 +29,7 @@ class ActionScale:
 
 
 def _columns(layout: ActionLayout) -> np.ndarray:
+    """A column for each entry of one agent's action, with the rows low, high, centre and reach (half the range)."""
     low, high = np.where(bounded(layout), [layout.low, layout.high], [[-1.0], [1.0]])
     choices = np.array([[0, n - 1, 0, 1] for n in layout.categories]).reshape(-1, 4).T
     return np.hstack([[layout.low, layout.high, (high + low) / 2, (high - low) / 2], choices])

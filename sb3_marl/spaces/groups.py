@@ -56,7 +56,7 @@ def per_agent(agents: Sequence[AgentID], values: Mapping[Any, _Value], argument:
 
 
 def partition(roster: Roster, groups: Groups, argument: str) -> list[Group]:
-    """Divide the team as ``groups`` says. Agents that a dict leaves out are alone."""
+    """Divide the roster as ``groups`` says. Agents that a dict leaves out are alone."""
     names: dict[AgentID, str] = {}
     if isinstance(groups, Mapping):
         for name, patterns in groups.items():
@@ -77,7 +77,8 @@ def partition(roster: Roster, groups: Groups, argument: str) -> list[Group]:
 
     members: dict[Hashable, list[int]] = {}
     for index, agent in enumerate(roster.agents):
-        members.setdefault((names[agent],) if agent in names else index, []).append(index)
+        key = ("group", names[agent]) if agent in names else ("alone", index)
+        members.setdefault(key, []).append(index)
     return [tuple(group) for group in members.values()]
 
 
@@ -85,7 +86,9 @@ def resolve_groups(roster: Roster, groups: Groups, argument: str) -> list[Group]
     """The groups that share weights."""
     resolved = partition(roster, groups, argument)
     for group in resolved:
-        first, last = roster.agents[group[0]], roster.agents[group[-1]]
+        # The roster is sorted by block, so a group that spans two blocks has its ends in different ones.
+        first = roster.agents[group[0]]
+        last = roster.agents[group[-1]]
         if roster.locate(first)[0] is not roster.locate(last)[0]:
             raise ValueError(
                 f"{argument} makes {first!r} and {last!r} share a network, but their observation and action spaces "
@@ -112,7 +115,7 @@ class CriticScope:
 
 
 def resolve_scopes(roster: Roster, scope: Scope, default: str) -> list[CriticScope]:
-    """One view per agent. Agents that a dict leaves out get the algorithm's ``default``."""
+    """One scope per agent. Agents that a dict leaves out get the algorithm's ``default``."""
     named = per_agent(roster.agents, scope, "critic_scope") if isinstance(scope, Mapping) else {}
     everyone = tuple(range(len(roster)))
     roles: dict[str, list[int]] = {}

@@ -1,4 +1,7 @@
-"""How one agent's observations and actions map to plain arrays, for any fixed-size space. Internal."""
+"""How one agent's observations and actions map to plain arrays, for any fixed-size space. Internal.
+
+An error here is the end of a sentence ("has shape ..."). The caller knows whose value it was, and begins the sentence.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -41,6 +44,7 @@ class Leaf:
         return "".join(f"[{key!r}]" for key in self.path)
 
     def find(self, value: Any) -> np.ndarray:
+        """This leaf's part of ``value``, in whatever shape it has."""
         try:
             for key in self.path:
                 value = value[key]
@@ -56,7 +60,8 @@ class Leaf:
 
     def take(self, value: Any, batch: Shape) -> np.ndarray:
         """This leaf's part of ``value``, with the shape ``batch + shape``."""
-        array, shape = self.find(value), batch + self.shape
+        array = self.find(value)
+        shape = batch + self.shape
         if array.shape == shape:
             return array
         # A lone number may come with or without an axis of its own.
@@ -165,8 +170,9 @@ class ObservationLayout:
         return shape[:1] if len(shape) == len(self.leaves[0].shape) + 1 else ()
 
     def pack(self, observation: Any, batch: Shape = ()) -> dict[str, np.ndarray]:
-        """The arrays may share memory with ``observation``."""
-        fields, parts = {}, []
+        """The observation's vector and images, by name. They may share memory with ``observation``."""
+        fields = {}
+        parts = []
         for leaf, place in zip(self.leaves, self.places, strict=True):
             array = leaf.take(observation, batch)
             if isinstance(place, str):
@@ -235,8 +241,9 @@ class ActionLayout:
         self.categories = [int(n) for leaf in self.leaves for n in leaf.categories]
         self.n_continuous = len(self.low)
         self.n_logits = sum(self.categories)
-        #: Entries of a packed action; entries once its choices are one-hot.
+        #: The number of entries in a packed action.
         self.size = self.n_continuous + len(self.categories)
+        #: The number of entries once its choices are one-hot.
         self.width = self.n_continuous + self.n_logits
         #: Where each choice starts among the logits, and in a mask.
         self.offsets = np.cumsum(self.categories, dtype=int) - np.array(self.categories, int)
@@ -253,7 +260,8 @@ class ActionLayout:
     def unpack(self, packed: np.ndarray) -> Any:
         """An action that the space contains, in fresh arrays. Leading axes are kept as batch axes."""
         values = []
-        next_value, next_choice = 0, self.n_continuous
+        next_value = 0
+        next_choice = self.n_continuous
         for leaf in self.leaves:
             if leaf.is_box:
                 box = leaf.space

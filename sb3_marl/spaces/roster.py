@@ -1,4 +1,4 @@
-"""A team: its agents, their spaces, and the arrays that carry them through a ``VecEnv``. Internal."""
+"""Everyone in an env: the agents, their spaces, and the arrays that carry them through a ``VecEnv``. Internal."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ class Block:
     agents: tuple[AgentID, ...]
     observation: ObservationLayout
     action: ActionLayout
-    #: The block's place among the team's agents, and within the joint action.
+    #: The block's place among the roster's agents, and within the joint action.
     rows: slice
     columns: slice
 
@@ -51,8 +51,9 @@ class Block:
 
     @cached_property
     def keys(self) -> dict[str, str]:
-        """The team observation's key for each field of the layout."""
-        fields = [VECTOR] * bool(self.observation.size) + list(self.observation.image_shapes)
+        """The joint observation's key for each field of the layout."""
+        fields = [VECTOR] if self.observation.size else []
+        fields += self.observation.image_shapes
         return {field: f"block{self.index}.{field}" for field in fields}
 
     @cached_property
@@ -114,7 +115,7 @@ class Roster:
         return slice(start, start + block.action.size)
 
     def columns_of_all(self, agents: Sequence[AgentID]) -> np.ndarray:
-        """The indices of several agents' parts."""
+        """The indices of several agents' parts of the joint action."""
         return np.concatenate([np.arange(self.action_size)[self.columns_of(agent)] for agent in agents])
 
     @cached_property
@@ -174,10 +175,9 @@ class Roster:
         batch = into[PRESENT].shape[:-1]
         where = (slice(None), seat) if batch else seat
         try:
-            packed = not batch and block.observation.is_packed(observation)
-            for field, array in (
-                {VECTOR: observation} if packed else block.observation.pack(observation, batch)
-            ).items():
+            is_packed = not batch and block.observation.is_packed(observation)
+            fields = {VECTOR: observation} if is_packed else block.observation.pack(observation, batch)
+            for field, array in fields.items():
                 into[block.keys[field]][where] = array
         except ValueError as error:
             raise ValueError(f"The observation of agent {agent!r}{when} {error}.") from None
@@ -198,7 +198,7 @@ class Roster:
     def pack(
         self, observations: Mapping[Any, Any], masks: Mapping[Any, Any] | None = None
     ) -> tuple[JointObservation, Shape]:
-        """A batched team observation in which the given agents are present, and the batch shape that they had."""
+        """A batched joint observation in which the given agents act, and the batch shape that they had."""
         masks = masks or {}
         for agent in masks:
             self.locate(agent)
@@ -223,26 +223,33 @@ class Roster:
 
     def split_actions(self, joint: np.ndarray) -> list[Any]:
         """Each agent's action as its env takes it, from one joint action or a batch of them."""
-        by_block = ((block.action, block.actions_in(joint).swapaxes(0, -2)) for block in self.blocks)
-        return [action for layout, packed in by_block for action in layout.unpack_each(packed)]
+        actions = []
+        for block in self.blocks:
+            agents_first = block.actions_in(joint).swapaxes(0, -2)
+            actions += block.action.unpack_each(agents_first)
+        return actions
 
     def latest(self, observation: JointObservation) -> JointObservation:
         """Drop the older frames of presence and masks, which ``VecFrameStack`` stacks with the rest."""
         if self.n_frames == 1:
             return observation
-        return {key: array[..., -self.fields[key][0][-1] :] for key, array in observation.items()}
+        # Observations keep all of their frames, because their shapes in ``fields`` are the stacked ones.
+        widths = {key: shape[-1] for key, (shape, _) in self.fields.items()}
+        return {key: array[..., -widths[key] :] for key, array in observation.items()}
 
     def check_values(self, observation: JointObservation, when: str = "", masks: bool = True) -> None:
         """Refuse NaN and infinity, and an agent that must act but may not."""
         for block in self.blocks:
-            if block.observation.size and not np.isfinite(vectors := observation[block.keys[VECTOR]]).all():
-                agent = block.agents[np.argwhere(~np.isfinite(vectors))[0, 1]]
+            is_finite = np.isfinite(observation[block.keys[VECTOR]]) if block.observation.size else np.True_
+            if not is_finite.all():
+                agent = block.agents[np.argwhere(~is_finite)[0, 1]]
                 raise ValueError(
                     f"The observation of agent {agent!r}{when} holds NaN, infinity or a number too large for "
                     "float32. Make the env return finite numbers."
                 )
-            if masks and block.mask_key and not (mask := observation[block.mask_key]).all():
-                stuck = observation[PRESENT][:, block.rows] & ~block.action.allows_an_action(mask)
+            if masks and block.mask_key and not observation[block.mask_key].all():
+                can_act = block.action.allows_an_action(observation[block.mask_key])
+                stuck = observation[PRESENT][:, block.rows] & ~can_act
                 if stuck.any():
                     raise ValueError(
                         f"The action mask of agent {block.agents[np.argwhere(stuck)[0, 1]]!r}{when} forbids every "
@@ -250,7 +257,7 @@ class Roster:
                     )
 
     def difference(self, other: "Roster") -> str | None:
-        """Why a model of this team cannot act for ``other``, or None if it can."""
+        """Why a model of this roster cannot act for ``other``, or None if it can."""
         if set(self.agents) != set(other.agents):
             return f"its agents are {listing(other.agents)}, where the model's are {listing(self.agents)}"
         for agent in self.agents:
@@ -323,7 +330,7 @@ def split_masks(masks: Any, layouts: Mapping[AgentID, ActionLayout], source: str
 
 
 def _refuse_foreign_space(space: Any) -> None:
-    """Completes the sentence that ``blame`` begins."""
+    """The errors complete the sentence that ``agent_context`` begins."""
     if type(space).__module__.startswith("gym."):
         raise ValueError("comes from the old gym package. Build it with 'from gymnasium import spaces'")
     if isinstance(space, list | tuple):
@@ -340,7 +347,9 @@ def _make_blocks(agent_spaces: Mapping[AgentID, tuple[spaces.Space, spaces.Space
         else:
             kinds.append((pair, [agent]))
 
-    blocks, row, column = [], 0, 0
+    blocks = []
+    row = 0
+    column = 0
     for index, ((observation_space, action_space), agents) in enumerate(kinds):
         with agent_context("observation space", agents[0]):
             _refuse_foreign_space(observation_space)
@@ -348,7 +357,9 @@ def _make_blocks(agent_spaces: Mapping[AgentID, tuple[spaces.Space, spaces.Space
         with agent_context("action space", agents[0]):
             _refuse_foreign_space(action_space)
             action = ActionLayout(action_space)
-        rows, columns = slice(row, row + len(agents)), slice(column, column + len(agents) * action.size)
+        rows = slice(row, row + len(agents))
+        columns = slice(column, column + len(agents) * action.size)
         blocks.append(Block(index, tuple(agents), observation, action, rows, columns))
-        row, column = rows.stop, columns.stop
+        row = rows.stop
+        column = columns.stop
     return blocks

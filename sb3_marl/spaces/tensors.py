@@ -27,7 +27,8 @@ class Memory:
     """
 
     def __init__(self, state: th.Tensor, starts: th.Tensor) -> None:
-        self.state, self.starts = state, starts
+        self.state = state
+        self.starts = starts
         #: The networks write their state from after the last step here.
         self.after = th.zeros_like(state)
 
@@ -37,7 +38,7 @@ class Memory:
 
 
 class Observations(NamedTuple):
-    """A batch of team observations. Lists have one entry per block."""
+    """A batch of joint observations. Lists have one entry per block."""
 
     #: ``[agents, features, batch]``
     vectors: list[th.Tensor]
@@ -115,7 +116,9 @@ def observation_tensors(
     roster: Roster, observation: JointObservation, device: th.device, state: bool = False, memory: Memory | None = None
 ) -> Observations:
     present = observation[PRESENT]
-    vectors, images, masks = [], [], []
+    vectors = []
+    images = []
+    masks = []
     for block in roster.blocks:
         if block.observation.size:
             vectors.append(batch_last(observation[block.keys[VECTOR]], device))
@@ -148,9 +151,11 @@ def action_tensors(roster: Roster, actions: np.ndarray, device: th.device) -> li
     """Split joint actions by block, with their choices made one-hot."""
     tensors = []
     for block in roster.blocks:
-        layout, packed = block.action, block.actions_in(actions)
+        layout = block.action
+        packed = block.actions_in(actions)
         if layout.categories:
-            values, choices = packed[..., : layout.n_continuous], packed[..., layout.n_continuous :]
+            values = packed[..., : layout.n_continuous]
+            choices = packed[..., layout.n_continuous :]
             one_hot = choices.repeat(layout.categories, axis=-1) == layout.options
             packed = np.concatenate([values, one_hot], axis=-1) if layout.n_continuous else one_hot
         tensors.append(batch_last(packed, device))

@@ -9,10 +9,10 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from sb3_marl.envs.contract import HAS_TURNS, is_nested
 from sb3_marl.envs.forms.base import FormAdapter, env_layers, packages_of, wrapped_attribute
-from sb3_marl.envs.forms.gymnasium_env import GymnasiumTeam, has_masks, has_tuple_spaces
+from sb3_marl.envs.forms.gymnasium_env import GymnasiumAdapter, has_masks, has_tuple_spaces
 from sb3_marl.envs.forms.pettingzoo_env import as_parallel
-from sb3_marl.envs.forms.rllib import RLlibTeam, declared_agents, is_inherited_stub
-from sb3_marl.envs.forms.smac import SMAC_METHODS, SmacTeam
+from sb3_marl.envs.forms.rllib import RLlibAdapter, declared_agents, is_inherited_stub
+from sb3_marl.envs.forms.smac import SMAC_METHODS, SmacAdapter
 from sb3_marl.envs.forms.turns import AECTurns, ConvertedTurns
 from sb3_marl.envs.forms.unsupported import (
     refuse_foreign_vector_env,
@@ -22,10 +22,10 @@ from sb3_marl.envs.forms.unsupported import (
 from sb3_marl.envs.parallel import checked_reset
 from sb3_marl.spaces.roster import SOLO_AGENT, Roster
 
-_TEAM_FORMS = {
-    GymnasiumTeam: "Gymnasium, with one agent for each entry of its Tuple spaces",
-    RLlibTeam: "RLlib, with dicts by agent",
-    SmacTeam: "SMAC and EPyMARL, with lists by agent",
+_FORM_NAMES = {
+    GymnasiumAdapter: "Gymnasium, with one agent for each entry of its Tuple spaces",
+    RLlibAdapter: "RLlib, with dicts by agent",
+    SmacAdapter: "SMAC and EPyMARL, with lists by agent",
 }
 _SOLO_FORM = "Gymnasium, with one agent"
 
@@ -40,19 +40,19 @@ class Form(NamedTuple):
 
 
 def read_form(env: Any) -> Form:
-    """This resets and steps the env where nothing else tells. Any action that it sends is legal."""
+    """Find the env's form. Where nothing else tells, the env is reset and stepped once, with legal actions."""
     refuse_foreign_vector_env(env)
     if isinstance(env, FormAdapter):
-        return _team_form(env)
+        return _form_of(env)
     if isinstance(env, AECEnv) or _is_pettingzoo(env):
         return _pettingzoo_form(env)
     if _is_smac(env):
-        return _team_form(SmacTeam(env))
+        return _form_of(SmacAdapter(env))
     if isinstance(env, gymnasium.Env):
         return _gymnasium_form(env)
     refuse_functional_env(env)
     if "gym" not in packages_of(env) and hasattr(env, "step") and declared_agents(env):
-        return _team_form(RLlibTeam(env))
+        return _form_of(RLlibAdapter(env))
     refuse_unknown_form(env)
 
 
@@ -70,9 +70,9 @@ def as_team(env: gymnasium.Env) -> ParallelEnv:
             "lambda: as_team(make_env()), and for a name, put 'team/' before it."
         )
     if has_tuple_spaces(env.observation_space, env.action_space):
-        return GymnasiumTeam(env, solo=False)
+        return GymnasiumAdapter(env, solo=False)
     if _has_dict_spaces(env.observation_space, env.action_space):
-        return RLlibTeam(env)
+        return RLlibAdapter(env)
     raise ValueError(
         "A team needs one observation and one action for each agent, in Tuple spaces of one length or Dict spaces "
         f"with the same keys. This env has {env.observation_space} and {env.action_space}. If it changes its "
@@ -107,12 +107,12 @@ def _pettingzoo_form(env: Any) -> Form:
     return Form("PettingZoo parallel with turns" if has_turns else "PettingZoo parallel", parallel_env)
 
 
-def _team_form(adapter: FormAdapter) -> Form:
-    return Form(_TEAM_FORMS[type(adapter)], adapter)
+def _form_of(adapter: FormAdapter) -> Form:
+    return Form(_FORM_NAMES[type(adapter)], adapter)
 
 
 def _is_pettingzoo(env: Any) -> bool:
-    """Its spaces are methods. An env that is half ported from RLlib, and gives them as RLlib does, is read as that."""
+    """A PettingZoo env's spaces are methods. One that gives them as RLlib does is read in RLlib's form."""
     space_method = getattr(env, "observation_space", None)
     if not callable(space_method) or (is_inherited_stub(space_method) and hasattr(env, "get_observation_space")):
         return False
@@ -129,7 +129,7 @@ def _is_smac(env: Any) -> bool:
 
 def _gymnasium_form(env: gymnasium.Env) -> Form:
     if _answers_by_agent(env):
-        return _team_form(RLlibTeam(env))
+        return _form_of(RLlibAdapter(env))
     observation_space = getattr(env, "observation_space", None)
     action_space = getattr(env, "action_space", None)
     if observation_space is None or action_space is None:
@@ -138,15 +138,15 @@ def _gymnasium_form(env: gymnasium.Env) -> Form:
             "possible_agents and the dicts observation_spaces and action_spaces."
         )
     if has_tuple_spaces(observation_space, action_space):
-        team = GymnasiumTeam(env, solo=False)
-        if team.pays_each_agent():
-            return _team_form(team)
+        adapter = GymnasiumAdapter(env, solo=False)
+        if adapter.pays_each_agent():
+            return _form_of(adapter)
     Roster({SOLO_AGENT: (observation_space, action_space)})  # Refuses unsupported spaces by name.
     needs_adapter = is_nested(observation_space, action_space) or has_masks(env)
     if type(env.action_space) is not type(action_space):
         # highway-env applies a new configuration at its next reset, and has_masks may have made that.
         return _gymnasium_form(env)
-    return Form(_SOLO_FORM, GymnasiumTeam(env, solo=True) if needs_adapter else None, solo=True)
+    return Form(_SOLO_FORM, GymnasiumAdapter(env, solo=True) if needs_adapter else None, solo=True)
 
 
 def _answers_by_agent(env: gymnasium.Env) -> bool:
@@ -163,7 +163,7 @@ def _answers_by_agent(env: gymnasium.Env) -> bool:
     if not isinstance(observation_space, spaces.Dict) or observations.keys().isdisjoint(observation_space.spaces):
         return True  # The dict is not one observation of the space, so its keys are agents.
     if has_dict_spaces and not has_rllib_base:
-        return RLlibTeam(env).pays_each_agent()
+        return RLlibAdapter(env).pays_each_agent()
     return has_rllib_base
 
 

@@ -32,8 +32,8 @@ class CheckedGymnasiumEnv(gymnasium.Wrapper):
         return result
 
 
-class GymnasiumTeam(FormAdapter):
-    """A Gymnasium env as a team: one agent per entry of its Tuple spaces, or with ``solo`` one agent in all."""
+class GymnasiumAdapter(FormAdapter):
+    """A Gymnasium env with one agent per entry of its Tuple spaces, or with ``solo`` one agent in all."""
 
     def __init__(self, env: gymnasium.Env, solo: bool) -> None:
         self._solo = solo

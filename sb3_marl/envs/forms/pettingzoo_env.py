@@ -15,7 +15,7 @@ from sb3_marl.envs.parallel import RESET_API, checked_reset, checked_step
 from sb3_marl.spaces.roster import AgentID
 
 
-class PettingZooTeam:
+class PettingZooAdapter:
     """Passes a parallel env's results on, with what ``action_masks()`` says.
 
     An env that was ported from RLlib may keep its conventions. They hold from the first ``"__all__"`` on.
@@ -76,24 +76,24 @@ class PettingZooTeam:
 
 def as_parallel(env: Any) -> Any:
     """A PettingZoo env of either API as a parallel one."""
+    _check_agents_and_reset(env)
     if type(env) is turn_based_aec_to_parallel_wrapper:
         # The conversion observes before the dead have stepped, so it may miss the next mover's mask.
-        return AECTurns(_checked(env.aec_env))
+        return AECTurns(env.aec_env)
     if isinstance(env, AECEnv):
         if not getattr(env, "metadata", {}).get("is_parallelizable", False):
-            return AECTurns(_checked(env))
+            return AECTurns(env)
         env = aec_to_parallel(env)
-    _checked(env)
     conversion = conversion_with_turns(env)
     if conversion is not None:
         return ConvertedTurns(env, conversion.aec_env)
     # An AEC env cannot come from RLlib, and it steps faster without a wrapper: see cycles.py.
     if isinstance(getattr(env, "unwrapped", env), AECEnv) and not callable(wrapped_attribute(env, MASK_METHOD)):
         return env
-    return PettingZooTeam(env)
+    return PettingZooAdapter(env)
 
 
-def _checked(env: Any) -> Any:
+def _check_agents_and_reset(env: Any) -> None:
     if not len(getattr(env, "possible_agents", ())):
         raise ValueError(
             "The env has no possible_agents. Networks are built before training, so list every agent that can "
@@ -104,4 +104,3 @@ def _checked(env: Any) -> Any:
     parameters = inspect.signature(env.reset).parameters
     if "seed" not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         raise ValueError(f"The env's reset() takes no seed. {RESET_API}")
-    return env

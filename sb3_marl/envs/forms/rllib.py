@@ -61,7 +61,7 @@ class RLlibEpisode:
         return observations, rewards, terminations, truncations, infos
 
 
-class RLlibTeam(FormAdapter):
+class RLlibAdapter(FormAdapter):
     """RLlib's ``MultiAgentEnv``, or any other env whose results are dicts by agent."""
 
     def __init__(self, env: Any) -> None:

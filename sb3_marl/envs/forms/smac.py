@@ -14,8 +14,8 @@ from sb3_marl.spaces.roster import numbered_agents
 SMAC_METHODS = ("get_obs", "get_avail_actions", "get_env_info")
 
 
-class SmacTeam(FormAdapter):
-    """All agents stay until the episode ends, as in PyMARL.
+class SmacAdapter(FormAdapter):
+    """An env in SMAC's form. All agents stay until the episode ends, as in PyMARL.
 
     So a dead unit, which may only do nothing, shares the rewards that its death has earned the team.
     """
