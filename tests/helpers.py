@@ -8,6 +8,8 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.logger import KVWriter, Logger
 
+from sb3_marl import algorithms
+from sb3_marl.experiments import tuning
 from sb3_marl.storage.sb3 import reader
 from sb3_marl.tasks import learning_rates
 from sb3_marl.utils import threads
@@ -210,6 +212,14 @@ def classifier_loss_and_gradient(parameters, images, labels):
 
 def modernized_sb3_weights(old_weights):
     return reader._modernized(old_weights)
+
+
+def forget_registered_algorithms(monkeypatch):
+    monkeypatch.setattr(algorithms, "_registered", {})
+
+
+def shorten_wait_for_stale_lock(monkeypatch, seconds):
+    monkeypatch.setattr(tuning, "_SECONDS_UNTIL_LOCK_IS_STALE", seconds)
 
 
 def pretend_torch_chose(monkeypatch, n_threads):

@@ -13,6 +13,7 @@ from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo import catalogue
 from sb3_marl.zoo.settings import algorithm_arguments, parse_value
+from tests.helpers import ROOT
 
 TEXT = "# Réglages\nlearning_rate: 1e-3\nbuffer_size: 1e6\nn_timesteps: 100_000\npolicy_kwargs:\n  net_arch: [64, 32]\n"
 MEANT = {"learning_rate": 0.001, "buffer_size": 10**6, "n_timesteps": 10**5, "policy_kwargs": {"net_arch": [64, 32]}}
@@ -210,7 +211,7 @@ def test_schedules_noises_and_classes_by_name(read):
     assert arguments["policy_kwargs"] == {"activation_fn": th.nn.Tanh}
 
 
-TUNED = [(path.stem, env) for path in sorted((catalogue._FOLDER / "tuned").iterdir()) for env in read_yaml(path)]
+TUNED = [(path.stem, env) for path in sorted((ROOT / "sb3_marl/zoo/tuned").iterdir()) for env in read_yaml(path)]
 
 
 @pytest.mark.parametrize(("algo", "env"), TUNED)

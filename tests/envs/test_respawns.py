@@ -11,7 +11,7 @@ from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, clock, team
-from tests.helpers import advantages, capture_logs, finite, n_updates, sample, stored
+from tests.helpers import advantages, capture_logs, finite, first_layer, last_layer, n_updates, sample, stored
 
 PLAIN = {"net_arch": [], "normalize_observations": False}
 
@@ -76,7 +76,7 @@ def test_advantages_do_not_reach_into_the_next_life(flag, last_value):
     """The value is the step plus 10."""
     settings = {"critic_scope": "self", "gamma": 0.5, "gae_lambda": 1.0, "n_steps": 3}
     model = MAPPO("MlpPolicy", Arena({2}, flag), policy_kwargs=PLAIN | {"normalize_values": False}, **settings)
-    layer = model.policy.critic[0].networks[0].first
+    layer = first_layer(model.policy.critic[0])
     layer.weight.data.fill_(1)
     layer.bias.data.fill_(10)
     model.learn(3, lambda _locals, _globals: not model.rollout_buffer.full)
@@ -135,7 +135,7 @@ def test_an_lstm_starts_each_life_anew_in_the_rollout_and_in_the_update():
     game = Arena({2}, observe=lambda game, agent: np.ones(1, np.float32))
     options = {"normalize_observations": False, "normalize_values": False}
     model = IPPO("MlpLstmPolicy", game, 0.0, n_steps=6, n_epochs=1, clip_range=1e-5, policy_kwargs=options, seed=0)
-    model.policy.actor.networks[0].rest.linears[-1].weight.data *= 100
+    last_layer(model.policy.actor).weight.data *= 100
     logs = capture_logs(model)
     values = model.learn(6).rollout_buffer.arrays["values"][:, 0]
     assert values[2:4, 0].tolist() == values[:2, 0].tolist()

@@ -8,11 +8,11 @@ import pytest
 from sb3_marl import load
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.cli import main
-from sb3_marl.experiments import tuning
 from sb3_marl.experiments.runs import Run
 from sb3_marl.experiments.search_spaces import default_space
 from sb3_marl.experiments.tuning import Search
 from sb3_marl.utils.yaml_reader import read_yaml
+from tests.helpers import shorten_wait_for_stale_lock
 
 ENV = ["--env", "tests.experiments.envs:hunt"]
 SMALL = ["-n", "24", "-params", "learning_starts:4", "batch_size:4", "buffer_size:100", "tau:1"]
@@ -52,7 +52,7 @@ def test_a_study_prunes_resumes_and_writes_settings_that_train_takes(tmp_path, c
 @pytest.mark.parametrize("lock", ["file", "link"])
 def test_a_study_goes_on_after_a_kill_in_the_middle_of_a_write(lock, tmp_path, monkeypatch, capsys):
     """The first release locked with a link, which pointed nowhere if the log folder was given as a relative path."""
-    monkeypatch.setattr(tuning, "_SECONDS_UNTIL_LOCK_IS_STALE", 0.2)
+    shorten_wait_for_stale_lock(monkeypatch, 0.2)
     monkeypatch.chdir(tmp_path)
     assert tune(Path("."), "--n-trials", "1") == 0
     (journal,) = Path(".").rglob("trials.log")

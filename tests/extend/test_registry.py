@@ -5,9 +5,10 @@ import sys
 import pytest
 
 import sb3_marl
-from sb3_marl import MADDPG, CheckpointError, algorithms
+from sb3_marl import MADDPG, CheckpointError
 from sb3_marl.algorithms import ALGORITHMS, algorithm_key, find_algorithm, register_algorithm
 from sb3_marl.training.off_policy import OffPolicyLearner
+from tests.helpers import forget_registered_algorithms
 
 SOURCE = """
 from sb3_marl import MADDPG
@@ -19,7 +20,7 @@ class PatientMADDPG(MADDPG):
 
 @pytest.fixture(autouse=True)
 def empty_registry(monkeypatch):
-    monkeypatch.setattr(algorithms, "_registered", {})
+    forget_registered_algorithms(monkeypatch)
 
 
 @pytest.fixture
