@@ -20,7 +20,8 @@ from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning
 from sb3_marl.networks.entities.layers import LAYERS
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.utils.validation import keyword_defaults
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT
+from tests.processes import run_forked
 from tools.argument_tables import END, with_fresh_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -175,7 +176,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_site_builds_without_a_warning(tmp_path):
-    run_python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
+    run_forked("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
     reference = (tmp_path / "reference.html").read_text("utf-8")
     assert "Write a checkpoint" in reference
     assert "Train on another env" in reference

@@ -30,22 +30,27 @@ print(sb3_marl.zoo.preset("coach")["batch_size"])
 """
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_installs(route, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def install(requirement, site):
+    """Return the contents of the package's installed files."""
+    flags = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
+    run_python("-m", "pip", "install", *flags, "--target", site, requirement)
+    files = [site / "bin" / "sb3-marl", *(path for path in (site / "sb3_marl").rglob("*") if path.is_file())]
+    return {path.relative_to(site): path.read_bytes() for path in files}
+
+
+def test_a_wheel_and_a_git_url_install_the_same_working_package(tmp_path):
+    source = tmp_path / "source"
     shutil.copytree(ROOT / "sb3_marl", source / "sb3_marl", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    if route == "wheel":
-        run_python("-m", "build", "--wheel", "--no-isolation", cwd=source)
-        (requirement,) = source.glob("dist/*.whl")
-    else:
-        git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
-        for command in (["init"], ["add", "."], ["commit", "--message", "Test"]):
-            subprocess.run([*git, *command], cwd=source, check=True, capture_output=True)
-        requirement = f"git+{source.as_uri()}"
-    run_python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, requirement)
-    assert (site / "bin" / "sb3-marl").is_file()
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message", "Test"]):
+        subprocess.run([*git, *command], cwd=source, check=True, capture_output=True)
+    run_python("-m", "build", "--wheel", "--no-isolation", cwd=source)
+    (wheel,) = source.glob("dist/*.whl")
+
+    site = tmp_path / "site"
+    assert install(wheel, site) == install(f"git+{source.as_uri()}", tmp_path / "from git")
     assert run_python("-c", PROGRAM, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}).endswith("64\n")
 
 

@@ -1,15 +1,14 @@
 """``sb3-marl``, from its flags to its files."""
 
 import signal
-import subprocess
-import sys
 
 import pytest
 from PIL import Image
 
 from sb3_marl import evaluate_agents, load, make_vec_env
 from sb3_marl.cli import main
-from tests.helpers import ROOT, same_weights
+from tests.helpers import n_rollouts, same_weights
+from tests.processes import ForkedPython
 
 ENV = "batched/simple_spread"
 SMALL = [
@@ -73,7 +72,7 @@ def test_an_entity_team_resumes_plays_at_another_size_and_samples_repeatably(tmp
     flags = ["--algo", "mappo", "--env", "batched/hide_and_seek", "-f", str(tmp_path)]
     assert main(["train", *flags, "-n", "12", "-params", "n_envs:2", "n_steps:4", "--save-replay-buffer"]) == 0
     assert main(["train", *flags, "-n", "16", "--resume"]) == 0
-    assert load(tmp_path / "mappo/batched-hide_and_seek_1/batched-hide_and_seek")._n_rollouts == 2
+    assert n_rollouts(load(tmp_path / "mappo/batched-hide_and_seek_1/batched-hide_and_seek")) == 2
     capsys.readouterr()
     printed = []
     for _ in range(2):
@@ -137,8 +136,7 @@ def unbroken(tmp_path_factory):
 def test_a_stopped_run_resumes_to_the_same_weights(unbroken, tmp_path, number):
     flags = ["--env", ENV, "--seed", "1", "-f", str(tmp_path), *SMALL, "-n", "800"]
     periodic = ["--save-freq", "60"] if number == signal.SIGKILL else []
-    command = [sys.executable, "-m", "sb3_marl", "train", *flags, *periodic]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+    with ForkedPython("-m", "sb3_marl", "train", *flags, *periodic) as process:
         next(line for line in process.stdout if "return while exploring" in line)
         process.send_signal(number)
         output = process.stdout.read()

@@ -15,7 +15,8 @@ from sb3_marl.noise import OrnsteinUhlenbeckNoise
 from sb3_marl.wrappers import FixedAgents, TeamReward
 from tests.conformance.conftest import VARIANTS
 from tests.games import Game
-from tests.helpers import n_updates, run_python, same_weights
+from tests.helpers import n_updates, same_weights
+from tests.processes import run_forked
 
 TOTAL, STOP = 90, 69
 SETTINGS = {
@@ -89,12 +90,11 @@ def finish_runs(folder, keys):
 
 
 def test_a_new_process_goes_on_bit_for_bit(tmp_path, pytestconfig):
-    """One process serves all algorithms, because starting it takes longer than they do."""
     keys = [key for key in ALGORITHMS if key not in VARIANTS or pytestconfig.getoption("all_variants")]
     unbroken = {f"{key} {env.__name__}": build(ALGORITHMS[key], env) for key in keys for env in ENVS}
     for name, model in unbroken.items():
         model.learn(TOTAL, SaveAt(tmp_path / name))
-    run_python("-c", f"from {__name__} import finish_runs; finish_runs({str(tmp_path)!r}, {keys})")
+    run_forked("-c", f"from {__name__} import finish_runs; finish_runs({str(tmp_path)!r}, {keys})")
     for name, model in unbroken.items():
         resumed = load(tmp_path / f"{name} resumed", device="cpu")
         assert not same_weights(load(tmp_path / name, device="cpu"), model)

@@ -9,6 +9,7 @@ from mpe2 import simple_spread_v4
 from sb3_marl import make_vec_env
 from tests.games import THREE_LEVELS, Game, Signalling, noise, team
 from tests.helpers import last_observation, same_weights
+from tests.processes import fork_env_workers
 
 #: Every algorithm takes these actions, so that all can use the same workers.
 noisy = partial(Game, team("a", "b", "c", action=THREE_LEVELS), observe=lambda game, agent: game.rng.normal(size=1))
@@ -44,7 +45,9 @@ def test_updates_per_step_of_a_rollout_do_not_depend_on_the_copies(algorithm, n_
 
 @pytest.fixture(scope="module")
 def on_workers():
-    env = make_vec_env(lambda: noisy(stays={"b": (1, 3)}), 3, n_workers=2)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        fork_env_workers(monkeypatch)
+        env = make_vec_env(lambda: noisy(stays={"b": (1, 3)}), 3, n_workers=2)
     yield env
     env.close()
 

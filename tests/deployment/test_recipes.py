@@ -3,6 +3,7 @@
 from sb3_marl import MADDPG, evaluate_agents, load, make_vec_env, zoo
 from sb3_marl.cli import main
 from tests.helpers import ROOT, n_updates, run_python
+from tests.processes import run_forked
 
 WITHOUT_TORCH = """
 import runpy, sys
@@ -25,7 +26,7 @@ def test_rl_zoos_train_runs_our_algorithm(tmp_path):
     flags = "--algo maddpg --env Spread-v0 -n 80 --eval-freq 40 --eval-episodes 1"
     flags += " --env-kwargs N:2 -params learning_starts:40"
     settings = ["--conf-file", ROOT / "examples/rl_zoo_settings.yml", "-f", tmp_path]
-    run_python(ROOT / "examples/rl_zoo_train.py", *flags.split(), *settings)
+    run_forked(ROOT / "examples/rl_zoo_train.py", *flags.split(), *settings)
     model = load(run := tmp_path / "maddpg/Spread-v0_1")
     assert (type(model), model.agents, model.num_timesteps, n_updates(model)) == (
         MADDPG,

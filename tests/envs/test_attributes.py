@@ -11,6 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_marl import as_team, make_vec_env
 from sb3_marl.wrappers import TeamReward
 from tests.games import LINE, Game
+from tests.processes import fork_env_workers
 
 
 class Curriculum:
@@ -90,9 +91,11 @@ def test_the_env_gets_new_names_and_those_that_a_wrapper_copies_or_passes_on():
 
 
 def test_a_name_that_the_adapter_also_uses_is_set_on_the_env():
-    game = Game()
-    game.team = "red"
-    game._steps = 7
+    class RedTeam(Game):
+        team = "red"
+        _steps = 7
+
+    game = RedTeam()
     env = make_vec_env(game)
     env.set_attr("team", "blue")
     assert game.team == "blue"
@@ -117,7 +120,8 @@ class OnePerProcess(Game):
         super().__init__()
 
 
-def test_workers_build_one_copy_each_and_reach_its_wrappers():
+def test_workers_build_one_copy_each_and_reach_its_wrappers(monkeypatch):
+    fork_env_workers(monkeypatch)
     env = TeamReward(make_vec_env(lambda: BaseParallelWrapper(ParallelCurriculum(OnePerProcess())), 2, n_workers=2))
     try:
         env.reset()

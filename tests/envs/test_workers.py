@@ -8,6 +8,7 @@ import pytest
 
 from sb3_marl import make_vec_env
 from tests.games import Game
+from tests.processes import fork_env_workers
 
 
 def explode(game, agent):
@@ -22,7 +23,9 @@ def explode(game, agent):
     ],
     ids=["raises", "dies"],
 )
-def test_a_failure_surfaces_and_leaves_no_process(pay, message):
+def test_a_failure_surfaces_and_leaves_no_process(pay, message, monkeypatch):
+    if pay is not explode:  # One case starts its worker as users' programs do, which takes seconds.
+        fork_env_workers(monkeypatch)
     before = set(multiprocessing.active_children())
     env = make_vec_env(lambda: Game(pay=pay), 2, n_workers=1)
     env.reset()

@@ -1,6 +1,5 @@
 """A signal ends a command whose env does not answer, with its model saved and no process left."""
 
-import multiprocessing
 import os
 import signal
 import time
@@ -13,6 +12,7 @@ from sb3_marl import load
 from sb3_marl.cli import main
 from sb3_marl.experiments import signals
 from sb3_marl.experiments.folders import RunFolder
+from tests.processes import FORK_SERVER
 
 ENV = "tests.experiments.envs:sticking"
 SETTINGS = "n_timesteps: 40, learning_starts: 100, buffer_size: 100"
@@ -35,9 +35,7 @@ def command_in_this_process(folder, command, flags, env_kwargs):
 
 def run_until_stuck(folder, command, *flags, **env_kwargs):
     """Returns the exit code, once the env's processes have ended too."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sb3_marl.experiments.processes", "torch._dynamo"])
-    process = context.Process(target=command_in_this_process, args=(folder, command, flags, env_kwargs))
+    process = FORK_SERVER.Process(target=command_in_this_process, args=(folder, command, flags, env_kwargs))
     process.start()
     process.join(90)
     exit_code = process.exitcode

@@ -2,10 +2,7 @@
 
 import csv
 import json
-import os
 import signal
-import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
@@ -18,6 +15,7 @@ from sb3_marl.experiments.jobs import Ended, jobs_in
 from sb3_marl.experiments.sweep_files import read_sweep
 from tests.experiments.envs import hunt
 from tests.helpers import ROOT, same_weights
+from tests.processes import ForkedPython
 
 SWEEP = """
 - &base
@@ -85,10 +83,9 @@ def test_local_runs_survive_their_neighbours_and_are_not_repeated(local, capsys)
 
 
 def test_a_killed_dask_worker_loses_no_run(local, tmp_path):
-    environment = os.environ | {
+    environment = {
         "SIGNAL_ONCE": str(tmp_path / "killed"),
         "SIGNAL_NAME": "SIGKILL",
-        "PYTHONPATH": str(ROOT),
     }
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     flags = [
@@ -102,14 +99,16 @@ def test_a_killed_dask_worker_loses_no_run(local, tmp_path):
         "1",
     ]
     with LocalCluster(n_workers=0, protocol="tcp", scheduler_port=0, **loopback) as cluster, ExitStack() as stack:
-        command, workers = [sys.executable, "-m", "dask", "worker", cluster.scheduler_address, *flags], []
-        (elsewhere := tmp_path / "elsewhere").mkdir()
+        command = ["-m", "dask", "worker", cluster.scheduler_address, *flags]
+        elsewhere = tmp_path / "elsewhere"
+        elsewhere.mkdir()
+        workers = []
         for _ in range(2):
-            workers.append(stack.enter_context(subprocess.Popen(command, cwd=elsewhere, env=environment)))
+            workers.append(stack.enter_context(ForkedPython(*command, cwd=elsewhere, env=environment)))
             stack.callback(workers[-1].kill)
         cluster.wait_for_workers(2, timeout=120)
         assert sweep(tmp_path, SWEEP, "--scheduler", cluster.scheduler_address) == 1
-        assert {worker.poll() for worker in workers} == {None, -signal.SIGKILL}
+        assert {worker.returncode for worker in workers} == {None, -signal.SIGKILL}
 
     *finished, failed = runs_in(tmp_path)
     assert "RuntimeError: the env broke" in failed.error.read_text()
