@@ -15,14 +15,13 @@ _STYLE = LayerStyle(nn.LeakyReLU, layer_norm=True)
 
 
 class DiscriminatorStack(StackNetwork):
-    """It is not told which member it judges, so that one member's demonstrations teach the whole group."""
+    """A discriminator is not told which member a step is from, so one member's demonstrations teach its group."""
 
     def __init__(self, stack: Stack, hidden: Sequence[int], encoder_factory: EncoderFactory) -> None:
         super().__init__(stack, encoder_factory, _STYLE)
         widths = [*hidden, 1]
-        self.first = StackedLinear(
-            self.n_slots, self.n_features + encoder_factory.action_width(self.block), widths[0], bool(hidden)
-        )
+        n_inputs = self.n_features + encoder_factory.action_width(self.block)
+        self.first = StackedLinear(self.n_slots, n_inputs, widths[0], hidden=bool(hidden))
         self.rest = StackedLayers(self.n_slots, widths, _STYLE)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
@@ -31,6 +30,8 @@ class DiscriminatorStack(StackNetwork):
 
 
 class Discriminators(AgentNetworks[DiscriminatorStack]):
+    """One discriminator for each group."""
+
     def __init__(
         self, roster: Roster, groups: Sequence[Group], hidden: Sequence[int], encoder_factory: EncoderFactory
     ) -> None:

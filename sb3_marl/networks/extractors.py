@@ -1,7 +1,5 @@
 """Feature extractors in SB3's sense, and the inputs that they expect."""
 
-from typing import Any
-
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -31,7 +29,9 @@ def extractor_space(layout: ObservationLayout) -> spaces.Space:
     return spaces.Dict(parts) if layout.leaves[0].path else parts[""]
 
 
-def extractor_input(layout: ObservationLayout, vector: th.Tensor, images: dict[str, th.Tensor]) -> Any:
+def extractor_input(
+    layout: ObservationLayout, vector: th.Tensor, images: dict[str, th.Tensor]
+) -> th.Tensor | dict[str, th.Tensor]:
     """Batch-first observations as after SB3's preprocessing: images in [0, 1], discrete values one-hot."""
     parts = {}
     for leaf, place in zip(layout.leaves, layout.places, strict=True):
@@ -57,13 +57,15 @@ class ImageExtractor(BaseFeaturesExtractor):
             make_cnn(part.shape, cnn_output_dim) if is_image_space(part) else nn.Identity() for part in parts.values()
         )
 
-    def forward(self, observations: Any) -> th.Tensor:
+    def forward(self, observations: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
         inputs = observations if isinstance(observations, dict) else {"": observations}
         outputs = [part(inputs[key]) for key, part in zip(self._keys, self.parts, strict=True)]
         return th.cat([output.reshape(output.shape[0], -1) for output in outputs], dim=1)
 
 
-def make_cnn(shape: Any, n_features: int) -> nn.Module:
+def make_cnn(shape: tuple[int, ...] | None, n_features: int) -> nn.Module:
+    """SB3's NatureCNN, or a smaller one where the image is too small for that."""
+    assert shape is not None
     channels, height, width = shape
     if min(height, width) >= _SMALLEST_NATURE_SIDE:
         return NatureCNN(spaces.Box(-np.inf, np.inf, shape), n_features, normalized_image=True)

@@ -14,7 +14,7 @@ from sb3_marl.spaces.tensors import Batch, Observations
 
 
 def teams_of(scopes: Sequence[CriticScope]) -> list[CriticScope]:
-    """The teams that ``critic_scope`` makes, from each agent's view."""
+    """The teams that ``critic_scope`` makes, from each agent's scope."""
     teams = list(dict.fromkeys(scopes))
     if sum(len(team.agents) for team in teams) > len(scopes):
         raise ValueError(
@@ -33,7 +33,7 @@ class SumMixers(nn.Module):
     def __init__(self, scopes: Sequence[CriticScope]) -> None:
         super().__init__()
         self.scopes = scopes
-        self.teams = [view.agents for view in scopes]
+        self.teams = [scope.agents for scope in scopes]
         numbers = group_numbers(self.teams)
         index_buffer(self, "team_of_agent", numbers)
         self.register_buffer("membership", functional.one_hot(th.tensor(numbers)).T.float(), persistent=False)
@@ -46,7 +46,7 @@ class SumMixers(nn.Module):
 
         :param next_values: mixed already.
         """
-        going_on = (batch.discounts > 0) * batch.next_observations.present
+        going_on = th.where(batch.discounts > 0, batch.next_observations.present, 0.0)
         discounts = self.team_sums(batch.discounts * going_on) / self.team_sums(going_on).clamp(min=1)
         return td_target(self.team_means(batch.rewards), discounts, next_values)
 
@@ -85,25 +85,29 @@ class MonotonicMixers(SumMixers):
         self, scopes: Sequence[CriticScope], roster: Roster, feature_widths: dict[int, int], width: int
     ) -> None:
         super().__init__(scopes)
-        self._seats = [(block.index, seat) for block in roster.blocks for seat in range(len(block))]
+        #: For each agent, the index of its block, and its row there.
+        self._places = [(block.index, row) for block in roster.blocks for row in range(len(block))]
         self.hypernetworks = nn.ModuleList()
-        for view in scopes:
-            n_features = sum(feature_widths[self._seats[index][0]] for index in view.agents)
-            n_inputs = roster.state_size * roster.n_frames if view.uses_state else n_features
-            self.hypernetworks.append(_Hypernetwork(n_inputs + len(view.agents), len(view.agents), width))
+        for scope in scopes:
+            n_features = sum(feature_widths[self._places[index][0]] for index in scope.agents)
+            n_inputs = roster.state_size * roster.n_frames if scope.uses_state else n_features
+            self.hypernetworks.append(_Hypernetwork(n_inputs + len(scope.agents), len(scope.agents), width))
 
     def forward(self, values: th.Tensor, features: list[th.Tensor], observations: Observations) -> th.Tensor:
-        present, mixed = observations.present, []
-        for view, hypernetwork in zip(self.scopes, self.hypernetworks, strict=True):
-            members = list(view.agents)
-            if view.uses_state and observations.state is not None:
+        mixed = []
+        for scope, hypernetwork in zip(self.scopes, self.hypernetworks, strict=True):
+            members = list(scope.agents)
+            if scope.uses_state and observations.state is not None:
                 seen = [observations.state[0]]
             else:
-                seen = [
-                    features[self._seats[i][0]][self._seats[i][1]].detach() * observations.alive[i] for i in members
-                ]
-            mixed.append(hypernetwork((values * present)[members], th.cat([*seen, observations.absent[members]])))
+                seen = [self._features_of(index, features) * observations.alive[index] for index in members]
+            inputs = th.cat([*seen, observations.absent[members]])
+            mixed.append(hypernetwork((values * observations.present)[members], inputs))
         return th.stack(mixed)[self.team_of_agent]
+
+    def _features_of(self, index: int, features: list[th.Tensor]) -> th.Tensor:
+        block, row = self._places[index]
+        return features[block][row].detach()
 
     def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
         for hypernetwork in self.hypernetworks:

@@ -1,8 +1,10 @@
 """An Adam whose step costs little more than its arithmetic."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch as th
+from torch.optim.optimizer import ParamsT
 
 _ONE = th.tensor(1.0)
 
@@ -14,24 +16,24 @@ class FusedAdam(th.optim.Adam):
     So the usual step calls the kernel itself. It does so on the CPU only: other devices take torch's own path.
     """
 
-    def __init__(self, parameters: Any, **kwargs: Any) -> None:
+    def __init__(self, parameters: ParamsT, **kwargs: Any) -> None:
         super().__init__(parameters, **{**kwargs, "fused": True})
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         group = self.param_groups[0]
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        states = [self.state.get(parameter) for parameter in parameters]
+        states = [self.state.get(parameter, {}) for parameter in parameters]
         unusual = closure or len(self.param_groups) > 1 or group["amsgrad"] or group["decoupled_weight_decay"]
         if unusual or not states or not all(states) or not parameters[0].is_cpu:
             return super().step(closure)
-        steps, means, squares = ([state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq"))  # type: ignore[index]
+        steps = [state["step"] for state in states]
         with th.no_grad():
             th._foreach_add_(steps, _ONE, alpha=1.0)
             th._fused_adam_(
                 parameters,
                 [parameter.grad for parameter in parameters],
-                means,
-                squares,
+                [state["exp_avg"] for state in states],
+                [state["exp_avg_sq"] for state in states],
                 [],
                 steps,
                 lr=group["lr"],
@@ -44,5 +46,5 @@ class FusedAdam(th.optim.Adam):
             )
         return None
 
-    # Keeps torch from wrapping ``step`` in its profiler hooks.
+    # This keeps torch from wrapping ``step`` in its profiler hooks.
     step.hooked = True  # type: ignore[attr-defined]

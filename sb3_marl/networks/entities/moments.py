@@ -24,7 +24,9 @@ class EntityMoments(SharedMoments):
 
     def __init__(self, group_of_agent: Sequence[int], layout: ObservationLayout, variance_floor: float = 0.0) -> None:
         # Feature 0 stands for all columns that are left alone.
-        features, self._flags = np.zeros(layout.size, int), np.full((layout.size, 2), ALWAYS)
+        features = np.zeros(layout.size, int)
+        #: For each column, the flags that must be set for it to count.
+        self._flags = np.full((layout.size, 2), ALWAYS)
         for entry in input_nodes(layout).values():
             node = entry.node
             if layout.measured[entry.columns].all():
@@ -35,9 +37,9 @@ class EntityMoments(SharedMoments):
         self._variance_floor = variance_floor
 
     def update(self, values: np.ndarray, present: np.ndarray) -> None:
-        counted = present[..., None] & ((values[..., self._flags] > 0.5) | (self._flags == ALWAYS)).all(-1)
+        visible = ((values[..., self._flags] > 0.5) | (self._flags == ALWAYS)).all(-1)
         self.sums.mul_(_DECAY)
-        self._add_columns(values, counted)
+        self._add_columns(values, present[..., None] & visible)
 
     def _scale_for(self, variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return super()._scale_for(np.maximum(variance, self._variance_floor), mean)

@@ -7,7 +7,9 @@ import numpy as np
 
 from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout, Leaf, ObservationLayout
 
-VISIBLE, EXISTS = "_mask", "_exists"
+#: The suffixes of the keys that tell which of a set's entities an agent sees, and which are not padding.
+VISIBLE = "_mask"
+EXISTS = "_exists"
 #: A column that stands for a flag that is always 1.
 ALWAYS = -1
 
@@ -33,6 +35,8 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Input:
+    """A node that comes straight from these columns of the observation."""
+
     node: Node
     columns: slice
     #: The flags that leave out padding, whoever looks.
@@ -40,6 +44,7 @@ class Input:
 
 
 def entities(width: int, n_entities: int) -> Node:
+    """A set of entities that are always visible."""
     return Node(width, n_entities, np.full((n_entities, 1), ALWAYS), np.zeros((n_entities, 0), int))
 
 
@@ -48,13 +53,19 @@ def name_of(leaf: Leaf, whole: str) -> str:
 
 
 def input_nodes(layout: ObservationLayout, omniscient: bool = False) -> dict[str, Input]:
-    """A Box with two axes is a set of entities. ``<name>_mask`` and ``<name>_exists`` are its flags, and no nodes."""
+    """The parts of an observation, by name.
+
+    A Box with two axes is a set of entities. ``<name>_mask`` and ``<name>_exists`` are its flags, and are no nodes.
+
+    :param omniscient: ignore the ``_mask`` flags.
+    """
     if layout.image_shapes:
         raise ValueError("holds an image, which the entity policies do not read. Use MultiInputPolicy")
     leaves = {
         name_of(leaf, "observation"): (leaf, place) for leaf, place in zip(layout.leaves, layout.places, strict=True)
     }
-    inputs, flag_names = {}, {MASK_KEY}
+    inputs = {}
+    flag_names = {MASK_KEY}
     for name, (leaf, columns) in leaves.items():
         assert isinstance(columns, slice)
         if not (leaf.is_box and len(leaf.shape) == 2):
@@ -64,10 +75,10 @@ def input_nodes(layout: ObservationLayout, omniscient: bool = False) -> dict[str
         flags = np.full((count, 2), ALWAYS)
         for place, key in enumerate((name + EXISTS, name + VISIBLE)):
             if key in leaves:
-                own, at = leaves[key]
-                if own.is_one_hot or own.shape != (count,):
-                    raise ValueError(f"has {own.space} as {key!r}, for {count} entities. Use MultiBinary({count})")
-                flags[:, place] = np.r_[at]
+                flag, flag_columns = leaves[key]
+                if flag.is_one_hot or flag.shape != (count,):
+                    raise ValueError(f"has {flag.space} as {key!r}, for {count} entities. Use MultiBinary({count})")
+                flags[:, place] = np.r_[flag_columns]
                 flag_names.add(key)
         node = Node(width, count, flags[:, :1] if omniscient else flags, np.r_[columns].reshape(count, width))
         inputs[name] = Input(node, columns, flags[:, :1])
@@ -83,7 +94,9 @@ def hidden_sets(layout: ObservationLayout) -> list[str]:
 
 def action_parts(layout: ActionLayout) -> dict[str, tuple[Leaf, np.ndarray]]:
     """Each part of an action, with its places among an actor's outputs."""
-    parts, next_value, next_logit = {}, 0, layout.n_continuous
+    parts = {}
+    next_value = 0
+    next_logit = layout.n_continuous
     for leaf in layout.leaves:
         if leaf.is_box:
             places = next_value + np.arange(leaf.space.low.size)

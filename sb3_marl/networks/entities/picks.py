@@ -24,4 +24,5 @@ class Pick(NamedTuple):
         columns = th.as_tensor(self.node.columns, device=observed.device)
         shown = flags_set(observed, self.node.flags)[:, :, None] & (columns != ALWAYS)[..., None]
         shares = actions[:, self.places].unflatten(1, (len(columns), -1))
+        # The axes are agents, entities, outputs per entity, features and the batch.
         return th.einsum("aeob,aefb->aofb", shares, observed[:, columns] * shown).flatten(1, 2)

@@ -15,14 +15,20 @@ Spec = list[dict[str, Any]]
 def default_spec(inputs: Mapping[str, Input], action: ActionLayout | None, width: int, lstm_size: int | None) -> Spec:
     """Each entity is embedded with the agent's own features. All attend to each other, and are pooled."""
     spec: Spec = []
-    own, sets = list[str](), list[str]()
+    own: list[str] = []
+    sets: list[str] = []
     for name, entry in inputs.items():
         if name.startswith("lidar"):
             spec.append({"type": "circ_conv1d", "name": name, "input": name, "output": name, "filters": 4})
             spec.append({"type": "flatten_outer", "input": name, "output": name})
-        (own if name.startswith("lidar") or entry.node.n_entities is None else sets).append(name)
-    # The suffixes keep our nodes apart from the user's.
-    joined, embedded = ["(own)"] * bool(own), ["(own embedded)"] * bool(own)
+            own.append(name)
+        elif entry.node.n_entities is None:
+            own.append(name)
+        else:
+            sets.append(name)
+    # The brackets keep our nodes apart from the user's.
+    joined = ["(own)"] if own else []
+    embedded = ["(own embedded)"] if own else []
     if own:
         spec.append({"type": "concat", "input": own, "output": "(own)"})
         spec.append(
@@ -34,9 +40,10 @@ def default_spec(inputs: Mapping[str, Input], action: ActionLayout | None, width
         spec.append({"type": "dense", "name": f"embed_{name}", "input": node, "output": node, "units": width})
     if sets:
         spec.append({"type": "entity_concat", "input": embedded + [f"({name} embedded)" for name in sets]})
-        spec.append({"type": "residual_sa_block", "name": "attention", "heads": 2 - width % 2, "layer_norm": False})
+        heads = 1 if width % 2 else 2
+        spec.append({"type": "residual_sa_block", "name": "attention", "heads": heads, "layer_norm": False})
         spec.append({"type": "entity_pooling"})
-    spec.append({"type": "concat", "input": embedded + ["main"] * bool(sets)})
+    spec.append({"type": "concat", "input": [*embedded, "main"] if sets else embedded})
     spec.append({"type": "dense", "name": "trunk", "units": 2 * width})
     if lstm_size:
         spec.append({"type": "lstm", "name": "lstm", "units": lstm_size})
