@@ -59,6 +59,7 @@ nav:
       - arguments.md
       - policies.md
       - entities.md
+      - custom-networks.md
       - maddpg.md
       - masac.md
       - mappo.md

@@ -3,7 +3,6 @@
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -12,10 +11,12 @@ from gymnasium import Env, spaces
 
 from benchmarks.speed import compare, timer
 from sb3_marl import MAPPO, export_onnx, zoo
-from sb3_marl.export.builder import name_of
+from sb3_marl.export.onnx_files import name_of
 from sb3_marl.spaces.layouts import leaves_of
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
 
-PIXELS, VECTOR = spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1, (18,))
+PIXELS = spaces.Box(0, 255, (84, 84, 3), np.uint8)
+VECTOR = spaces.Box(-1, 1, (18,))
 
 
 class Spaces(Env):
@@ -25,11 +26,14 @@ class Spaces(Env):
         self.observation_space = observation_space
 
 
-def measure(policy: str, model: Any, folder: str) -> None:
-    agent, options = model.agents[0], onnxruntime.SessionOptions()
+def measure(policy: str, model: MultiAgentAlgorithm, folder: str) -> None:
+    agent = model.agents[0]
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(export_onnx(model, Path(folder, policy), agent), options)
-    (observed, chosen), state, largest = model.roster.agent_spaces[agent], None, 0.0
+    observed, chosen = model.roster.agent_spaces[agent]
+    state = None
+    largest = 0.0
     inputs = {"state": np.zeros((1, model.policy.memory_size), np.float32)} if model.policy.memory_size else {}
     observed.seed(0)
     for _ in range(200):

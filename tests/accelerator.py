@@ -10,12 +10,10 @@ knows nothing of a real device's kernels, rounding or speed, and it does not mov
 """
 
 from contextlib import ExitStack
-from unittest.mock import patch
 
 import torch as th
-from torch.onnx import export
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 #: SB3 would replace "cuda" by "cpu" on a machine without CUDA.
 DEVICE = th.device("mps", 0)
@@ -45,7 +43,6 @@ class Accelerator(ExitStack):
         self.creates_on_device = False
 
     def __enter__(self):
-        self.enter_context(patch("torch.onnx.export", export_from_cpu))
         self.enter_context(Placement(self))
         self.enter_context(Rules(self))
         return self
@@ -76,14 +73,6 @@ def tensors_in(values):
         elif isinstance(value, th.Tensor):
             tensors.append(value)
     return tensors
-
-
-def export_from_cpu(module, samples, *args, **kwargs):
-    """torch's ONNX exporter does not work within the simulation, so it steps out, and takes the CPU's tensors only."""
-    if any(map(is_on_device, [*module.parameters(), *module.buffers(), *samples])):
-        raise DeviceError("The simulation cannot trace on the device.")
-    with _disable_current_modes(), th._C.DisableTorchFunction():
-        return export(module, samples, *args, **kwargs)
 
 
 class Placement(TorchFunctionMode):

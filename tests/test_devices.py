@@ -12,9 +12,10 @@ import stable_baselines3
 import torch as th
 from gymnasium.spaces import Box, Dict, Discrete
 
-from sb3_marl import GASIL, IDQN, ITD3, MADDPG, MAPPO, MASAC, MATD3, QMIX, VDN, CounterfactualMADDPG, export_onnx, load
+from sb3_marl import GASIL, IDQN, ITD3, MADDPG, MAPPO, MASAC, MATD3, QMIX, VDN, CounterfactualMADDPG, load
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
+from sb3_marl.spaces.layouts import leaves_of, nest
 from tests.accelerator import Accelerator
 from tests.games import UNIT, Game, noise
 from tests.helpers import act, capture_logs, finite, same_weights, values_of, weights
@@ -152,14 +153,19 @@ def test_a_new_model_imitates_as_on_the_cpu(accelerator, algorithm, policy, tmp_
 
 
 @pytest.mark.parametrize("policy", ["CnnPolicy", "EntityLstmPolicy"])
-def test_an_export_from_the_device_is_that_from_the_cpu(accelerator, policy, tmp_path):
+def test_an_actor_module_runs_on_the_device_and_moves_to_the_cpu(accelerator, policy):
+    """An ONNX file is written from that copy on the CPU."""
+    env = Masked(MAPPO, policy)
+    observation = env.reset(seed=0)[0]["a"]
     with accelerator as running:
-        model = build(MAPPO, policy, Masked(MAPPO, policy), running.device).learn(8)
-        from_device = export_onnx(model, tmp_path / "device", "a")
+        model = build(MAPPO, policy, env, running.device).learn(8)
+        module = model.actor_module("a")
+        leaves = leaves_of(module.observation_space)
+        tensors = [th.as_tensor(leaf.find(observation)[None]) for leaf in leaves]
+        on_device = module(nest(module.observation_space, (tensor.to(running.device) for tensor in tensors)))
+        on_cpu = module.cpu()(nest(module.observation_space, iter(tensors)))
+        th.testing.assert_close(on_device, on_cpu, check_device=False)
         assert device_types(model) == {running.device.type}
-        model.save(tmp_path / "model")
-    from_cpu = export_onnx(tmp_path / "model", tmp_path / "cpu", "a")
-    assert from_device.read_bytes() == from_cpu.read_bytes()
 
 
 def test_files_of_all_kinds_open_on_the_device(accelerator, tmp_path):

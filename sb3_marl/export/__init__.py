@@ -1,46 +1,57 @@
-"""One agent's actor as an ONNX file. Internal, apart from ``export_onnx``.
-
-Our own layers are written node by node, with the batch first: both of torch's exporters fail on some of them.
-Only ordinary torch modules, such as a CNN, are traced.
-"""
+"""One agent's actor as an ONNX file. Internal, apart from ``export_onnx``."""
 
 import os
+import warnings
 from pathlib import Path
-from typing import Any
 
 from sb3_marl.algorithms import load
-from sb3_marl.export.actors import write_actor
-from sb3_marl.export.builder import Builder
-from sb3_marl.export.sb3_actors import write_sb3_actor
+from sb3_marl.export.onnx_files import FlatActor, to_onnx
+from sb3_marl.export.sb3_actors import SB3ActorModule
 from sb3_marl.spaces.roster import SOLO_AGENT, AgentID
 from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.files import replacing
-from sb3_marl.utils.validation import check_flag, listing
+from sb3_marl.utils.validation import check_flag
 
 
-def export_onnx(model: Any, path: str | os.PathLike, agent: AgentID = None, *, action_mask: bool = False) -> Path:
+def export_onnx(
+    model: MultiAgentAlgorithm | SB3Model | str | os.PathLike,
+    path: str | os.PathLike,
+    agent: AgentID = None,
+    *,
+    action_mask: bool = False,
+) -> Path:
     """Write one agent's deterministic actor: raw observations in, and actions out as the env takes them.
 
     :param model: a model, or the path of a checkpoint.
     :param path: the file to write. ``.onnx`` is added if it is missing.
-    :param agent: its id. A team of one needs none.
+    :param agent: its id. A model of one agent needs none.
     :param action_mask: add an input for a mask that the env puts in ``info``. One in the observation needs none.
     :return: the file's path.
     """
     check_flag("action_mask", action_mask)
-    add, model = Builder(), load(model, device="cpu") if isinstance(model, str | os.PathLike) else model
+    if isinstance(model, str | os.PathLike):
+        model = load(model, device="cpu")
     if isinstance(model, SB3Model):
         if action_mask or agent not in (None, SOLO_AGENT):
             raise ValueError("An SB3 model has one agent, and obeys no mask. Leave agent and action_mask out.")
-        write_sb3_actor(add, model)
-    elif not isinstance(model, MultiAgentAlgorithm):
-        raise ValueError(f"Cannot export a {type(model).__name__}. Pass one of our models, or a checkpoint's path.")
-    elif agent is None and len(model.agents) > 1:
-        raise ValueError(f"Name the agent to export: one of {listing(model.agents)}.")
+        flat_actor = FlatActor(SB3ActorModule(model))
+    elif isinstance(model, MultiAgentAlgorithm):
+        actor = model.actor_module(agent).cpu()
+        if actor.agent in model.policy.masked_agents and not action_mask:
+            warnings.warn(
+                f"Agent {actor.agent!r} was trained with action masks, but its file will take none, so its actions "
+                "may be illegal. Pass action_mask=True, or --action-mask.",
+                stacklevel=2,
+            )
+        flat_actor = FlatActor(actor, action_mask)
     else:
-        write_actor(add, model.policy, model.agents[0] if agent is None else agent, action_mask)
+        raise ValueError(f"Cannot export a {type(model).__name__}. Pass one of our models, or a checkpoint's path.")
+
+    contents = to_onnx(flat_actor)
     path = Path(path).expanduser()
-    with replacing(path := path if path.suffix.lower() == ".onnx" else path.with_name(f"{path.name}.onnx")) as file:
-        file.write(add.serialized())
+    if path.suffix.lower() != ".onnx":
+        path = path.with_name(f"{path.name}.onnx")
+    with replacing(path) as file:
+        file.write(contents)
     return path

@@ -1,39 +1,55 @@
-"""The ``predict`` of a model of Stable-Baselines3."""
+"""The deterministic ``predict`` of a model of Stable-Baselines3, as a torch module."""
 
-from typing import Any
+import copy
 
+import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.export.builder import Builder, name_of
+from sb3_marl.policies.actor_module import Tensors, find_tensor, torch_dtype
 from sb3_marl.spaces.layouts import leaves_of
 from sb3_marl.storage.sb3.model import SB3Model
 
 
-class _Acting(nn.Module):
-    def __init__(self, policy: Any, keys: list[Any]) -> None:
+class SB3ActorModule(nn.Module):
+    """A copy of the model's policy on the CPU, between its ``VecNormalize`` statistics and its action's bounds."""
+
+    def __init__(self, model: SB3Model) -> None:
         super().__init__()
-        self.policy, self.keys = policy, keys
+        self.observation_space = model.observation_space
+        self.action_space = model.action_space
+        self.state_size = 0
+        # A distribution holds tensors from its last use, which deepcopy refuses. Acting replaces or ignores them.
+        distributions = [module.action_dist for module in model._policy.modules() if hasattr(module, "action_dist")]
+        memo = {id(distribution): copy.copy(distribution) for distribution in distributions}
+        self.policy = copy.deepcopy(model._policy, memo).cpu()
+        self._statistics = model._statistics
+        self._observation_leaves = leaves_of(model.observation_space)
+        (self._action_leaf,) = leaves_of(model.action_space)
+        self._action_dtype = torch_dtype(self._action_leaf)
+        self.eval()
 
-    def forward(self, *tensors: th.Tensor) -> th.Tensor:
-        parts = dict(zip(self.keys, tensors, strict=True))
-        return self.policy._predict(parts.get(None, parts), deterministic=True)
+    def forward(self, observation: Tensors) -> th.Tensor:
+        parts = {}
+        for leaf in self._observation_leaves:
+            key = str(leaf.path[0]) if leaf.path else None
+            part = find_tensor(leaf, observation).float()
+            if key in self._statistics:
+                mean, deviation, limit = self._statistics[key]
+                part = ((part - _constant(mean)) / _constant(deviation)).clamp(-limit, limit)
+            parts[key] = part
+        inputs = parts.get(None, parts)
+
+        leaf = self._action_leaf
+        actions = self.policy._predict(inputs, deterministic=True).reshape(-1, *leaf.shape)  # type: ignore[arg-type]
+        if leaf.is_box:
+            low = _constant(leaf.space.low)
+            high = _constant(leaf.space.high)
+            if self.policy.squash_output:
+                actions = actions * ((high - low) / 2) + (high + low) / 2
+            actions = actions.maximum(low).minimum(high)
+        return actions.to(self._action_dtype)
 
 
-def write_sb3_actor(add: Builder, model: SB3Model) -> None:
-    keys, inputs = [], {}
-    for leaf in leaves_of(model.observation_space):
-        keys.append(key := leaf.path[0] if leaf.path else None)
-        value = add.cast(add.input(name_of("observation", leaf), leaf.shape, leaf.space.dtype))
-        if key in model._statistics:
-            mean, deviation, limit = model._statistics[key]
-            value = add("Clip", add("Div", add("Sub", value, mean), deviation), -limit, limit)
-        inputs[value] = leaf.shape
-    (leaf,) = leaves_of(model.action_space)
-    action = add.reshape(add.traced(_Acting(model._policy, keys), inputs), *leaf.shape)
-    if leaf.is_box:
-        low, high = leaf.space.low, leaf.space.high
-        if model._policy.squash_output:
-            action = add("Add", add("Mul", action, (high - low) / 2), (high + low) / 2)
-        action = add("Min", add("Max", action, low), high)
-    add.output("action", action, leaf.shape, leaf.space.dtype)
+def _constant(array: np.ndarray) -> th.Tensor:
+    return th.tensor(array, dtype=th.float32)

@@ -1,13 +1,13 @@
 """Actors: each maps its own agent's observation to pre-tanh values and logits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.networks.custom import CustomModules, ModuleSpec
+from sb3_marl.networks.heads import Head
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear
 from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork, index_buffer
 from sb3_marl.spaces.groups import Group, Stack, make_stacks
@@ -15,27 +15,21 @@ from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 
 
-@dataclass(frozen=True)
-class Head:
-    """How an actor ends.
+class ActorStack(StackNetwork):
+    """The actors of one stack: features, then an MLP or a user's modules.
 
-    :param log_std_init: with a number, a log standard deviation for each continuous value follows the logits.
-    :param state_dependent_std: those are outputs, and not parameters. Either way they start at that number.
-    :param small: the last layer starts near zero.
+    The outputs are the continuous values, then the logits, then any log standard deviations.
     """
 
-    log_std_init: float | None = None
-    state_dependent_std: bool = False
-    small: bool = False
-
-
-class ActorStack(StackNetwork):
+    #: Sorts the MLP's outputs and those that the encoder supplies into that order.
     order: th.Tensor | None
+    #: What is added to the outputs of a user's modules.
+    output_offset: th.Tensor | None
 
     def __init__(
         self,
         stack: Stack,
-        hidden: Sequence[int],
+        hidden: Sequence[int] | ModuleSpec,
         encoder_factory: EncoderFactory,
         style: LayerStyle,
         indexed: bool,
@@ -43,44 +37,82 @@ class ActorStack(StackNetwork):
     ) -> None:
         super().__init__(stack, encoder_factory, style)
         layout = self.block.action
-        n_outputs = layout.width + layout.n_continuous * head.state_dependent_std
+        n_outputs = layout.width + layout.n_continuous if head.state_dependent_std else layout.width
         # An encoder may supply some of the outputs itself, entity by entity.
         supplied = np.zeros(0, int) if self.encoder is None else self.encoder.action_places
         own = np.setdiff1d(np.arange(n_outputs), supplied)
         index_buffer(self, "order", np.argsort(np.concatenate([own, supplied])), n_outputs)
 
-        widths = [*hidden, len(own)]
-        self.first = StackedLinear(self.n_slots, self.n_features, widths[0], hidden=bool(hidden))
+        is_log_std = own >= layout.width
         indexed = indexed and self.n_members > 1
-        self.member = MemberBias(self.n_slots, self.n_members, widths[0], self.n_features) if indexed else None
-        self.rest = StackedLayers(self.n_slots, widths, style)
-        last: Any = self.rest.linears[-1] if hidden else self.first
-        if head.small:
-            last.start_small()
+        self.member: MemberBias | None = None
+        if isinstance(hidden, ModuleSpec):
+            self._build_custom(hidden, is_log_std, indexed, head)
+        else:
+            self._build_mlp(hidden, style, is_log_std, indexed, head)
         self.log_std = None
-        if head.log_std_init is not None and head.state_dependent_std:
-            last.bias.data[:, own >= layout.width] = head.log_std_init
-        elif head.log_std_init is not None and layout.n_continuous:
+        if head.log_std_init is not None and not head.state_dependent_std and layout.n_continuous:
             self.log_std = nn.Parameter(th.full((self.n_slots, layout.n_continuous, 1), head.log_std_init))
 
     def run(self, observations: Observations, training: bool) -> tuple[th.Tensor, th.Tensor]:
-        """The outputs, and the features that they come from."""
+        """The ``[agents, outputs, batch]`` outputs, and the features that they come from."""
         features, supplied = self.encode(observations, training)
-        hidden = self.first.forward(self.fold(features))
-        if self.member is not None:
-            hidden = self.member(hidden, observations.present.shape[1])
-        outputs = self.rest.forward(hidden, self.counted(observations, training))
-        if supplied is not None:
-            outputs = th.cat([outputs, supplied], dim=1)
-            outputs = outputs if self.order is None else outputs.index_select(1, self.order)
+        outputs = self.decode(self.fold(features), supplied, training, self.batch_norm_mask(observations, training))
         if self.log_std is not None:
             outputs = th.cat([outputs, self.log_std.expand(-1, -1, outputs.shape[2])], dim=1)
         return self.unfold(outputs), features
+
+    def decode(
+        self,
+        features: th.Tensor,
+        supplied: th.Tensor | None,
+        training: bool = False,
+        batch_norm_mask: th.Tensor | None = None,
+    ) -> th.Tensor:
+        """The outputs that depend on the observation, from the results of ``encode``. All of these are folded."""
+        if self.custom is None:
+            hidden = self.first.forward(features)
+            if self.member is not None:
+                hidden = self.member(hidden, features.shape[2] // self.n_members)
+            outputs = self.rest.forward(hidden, batch_norm_mask)
+        else:
+            outputs = self.custom(features, training)
+            if self.output_offset is not None:
+                outputs = outputs + self.output_offset
+        if supplied is None:
+            return outputs
+        outputs = th.cat([outputs, supplied], dim=1)
+        return outputs if self.order is None else outputs.index_select(1, self.order)
+
+    def _build_mlp(
+        self, hidden: Sequence[int], style: LayerStyle, is_log_std: np.ndarray, indexed: bool, head: Head
+    ) -> None:
+        widths = [*hidden, len(is_log_std)]
+        self.first = StackedLinear(self.n_slots, self.n_features, widths[0], hidden=bool(hidden))
+        if indexed:
+            self.member = MemberBias(self.n_slots, self.n_members, widths[0], self.n_features)
+        self.rest = StackedLayers(self.n_slots, widths, style)
+        last = self.rest.linears[-1] if hidden else self.first
+        assert isinstance(last, StackedLinear)
+        if head.small:
+            last.start_small()
+        if head.log_std_init is not None and head.state_dependent_std:
+            last.bias.data[:, is_log_std] = head.log_std_init
+
+    def _build_custom(self, spec: ModuleSpec, is_log_std: np.ndarray, indexed: bool, head: Head) -> None:
+        n_members = self.n_members if indexed else None
+        self.custom = CustomModules(spec, self.n_slots, self.n_features, len(is_log_std), n_members)
+        # The module's weights are the user's to initialise, so ``log_std_init`` is added to what it returns.
+        offset = None
+        if head.log_std_init is not None and is_log_std.any():
+            offset = th.tensor(np.where(is_log_std, head.log_std_init, 0.0)[:, None], dtype=th.float32)
+        self.register_buffer("output_offset", offset, persistent=False)
 
 
 class Actors(AgentNetworks[ActorStack]):
     """Every agent's actor.
 
+    :param hidden: the MLP's hidden widths, or a user's module to run in its place.
     :param indexed: whether a shared actor is told which of its agents it acts for.
     :param separate: give every group a stack of its own, in the order of the groups' first agents.
     """
@@ -89,7 +121,7 @@ class Actors(AgentNetworks[ActorStack]):
         self,
         roster: Roster,
         groups: Sequence[Group],
-        hidden: Sequence[int],
+        hidden: Sequence[int] | ModuleSpec,
         encoder_factory: EncoderFactory,
         style: LayerStyle,
         indexed: bool,
@@ -100,13 +132,26 @@ class Actors(AgentNetworks[ActorStack]):
         super().__init__(roster, [ActorStack(stack, hidden, encoder_factory, style, indexed, head) for stack in stacks])
 
     def forward(self, observations: Observations, training: bool = False) -> list[th.Tensor]:
-        """Per block, ``[agents, outputs, batch]``."""
+        """The outputs: per block, ``[agents, outputs, batch]``."""
         return self.by_block([network.run(observations, training)[0] for network in self.networks])
 
     def run(self, observations: Observations, training: bool = False) -> tuple[list[th.Tensor], list[th.Tensor]]:
-        """The same, with the features too."""
+        """The outputs, and the features that they come from."""
         outputs, features = zip(*(network.run(observations, training) for network in self.networks), strict=True)
         return self.by_block(outputs), self.by_block(features)
 
     def feature_widths(self) -> dict[int, int]:
+        """The width of an actor's features, by the index of its block."""
         return {network.block.index: network.n_features for network in self.networks}
+
+    def copy_for(self, index: int) -> ActorStack:
+        """A copy of one agent's actor, as a stack of one slot with one member."""
+        network, slot, member = self.locate(index)
+        twin = network.copy_of_slot(slot, index)
+        if twin.member is not None:
+            # For a single member, the member's bias is just more of the first layer's.
+            twin.first.bias = nn.Parameter((twin.first.bias + twin.member.bias[:, :, member]).detach())
+            twin.member = None
+        if twin.custom is not None and twin.custom.member_codes is not None:
+            twin.custom.member_codes = twin.custom.member_codes[member : member + 1].clone()
+        return twin

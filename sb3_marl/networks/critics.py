@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import torch as th
 
+from sb3_marl.networks.custom import CustomModules, ModuleSpec
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
 from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork, index_buffer, join, take_rows
 from sb3_marl.spaces.groups import CriticScope, Group, Stack, make_stacks
@@ -37,129 +38,241 @@ class Critics(AgentNetworks[_Network], ABC):
         return join(self.by_block(by_stack)).squeeze(1)
 
 
-class ConcatStack(StackNetwork):
-    """The layer where the actions join is split by columns, when an agent asks what another action is worth.
+class JointRows:
+    """Where things are in the joint input: a ``[rows, batch]`` matrix, from which each critic takes its scope's rows.
 
-    That costs one shared product without gradient, and the agent's own columns, and not a pass over the joint input.
+    ::
+
+        | features of agent 0, 1, ... | a flag for each absent agent | the state | actions of agent 0, 1, ... |
+
+    :param n_features: the width of an agent's features, by the index of its block.
+    :param action_widths: the same for its action.
     """
 
+    def __init__(self, roster: Roster, n_features: dict[int, int], with_state: bool, action_widths: list[int]) -> None:
+        block_of_agent = [block.index for block in roster.blocks for _ in block.agents]
+        self.n_rows = 0
+        self._features = [self._add_rows(n_features[block]) for block in block_of_agent]
+        self._flags = self._add_rows(len(roster))
+        self._state = self._add_rows(roster.state_size * roster.n_frames if with_state else 0)
+        self._actions = [self._add_rows(action_widths[block]) for block in block_of_agent]
+
+    def observation_rows(self, scope: CriticScope) -> np.ndarray:
+        flags = self._flags[list(scope.agents)]
+        features = [self._features[index] for index in scope.agents]
+        if scope.uses_state and scope.keeps_observations:
+            return np.concatenate([*features, flags, self._state])
+        if scope.uses_state:
+            return np.concatenate([flags, self._state])
+        return np.concatenate([*features, flags]) if len(scope.agents) > 1 else features[0]
+
+    def action_rows(self, scope: CriticScope) -> np.ndarray:
+        return np.concatenate([self._actions[index] for index in scope.agents])
+
+    def own_columns(self, index: int, scope: CriticScope) -> np.ndarray:
+        """Where an agent's own action is among the actions that its critic sees."""
+        start = sum(len(self._actions[other]) for other in scope.agents if other < index)
+        return start + np.arange(len(self._actions[index]))
+
+    def _add_rows(self, count: int) -> np.ndarray:
+        self.n_rows += count
+        return np.arange(self.n_rows - count, self.n_rows)
+
+
+class ConcatStack(StackNetwork):
+    """The critics of one stack, which read rows of the joint input. A subclass has the layers."""
+
+    #: The rows of the joint input that the first layer reads.
     first_rows: th.Tensor | None
-    late_rows: th.Tensor | None
+    #: ``[slots, 1, members * action width]``: where each member's own action enters the layer that takes the actions.
     own_columns: th.Tensor
 
+    def values(self, joint: th.Tensor, observations: Observations, training: bool) -> th.Tensor:
+        """``[agents, 1, batch]``"""
+        raise NotImplementedError
+
+    def values_after_change(self, joint: th.Tensor, change: th.Tensor) -> th.Tensor:
+        """``[agents, 1, batch]``: each agent's value once its own action, and no other, has moved by its ``change``."""
+        raise NotImplementedError
+
+    def _find_rows(self, rows: JointRows, scopes: Sequence[CriticScope], late_actions: bool) -> tuple[int, np.ndarray]:
+        """Set ``first_rows`` and ``own_columns``. Returns the first layer's width of input, and the actions' rows."""
+        own_scopes = [scopes[index] for index in self.stack.agents]
+        # A scope that all agents have is read once. Otherwise each agent reads its own rows.
+        self._common_scope = len(set(own_scopes)) == 1
+        distinct = own_scopes[:1] if self._common_scope else own_scopes
+        observation_rows = np.stack([rows.observation_rows(scope) for scope in distinct])
+        action_rows = np.stack([rows.action_rows(scope) for scope in distinct])
+        first_rows = observation_rows if late_actions else np.hstack([observation_rows, action_rows])
+        self._register_rows("first_rows", first_rows, rows.n_rows)
+
+        own = np.array([rows.own_columns(index, scopes[index]) for index in self.stack.agents])
+        own = own.reshape(self.n_slots, 1, own.size // self.n_slots)
+        index_buffer(self, "own_columns", own if late_actions else own + observation_rows.shape[1])
+        return first_rows.shape[1], action_rows
+
+    def _register_rows(self, name: str, rows_by_scope: np.ndarray, n_rows: int) -> None:
+        if self._common_scope:
+            index_buffer(self, name, rows_by_scope[0], n_rows)
+        else:
+            # In this order, the rows come out folded.
+            by_slot = rows_by_scope.reshape(self.n_slots, self.n_members, -1)
+            index_buffer(self, name, by_slot.transpose(0, 2, 1).ravel())
+
+    def _read(self, joint: th.Tensor, rows: th.Tensor | None) -> th.Tensor:
+        """``[rows, batch]`` if the agents have a common scope, and else ``[slots, rows, members * batch]``."""
+        taken = take_rows(joint, rows)
+        return taken if self._common_scope else taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
+
+
+class MlpCriticStack(ConcatStack):
+    """The built-in critics.
+
+    In an actor's loss, each agent ``i`` asks for the value of a joint input ``x'`` that differs from the replayed ``x``
+    in its own action only. The layer that takes the actions is linear, so with ``W_i`` the columns for that action::
+
+        W x' = W x + W_i (a'_i - a_i)
+
+    ``W x`` is one product for all agents, and needs no gradient. Only the narrow second product is differentiated.
+    """
+
+    #: With ``late_actions``, the actions' rows of the joint input.
+    late_rows: th.Tensor | None
+
     def connect(
-        self, rows: "_JointRows", scopes: Sequence[CriticScope], hidden: Sequence[int], style: LayerStyle, late: bool
+        self,
+        rows: JointRows,
+        scopes: Sequence[CriticScope],
+        hidden: Sequence[int],
+        style: LayerStyle,
+        late_actions: bool,
     ) -> None:
         """Build the layers, once the width of every agent's features is known.
 
-        :param late: whether the actions join after the first hidden layer.
+        :param late_actions: whether the actions join after the first hidden layer.
         """
-        own_scopes = [scopes[index] for index in self.stack.agents]
-        # A view that all members have is read once. Otherwise each member reads its own rows.
-        self._common_view, self._late = len(set(own_scopes)) == 1, late
-        distinct = own_scopes[:1] if self._common_view else own_scopes
-        observed = np.stack([rows.observation_rows(view) for view in distinct])
-        actions = np.stack([rows.action_rows(view) for view in distinct])
-        first = observed if late else np.hstack([observed, actions])
-        self._register_rows("first_rows", first, rows.n_rows)
-        own = np.array([rows.own_columns(index, scopes[index]) for index in self.stack.agents])
-        own = own.reshape(self.n_slots, 1, own.size // self.n_slots)
-        index_buffer(self, "own_columns", own if late else own + observed.shape[1])
-
-        widths, n_inputs = [*hidden, 1], first.shape[1]
+        n_inputs, action_rows = self._find_rows(rows, scopes, late_actions)
+        widths = [*hidden, 1]
+        self._late_actions = late_actions
         self.first = StackedLinear(self.n_slots, n_inputs, widths[0], hidden=bool(hidden))
         self.member = MemberBias(self.n_slots, self.n_members, widths[0], n_inputs) if self.n_members > 1 else None
-        if late:
-            self._register_rows("late_rows", actions, rows.n_rows)
+        if late_actions:
+            n_actions = action_rows.shape[1]
+            self._register_rows("late_rows", action_rows, rows.n_rows)
             self.before_actions = StackedLayers(self.n_slots, widths[:2], style)
             self.action_weight = uniform_parameter(
-                self.n_slots, widths[1], actions.shape[1], fan_in=widths[0] + actions.shape[1], hidden=True
+                self.n_slots, widths[1], n_actions, fan_in=widths[0] + n_actions, hidden=True
             )
-        self.rest = StackedLayers(self.n_slots, widths[int(late) :], style)
+        self.rest = StackedLayers(self.n_slots, widths[1:] if late_actions else widths, style)
 
-    def joined(self, joint: th.Tensor, counted: th.Tensor | None) -> th.Tensor:
-        """The pre-activations of the layer where the actions join."""
+    def values(self, joint: th.Tensor, observations: Observations, training: bool) -> th.Tensor:
+        batch_norm_mask = self.batch_norm_mask(observations, training)
+        hidden = self._up_to_actions(joint, batch_norm_mask)
+        return self.unfold(self.rest.forward(hidden, batch_norm_mask))
+
+    def values_after_change(self, joint: th.Tensor, change: th.Tensor) -> th.Tensor:
+        with th.no_grad():
+            # Detached, because autograd would copy a view that is changed in place.
+            hidden = self._up_to_actions(joint, None).detach()
+        weight = (self.action_weight if self._late_actions else self.first.weight).detach()
+        own_weight = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
+        if self.n_members == 1:
+            hidden = hidden.baddbmm_(own_weight, change)
+        else:
+            by_agent = own_weight.unflatten(2, (self.n_members, -1)).transpose(1, 2).flatten(0, 1)
+            hidden = hidden + self.fold(by_agent @ change)
+        return self.unfold(self.rest.forward(hidden))
+
+    def _up_to_actions(self, joint: th.Tensor, batch_norm_mask: th.Tensor | None) -> th.Tensor:
+        """The pre-activations of the layer that takes the actions."""
         batch_size = joint.shape[1]
         hidden = self.first.forward(self._read(joint, self.first_rows))
         if self.member is not None:
             hidden = self.member(hidden, batch_size)
-        if not self._late:
+        if not self._late_actions:
             return hidden
-        hidden, from_actions = (
-            self.before_actions(hidden, counted),
-            self.action_weight @ self._read(joint, self.late_rows),
-        )
+        hidden = self.before_actions(hidden, batch_norm_mask)
+        from_actions = self.action_weight @ self._read(joint, self.late_rows)
         return (hidden.unflatten(2, (-1, batch_size)) + from_actions.unflatten(2, (-1, batch_size))).flatten(2)
 
-    def swapped(self, hidden: th.Tensor, change: th.Tensor) -> th.Tensor:
-        """``hidden``, changed in place if it can be, once each member's action has moved by ``change``."""
-        weight = (self.action_weight if self._late else self.first.weight).detach()
-        own = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
-        if self.n_members == 1:
-            return hidden.baddbmm_(own, change)
-        by_member = own.unflatten(2, (self.n_members, -1)).transpose(1, 2).flatten(0, 1)
-        return hidden + self.fold(by_member @ change)
 
-    def _register_rows(self, name: str, rows_by_view: np.ndarray, n_rows: int) -> None:
-        if self._common_view:
-            index_buffer(self, name, rows_by_view[0], n_rows)
-        else:
-            index_buffer(self, name, rows_by_view.reshape(self.n_slots, self.n_members, -1).transpose(0, 2, 1).ravel())
+class CustomCriticStack(ConcatStack):
+    """A user's modules. Nothing is known of their first layer, so each agent's input is written out in full."""
 
-    def _read(self, joint: th.Tensor, rows: th.Tensor | None) -> th.Tensor:
-        taken = take_rows(joint, rows)
-        return taken if self._common_view else taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
+    custom: CustomModules
+
+    def connect(self, rows: JointRows, scopes: Sequence[CriticScope], spec: ModuleSpec) -> None:
+        """Build the modules, once the width of every agent's features is known."""
+        n_inputs, _ = self._find_rows(rows, scopes, late_actions=False)
+        n_members = self.n_members if self.n_members > 1 else None
+        self.custom = CustomModules(spec, self.n_slots, n_inputs, 1, n_members)
+
+    def values(self, joint: th.Tensor, observations: Observations, training: bool) -> th.Tensor:
+        return self.unfold(self.custom(self._folded_inputs(joint), training))
+
+    def values_after_change(self, joint: th.Tensor, change: th.Tensor) -> th.Tensor:
+        own_rows = self.own_columns.view(len(change), -1, 1).expand_as(change)
+        inputs = self.unfold(self._folded_inputs(joint)).scatter_add(1, own_rows, change)
+        return self.unfold(self.custom(self.fold(inputs), training=False))
+
+    def _folded_inputs(self, joint: th.Tensor) -> th.Tensor:
+        inputs = self._read(joint, self.first_rows)
+        return inputs.repeat(1, self.n_members).expand(self.n_slots, -1, -1) if self._common_scope else inputs
 
 
 class ConcatCritics(Critics[ConcatStack]):
+    """Every agent's critic, over the joined features and actions of the agents in its scope.
+
+    :param hidden: the MLP's hidden widths, or a user's module to run in its place.
+    :param with_actions: False makes state-value critics, which are given an empty list of actions.
+    """
+
     def __init__(
         self,
         roster: Roster,
         groups: Sequence[Group],
         scopes: Sequence[CriticScope],
-        hidden: Sequence[int],
+        hidden: Sequence[int] | ModuleSpec,
         encoder_factory: EncoderFactory,
         style: LayerStyle,
         late_actions: bool = False,
         with_actions: bool = True,
     ) -> None:
-        """:param with_actions: False makes state-value critics, which are given an empty list of actions."""
-        stacks = _stacks_by_view(roster, groups, scopes)
-        super().__init__(roster, [ConcatStack(stack, encoder_factory, style) for stack in stacks])
-        self._encoder_factory, self._uses_state = encoder_factory, any(view.uses_state for view in scopes)
-        widths = {network.block.index: network.n_features for network in self.networks}
-        action_widths = [encoder_factory.action_width(block) * with_actions for block in roster.blocks]
-        rows = _JointRows(roster, widths, self._uses_state, action_widths)
-        for network in self.networks:
-            network.connect(rows, scopes, hidden, style, late_actions)
+        stack_class = CustomCriticStack if isinstance(hidden, ModuleSpec) else MlpCriticStack
+        stacks = _stacks_by_scope(roster, groups, scopes)
+        networks = [stack_class(stack, encoder_factory, style) for stack in stacks]
+        super().__init__(roster, networks)
+        self._encoder_factory = encoder_factory
+        self._uses_state = any(scope.uses_state for scope in scopes)
+
+        n_features = {network.block.index: network.n_features for network in networks}
+        action_widths = [encoder_factory.action_width(block) if with_actions else 0 for block in roster.blocks]
+        rows = JointRows(roster, n_features, self._uses_state, action_widths)
+        for network in networks:
+            if isinstance(hidden, ModuleSpec):
+                assert isinstance(network, CustomCriticStack)
+                network.connect(rows, scopes, hidden)
+            else:
+                assert isinstance(network, MlpCriticStack)
+                network.connect(rows, scopes, hidden, style, late_actions)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
-        joint = self._joint_inputs(observations, self._encoder_factory.described(observations, actions), training)
-        values = []
-        for network in self.networks:
-            counted = network.counted(observations, training)
-            hidden = network.joined(joint, counted)
-            values.append(network.unfold(network.rest.forward(hidden, counted)))
-        return self._values(values)
+        joint = self._joint_input(observations, self._encoder_factory.described(observations, actions), training)
+        return self._values([network.values(joint, observations, training) for network in self.networks])
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
-        actions, own = (
-            self._encoder_factory.described(observations, actions),
-            self._encoder_factory.described(observations, own),
-        )
+        actions = self._encoder_factory.described(observations, actions)
+        own = self._encoder_factory.described(observations, own)
         with th.no_grad():
-            joint = self._joint_inputs(observations, actions, training=False)
-            # Detached, because autograd would copy a view that is changed in place.
-            hiddens = [network.joined(joint, None).detach() for network in self.networks]
+            joint = self._joint_input(observations, actions, training=False)
         changes = [new - old for new, old in zip(own, actions, strict=True)]
         values = []
-        for network, hidden in zip(self.networks, hiddens, strict=True):
-            hidden = network.swapped(hidden, network.select(changes[network.block.index]))
-            values.append(network.unfold(network.rest.forward(hidden)))
+        for network in self.networks:
+            values.append(network.values_after_change(joint, network.select(changes[network.block.index])))
         return self._values(values)
 
-    def _joint_inputs(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
-        """A ``[rows, batch]`` matrix in the order of ``_JointRows``, with zeros for absent agents."""
+    def _joint_input(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
+        """The matrix that ``JointRows`` describes, with zeros for absent agents."""
         features = self.by_block([network.features(observations, training) for network in self.networks])
         if not observations.all_present:
             # An agent that waits for its turn shows its observation, and has no action.
@@ -167,63 +280,29 @@ class ConcatCritics(Critics[ConcatStack]):
             present = [observations.present[block.rows, None] for block in self.roster.blocks]
             features = [tensor * flags for tensor, flags in zip(features, alive, strict=True)]
             actions = [tensor * flags for tensor, flags in zip(actions, present, strict=False)]
-        # Absence is flagged and not presence, so that the input is 0 in a team that never changes.
+        # The flags mark absence and not presence, so that they are 0 in an env that nobody leaves.
         observed = [tensor.flatten(0, 1) for tensor in features] + [observations.absent]
         if self._uses_state and observations.state is not None:
             observed.append(observations.state[0])
         return th.cat(observed + [tensor.flatten(0, 1) for tensor in actions])
 
 
-class _JointRows:
-    """Where things are in the joint matrix: features, absence flags, the state, and actions."""
+def _stacks_by_scope(roster: Roster, groups: Sequence[Group], scopes: Sequence[CriticScope]) -> list[Stack]:
+    """Critics stack only if their scopes give them inputs of one shape."""
 
-    def __init__(self, roster: Roster, n_features: dict[int, int], with_state: bool, action_widths: list[int]) -> None:
-        blocks = [block for block in roster.blocks for _ in block.agents]
-        self._features = _consecutive([n_features[block.index] for block in blocks])
-        self._flags = self._features[-1][-1] + 1 + np.arange(len(roster))
-        self._state = self._flags[-1] + 1 + np.arange(roster.state_size * roster.n_frames * with_state)
-        n_observed = self._flags[-1] + 1 + len(self._state)
-        widths = [action_widths[block.index] for block in blocks]
-        self._actions = [n_observed + rows for rows in _consecutive(widths)]
-        self.n_rows = int(n_observed) + sum(widths)
-
-    def observation_rows(self, view: CriticScope) -> np.ndarray:
-        flags = self._flags[list(view.agents)]
-        features = [self._features[index] for index in view.agents]
-        if view.uses_state:
-            return np.concatenate([*features, flags, self._state] if view.keeps_observations else [flags, self._state])
-        return np.concatenate([*features, flags]) if len(view.agents) > 1 else features[0]
-
-    def action_rows(self, view: CriticScope) -> np.ndarray:
-        return np.concatenate([self._actions[index] for index in view.agents])
-
-    def own_columns(self, index: int, view: CriticScope) -> np.ndarray:
-        """Where an agent's own action is among those that it sees."""
-        return sum(len(self._actions[other]) for other in view.agents if other < index) + np.arange(
-            len(self._actions[index])
-        )
-
-
-def _consecutive(sizes: Sequence[int]) -> list[np.ndarray]:
-    return np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-
-
-def _stacks_by_view(roster: Roster, groups: Sequence[Group], scopes: Sequence[CriticScope]) -> list[Stack]:
     @cache
-    def view_shape(view: CriticScope) -> Hashable:
-        return (
-            view.uses_state,
-            view.keeps_observations,
-            tuple(roster.locate(roster.agents[index])[0].index for index in view.agents),
-        )
+    def scope_shape(scope: CriticScope) -> Hashable:
+        blocks = tuple(roster.locate(roster.agents[index])[0].index for index in scope.agents)
+        return scope.uses_state, scope.keeps_observations, blocks
 
     def group_shape(group: Group) -> Hashable:
+        shape = scope_shape(scopes[group[0]])
         for index in group:
-            if view_shape(scopes[index]) != view_shape(scopes[group[0]]):
+            if scope_shape(scopes[index]) != shape:
                 raise ValueError(
                     f"{roster.agents[group[0]]!r} and {roster.agents[index]!r} share a critic, but critic_scope gives "
                     "them inputs of different shapes. Give them the same scope, or separate them in critic_groups."
                 )
-        return view_shape(scopes[group[0]])
+        return shape
 
     return make_stacks(roster, groups, group_shape)

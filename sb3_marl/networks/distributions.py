@@ -5,7 +5,8 @@ import math
 import torch as th
 from torch.nn import functional
 
-from sb3_marl.networks.heads import FORBIDDEN, choice_scores
+from sb3_marl.networks.heads import choice_scores, one_hot_of_largest
+from sb3_marl.networks.layers import MASKED
 from sb3_marl.networks.stacks import join
 from sb3_marl.spaces.layouts import ActionLayout
 from sb3_marl.spaces.roster import Roster
@@ -16,16 +17,22 @@ _HALF_LOG_TAU = math.log(math.tau) / 2
 
 
 class Distribution:
-    """Of one block. Tensors are ``[agents, entries, batch]``, and results that add up entries ``[agents, batch]``."""
+    """The distribution of the actions of one block's agents, from their actors' outputs.
+
+    Tensors are ``[agents, entries, batch]``. Log probabilities and entropies add up the entries: ``[agents, batch]``.
+    """
 
     def __init__(self, layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None) -> None:
-        self.layout, self._outputs, self._mask = layout, outputs, mask
+        self.layout = layout
+        self._outputs = outputs
+        self._mask = mask
         if layout.n_continuous:
             self.means = outputs[:, : layout.n_continuous]
             self.log_stds = outputs[:, layout.width :].clamp(*_LOG_STD_RANGE)
         if layout.categories:
             logits = outputs[:, layout.n_continuous : layout.width] if layout.n_continuous else outputs
-            logits = logits if mask is None else th.where(mask, logits, FORBIDDEN)
+            if mask is not None:
+                logits = th.where(mask, logits, MASKED)
             parts = logits.split(layout.categories, dim=1) if len(layout.categories) > 1 else [logits]
             self.log_probabilities = join([part.log_softmax(1) for part in parts], dim=1)
 
@@ -39,8 +46,9 @@ class Distribution:
         return join(parts, dim=1)
 
     def log_prob(self, actions: th.Tensor) -> th.Tensor:
-        """Of unsquashed actions whose choices are one-hot."""
-        n_continuous, terms = self.layout.n_continuous, []
+        """The log probability of actions whose values are not squashed, and whose choices are one-hot."""
+        n_continuous = self.layout.n_continuous
+        terms = []
         if n_continuous:
             deviations = (actions[:, :n_continuous] - self.means) * (-self.log_stds).exp()
             terms.append(-0.5 * deviations.square() - self.log_stds - _HALF_LOG_TAU)
@@ -57,17 +65,17 @@ class Distribution:
 
         :param relaxed: Gumbel-softmax samples, which can be differentiated, in place of one-hot ones.
         """
-        actions, entropies = [], self._choice_entropies()
+        actions = []
+        entropies = self._choice_entropies()
         if self.layout.n_continuous:
             noise = self._normal(generator)
             values = self.means + self.log_stds.exp() * noise
-            # The logarithm of tanh's slope, in a form that stays finite.
-            squeeze = 2 * (math.log(2) - values - functional.softplus(-2 * values))
+            # This is log(1 - tanh(x)^2), the logarithm of tanh's slope, in a form that stays finite.
+            log_slope = 2 * (math.log(2) - values - functional.softplus(-2 * values))
             actions.append(values.tanh())
-            entropies.append(self.log_stds + squeeze + (0.5 * noise.square() + _HALF_LOG_TAU))
+            entropies.append(self.log_stds + log_slope + (0.5 * noise.square() + _HALF_LOG_TAU))
         for score in self._scores(True, generator):
-            one_hot = None if relaxed else th.zeros_like(score).scatter_(1, score.max(1, keepdim=True).indices, 1.0)
-            actions.append(score.softmax(1) if one_hot is None else one_hot)
+            actions.append(score.softmax(1) if relaxed else one_hot_of_largest(score))
         return join(actions, dim=1), join(entropies, dim=1).sum(1)
 
     def _choice_entropies(self) -> list[th.Tensor]:
@@ -83,7 +91,6 @@ class Distribution:
 
 
 def distributions_of(roster: Roster, outputs: list[th.Tensor], observations: Observations) -> list[Distribution]:
-    return [
-        Distribution(b.action, out, mask)
-        for b, out, mask in zip(roster.blocks, outputs, observations.masks, strict=True)
-    ]
+    """Each block's distribution, under its action mask."""
+    by_block = zip(roster.blocks, outputs, observations.masks, strict=True)
+    return [Distribution(block.action, output, mask) for block, output, mask in by_block]

@@ -1,12 +1,26 @@
 """From an actor's outputs to actions: tanh for continuous values, Gumbel-softmax for choices."""
 
+from dataclasses import dataclass
+
 import torch as th
 
+from sb3_marl.networks.layers import MASKED
 from sb3_marl.networks.stacks import join
 from sb3_marl.spaces.layouts import ActionLayout
 
-#: Finite, so that an absent agent's all-zero mask gives no NaN.
-FORBIDDEN = -1e30
+
+@dataclass(frozen=True)
+class Head:
+    """How an actor ends.
+
+    :param log_std_init: with a number, a log standard deviation for each continuous value follows the logits.
+    :param state_dependent_std: those are outputs, and not parameters. Either way they start at that number.
+    :param small: the last layer starts near zero.
+    """
+
+    log_std_init: float | None = None
+    state_dependent_std: bool = False
+    small: bool = False
 
 
 def choice_scores(
@@ -18,7 +32,7 @@ def choice_scores(
         uniform = th.rand(logits.shape, generator=generator).to(logits.device).clamp_(min=1e-20)
         logits = logits - uniform.log_().neg_().log_()
     if mask is not None:
-        logits = th.where(mask, logits, FORBIDDEN)
+        logits = th.where(mask, logits, MASKED)
     return logits.split(layout.categories, dim=1)
 
 
@@ -46,21 +60,27 @@ def relaxed_actions(
     """
     if not layout.categories:
         return outputs.tanh()
-    return _with_values(layout, outputs, [s.softmax(1) for s in choice_scores(layout, outputs, mask, True, generator)])
+    scores = choice_scores(layout, outputs, mask, sample=True, generator=generator)
+    return _with_values(layout, outputs, [score.softmax(1) for score in scores])
 
 
 def sampled_actions(
     layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, generator: th.Generator
 ) -> th.Tensor:
     """Actions to ask a critic about, ``[agents, width, batch]``, with a one-hot sample for each choice."""
-    return _one_hot_actions(layout, outputs, mask, True, generator)
+    return _one_hot_actions(layout, outputs, mask, sample=True, generator=generator)
 
 
 def greedy_actions(
     layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, generator: th.Generator | None = None
 ) -> th.Tensor:
-    """The same with the likeliest option of each choice."""
-    return _one_hot_actions(layout, outputs, mask, False, None)
+    """Actions to ask a critic about, ``[agents, width, batch]``, with the likeliest option of each choice one-hot."""
+    return _one_hot_actions(layout, outputs, mask, sample=False, generator=None)
+
+
+def one_hot_of_largest(scores: th.Tensor) -> th.Tensor:
+    """A 1 at the largest of ``[agents, options, batch]`` scores, and 0 at the other options."""
+    return th.zeros_like(scores).scatter_(1, scores.max(1, keepdim=True).indices, 1.0)
 
 
 def cloning_losses(layout: ActionLayout, values: th.Tensor, logits: th.Tensor, actions: th.Tensor) -> th.Tensor:
@@ -69,7 +89,8 @@ def cloning_losses(layout: ActionLayout, values: th.Tensor, logits: th.Tensor, a
     losses = (values - wanted).square().sum(1)
     if not layout.categories:
         return losses
-    return losses - (th.cat([part.log_softmax(1) for part in logits.split(layout.categories, 1)], 1) * chosen).sum(1)
+    log_probabilities = th.cat([part.log_softmax(1) for part in logits.split(layout.categories, dim=1)], dim=1)
+    return losses - (log_probabilities * chosen).sum(1)
 
 
 def _one_hot_actions(
@@ -78,8 +99,7 @@ def _one_hot_actions(
     if not layout.categories:
         return outputs.tanh()
     scores = choice_scores(layout, outputs, mask, sample, generator)
-    one_hots = [th.zeros_like(score).scatter_(1, score.max(1, keepdim=True).indices, 1.0) for score in scores]
-    return _with_values(layout, outputs, one_hots)
+    return _with_values(layout, outputs, [one_hot_of_largest(score) for score in scores])
 
 
 def _with_values(layout: ActionLayout, outputs: th.Tensor, choices: list[th.Tensor]) -> th.Tensor:
@@ -91,7 +111,8 @@ def smoothed(
     layout: ActionLayout, actions: th.Tensor, sigma: float, limit: float, generator: th.Generator
 ) -> th.Tensor:
     """TD3's target smoothing: clipped noise on the continuous values. Choices are left alone."""
-    values, choices = actions[:, : layout.n_continuous], actions[:, layout.n_continuous :]
+    values = actions[:, : layout.n_continuous]
+    choices = actions[:, layout.n_continuous :]
     noise = th.randn(values.shape, generator=generator).to(values.device).mul_(sigma).clamp_(-limit, limit)
     return th.cat([(values + noise).clamp_(-1.0, 1.0), choices], dim=1)
 

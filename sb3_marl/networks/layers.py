@@ -6,13 +6,14 @@ Inner modules are called as ``module.forward(...)``: at these sizes, the hook ma
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch as th
 from torch import nn
 
 from sb3_marl.utils.validation import check_flag
 
+#: Stands for minus infinity in a masked logit or score. It is finite, so that masking everything gives no NaN.
+MASKED = -1e30
 EPSILON = 1e-5
 _BATCH_NORM_MOMENTUM = 0.1
 
@@ -40,7 +41,7 @@ class LayerStyle:
 
 
 def uniform_parameter(*shape: int, fan_in: int, hidden: bool = False) -> nn.Parameter:
-    """Initialised as ``nn.Linear`` does it, or after He et al. (2015) for the weights of a ``hidden`` layer.
+    """New weights, drawn as ``nn.Linear`` draws them, or after He et al. (2015) for a ``hidden`` layer.
 
     With ``nn.Linear``'s smaller weights, a new actor all but ignores its input, and signalling rarely gets started.
     """
@@ -87,19 +88,26 @@ class MemberBias(nn.Module):
 
 
 class StackedLayerNorm(nn.Module):
+    """One LayerNorm per slot."""
+
     def __init__(self, n_slots: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(th.ones(n_slots, width, 1))
         self.bias = nn.Parameter(th.zeros(n_slots, width, 1))
 
-    def forward(self, inputs: th.Tensor, present: th.Tensor | None) -> th.Tensor:
+    def forward(self, inputs: th.Tensor, batch_norm_mask: th.Tensor | None = None) -> th.Tensor:
+        """The mask is ignored. It is taken so that the two norms can be called alike."""
         centred = inputs - inputs.mean(1, keepdim=True)
         scale = ((centred * centred).mean(1, keepdim=True) + EPSILON).rsqrt()
         return th.addcmul(self.bias, centred * scale, self.weight)
 
 
 class StackedBatchNorm(nn.Module):
-    """Uses and records the statistics of the samples that ``present`` marks; without it, the running ones."""
+    """One BatchNorm per slot.
+
+    Given a mask, it uses and records the statistics of the samples that the mask marks. Otherwise it uses the running
+    statistics.
+    """
 
     running_mean: th.Tensor
     running_var: th.Tensor
@@ -111,11 +119,12 @@ class StackedBatchNorm(nn.Module):
         self.register_buffer("running_mean", th.zeros(n_slots, width, 1))
         self.register_buffer("running_var", th.ones(n_slots, width, 1))
 
-    def forward(self, inputs: th.Tensor, present: th.Tensor | None) -> th.Tensor:
-        mean, var = self.running_mean, self.running_var
-        if present is not None:
-            count = present.sum(2, keepdim=True)
-            weights = present / count.clamp(min=1)
+    def forward(self, inputs: th.Tensor, batch_norm_mask: th.Tensor | None) -> th.Tensor:
+        mean = self.running_mean
+        var = self.running_var
+        if batch_norm_mask is not None:
+            count = batch_norm_mask.sum(2, keepdim=True)
+            weights = batch_norm_mask / count.clamp(min=1)
             mean = (inputs * weights).sum(2, keepdim=True)
             var = ((inputs - mean).square() * weights).sum(2, keepdim=True)
             with th.no_grad():
@@ -127,7 +136,7 @@ class StackedBatchNorm(nn.Module):
 
 
 def _relu(inputs: th.Tensor) -> th.Tensor:
-    """In place, which stays within the cache, unless autograd would then have to copy a view."""
+    """ReLU in place, which keeps the data in the cache, unless autograd would then have to copy a view."""
     return inputs.relu() if inputs.requires_grad and inputs._is_view() else inputs.relu_()
 
 
@@ -140,22 +149,33 @@ class StackedLayers(nn.Module):
     def __init__(self, n_slots: int, widths: Sequence[int], style: LayerStyle, ends_hidden: bool = False) -> None:
         super().__init__()
         hidden = widths if ends_hidden else widths[:-1]
-        norm = StackedLayerNorm if style.layer_norm else StackedBatchNorm if style.batch_norm else None
-        self.norms = nn.ModuleList([norm(n_slots, width) for width in hidden] if norm else [])
-        self.linears = nn.ModuleList(
+        norms: list[nn.Module] = []
+        if style.layer_norm:
+            norms = [StackedLayerNorm(n_slots, width) for width in hidden]
+        elif style.batch_norm:
+            norms = [StackedBatchNorm(n_slots, width) for width in hidden]
+        linears = [
             StackedLinear(n_slots, n_in, n_out, hidden=depth < len(hidden))
             for depth, (n_in, n_out) in enumerate(pairwise(widths), 1)
+        ]
+        self.norms = nn.ModuleList(norms)
+        self.linears = nn.ModuleList(linears)
+        self.activation: Callable[[th.Tensor], th.Tensor] = (
+            _relu if style.activation_fn is nn.ReLU else style.activation_fn()
         )
-        self.activation: Any = _relu if style.activation_fn is nn.ReLU else style.activation_fn()
-        self.steps: list[tuple[Any, Any]] = [
-            (self.norms[i] if norm else None, next(iter(self.linears[i:]), None)) for i in range(len(hidden))
+        #: For each hidden width, its norm and the linear layer after it. A list is quicker to walk than modules are.
+        self.steps = [
+            (norms[depth] if norms else None, linears[depth] if depth < len(linears) else None)
+            for depth in range(len(hidden))
         ]
 
-    def forward(self, hidden: th.Tensor, present: th.Tensor | None = None) -> th.Tensor:
-        """May overwrite ``hidden``. Pass ``present`` (``[slots, 1, batch]``) only while this network is trained."""
+    def forward(self, hidden: th.Tensor, batch_norm_mask: th.Tensor | None = None) -> th.Tensor:
+        """This may overwrite ``hidden``. Pass the ``[slots, 1, batch]`` mask only while this network is trained."""
         activation = self.activation
         for norm, linear in self.steps:
-            hidden = activation(hidden if norm is None else norm(hidden, present))
+            if norm is not None:
+                hidden = norm(hidden, batch_norm_mask)
+            hidden = activation(hidden)
             if linear is not None:
                 hidden = linear.forward(hidden)
         return hidden

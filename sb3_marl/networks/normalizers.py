@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch as th
@@ -23,6 +23,10 @@ def _inverse_deviation(variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """``1 / sqrt(variance)``, and 0 for a feature that has varied by no more than rounding."""
     noise = np.maximum(_RELATIVE_NOISE * np.abs(mean), _ABSOLUTE_NOISE)
     return 1 / np.sqrt(np.where(variance > noise * noise, variance, np.inf))
+
+
+def _standardize(values: th.Tensor, shift: th.Tensor, scale: th.Tensor, limit: float) -> th.Tensor:
+    return (values - shift).mul_(scale).clamp_(-limit, limit)
 
 
 class Moments(nn.Module):
@@ -116,7 +120,7 @@ class Moments(nn.Module):
 
     def forward(self, values: th.Tensor) -> th.Tensor:
         shift, scale = self.by_column()
-        return (values - shift).mul_(scale).clamp_(-self.limit, self.limit)
+        return _standardize(values, shift, scale, self.limit)
 
     def unnormalized(self, values: th.Tensor) -> th.Tensor:
         """``[agents, batch]`` values of a lone feature, in the env's units. An ignored feature is its constant."""
@@ -176,6 +180,31 @@ class SharedMoments(Moments):
         self.sums.add_(th.from_numpy(sums))
 
 
+class Standardize(nn.Module):
+    """A copy of one agent's shift and scale, for ``[batch, features]`` values.
+
+    :param row: the agent's place in ``moments``.
+    """
+
+    shift: th.Tensor
+    scale: th.Tensor
+
+    def __init__(self, moments: Moments, row: int) -> None:
+        super().__init__()
+        shift, scale = moments.by_column()
+        self.register_buffer("shift", shift[row, :, 0].clone())
+        self.register_buffer("scale", scale[row, :, 0].clone())
+        self.limit = moments.limit
+
+    def forward(self, values: th.Tensor) -> th.Tensor:
+        return _standardize(values, self.shift, self.scale, self.limit)
+
+
+def plain_moments(group_of_agent: Sequence[int], block: Block) -> Moments:
+    """Statistics for each measured entry of the block's observations on its own."""
+    return Moments(group_of_agent, block.observation.measured)
+
+
 class ObservationNormalizer(nn.Module):
     """Standardises Box observations, and the state. Agents that share an actor share statistics."""
 
@@ -184,19 +213,19 @@ class ObservationNormalizer(nn.Module):
         roster: Roster,
         groups: Sequence[Group],
         with_state: bool,
-        make_moments: Callable[[Sequence[int], Block], Moments] = lambda groups, b: Moments(
-            groups, b.observation.measured
-        ),
+        make_moments: Callable[[Sequence[int], Block], Moments] = plain_moments,
     ) -> None:
         super().__init__()
         numbers = group_numbers(groups)
         self._roster = roster
-        self.blocks: Any = nn.ModuleList(make_moments(numbers[block.rows], block) for block in roster.blocks)
+        #: The same as ``blocks``, typed and quicker to walk.
+        self.moments = [make_moments(numbers[block.rows], block) for block in roster.blocks]
+        self.blocks = nn.ModuleList(self.moments)
         self.state = Moments([0], np.ones(roster.state_size * roster.n_frames, bool)) if with_state else None
 
     def update(self, observation: JointObservation) -> None:
         present = observation[PRESENT]
-        for moments, block in zip(self.blocks, self._roster.blocks, strict=True):
+        for moments, block in zip(self.moments, self._roster.blocks, strict=True):
             if block.observation.size:
                 moments.update(observation[block.keys[VECTOR]], present[:, block.rows])
         if self.state is not None and STATE in observation:
@@ -211,16 +240,16 @@ class ObservationNormalizer(nn.Module):
             moments.ignore_unseen()
 
     def scale_ignored(self, observation: JointObservation) -> None:
-        for moments, block in zip(self.blocks, self._roster.blocks, strict=True):
+        for moments, block in zip(self.moments, self._roster.blocks, strict=True):
             if block.observation.size:
                 moments.scale_ignored(observation[block.keys[VECTOR]], observation[PRESENT][:, block.rows])
 
     def forward(self, observations: Observations) -> Observations:
-        vectors = [moments.forward(vectors) for moments, vectors in zip(self.blocks, observations.vectors, strict=True)]
+        vectors = [moments.forward(raw) for moments, raw in zip(self.moments, observations.vectors, strict=True)]
         state = observations.state
         if self.state is not None and state is not None:
             state = self.state(state)
         return observations._replace(vectors=vectors, state=state)
 
     def _all_moments(self) -> list[Moments]:
-        return [*self.blocks] if self.state is None else [*self.blocks, self.state]
+        return self.moments if self.state is None else [*self.moments, self.state]

@@ -1,4 +1,4 @@
-"""Critics whose cost grows linearly with the team: each agent is embedded once, and the embeddings are averaged."""
+"""Critics whose cost grows linearly with the roster: each agent is embedded once, and the embeddings are averaged."""
 
 from collections.abc import Sequence
 
@@ -24,8 +24,10 @@ class PooledStack(StackNetwork):
         with_actions: bool,
     ) -> None:
         super().__init__(stack, encoder_factory, style)
-        middle, n_inputs = len(hidden) // 2, self.n_features + encoder_factory.action_width(self.block) * with_actions
-        embedding, head = hidden[:middle], [*hidden[middle:], 1]
+        n_inputs = self.n_features + encoder_factory.action_width(self.block) if with_actions else self.n_features
+        middle = len(hidden) // 2
+        embedding = hidden[:middle]
+        head = [*hidden[middle:], 1]
         self.first = StackedLinear(self.n_slots, n_inputs, embedding[0], hidden=True)
         self.member = MemberBias(self.n_slots, self.n_members, embedding[0], n_inputs) if self.n_members > 1 else None
         self.embedder = StackedLayers(self.n_slots, embedding, style, ends_hidden=True)
@@ -35,23 +37,30 @@ class PooledStack(StackNetwork):
         )
         self.rest = StackedLayers(self.n_slots, head, style)
 
-    def embed(self, features: th.Tensor, actions: list[th.Tensor], counted: th.Tensor | None = None) -> th.Tensor:
-        """``[slots, embedding, members * batch]``"""
+    def embed(
+        self, features: th.Tensor, actions: list[th.Tensor], batch_norm_mask: th.Tensor | None = None
+    ) -> th.Tensor:
+        """Each agent's embedding of its own features and action: ``[slots, embedding, members * batch]``."""
         inputs = [features, self.select(actions[self.block.index])] if actions else [features]
         hidden = self.first(join([self.fold(part) for part in inputs], dim=1))
         if self.member is not None:
             hidden = self.member(hidden, features.shape[2])
-        return self.embedder(hidden, counted)
+        return self.embedder(hidden, batch_norm_mask)
 
-    def value(self, own: th.Tensor, others: th.Tensor, counted: th.Tensor | None = None) -> th.Tensor:
-        """:param others: for the whole team, ``[agents, embedding, batch]``."""
+    def value(self, own: th.Tensor, others: th.Tensor, batch_norm_mask: th.Tensor | None = None) -> th.Tensor:
+        """``[agents, 1, batch]`` values.
+
+        :param own: the result of ``embed``.
+        :param others: the mean embedding of each agent's others, ``[all agents, embedding, batch]``.
+        """
         hidden = th.baddbmm(self.own(own), self.others_weight, self.fold(self.select(others[self.block.rows])))
-        return self.unfold(self.rest(hidden, counted))
+        return self.unfold(self.rest(hidden, batch_norm_mask))
 
 
 class PooledCritics(Critics[PooledStack]):
     """An agent is embedded by its own critic, and every critic that sees it reads, and trains, that embedding."""
 
+    #: A pool is a distinct scope of several agents. Its embeddings are summed once, for all who see it.
     pool_of_agent: th.Tensor
     sees_others: th.Tensor
 
@@ -65,33 +74,33 @@ class PooledCritics(Critics[PooledStack]):
         style: LayerStyle,
         with_actions: bool = True,
     ) -> None:
-        if any(view.uses_state for view in scopes):
+        if any(scope.uses_state for scope in scopes):
             raise ValueError(
                 "pooled_critic embeds agents' observations, so it cannot use critic_scope='state'. Use 'all'."
             )
         if len(hidden) < 2:
             raise ValueError("pooled_critic needs a critic with at least two hidden layers. Lengthen net_arch.")
-        super().__init__(
-            roster,
-            [PooledStack(stack, hidden, encoder_factory, style, with_actions) for stack in make_stacks(roster, groups)],
-        )
-        pools = list(dict.fromkeys(view for view in scopes if len(view.agents) > 1)) or [scopes[0]]
-        self._encoder_factory, self._n_pools = encoder_factory, len(pools)
+        stacks = make_stacks(roster, groups)
+        super().__init__(roster, [PooledStack(stack, hidden, encoder_factory, style, with_actions) for stack in stacks])
+        self._encoder_factory = encoder_factory
+        pools = list(dict.fromkeys(scope for scope in scopes if len(scope.agents) > 1)) or [scopes[0]]
+        self._n_pools = len(pools)
         for number, pool in enumerate(pools):
             index_buffer(self, f"pool_{number}", pool.agents, len(roster))
-        index_buffer(self, "pool_of_agent", [pools.index(view) if view in pools else 0 for view in scopes])
-        self.register_buffer("sees_others", th.tensor([[[len(v.agents) > 1]] for v in scopes]), persistent=False)
+        index_buffer(self, "pool_of_agent", [pools.index(scope) if scope in pools else 0 for scope in scopes])
+        sees_others = th.tensor([len(scope.agents) > 1 for scope in scopes])
+        self.register_buffer("sees_others", sees_others[:, None, None], persistent=False)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
         actions = self._taken(observations, actions)
-        counted = [network.counted(observations, training) for network in self.networks]
+        masks = [network.batch_norm_mask(observations, training) for network in self.networks]
         embeddings = [
-            network.embed(network.features(observations, training), actions, flags)
-            for network, flags in zip(self.networks, counted, strict=True)
+            network.embed(network.features(observations, training), actions, mask)
+            for network, mask in zip(self.networks, masks, strict=True)
         ]
         others = self._mean_of_others(embeddings, observations)
-        parts = zip(self.networks, embeddings, counted, strict=True)
-        return self._values([network.value(embedding, others, flags) for network, embedding, flags in parts])
+        parts = zip(self.networks, embeddings, masks, strict=True)
+        return self._values([network.value(embedding, others, mask) for network, embedding, mask in parts])
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
         actions = self._taken(observations, actions)
@@ -111,13 +120,15 @@ class PooledCritics(Critics[PooledStack]):
 
     def _mean_of_others(self, embeddings: list[th.Tensor], observations: Observations) -> th.Tensor:
         """For each agent, the mean over the others in its scope that are alive; 0 if there are none."""
-        present = observations.alive[:, None]
-        each = join(self.by_block([network.unfold(e) for network, e in zip(self.networks, embeddings, strict=True)]))
+        alive = observations.alive[:, None]
+        by_stack = [network.unfold(folded) for network, folded in zip(self.networks, embeddings, strict=True)]
+        by_agent = join(self.by_block(by_stack))
         if not observations.all_present:
-            each = each * present
-        n_others = self._scope_sums(present) - present
-        return (self._scope_sums(each) - each) * (self.sees_others / n_others.clamp(min=1))
+            by_agent = by_agent * alive
+        n_others = self._scope_sums(alive) - alive
+        return (self._scope_sums(by_agent) - by_agent) * (self.sees_others / n_others.clamp(min=1))
 
     def _scope_sums(self, values: th.Tensor) -> th.Tensor:
+        """For each agent, the sum over its pool. With a single pool, that is one row for all."""
         sums = [take_rows(values, self._buffers[f"pool_{n}"]).sum(0, keepdim=True) for n in range(self._n_pools)]
         return sums[0] if self._n_pools == 1 else th.cat(sums)[self.pool_of_agent]

@@ -1,9 +1,10 @@
 """One agent's share of a policy's tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch as th
 
+from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.entities.nodes import input_nodes
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import role_of
@@ -15,30 +16,40 @@ Weights = dict[str, th.Tensor]
 
 
 def agent_weights(policy: MultiAgentPolicy, agent: AgentID, network: str) -> list[Weights]:
-    """Views of one agent's ``"actor"`` or ``"critic"`` with its statistics, then of the copies to change too."""
+    """Views of one agent's ``"actor"`` or ``"critic"``.
+
+    The first entry is the network with its statistics. The others must change with it: its target, and the statistics
+    of the agents that share it.
+    """
     check_choice("network", network, ("actor", "critic"))
-    block, index = policy.roster.locate(agent)[0], policy.roster.index[agent]
+    block, _ = policy.roster.locate(agent)
+    index = policy.roster.index[agent]
     if network == "critic":
         if not policy.copies_of("critic"):
             raise ValueError("This model has no critics: it is a Q-learner, or was saved with exclude=['critic'].")
-        states = [
-            {
-                f"{twin}.{name}": view
-                for twin, part in enumerate(twins)
-                for name, view in part.agent_state(index).items()
-            }
-            for twins in policy.copies_of("critic")
-        ]
-        moments, groups, first_row = policy.value_moments, policy.sharing.critics, 0
+        states = [_twins_state(twins, index) for twins in policy.copies_of("critic")]
+        moments = policy.value_moments
+        groups = policy.sharing.critics
+        first_row = 0
     else:
         states = [actor.agent_state(index) for actor in (policy.acting_actor, *policy.copies_of("actor"))]
-        moments = None if policy.normalizer is None else policy.normalizer.blocks[block.index]
-        groups, first_row = policy.sharing.actors, block.rows.start
+        moments = None if policy.normalizer is None else policy.normalizer.moments[block.index]
+        groups = policy.sharing.actors
+        first_row = block.rows.start
     if moments is None:
         return states
-    statistics, members = moments.state_dict(prefix="statistics."), next(group for group in groups if index in group)
+    statistics = moments.state_dict(prefix="statistics.")
+    members = next(group for group in groups if index in group)
     rows = [{name: tensor[member - first_row] for name, tensor in statistics.items()} for member in (index, *members)]
     return [states[0] | rows[0], *states[1:], *rows[1:]]
+
+
+def _twins_state(twins: Iterable[Critics], index: int) -> Weights:
+    """One agent's part of each of the ``n_critics`` critics, with that critic's number before each name."""
+    weights: Weights = {}
+    for number, critics in enumerate(twins):
+        weights |= {f"{number}.{name}": tensor for name, tensor in critics.agent_state(index).items()}
+    return weights
 
 
 def save_agent(policy: MultiAgentPolicy, path: File, agent: AgentID, network: str) -> None:
@@ -57,51 +68,50 @@ def load_agent(policy: MultiAgentPolicy, path: File, agent: AgentID) -> None:
 
 
 def check_fit(given: Mapping[str, th.Tensor], own: Mapping[str, th.Tensor], exact: bool) -> None:
+    """Refuse weights whose shapes differ from our own, and if ``exact``, also those whose names do."""
     advice = "Use the same spaces, groups, scope and policy_kwargs"
-    if exact and (odd := sorted(given.keys() ^ own.keys())):
-        raise ValueError(f"only one of the two has {odd[0]!r}. {advice}")
+    unmatched = sorted(given.keys() ^ own.keys())
+    if exact and unmatched:
+        raise ValueError(f"only one of the two has {unmatched[0]!r}. {advice}")
     for name in given.keys() & own.keys():
         if given[name].shape != own[name].shape:
             raise ValueError(f"{name!r} has shape {tuple(given[name].shape)}, not {tuple(own[name].shape)}. {advice}")
 
 
 def fill(targets: list[Weights], weights: Weights) -> None:
-    """Nothing changes unless the weights fit."""
+    """Copy the weights into the views that ``agent_weights`` gave. Nothing changes unless they fit."""
     check_fit(weights, targets[0], exact=True)
     for target in targets:
         for name, tensor in target.items():
             tensor.copy_(weights[name])
 
 
-def _outline(block: Block) -> tuple:
+def _outline(block: Block) -> tuple[list, list, set]:
     """A block's spaces, apart from the numbers of entities."""
     widths = [(name, entry.node.width) for name, entry in input_nodes(block.observation).items()]
-    return (
-        widths,
-        [leaf.path for leaf in block.action.leaves],
-        set(zip(block.action.low, block.action.high, strict=True)),
-    )
+    action_paths = [leaf.path for leaf in block.action.leaves]
+    bounds = set(zip(block.action.low, block.action.high, strict=True))
+    return widths, action_paths, bounds
 
 
 def carry_actors(source: MultiAgentPolicy, target: MultiAgentPolicy) -> None:
-    """Give each of another team's actors the weights of the agent with the same id, or else the same role."""
+    """Give each actor of another roster the weights of the agent with the same id, or else with the same role."""
     for group in target.sharing.actors:
         agent = target.roster.agents[group[0]]
-        alike = (
-            [agent]
-            if agent in source.roster.index
-            else [a for a in source.roster.agents if role_of(a) == role_of(agent)]
-        )
         try:
-            if not alike:
-                raise ValueError("the model has no agent of its role")
-            if _outline(source.roster.locate(alike[0])[0]) != _outline(target.roster.locate(agent)[0]):
-                raise ValueError(
-                    f"its spaces are {target.roster.agent_spaces[agent]}, not {source.roster.agent_spaces[alike[0]]}"
-                )
-            fill(agent_weights(target, agent, "actor"), agent_weights(source, alike[0], "actor")[0])
+            _carry_actor(source, target, agent)
         except ValueError as error:
             raise ValueError(
                 f"The model's actors do not carry over to agent {agent!r} of this env: {error}. Only the numbers of "
                 "agents and entities may differ, and agent_index and flatten_outer tie an actor to those."
             ) from None
+
+
+def _carry_actor(source: MultiAgentPolicy, target: MultiAgentPolicy, agent: AgentID) -> None:
+    same_role = [other for other in source.roster.agents if role_of(other) == role_of(agent)]
+    if not same_role:
+        raise ValueError("the model has no agent of its role")
+    donor = agent if agent in same_role else same_role[0]
+    if _outline(source.roster.locate(donor)[0]) != _outline(target.roster.locate(agent)[0]):
+        raise ValueError(f"its spaces are {target.roster.agent_spaces[agent]}, not {source.roster.agent_spaces[donor]}")
+    fill(agent_weights(target, agent, "actor"), agent_weights(source, donor, "actor")[0])

@@ -1,10 +1,9 @@
 """The base policy: observations in, env-ready actions out, for one agent or a whole ``VecEnv``."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn, Self
 
 import numpy as np
 import torch as th
@@ -12,20 +11,21 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_marl.networks.actors import Actors, Head
-from sb3_marl.networks.entities.nodes import hidden_sets
+from sb3_marl.networks.actors import Actors
+from sb3_marl.networks.custom import module_spec
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.grids import GridExtractor, GridMoments, find_grids
-from sb3_marl.networks.heads import cloning_losses
+from sb3_marl.networks.heads import Head, cloning_losses
 from sb3_marl.networks.layers import LayerStyle
-from sb3_marl.networks.normalizers import Moments, ObservationNormalizer
+from sb3_marl.networks.normalizers import Moments, ObservationNormalizer, plain_moments
 from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.networks.stacks import EncoderFactory, join
-from sb3_marl.policies.inputs import PredictInput
+from sb3_marl.policies import notices
+from sb3_marl.policies.inputs import PredictInput, memory_from
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.groups import CriticScope, Group
 from sb3_marl.spaces.roster import PRESENT, AgentID, Block, JointObservation, Roster
-from sb3_marl.spaces.tensors import Memory, Observations, batch_last, observation_tensors
+from sb3_marl.spaces.tensors import Memory, Observations, observation_tensors
 from sb3_marl.utils.threads import multiply_adds_per_sample, threads_for
 from sb3_marl.utils.validation import (
     check_count,
@@ -37,13 +37,13 @@ from sb3_marl.utils.validation import (
 )
 
 _DEFAULT_WIDTHS = (64, 64)
-#: With more weights than this in the central critics' first layers, an update takes about a second.
-_MANY_CRITIC_WEIGHTS = 20_000_000
+#: Hidden widths for actors and critics alike, or for each by its key.
+NetArch = Sequence[int] | Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """``policy_groups``, ``critic_groups`` and ``critic_scope``, resolved for a team."""
+    """``policy_groups``, ``critic_groups`` and ``critic_scope``, resolved for a roster."""
 
     actors: list[Group]
     critics: list[Group]
@@ -51,7 +51,7 @@ class Sharing:
 
     @property
     def uses_state(self) -> bool:
-        return any(view.uses_state for view in self.scopes)
+        return any(scope.uses_state for scope in self.scopes)
 
 
 class MultiAgentPolicy(BasePolicy):
@@ -67,6 +67,9 @@ class MultiAgentPolicy(BasePolicy):
     :param features_extractor_class: An SB3 features extractor. Each actor and each critic gets one of its own.
     :param features_extractor_kwargs: The features extractor's arguments, such as ``cnn_output_dim`` for the built-in
         CNNs.
+    :param actor_class: A torch module of your own, in place of the actors' hidden and output layers. Each group gets
+        one, built as ``actor_class(n_inputs, n_outputs, **actor_kwargs)``, which maps a batch of inputs to outputs.
+    :param actor_kwargs: Further arguments of ``actor_class``.
     :param optimizer_class: The optimiser. It must treat every weight on its own, as Adam and SGD do.
     :param optimizer_kwargs: The optimiser's arguments, such as ``weight_decay`` for an L2 penalty.
     """
@@ -89,13 +92,15 @@ class MultiAgentPolicy(BasePolicy):
         roster: Roster,
         sharing: Sharing,
         *,
-        net_arch: Sequence[int] | Mapping[str, Sequence[int]] | None = _DEFAULT_WIDTHS,
+        net_arch: NetArch | None = _DEFAULT_WIDTHS,
         activation_fn: Callable[[], nn.Module] = nn.ReLU,
         layer_norm: bool = False,
         agent_index: bool = False,
         normalize_observations: bool = True,
         features_extractor_class: type[BaseFeaturesExtractor] | None = None,
         features_extractor_kwargs: dict[str, Any] | None = None,
+        actor_class: type[nn.Module] | None = None,
+        actor_kwargs: dict[str, Any] | None = None,
         optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
         **unknown: Any,
@@ -115,12 +120,16 @@ class MultiAgentPolicy(BasePolicy):
             optimizer_kwargs=optimizer_kwargs,
             squash_output=True,
         )
-        self.roster, self.sharing = roster, sharing
+        self.roster = roster
+        self.sharing = sharing
+        self._uses_state = sharing.uses_state
+        self._scale = ActionScale(roster)
+        self._device = th.device("cpu")
+
         self._custom_extractor = features_extractor_class is not None
+        has_images = any(_has_images(block) for block in roster.blocks)
         # Beside an image, a grid is flattened: saved weights depend on that.
-        self._reads_grids = self.images == "required" and not (
-            self._custom_extractor or any(map(_has_images, roster.blocks))
-        )
+        self._reads_grids = self.images == "required" and not (self._custom_extractor or has_images)
         if self._reads_grids and not any(find_grids(block.observation) for block in roster.blocks):
             raise ValueError(
                 f"CnnPolicy needs images or grids (a Box with two or three axes), but agent {roster.agents[0]!r} "
@@ -128,27 +137,30 @@ class MultiAgentPolicy(BasePolicy):
                 "features_extractor_class."
             )
         if not (self.reads_entities or self._custom_extractor):
-            _warn_of_hidden_entities(roster)
-        self._uses_state, self._scale, self._device = sharing.uses_state, ActionScale(roster), th.device("cpu")
+            notices.warn_of_hidden_entities(roster)
         self.normalizer = None
         if normalize_observations:
             self.normalizer = ObservationNormalizer(roster, sharing.actors, self._uses_state, self.make_moments)
+
         self._actor_widths, self.critic_widths = _split_net_arch(_DEFAULT_WIDTHS if net_arch is None else net_arch)
-        self._style, self._indexed = LayerStyle(activation_fn, layer_norm, self._batch_norm), agent_index
+        self._custom_actor = module_spec("actor", actor_class, actor_kwargs)
+        self._style = LayerStyle(activation_fn, layer_norm, self._batch_norm)
+        self._indexed = agent_index
         self.actor: Actors = self.make_actors()
         self.memory_size: int = self.actor.memory_size
         self.can_train = False
         #: The agents whose env has forbidden actions during training, through masks outside their observations.
         self.masked_agents: set[AgentID] = set()
         #: Multiply-adds per sample, by which the number of threads is chosen.
-        self._acting_cost = self.training_cost = multiply_adds_per_sample(self.actor)
+        self._acting_cost = multiply_adds_per_sample(self.actor)
+        self.training_cost = self._acting_cost
 
     @abstractmethod
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
-        """Per block, ``[agents, action size, batch]`` with continuous values in [-1, 1], from normalised inputs."""
+        """Actions for normalised observations: per block, ``[agents, action size, batch]`` with values in [-1, 1]."""
 
     def start_training(self) -> None:
-        """Hear that the algorithm has added its networks."""
+        """The algorithm calls this once it has added its networks."""
         self.can_train = True
         self.training_cost = multiply_adds_per_sample(self)
 
@@ -164,11 +176,12 @@ class MultiAgentPolicy(BasePolicy):
         return state
 
     def to_reward_units(self, values: th.Tensor) -> th.Tensor:
-        """From the critics' units to the env's."""
+        """Convert values from the critics' units to the env's."""
         return values if self.value_moments is None else self.value_moments.unnormalized(values)
 
     @property
     def acting_actor(self) -> Actors:
+        """The actors that ``predict`` uses."""
         return self.actor
 
     def copies_of(self, kind: str) -> list[Any]:
@@ -178,9 +191,11 @@ class MultiAgentPolicy(BasePolicy):
     def cloning_losses(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
         """``[agents, batch]``: how far the actors are from choosing these actions."""
         losses = []
-        for block, outputs, wanted in zip(self.roster.blocks, self.actor(observations, True), actions, strict=True):
+        by_block = self.actor(observations, training=True)
+        for block, outputs, wanted in zip(self.roster.blocks, by_block, actions, strict=True):
             layout = block.action
-            values, logits = outputs[:, : layout.n_continuous], outputs[:, layout.n_continuous : layout.width]
+            values = outputs[:, : layout.n_continuous]
+            logits = outputs[:, layout.n_continuous : layout.width]
             losses.append(cloning_losses(layout, values.tanh() if self.squash_output else values, logits, wanted))
         return join(losses)
 
@@ -199,26 +214,15 @@ class MultiAgentPolicy(BasePolicy):
         if not self.memory_size:
             return inputs.actions(self.joint_actions(inputs.observation, deterministic)), state
         memory = self.recall(state, episode_start, len(inputs.observation[PRESENT]), self.memory_size)
-        return inputs.actions(self.joint_actions(inputs.observation, deterministic, memory)), (memory.next_state(),)
+        actions = self.joint_actions(inputs.observation, deterministic, memory)
+        return inputs.actions(actions), (memory.next_state(),)
 
     def warn_of_large_critics(self) -> None:
-        """Critics that each read every agent grow with the square of the team. This tells before they are built."""
-        if not self.concatenates_agents:
-            return
-        n_features = self.actor.feature_widths()
-        widths = np.array(
-            [n_features[block.index] + block.action.width for block in self.roster.blocks for _ in block.agents]
-        )
-        scopes = [self.sharing.scopes[group[0]] for group in self.sharing.critics]
-        n_inputs = sum(widths[list(view.agents)].sum() for view in scopes if len(view.agents) > 1)
-        n_weights = n_inputs * (self.critic_widths or [1])[0]
-        if n_weights > _MANY_CRITIC_WEIGHTS:
-            warnings.warn(
-                f"The central critics of {len(self.roster)} agents will have about {n_weights / 1e6:,.0f} million "
-                "weights, so updates will be slow. For a large team, pass policy_kwargs={'pooled_critic': True}, "
-                "and share networks with policy_groups='shared' or 'by_role'.",
-                stacklevel=2,
-            )
+        """Call this before the critics are built, since that may itself take long."""
+        if self.concatenates_agents:
+            scopes = [self.sharing.scopes[group[0]] for group in self.sharing.critics]
+            first_width = self.critic_widths[0] if self.critic_widths else 1
+            notices.warn_of_large_critics(self.roster, scopes, self.actor.feature_widths(), first_width)
 
     def note_masks(self, observation: JointObservation) -> None:
         """Remember whose actions the env restricts, so that ``predict`` can tell when a mask is forgotten."""
@@ -230,44 +234,21 @@ class MultiAgentPolicy(BasePolicy):
                 restricted = (~masks.all(axis=2) & observation[PRESENT][:, block.rows]).any(axis=0)
                 self.masked_agents.update(block.agents[index] for index in np.flatnonzero(restricted))
 
-    def warn_of_missing_masks(self, agents: Sequence[AgentID], observation: Any, action_masks: Any) -> None:
-        # A VecEnv's observation holds its masks.
-        if not self.masked_agents or (isinstance(observation, Mapping) and PRESENT in observation):
-            return
-        if action_masks is not None and (self.roster.solo or not isinstance(action_masks, Mapping)):
-            return
-        given = action_masks or {}
-        unmasked = [agent for agent in agents if agent in self.masked_agents and given.get(agent) is None]
-        if unmasked:
-            warnings.warn(
-                f"Agent {unmasked[0]!r} was trained with action masks, but predict got none, so its action may be "
-                "illegal. Pass the env's mask in action_masks.",
-                stacklevel=4,
-            )
+    def warn_of_missing_masks(self, agents: Sequence[AgentID], observation: object, action_masks: object) -> None:
+        if self.masked_agents:
+            notices.warn_of_missing_masks(self.roster, self.masked_agents, agents, observation, action_masks)
 
-    def recall(self, state: Any, episode_start: Any, n_copies: int, size: int, part: int = 0) -> Memory:
-        """From one part of SB3's ``state``, which is ``[copies, agents, size]``."""
-        shape = (n_copies, len(self.roster), size)
-        if state is not None and not (
-            isinstance(state, tuple) and len(state) > part and np.shape(state[part]) == shape
-        ):
-            raise ValueError(
-                "state must be None, or what the last call of this method returned for as many observations."
-            )
-        held = batch_last(np.zeros(shape) if state is None else state[part], self._device)
-        if isinstance(episode_start, Mapping):
-            for agent, flags in episode_start.items():
-                self.roster.locate(agent)
-                held[self.roster.index[agent]] *= th.as_tensor(np.ravel(flags) == 0, device=self._device)
-        starts = np.zeros(1) if isinstance(episode_start, Mapping | None) else np.ravel(episode_start)
-        if len(starts) not in (1, n_copies):
-            raise ValueError(f"episode_start has {len(starts)} flags, for {n_copies} env copies. Pass one for each.")
-        return Memory(held, th.as_tensor(starts != 0, device=self._device).expand(len(self.roster), 1, n_copies))
+    def recall(self, state: object, episode_start: Any, n_copies: int, size: int, part: int = 0) -> Memory:
+        """The LSTMs' memory, from ``predict``'s arguments ``state`` and ``episode_start``.
+
+        :param part: which array of ``state`` to read: 0 for the actors', and 1 for the critics'.
+        """
+        return memory_from(self.roster, state, episode_start, (n_copies, len(self.roster), size), part, self._device)
 
     def joint_actions(
         self, observation: JointObservation, deterministic: bool, memory: Memory | None = None
     ) -> np.ndarray:
-        """``[batch, joint action]`` in the env's units."""
+        """Everyone's actions, ``[batch, joint action]``, in the env's units."""
         with threads_for(self._acting_cost * len(observation[PRESENT])):
             observations = observation_tensors(self.roster, observation, self._device, memory=memory)
             return self._scale.to_env(self.scaled_actions(observations, sample=not deterministic))
@@ -275,12 +256,12 @@ class MultiAgentPolicy(BasePolicy):
     def scaled_actions(
         self, observations: Observations, sample: bool, generator: th.Generator | None = None
     ) -> np.ndarray:
-        """``[batch, joint action]`` with continuous values in [-1, 1], from raw tensors."""
+        """Everyone's actions for raw tensors, ``[batch, joint action]``, with continuous values in [-1, 1]."""
         with th.inference_mode():
             return joined_actions(self.act(self.normalized(observations), sample, generator))
 
     def tensors(self, observation: JointObservation) -> Observations:
-        """Raw tensors, with the state if a critic reads it."""
+        """The observation as raw tensors, with the state if a critic reads it."""
         return observation_tensors(self.roster, observation, self._device, self._uses_state)
 
     def normalized(self, observations: Observations) -> Observations:
@@ -288,7 +269,7 @@ class MultiAgentPolicy(BasePolicy):
         return observations if normalizer is None else normalizer.forward(observations)
 
     def with_own_masks(self, observation: JointObservation) -> JointObservation:
-        """With the action masks that the policy itself adds to the env's."""
+        """The observation, with the action masks that the policy itself adds to the env's."""
         return observation
 
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
@@ -299,17 +280,18 @@ class MultiAgentPolicy(BasePolicy):
         return self._scale.from_env(action)
 
     def head(self) -> Head:
+        """How the actors end."""
         return Head()
 
     def encoder_factory(self, kind: str) -> EncoderFactory:
-        """:param kind: ``"actor"`` or ``"critic"``."""
+        """How the ``"actor"`` or the ``"critic"`` networks get their features."""
         return EncoderFactory(self.make_extractor)
 
     def make_actors(self) -> Actors:
         return Actors(
             self.roster,
             self.sharing.actors,
-            self._actor_widths,
+            self._custom_actor or self._actor_widths,
             self.encoder_factory("actor"),
             self._style,
             self._indexed,
@@ -320,7 +302,7 @@ class MultiAgentPolicy(BasePolicy):
     def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
         if self._reads_grids and find_grids(block.observation):
             return GridMoments(group_of_agent, block.observation, self.features_extractor_kwargs.get("channels_first"))
-        return Moments(group_of_agent, block.observation.measured)
+        return plain_moments(group_of_agent, block)
 
     def make_extractor(self, block: Block) -> nn.Module | None:
         if self._reads_grids and find_grids(block.observation):
@@ -332,15 +314,16 @@ class MultiAgentPolicy(BasePolicy):
     def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
         return [{"params": list(network.parameters())}]
 
-    def make_optimizer(self, network: nn.Module) -> Any:
-        """The algorithm sets the learning rate before every update."""
+    def make_optimizer(self, network: nn.Module) -> th.optim.Optimizer:
+        """An optimiser for ``network``. The algorithm sets its learning rate before every update."""
         kwargs: dict[str, Any] = {"lr": 1e-3, **self.optimizer_kwargs}
         fusable = self.optimizer_class is th.optim.Adam and not {"foreach", "fused"} & kwargs.keys()
-        return (FusedAdam if fusable else self.optimizer_class)(self.parameter_groups(network), **kwargs)
+        optimizer_class = FusedAdam if fusable else self.optimizer_class
+        return optimizer_class(self.parameter_groups(network), **kwargs)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable[[th.Tensor], th.Tensor], recurse: bool = True) -> Self:
         """Remember the device whenever the module moves; looking it up would cost a tenth of ``predict``."""
-        super()._apply(*args, **kwargs)
+        super()._apply(fn, recurse)
         self._device = self.device
         return self
 
@@ -360,27 +343,25 @@ class MultiAgentPolicy(BasePolicy):
 
 
 def joined_actions(by_block: list[th.Tensor]) -> np.ndarray:
+    """``[batch, joint action]``, from each block's ``[agents, action size, batch]``."""
     return np.concatenate([part.cpu().numpy().reshape(-1, part.shape[2]).T for part in by_block], axis=1)
-
-
-def _warn_of_hidden_entities(roster: Roster) -> None:
-    if names := [name for block in roster.blocks for name in hidden_sets(block.observation)]:
-        warnings.warn(
-            f"This policy reads all of {names[0]!r}, also what '{names[0]}_mask' hides. Unless the env blanks hidden "
-            "entities itself, use EntityPolicy.",
-            stacklevel=2,
-        )
 
 
 def _has_images(block: Block) -> bool:
     return bool(block.observation.image_shapes)
 
 
-def _split_net_arch(net_arch: Any) -> tuple[list[int], list[int]]:
-    pair = (net_arch, net_arch)
+def _split_net_arch(net_arch: NetArch) -> tuple[list[int], list[int]]:
+    """The actors' hidden widths, and the critics'."""
+    actor: object = net_arch
+    critic: object = net_arch
     if isinstance(net_arch, Mapping) and set(net_arch) in ({"pi", "qf"}, {"pi", "vf"}):
-        pair = net_arch["pi"], net_arch.get("qf", net_arch.get("vf"))
-    if not all(isinstance(widths, list | tuple) for widths in pair):
+        actor = net_arch["pi"]
+        critic = net_arch["qf"] if "qf" in net_arch else net_arch["vf"]
+    if not (isinstance(actor, list | tuple) and isinstance(critic, list | tuple)):
         raise ValueError(f"net_arch must be a list of widths, or {{'pi': [...], 'qf': [...]}}, not {net_arch!r}.")
-    actor, critic = ([check_count("A width in net_arch", width) for width in widths] for widths in pair)
-    return actor, critic
+    return _checked_widths(actor), _checked_widths(critic)
+
+
+def _checked_widths(widths: Sequence[object]) -> list[int]:
+    return [check_count("A width in net_arch", width) for width in widths]

@@ -8,16 +8,16 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.networks.actors import Head
 from sb3_marl.networks.entities.graph import Graph
-from sb3_marl.networks.entities.layers import flags_set
+from sb3_marl.networks.entities.layers import without_hidden
 from sb3_marl.networks.entities.moments import EntityMoments
 from sb3_marl.networks.entities.nodes import Input, Node, input_nodes
 from sb3_marl.networks.entities.specs import default_spec
+from sb3_marl.networks.heads import Head
 from sb3_marl.networks.layers import StackedBatchNorm, StackedLayerNorm
 from sb3_marl.networks.normalizers import Moments
-from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory
-from sb3_marl.policies.base import MultiAgentPolicy, Sharing
+from sb3_marl.networks.stacks import EncoderFactory, StackNetwork
+from sb3_marl.policies.base import MultiAgentPolicy, NetArch, Sharing
 from sb3_marl.spaces.groups import Stack, select
 from sb3_marl.spaces.roster import Block, JointObservation, Roster, agent_context
 from sb3_marl.spaces.tensors import Observations
@@ -39,7 +39,8 @@ class WithLstm(MultiAgentPolicy):
     def encoder_factory(self, kind: str) -> EncoderFactory:
         def make(stack: Stack, width: int) -> Graph:
             spec = [{"type": "dense", "units": self._lstm_size}, {"type": "lstm", "units": self._lstm_size}]
-            return Graph(spec, stack.n_slots, {"main": Input(Node(width), slice(None), np.zeros(0))}, None, "the LSTM")
+            inputs = {"main": Input(Node(width), columns=slice(None), padding=np.zeros(0))}
+            return Graph(spec, stack.n_slots, inputs, action=None, argument="the LSTM")
 
         return EncoderFactory(self.make_extractor, make)
 
@@ -69,7 +70,7 @@ class WithEntities(MultiAgentPolicy):
         roster: Roster,
         sharing: Sharing,
         *,
-        net_arch: Any = {"pi": (), "qf": (64,)},  # noqa: B006 (never changed; checkpoints record the default)
+        net_arch: NetArch | None = {"pi": (), "qf": (64,)},  # noqa: B006 (never changed; checkpoints record the default)
         embedding_size: int = 32,
         network_spec: Sequence[Mapping[str, Any]] | None = None,
         v_network_spec: Sequence[Mapping[str, Any]] | None = None,
@@ -93,23 +94,24 @@ class WithEntities(MultiAgentPolicy):
         for block in roster.blocks:
             with agent_context("observation space", block.agents[0]):
                 input_nodes(block.observation)
-        self._embedding_size, self._omniscient = check_count("embedding_size", embedding_size), omniscient_critic
+        self._embedding_size = check_count("embedding_size", embedding_size)
+        self._omniscient = omniscient_critic
         self._variance_floor = check_number("variance_floor", variance_floor)
         self._specs = {"network_spec": network_spec, "v_network_spec": v_network_spec}
-        self._weight_decay, self._freeze, self._train_only = (
-            check_number("weight_decay", weight_decay),
-            freeze,
-            train_only,
-        )
+        self._weight_decay = check_number("weight_decay", weight_decay)
+        self._freeze = freeze
+        self._train_only = train_only
         super().__init__(roster, sharing, net_arch=net_arch, **kwargs)
-        self._choice_flags = {network.block.index: network.encoder.choice_flags() for network in self.actor.networks}
+        self._choice_flags = {block: graph.choice_flags() for block, graph in self._actor_graphs().items()}
 
     def encoder_factory(self, kind: str) -> EncoderFactory:
         def make(stack: Stack, width: int) -> Graph:
             is_actor = kind == "actor"
-            argument, action = ("network_spec", stack.block.action) if is_actor else ("v_network_spec", None)
+            argument = "network_spec" if is_actor else "v_network_spec"
+            action = stack.block.action if is_actor else None
             inputs = input_nodes(stack.block.observation, omniscient=self._omniscient and not is_actor)
-            if (spec := self._specs[argument]) is None:
+            spec = self._specs[argument]
+            if spec is None:
                 spec = default_spec(inputs, action, self._embedding_size, self._lstm_size)
             graph = Graph(spec, stack.n_slots, inputs, action, f"{argument} for agent {stack.block.agents[0]!r}")
             if graph.memory_size and not self.takes_lstms:
@@ -118,10 +120,10 @@ class WithEntities(MultiAgentPolicy):
                 raise ValueError("EntityLstmPolicy's network_spec has no lstm layer. Add one, or use EntityPolicy.")
             return graph
 
-        actors = () if kind == "actor" else self.actor.networks
-        return EncoderFactory(
-            make_encoder=make, picks={n.block.index: n.encoder.picks for n in actors if n.encoder.picks}
-        )
+        if kind == "actor":
+            return EncoderFactory(make_encoder=make)
+        picks = {block: graph.picks for block, graph in self._actor_graphs().items() if graph.picks}
+        return EncoderFactory(make_encoder=make, picks=picks)
 
     def head(self) -> Head:
         return replace(super().head(), small=True)
@@ -130,15 +132,17 @@ class WithEntities(MultiAgentPolicy):
         return EntityMoments(group_of_agent, block.observation, self._variance_floor)
 
     def normalized(self, observations: Observations) -> Observations:
-        """Also forbids the choice of a hidden entity."""
+        """The normalised observations, whose masks also forbid picking a hidden entity."""
         masks = [self._mask(block, observations) for block in self.roster.blocks]
         return super().normalized(observations)._replace(masks=masks)
 
     def with_own_masks(self, observation: JointObservation) -> JointObservation:
-        masks = zip(self.roster.blocks, self.normalized(self.tensors(observation)).masks, strict=True)
-        return observation | {
-            b.mask_key: m.permute(2, 0, 1).cpu().numpy() for b, m in masks if b.mask_key and m is not None
-        }
+        masked = dict(observation)
+        masks = self.normalized(self.tensors(observation)).masks
+        for block, mask in zip(self.roster.blocks, masks, strict=True):
+            if block.mask_key and mask is not None:
+                masked[block.mask_key] = mask.permute(2, 0, 1).cpu().numpy()
+        return masked
 
     def start_training(self) -> None:
         super().start_training()
@@ -151,36 +155,42 @@ class WithEntities(MultiAgentPolicy):
             parameter.requires_grad_(name not in frozen)
 
     def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
-        kernels, rest = list[nn.Parameter](), list[nn.Parameter]()
+        kernels = []
+        rest = []
         for module in network.modules():
             for name, parameter in module.named_parameters(recurse=False):
-                is_kernel = name.endswith("weight") and not isinstance(module, StackedLayerNorm | StackedBatchNorm)
-                (kernels if is_kernel else rest).append(parameter)
+                # The weights of torch's own norms, in a user's module, have one axis.
+                is_norm = isinstance(module, StackedLayerNorm | StackedBatchNorm) or parameter.dim() == 1
+                if name.endswith("weight") and not is_norm:
+                    kernels.append(parameter)
+                else:
+                    rest.append(parameter)
         if not self._weight_decay:
             return [{"params": kernels + rest}]
         return [{"params": kernels, "weight_decay": self._weight_decay}, {"params": rest}]
 
+    def _actor_graphs(self) -> dict[int, Graph]:
+        """An actor's encoder for each block, by the block's index. Within a block they differ in weights only."""
+        return {network.block.index: network.encoder for network in self.actor.networks if network.encoder}
+
     def _named_layers(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """``actor/<layer>`` and ``critic/<layer>``. What follows the spec is the layer ``head``."""
+        """Each parameter, as ``actor/<layer>`` or ``critic/<layer>``. What follows the spec is the layer ``head``."""
         for kind in ("actor", "critic"):
-            for networks_of_agents in getattr(self, kind, nn.Module()).modules():
-                for network in networks_of_agents.networks if isinstance(networks_of_agents, AgentNetworks) else ():
-                    names = [name for name, _, _ in network.encoder.wiring] if network.encoder else []
-                    for path, parameter in network.named_parameters():
-                        layer = names[int(path.split(".")[2])] if path.startswith("encoder.") else "head"
-                        yield f"{kind}/{layer}", parameter
+            for network in getattr(self, kind, nn.Module()).modules():
+                if not isinstance(network, StackNetwork):
+                    continue
+                names = [wiring.name for wiring in network.encoder.wiring] if network.encoder else []
+                for path, parameter in network.named_parameters():
+                    # An encoder's parameter has the path encoder.layers.<number>.<name>.
+                    layer = names[int(path.split(".")[2])] if path.startswith("encoder.") else "head"
+                    yield f"{kind}/{layer}", parameter
 
     def _mask(self, block: Block, observations: Observations) -> th.Tensor | None:
-        given = observations.masks[block.index]
-        if (flags := self._choice_flags[block.index]) is None:
-            return given
-        visible = flags_set(observations.vectors[block.index], flags)
-        given = th.ones_like(visible) if given is None else given
-        parts = zip(
-            (visible & given).split(block.action.categories, 1), given.split(block.action.categories, 1), strict=True
-        )
-        # An agent must choose something. Hidden entities' logits are all 0, so the choice then tells nothing of them.
-        return th.cat([th.where(both.any(1, keepdim=True), both, allowed) for both, allowed in parts], dim=1)
+        mask = observations.masks[block.index]
+        flags = self._choice_flags[block.index]
+        if flags is None:
+            return mask
+        return without_hidden(observations.vectors[block.index], flags, block.action.categories, mask)
 
 
 class WithEntitiesAndLstm(WithEntities):

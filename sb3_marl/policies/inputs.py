@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 from sb3_marl.spaces.roster import (
@@ -16,21 +17,23 @@ from sb3_marl.spaces.roster import (
     numbered_agents,
     split_masks,
 )
+from sb3_marl.spaces.tensors import Memory, batch_last
 from sb3_marl.utils.validation import listing
 
 _PASS_THE_FIRST = "reset() returns (observations, infos): pass the first."
 
 
 class PredictInput:
-    """``{agent: observation}``, single or batched; a Gymnasium env's bare observation; or a ``VecEnv``'s.
+    """An observation in any form that ``predict`` takes, which gives the answers back in the matching form.
 
+    The forms are ``{agent: observation}``, single or batched; a Gymnasium env's bare observation; and a ``VecEnv``'s.
     Agents that their env knows by position, as with Tuple spaces and in SMAC, may also come in a tuple or a list.
     The answers then do too.
 
     :param must_act: refuse a mask that forbids everything.
     """
 
-    #: Batched, also if the user's was not. Missing if no agent was asked about.
+    #: The joint observation. It is batched even if the user's was not, and is missing if no agent was asked about.
     observation: JointObservation
 
     def __init__(self, roster: Roster, observation: Any, action_masks: Any = None, must_act: bool = True) -> None:
@@ -61,13 +64,14 @@ class PredictInput:
         roster.check_values(self.observation, masks=must_act)
 
     def add_state(self, global_state: Any) -> None:
-        shape, size = self.observation[PRESENT].shape[:1] + self.roster.fields[STATE][0], self.roster.state_size
+        shape = self.observation[PRESENT].shape[:1] + self.roster.fields[STATE][0]
+        size = self.roster.state_size
         if global_state is None or np.size(global_state) != np.prod(shape):
             raise ValueError(f"The critics read the env's state. Pass global_state=env.state(), of {size} numbers.")
         self.observation[STATE] = np.reshape(global_state, shape).astype(np.float32)
 
     def actions(self, joint: np.ndarray) -> Any:
-        """From ``[batch, joint action]`` in the env's units."""
+        """The user's form of ``[batch, joint action]``, which is in the env's units."""
         roster = self.roster
         if self._from_vec_env:
             return roster.cast_actions(joint)
@@ -77,7 +81,7 @@ class PredictInput:
         return self._as_asked({agent: by_index[roster.index[agent]] for agent in self.agents})
 
     def numbers(self, rows: np.ndarray) -> Any:
-        """From ``[all agents, batch]``."""
+        """The user's form of ``[all agents, batch]`` numbers, such as values."""
         index = self.roster.index
         result = {agent: rows[index[agent]] if self.batch else float(rows[index[agent], 0]) for agent in self.agents}
         return result[SOLO_AGENT] if self._bare else self._as_asked(result)
@@ -104,6 +108,30 @@ def by_agent(roster: Roster, value: Any, name: str) -> Mapping[Any, Any]:
             f"not a {type(value).__name__}.{hint}"
         )
     return {} if value is None else value
+
+
+def memory_from(
+    roster: Roster, state: object, episode_start: Any, shape: tuple[int, int, int], part: int, device: th.device
+) -> Memory:
+    """The LSTMs' memory for one step, from SB3's ``state`` and ``episode_start``.
+
+    :param shape: ``(env copies, agents, size)``, which ``state[part]`` must have.
+    """
+    if state is None:
+        held = batch_last(np.zeros(shape), device)
+    elif isinstance(state, tuple) and len(state) > part and np.shape(state[part]) == shape:
+        held = batch_last(state[part], device)
+    else:
+        raise ValueError("state must be None, or what the last call of this method returned for as many observations.")
+    if isinstance(episode_start, Mapping):
+        for agent, flags in episode_start.items():
+            roster.locate(agent)
+            held[roster.index[agent]].masked_fill_(th.as_tensor(np.ravel(flags) != 0, device=device), 0.0)
+    n_copies = shape[0]
+    starts = np.zeros(1) if isinstance(episode_start, Mapping | None) else np.ravel(episode_start)
+    if len(starts) not in (1, n_copies):
+        raise ValueError(f"episode_start has {len(starts)} flags, for {n_copies} env copies. Pass one for each.")
+    return Memory(held, th.as_tensor(starts != 0, device=device).expand(len(roster), 1, n_copies))
 
 
 def _masks_by_agent(roster: Roster, masks: Any) -> Mapping[Any, Any]:
@@ -136,7 +164,8 @@ def _allow_placeholders(roster: Roster, observation: JointObservation) -> None:
 
 def _is_own_key(roster: Roster, value: Mapping[Any, Any], name: str) -> bool:
     """Whether the agent's id is here the only key of its own Dict space."""
-    space = roster.agent_spaces[SOLO_AGENT][name != "observation"]
+    observation_space, action_space = roster.agent_spaces[SOLO_AGENT]
+    space = observation_space if name == "observation" else action_space
     return list(getattr(space, "spaces", ())) == [SOLO_AGENT] and not isinstance(value[SOLO_AGENT], Mapping)
 
 
@@ -149,9 +178,9 @@ def _from_vec_env(roster: Roster, observation: Mapping[str, Any], masks: Mapping
                 f"({listing(roster.agents)}). Build it with the same env_kwargs and wrappers."
             )
     for agent, mask in masks.items():
-        block, seat = roster.locate(agent)
+        block, row = roster.locate(agent)
         if block.mask_key:
             packed[block.mask_key] = packed[block.mask_key].copy()
             with agent_context("action mask", agent):
-                packed[block.mask_key][:, seat] &= block.action.pack_mask(mask, packed[PRESENT].shape[:1])
+                packed[block.mask_key][:, row] &= block.action.pack_mask(mask, packed[PRESENT].shape[:1])
     return packed

@@ -9,6 +9,7 @@ import torch as th
 from torch import nn
 
 from sb3_marl.networks.critics import ConcatCritics, Critics
+from sb3_marl.networks.custom import module_spec
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.pooled_critics import PooledCritics
 from sb3_marl.policies.base import MultiAgentPolicy, Sharing
@@ -55,6 +56,7 @@ class ValuePolicy(MultiAgentPolicy):
         return self.reward_moments
 
     def build_reward_moments(self, equally_scaled: Sequence[Group]) -> None:
+        """Add the rewards' running statistics, which the agents of each of these groups share."""
         groups = group_numbers(equally_scaled)
         self.reward_moments = Moments(groups, np.ones(1, bool), centred=False) if self.normalize_rewards else None
 
@@ -80,9 +82,9 @@ class ValuePolicy(MultiAgentPolicy):
             inputs.add_state(global_state)
         joint = np.zeros((len(inputs.observation[PRESENT]), roster.action_size), np.float32)
         for agent, action in chosen.items():
-            block, seat = roster.locate(agent)
+            block, row = roster.locate(agent)
             with agent_context("action", agent):
-                block.actions_in(joint)[:, seat] = block.action.pack(action, inputs.batch)
+                block.actions_in(joint)[:, row] = block.action.pack(action, inputs.batch)
         with th.no_grad(), threads_for(self.training_cost * len(joint)):
             normalized = self.normalized(self.tensors(inputs.observation))
             values = value_function(normalized, action_tensors(roster, self.scale_action(joint), self._device))
@@ -96,6 +98,9 @@ class ActorCriticPolicy(ValuePolicy):
     :param pooled_critic: Critics average embeddings of the agents in their scope, and do not concatenate them. Their
         cost then grows linearly with the number of agents.
     :param late_actions: The actions join a critic after its first hidden layer, as in the DDPG paper.
+    :param critic_class: A torch module of your own, in place of the critics' hidden and output layers. Each group gets
+        ``n_critics`` of them, built as ``critic_class(n_inputs, 1, **critic_kwargs)``.
+    :param critic_kwargs: Further arguments of ``critic_class``.
     """
 
     #: ``nn.ModuleList``s of ``n_critics`` ``Critics`` each.
@@ -110,11 +115,16 @@ class ActorCriticPolicy(ValuePolicy):
         n_critics: int = 1,
         pooled_critic: bool = False,
         late_actions: bool = False,
+        critic_class: type[nn.Module] | None = None,
+        critic_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(roster, sharing, **kwargs)
         check_flag("pooled_critic", pooled_critic)
         check_flag("late_actions", late_actions)
+        self._custom_critic = module_spec("critic", critic_class, critic_kwargs)
+        if self._custom_critic and (pooled_critic or late_actions):
+            raise ValueError("pooled_critic and late_actions shape the built-in critic. With critic_class, drop them.")
         if late_actions and len(self.critic_widths) < 2:
             raise ValueError("late_actions needs a critic with at least two hidden layers. Lengthen net_arch.")
         if late_actions and pooled_critic:
@@ -122,7 +132,7 @@ class ActorCriticPolicy(ValuePolicy):
         self.n_critics = check_count("n_critics", n_critics)
         self.pooled_critic = pooled_critic
         self.late_actions = late_actions
-        self.concatenates_agents = not pooled_critic
+        self.concatenates_agents = not (pooled_critic or self._custom_critic)
 
     def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
         return self.critic[0](observations, actions)
@@ -132,11 +142,10 @@ class ActorCriticPolicy(ValuePolicy):
         return nn.ModuleList(self.make_critic(self.sharing.scopes) for _ in range(self.n_critics))
 
     def make_critic(self, scopes: Sequence[CriticScope]) -> Critics:
-        """One new critic for each agent, which sees what that agent's entry of ``views`` says."""
+        """One new critic for each agent, which sees what that agent's entry of ``scopes`` says."""
         groups = self.sharing.critics
         encoder_factory = self.encoder_factory("critic")
         if self.pooled_critic:
             return PooledCritics(self.roster, groups, scopes, self.critic_widths, encoder_factory, self._style)
-        return ConcatCritics(
-            self.roster, groups, scopes, self.critic_widths, encoder_factory, self._style, self.late_actions
-        )
+        hidden = self._custom_critic or self.critic_widths
+        return ConcatCritics(self.roster, groups, scopes, hidden, encoder_factory, self._style, self.late_actions)

@@ -8,9 +8,10 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.networks.actors import Head
-from sb3_marl.networks.critics import ConcatCritics
+from sb3_marl.networks.critics import ConcatCritics, Critics
+from sb3_marl.networks.custom import module_spec
 from sb3_marl.networks.distributions import Distribution, distributions_of
+from sb3_marl.networks.heads import Head
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.pooled_critics import PooledCritics
 from sb3_marl.networks.stacks import EncoderFactory, join
@@ -47,11 +48,15 @@ class Assessment(NamedTuple):
 class StochasticPolicy(MultiAgentPolicy):
     """Stochastic actors and state-value critics.
 
-    :param log_std_init: the first log standard deviation of continuous actions, while they are scaled to [-1, 1].
-    :param state_dependent_std: the log standard deviation is an output of the actor, and not a parameter.
-    :param pooled_critic: critics average embeddings of the agents in their scope, and do not concatenate them.
-    :param share_features_extractor: critics read the actors' features, and train them too.
-    :param normalize_values: critics predict returns that are standardised with running statistics.
+    :param log_std_init: The first log standard deviation of continuous actions, while they are scaled to [-1, 1].
+    :param state_dependent_std: The log standard deviation is an output of the actor, and not a parameter.
+    :param pooled_critic: Critics average embeddings of the agents in their scope, and do not concatenate them. Their
+        cost then grows linearly with the number of agents.
+    :param share_features_extractor: Critics read the actors' features, and train them too.
+    :param normalize_values: Critics predict returns that are standardised with running statistics.
+    :param critic_class: A torch module of your own, in place of the critics' hidden and output layers. Each group gets
+        one, built as ``critic_class(n_inputs, 1, **critic_kwargs)``.
+    :param critic_kwargs: Further arguments of ``critic_class``.
     """
 
     #: Holds one ``Critics``.
@@ -67,19 +72,24 @@ class StochasticPolicy(MultiAgentPolicy):
         pooled_critic: bool = False,
         share_features_extractor: bool = False,
         normalize_values: bool = True,
+        critic_class: type[nn.Module] | None = None,
+        critic_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         check_flag("state_dependent_std", state_dependent_std)
         check_flag("pooled_critic", pooled_critic)
         check_flag("share_features_extractor", share_features_extractor)
         check_flag("normalize_values", normalize_values)
+        self._custom_critic = module_spec("critic", critic_class, critic_kwargs)
+        if self._custom_critic and pooled_critic:
+            raise ValueError("pooled_critic shapes the built-in critic. With critic_class, drop it.")
         self._head = Head(check_number("log_std_init", log_std_init, -math.inf), state_dependent_std, small=True)
         super().__init__(roster, sharing, **kwargs)
         self._squash_output = False
         self.pooled_critic = pooled_critic
         self.share_features_extractor = share_features_extractor
         self.normalize_values = normalize_values
-        self.concatenates_agents = not pooled_critic
+        self.concatenates_agents = not (pooled_critic or self._custom_critic)
 
     def head(self) -> Head:
         return self._head
@@ -90,12 +100,19 @@ class StochasticPolicy(MultiAgentPolicy):
             encoder_factory = EncoderFactory(borrowed=self.actor.feature_widths())
         else:
             encoder_factory = self.encoder_factory("critic")
-        kind = PooledCritics if self.pooled_critic else ConcatCritics
         groups = self.sharing.critics
         scopes = self.sharing.scopes
-        critics = kind(
-            self.roster, groups, scopes, self.critic_widths, encoder_factory, self._style, with_actions=False
-        )
+        critics: Critics
+        if self.pooled_critic:
+            widths = self.critic_widths
+            critics = PooledCritics(
+                self.roster, groups, scopes, widths, encoder_factory, self._style, with_actions=False
+            )
+        else:
+            hidden = self._custom_critic or self.critic_widths
+            critics = ConcatCritics(
+                self.roster, groups, scopes, hidden, encoder_factory, self._style, with_actions=False
+            )
         return nn.ModuleList([critics])
 
     def build_value_moments(self) -> None:

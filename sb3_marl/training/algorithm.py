@@ -21,6 +21,7 @@ from torch import nn
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.policies import agent_weights
+from sb3_marl.policies.actor_module import ActorModule
 from sb3_marl.policies.base import MultiAgentPolicy, Sharing
 from sb3_marl.spaces.groups import Groups, Scope, resolve_groups, resolve_scopes
 from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, Roster
@@ -312,6 +313,16 @@ class MultiAgentAlgorithm(BaseAlgorithm):
     def load_agent(self, path: File, agent: AgentID) -> None:
         """Give ``agent`` the network from ``save_agent``. Agents that share that network get it too."""
         agent_weights.load_agent(self.policy, path, agent)
+
+    def actor_module(self, agent: AgentID = None) -> ActorModule:
+        """A copy of one agent's actor as an ordinary torch module, which acts as deterministic ``predict`` does.
+
+        Call it as ``module(observation, state=None, action_mask=None)``, with tensors that have the batch first. It
+        returns the env's actions, or with an LSTM ``(actions, next_state)``.
+
+        :param agent: its id. A model of one agent needs none.
+        """
+        return ActorModule(self.policy, agent)
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Train on another env with the same agents and spaces. The number of copies may differ.

@@ -16,10 +16,12 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env as sb3_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_marl import DDPG, ITD3, MADDPG, CheckpointError, evaluate_agents, export_onnx, load, make_vec_env
 from sb3_marl.cli import main
+from sb3_marl.export.sb3_actors import SB3ActorModule
 from sb3_marl.storage.sb3.pickles import Rebuilder, describe
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, noise, team
@@ -70,17 +72,15 @@ def samples(space, count=12):
         ("DQN", (VECTOR, Discrete(40)), {"policy_kwargs": {"activation_fn": th.nn.PReLU}}),
     ],
 )
-def test_a_file_of_the_installed_sb3_predicts_and_exports(name, spaces, options, tmp_path):
+def test_a_file_of_the_installed_sb3_predicts_also_as_a_module(name, spaces, options, tmp_path):
     (theirs := sb3_model(name, Noise(*spaces), **options)).save(tmp_path / "model")
     seen, before = samples(spaces[0]), th.get_rng_state()
     ours = load(tmp_path / "model")
     assert th.equal(before, th.get_rng_state())
     assert (ours.algorithm_name, ours.observation_space, ours.action_space) == (name, *spaces)
     np.testing.assert_array_equal(act(ours, seen), act(theirs, seen))
-    inputs = (
-        {f"observation/{key}": part for key, part in seen.items()} if isinstance(seen, dict) else {"observation": seen}
-    )
-    (actions,) = onnxruntime.InferenceSession(export_onnx(ours, tmp_path / "actor")).run(None, inputs)
+    with th.no_grad():
+        actions = SB3ActorModule(ours)(obs_as_tensor(seen, th.device("cpu"))).numpy()
     np.testing.assert_allclose(actions, act(theirs, seen), rtol=0, atol=1e-5)
 
 

@@ -164,7 +164,7 @@ def test_attention_convolution_and_lstm_equal_torchs():
     theirs.weight_ih_l0.data, theirs.weight_hh_l0.data = ours.linear.weight[0], ours.recurrent_weight[0]
     theirs.bias_ih_l0.data, theirs.bias_hh_l0.data = ours.linear.bias[0, :, 0], th.zeros(8)
     context.state, context.present = th.randn(1, 4, 1, 5), th.ones(1, 1, 1, 3, 5, dtype=bool)
-    context.starts = th.tensor([[True], [False], [True]])
+    context.starts = th.tensor([True, False, True]).view(1, 1, 1, 3, 1)
     expected = th.cat([theirs(rows[:2])[0], theirs(rows[2:])[0]])
     th.testing.assert_close(ours(context, values.flatten(2))[0].T, expected.flatten(0, 1))
 

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, QMIX, load, make_vec_env
-from tests.deployment.test_onnx import check_export, shaken
+from tests.deployment.actors import check_module, shaken
 from tests.games import Game, noise, one_shot, team
 from tests.helpers import act, finite, first_layer, same_weights, weights
 
@@ -97,10 +97,10 @@ def test_the_cnn_gets_stacked_frames_as_channels_each_standardised_as_a_whole(ch
 
 
 @pytest.mark.parametrize(("name", "n_frames"), [("magent", 1), ("planes", 3), ("board", 1), ("nested", 1)])
-def test_an_exported_actor_acts_the_same(name, n_frames, tmp_path):
+def test_an_actor_module_acts_the_same(name, n_frames):
     env = make_vec_env(lambda: Game(team("a", "b", observed=GRIDS[name]), observe=noise), 1)
     model = build(MAPPO, env if n_frames == 1 else VecFrameStack(env, n_frames))
-    check_export(shaken(model), "b", tmp_path)
+    check_module(shaken(model), "b")
 
 
 def test_models_that_flattened_a_grid_still_do():

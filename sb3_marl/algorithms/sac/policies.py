@@ -6,8 +6,8 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_marl.networks.actors import Head
 from sb3_marl.networks.distributions import distributions_of
+from sb3_marl.networks.heads import Head
 from sb3_marl.networks.stacks import index_buffer, join
 from sb3_marl.policies.base import Sharing
 from sb3_marl.policies.encoders import WithEntities

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -19,24 +19,36 @@ MAIN = "main"
 _WIRING = ("type", "name", "input", "output")
 
 
+class Wiring(NamedTuple):
+    """A layer's name, the nodes that it reads, and the one that it writes."""
+
+    name: str
+    inputs: list[str]
+    output: str
+
+
 class Graph(nn.Module):
-    """Its features are the node ``"main"``. A node that is named like a part of the action supplies that part.
+    """An encoder whose layers read and write named nodes, starting from the parts of the observation.
+
+    Its features are the node ``"main"``. A node that is named like a part of the action supplies that part.
 
     :param action: the layout of the action, if this is an actor's.
     :param argument: what the spec is called, for error messages.
     """
 
     def __init__(
-        self, spec: Any, n_slots: int, inputs: Mapping[str, Input], action: ActionLayout | None, argument: str
+        self, spec: object, n_slots: int, inputs: Mapping[str, Input], action: ActionLayout | None, argument: str
     ) -> None:
         super().__init__()
         if not isinstance(spec, list | tuple) or not spec:
             raise ValueError(f"{argument} must be a list of layers such as {{'type': 'dense', 'units': 64}}.")
-        self.inputs, self._action = inputs, action
+        self.inputs = inputs
+        self._action = action
         self._parts = {} if action is None else action_parts(action)
         self.layers = nn.ModuleList()
-        #: For each layer, its name, the nodes that it reads, and the one that it writes.
-        self.wiring: list[tuple[str, list[str], str]] = []
+        self.wiring: list[Wiring] = []
+        #: The width of all LSTMs' state.
+        self.memory_size = 0
         self._nodes = {name: entry.node for name, entry in inputs.items()}
         #: Observations that auxiliary losses predict. They include hidden entities, so nothing else reads them.
         self._targets: dict[str, str] = {}
@@ -51,10 +63,11 @@ class Graph(nn.Module):
                 "the entities into it."
             )
         self.n_features = self._nodes[MAIN].width
-        self.memory_size = sum(layer.memory_size for layer in self.layers)  # type: ignore[misc]
-        written = {output for _, _, output in self.wiring}
+
+        written = {wiring.output for wiring in self.wiring}
+        #: The parts of the action that layers write.
         self.supplied = [name for name in self._parts if name in written]
-        places = [self._parts[name][1][-self._size(self._nodes[name]) :] for name in self.supplied]
+        places = [self._supplied_places(name) for name in self.supplied]
         parts = (Pick(self._nodes[name], own) for name, own in zip(self.supplied, places, strict=True))
         self.picks = [pick for pick in parts if pick.node.n_entities is not None]
         #: Where the supplied outputs go among an actor's.
@@ -64,14 +77,15 @@ class Graph(nn.Module):
         """The features, and the supplied outputs."""
         values = {}
         for name, entry in self.inputs.items():
-            part, node = observed[:, entry.columns], entry.node
+            part = observed[:, entry.columns]
+            node = entry.node
             if node.n_entities is not None:
                 part = part.unflatten(1, (node.n_entities, node.width)).transpose(1, 2)
             if name in self._targets:
                 values[self._targets[name]] = part
             values[name] = context.masked(part, node)
-        for layer, (_, inputs, output) in zip(self.layers, self.wiring, strict=True):
-            values[output] = layer.forward(context, *(values[name] for name in inputs))
+        for layer, wiring in zip(self.layers, self.wiring, strict=True):
+            values[wiring.output] = layer.forward(context, *(values[name] for name in wiring.inputs))
         supplied = [context.masked(values[name], self._nodes[name]) for name in self.supplied]
         flat = [part if part.dim() == 3 else part.transpose(1, 2).flatten(1, 2) for part in supplied]
         return values[MAIN], join(flat, dim=1) if flat else None
@@ -83,20 +97,26 @@ class Graph(nn.Module):
             return None
         flags = np.full((self._action.n_logits, max(self._nodes[name].flags.shape[1] for name in picks)), ALWAYS)
         for name in picks:
-            node, (leaf, places) = self._nodes[name], self._parts[name]
+            node = self._nodes[name]
+            leaf, _ = self._parts[name]
             own = np.repeat(node.flags[:, None], node.width, axis=1)
             if len(leaf.categories) > 1:
                 own[:, 0] = ALWAYS  # With a choice for each entity, a hidden one gets its first option.
-            flags[places[-self._size(node) :] - self._action.n_continuous, : own.shape[2]] = own.reshape(
-                -1, own.shape[2]
-            )
+            logits = self._supplied_places(name) - self._action.n_continuous
+            n_flags = own.shape[2]
+            flags[logits, :n_flags] = own.reshape(-1, n_flags)
         return flags
 
-    def _add(self, entry: Any, number: int, n_slots: int) -> None:
+    def _supplied_places(self, name: str) -> np.ndarray:
+        """The actor's outputs that a node supplies: all of its part, except a first option that picks nobody."""
+        _, places = self._parts[name]
+        return places[-self._size(self._nodes[name]) :]
+
+    def _add(self, entry: object, number: int, n_slots: int) -> None:
         if not isinstance(entry, Mapping):
             raise ValueError("A layer is a dict with a 'type'.")
         check_choice("Its type", entry.get("type"), LAYERS)
-        kind: Any = LAYERS[entry["type"]]
+        kind = LAYERS[entry["type"]]
         check_keys("It", entry, [*_WIRING, *keyword_defaults(kind)])
         options = {key: value for key, value in entry.items() if key not in _WIRING}
         inputs = entry.get("input", MAIN)
@@ -104,7 +124,8 @@ class Graph(nn.Module):
         if not inputs or (len(inputs) > 1 and not kind.joins_inputs):
             raise ValueError("Its input must be one node; only concat and entity_concat take several.")
         output = entry.get("output", inputs[0] if kind is AuxiliaryLoss else MAIN)
-        if (target := options.pop("target", None)) is not None:
+        target = options.pop("target", None)
+        if target is not None:
             inputs.append(self._target(target))
         for name in inputs:
             if name not in self._nodes:
@@ -115,16 +136,19 @@ class Graph(nn.Module):
         layer = kind(n_slots, *(self._nodes[name] for name in inputs), **options)
         if output in self._parts:
             self._check_action(output, layer.node)
-        if is_head:
+        if is_head and isinstance(layer, Dense):
             layer.linear.start_small()
         self._nodes[output] = layer.node
         self.layers.append(layer)
-        self.wiring.append((str(entry.get("name", f"{entry['type']}_{number}")), inputs, output))
+        self.memory_size += layer.memory_size
+        self.wiring.append(Wiring(str(entry.get("name", f"{entry['type']}_{number}")), inputs, output))
 
     def _target(self, name: str) -> str:
+        """The node that an auxiliary loss predicts. For an observation, that is a twin with its hidden entities."""
         if name not in self.inputs:
             return name
-        entry, self._targets[name] = self.inputs[name], f"{name} (as a target)"
+        entry = self.inputs[name]
+        self._targets[name] = f"{name} (as a target)"
         self._nodes[self._targets[name]] = replace(entry.node, flags=entry.padding)
         return self._targets[name]
 

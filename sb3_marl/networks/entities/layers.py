@@ -1,6 +1,9 @@
-"""The layer types of a ``network_spec``. Each is built from its input nodes, and names its output node in ``node``."""
+"""The layer types of a ``network_spec``. Each is built from its input nodes, and names its output node in ``node``.
 
-from collections.abc import Callable
+A vector is ``[slots, width, batch]``, and a set of entities ``[slots, width, entities, batch]``.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from sb3_marl.networks.entities.nodes import ALWAYS, Node, entities
-from sb3_marl.networks.layers import StackedLayerNorm, StackedLinear, uniform_parameter
+from sb3_marl.networks.layers import MASKED, StackedLayerNorm, StackedLinear, uniform_parameter
 from sb3_marl.utils.validation import check_choice, check_count, check_flag, check_number
 
 _ACTIVATIONS: dict[str | None, Callable[[th.Tensor], th.Tensor]] = {
@@ -17,51 +20,78 @@ _ACTIVATIONS: dict[str | None, Callable[[th.Tensor], th.Tensor]] = {
     "tanh": th.tanh,
     "elu": functional.elu,
     "silu": functional.silu,
-    None: th.positive,
+    None: lambda values: values,
 }
-HIDDEN = -1e30
 
 
 class Context:
-    """What layers need besides their inputs, for one pass."""
+    """What layers need besides their inputs, and what they leave besides their outputs, for one pass.
+
+    :param observed: the graph's input, which holds the entities' flags.
+    """
 
     def __init__(self, observed: th.Tensor) -> None:
-        self._observed, self._visible = observed, dict[int, th.Tensor]()
-        #: For LSTMs: the state, ``[slots, size, members, sequences]``, and the parts of the next one.
-        self.state, self.next_state = observed.new_empty(0), list[th.Tensor]()
-        #: Both are bool ``[slots, 1, members, steps, sequences]``.
-        self.starts = self.present = self.state
-        #: ``[slots, 1, batch]`` each
+        self._observed = observed
+        self._visible: dict[int, th.Tensor] = {}
+        #: The state of all LSTMs, ``[slots, size, members, sequences]``, and each one's part of the next state.
+        self.state: th.Tensor | None = None
+        self.next_state: list[th.Tensor] = []
+        #: Where an episode starts, and where the agent acts: bool ``[slots, 1, members, steps, sequences]``.
+        #: Without these, the batch is a single step in which everyone acts, and the state is ``[slots, size, batch]``.
+        self.starts: th.Tensor | None = None
+        self.present: th.Tensor | None = None
+        #: The auxiliary losses, each ``[slots, 1, batch]``.
         self.losses: list[th.Tensor] = []
 
     def visible(self, node: Node) -> th.Tensor:
-        """bool ``[slots, 1, entities, batch]``"""
+        """Which of the node's entities are visible: bool ``[slots, 1, entities, batch]``."""
         if id(node.flags) not in self._visible:
             self._visible[id(node.flags)] = flags_set(self._observed, node.flags)[:, None]
         return self._visible[id(node.flags)]
 
     def masked(self, values: th.Tensor, node: Node, fill: float = 0.0) -> th.Tensor:
+        """The values, with ``fill`` for the entities that are not visible."""
         return th.where(self.visible(node), values, fill) if node.is_masked else values
 
 
 def flags_set(observed: th.Tensor, flags: np.ndarray) -> th.Tensor:
     """For each row of ``flags``, whether all of those columns of ``observed`` are set."""
     columns = th.as_tensor(flags, device=observed.device)
-    return ((observed.detach()[:, columns] > 0.5) | (columns == ALWAYS)[..., None]).all(2)
+    values = observed.detach().index_select(1, columns.flatten().clamp(min=0)).unflatten(1, flags.shape)
+    return values.masked_fill((columns == ALWAYS)[..., None], 1.0).amin(2) > 0.5
 
 
-def _on_features(module: Any, values: th.Tensor, *rest: Any) -> th.Tensor:
-    """Entities are folded into the batch, so nothing passes between them."""
-    return module.forward(values.flatten(2), *rest).unflatten(2, values.shape[2:])
+def without_hidden(
+    observed: th.Tensor, flags: np.ndarray, categories: Sequence[int], mask: th.Tensor | None
+) -> th.Tensor:
+    """An ``[agents, logits, batch]`` action mask that also forbids picking a hidden entity.
+
+    :param flags: a graph's ``choice_flags``.
+    :param categories: the number of options of each choice.
+    """
+    visible = flags_set(observed, flags)
+    mask = th.ones_like(visible) if mask is None else mask
+    parts = []
+    for both, allowed in zip((visible & mask).split(categories, 1), mask.split(categories, 1), strict=True):
+        # An agent must choose something. Hidden entities' logits are all 0, so the choice then tells nothing of them.
+        has_no_option = ~both.any(1, keepdim=True)
+        parts.append(both | (allowed & has_no_option))
+    return th.cat(parts, dim=1)
+
+
+def _on_features(module: StackedLinear | StackedLayerNorm, values: th.Tensor) -> th.Tensor:
+    """Apply a layer to a vector, or to each entity. Entities join the batch, so nothing passes between them."""
+    if values.dim() == 3:
+        return module.forward(values)
+    return module.forward(values.flatten(2)).unflatten(2, values.shape[2:])
 
 
 def _on_a_diagonal(parts: list[np.ndarray]) -> np.ndarray:
-    return np.block(
-        [
-            [part if i == j else np.full((len(part), other.shape[1]), ALWAYS) for j, other in enumerate(parts)]
-            for i, part in enumerate(parts)
-        ]
-    )
+    """A block-diagonal matrix of the parts, with ``ALWAYS`` elsewhere."""
+    rows = []
+    for i, part in enumerate(parts):
+        rows.append([part if i == j else np.full((len(part), other.shape[1]), ALWAYS) for j, other in enumerate(parts)])
+    return np.block(rows)
 
 
 def _require_entities(node: Node) -> int:
@@ -71,8 +101,13 @@ def _require_entities(node: Node) -> int:
 
 
 class Layer(nn.Module):
+    """Its constructor takes the number of slots, its input nodes, and then the options that a spec can set."""
+
+    #: Whether it takes several inputs.
     joins_inputs: ClassVar[bool] = False
+    #: What it outputs.
     node: Node
+    #: The width of its recurrent state.
     memory_size = 0
 
 
@@ -102,21 +137,26 @@ class Slice(Layer):
             )
         self.start = check_count("start", start, 0)
         self.stop = check_count("stop", node.width if stop is None else stop, self.start + 1)
-        width, count = self.stop - self.start, 1 if n_entities is None else check_count("n_entities", n_entities)
+        width = self.stop - self.start
+        count = 1 if n_entities is None else check_count("n_entities", n_entities)
         if self.stop > node.width or width % count:
             raise ValueError(f"Its input has {node.width} entries. Stay within them, and take a multiple of {count}.")
         self.node = Node(width) if n_entities is None else entities(width // count, count)
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
-        part, count = values[:, self.start : self.stop], self.node.n_entities
+        part = values[:, self.start : self.stop]
+        count = self.node.n_entities
         return part if count is None else part.unflatten(1, (count, -1)).transpose(1, 2)
 
 
 class Dense(Layer):
+    """A linear layer and an activation, for a vector or for each entity."""
+
     def __init__(self, n_slots: int, node: Node, *, units: int = 64, activation: str | None = "relu") -> None:
         super().__init__()
         check_choice("activation", activation, _ACTIVATIONS)
-        self.node, self.activation = node.with_width(check_count("units", units)), activation
+        self.node = node.with_width(check_count("units", units))
+        self.activation = activation
         self.linear = StackedLinear(n_slots, node.width, self.node.width, hidden=activation is not None)
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
@@ -124,71 +164,97 @@ class Dense(Layer):
 
 
 class LayerNorm(Layer):
+    """LayerNorm, for a vector or for each entity."""
+
     def __init__(self, n_slots: int, node: Node) -> None:
         super().__init__()
-        self.node, self.norm = node, StackedLayerNorm(n_slots, node.width)
+        self.node = node
+        self.norm = StackedLayerNorm(n_slots, node.width)
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
-        return _on_features(self.norm, values, None)
+        return _on_features(self.norm, values)
 
 
 class Lstm(Layer):
-    """Its state is zeroed where an episode starts, and held while its agent is absent."""
+    """An LSTM, whose state is zeroed where an episode starts, and held while its agent is absent."""
 
     def __init__(self, n_slots: int, node: Node, *, units: int = 64) -> None:
         super().__init__()
         if node.n_entities is not None:
             raise ValueError("Its input is a set of entities. Put entity_pooling or flatten_outer first.")
         units = check_count("units", units)
-        self.node, self.memory_size = Node(units), 2 * units
+        self.node = Node(units)
+        self.memory_size = 2 * units
         self.linear = StackedLinear(n_slots, node.width, 4 * units, hidden=False)
         self.recurrent_weight = uniform_parameter(n_slots, 4 * units, units, fan_in=units)
         with th.no_grad():
             self.linear.bias[:, units : 2 * units] += 1  # The forget gate starts open.
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
-        units, start = self.node.width, sum(part.shape[1] for part in context.next_state)
-        state, outputs = context.state[:, start : start + 2 * units], []
-        from_inputs = self.linear.forward(values).unflatten(2, context.present.shape[2:])
-        for gates, starts, present in zip(
-            from_inputs.unbind(3), context.starts.unbind(3), context.present.unbind(3), strict=True
+        assert context.state is not None
+        start = sum(part.shape[1] for part in context.next_state)
+        state = context.state[:, start : start + self.memory_size]
+        from_inputs = self.linear.forward(values)
+        if context.starts is None or context.present is None:
+            hidden, cell = self._step(from_inputs, state)
+            context.next_state.append(th.cat([hidden, cell], dim=1))
+            return hidden
+
+        outputs = []
+        by_step = from_inputs.unflatten(2, context.present.shape[2:]).unbind(3)
+        for from_input, starts, present in zip(
+            by_step, context.starts.unbind(3), context.present.unbind(3), strict=True
         ):
             state = state.masked_fill(starts, 0.0)
-            hidden, cell = state.chunk(2, dim=1)
-            gates = gates + (self.recurrent_weight @ hidden.flatten(2)).view_as(gates)
-            take, keep, new, show = gates.chunk(4, dim=1)
-            cell = keep.sigmoid() * cell + take.sigmoid() * new.tanh()
-            outputs.append(show.sigmoid() * cell.tanh())
-            state = th.where(present, th.cat([outputs[-1], cell], dim=1), state)
+            hidden, cell = self._step(from_input, state)
+            outputs.append(hidden)
+            state = th.where(present, th.cat([hidden, cell], dim=1), state)
         context.next_state.append(state)
         return th.stack(outputs, dim=3).flatten(2)
 
+    def _step(self, from_input: th.Tensor, state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The next hidden state and cell. The gates are torch's: input, forget, cell and output."""
+        hidden, cell = state.chunk(2, dim=1)
+        gates = from_input + (self.recurrent_weight @ hidden.flatten(2)).view_as(from_input)
+        i, f, g, o = gates.chunk(4, dim=1)
+        cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+        return o.sigmoid() * cell.tanh(), cell
+
 
 class Concat(Layer):
+    """Joins features. Beside a set of entities, a vector is repeated for each entity."""
+
     joins_inputs = True
 
     def __init__(self, n_slots: int, *nodes: Node) -> None:
         super().__init__()
-        sets, width = [node for node in nodes if node.n_entities is not None], sum(node.width for node in nodes)
-        if len(counts := {node.n_entities for node in sets}) > 1:
+        sets = [node for node in nodes if node.n_entities is not None]
+        width = sum(node.width for node in nodes)
+        counts = {node.n_entities for node in sets}
+        if len(counts) > 1:
             raise ValueError(f"Its inputs have {counts} entities. To join along entities, use entity_concat.")
         self.node = Node(width)
         if sets:
-            flags, columns = np.hstack([node.flags for node in sets]), np.hstack([node.columns for node in sets])
+            flags = np.hstack([node.flags for node in sets])
+            columns = np.hstack([node.columns for node in sets])
             self.node = Node(width, sets[0].n_entities, flags, columns)
 
     def forward(self, context: Context, *parts: th.Tensor) -> th.Tensor:
-        if (count := self.node.n_entities) is not None:
+        count = self.node.n_entities
+        if count is not None:
             parts = tuple(part if part.dim() == 4 else part[:, :, None].expand(-1, -1, count, -1) for part in parts)
         return th.cat(parts, dim=1)
 
 
 class EntityConcat(Layer):
+    """Joins sets of entities of one width into a single set. A vector counts as one entity."""
+
     joins_inputs = True
 
     def __init__(self, n_slots: int, *nodes: Node) -> None:
         super().__init__()
-        if len(widths := {node.width for node in nodes}) > 1:
+        widths = {node.width for node in nodes}
+        if len(widths) > 1:
             raise ValueError(f"Its inputs have the widths {sorted(widths)}. Make them equal with dense layers.")
         sets = [entities(node.width, 1) if node.n_entities is None else node for node in nodes]
         flags = _on_a_diagonal([node.flags for node in sets])
@@ -199,6 +265,8 @@ class EntityConcat(Layer):
 
 
 class ResidualSelfAttention(Layer):
+    """Each entity attends to the visible ones, and the result is added to it."""
+
     def __init__(
         self,
         n_slots: int,
@@ -213,7 +281,9 @@ class ResidualSelfAttention(Layer):
         _require_entities(node)
         check_flag("layer_norm", layer_norm)
         check_flag("post_layer_norm", post_layer_norm)
-        self.node, self.heads, width = node, check_count("heads", heads), node.width
+        self.node = node
+        self.heads = check_count("heads", heads)
+        width = node.width
         if width % self.heads:
             raise ValueError(f"Its input is {width} wide, which {heads} heads cannot share. Make it a multiple.")
         self.norm = LayerNorm(n_slots, node) if layer_norm else None
@@ -224,55 +294,68 @@ class ResidualSelfAttention(Layer):
         )
         self.post_norm = LayerNorm(n_slots, node) if post_layer_norm else None
 
-    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
-        projected = _on_features(self.queries_keys_values, values if self.norm is None else self.norm(context, values))
-        # Each is [slots * batch, heads, entities, width of a head].
+    def forward(self, context: Context, inputs: th.Tensor) -> th.Tensor:
+        normed = inputs if self.norm is None else self.norm(context, inputs)
+        projected = _on_features(self.queries_keys_values, normed)
+        # torch's attention takes each of the three as [slots * batch, heads, entities, width of a head].
         parts = projected.unflatten(1, (3, self.heads, -1)).permute(1, 0, 5, 2, 4, 3).flatten(1, 2).contiguous()
-        hidden = None
-        if self.node.is_masked:  # A finite bias, so that seeing nothing gives no NaN.
-            hidden = (HIDDEN * ~context.visible(self.node)).permute(0, 3, 1, 2).flatten(0, 1)[:, None].contiguous()
-        queries, keys, offered = parts.unbind()
-        attended = functional.scaled_dot_product_attention(queries, keys, offered, hidden)
-        attended = attended.unflatten(0, (len(values), -1)).permute(0, 2, 4, 3, 1).flatten(1, 2)
-        values = values + _on_features(self.linear, attended)
+        queries, keys, values = parts.unbind()
+        bias = None
+        if self.node.is_masked:
+            bias = th.where(context.visible(self.node), 0.0, MASKED)
+            bias = bias.permute(0, 3, 1, 2).flatten(0, 1)[:, None].contiguous()
+        attended = functional.scaled_dot_product_attention(queries, keys, values, bias)
+        attended = attended.unflatten(0, (inputs.shape[0], -1)).permute(0, 2, 4, 3, 1).flatten(1, 2)
+
+        outputs = inputs + _on_features(self.linear, attended)
         for dense in self.mlp:
-            values = values + dense(context, values)
-        return values if self.post_norm is None else self.post_norm(context, values)
+            outputs = outputs + dense(context, outputs)
+        return outputs if self.post_norm is None else self.post_norm(context, outputs)
 
 
 class _Largest(th.autograd.Function):
-    """``amax`` over the entities, with its very gradient. torch's goes through bool tensors, which are slow."""
+    """``amax`` over the entities, with the same gradient. torch computes that through bool tensors, which are slow."""
 
     @staticmethod
     def forward(ctx: Any, values: th.Tensor) -> th.Tensor:
-        ctx.save_for_backward(values, largest := values.amax(2))
+        largest = values.amax(2)
+        ctx.save_for_backward(values, largest)
         return largest
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> th.Tensor:
         values, largest = ctx.saved_tensors
+        # This is 1 at the largest values and 0 at the others. Ties share the gradient.
         chosen = (values - largest[:, :, None]).sign_().add_(1)
         return chosen.mul_((gradient / chosen.sum(2))[:, :, None])
 
 
+def _largest(values: th.Tensor) -> th.Tensor:
+    return _Largest.apply(values) if values.requires_grad else values.amax(2)
+
+
 class EntityPooling(Layer):
+    """The mean or the maximum over the visible entities, or 0 if none is visible."""
+
     def __init__(self, n_slots: int, node: Node, *, pool: str = "mean") -> None:
         super().__init__()
         check_choice("pool", pool, ("mean", "max"))
         _require_entities(node)
-        self.node, self._input, self.pool = Node(node.width), node, pool
+        self.node = Node(node.width)
+        self._input = node
+        self.pool = pool
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
         if not self._input.is_masked:
-            return values.sum(2) / values.shape[2] if self.pool == "mean" else _Largest.apply(values)
+            return values.sum(2) / values.shape[2] if self.pool == "mean" else _largest(values)
         count = context.visible(self._input).sum(2)
         if self.pool == "mean":
             return context.masked(values, self._input).sum(2) / count.clamp(min=1)
-        return th.where(count > 0, _Largest.apply(context.masked(values, self._input, HIDDEN)), 0.0)
+        return th.where(count > 0, _largest(context.masked(values, self._input, MASKED)), 0.0)
 
 
 class CircularConvolution(Layer):
-    """Along the entities, or along a vector's entries."""
+    """A convolution that wraps around, along the entities or along a vector's entries. It suits a lidar's rays."""
 
     def __init__(
         self, n_slots: int, node: Node, *, filters: int = 8, kernel_size: int = 3, activation: str | None = "relu"
@@ -291,9 +374,12 @@ class CircularConvolution(Layer):
 
 
 class FlattenOuter(Layer):
+    """A set of entities as one vector, entity after entity, with zeros for the hidden ones."""
+
     def __init__(self, n_slots: int, node: Node) -> None:
         super().__init__()
-        self.node, self._input = Node(node.width * _require_entities(node)), node
+        self.node = Node(node.width * _require_entities(node))
+        self._input = node
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
         return context.masked(values, self._input).transpose(1, 2).flatten(1, 2)
@@ -309,7 +395,10 @@ class AuxiliaryLoss(Layer):
                 f"Its input has (width, entities) {node.width, node.n_entities}, and its target "
                 f"{target.width, target.n_entities}. Make them equal."
             )
-        self.node, self._counted, self._weight = node, target or node, check_number("weight", weight)
+        self.node = node
+        #: The node whose visible entities count in the loss.
+        self._counted = target or node
+        self._weight = check_number("weight", weight)
 
     def forward(self, context: Context, values: th.Tensor, target: th.Tensor | None = None) -> th.Tensor:
         errors = (values if target is None else values - target.detach()).square().mean(1, keepdim=True)

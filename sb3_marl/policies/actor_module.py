@@ -1,0 +1,260 @@
+"""One agent's actor as an ordinary torch module, from its raw observation to its env's action."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_marl.networks.entities.layers import Context, without_hidden
+from sb3_marl.networks.layers import MASKED
+from sb3_marl.networks.normalizers import Standardize
+from sb3_marl.networks.stacks import index_buffer, join
+from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.spaces.action_scale import ActionScale
+from sb3_marl.spaces.layouts import MASK_KEY, Leaf, nest
+from sb3_marl.spaces.roster import AgentID
+from sb3_marl.utils.validation import listing
+
+#: A batch from a space: a tensor, or for a Dict or a Tuple, a dict or a tuple of those.
+Tensors: TypeAlias = th.Tensor | Mapping[str, "Tensors"] | Sequence["Tensors"]
+
+
+class ActorModule(nn.Module):
+    """A copy of one agent's actor, which acts as ``predict(..., deterministic=True)`` does.
+
+    It runs the policy's own layers on that agent's slice of the weights. They keep the batch last, so ``forward``
+    transposes what goes in and what comes out.
+    """
+
+    def __init__(self, policy: MultiAgentPolicy, agent: AgentID = None) -> None:
+        super().__init__()
+        roster = policy.roster
+        if agent is None and len(roster) > 1:
+            raise ValueError(f"Name the agent to export: one of {listing(roster.agents)}.")
+        self.agent = roster.agents[0] if agent is None else agent
+        block, row = roster.locate(self.agent)
+        env_space = roster.agent_spaces[self.agent][0]
+        if roster.n_frames > 1 and not isinstance(env_space, spaces.Box):
+            raise ValueError(
+                f"Under VecFrameStack, only a Box observation can be exported, and agent {self.agent!r} has "
+                f"{env_space}. Stack the frames in the env itself, so that they are part of its observation."
+            )
+
+        self.network = policy.acting_actor.copy_for(roster.index[self.agent])
+        self.network.log_std = None
+        layout = self.network.block.observation
+        #: The spaces of one observation and of one action.
+        self.observation_space = layout.space
+        self.action_space = self.network.block.action.space
+        #: The width of the LSTM state, or 0 if there is none.
+        self.state_size = self.network.memory_size
+        self._choice_flags = None if self.network.encoder is None else self.network.encoder.choice_flags()
+
+        self.to_vectors = nn.ModuleList(OneHot(leaf) if leaf.is_one_hot else Flatten() for leaf in layout.leaves)
+        self.standardize = None
+        if policy.normalizer is not None and layout.size:
+            self.standardize = Standardize(policy.normalizer.moments[block.index], row)
+        self.to_actions = _action_modules(policy, self.agent)
+        self.to(policy.device).requires_grad_().eval()
+
+    def forward(
+        self, observation: Tensors, state: th.Tensor | None = None, action_mask: th.Tensor | None = None
+    ) -> Tensors | tuple[Tensors, th.Tensor]:
+        """Choose an action for each observation of a batch.
+
+        :param observation: raw observations, with the batch first.
+        :param state: ``[batch, state_size]``, for an actor with an LSTM. None or zeros start an episode.
+        :param action_mask: ``[batch, options]``, for an env that puts its mask in ``info``.
+        :return: the actions. An actor with an LSTM returns ``(actions, next_state)``.
+        """
+        if state is not None and not self.state_size:
+            raise ValueError("This actor has no LSTM, so it takes no state. Pass a mask as action_mask=...")
+        vector, images, observed_mask = self._read(observation)
+        if action_mask is not None:
+            n_logits = self.network.block.action.n_logits
+            if not n_logits:
+                raise ValueError(f"Agent {self.agent!r} has no discrete actions to mask. Leave action_mask out.")
+            _check_batch("action_mask", action_mask, (n_logits,))
+        mask = observed_mask if action_mask is None else action_mask.bool()
+
+        # From here on, tensors are [1 agent, features, batch].
+        vectors = vector.T[None]
+        features = self.network.extract(vectors, {name: image[None] for name, image in images.items()}, training=False)
+        supplied = None
+        context = Context(features)
+        if self.state_size:
+            state = vector.new_zeros(vector.shape[0], self.state_size) if state is None else state
+            _check_batch("state", state, (self.state_size,))
+            context.state = state.T[None]
+        if self.network.encoder is not None:
+            features, supplied = self.network.encoder(features, context)
+        outputs = self.network.decode(features, supplied)[0].T
+
+        layout = self.network.block.action
+        if self._choice_flags is not None:
+            given = None if mask is None else mask.T[None]
+            mask = without_hidden(vectors, self._choice_flags, layout.categories, given)[0].T
+        values = outputs[:, : layout.n_continuous]
+        logits = outputs[:, layout.n_continuous : layout.width]
+        if mask is not None:
+            logits = th.where(mask, logits, MASKED)
+        parts = [to_action(values, logits) for to_action in self.to_actions]
+        actions = nest(self.action_space, iter(parts))
+        return (actions, join(context.next_state, dim=1)[0].T) if self.state_size else actions
+
+    def _read(self, observation: Tensors) -> tuple[th.Tensor, dict[str, th.Tensor], th.Tensor | None]:
+        """The normalised vector, the images with their channels first, and the observation's own action mask."""
+        block = self.network.block
+        layout = block.observation
+        parts = []
+        images = {}
+        masks = []
+        for leaf, place, to_vector in zip(layout.leaves, layout.places, self.to_vectors, strict=True):
+            tensor = find_tensor(leaf, observation)
+            if isinstance(place, slice):
+                parts.append(to_vector(tensor))
+            elif len(leaf.shape) == 2:
+                images[place] = tensor.float()[:, None]
+            else:
+                images[place] = tensor.float() if layout.channels_first(leaf) else tensor.float().permute(0, 3, 1, 2)
+            if layout.has_mask and leaf.path[0] == MASK_KEY and block.action.categories:
+                masks.append(_as_rows(tensor).bool())
+        vector = join(parts, dim=1) if parts else tensor.new_zeros(tensor.shape[0], 0, dtype=th.float32)
+        if self.standardize is not None:
+            vector = self.standardize(vector)
+        return vector, images, join(masks, dim=1) if masks else None
+
+
+class Flatten(nn.Module):
+    """A Box or MultiBinary observation as float32 ``[batch, entries]``."""
+
+    def forward(self, tensor: th.Tensor) -> th.Tensor:
+        return _as_rows(tensor).float()
+
+
+class OneHot(nn.Module):
+    """A Discrete or MultiDiscrete observation as the joined one-hot codes of its entries."""
+
+    #: For each column of the result, the entry that it is about, and the value that sets it.
+    entries: th.Tensor
+    options: th.Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        entries = np.repeat(np.arange(len(leaf.categories)), leaf.categories)
+        options = np.concatenate([np.arange(count) for count in leaf.categories]) + leaf.first[entries]
+        index_buffer(self, "entries", entries)
+        index_buffer(self, "options", options)
+
+    def forward(self, tensor: th.Tensor) -> th.Tensor:
+        return (_as_rows(tensor).long().index_select(1, self.entries) == self.options).float()
+
+
+class BoxAction(nn.Module):
+    """One Box of an action, in the env's units.
+
+    :param columns: its part of the actor's continuous values.
+    :param scale: ``[4, entries]``: the low and high bounds, the centre, and half the range.
+    :param squash: whether the values pass through tanh first.
+    """
+
+    low: th.Tensor
+    high: th.Tensor
+    centre: th.Tensor
+    half_range: th.Tensor
+
+    def __init__(self, leaf: Leaf, columns: slice, scale: np.ndarray, squash: bool) -> None:
+        super().__init__()
+        self.columns = columns
+        self.squash = squash
+        self.shape = leaf.shape
+        self.dtype = torch_dtype(leaf)
+        for name, row in zip(("low", "high", "centre", "half_range"), scale, strict=True):
+            self.register_buffer(name, th.tensor(row).float(), persistent=False)
+
+    def forward(self, values: th.Tensor, logits: th.Tensor) -> th.Tensor:
+        values = values[:, self.columns]
+        if self.squash:
+            values = values.tanh()
+        values = (values * self.half_range + self.centre).maximum(self.low).minimum(self.high)
+        if not self.dtype.is_floating_point:
+            values = values.round()
+        return _as_shape(values, self.shape).to(self.dtype)
+
+
+class DiscreteAction(nn.Module):
+    """One Discrete, MultiDiscrete or MultiBinary of an action: the likeliest option of each of its choices.
+
+    :param start: where its logits start.
+    """
+
+    #: The lowest option of each choice, unless all of those are 0.
+    first: th.Tensor | None
+
+    def __init__(self, leaf: Leaf, start: int) -> None:
+        super().__init__()
+        ends = start + np.cumsum(leaf.categories)
+        self.columns = [slice(int(end - count), int(end)) for end, count in zip(ends, leaf.categories, strict=True)]
+        self.shape = leaf.shape
+        self.dtype = torch_dtype(leaf)
+        self.register_buffer("first", th.tensor(leaf.first) if leaf.first.any() else None, persistent=False)
+
+    def forward(self, values: th.Tensor, logits: th.Tensor) -> th.Tensor:
+        choices = join([logits[:, columns].argmax(1, keepdim=True) for columns in self.columns], dim=1)
+        if self.first is not None:
+            choices = choices + self.first
+        return _as_shape(choices, self.shape).to(self.dtype)
+
+
+def torch_dtype(leaf: Leaf) -> th.dtype:
+    return th.from_numpy(np.zeros(0, leaf.space.dtype)).dtype
+
+
+def find_tensor(leaf: Leaf, observation: Tensors) -> th.Tensor:
+    """One leaf's part of a batch of observations."""
+    part: Any = observation
+    for key in leaf.path:
+        is_there = key in part if isinstance(part, Mapping) else isinstance(part, Sequence) and key in range(len(part))
+        if not is_there:
+            raise ValueError(f"The observation has no entry {leaf.where}, which its space declares.")
+        part = part[key]
+    _check_batch(f"observation{leaf.where}", part, leaf.shape)
+    return part
+
+
+def _action_modules(policy: MultiAgentPolicy, agent: AgentID) -> nn.ModuleList:
+    """A module for each leaf of the action's space."""
+    block, _ = policy.roster.locate(agent)
+    scale = ActionScale(policy.roster)
+    rows = np.stack([scale.low, scale.high, scale.centre, scale.reach])[:, policy.roster.columns_of(agent)]
+    modules = nn.ModuleList()
+    next_value = 0
+    next_logit = 0
+    for leaf in block.action.leaves:
+        if leaf.is_box:
+            columns = slice(next_value, next_value + leaf.space.low.size)
+            modules.append(BoxAction(leaf, columns, rows[:, columns], policy.squash_output))
+            next_value = columns.stop
+        else:
+            modules.append(DiscreteAction(leaf, next_logit))
+            next_logit += int(leaf.categories.sum())
+    return modules
+
+
+def _check_batch(name: str, value: object, shape: tuple[int, ...]) -> None:
+    if isinstance(value, th.Tensor) and value.dim() == len(shape) + 1 and value.shape[1:] == shape:
+        return
+    wanted = ", ".join(map(str, ("batch", *shape)))
+    found = f"one of shape {list(value.shape)}" if isinstance(value, th.Tensor) else f"a {type(value).__name__}"
+    raise ValueError(f"{name} must be a tensor of shape [{wanted}], not {found}.")
+
+
+def _as_rows(tensor: th.Tensor) -> th.Tensor:
+    return tensor[:, None] if tensor.dim() == 1 else tensor.flatten(1)
+
+
+def _as_shape(rows: th.Tensor, shape: tuple[int, ...]) -> th.Tensor:
+    return rows if len(shape) == 1 else rows.reshape(-1, *shape)
