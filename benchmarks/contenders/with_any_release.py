@@ -1,0 +1,56 @@
+"""The rows of the speed benchmark, through public names only, so that any release can run them."""
+
+import numpy as np
+
+from benchmarks.contenders import Work, serve
+from benchmarks.contenders.with_sb3_marl import ENVS, train, update
+from sb3_marl import MADDPG, MAPPO, make_vec_env
+from sb3_marl.buffers import PrioritizedReplayBuffer
+
+SPREAD = {"continuous_actions": True}
+
+
+def repeated(action, repeats: int) -> Work:
+    def work() -> int:
+        for _ in range(repeats):
+            action()
+        return repeats
+
+    return work
+
+
+def step(name: str, n_envs: int, repeats: int) -> Work:
+    env = make_vec_env(name, n_envs, seed=0, env_kwargs=SPREAD if "spread" in name else {})
+    env.reset()
+    actions = np.array([env.action_space.sample() for _ in range(n_envs)])
+    return repeated(lambda: env.step(actions), repeats)
+
+
+def predict() -> Work:
+    model = MADDPG("MlpPolicy", make_vec_env(ENVS["batched"][0], env_kwargs=SPREAD), device="cpu")
+    observations = dict.fromkeys(model.agents, np.ones(18, np.float32))
+    return repeated(lambda: model.predict(observations, deterministic=True), 500)
+
+
+def pooled(n_pixels: int) -> Work:
+    env = make_vec_env("batched/learning_rates", 4, env_kwargs={"n_pixels": n_pixels})
+    settings = {"policy_groups": "shared", "policy_kwargs": {"pooled_critic": True}, "buffer_size": 200}
+    model = MADDPG("MlpPolicy", env, device="cpu", **settings).learn(200)
+    return repeated(lambda: model.train(1, 256), 2)
+
+
+def prioritized() -> Work:
+    env = make_vec_env("batched/simple_spread", 2000, env_kwargs=SPREAD)
+    model = MADDPG("MlpPolicy", env, gradient_steps=0, replay_buffer_class=PrioritizedReplayBuffer, device="cpu")
+    model.learn(100_000, log_interval=None)
+    return repeated(lambda: model.train(10, 256), 2)
+
+
+def ppo(n_envs: int) -> Work:
+    env = make_vec_env("batched/simple_spread", n_envs)
+    model = MAPPO("MlpPolicy", env, n_steps=2048 // n_envs, n_epochs=10, policy_groups="shared", device="cpu")
+    return repeated(lambda: model.learn(2048), 1)
+
+
+if __name__ == "__main__":
+    serve(update, train, step, predict, pooled, prioritized, ppo)

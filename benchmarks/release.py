@@ -1,0 +1,69 @@
+"""The speed of this checkout against an earlier commit, row by row. Above 1, this checkout is quicker.
+
+Both run on one core, in turns. Run it on a quiet Linux machine.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+ROWS = {
+    "update, 3 agents, batch 256": ["update", 3, 256],
+    "update, 3 agents, batch 1024": ["update", 3, 1024],
+    "update, 10 agents, batch 256": ["update", 10, 256],
+    "update, pooled critic, 50 agents": ["pooled", 4],
+    "update, prioritized replay": ["prioritized"],
+    "training step, mpe2, 10 copies": ["train", "mpe2", 10],
+    "training step, batched, 100 copies": ["train", "batched", 100],
+    "training step, VMAS, 100 copies": ["train", "vmas", 100],
+    "training step, PPO, 8 copies": ["ppo", 8],
+    "training step, PPO, 64 copies": ["ppo", 64],
+    "env step, batched, 256 copies": ["step", "batched/simple_spread", 256, 100],
+    "env step, multiwalker, 8 copies": ["step", "sisl/multiwalker-v10", 8, 10],
+    "predict, 3 agents": ["predict"],
+}
+
+
+def contender(package_folder: Path) -> subprocess.Popen:
+    # With -P, the package comes from the first entry of PYTHONPATH, and not from the current folder.
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{package_folder}{os.pathsep}{ROOT}"}
+    command = [sys.executable, "-P", "-m", "benchmarks.contenders.with_any_release"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=variables)
+
+
+def ask(process: subprocess.Popen, job: list) -> float:
+    print(json.dumps(job), file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit", nargs="?", default="03ab6a7", help="default: the first release")
+    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--rows", default="", help="only the rows whose titles hold this text")
+    args = parser.parse_args()
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    with ExitStack() as stack:
+        earlier = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        files = subprocess.check_output(["git", "archive", args.commit, "sb3_marl"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", earlier], input=files, check=True)
+        processes = [stack.enter_context(contender(folder)) for folder in (ROOT, earlier)]
+        for title, job in ROWS.items():
+            if args.rows in title:
+                timers = [partial(ask, process, job) for process in processes]
+                now, before = np.array([[timer() for timer in timers] for _ in range(args.turns)]).T
+                low, median, high = np.percentile(before / now, [25, 50, 75])
+                print(f"{title}: {median:.2f}x (quartiles {low:.2f} and {high:.2f})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
