@@ -78,6 +78,37 @@ class Game(ParallelEnv):
         return {agent: function(self, agent) for agent in agents}
 
 
+class Timetable(Game):
+    """Only some agents act at each step. All that have not ended observe the step's number, and all get rewards.
+
+    :param movers: for each step, the one-letter ids of those who act.
+    :param deaths: ``{agent: the step after which it terminates}``.
+    """
+
+    def __init__(self, movers, spaces_by_agent=None, deaths=None, has_turns=False, **script):
+        script = {"observe": clock, "pay": lambda game, agent: float(game.t), "terminal": True} | script
+        super().__init__(spaces_by_agent or team(*sorted(set("".join(movers)))), len(movers), **script)
+        self.movers = movers
+        self.deaths = deaths or {}
+        self.metadata = {"name": "timetable", "has_turns": has_turns}
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.agents = list(self.movers[0])
+        return self._each(self.observe, self.possible_agents), {}
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents)
+        self.history.append((self.t, actions))
+        self.t += 1
+        is_last = self.t == self.length
+        self.agents = [] if is_last else list(self.movers[self.t])
+        living = [agent for agent in self.possible_agents if self.t <= self.deaths.get(agent, np.inf)]
+        terminated = {agent: self.t == self.deaths.get(agent) or (is_last and self.terminal) for agent in living}
+        truncated = {agent: is_last and not terminated[agent] for agent in living}
+        return self._each(self.observe, living), self._each(self.pay, self.possible_agents), terminated, truncated, {}
+
+
 def team(*agents, observed=LINE, action=None):
     return dict.fromkeys(agents, (observed, DEFAULT_ACTION if action is None else action))
 

@@ -120,7 +120,8 @@ def automatic_entropy_target(model, observations):
 
 def advantages(model):
     """Of an on-policy model's full rollout."""
-    return model._advantages()
+    result = model.rollout_buffer.advantages(model._next_step(), model.gamma, model.gae_lambda)
+    return result if isinstance(result, np.ndarray) else result.values
 
 
 def last_observation(model):
@@ -225,3 +226,8 @@ def shorten_wait_for_stale_lock(monkeypatch, seconds):
 def pretend_torch_chose(monkeypatch, n_threads):
     monkeypatch.setattr(threads, "_default_threads", n_threads)
     th.set_num_threads(n_threads)
+
+
+def rollout_sequences(model):
+    """An on-policy model's full rollout, left as it is, with advantages of 0."""
+    return model.rollout_buffer._sequences({"advantages": np.zeros_like(model.rollout_buffer.arrays["values"])})

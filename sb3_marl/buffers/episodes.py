@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from sb3_marl.buffers.decisions import LAST_ROWS
+from sb3_marl.buffers.replay import NEXT_ROW
+
 #: The replay buffer's arrays for consecutive steps, with links that count from the first.
 Episode = dict[str, np.ndarray]
 
@@ -13,16 +16,19 @@ AGEING = 0.01
 
 
 def suffix_of(episode: Episode, start: int) -> Episode:
-    return {name: array[start:] for name, array in episode.items()} | {
-        "following": episode["following"][start:] - start
-    }
+    return _moved_by(-start, {name: array[start:] for name, array in episode.items()})
 
 
 def join_episodes(episodes: list[Episode]) -> Episode:
-    lengths = np.array([len(episode["following"]) for episode in episodes])
-    joined = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
-    joined["following"] += np.repeat(lengths.cumsum() - lengths, lengths)
-    return joined
+    """An episode from before any agent waited has no columns of decisions. The others then go without theirs."""
+    lengths = np.array([len(episode[NEXT_ROW]) for episode in episodes])
+    moved = [_moved_by(start, episode) for start, episode in zip(lengths.cumsum() - lengths, episodes, strict=True)]
+    names = [name for name in episodes[0] if all(name in episode for episode in episodes)]
+    return {name: np.concatenate([episode[name] for episode in moved]) for name in names}
+
+
+def _moved_by(n_rows: int, episode: Episode) -> Episode:
+    return episode | {name: episode[name] + n_rows for name in (NEXT_ROW, LAST_ROWS) if name in episode}
 
 
 class EpisodeBuffer:
@@ -54,7 +60,7 @@ class EpisodeBuffer:
         ranked = np.isfinite(self.scores[order])
         drawn = ranked & (ranked.cumsum(axis=0) <= count)
         episodes = [self.best[index] for index in order[drawn.any(axis=1)]]
-        lengths = [len(episode["following"]) for episode in episodes]
+        lengths = [len(episode[NEXT_ROW]) for episode in episodes]
         return join_episodes(episodes), np.repeat(drawn[drawn.any(axis=1)], lengths, axis=0)
 
     def draw_recent(self, count: int, rng: np.random.Generator) -> Episode:

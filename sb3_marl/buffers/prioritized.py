@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_marl.buffers.replay import Relabel, ReplayBuffer, Teams
+from sb3_marl.buffers.decisions import Teams
+from sb3_marl.buffers.replay import NEXT_ROW, Relabel, ReplayBuffer
 from sb3_marl.spaces.tensors import Batch
 from sb3_marl.utils.validation import check_number
 
 _SMALLEST_PRIORITY = 1e-6
 #: A wide tree has few levels, and each level costs a handful of NumPy calls for the whole batch.
-_FAN_OUT, _WIDEST_TOP = 32, 2048
+_FAN_OUT = 32
+_WIDEST_TOP = 2048
 
 
 class SumTree:
@@ -59,12 +61,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     """
 
     def __init__(self, buffer_size: int, *args: Any, alpha: float = 0.6, beta: float = 0.4, **kwargs: Any) -> None:
-        self.alpha, self.beta = check_number("alpha", alpha, high=1.0), check_number("beta", beta, high=1.0)
+        self.alpha = check_number("alpha", alpha, high=1.0)
+        self.beta = check_number("beta", beta, high=1.0)
         super().__init__(buffer_size, *args, **kwargs)
 
     def reset(self) -> None:
         super().reset()
-        self._tree, self._largest = SumTree(self.buffer_size), 1.0
+        self._tree = SumTree(self.buffer_size)
+        self._largest = 1.0
 
     def add(self, observation: Any, actions: np.ndarray, *rest: Any) -> None:
         rows = np.arange(self.pos, self.pos + len(actions)) % self.buffer_size
@@ -86,17 +90,20 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         rows = self._tree.draw(batch_size, rng)
         masses = self._tree.masses[rows]
         weights = th.as_tensor((masses.min() / masses) ** self.beta, dtype=th.float32, device=self.device)
-        return self.read(rows, n_steps, gamma, relabel, teams=teams)._replace(rows=rows, importance=weights)
+        return self.read(rows, n_steps, gamma, relabel, teams=teams, rng=rng)._replace(rows=rows, importance=weights)
 
     def note_errors(self, batch: Batch, values: th.Tensor, targets: th.Tensor) -> None:
         if batch.rows is None:
             return
-        present = batch.observations.present.cpu().numpy()
-        errors = np.abs(values.cpu().numpy() - targets.cpu().numpy()) * present
-        priorities = errors.sum(0) / np.maximum(present.sum(0), 1) + np.float32(_SMALLEST_PRIORITY)
-        if np.isfinite(largest := priorities.max()):
-            self._largest = max(self._largest, float(largest))
-            self._set_priorities(batch.rows, priorities)
+        counted = batch.observations.counted.cpu().numpy()
+        errors = np.abs(values.cpu().numpy() - targets.cpu().numpy()) * counted
+        priorities = errors.sum(0) / np.maximum(counted.sum(0), 1) + np.float32(_SMALLEST_PRIORITY)
+        # A decision whose transition is not complete yet has no error, and keeps its priority until it has.
+        is_known = counted.any(0) | ~batch.observations.present.cpu().numpy().any(0)
+        largest = float(priorities.max())
+        if np.isfinite(largest):
+            self._largest = max(self._largest, largest)
+            self._set_priorities(batch.rows[is_known], priorities[is_known])
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"largest_priority": self._largest}
@@ -104,12 +111,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def set_state(self, state: dict[str, Any]) -> None:
         """Steps from a uniform buffer all start at the same priority."""
         saved = state["arrays"]
-        priorities = saved.get("priorities", np.ones(len(saved["following"]), np.float32))
+        priorities = saved.get("priorities", np.ones(len(saved[NEXT_ROW]), np.float32))
         largest = check_number("its largest priority", state.get("largest_priority", 1.0), above=True)
         if not np.all((priorities > 0) & np.isfinite(priorities)):
             raise ValueError("its priorities are not all positive numbers")
         super().set_state(state | {"arrays": saved | {"priorities": priorities}})
-        self._tree, self._largest = SumTree(self.buffer_size), largest
+        self._tree = SumTree(self.buffer_size)
+        self._largest = largest
         self._tree.fill(self.arrays["priorities"][: self.size()].astype(np.float64) ** self.alpha)
 
     def _columns(self) -> dict[str, Any]:

@@ -1,31 +1,43 @@
 """Uniform replay of joint transitions, with n-step returns."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch as th
 
+from sb3_marl.buffers import decisions
+from sb3_marl.buffers.decisions import NO_ROW, Arrays, OpenDecisions, Outcome, Teams, follow_decisions, for_any_member
+from sb3_marl.spaces.layouts import Shape
 from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
 from sb3_marl.spaces.tensors import BYTES_PER_DRAW, Batch, action_tensors, batch_last, observation_tensors
 from sb3_marl.utils.validation import check_flag, format_bytes, total_memory
 
-_NOW, _NEXT = "observation/", "next_observation/"
-_RETURN_COLUMNS, _UNKNOWN = ("returns", "steps_left"), -1
+_NOW = "observation/"
+_NEXT = "next_observation/"
+#: The column of each row's next row. Its name is part of the file format.
+NEXT_ROW = "following"
+_RETURN_COLUMNS = ("returns", "steps_left")
+_UNKNOWN = -1
 #: Loading holds this much of a buffer twice.
 BYTES_PER_MOVE = 4 * 2**20
+#: How often rows without a complete transition are drawn anew. Those that remain add no loss.
+_REDRAWS = 4
 
 #: Gives the rewards to learn from, for a batch of observations, joint actions and the env's rewards.
 Relabel = Callable[[JointObservation, np.ndarray, np.ndarray], np.ndarray]
-#: The indices of each team's members.
-Teams = Sequence[Sequence[int]]
 
 
 class ReplayBuffer:
     """A ring of arrays, with one row per joint step of one env copy.
 
     Each row links to the next step of its episode, so n-step returns work for any number of env copies.
+    The last row of an episode links to itself. With two copies, of which the second ends an episode in row 3::
+
+        row        0   1   2   3   4   5
+        env copy   0   1   0   1   0   1
+        next row   2   3   4   3   4   5     (rows 4 and 5 have no next step yet)
+
     The algorithm builds the buffer. ``size()`` and the options are public; the rest, subclassing included, is internal.
 
     :param bootstrap_terminal: treat a termination like a time limit, and bootstrap through it.
@@ -51,26 +63,28 @@ class ReplayBuffer:
         columns = self._columns()
         row_bytes = sum(int(np.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
         self.n_bytes = row_bytes * buffer_size
-        if self.n_bytes > (memory := total_memory()):
+        memory = total_memory()
+        if self.n_bytes > memory:
             raise ValueError(
                 f"A replay buffer of {buffer_size:,} steps for {len(roster)} agents needs "
                 f"{format_bytes(self.n_bytes)}, but this machine has {format_bytes(memory)} of memory. Lower "
                 f"buffer_size ({memory // 2 // row_bytes:,} steps would fill half of the memory), or shrink the "
                 "observations."
             )
-        self.arrays: dict[str, np.ndarray] = {
-            name: np.zeros((buffer_size, *shape), dtype) for name, (shape, dtype) in columns.items()
-        }
+        self.arrays: Arrays = {name: np.zeros((buffer_size, *shape), dtype) for name, (shape, dtype) in columns.items()}
+        #: None for as long as every transition has been one step.
+        self._open_decisions: OpenDecisions | None = None
         self.reset()
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> dict[str, tuple[Shape, type]]:
         """The shape and dtype of each part of a row."""
         roster = self.roster
         columns = {prefix + key: roster.fields[key] for prefix in (_NOW, _NEXT) for key in self._keys}
         columns["actions"] = (roster.action_size,), np.float32
         columns["rewards"] = (len(roster),), np.float32
-        columns["terminated"] = columns["truncated"] = (len(roster),), np.bool_
-        columns["following"] = (), np.int64
+        columns["terminated"] = (len(roster),), np.bool_
+        columns["truncated"] = (len(roster),), np.bool_
+        columns[NEXT_ROW] = (), np.int64
         return columns
 
     def size(self) -> int:
@@ -78,15 +92,19 @@ class ReplayBuffer:
         return self.buffer_size if self.full else self.pos
 
     def reset(self) -> None:
-        self.pos, self.full = 0, False
+        self.pos = 0
+        self.full = False
         self.break_episodes()
 
     def break_episodes(self) -> None:
         """Say that the next steps do not continue the last ones, because the env was reset."""
-        #: For each env copy, the row that its next step continues, or -1.
+        #: For each env copy, the row that its next step continues, if any.
         self._open_rows = np.zeros(0, np.int64)
         #: For each env copy, the steps of its latest episode, and whether that has ended.
-        self._lengths, self._ended = np.zeros(0, np.int64), np.zeros(0, bool)
+        self._lengths = np.zeros(0, np.int64)
+        self._ended = np.zeros(0, bool)
+        if self._open_decisions is not None:
+            self._open_decisions.rows[:] = NO_ROW
 
     def add(
         self,
@@ -97,38 +115,88 @@ class ReplayBuffer:
         terminated: np.ndarray,
         truncated: np.ndarray,
         dones: np.ndarray,
+        gamma: float = 1.0,
+        teams: Teams = (),
     ) -> None:
-        """Store one step of every env copy. ``next_observation`` is from before any reset."""
-        arrays, end = self.arrays, self.pos + len(actions)
+        """Store one step of every env copy. ``next_observation`` is from before any reset.
+
+        :param gamma: discounts the rewards that an agent gets while it waits.
+        :param teams: agents whose values are mixed into one.
+        """
+        arrays = self.arrays
+        end = self.pos + len(actions)
         rows = np.arange(self.pos, end) % self.buffer_size
+        # An agent that is bootstrapped is valued as if it had gone on, so the critics must still see it.
+        bootstrapped = truncated | terminated if self.bootstrap_terminal else truncated & ~terminated
+        arrives = next_observation[PRESENT] | bootstrapped
+        outcome = Outcome(observation[PRESENT], rewards, arrives, terminated & ~bootstrapped, dones)
+        if self._open_decisions is not None or not outcome.is_simultaneous():
+            self._decisions_for(len(rows), gamma, teams).add(arrays, rows, outcome, gamma, teams)
+
         if len(self._open_rows) == len(rows):
-            continued = self._open_rows >= 0
-            arrays["following"][self._open_rows[continued]] = rows[continued]
+            continued = self._open_rows != NO_ROW
+            arrays[NEXT_ROW][self._open_rows[continued]] = rows[continued]
         for key in self._keys:
             arrays[_NOW + key][rows] = observation[key]
             arrays[_NEXT + key][rows] = next_observation[key]
-        # An agent that is bootstrapped is valued as if it had gone on, so the critics must still see it.
-        bootstrapped = truncated | terminated if self.bootstrap_terminal else truncated & ~terminated
-        arrays[_NEXT + PRESENT][rows] = next_observation[PRESENT] | bootstrapped
+        arrays[_NEXT + PRESENT][rows] = arrives
         for block in self.roster.blocks:
             if block.mask_key and bootstrapped.any():
                 # Envs forbid everything once an agent is done, but its value needs an action. The last mask stands in.
-                usable = block.action.allows_an_action(next_observation[block.mask_key])[..., None]
-                arrays[_NEXT + block.mask_key][rows] = np.where(
-                    usable, next_observation[block.mask_key], observation[block.mask_key]
-                )
+                next_mask = next_observation[block.mask_key]
+                usable = block.action.allows_an_action(next_mask)[..., None]
+                arrays[_NEXT + block.mask_key][rows] = np.where(usable, next_mask, observation[block.mask_key])
         arrays["actions"][rows] = actions
         arrays["rewards"][rows] = rewards
         arrays["terminated"][rows] = terminated
         arrays["truncated"][rows] = truncated
-        arrays["following"][rows] = rows
+        arrays[NEXT_ROW][rows] = rows
         if "steps_left" in arrays:
             arrays["steps_left"][rows] = _UNKNOWN
-        goes_on = self._lengths * ~self._ended if len(self._lengths) == len(rows) else np.zeros_like(rows)
-        self._lengths, self._ended = goes_on + 1, dones.copy()
-        # Its last observation is in this row only, so a return of several steps ends here for all.
-        self._open_rows = np.where(dones | bootstrapped.any(axis=1), -1, rows)
-        self.pos, self.full = end % self.buffer_size, self.full or end >= self.buffer_size
+
+        self._lengths = self._open_lengths(len(rows)) + 1
+        self._ended = dones.copy()
+        # A bootstrapped agent's last observation is only in this row, so no n-step return may run past the row.
+        self._open_rows = np.where(dones | bootstrapped.any(axis=1), NO_ROW, rows)
+        self.pos = end % self.buffer_size
+        self.full = self.full or end >= self.buffer_size
+
+    def _open_lengths(self, n_envs: int) -> np.ndarray:
+        """The steps so far of each env copy's episode in progress."""
+        return np.where(self._ended, 0, self._lengths) if len(self._lengths) == n_envs else np.zeros(n_envs, np.int64)
+
+    def _decisions_for(self, n_envs: int, gamma: float, teams: Teams) -> OpenDecisions:
+        if self._open_decisions is None:
+            self._open_decisions = self._start_decisions(n_envs, gamma, teams)
+        elif len(self._open_decisions.rows) != n_envs:
+            self._open_decisions = OpenDecisions(n_envs, len(self.roster), self._open_decisions.pays_the_dead)
+        return self._open_decisions
+
+    def _start_decisions(self, n_envs: int, gamma: float, teams: Teams) -> OpenDecisions:
+        """Add the columns of decisions. In the rows so far, each transition is one step."""
+        arrays = self.arrays
+        rows = np.arange(self.size())
+        self._add_decision_columns()
+        arrays[decisions.REWARDS][rows] = arrays["rewards"][rows]
+        arrays[decisions.DISCOUNTS][rows] = gamma * self._goes_on(arrays, rows, teams)
+        arrays[decisions.STEPS][rows] = for_any_member(arrays[_NOW + PRESENT][rows], teams)
+        arrays[decisions.LAST_ROWS][rows] = rows[:, None]
+
+        # Agents that have died in the episodes in progress may still get rewards.
+        opened = OpenDecisions(n_envs, len(self.roster))
+        lengths = np.minimum(self._open_lengths(n_envs), self.size() // n_envs)
+        for steps_ago in range(lengths.max(), 0, -1):
+            rows = (self.pos + np.arange(n_envs) - n_envs * steps_ago) % self.buffer_size
+            decided = (steps_ago <= lengths)[:, None] & (arrays[decisions.STEPS][rows] > 0)
+            died = decided & (arrays[decisions.DISCOUNTS][rows] == 0)
+            opened.rows = np.where(decided, np.where(died, rows[:, None], NO_ROW), opened.rows)
+            opened.n_steps[decided] = steps_ago
+        opened.has_died[:] = True
+        return opened
+
+    def _add_decision_columns(self) -> None:
+        for name, dtype in decisions.COLUMNS.items():
+            self.arrays[name] = np.zeros((self.buffer_size, len(self.roster)), dtype)
 
     def batches_per_draw(self, batch_size: int) -> int:
         return max(1, BYTES_PER_DRAW * self.buffer_size // (self.n_bytes * batch_size))
@@ -142,7 +210,11 @@ class ReplayBuffer:
         relabel: Relabel | None = None,
         teams: Teams = (),
     ) -> Batch:
-        return self.read(rng.integers(self.size(), size=batch_size), n_steps, gamma, relabel, teams=teams)
+        rows = rng.integers(self.size(), size=batch_size)
+        for _ in range(0 if self._open_decisions is None else _REDRAWS):
+            is_empty = ~self.arrays[decisions.STEPS][rows].any(axis=1)
+            rows[is_empty] = rng.integers(self.size(), size=is_empty.sum())
+        return self.read(rows, n_steps, gamma, relabel, teams=teams, rng=rng)
 
     def read(
         self,
@@ -150,52 +222,76 @@ class ReplayBuffer:
         n_steps: int = 1,
         gamma: float = 1.0,
         relabel: Relabel | None = None,
-        arrays: dict[str, np.ndarray] | None = None,
+        arrays: Arrays | None = None,
         teams: Teams = (),
+        rng: np.random.Generator | None = None,
     ) -> Batch:
-        """The transitions that start at ``rows`` and last up to ``n_steps``.
+        """The transitions that start at ``rows`` and last for up to ``n_steps`` of each agent's decisions.
 
         :param arrays: steps from ``copy_steps``, to read in place of the buffer's.
         :param teams: agents whose values are mixed into one. Their returns do not stop at their own deaths, but when
             no member of the team is left, so what a member earns after it respawns still counts.
+        :param rng: picks whose transition a sample is, where agents that acted together next act apart.
         """
         arrays = arrays or self.arrays
-        # At an episode's end a row follows itself.
-        chain = np.array(list(accumulate(range(n_steps - 1), lambda at, _: arrays["following"].take(at), initial=rows)))
-        paid = arrays["rewards"].take(chain, axis=0)
-        if relabel is not None:
-            steps = chain.ravel()
-            stored = self.observation_at(steps, arrays), arrays["actions"][steps], paid.reshape(len(steps), -1)
-            paid = relabel(*stored).reshape(paid.shape)
-        factors = self._goes_on(arrays, chain, teams) * np.float32(gamma)
-        rewards, discounts = paid[0], factors[0]
-        for step in range(1, n_steps):
-            moved = (chain[step] != chain[step - 1])[:, None]
-            rewards += discounts * moved * paid[step]
-            discounts = np.where(moved, discounts * factors[step], discounts)
-        returns: dict = {
+        observation = self.observation_at(rows, arrays)
+        observations = observation_tensors(self.roster, observation, self.device, self.with_state)
+        if decisions.STEPS in arrays:
+
+            def rewards_at(rows: np.ndarray) -> np.ndarray:
+                return self._rewards_at(rows, arrays, decisions.REWARDS, relabel)
+
+            rng = rng or np.random.default_rng(0)
+            returns = follow_decisions(arrays, rows, observation[PRESENT], n_steps, rewards_at, rng)
+            rewards, discounts, loss_mask, last_rows = returns
+            observations = observations._replace(loss_mask=batch_last(loss_mask, self.device))
+        else:
+            rewards, discounts, last_rows = self._follow_steps(rows, n_steps, gamma, relabel, arrays, teams)
+        next_observation = {key: arrays[_NEXT + key].take(last_rows, axis=0) for key in self._keys}
+        known_returns: dict[str, Any] = {
             name: batch_last(arrays[name][rows], self.device) for name in _RETURN_COLUMNS if name in arrays
         }
-        later = {key: arrays[_NEXT + key].take(chain[-1], axis=0) for key in self._keys}
         return Batch(
-            observation_tensors(self.roster, self.observation_at(rows, arrays), self.device, self.with_state),
+            observations,
             action_tensors(self.roster, arrays["actions"].take(rows, axis=0), self.device),
             batch_last(rewards, self.device),
-            observation_tensors(self.roster, later, self.device, self.with_state),
+            observation_tensors(self.roster, next_observation, self.device, self.with_state),
             batch_last(discounts, self.device),
-            **returns,
+            **known_returns,
         )
 
-    def _goes_on(self, arrays: dict[str, np.ndarray], chain: np.ndarray, teams: Teams) -> np.ndarray:
-        """Whether each agent's return runs past each step in ``chain``, as ``[steps, batch, agents]``."""
-        goes_on: np.ndarray = ~arrays["terminated"].take(chain, axis=0) | self.bootstrap_terminal
+    def _follow_steps(
+        self, rows: np.ndarray, n_steps: int, gamma: float, relabel: Relabel | None, arrays: Arrays, teams: Teams
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The n-step rewards and discounts where all agents act at every step, and the rows in which they end."""
+        links = [rows]
+        for _ in range(n_steps - 1):
+            links.append(arrays[NEXT_ROW].take(links[-1]))
+        chain = np.array(links)
+        step_rewards = self._rewards_at(chain.ravel(), arrays, "rewards", relabel).reshape(*chain.shape, -1)
+        step_discounts = self._goes_on(arrays, chain, teams) * np.float32(gamma)
+        rewards = step_rewards[0]
+        discounts = step_discounts[0]
+        for step in range(1, n_steps):
+            moved = (chain[step] != chain[step - 1])[:, None]
+            rewards += discounts * moved * step_rewards[step]
+            discounts = np.where(moved, discounts * step_discounts[step], discounts)
+        return rewards, discounts, chain[-1]
+
+    def _rewards_at(self, rows: np.ndarray, arrays: Arrays, column: str, relabel: Relabel | None) -> np.ndarray:
+        rewards = arrays[column].take(rows, axis=0)
+        if relabel is None:
+            return rewards
+        return relabel(self.observation_at(rows, arrays), arrays["actions"][rows], rewards)
+
+    def _goes_on(self, arrays: Arrays, rows: np.ndarray, teams: Teams) -> np.ndarray:
+        """Whether each agent's return runs past the steps in ``rows``."""
+        goes_on: np.ndarray = ~arrays["terminated"].take(rows, axis=0) | self.bootstrap_terminal
         if teams and not goes_on.all():
-            survives = goes_on & arrays[_NEXT + PRESENT].take(chain, axis=0)
-            for members in teams:
-                goes_on[..., members] = survives[..., members].any(axis=-1, keepdims=True)
+            return for_any_member(goes_on & arrays[_NEXT + PRESENT].take(rows, axis=0), teams)
         return goes_on
 
-    def observation_at(self, rows: np.ndarray, arrays: dict[str, np.ndarray]) -> JointObservation:
+    def observation_at(self, rows: np.ndarray, arrays: Arrays) -> JointObservation:
         return {key: arrays[_NOW + key].take(rows, axis=0) for key in self._keys}
 
     def note_errors(self, batch: Batch, values: th.Tensor, targets: th.Tensor) -> None:
@@ -208,67 +304,106 @@ class ReplayBuffer:
                 self.arrays[name] = np.zeros((self.buffer_size, len(self.roster)), np.float32)
                 self.arrays[name][: self.size()] = _UNKNOWN
 
-    def close_episodes(self, copies: np.ndarray, gamma: float) -> list[np.ndarray]:
-        """Fill in the returns of the episodes that the last step ended in these copies, and give their rows."""
-        arrays, n_envs, episodes = self.arrays, len(self._open_rows), []
-        for copy, length in zip(copies, np.minimum(self._lengths[copies], self.size() // n_envs), strict=True):
-            rows = (self.pos + copy - n_envs * np.arange(length, 0, -1)) % self.buffer_size
-            returns, steps_left = arrays["rewards"][rows], np.zeros((length, len(self.roster)), np.float32)
+    def close_episodes(self, env_indices: np.ndarray, gamma: float) -> list[np.ndarray]:
+        """Fill in the returns of the episodes that the last step ended in these env copies, and give their rows."""
+        arrays = self.arrays
+        n_envs = len(self._open_rows)
+        episodes = []
+        for env_index in env_indices:
+            length = min(int(self._lengths[env_index]), self.size() // n_envs)
+            rows = (self.pos + env_index - n_envs * np.arange(length, 0, -1)) % self.buffer_size
+            returns = arrays["rewards"][rows]
+            steps_left = np.zeros((length, len(self.roster)), np.float32)
             stays = ~(arrays["terminated"][rows] | arrays["truncated"][rows])
+            # Rewards after an agent's death count for its last life, until it acts again.
+            earns_on = stays[:-1] | ~arrays[_NOW + PRESENT][rows[1:]]
             for step in range(length - 2, -1, -1):
-                returns[step] += gamma * stays[step] * returns[step + 1]
+                returns[step] += gamma * earns_on[step] * returns[step + 1]
                 steps_left[step] = stays[step] * (steps_left[step + 1] + 1)
-            arrays["returns"][rows], arrays["steps_left"][rows] = returns, steps_left
+            arrays["returns"][rows] = returns
+            arrays["steps_left"][rows] = steps_left
             episodes.append(rows)
         return episodes
 
-    def copy_steps(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+    def copy_steps(self, rows: np.ndarray) -> Arrays:
         """The consecutive steps of one episode, linked among themselves."""
         steps = {name: array[rows] for name, array in self.arrays.items() if name != "priorities"}
-        return steps | {"following": np.arange(len(rows)) + (steps["following"] != rows)}
+        places = np.arange(len(rows))
+        steps[NEXT_ROW] = np.where(steps[NEXT_ROW] == rows, places, places + 1)
+        if decisions.STEPS in steps:
+            steps[decisions.LAST_ROWS] = places[:, None] + np.maximum(steps[decisions.STEPS] - 1, 0)
+        return steps
 
     def get_state(self) -> dict[str, Any]:
-        return {
+        state = {
             "arrays": {name: array[: self.size()] for name, array in self.arrays.items()},
             "position": self.pos,
             "open_rows": self._open_rows,
-            "open_lengths": self._lengths * ~self._ended,
+            "open_lengths": self._open_lengths(len(self._lengths)),
             "bootstrap_terminal": self.bootstrap_terminal,
         }
+        if self._open_decisions is not None:
+            state["open_decisions"] = self._open_decisions.state_dict()
+        return state
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Take over saved steps. Nothing changes unless they all fit. Arrays that are not views end up empty."""
-        saved = state["arrays"]
-        size, position = len(saved["following"]), state["position"]
+        size = len(state["arrays"][NEXT_ROW])
         unknown_returns = np.broadcast_to(np.float32(_UNKNOWN), (size, len(self.roster)))
-        saved = dict.fromkeys(_RETURN_COLUMNS, unknown_returns) | saved
+        saved = dict.fromkeys(_RETURN_COLUMNS, unknown_returns) | state["arrays"]
+        self._check_state(state, saved)
+
+        if "returns" in state["arrays"]:
+            self.keep_returns()
+        self._open_decisions = None
+        for name in decisions.COLUMNS:
+            self.arrays.pop(name, None)
+        if "open_decisions" in state:
+            self._add_decision_columns()
+            self._open_decisions = OpenDecisions(0, 0)
+            self._open_decisions.load_state_dict(state["open_decisions"])
+        self._lengths = state.get("open_lengths", np.zeros(0, np.int64))
+        self._ended = np.zeros(len(self._lengths), bool)
+        self._open_rows = state["open_rows"].copy()
+        self.full = size == self.buffer_size
+        self.pos = state["position"] % size if self.full else size
+
+        # A ring that had wrapped is unrolled if it now has more room, so that the oldest steps still go first.
+        first_row = state["position"] % size if 0 < size < self.buffer_size else 0
+        for name, array in self.arrays.items():
+            _move_rows(saved[name], array, first_row)
+        links = [self.arrays[NEXT_ROW][:size], self._open_rows]
+        if self._open_decisions is not None:
+            links += [self.arrays[decisions.LAST_ROWS][:size], self._open_decisions.rows]
+        for rows in links if first_row else ():
+            is_link = rows != NO_ROW
+            np.subtract(rows, first_row, out=rows, where=is_link)
+            np.mod(rows, size, out=rows, where=is_link)
+
+    def _check_state(self, state: dict[str, Any], saved: Arrays) -> None:
+        size = len(saved[NEXT_ROW])
         if size > self.buffer_size:
             raise ValueError(f"it holds {size:,} steps, more than buffer_size={self.buffer_size:,}. Raise buffer_size")
         if state["bootstrap_terminal"] != self.bootstrap_terminal:
             raise ValueError(f"it was filled with bootstrap_terminal={state['bootstrap_terminal']}. Use the same")
-        for name, array in self.arrays.items():
+        columns = {name: (array.shape[1:], array.dtype) for name, array in self.arrays.items()}
+        links = [saved[NEXT_ROW]]
+        open_rows = [state["open_rows"]]
+        for name, dtype in decisions.COLUMNS.items():
+            columns.pop(name, None)
+            if "open_decisions" in state:
+                columns[name] = (len(self.roster),), np.dtype(dtype)
+        for name, (shape, column_dtype) in columns.items():
             if name not in saved:
                 raise ValueError(f"it has no {name!r}. The state is only stored under critic_scope='state'")
-            if saved[name].shape != (size, *array.shape[1:]) or saved[name].dtype != array.dtype:
+            if saved[name].shape != (size, *shape) or saved[name].dtype != column_dtype:
                 raise ValueError(f"its array {name!r} has the wrong shape or type")
-        following, open_rows = saved["following"], state["open_rows"]
-        if not 0 <= position <= size or np.any((following < 0) | (following >= size)) or np.any(open_rows >= size):
+        if "open_decisions" in state:
+            links.append(saved[decisions.LAST_ROWS])
+            open_rows.append(state["open_decisions"]["rows"])
+        points_outside = any(np.any(rows < 0) for rows in links) or any(np.any(r >= size) for r in links + open_rows)
+        if points_outside or not 0 <= state["position"] <= size:
             raise ValueError("its links between steps point outside it")
-
-        if "returns" in state["arrays"]:
-            self.keep_returns()
-        self._lengths = state.get("open_lengths", np.zeros(0, np.int64))
-        self._ended = np.zeros(len(self._lengths), bool)
-        # A ring that had wrapped is unrolled if it now has more room, so that the oldest steps still go first.
-        turn = position % size if 0 < size < self.buffer_size else 0
-        for name, array in self.arrays.items():
-            _move_rows(saved[name], array, turn)
-        next_rows = self.arrays["following"][:size]
-        next_rows -= turn
-        next_rows %= max(size, 1)
-        self._open_rows = np.where(open_rows >= 0, (open_rows - turn) % max(size, 1), -1)
-        self.full = size == self.buffer_size
-        self.pos = position % size if self.full else size
 
 
 def _move_rows(source: np.ndarray, target: np.ndarray, first_row: int) -> None:

@@ -1,21 +1,21 @@
-"""The steps of one on-policy rollout, and the minibatches made of them."""
+"""The steps of one on-policy rollout."""
 
-from collections.abc import Iterator
+import math
 from typing import Any
 
 import numpy as np
 
+from sb3_marl.buffers.advantages import STARTS, Advantages, NextStep, decision_advantages, generalized_advantages
+from sb3_marl.buffers.carried import CarriedDecisions
+from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, MEMORIES, Sequences
 from sb3_marl.spaces.roster import PRESENT, STATE, Roster
-from sb3_marl.spaces.tensors import BYTES_PER_DRAW
 from sb3_marl.utils.validation import format_bytes, total_memory
-
-#: Whether an env copy is at the first step of an episode; the state of the actors' and the critics' LSTMs.
-STARTS, MEMORIES = "starts", ("actor_memory", "critic_memory")
 
 
 class RolloutBuffer:
-    """Arrays of ``[steps, copies, ...]``, under the keys of a team observation and those below.
+    """Arrays of ``[steps, envs, ...]``, under the keys of a joint observation and those below.
 
+    :param memory_sizes: the sizes of the actors' and of the critics' LSTM state.
     :param sequence_length: LSTMs are trained on this many consecutive steps, so their state is kept that often.
     """
 
@@ -28,27 +28,37 @@ class RolloutBuffer:
         memory_sizes: tuple[int, int],
         sequence_length: int,
     ) -> None:
-        self.n_steps, self.n_envs, self.pos = n_steps, n_envs, 0
+        self.n_steps = n_steps
+        self.n_envs = n_envs
+        self.pos = 0
         self._recurrent = any(memory_sizes)
         self.sequence_length = min(sequence_length, n_steps) if self._recurrent else 1
         self.observation_keys = [key for key in roster.fields if with_state or key != STATE]
+        self._carried: CarriedDecisions | None = None
+        #: Whether an agent has ever had a reward after its death.
+        self._pays_the_dead = False
+        self._is_dead = np.zeros((n_envs, len(roster)), bool)
+
         columns = {key: roster.fields[key] for key in self.observation_keys}
-        columns |= {"actions": ((roster.action_size,), np.float32), STARTS: ((), np.bool_)}
-        # ``final_values`` is what follows an agent's last step: 0, unless that was truncated.
-        columns |= dict.fromkeys(("log_probs", "values", "rewards", "final_values"), ((len(roster),), np.float32))
-        columns["ends"] = (len(roster),), np.bool_
-        n_bytes = (
-            n_steps * n_envs * sum(int(np.prod(shape)) * np.dtype(kind).itemsize for shape, kind in columns.values())
-        )
-        if n_bytes > (memory := total_memory()):
+        columns["actions"] = (roster.action_size,), np.float32
+        columns[STARTS] = (), np.bool_
+        # ``final_values`` is what follows an agent's end: 0, unless that came by a time limit.
+        for name in ("log_probs", "values", "rewards", "final_values"):
+            columns[name] = (len(roster),), np.float32
+        for name in ("ends", "timed_out"):
+            columns[name] = (len(roster),), np.bool_
+        row_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
+        n_bytes = n_steps * n_envs * row_bytes
+        memory = total_memory()
+        if n_bytes > memory:
             raise ValueError(
                 f"A rollout of {n_steps * n_envs:,} steps for {len(roster)} agents needs {format_bytes(n_bytes)}, but "
                 f"this machine has {format_bytes(memory)} of memory. Lower n_steps, or shrink the observations."
             )
         self.arrays: dict[str, np.ndarray] = {
-            name: np.zeros((n_steps, n_envs, *shape), kind) for name, (shape, kind) in columns.items()
+            name: np.zeros((n_steps, n_envs, *shape), dtype) for name, (shape, dtype) in columns.items()
         }
-        n_sequences = -(-n_steps // self.sequence_length)
+        n_sequences = math.ceil(n_steps / self.sequence_length)
         self.memories = [np.zeros((n_sequences, n_envs, len(roster), size), np.float32) for size in memory_sizes]
 
     @property
@@ -62,73 +72,120 @@ class RolloutBuffer:
     def add(self, step: dict[str, np.ndarray], memories: tuple[np.ndarray, ...]) -> None:
         for name, array in self.arrays.items():
             array[self.pos] = step[name]
-        if self.pos % self.sequence_length == 0:
+        if self._recurrent and self.pos % self.sequence_length == 0:
             for kept, memory in zip(self.memories, memories, strict=True):
                 kept[self.pos // self.sequence_length] = memory
         self.pos += 1
 
+    def clear(self) -> None:
+        self.pos = 0
+        self._carried = None
+
     def break_episodes(self) -> None:
-        """The env was reset in the middle of its episodes. The last values stand in for what would have followed."""
-        if self.pos:
-            ends, last = self.arrays["ends"][self.pos - 1], self.pos - 1
-            self.arrays["final_values"][last] += self.arrays["values"][last] * ~ends
-            ends[:] = True
+        """The env was reset in the middle of its episodes.
 
-    def draws(
-        self, extra: dict[str, np.ndarray], batch_size: int, rng: np.random.Generator
-    ) -> Iterator[tuple[dict[str, np.ndarray], int]]:
-        """One pass in random order, as arrays that hold some equal minibatches end to end, and their number.
-
-        A minibatch holds whole sequences, step after step, and their LSTM states.
-
-        :param extra: more ``[steps, copies, ...]`` arrays to take along.
+        For those who acted last, their values stand in for what would have followed. The others' decisions are lost.
         """
-        length = self.sequence_length
-        columns = {name: self.arrays[name] for name in (*self.observation_keys, "actions", "log_probs")} | extra
-        if self._recurrent:
-            columns[STARTS] = self._life_starts()
-        flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in columns.items()}
-        order, per_batch = rng.permutation(len(self.memories[0]) * self.n_envs), max(batch_size // length, 1)
-        at_once = max(BYTES_PER_DRAW // (per_batch * length * sum(array[0].nbytes for array in flat.values())), 1)
-        whole, rest = np.split(order, [len(order) // per_batch * per_batch])
-        by_minibatch = whole.reshape(-1, per_batch)
-        together = [by_minibatch[first : first + at_once] for first in range(0, len(by_minibatch), at_once)]
-        if len(rest):
-            together.append(rest[None])
-        for chosen in together:
-            sequences, copies = np.divmod(chosen, self.n_envs)
-            # ``[minibatches, steps, sequences]``
-            steps = sequences[:, None] * length + np.arange(length)[:, None]
-            rows = (np.minimum(steps, self.n_steps - 1) * self.n_envs + copies[:, None]).ravel()
-            drawn = {name: array.take(rows, axis=0) for name, array in flat.items()}
-            drawn[PRESENT] &= (steps < self.n_steps).reshape(-1, 1)  # The last sequence may be padded.
-            if self._recurrent:
-                by_minibatch_starts = drawn[STARTS].reshape(*steps.shape, -1)
-                # ``[agents, steps, minibatches * sequences]``
-                drawn[STARTS] = np.concatenate(list(by_minibatch_starts), axis=1).transpose(2, 0, 1)
-                for name, memory in zip(MEMORIES, self.memories, strict=True):
-                    drawn[name] = memory[sequences.ravel(), copies.ravel()]
-            yield drawn, len(chosen)
+        if not self.pos:
+            self._carried = None
+            return
+        last = {name: array[self.pos - 1] for name, array in self.arrays.items()}
+        is_cut_off = last[PRESENT] & ~last["ends"]
+        last["final_values"][is_cut_off] = last["values"][is_cut_off]
+        last["timed_out"] |= is_cut_off
+        last["ends"] |= is_cut_off
 
-    def _life_starts(self) -> np.ndarray:
-        """``[steps, copies, agents]``: where an LSTM forgets, at an episode's start and after its agent has ended."""
-        starts = np.repeat(self.arrays[STARTS][..., None], self.arrays["ends"].shape[2], axis=2)
-        starts[1:] |= (self.arrays["ends"] & self.arrays[PRESENT])[:-1]
-        return starts
+    def advantages(self, next_step: NextStep, gamma: float, gae_lambda: float) -> np.ndarray | Advantages:
+        """Of the full rollout: a plain ``[steps, envs, agents]`` array if all agents have acted at every step."""
+        arrays = self.arrays
+        nobody_waits = arrays[PRESENT].all() and (next_step.present | arrays["ends"][-1]).all()
+        if nobody_waits and self._carried is None and not self._pays_the_dead:
+            next_values = np.concatenate([arrays["values"][1:], next_step.values[None]])
+            next_values = np.where(arrays["ends"], arrays["final_values"], next_values)
+            return generalized_advantages(
+                arrays["rewards"], arrays["values"], next_values, arrays["ends"], gamma, gae_lambda
+            )
+        return decision_advantages(arrays, next_step, gamma, gae_lambda, self._pays_the_dead)
+
+    def finish(self, next_step: NextStep, gamma: float, gae_lambda: float) -> Sequences:
+        """Empty the full rollout, and return the sequences that hold a complete decision, with their advantages."""
+        self._note_deaths()
+        advantages = self.advantages(next_step, gamma, gae_lambda)
+        self.pos = 0
+        if isinstance(advantages, np.ndarray):
+            return self._sequences({"advantages": advantages})
+
+        earlier = self._carried
+        is_plain = np.array_equal(advantages.is_complete, self.arrays[PRESENT]) and earlier is None
+        if is_plain and self.arrays[PRESENT].any(axis=2).all():
+            return self._sequences({"advantages": advantages.values})
+        sequences = self._sequences({"advantages": advantages.values, LOSS_MASK: advantages.is_complete})
+        carried = CarriedDecisions.left_open(sequences, advantages, gamma)
+        sequences = sequences.take(np.flatnonzero(sequences.steps[LOSS_MASK].any(axis=(1, 2))))
+        if earlier is not None:
+            sequences = sequences.joined(earlier.completed(advantages.from_start))
+            carried = carried.joined(earlier.still_open(advantages.from_start, gamma**self.n_steps))
+        self._carried = carried if len(carried.steps) else None
+        return sequences
+
+    def _note_deaths(self) -> None:
+        arrays = self.arrays
+        deaths = arrays["ends"] & ~arrays["timed_out"]
+        if arrays[PRESENT].all():
+            self._is_dead = deaths[-1]
+            return
+        for step in range(self.n_steps):
+            self._is_dead &= ~(arrays[PRESENT][step] | arrays[STARTS][step, :, None])
+            self._pays_the_dead = self._pays_the_dead or bool(arrays["rewards"][step][self._is_dead].any())
+            self._is_dead |= deaths[step]
+
+    def _sequences(self, more_columns: dict[str, np.ndarray]) -> Sequences:
+        """Sequence ``i * n_envs + j`` is the ``i``-th of env copy ``j``."""
+        names = (*self.observation_keys, "actions", "log_probs", "values")
+        columns = {name: self.arrays[name] for name in names} | more_columns
+        memories = {}
+        if self._recurrent:
+            # An LSTM forgets at an episode's start, and after its own agent has ended.
+            life_starts = np.repeat(self.arrays[STARTS][..., None], self.arrays["ends"].shape[2], axis=2)
+            life_starts[1:] |= self.arrays["ends"][:-1]
+            columns[LIFE_STARTS] = life_starts
+            for name, memory in zip(MEMORIES, self.memories, strict=True):
+                memories[name] = memory.reshape(len(memory) * self.n_envs, *memory.shape[2:])
+        return Sequences({name: self._cut(array) for name, array in columns.items()}, memories)
+
+    def _cut(self, array: np.ndarray) -> np.ndarray:
+        """From ``[steps, envs, ...]`` to ``[sequences, steps, ...]``. Nobody is present in the last ones' padding."""
+        length = self.sequence_length
+        n_missing = -self.n_steps % length
+        if n_missing:
+            array = np.concatenate([array, np.zeros((n_missing, *array.shape[1:]), array.dtype)])
+        by_sequence = array.reshape(-1, length, *array.shape[1:]).swapaxes(1, 2)
+        return by_sequence.reshape(len(by_sequence) * self.n_envs, length, *array.shape[2:])
 
     def get_state(self) -> dict[str, Any]:
-        return {"arrays": {name: array[: self.pos] for name, array in self.arrays.items()}, "memories": self.memories}
+        return {
+            "arrays": {name: array[: self.pos] for name, array in self.arrays.items()},
+            "memories": self.memories,
+            "carried": None if self._carried is None else self._carried.state_dict(),
+            "pays_the_dead": self._pays_the_dead,
+            "is_dead": self._is_dead,
+        }
 
     def set_state(self, state: dict[str, Any]) -> bool:
         """Take over a saved part of a rollout, if it is of one with the same shape."""
-        pos = len(state["arrays"][STARTS])
-        saved, own = (
-            [*state["arrays"].values(), *state["memories"]],
-            [*(a[:pos] for a in self.arrays.values()), *self.memories],
-        )
+        # The first release did not store who had timed out.
+        arrays = {"timed_out": state["arrays"]["final_values"] != 0} | state["arrays"]
+        pos = len(arrays[STARTS])
+        if arrays.keys() != self.arrays.keys():
+            return False
+        saved = [*(arrays[name] for name in self.arrays), *state["memories"]]
+        own = [*(array[:pos] for array in self.arrays.values()), *self.memories]
         if [array.shape for array in saved] != [array.shape for array in own]:
             return False
         for target, source in zip(own, saved, strict=True):
             target[...] = source
         self.pos = pos
+        self._carried = CarriedDecisions.from_state_dict(state["carried"]) if state.get("carried") else None
+        self._pays_the_dead = state.get("pays_the_dead", False)
+        self._is_dead[:] = state.get("is_dead", False)
         return True

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch as th
 from torch.nn import functional
 
@@ -66,17 +65,6 @@ def imitation_reward(logits: th.Tensor, form: str = "centered") -> th.Tensor:
     surprise = functional.softplus(logits)
     # These limits are tighter than clipping D to [0.01, 0.99] would be.
     return surprise if form == "positive" else (surprise - math.log(2)).clamp(-0.5, 1.5)
-
-
-def generalized_advantages(
-    rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, ends: np.ndarray, gamma: float, gae_lambda: float
-) -> np.ndarray:
-    """GAE along the first axis. Where ``ends`` is set, nothing later counts except that step's ``next_values``."""
-    advantages = rewards + gamma * next_values - values
-    carried = np.float32(gamma * gae_lambda) * ~ends
-    for step in range(len(advantages) - 2, -1, -1):
-        advantages[step] += carried[step] * advantages[step + 1]
-    return advantages
 
 
 def standardized(values: th.Tensor, present: th.Tensor, group_of_agent: th.Tensor) -> th.Tensor:

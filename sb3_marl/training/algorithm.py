@@ -386,7 +386,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
             success = transition.step.infos[env_index].get("is_success")
             if success is not None:
                 self.ep_success_buffer.append(success)
-        self.num_timesteps += len(transition.actions)
+        self.num_timesteps += transition.n_timesteps
         self._episode_num += len(transition.ended)
         self._update_current_progress_remaining(min(self.num_timesteps, self._total_timesteps), self._total_timesteps)
 

@@ -26,6 +26,8 @@ class Transition(NamedTuple):
     #: The env copies whose episodes have ended, and those episodes' returns and lengths.
     ended: np.ndarray
     episodes: list[EpisodeInfo]
+    #: The number of env copies that were stepped. A league's learner sees each of them once for each seat.
+    n_timesteps: int
 
 
 class Learner(Protocol):
@@ -142,7 +144,7 @@ class Collector:
 
         ended = np.flatnonzero(step.dones)
         episodes = self.episodes.add(observation[PRESENT], step, ended)
-        transition = Transition(observation, actions, env_actions, step, ended, episodes)
+        transition = Transition(observation, actions, env_actions, step, ended, episodes, len(actions))
         for learner in self.learners:
             learner.observe(transition)
         return transition

@@ -28,7 +28,7 @@ class LatestMetrics:
 
     def record(self, logger: Logger, policy: ValuePolicy, labels: Sequence[str]) -> None:
         for name, (values, batch) in self._latest.items():
-            present = batch.observations.present
+            present = batch.observations.counted
             sums = ((policy.to_reward_units(values) if name in _VALUES else values) * present).sum(1)
             logger.record(f"train/{name}_mean", (sums.sum() / present.sum()).item())
             if name != "td_target":

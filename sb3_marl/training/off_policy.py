@@ -21,6 +21,7 @@ from sb3_marl.training.action_noise import NoiseSetting
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Transition
 from sb3_marl.training.metrics import LatestMetrics
+from sb3_marl.training.opponent_check import OpponentCheck
 from sb3_marl.training.settings import count, number, one_of, optional, options, setting
 from sb3_marl.training.updater import HOLD_UPDATES
 from sb3_marl.utils.validation import (
@@ -224,18 +225,22 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             step.terminated,
             step.truncated,
             step.dones,
+            self.gamma,
+            self.mixed_teams,
         )
+        if self.mixed_teams:
+            self._team_check.add(step.rewards, self.mixed_teams, self.roster)
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(observation)
         if self.policy.reward_moments is not None:
-            self.policy.reward_moments.update(step.rewards[..., None], observation[PRESENT])
+            self.policy.reward_moments.update(step.rewards[..., None], observation[PRESENT] | (step.rewards != 0))
         super().observe(transition)
         self.explorer.end_step(step)
         if len(transition.ended) and self._uses_returns():
             self._close_episodes(transition.ended)
         self._rollout_steps += 1
         self._rollout_episodes += len(transition.ended)
-        self._transitions_owed += len(transition.actions)
+        self._transitions_owed += transition.n_timesteps
         self._on_step()
 
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
@@ -325,6 +330,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def _init_parts(self) -> None:
         self._latest_metrics = LatestMetrics()
+        self._team_check = OpponentCheck()
         #: What ``act`` chose last, with continuous values in [-1, 1].
         self._scaled_actions = np.zeros(0, np.float32)
 

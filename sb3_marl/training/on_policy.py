@@ -9,11 +9,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import explained_variance
 
-from sb3_marl.buffers.rollouts import STARTS, RolloutBuffer
-from sb3_marl.envs.driver import Step
-from sb3_marl.networks.losses import generalized_advantages
+from sb3_marl.buffers.advantages import STARTS, NextStep
+from sb3_marl.buffers.rollouts import RolloutBuffer
 from sb3_marl.policies.on_policy import Decision, StochasticPolicy
 from sb3_marl.spaces.roster import PRESENT, JointObservation
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
@@ -107,9 +105,8 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self._start_updates(getattr(self, "actor_learning_rate", None))
         self._mean_metrics = MeanMetrics()
         with self._threads_for(self.batch_size):
-            advantages = self._advantages()
-            rollout = Rollout(buffer, advantages, self.policy, self.batch_size, self.normalize_advantage, self.rng)
-            buffer.pos = 0
+            sequences = buffer.finish(self._next_step(), self.gamma, self.gae_lambda)
+            rollout = Rollout(sequences, self.policy, self.batch_size, self.normalize_advantage, self.rng)
             if self.policy.normalizer is not None:
                 # The first rollout was played blind, for lack of statistics, but its update can use what was seen.
                 self.policy.normalizer.refresh(only_blind=True)
@@ -118,9 +115,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         if self.policy.normalizer is not None:
             self.policy.normalizer.refresh()
 
-        present = buffer.arrays[PRESENT]
-        explained = explained_variance(buffer.arrays["values"][present], rollout.returns[present])
-        self.logger.record("train/explained_variance", explained)
+        self.logger.record("train/explained_variance", rollout.explained_variance())
         self._mean_metrics.record(self.logger)
         self._record_losses()
 
@@ -158,23 +153,44 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self.explorer.start_episodes(n_envs, len(self.roster), self.policy.memory_sizes)
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
-        explorer = self.explorer
-        self._decision = self.policy.decide(
-            observation, explorer.lstm_state, explorer.episode_starts, sample=True, generator=self.generator
-        )
+        self._decision = self._decide(observation, sample=True)
         actions[:] = self.policy.unscale_action(self._decision.actions)
+
+    def _decide(self, observation: JointObservation, sample: bool) -> Decision:
+        """The networks only run for the env copies in which one of these agents acts."""
+        lstm_state = self.explorer.lstm_state
+        starts = self.explorer.episode_starts
+        present = observation[PRESENT]
+        if present.all() or any(self.policy.memory_sizes):
+            return self.policy.decide(observation, lstm_state, starts, sample, self.generator)
+        decision = Decision(
+            actions=np.zeros((len(present), self.roster.action_size), np.float32),
+            values=np.zeros(present.shape, np.float32),
+            log_probs=np.zeros(present.shape, np.float32),
+            state=lstm_state,
+        )
+        env_indices = np.flatnonzero(present.any(axis=1))
+        if len(env_indices):
+            acting = {key: array[env_indices] for key, array in observation.items()}
+            part = self.policy.decide(acting, lstm_state, None, sample, self.generator)
+            decision.actions[env_indices] = part.actions
+            decision.values[env_indices] = part.values
+            decision.log_probs[env_indices] = part.log_probs
+        return decision
 
     def observe(self, transition: Transition) -> None:
         observation = transition.observation
         step = transition.step
         decision = self._decision
+        timed_out = step.truncated & ~step.terminated
         row = {
             "actions": decision.actions,
             "values": decision.values,
             "log_probs": decision.log_probs,
             "rewards": step.rewards,
-            "ends": step.terminated | step.truncated | ~observation[PRESENT],
-            "final_values": self._final_values(step, decision),
+            "ends": step.terminated | step.truncated,
+            "timed_out": timed_out,
+            "final_values": self._final_values(step.outcome, timed_out, decision),
             STARTS: self.explorer.episode_starts,
         }
         self._buffer().add(observation | row, self.explorer.lstm_state)
@@ -183,13 +199,12 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self.explorer.end_step(step, decision.state)
         super().observe(transition)
 
-    def _final_values(self, step: Step, decision: Decision) -> np.ndarray:
+    def _final_values(self, outcome: JointObservation, timed_out: np.ndarray, decision: Decision) -> np.ndarray:
         """What follows an agent's last step: 0, or after a time limit the value of its last observation."""
         final_values = np.zeros_like(decision.values)
-        timed_out = step.truncated & ~step.terminated
         env_indices = np.flatnonzero(timed_out.any(axis=1))
         if len(env_indices):
-            last_observation = {key: array[env_indices] for key, array in step.outcome.items()}
+            last_observation = {key: array[env_indices] for key, array in outcome.items()}
             last_observation[PRESENT] |= timed_out[env_indices]  # They are valued as if they had gone on.
             lstm_state = tuple(part[env_indices] for part in decision.state)
             values = self.policy.decide(last_observation, lstm_state, None, sample=False).values
@@ -222,17 +237,11 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             self.train()
             self._n_rollouts += 1
 
-    def _advantages(self) -> np.ndarray:
-        """``[steps, envs, agents]``, for the full rollout."""
+    def _next_step(self) -> NextStep:
         observation = self.collector.observation()
-        arrays = self._buffer().arrays
-        last = self.policy.decide(observation, self.explorer.lstm_state, self.explorer.episode_starts, sample=False)
-        next_values = np.concatenate([arrays["values"][1:], last.values[None]])
-        next_values = np.where(arrays["ends"], arrays["final_values"], next_values)
-        advantages = generalized_advantages(
-            arrays["rewards"], arrays["values"], next_values, arrays["ends"], self.gamma, self.gae_lambda
+        return NextStep(
+            observation[PRESENT], self._decide(observation, sample=False).values, self.explorer.episode_starts
         )
-        return advantages * arrays[PRESENT]
 
     # Building and saving.
 
@@ -295,7 +304,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         """Drop the steps that the former actors took. No hold is needed, since an on-policy update moves little."""
         self._saved_rollout = None
         if self.rollout_buffer is not None:
-            self.rollout_buffer.pos = 0
+            self.rollout_buffer.clear()
 
     def _restart_counters(self) -> None:
         super()._restart_counters()

@@ -1,12 +1,14 @@
 """A full rollout with its advantages, and the minibatches that on-policy updates learn from."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.utils import explained_variance
 
-from sb3_marl.buffers.rollouts import MEMORIES, STARTS, RolloutBuffer
+from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, MEMORIES, Sequences
 from sb3_marl.networks.losses import standardized
 from sb3_marl.policies.on_policy import StochasticPolicy
 from sb3_marl.spaces.roster import PRESENT
@@ -33,58 +35,66 @@ class Minibatch(NamedTuple):
 
 
 class Rollout:
-    """Building one moves the policy's value statistics on to this rollout's returns.
-
-    :param advantages: ``[steps, envs, agents]``.
-    """
+    """The decisions of a finished rollout. Building one moves the policy's value statistics on to their returns."""
 
     def __init__(
         self,
-        buffer: RolloutBuffer,
-        advantages: np.ndarray,
+        sequences: Sequences,
         policy: StochasticPolicy,
         batch_size: int,
         normalize_advantage: bool,
         rng: np.random.Generator,
     ) -> None:
-        self._buffer = buffer
         self._policy = policy
         self._batch_size = batch_size
         self._normalize_advantage = normalize_advantage
         self._rng = rng
         #: The number of joint steps, over all env copies.
-        self.n_steps = buffer.n_steps * buffer.n_envs
-        self.returns = advantages + buffer.arrays["values"]
+        self.n_steps = math.prod(sequences.shape)
+        columns = sequences.steps
+        flat_shape = (self.n_steps, len(policy.roster))
+        self._counted = columns.get(LOSS_MASK, columns[PRESENT]).reshape(flat_shape)
+        self._values = columns["values"].reshape(flat_shape)
+        self._returns = columns["advantages"].reshape(flat_shape) + self._values
 
         # The old values are converted first, with the statistics that they were predicted under.
-        values = batch_last(buffer.arrays["values"].reshape(self.n_steps, -1), policy.device)
-        old_values = policy.to_critic_units(values).T.cpu().numpy().reshape(advantages.shape)
+        old_values = policy.to_critic_units(batch_last(self._values, policy.device)).T.cpu().numpy()
         if policy.value_moments is not None:
-            present = buffer.arrays[PRESENT].reshape(self.n_steps, -1)
-            policy.value_moments.update(self.returns.reshape(self.n_steps, -1, 1), present)
+            policy.value_moments.update(self._returns[..., None], self._counted)
             policy.value_moments.refresh()
-        steps = np.arange(self.n_steps).reshape(buffer.n_steps, buffer.n_envs)
-        self._columns = {"advantages": advantages, "returns": self.returns, "old_values": old_values, "steps": steps}
+        more_columns = {
+            "returns": self._returns.reshape(columns["values"].shape),
+            "values": old_values.reshape(columns["values"].shape),
+            "steps": np.arange(self.n_steps).reshape(sequences.shape),
+        }
+        self._sequences = sequences._replace(steps=columns | more_columns)
 
     def minibatches(self, n_epochs: int = 1) -> Iterator[Minibatch]:
         """Passes over the rollout, each in a new random order."""
         for _ in range(n_epochs):
-            for arrays, n_minibatches in self._buffer.draws(self._columns, self._batch_size, self._rng):
+            for arrays, n_minibatches in self._sequences.draws(self._batch_size, self._rng):
                 yield from split_batch(self._tensors(arrays, n_minibatches), n_minibatches)
+
+    def explained_variance(self) -> float:
+        if not self._counted.any():
+            return math.nan
+        return explained_variance(self._values[self._counted], self._returns[self._counted])
 
     def _tensors(self, arrays: dict[str, np.ndarray], n_minibatches: int) -> Minibatch:
         """Several minibatches end to end. Converting them together spares most of the calls."""
         policy = self._policy
         device = policy.device
         observations = policy.normalized(policy.tensors(arrays))
+        if LOSS_MASK in arrays:
+            observations = observations._replace(loss_mask=batch_last(arrays[LOSS_MASK], device))
         advantages = batch_last(arrays["advantages"], device)
         if self._normalize_advantage:
             by_minibatch = advantages.unflatten(1, (n_minibatches, -1))
-            present = observations.present.unflatten(1, (n_minibatches, -1))
-            advantages = standardized(by_minibatch, present, policy.actor.group_of_agent).flatten(1)
+            counted = observations.counted.unflatten(1, (n_minibatches, -1))
+            advantages = standardized(by_minibatch, counted, policy.actor.group_of_agent).flatten(1)
         lstm_inputs = []
         if any(policy.memory_sizes):
-            starts = th.as_tensor(arrays[STARTS], device=device)
+            starts = th.as_tensor(arrays[LIFE_STARTS], device=device)
             lstm_inputs = [[batch_last(arrays[name], device), starts] for name in MEMORIES]
         return Minibatch(
             observations=observations,
@@ -93,6 +103,6 @@ class Rollout:
             old_log_probs=batch_last(arrays["log_probs"], device),
             advantages=advantages,
             returns=policy.to_critic_units(batch_last(arrays["returns"], device)),
-            old_values=batch_last(arrays["old_values"], device),
+            old_values=batch_last(arrays["values"], device),
             steps=th.as_tensor(arrays["steps"], device=device),
         )

@@ -28,6 +28,7 @@ from tests.helpers import (
     last_observation,
     linear_layers,
     make_constant,
+    rollout_sequences,
     values_of,
     weights,
 )
@@ -134,9 +135,8 @@ def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy,
     policy, buffer, compared = model.policy, model.rollout_buffer, 0
     # With no advantages, the returns are the rollout's values. The value statistics must stay as they are.
     monkeypatch.setattr(policy.value_moments, "refresh", lambda: None)
-    rollout = Rollout(
-        buffer, np.zeros_like(buffer.arrays["values"]), policy, batch_size, False, np.random.default_rng(0)
-    )
+    sequences = rollout_sequences(model)
+    rollout = Rollout(sequences, policy, batch_size, False, np.random.default_rng(0))
     for batch in rollout.minibatches():
         with th.no_grad():
             log_probs, _, values = policy.assess(batch.observations, batch.actions, batch.lstm_inputs)
@@ -159,7 +159,7 @@ def test_minibatches_that_are_drawn_together_learn_and_log_as_if_drawn_alone(mon
         return weights(model.learn(23)), {name: value for name, value in logs.items() if name.startswith("train/")}
 
     together = trained()
-    monkeypatch.setattr("sb3_marl.buffers.rollouts.BYTES_PER_DRAW", 1)
+    monkeypatch.setattr("sb3_marl.buffers.sequences.BYTES_PER_DRAW", 1)
     monkeypatch.setattr("sb3_marl.training.metrics.UPDATES_PER_REDUCTION", 1)
     alone = trained()
     th.testing.assert_close(together[0], alone[0], atol=1e-4, rtol=0)

@@ -9,6 +9,7 @@ import numpy as np
 import torch as th
 
 from sb3_marl.algorithms.ddpg.variants import IDDPG
+from sb3_marl.buffers import decisions
 from sb3_marl.buffers.episodes import Episode, EpisodeBuffer, suffix_of
 from sb3_marl.networks.discriminators import Discriminators
 from sb3_marl.networks.losses import discriminator_loss, group_weights, imitation_reward, weighted
@@ -166,8 +167,9 @@ class GASIL(IDDPG):
         logits = self.discriminator(*self._inputs(episodes, np.arange(len(episodes["actions"]))))
         weight = self._reward_size() if self.imitation_weight is None else self.imitation_weight
         bonus = imitation_reward(logits).cpu().numpy().T * episodes[f"observation/{PRESENT}"]
-        episodes = episodes | {"rewards": episodes["rewards"] + bonus * np.float32(weight * self._ramp())}
-        batch = self._buffer().read(selection.rows, self.n_steps, self.gamma, arrays=episodes)
+        column = decisions.REWARDS if decisions.REWARDS in episodes else "rewards"
+        episodes = episodes | {column: episodes[column] + bonus * np.float32(weight * self._ramp())}
+        batch = self._buffer().read(selection.rows, self.n_steps, self.gamma, arrays=episodes, rng=self.rng)
         loss_mask = batch.observations.counted * selection.loss_mask
         return self._normalized(batch._replace(observations=batch.observations._replace(loss_mask=loss_mask)))
 

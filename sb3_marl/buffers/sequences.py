@@ -1,0 +1,67 @@
+"""A rollout cut into sequences, which minibatches are drawn from. Without LSTMs, a sequence is one step."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_marl.spaces.tensors import BYTES_PER_DRAW
+
+#: ``[agents, size]`` for each sequence: the state of the actors' and of the critics' LSTMs before its first step.
+MEMORIES = ("actor_memory", "critic_memory")
+#: ``[agents]`` for each step: whether a sample counts, if not all do in which their agents act.
+LOSS_MASK = "loss_mask"
+#: ``[agents]`` for each step: whether an LSTM forgets before it.
+LIFE_STARTS = "life_starts"
+
+
+class Sequences(NamedTuple):
+    #: ``[sequences, steps, ...]``
+    steps: dict[str, np.ndarray]
+    #: ``[sequences, ...]``
+    memories: dict[str, np.ndarray]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of sequences, and their length."""
+        n_sequences, length = self.steps["actions"].shape[:2]
+        return n_sequences, length
+
+    def take(self, indices: np.ndarray) -> "Sequences":
+        return Sequences(*({name: array[indices] for name, array in part.items()} for part in self))
+
+    def joined(self, other: "Sequences") -> "Sequences":
+        steps = {name: np.concatenate([array, other.steps[name]]) for name, array in self.steps.items()}
+        memories = {name: np.concatenate([array, other.memories[name]]) for name, array in self.memories.items()}
+        return Sequences(steps, memories)
+
+    def draws(self, batch_size: int, rng: np.random.Generator) -> Iterator[tuple[dict[str, np.ndarray], int]]:
+        """One pass in random order, as arrays that hold some equal minibatches end to end, and their number.
+
+        A minibatch holds the first step of each of its sequences, then the second, and so on.
+        """
+        n_sequences, length = self.shape
+        if not n_sequences:
+            return
+        flat = {name: array.reshape(n_sequences * length, *array.shape[2:]) for name, array in self.steps.items()}
+        per_minibatch = max(batch_size // length, 1)
+        minibatch_bytes = per_minibatch * length * sum(array[0].nbytes for array in flat.values())
+        per_draw = max(BYTES_PER_DRAW // minibatch_bytes, 1)
+
+        whole, rest = np.split(rng.permutation(n_sequences), [n_sequences // per_minibatch * per_minibatch])
+        minibatches = whole.reshape(-1, per_minibatch)
+        draws = [minibatches[first : first + per_draw] for first in range(0, len(minibatches), per_draw)]
+        # Where the number of samples varies, the last few would otherwise get a whole update to themselves.
+        is_scrap = LOSS_MASK in flat and draws and 2 * len(rest) < per_minibatch
+        if len(rest) and not is_scrap:
+            draws.append(rest[None])
+        for chosen in draws:
+            # ``[minibatches, steps, sequences]``
+            rows = chosen[:, None] * length + np.arange(length)[:, None]
+            drawn = {name: array.take(rows.ravel(), axis=0) for name, array in flat.items()}
+            if self.memories:
+                starts = drawn[LIFE_STARTS].reshape(*rows.shape, -1)
+                # ``[agents, steps, minibatches * sequences]``
+                drawn[LIFE_STARTS] = np.concatenate(list(starts), axis=1).transpose(2, 0, 1)
+                drawn |= {name: memory[chosen.ravel()] for name, memory in self.memories.items()}
+            yield drawn, len(chosen)

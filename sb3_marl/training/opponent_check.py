@@ -1,0 +1,47 @@
+"""Notices when a team whose values are mixed into one holds opponents, whose rewards cancel."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from sb3_marl.spaces.groups import Group
+from sb3_marl.spaces.roster import Roster
+from sb3_marl.utils.validation import listing
+
+#: This many steps whose rewards cancel, with none whose rewards do not, are taken as proof.
+_STEPS_OF_PROOF = 3
+
+
+class OpponentCheck:
+    """Only the rewards tell who plays against whom, so this watches the first ones."""
+
+    def __init__(self) -> None:
+        self._n_cancelling: Counter[Group] = Counter()
+        self._settled: set[Group] = set()
+
+    def add(self, rewards: np.ndarray, teams: Sequence[Group], roster: Roster) -> None:
+        """:param rewards: ``[envs, agents]``."""
+        for team in teams:
+            if team in self._settled:
+                continue
+            sizes = np.abs(rewards[:, team]).sum(axis=1)
+            if (np.abs(rewards[:, team].sum(axis=1)) > 1e-6 * sizes).any():
+                self._settled.add(team)
+                continue
+            self._n_cancelling[team] += int(np.count_nonzero(sizes))
+            if self._n_cancelling[team] >= _STEPS_OF_PROOF:
+                self._report(team, roster)
+
+    def _report(self, team: Group, roster: Roster) -> None:
+        message = (
+            f"The values of {listing(roster.agents[index] for index in team)} are mixed into one, as those of a team, "
+            "but they are opponents: their rewards add up to 0, so that team has nothing to learn. Use IDQN, a League "
+            "or MixedTeams, or set critic_scope so that each side is a team of its own."
+        )
+        if roster.has_turns:
+            raise ValueError(message)
+        # Programs that train so on a simultaneous env have always run.
+        warnings.warn(message, stacklevel=1)
+        self._settled.add(team)
