@@ -37,12 +37,14 @@ class Decision(NamedTuple):
 
 
 class Assessment(NamedTuple):
-    """What the policy now makes of stored steps. All three are ``[agents, batch]``."""
+    """What the policy now makes of stored steps. The tensors are ``[agents, batch]``."""
 
     log_probs: th.Tensor
     entropy: th.Tensor
     #: In the critics' units.
     values: th.Tensor
+    #: One for each block.
+    distributions: list[Distribution]
 
 
 class StochasticPolicy(MultiAgentPolicy):
@@ -61,6 +63,7 @@ class StochasticPolicy(MultiAgentPolicy):
 
     #: Holds one ``Critics``.
     critic: Any
+    actor_target: Any
 
     def __init__(
         self,
@@ -135,7 +138,8 @@ class StochasticPolicy(MultiAgentPolicy):
         memories = [Memory(*inputs) for inputs in lstm_inputs]
         distributions, values = self._run(observations, memories, training=True)
         log_probs = _log_probs(distributions, actions)
-        return Assessment(log_probs, join([distribution.entropy() for distribution in distributions]), values)
+        entropy = join([distribution.entropy() for distribution in distributions])
+        return Assessment(log_probs, entropy, values, distributions)
 
     @th.inference_mode()
     def decide(

@@ -166,9 +166,9 @@ class Updater:
         self.losses[name] = value / getattr(networks[0], "n_groups", 1)
 
     @th.no_grad()
-    def update_targets(self) -> None:
-        """``target += tau * (online - target)``, for every target network."""
-        th._foreach_lerp_(self._target_weights, self._online_weights, self.tau)
+    def update_targets(self, tau: float | None = None) -> None:
+        """``target += tau * (online - target)``, for every target network. By default, ``tau`` is the algorithm's."""
+        th._foreach_lerp_(self._target_weights, self._online_weights, self.tau if tau is None else tau)
         # BatchNorm's running statistics are averages already, so the targets copy them.
         for target, online in zip(self._target_statistics, self._online_statistics, strict=True):
             target.copy_(online)

@@ -139,7 +139,7 @@ def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy,
     rollout = Rollout(sequences, policy, batch_size, False, np.random.default_rng(0))
     for batch in rollout.minibatches():
         with th.no_grad():
-            log_probs, _, values = policy.assess(batch.observations, batch.actions, batch.lstm_inputs)
+            log_probs, _, values, _ = policy.assess(batch.observations, batch.actions, batch.lstm_inputs)
         present = batch.observations.present > 0
         np.testing.assert_allclose(log_probs[present], batch.old_log_probs[present], atol=1e-4)
         np.testing.assert_allclose(values[present], batch.returns[present], atol=1e-4)

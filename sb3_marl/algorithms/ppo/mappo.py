@@ -3,6 +3,7 @@
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_marl.algorithms.ppo.anchor import anchor_divergences
 from sb3_marl.algorithms.ppo.policies import POLICIES
 from sb3_marl.networks.losses import clipped_surrogate_loss, td_loss
 from sb3_marl.training.on_policy import OnPolicyLearner
@@ -24,28 +25,44 @@ class MAPPO(OnPolicyLearner):
     clip_range_vf: float | Schedule | None = setting(
         None, "How far a value may move, in normalised units. None does not clip values.", optional(storable_schedule)
     )
-    ent_coef: float = setting(0.01, "The weight of the entropy.", number())
+    ent_coef: float | Schedule = setting(  # type: ignore[assignment]
+        0.01, "The weight of the entropy. A number or a schedule.", storable_schedule
+    )
     vf_coef: float = setting(0.5, "The weight of the critics' loss.", number())
     target_kl: float | None = setting(
         None, "Ends a round of updates once any actor has moved by 1.5 times this.", optional(number(above=True))
+    )
+    anchor_coef: float | Schedule = setting(
+        0.0,
+        "The weight of each actor's KL divergence from a slowly following copy of itself. It keeps self-play from "
+        "going round in circles. A number or a schedule.",
+        storable_schedule,
+        fixed_by="networks",
+    )
+    anchor_tau: float = setting(
+        0.001, "The share of the way to its actor that such a copy moves after each update.", number(high=1.0)
     )
 
     def build_networks(self) -> None:
         policy = self.policy
         policy.critic = policy.make_critics()
         self.add_optimizer("policy", policy.actor, policy.critic)
+        if self.anchor_coef:
+            policy.actor_target = self.add_target(policy.actor)
 
     def update(self, batch: Minibatch) -> None:
         loss = self.compute_loss(batch)
         if self.target_kl is not None:
             self.updater.stop_if(self._largest_divergence(batch, loss) > 1.5 * self.target_kl)
         self.updater.step("policy", loss)
+        if self.anchor_coef:
+            self.updater.update_targets(self.anchor_tau)
 
     def compute_loss(self, batch: Minibatch) -> Loss:
         """The clipped surrogate, less the entropy bonus, plus the critics' squared error."""
         policy = self.policy
         observations = batch.observations
-        log_probs, entropy, values = policy.assess(observations, batch.actions, batch.lstm_inputs)
+        log_probs, entropy, values, distributions = policy.assess(observations, batch.actions, batch.lstm_inputs)
 
         log_ratios = log_probs - batch.old_log_probs
         if not observations.all_present:
@@ -54,7 +71,11 @@ class MAPPO(OnPolicyLearner):
         ratios = log_ratios.exp()
         clip_range = self.scheduled(self.clip_range)
         surrogate = clipped_surrogate_loss(ratios, batch.advantages, clip_range)
-        actor_terms = policy.actor.averaged(surrogate.sub(entropy, alpha=self.ent_coef), observations)
+        actor_losses = surrogate.sub(entropy, alpha=self.scheduled(self.ent_coef))
+        if self.anchor_coef:
+            divergences = anchor_divergences(policy.actor_target, distributions, batch)
+            actor_losses = actor_losses.add(divergences, alpha=self.scheduled(self.anchor_coef))
+        actor_terms = policy.actor.averaged(actor_losses, observations)
 
         if self.clip_range_vf is not None:
             limit = self.scheduled(self.clip_range_vf)
