@@ -13,6 +13,8 @@ from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
 from sb3_marl.algorithms.ppo.happo import HAPPO
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
+from sb3_marl.contests.league import League
+from sb3_marl.contests.mixed_teams import MixedTeams
 from sb3_marl.envs.forms.detect import as_team
 from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.env_checker import EnvReport, check_env
@@ -41,6 +43,8 @@ __all__ = [
     "CounterfactualMADDPG",
     "EnvReport",
     "Evaluation",
+    "League",
+    "MixedTeams",
     "SB3Model",
     "__version__",
     "as_team",

@@ -231,3 +231,7 @@ def pretend_torch_chose(monkeypatch, n_threads):
 def rollout_sequences(model):
     """An on-policy model's full rollout, left as it is, with advantages of 0."""
     return model.rollout_buffer._sequences({"advantages": np.zeros_like(model.rollout_buffer.arrays["values"])})
+
+
+def pool_of(league):
+    return league._matchmaker.populations[0].pool

@@ -33,6 +33,8 @@ ALGORITHMS: dict[str, type[MultiAgentAlgorithm]] = {
     algorithm.algorithm_name.lower(): algorithm for family in _FAMILIES for algorithm in family
 }
 ALIASES = {"ddpg": "iddpg"}
+#: The classes that hold several algorithms, by their names in checkpoints. They add themselves, from a layer above.
+CONTESTS: dict[str, Any] = {}
 #: The entry-point group in which an installed package lists its algorithms.
 ENTRY_POINT_GROUP = "sb3_marl.algorithms"
 
@@ -144,7 +146,7 @@ def load(path: File, env: Any = None, device: th.device | str = "auto", **kwargs
         check_keys("Without an env, load of an SB3 file", kwargs, ("custom_objects", "vec_normalize"))
         return model
     with read_archive(path, "checkpoint") as archive:
-        algorithm = _class_of(archive.data)
+        algorithm = CONTESTS.get(archive.data["algorithm"]) or _class_of(archive.data)
     return algorithm.load(path, env, device, **kwargs)
 
 

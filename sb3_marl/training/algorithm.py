@@ -4,7 +4,7 @@ import copy
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
@@ -30,7 +30,7 @@ from sb3_marl.storage.values import Encoder
 from sb3_marl.training import checkpoints
 from sb3_marl.training.collector import Collector, Transition
 from sb3_marl.training.constructors import install_constructor
-from sb3_marl.training.episode_stats import log_labels, record_returns
+from sb3_marl.training.episode_stats import episodes_as_columns, episodes_from_columns, log_labels, record_returns
 from sb3_marl.training.explorer import Explorer
 from sb3_marl.training.rebuilding import Blueprint, ConstructorCall
 from sb3_marl.training.sb3_hooks import warn_of_dead_hooks
@@ -364,11 +364,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy shares the logger and the env, since few envs can be copied."""
-        memo.update({id(part): part for part in (vars(self).get("_logger"), self.env, self.collector.driver)})
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        twin.collector.leave_env()
-        return twin
+        return self.collector.copy_of_owner(self, memo)
 
     # What the collector calls.
 
@@ -382,10 +378,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         """Count a step. Subclasses store it too."""
         self.policy.note_masks(transition.observation)
         self.ep_info_buffer.extend(transition.episodes)
-        for env_index in transition.ended:
-            success = transition.step.infos[env_index].get("is_success")
-            if success is not None:
-                self.ep_success_buffer.append(success)
+        self.ep_success_buffer.extend(info["is_success"] for info in transition.episodes if "is_success" in info)
         self.num_timesteps += transition.n_timesteps
         self._episode_num += len(transition.ended)
         self._update_current_progress_remaining(min(self.num_timesteps, self._total_timesteps), self._total_timesteps)
@@ -561,6 +554,8 @@ class MultiAgentAlgorithm(BaseAlgorithm):
 
     def _warm_start(self, hold_updates: int = HOLD_UPDATES) -> None:
         """Hear that the actors have been trained elsewhere: on demonstrations, or in another run."""
+        for target in self.policy.copies_of("actor")[1:]:
+            target.load_state_dict(self.policy.actor.state_dict())
 
     # Training.
 
@@ -573,6 +568,14 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         """As in SB3, except that noise is left running when a run goes on."""
+        self._start_run(total_timesteps, reset_num_timesteps)
+        self.collector.start_run(self.num_timesteps, reset_num_timesteps)
+        if not self._custom_logger:
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
+        return self._total_timesteps, self._init_callback(callback, progress_bar)
+
+    def _start_run(self, total_timesteps: int, reset_num_timesteps: bool) -> None:
+        """Get ready to learn, without touching the env's episodes."""
         driver = self.collector.attached_driver()
         total_timesteps = check_count("total_timesteps", total_timesteps, 0)
         self.check_settings()
@@ -586,14 +589,6 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         self._num_timesteps_at_start = self.num_timesteps
         self._total_timesteps = self.num_timesteps + total_timesteps
         self._logged_at = self._log_counter()
-        self.collector.timestep = self.num_timesteps
-        if reset_num_timesteps:
-            self.collector.reset()
-        else:
-            self.collector.resume()
-        if not self._custom_logger:
-            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
-        return self._total_timesteps, self._init_callback(callback, progress_bar)
 
     def _restart_counters(self) -> None:
         self.num_timesteps = 0
@@ -634,7 +629,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
             "current_progress_remaining": self._current_progress_remaining,
             "rng": self.rng.bit_generator.state,
             "generator": self.generator.get_state().numpy(),
-            "episodes": {key: np.array([info[key] for info in self.ep_info_buffer]) for key in ("r", "l", "agents")},
+            "episodes": episodes_as_columns(self.ep_info_buffer),
             **self.collector.state_dict(),
             **self.explorer.state_dict(),
             **self.updater.state_dict(),
@@ -647,9 +642,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         self._current_progress_remaining = progress["current_progress_remaining"]
         self.rng.bit_generator.state = progress["rng"]
         self.generator.set_state(th.from_numpy(progress["generator"]))
-        columns: Mapping[str, Sequence[Any]] = progress["episodes"]
-        for row in zip(*columns.values(), strict=True):
-            self.ep_info_buffer.append(dict(zip(columns, row, strict=True)))
+        self.ep_info_buffer.extend(episodes_from_columns(progress["episodes"]))
         self.n_envs = progress["n_envs"]
         for part in (self.collector, self.explorer, self.updater):
             part.load_state_dict(progress)

@@ -157,12 +157,12 @@ def construct(
     library_base = next(base for base in cls.__mro__ if _is_built_in(base))
     outermost = written_constructors(cls, library_base)[:1]
     wanted = {*given_settings, *(parameter.name for parameters in outermost for parameter in parameters)}
+    # A constructor that names the env and no policy has chosen the policy itself.
+    if "env" not in wanted:
+        wanted.add("policy")
     parameters = inspect.signature(cls).parameters
-    passed = {
-        name: value
-        for name, value in arguments.items()
-        if name in parameters and (name in wanted or name not in settings)
-    }
+    fixed_by_subclass = {*settings, "policy"} - wanted
+    passed = {name: value for name, value in arguments.items() if name in parameters and name not in fixed_by_subclass}
     return cls(env=Blueprint(roster, arguments["policy"], settings, actors_only), **passed)
 
 

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -12,6 +12,8 @@ from sb3_marl.envs.driver import EnvDriver, Step
 from sb3_marl.spaces.roster import PRESENT, JointObservation
 from sb3_marl.training.episode_stats import EpisodeInfo, RunningEpisodes
 from sb3_marl.training.snapshots import restore_env, snapshot_env
+
+_Model = TypeVar("_Model")
 
 
 class Transition(NamedTuple):
@@ -102,6 +104,13 @@ class Collector:
             raise ValueError("This model has no env to learn from. Pass env to load(), or call set_env(env).")
         return self.driver
 
+    def start_run(self, timestep: int, reset: bool) -> None:
+        self.timestep = timestep
+        if reset:
+            self.reset()
+        else:
+            self.resume()
+
     def reset(self) -> None:
         """Start new episodes in all env copies."""
         driver = self._take_env()
@@ -172,6 +181,15 @@ class Collector:
         if self.saved_env is None and self.driver is not None and self.last_obs is not None:
             return snapshot_env(self.driver.venv, self.episodes, self.last_obs)
         return self.saved_env
+
+    def copy_of_owner(self, model: _Model, memo: dict[int, Any]) -> _Model:
+        """A deep copy of the model that this collector belongs to, with the same env and logger."""
+        shared = (self.driver, vars(model)["env"], vars(model).get("_logger"))
+        memo.update({id(part): part for part in shared})
+        twin = memo[id(model)] = object.__new__(type(model))
+        vars(twin).update(copy.deepcopy(vars(model), memo))
+        memo[id(self)].leave_env()
+        return twin
 
     def leave_env(self) -> None:
         """Let another collector use the env. A batched task's episodes go on later, and others start anew."""

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.logger import Logger
 
+from sb3_marl.envs.array_steps import LazyInfos
 from sb3_marl.envs.driver import Step
 from sb3_marl.spaces.roster import AgentID
 
@@ -34,17 +35,38 @@ class RunningEpisodes:
         self.lengths += 1
         if not len(ended):
             return []
-        means = self.returns[ended].mean(axis=1)
+        means = self.returns[ended].mean(axis=1).tolist()
+        lengths = self.lengths[ended].tolist()
         by_agent = np.where(self.took_part[ended], self.returns[ended], np.nan)
-        episodes = []
-        for env_index, mean, returns in zip(ended, means, by_agent, strict=True):
-            # A monitor's figures win over ours, because it sees the rewards before outer wrappers change them.
-            monitored = step.infos[env_index].get("episode", {})
-            episodes.append({"r": mean, "l": self.lengths[env_index], **monitored, "agents": returns})
+        episodes = [
+            {"r": mean, "l": length, **reported, "agents": returns}
+            for mean, length, reported, returns in zip(means, lengths, _reported(step, ended), by_agent, strict=True)
+        ]
         self.returns[ended] = 0
         self.took_part[ended] = False
         self.lengths[ended] = 0
         return episodes
+
+
+def _reported(step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
+    """What the infos say of the episodes. A monitor's figures win, as it sees rewards before wrappers do."""
+    if isinstance(step.infos, LazyInfos):
+        # A bare batched task adds only the time, and building an info for each short game would cost more than playing.
+        return [{"t": step.infos[ended[0]]["episode"]["t"]}] * len(ended)
+    reported = []
+    for info in (step.infos[env_index] for env_index in ended):
+        success = {} if info.get("is_success") is None else {"is_success": info["is_success"]}
+        reported.append(info.get("episode", {}) | success)
+    return reported
+
+
+def episodes_as_columns(episodes: Sequence[EpisodeInfo]) -> dict[str, np.ndarray]:
+    """As a checkpoint holds them."""
+    return {key: np.array([episode[key] for episode in episodes]) for key in ("r", "l", "agents")}
+
+
+def episodes_from_columns(columns: Mapping[str, np.ndarray]) -> list[EpisodeInfo]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def log_labels(agents: Sequence[AgentID]) -> list[str]:

@@ -378,8 +378,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     def _warm_start(self, hold_updates: int = HOLD_UPDATES) -> None:
         self.explorer.skips_warm_up = True
         self.updater.hold_actors(hold_updates)
-        for target in self.policy.copies_of("actor")[1:]:
-            target.load_state_dict(self.policy.actor.state_dict())
+        super()._warm_start()
 
     def _restart_counters(self) -> None:
         super()._restart_counters()

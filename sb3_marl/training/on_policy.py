@@ -302,6 +302,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
     def _warm_start(self, hold_updates: int = 0) -> None:
         """Drop the steps that the former actors took. No hold is needed, since an on-policy update moves little."""
+        super()._warm_start()
         self._saved_rollout = None
         if self.rollout_buffer is not None:
             self.rollout_buffer.clear()

@@ -90,9 +90,9 @@ def test_a_buffer_goes_on_after_it_is_loaded_into_a_larger_one():
 class Recording(IPPO):
     """Its values are the number of the step. It records the returns that it is given, and learns nothing."""
 
-    def __init__(self, game, n_steps, **settings):
+    def __init__(self, env, n_steps, **settings):
         options = PLAIN | {"normalize_values": False}
-        super().__init__("MlpPolicy", game, n_steps=n_steps, n_epochs=1, gamma=0.5, policy_kwargs=options, **settings)
+        super().__init__("MlpPolicy", env, n_steps=n_steps, n_epochs=1, gamma=0.5, policy_kwargs=options, **settings)
         for parameter, value in zip(self.policy.critic.parameters(), (1, 0), strict=True):
             parameter.data.fill_(value)
         self.returns = [[], []]

@@ -1,0 +1,1 @@
+"""Sides that play against each other: mixed teams, leagues and tournaments."""

@@ -1,0 +1,365 @@
+"""What leagues and mixed teams have in common: one collector that drives a model for each side."""
+
+import io
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.utils import configure_logger, get_system_info, safe_mean
+
+from sb3_marl import algorithms
+from sb3_marl.contests.predictions import predict_by_seat
+from sb3_marl.contests.side_learner import SideLearner, SideLogger
+from sb3_marl.contests.sides import SideView
+from sb3_marl.envs.driver import EnvDriver
+from sb3_marl.envs.make import as_vec_env
+from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.spaces.roster import AgentID, Roster
+from sb3_marl.storage.archive import CheckpointError, File, read_archive, reporting_damage, write_archive
+from sb3_marl.storage.values import Decoder, Encoder
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.collector import Collector, Learner, Transition
+from sb3_marl.training.episode_stats import (
+    EpisodeInfo,
+    episodes_as_columns,
+    episodes_from_columns,
+    log_labels,
+    record_returns,
+)
+from sb3_marl.training.on_policy import OnPolicyLearner
+from sb3_marl.utils.threads import threads_for
+from sb3_marl.utils.validation import check_choice, check_count
+
+_STATS_WINDOW_SIZE = 100
+#: ``save(include=...)`` takes the names that the sides' own ``save`` takes too.
+_BUFFER_NAMES = ("buffers", "replay_buffer", "rollout_buffer")
+
+
+class Contest(BaseAlgorithm, Learner):
+    """Each of its ``sides`` is an ordinary model. All learn from the same steps of one env."""
+
+    algorithm_name: ClassVar[str]
+    extras = ("buffers",)
+
+    roster: Roster
+    sides: list[SideLearner]
+    ep_info_buffer: deque[EpisodeInfo]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        algorithms.CONTESTS.setdefault(cls.algorithm_name, cls)
+
+    def _start(self, seed: int | None, verbose: int, tensorboard_log: str | None, device: th.device | str) -> None:
+        """The first part of a constructor."""
+        seed = None if seed is None else check_count("seed", seed, 0)
+        super().__init__(
+            MultiAgentPolicy, None, 0.0, tensorboard_log=tensorboard_log, verbose=verbose, device=device, seed=seed
+        )
+        self.collector = Collector([self])
+        self.sides = []
+        self.ep_info_buffer = deque(maxlen=_STATS_WINDOW_SIZE)
+        self._log_interval: int | None = None
+        self._episodes_at_last_log = 0
+        self._updates_at_last_log = 0
+
+    def _first_env(self, env: Any) -> None:
+        driver = self._driver_for(env)
+        self._adopt(driver.roster)
+        self._attach(driver)
+
+    def _adopt(self, roster: Roster) -> None:
+        self.roster = roster
+        self.observation_space = roster.observation_space
+        self.action_space = roster.action_space
+
+    def _add_side(self, side: SideLearner) -> None:
+        self.sides.append(side)
+        self.collector.learners.append(side)
+
+    def _side_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Each side gets a seed of its own, so that like sides do not start from equal weights."""
+        seed = None if self.seed is None else self.seed + len(self.sides)
+        return {"seed": seed, "device": self.device, **settings}
+
+    @property
+    def agents(self) -> list[AgentID]:
+        """The agents' ids, in the order of the per-agent arrays in a ``VecEnv``'s infos."""
+        return list(self.roster.agents)
+
+    def model_for(self, agent: AgentID) -> tuple[MultiAgentAlgorithm, AgentID]:
+        """The model that plays for ``agent``, and the id under which that model knows its seat."""
+        self.roster.locate(agent)
+        side, seat = next((side, seat) for side in self.sides for seat in side.view.seats if agent in seat)
+        return side.model, side.view.seats[0][seat.index(agent)]
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train all sides.
+
+        :param total_timesteps: steps of the env, summed over its copies. In a game of turns, a step is one move.
+        :param callback: SB3 callbacks, called after every step of the ``VecEnv``.
+        :param log_interval: episodes between logs. A log also waits until there has been an update since the last.
+        :param tb_log_name: the run's name in TensorBoard.
+        :param reset_num_timesteps: False goes on with the counters, schedules and episodes of the last call.
+        :param progress_bar: show a progress bar.
+        """
+        driver = self.collector.attached_driver()
+        self._log_interval = None if log_interval is None else check_count("log_interval", log_interval)
+        total_timesteps = check_count("total_timesteps", total_timesteps, 0)
+        if not self._custom_logger:
+            name = tb_log_name or self.algorithm_name
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
+        for side, label in zip(self.sides, self._side_labels(), strict=True):
+            side.model.set_logger(SideLogger(self.logger, label))
+            side.model._start_run(total_timesteps, reset_num_timesteps)
+        policies = [side.model.policy for side in self.sides]
+        driver.report_state(any(p.sharing.uses_state and not p.roster.state_is_others for p in policies))
+
+        self.start_time = time.time_ns()
+        if reset_num_timesteps:
+            self.num_timesteps = self._episode_num = self._episodes_at_last_log = 0
+            self.ep_info_buffer.clear()
+        self._num_timesteps_at_start = self.num_timesteps
+        self._total_timesteps = total_timesteps = self.num_timesteps + total_timesteps
+        self.collector.start_run(self.num_timesteps, reset_num_timesteps)
+        for side in self.sides:
+            side.show(self.collector.observation())
+
+        callback = self._init_callback(callback, progress_bar)
+        with threads_for(max(side.model.policy.training_cost * side.model.batch_size for side in self.sides)):
+            callback.on_training_start(locals(), globals())
+            self.collector.train(self, total_timesteps, callback)
+            callback.on_training_end()
+        return self
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """As ``MADDPG.predict``, for any of the env's agents. Each is played by its side's latest model."""
+        seats = [(side.model, side.view, seat) for side in self.sides for seat in side.view.seats]
+        return predict_by_seat(self.roster, seats, observation, state, episode_start, deterministic, action_masks)
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """Train on another env with the same agents and spaces. The number of copies may differ."""
+        driver = self._driver_for(env)
+        difference = self.roster.difference(driver.roster)
+        if difference is not None:
+            raise ValueError(f"The env does not fit this model: {difference}. Build it as it was built for training.")
+        self._attach(driver, force_reset)
+        for side in self.sides:
+            side.attach(self.n_envs, force_reset)
+
+    def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """Write one checkpoint with all sides. If that fails, a previous file at ``path`` stays whole.
+
+        :param exclude: ``["critic"]`` keeps only what ``predict`` needs.
+        :param include: ``["buffers"]`` adds the sides' buffers, so that this one file resumes a run exactly.
+        """
+        exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
+        include = [include] if isinstance(include, str) else list(include or ())
+        for name in exclude:
+            check_choice("exclude", name, ["critic"])
+        for name in include:
+            check_choice("include", name, _BUFFER_NAMES)
+        sides = []
+        for side in self.sides:
+            file = io.BytesIO()
+            side.model.save(file, exclude, side.model.extras if include else None)
+            sides.append({"seats": side.view.seats, "checkpoint": np.frombuffer(file.getbuffer(), np.uint8)})
+        data = {
+            "algorithm": self.algorithm_name,
+            "team": self.roster,
+            "settings": {name: getattr(self, name) for name in ("seed", "verbose", "tensorboard_log")},
+            "contest_settings": self._own_settings(),
+            "sides": sides,
+            "progress": None if exclude else self._get_progress(),
+            "env": self.collector.snapshot() if include else None,
+        }
+        encoder = Encoder()
+        write_archive(path, "checkpoint", encoder.encode(data), encoder.arrays, {})
+
+    @classmethod
+    def load(
+        cls,
+        path: File,
+        env: Any = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """As ``MADDPG.load``. Settings in ``kwargs`` that are not this class's own change those of every side."""
+        with read_archive(path, "checkpoint") as archive:
+            name = archive.data["algorithm"]
+            if name != cls.algorithm_name:
+                raise CheckpointError(f"it holds a {name} model, and not a {cls.algorithm_name}. Use sb3_marl.load")
+            with reporting_damage("checkpoint"):
+                data = Decoder(archive.array).decode(dict(archive.data))
+        if print_system_info:
+            get_system_info()
+        side_changes = {n: v for n, v in kwargs.items() if n not in data["settings"] | data["contest_settings"]}
+
+        contest = cls.__new__(cls)
+        contest._start(device=device, **{name: kwargs.get(name, value) for name, value in data["settings"].items()})
+        contest._adopt(data["team"])
+        for saved in data["sides"]:
+            if "seed" in kwargs:
+                side_changes["seed"] = contest._side_settings({})["seed"]
+            file = io.BytesIO(saved["checkpoint"].data)
+            model = algorithms.load(file, None, device, custom_objects=custom_objects, **side_changes)
+            contest._add_side(
+                SideLearner(model, SideView(contest.roster, saved["seats"], model.roster.state_is_others))
+            )
+        contest._take_own_settings(
+            **{name: kwargs.get(name, value) for name, value in data["contest_settings"].items()}
+        )
+        if data["progress"] is not None:
+            contest._set_progress(data["progress"])
+        if kwargs.get("seed") is None:
+            contest.collector.saved_env = data["env"]
+        if env is not None:
+            contest.set_env(env, force_reset)
+            if contest.seed is not None and contest.collector.last_obs is None:
+                # Reproducible, and yet not a replay of the run's first episodes.
+                contest.collector.attached_driver().venv.seed(contest.seed + contest.num_timesteps)
+        return contest
+
+    def get_parameters(self) -> dict[str, dict]:
+        """Each side's ``get_parameters``, under the id of its first agent."""
+        return {str(side.view.seats[0][0]): side.model.get_parameters() for side in self.sides}
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """Take over parameters from ``get_parameters`` or from a checkpoint."""
+        parameters = load_path_or_dict
+        if not isinstance(parameters, Mapping):
+            parameters = type(self).load(parameters, device="cpu").get_parameters()
+        models = {str(side.view.seats[0][0]): side.model for side in self.sides}
+        for name, own in parameters.items():
+            check_choice("A side's name", name, models)
+            models[name].set_parameters(own, exact_match)
+
+    def dump_logs(self) -> None:
+        for side in self.sides:
+            side.model.dump_logs()
+        if self.ep_info_buffer:
+            record_returns(self.logger, log_labels(self.roster.agents), self.ep_info_buffer)
+            self.logger.record("rollout/ep_rew_mean", safe_mean([episode["r"] for episode in self.ep_info_buffer]))
+            self.logger.record("rollout/ep_len_mean", safe_mean([episode["l"] for episode in self.ep_info_buffer]))
+        seconds = max(time.time_ns() - self.start_time, 1) / 1e9
+        self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
+        self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
+        self.logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__}, after {self.num_timesteps:,} timesteps"]
+        for side in self.sides:
+            seats = " or ".join(str(list(seat)) for seat in side.view.seats)
+            lines.append(f"\nFor {seats}: {side.model!r}")
+        return "\n".join(lines)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy shares the logger and the env, since few envs can be copied."""
+        return self.collector.copy_of_owner(self, memo)
+
+    # What the collector calls. It tells the contest of a step before it tells the sides.
+
+    def act(self, observation: Any, actions: np.ndarray) -> None:
+        return
+
+    def observe(self, transition: Transition) -> None:
+        self.ep_info_buffer.extend(transition.episodes)
+        self.num_timesteps += transition.n_timesteps
+        self._episode_num += len(transition.ended)
+
+    def callback_locals(self, transition: Transition) -> dict[str, Any]:
+        return {"env": self.env, "actions": transition.env_actions}
+
+    def log_if_due(self) -> None:
+        if self._log_interval is None or self._episode_num < self._episodes_at_last_log + self._log_interval:
+            return
+        # Many env copies of a short game end episodes at every step, so an on-policy side sets the pace.
+        on_policy = [side for side in self.sides if isinstance(side.model, OnPolicyLearner)]
+        n_updates = sum(side.model.updater.n_updates for side in on_policy or self.sides)
+        if n_updates != self._updates_at_last_log:
+            self._episodes_at_last_log = self._episode_num
+            self._updates_at_last_log = n_updates
+            self.dump_logs()
+
+    @property
+    def _n_updates(self) -> int:
+        return sum(side.model.updater.n_updates for side in self.sides)
+
+    @_n_updates.setter
+    def _n_updates(self, n_updates: int) -> None:
+        """SB3's constructor sets this."""
+
+    def _side_labels(self) -> list[str]:
+        """What follows ``train`` in each side's log keys."""
+        if len(self.sides) == 1:
+            return [""]
+        return [f".{label}" for label in log_labels([side.view.seats[0][0] for side in self.sides])]
+
+    def _driver_for(self, env: Any) -> EnvDriver:
+        driver = EnvDriver(as_vec_env(env))
+        name = type(self).__name__
+        if len(driver.roster) < 2:
+            raise ValueError(f"{name} needs an env with several agents. For one agent, use the algorithm itself.")
+        if driver.roster.n_frames > 1:
+            raise ValueError(f"{name} cannot take a VecFrameStack. Stack the frames in the PettingZoo env instead.")
+        if driver.learned_reward is not None:
+            raise ValueError(f"{name} cannot take a GAILRewardWrapper. Imitate first, with one algorithm.")
+        return driver
+
+    def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
+        self.collector.attach(driver, force_reset)
+        self.env = driver.venv
+        self.n_envs = driver.venv.num_envs
+
+    def _setup_model(self) -> None:
+        """The sides build themselves."""
+
+    @abstractmethod
+    def _own_settings(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _take_own_settings(self, **settings: Any) -> None:
+        """Check and keep what ``_own_settings`` gave. The sides exist by then."""
+
+    def _get_progress(self) -> dict[str, Any]:
+        return {
+            "num_timesteps": self.num_timesteps,
+            "total_timesteps": self._total_timesteps,
+            "episode_num": self._episode_num,
+            "episodes": episodes_as_columns(self.ep_info_buffer),
+            **self.collector.state_dict(),
+        }
+
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
+        self.num_timesteps = progress["num_timesteps"]
+        self._total_timesteps = progress["total_timesteps"]
+        self._episode_num = self._episodes_at_last_log = progress["episode_num"]
+        self.ep_info_buffer.extend(episodes_from_columns(progress["episodes"]))
+        self.collector.load_state_dict(progress)

@@ -1,0 +1,108 @@
+"""The sides of an env, and the env as the agents of one side see it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sb3_marl.spaces.groups import Groups, partition, role_of
+from sb3_marl.spaces.layouts import VECTOR
+from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, AgentID, JointObservation, Roster
+
+#: The agents of one side, in the roster's order.
+Side = tuple[AgentID, ...]
+
+
+def make_sides(roster: Roster, sides: Groups | None = None) -> list[Side]:
+    """:param sides: written like ``policy_groups``. By default each role is a side or, with one role, each agent."""
+    if sides is None:
+        has_roles = len({role_of(agent) for agent in roster.agents}) > 1
+        sides = "by_role" if has_roles else "independent"
+    return [tuple(roster.agents[index] for index in group) for group in partition(roster, sides, "sides")]
+
+
+def like_sides(roster: Roster, sides: Sequence[Side]) -> list[list[Side]]:
+    """Gather the sides whose agents have equal spaces, so that one model can play any of them."""
+    by_spaces: dict[tuple[int, ...], list[Side]] = {}
+    for side in sides:
+        by_spaces.setdefault(tuple(roster.locate(agent)[0].index for agent in side), []).append(side)
+    return list(by_spaces.values())
+
+
+class SideView:
+    """Shows a model of one side an env of its own, in which each of some like sides is a seat.
+
+    The seats lie end to end along the axis of env copies, under the ids of the first seat's agents::
+
+        env copy of the view    0 1 2     3 4 5
+        real env copy           0 1 2     0 1 2
+        the view's player_0     player_0  player_1
+
+    :param sees_others: the view's state is what the agents outside a seat observe, and not the env's own state.
+    """
+
+    def __init__(self, roster: Roster, seats: Sequence[Side], sees_others: bool = False) -> None:
+        self.seats = list(seats)
+        self._whole = roster
+        #: ``[seats, agents]`` and ``[seats, joint action]``: where a seat's agents and their actions are in the env's.
+        self.agent_indices = np.array([[roster.index[agent] for agent in seat] for seat in seats])
+        self._action_columns = np.array([roster.columns_of_all(seat) for seat in seats])
+        self._others = [self._others_of(seat) for seat in seats] if sees_others else []
+        others_size = sum(1 + roster.locate(agent)[0].observation.size for agent in next(iter(self._others), ()))
+        self.roster = Roster(
+            {agent: roster.agent_spaces[agent] for agent in seats[0]},
+            state_size=others_size or roster.state_size,
+            has_turns=roster.has_turns,
+            state_is_others=bool(others_size),
+        )
+
+        #: For each of the view's arrays with an axis of agents: the env's key, and ``[seats, agents]`` to take from it.
+        self._sources = {key: (key, self.agent_indices) for key in (PRESENT, WAITING) if key in roster.fields}
+        for block in self.roster.blocks:
+            source = roster.locate(block.agents[0])[0]
+            places = self.agent_indices[:, block.rows] - source.rows.start
+            self._sources |= {key: (source.keys[field], places) for field, key in block.keys.items()}
+            if block.mask_key and source.mask_key:
+                self._sources[block.mask_key] = source.mask_key, places
+
+    def observation(self, whole: JointObservation, with_state: bool = True) -> JointObservation:
+        seen = {key: _by_seat(whole[source], places) for key, (source, places) in self._sources.items()}
+        if with_state and self.roster.state_is_others:
+            seen[STATE] = np.concatenate([self._observed_by(others, whole) for others in self._others])
+        elif with_state and self.roster.state_size:
+            seen[STATE] = self.for_each_seat(whole[STATE])
+        return seen
+
+    def by_agent(self, values: np.ndarray) -> np.ndarray:
+        """From ``[envs, all agents]`` to ``[seats * envs, the side's agents]``."""
+        return _by_seat(values, self.agent_indices)
+
+    def for_each_seat(self, values: np.ndarray) -> np.ndarray:
+        return np.concatenate([values] * len(self.seats))
+
+    def write_actions(self, whole: np.ndarray, copies: np.ndarray, actions: np.ndarray) -> None:
+        """Put the ``actions`` of some of the view's env copies into the env's joint actions."""
+        seats, env_indices = np.divmod(copies, len(whole))
+        whole[env_indices[:, None], self._action_columns[seats]] = actions
+
+    def _others_of(self, seat: Side) -> list[AgentID]:
+        """Block by block, and round the table from the seat on, so that like seats see their others alike."""
+        roster = self._whole
+        first = roster.index[seat[0]]
+        others = [agent for agent in roster.agents[first:] + roster.agents[:first] if agent not in seat]
+        return sorted(others, key=lambda agent: roster.locate(agent)[0].index)
+
+    def _observed_by(self, agents: list[AgentID], whole: JointObservation) -> np.ndarray:
+        """For each agent, whether it is alive, and its observation without any images."""
+        alive = whole[PRESENT] | whole[WAITING] if WAITING in whole else whole[PRESENT]
+        parts = []
+        for agent in agents:
+            block, place = self._whole.locate(agent)
+            is_alive = alive[:, self._whole.index[agent], None]
+            parts.append(is_alive)
+            if block.observation.size:
+                parts.append(whole[block.keys[VECTOR]][:, place] * is_alive)
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+
+
+def _by_seat(array: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return np.concatenate([array.take(seat, axis=1) for seat in places])

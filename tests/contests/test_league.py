@@ -1,0 +1,161 @@
+"""Self-play with a pool of snapshots."""
+
+import gc
+import io
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium.spaces import Box, Dict, Discrete
+
+from sb3_marl import IDQN, IPPO, MAPPO, League, load, make_vec_env
+from sb3_marl.algorithms.ppo.anchor import kl_divergence
+from sb3_marl.networks.distributions import Distribution
+from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.spaces.layouts import ActionLayout
+from tests.games import Timetable, one_shot, team
+from tests.helpers import ONE, capture_logs, last_layer, make_constant, pool_of, same_weights, stored
+
+ROLLOUT = {"n_steps": 8, "batch_size": 32, "n_epochs": 1, "policy_kwargs": {"net_arch": [16]}}
+REPLAY = {"buffer_size": 500, "learning_starts": 32, "batch_size": 16, "policy_kwargs": {"net_arch": [16]}}
+
+
+def board(n_envs=8):
+    return make_vec_env("batched/tictactoe", n_envs)
+
+
+def tag():
+    return make_vec_env("batched/simple_tag", 4, env_kwargs={"max_cycles": 5})
+
+
+def models(league):
+    return list({id(league.model_for(agent)[0]): league.model_for(agent)[0] for agent in league.agents}.values())
+
+
+def test_like_seats_share_a_model_and_unlike_roles_have_one_each():
+    league = League(IPPO, board(), **ROLLOUT)
+    assert league.model_for("player_2") == (league.model_for("player_1")[0], "player_1")
+    assert [model.agents for model in models(League(IPPO, tag(), **ROLLOUT))] == [
+        ["adversary_0", "adversary_1", "adversary_2"],
+        ["agent_0"],
+    ]
+
+
+def test_the_learner_learns_only_from_its_own_seats_and_meets_its_snapshots():
+    """The snapshot always plays 0, and the learner 1. The higher move wins."""
+
+    def pay(game, agent):
+        return 2.0 * game.actions[agent] - sum(game.actions.values())
+
+    games = []
+
+    def make_game():
+        games.append(one_shot(team("a_0", "a_1", action=Discrete(2)), pay))
+        return games[-1]
+
+    greedy = {"learning_starts": 0, "gradient_steps": 0, "exploration_initial_eps": 0, "exploration_final_eps": 0}
+    league = League(
+        IDQN, make_vec_env(make_game, 8), self_play=0.5, snapshot_interval=8, seed=0, buffer_size=2000, **greedy
+    )
+    layer = last_layer(league.model_for("a_0")[0].policy.actor)
+    make_constant(layer, [1.0, 0.0])
+    league.learn(8)
+    league.snapshot_interval = 10**6
+    make_constant(layer, [0.0, 1.0])
+    logs = capture_logs(league)
+    league.learn(800, reset_num_timesteps=False).dump_logs()
+
+    played = Counter(tuple(actions.values()) for game in games for _, actions in game.history[1:])
+    assert [played[pair] / 800 for pair in [(1, 1), (1, 0), (0, 1), (0, 0)]] == pytest.approx(
+        [0.5, 0.25, 0.25, 0], abs=0.05
+    )
+    batch = stored(league.model_for("a_0")[0])
+    counted = batch.observations.present[0, 16:] > 0
+    assert counted.sum() == 2 * played[1, 1] + played[1, 0] + played[0, 1]
+    assert batch.actions[0][0, 1, 16:][counted].all()
+    assert batch.rewards[0, 16:].sum() == played[1, 0] + played[0, 1]
+    assert (logs["pool/snapshots"], logs["pool/return_against"], logs["pool/score_against"]) == (1, 1, 1)
+
+
+def test_a_snapshot_that_the_learner_does_badly_against_is_drawn_more_often():
+    pool = pool_of(League(IPPO, board(), snapshot_interval=8, seed=0, **ROLLOUT).learn(24))
+    for snapshot, learner_return in zip(pool.snapshots, (0.5, -0.5, 0.0), strict=True):
+        snapshot.n_episodes = 0
+        snapshot.add_results(np.array([learner_return]), np.ones(1))
+    rng = np.random.default_rng(0)
+    shares = np.bincount([pool.draw_hard(rng) for _ in range(1400)]) / 1400
+    assert shares.tolist() == pytest.approx([1 / 7, 4 / 7, 2 / 7], abs=0.04)
+
+
+def test_a_full_pool_spans_the_run_and_holds_no_more_networks():
+    def n_policies():
+        gc.collect()
+        return sum(issubclass(type(item), MultiAgentPolicy) for item in gc.get_objects())
+
+    league = League(IPPO, board(2), pool_size=4, snapshot_interval=4, seed=0, **ROLLOUT).learn(40)
+    early = n_policies()
+    league.learn(360, reset_num_timesteps=False)
+    assert n_policies() <= early + 2  # Each env copy may still be playing against a dropped snapshot.
+    numbers = [snapshot.number for snapshot in pool_of(league).snapshots]
+    assert (len(numbers), numbers[-1]) == (4, 99)
+    assert numbers[0] < 60
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "make_env", "settings"),
+    [(MAPPO, board, ROLLOUT | {"policy": "MlpLstmPolicy"}), (IDQN, board, REPLAY), (MAPPO, tag, ROLLOUT)],
+)
+def test_a_run_resumes_bit_for_bit(algorithm, make_env, settings):
+    file = io.BytesIO()
+    unbroken = League(algorithm, make_env(), self_play=0.3, pool_size=2, snapshot_interval=24, seed=0, **settings)
+
+    def save_on_the_way(names, _):
+        if unbroken.num_timesteps == 152:
+            unbroken.save(file, include=["buffers"])
+        return True
+
+    unbroken.learn(320, save_on_the_way)
+    resumed = load(file, make_env())
+    assert not any(map(same_weights, models(resumed), models(unbroken)))
+    resumed.learn(168, reset_num_timesteps=False)
+    assert all(map(same_weights, models(resumed), models(unbroken)))
+
+
+def test_a_league_learns_both_seats_of_a_game_of_turns():
+    """The first mover wins with 1, unless the second then plays 0. Each sees the number of the step."""
+
+    def pay(game, agent):
+        if game.t < 2:
+            return 0.0
+        first, second = (next(iter(actions.values())) for _, actions in game.history[-2:])
+        return (1.0 if agent == "a" else -1.0) * (2 * first - 1 - 0.5 * (second == 0))
+
+    game = partial(Timetable, ["a", "b"], team("a", "b", action=Discrete(2)), pay=pay, has_turns=True)
+    league = League(IPPO, make_vec_env(game, 8), seed=0, learning_rate=0.02, snapshot_interval=200, **ROLLOUT).learn(
+        900
+    )
+    assert league.predict({"a": 0 * ONE, "b": ONE}, deterministic=True)[0] == {"a": 1, "b": 0}
+
+
+def test_the_divergence_from_the_anchor_is_torchs():
+    layout = ActionLayout(Dict(move=Box(-1, 1, (1,)), say=Discrete(3)))
+    outputs = th.tensor([[0.2, 1.0, 0.0, 5.0, -0.5], [-0.4, 0.0, 2.0, -3.0, 0.3]]).view(2, 1, 5, 1)
+    mask = th.tensor([True, True, False]).view(1, 3, 1)
+    ours = kl_divergence(*(Distribution(layout, output, mask) for output in outputs))
+    normals = [th.distributions.Normal(output[0, 0, 0], output[0, 4, 0].exp()) for output in outputs]
+    choices = [th.distributions.Categorical(logits=output[0, 1:3, 0]) for output in outputs]
+    assert ours.item() == pytest.approx(
+        sum(th.distributions.kl_divergence(*pair).item() for pair in (normals, choices))
+    )
+
+
+def test_an_anchor_holds_its_actor_back_and_follows_it():
+    def trained(**anchor):
+        game = one_shot(team("a", action=Discrete(2)), lambda game, agent: float(game.actions["a"]))
+        model = IPPO("MlpPolicy", game, 0.02, seed=0, **ROLLOUT | {"n_steps": 16}, **anchor).learn(400)
+        return model.predict({"a": np.ones((1000, 1))})[0]["a"].mean()
+
+    assert trained(anchor_coef=10.0, anchor_tau=0.0) < 0.65
+    assert trained(anchor_coef=10.0, anchor_tau=1.0) > 0.9
