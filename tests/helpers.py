@@ -173,6 +173,10 @@ def make_constant(layer, outputs):
     layer.bias.data[...] = outputs.view_as(layer.bias) if outputs.ndim else outputs
 
 
+def stack_of(networks, stack):
+    return networks.networks[stack]
+
+
 def late_action_weights(critics):
     return critics.networks[0].action_weight
 

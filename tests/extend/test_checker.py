@@ -8,6 +8,7 @@ from torch import nn
 from examples.facmac import FACMAC, FacmacPolicy
 from sb3_marl import HAPPO, QMIX
 from sb3_marl.extend import Loss, check_algorithm, policy_variants, td_loss
+from tests.helpers import stack_of
 
 
 def test_the_example_passes_every_check(capsys):
@@ -128,7 +129,7 @@ class OneActorEach(HAPPO):
     def build_networks(self):
         self.policy.critic = self.policy.make_critics()
         for agent in range(len(self.agents)):
-            self.add_optimizer(f"actor_{agent}", self.policy.actor.networks[agent])
+            self.add_optimizer(f"actor_{agent}", stack_of(self.policy.actor, agent))
         self.add_optimizer("critic", self.policy.critic)
 
 
