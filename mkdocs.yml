@@ -44,6 +44,7 @@ nav:
       - env-wrappers.md
       - batched-tasks.md
       - opponents.md
+      - tournaments.md
       - using-a-model.md
       - callbacks.md
       - saving.md

@@ -15,6 +15,8 @@ from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
 from sb3_marl.contests.league import League
 from sb3_marl.contests.mixed_teams import MixedTeams
+from sb3_marl.contests.tournament_result import Tournament
+from sb3_marl.contests.tournaments import tournament
 from sb3_marl.envs.forms.detect import as_team
 from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.env_checker import EnvReport, check_env
@@ -46,6 +48,7 @@ __all__ = [
     "League",
     "MixedTeams",
     "SB3Model",
+    "Tournament",
     "__version__",
     "as_team",
     "buffers",
@@ -59,6 +62,7 @@ __all__ = [
     "make_vec_env",
     "noise",
     "tasks",
+    "tournament",
     "wrappers",
     "zoo",
 ]

@@ -26,7 +26,13 @@ DOCS = PACKAGE.parent / "docs"
 # The algorithm passes these their other arguments, so only their options are public.
 BUFFERS = ("sb3_marl.buffers.ReplayBuffer", "sb3_marl.buffers.PrioritizedReplayBuffer")
 # Users get these from us, and never build them.
-RESULTS = ("sb3_marl.SB3Model", "sb3_marl.EnvReport", "sb3_marl.Evaluation", "sb3_marl.CheckpointError")
+RESULTS = (
+    "sb3_marl.Tournament",
+    "sb3_marl.SB3Model",
+    "sb3_marl.EnvReport",
+    "sb3_marl.Evaluation",
+    "sb3_marl.CheckpointError",
+)
 
 
 def listed():

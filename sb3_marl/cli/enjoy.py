@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
@@ -40,7 +41,8 @@ def enjoy(args: argparse.Namespace) -> int:
     frames = []
     n_steps = 0
     with closing(saved.make_env(args, 1, **render_kwargs)) as env:
-        fps = env.unwrapped.metadata.get("render_fps") or 10
+        metadata: dict[str, Any] = env.unwrapped.metadata
+        fps = metadata.get("render_fps") or 10
         model = saved.model(args, args.device, env)
         window = Window(fps) if on_screen else None
 

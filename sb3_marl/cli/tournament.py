@@ -1,0 +1,126 @@
+"""``sb3-marl tournament``"""
+
+import argparse
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from sb3_marl.cli.arguments import (
+    ENV_HELP,
+    Commands,
+    add_command,
+    add_compute_flags,
+    add_import_flag,
+    add_table_flags,
+    count,
+    optional_count,
+    use_threads,
+    write_table,
+)
+from sb3_marl.cli.models import Saved, at_paths, of_zoo, random_player
+from sb3_marl.contests import tournaments
+from sb3_marl.envs.contract import roster_of
+from sb3_marl.evaluation.evaluate import copies_for
+from sb3_marl.experiments.tables import Table
+from sb3_marl.spaces.groups import select
+from sb3_marl.utils.figures import figure_path
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "tournament", "Let every pair of players meet, and rate them.", tournament)
+    parser.add_argument(
+        "players",
+        nargs="+",
+        metavar="[NAME=]PLAYER",
+        help="a checkpoint, a run's folder, a log folder, random, zoo or zoo/ALGO",
+    )
+    parser.add_argument("--env", help=f"{ENV_HELP}; default: that of the runs")
+    parser.add_argument("--episodes", type=count, default=200, help="for each pair, in both seatings (default: 200)")
+    parser.add_argument("--seed", type=optional_count, default=0, help="default: 0")
+    parser.add_argument("--side", metavar="AGENTS", help="one side, such as 'red_*'; the other agents are the second")
+    parser.add_argument(
+        "--paired",
+        action=argparse.BooleanOptionalAction,
+        help="a game is two episodes with seats swapped (default: if the sides' spaces differ)",
+    )
+    parser.add_argument("--deterministic", action="store_true", help="take the likeliest actions, and not samples")
+    parser.add_argument("--load-best", action="store_true", help="each run's best model of --eval-freq, not its last")
+    parser.add_argument("-o", "--output", metavar="FILE", help="draw a heat map, as a PNG, SVG or PDF file")
+    add_table_flags(parser)
+    add_import_flag(parser)
+    add_compute_flags(parser, "cpu")
+    parser.set_defaults(algo=None, vec_normalize=None)
+
+
+def tournament(args: argparse.Namespace) -> int:
+    use_threads(args)
+    if args.output:
+        figure_path(args.output)  # What would prevent the drawing is reported before the games.
+    entrants = _find_players(args)
+    host = _host(entrants, args)
+    with closing(host.make_env(args, copies_for(host.env_name(args), (args.episodes + 1) // 2))) as env:
+        sides = None
+        if args.side:
+            agents = roster_of(env).agents
+            side = select(agents, args.side, "--side")
+            if len(side) == len(agents):
+                raise ValueError("--side names every agent. Name one side, and the others are the second.")
+            sides = {"first": side, "second": [agent for agent in agents if agent not in side]}
+        result = tournaments.tournament(
+            {saved.name: saved.model(args, args.device, env) for saved in entrants},
+            env,
+            args.episodes,
+            sides=sides,
+            paired=args.paired,
+            deterministic=args.deterministic,
+            seed=args.seed,
+        )
+    print(result)
+    pairs = Table(*result._pairs())
+    write_table(Table(*result._standings()), args, pairs=pairs.records(), notes=result.notes)
+    if args.output:
+        print(f"Wrote {result.plot(args.output)}")
+    return 0
+
+
+def _find_players(args: argparse.Namespace) -> list[Saved]:
+    players = []
+    for text in args.players:
+        name, _, source = text.partition("=")
+        if not source or Path(text).exists() or Path(f"{text}.zip").exists():  # A path may hold an equals sign.
+            players += _players_at(text, args)
+            continue
+        found = _players_at(source, args)
+        if len(found) > 1:
+            raise ValueError(f"{source} holds {len(found)} runs, so it cannot have one name. Name each, or none.")
+        players.append(replace(found[0], name=name))
+    names = [saved.name for saved in players]
+    if len(names) < 2:
+        raise ValueError("A tournament needs two players or more. Add another, such as random.")
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"Two players are called {name!r}. Name them, as in first={name} second={name}.")
+    return players
+
+
+def _players_at(source: str, args: argparse.Namespace) -> list[Saved]:
+    if source == "random":
+        return [random_player()]
+    folder, _, algo = source.partition("/")
+    if folder == "zoo" and not (Path(source).exists() or Path(f"{source}.zip").exists()):
+        if not args.env:
+            raise ValueError(f"The player {source} needs to know its game. Add --env.")
+        return [replace(of_zoo(algo.lower() or None, args.env), name=source)]
+    return at_paths([source], args)
+
+
+def _host(players: list[Saved], args: argparse.Namespace) -> Saved:
+    """The player whose env and ``env_kwargs`` all play in."""
+    trained = [saved for saved in players if saved.env is not None]
+    if not trained:
+        return players[0]
+    host = trained[0]
+    for saved in trained:
+        if not args.env and (saved.env != host.env or saved.env_kwargs != host.env_kwargs):
+            raise ValueError(f"{host.name} and {saved.name} are of different envs. Choose one with --env.")
+    return host
