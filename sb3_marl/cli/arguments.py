@@ -11,7 +11,7 @@ from sb3_marl.utils.validation import check_count
 from sb3_marl.zoo.settings import parse_value
 
 ENV_HELP = "a batched task, a PettingZoo or Gymnasium id, or module:callable"
-ALGO_HELP = "a name or module:Class (default: maddpg)"
+ALGO_HELP = "a name, module:Class, league or mixed (default: maddpg)"
 #: What ``add_subparsers`` returns. argparse has no public name for it.
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 

@@ -1,6 +1,7 @@
 """``sb3-marl eval``"""
 
 import argparse
+import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from sb3_marl.cli.arguments import Commands, add_command, add_playing_flags, add_table_flags, use_threads, write_table
 from sb3_marl.cli.models import Saved, add_model_flags, find_models
+from sb3_marl.contests.league import League
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.evaluation.evaluate import Evaluation, copies_for, evaluate_agents
-from sb3_marl.experiments.scores import Scores, summary
+from sb3_marl.experiments.scores import Scores, score_model, summary
 from sb3_marl.experiments.tables import Table
 from sb3_marl.spaces.groups import select
 
@@ -59,7 +61,9 @@ def evaluate(args: argparse.Namespace) -> int:
 def _score(saved: Saved, args: argparse.Namespace) -> Evaluation:
     with closing(saved.make_env(args, copies_for(saved.env_name(args), args.episodes))) as env:
         model = saved.model(args, args.device, env)
-        return evaluate_agents(model, env, args.episodes, not args.stochastic, args.seed)
+        if isinstance(model, League):
+            print(f"{saved.name} is a league, so it plays each side against random agents.", file=sys.stderr)
+        return score_model(model, env, args.episodes, args.seed, deterministic=not args.stochastic)
 
 
 def _cross_play(models: list[Saved], args: argparse.Namespace) -> Table:

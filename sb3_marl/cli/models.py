@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import BATCHED_TASKS, make_vec_env
 from sb3_marl.evaluation.controllers import RANDOM
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.pooling import runs_within, variants_of
 from sb3_marl.experiments.user_algorithms import check_imported, import_named
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
@@ -37,6 +39,8 @@ class Saved:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
     variant: str = ""
+    #: The algorithms that opening it needs.
+    algorithm_names: Sequence[str] = ()
 
     def env_name(self, args: argparse.Namespace) -> str:
         name = _full_name(args.env) if args.env else self.env
@@ -54,7 +58,8 @@ class Saved:
         if self.path is None:
             return RANDOM
         import_named(args.algo)
-        check_imported(self.algo)
+        for name in self.algorithm_names:
+            check_imported(name)
         options = {"vec_normalize": args.vec_normalize} if args.vec_normalize else {}
         model = load(self.path, None, device, **options)
         resizable = isinstance(model, MultiAgentAlgorithm) and model.policy.reads_entities
@@ -175,9 +180,11 @@ def _model_of(folder: RunFolder, args: argparse.Namespace) -> Path:
 
 def _of_run(folder: RunFolder, path: Path, variant: str = "") -> Saved:
     arguments = folder.arguments()
-    env_kwargs = folder.settings().get("env_kwargs") or arguments.get("env_kwargs") or {}
+    settings = folder.settings()
+    env_kwargs = settings.get("env_kwargs") or arguments.get("env_kwargs") or {}
     algo = str(arguments["algo"])
-    return Saved(path, str(folder.path), algo, str(arguments["env"]), env_kwargs, arguments["seed"], variant)
+    names = method_of(algo).algorithm_names(settings)
+    return Saved(path, str(folder.path), algo, str(arguments["env"]), env_kwargs, arguments["seed"], variant, names)
 
 
 def of_zoo(algo: str | None, env: str | None) -> Saved:

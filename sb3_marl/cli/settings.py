@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from sb3_marl.algorithms import find_algorithm
 from sb3_marl.cli.arguments import add_import_flag, add_pairs, parse_pairs
+from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.settings_files import checked_run, read_settings
-from sb3_marl.zoo.catalogue import preset_settings, tuned_settings
+from sb3_marl.zoo.catalogue import preset_settings
 from sb3_marl.zoo.settings import with_changes
 
 
@@ -22,7 +22,8 @@ def chosen_settings(
     args: argparse.Namespace, algo: str, env: str, base: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     """Apply the flags to the first of these that exists: a file or a preset, ``base``, the tuned settings."""
-    tuned = tuned_settings(find_algorithm(algo).algorithm_name, env)
+    changes = parse_pairs(args.hyperparams, "--hyperparams")
+    tuned = method_of(algo).tuned_settings(env, changes)
     if args.conf_file or args.preset:
         settings = preset_settings(args.preset) if args.preset else read_settings(args.conf_file, algo, env)
         # The tuned env_kwargs define the task, so they stay unless the file has its own.
@@ -30,7 +31,7 @@ def chosen_settings(
             settings.setdefault("env_kwargs", tuned["env_kwargs"])
     else:
         settings = tuned if base is None else base
-    settings = with_changes(settings, parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
+    settings = with_changes(settings, changes, "--hyperparams")
     settings = with_changes(settings, {"env_kwargs": parse_pairs(args.env_kwargs, "--env-kwargs")}, "--env-kwargs")
     if args.n_timesteps is not None:
         settings["n_timesteps"] = args.n_timesteps

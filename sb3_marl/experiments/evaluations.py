@@ -12,8 +12,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import load
 from sb3_marl.callbacks import AgentReturns
+from sb3_marl.contests.league import League
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import say, warn_once, warning_if_unwritable
+from sb3_marl.experiments.scores import against_random
 from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.storage.archive import CheckpointError
 from sb3_marl.utils.files import replacing
@@ -87,11 +89,12 @@ class Evaluations(BaseCallback):
         self._write_results()
 
     def _play(self, model: BaseAlgorithm) -> _Result:
+        if isinstance(model, League):
+            return self._play_against_random(model)
         result = _Result(self.num_timesteps, [], [], [])
 
         def after_step(locals_: dict[str, Any], _: dict[str, Any]) -> None:
-            if self._signals.received is not None:
-                raise EvaluationAbandoned
+            self._go_on_unless_signalled()
             self._agent_returns.add_step(locals_)
             if locals_["done"] and locals_["info"].get("is_success") is not None:
                 result.successes.append(locals_["info"]["is_success"])
@@ -102,6 +105,16 @@ class Evaluations(BaseCallback):
             model, self._env, self._n_episodes, callback=after_step, return_episode_rewards=True
         )
         return result._replace(results=np.ravel(returns).tolist(), ep_lengths=np.ravel(lengths).tolist())
+
+    def _play_against_random(self, league: League) -> _Result:
+        scores = against_random(league, self._env, self._n_episodes, self._seed, self._go_on_unless_signalled)
+        returns = np.mean(list(scores.returns.values()), axis=0)
+        return _Result(self.num_timesteps, returns.tolist(), scores.lengths.tolist(), [])
+
+    def _go_on_unless_signalled(self) -> bool:
+        if self._signals.received is not None:
+            raise EvaluationAbandoned
+        return True
 
     def _report(self, result: _Result) -> None:
         mean = float(np.mean(result.results))

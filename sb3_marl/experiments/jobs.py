@@ -9,11 +9,10 @@ from pathlib import Path
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_marl.algorithms import load, register_algorithm
-from sb3_marl.evaluation.evaluate import evaluate_agents
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import write_log
 from sb3_marl.experiments.runs import Options, Run, resume
-from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores
+from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores, score_model
 from sb3_marl.experiments.user_algorithms import registered_among
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.text import printable
@@ -66,7 +65,7 @@ class Job:
                     return Ended("it was stopped by a signal")
             with closing(run.make_scoring_env(self.n_episodes)) as env:
                 model = load(folder.model, device=self.device)
-                result = evaluate_agents(model, env, self.n_episodes, seed=FIRST_SCORING_SEED)
+                result = score_model(model, env, self.n_episodes, seed=FIRST_SCORING_SEED)
             Scores.of(result, str(folder.path), run.algo, run.env, run.variant, run.seed).write(folder)
         except (Exception, SystemExit) as error:
             return Ended(f"{type(error).__name__}: {error}", traceback.format_exc())

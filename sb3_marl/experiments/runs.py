@@ -9,21 +9,19 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.algorithms import find_algorithm
 from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.evaluate import copies_for
 from sb3_marl.experiments.evaluations import EvaluationAbandoned, Evaluations
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import Curve, say, tensorboard_logger, warn_once
+from sb3_marl.experiments.methods import FLAGS, Method, Model, method_of
 from sb3_marl.experiments.saving import Saver, load_latest
 from sb3_marl.experiments.signals import StopOnSignal, StopSignals
 from sb3_marl.experiments.user_algorithms import check_imported, modules_of
-from sb3_marl.utils.validation import check_count, check_keys, keyword_defaults
-from sb3_marl.zoo.settings import NOISE_KEYS, RUN_KEYS, algorithm_arguments, fingerprint
+from sb3_marl.utils.validation import check_count, check_keys
+from sb3_marl.zoo.settings import fingerprint
 
 DEFAULT_TIMESTEPS = 100_000
-#: Arguments of an algorithm that have flags of their own, and are no settings.
-_FLAGS = ("seed", "device", "tensorboard_log", "verbose")
 #: Keeps the evaluation env's episodes apart from those of the training copies, which start at the seed.
 EVAL_SEED_OFFSET = 1_000_000
 
@@ -40,27 +38,32 @@ class Run:
     variant: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        for key in _FLAGS:
+        for key in FLAGS:
             if key in self.settings:
                 raise ValueError(f"{key} is not a setting. Pass it as --{key.replace('_', '-')}.")
-        check_keys(find_algorithm(self.algo).algorithm_name, self.settings, setting_keys(self.algo))
+        check_keys(self.method.model_class().algorithm_name, self.settings, self.method.setting_keys(self.settings))
         check_count("n_timesteps", self.settings.get("n_timesteps", DEFAULT_TIMESTEPS))
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Run":
         arguments = folder.arguments()
-        check_imported(str(arguments["algo"]))
+        algo = str(arguments["algo"])
+        settings = folder.settings()
+        for name in method_of(algo).algorithm_names(settings):
+            check_imported(name)
         variant = str(arguments.get("variant", ""))
-        return cls(str(arguments["algo"]), str(arguments["env"]), arguments["seed"], folder.settings(), variant)
+        return cls(algo, str(arguments["env"]), arguments["seed"], settings, variant)
+
+    @property
+    def method(self) -> Method:
+        return method_of(self.algo)
 
     def check_values(self) -> None:
-        """Let the algorithm's constructor refuse bad settings, as far as it can without an env."""
-        algorithm = find_algorithm(self.algo)
-        policy = self.settings.get("policy", "MlpPolicy")
-        algorithm(policy, None, _init_setup_model=False, **algorithm_arguments(self.settings))
+        """Refuse bad settings, as far as that needs no env."""
+        self.method.check_values(self.settings)
 
     def algorithm_names(self) -> list[str]:
-        return [self.algo]
+        return self.method.algorithm_names(self.settings)
 
     def import_flags(self) -> list[str]:
         """What another command needs, to find this run's algorithms."""
@@ -122,10 +125,6 @@ class Options:
         return replace(self, **(earlier.lasting() | self.lasting()))
 
 
-def setting_keys(algo: str) -> list[str]:
-    return [*RUN_KEYS, *NOISE_KEYS, *(key for key in keyword_defaults(find_algorithm(algo)) if key not in _FLAGS)]
-
-
 def start(run: Run, log_folder: str | Path, options: Options) -> tuple[RunFolder, int | None]:
     """Train in a new folder. Returns it, with the number of the signal that stopped the run, if one did."""
     with StopSignals() as signals, closing(run.make_env()) as env:
@@ -140,24 +139,16 @@ def resume(run: Run, folder: RunFolder, options: Options, *extra: BaseCallback) 
     """Go on until ``run.n_timesteps``. Returns the number of the signal that stopped the run, if one did."""
     options = options.on_top_of(folder.arguments())
     with StopSignals() as signals, folder.claimed(), closing(run.make_env()) as env:
-        saved = load_latest(find_algorithm(run.algo), folder, env, options.device, options.tensorboard_log)
+        saved = load_latest(run.method.model_class(), folder, env, options.device, options.tensorboard_log)
         model = saved or new_model(run, env, options)
         if model.num_timesteps >= run.n_timesteps + model.n_envs:
             raise ValueError(f"This run has taken {model.num_timesteps:,} steps already. -n is the total: raise it.")
         return _train(model, run, folder, options, signals, *extra)
 
 
-def new_model(run: Run, env: VecEnv, options: Options) -> Any:
-    algorithm = find_algorithm(run.algo)
-    # A user's algorithm may have only an MlpPolicy.
-    default_policy = "MultiInputPolicy" if "MultiInputPolicy" in algorithm.policy_aliases else "MlpPolicy"
-    return algorithm(
-        run.settings.get("policy", default_policy),
-        env,
-        seed=run.seed,
-        device=options.device,
-        tensorboard_log=options.tensorboard_log,
-        **algorithm_arguments(run.settings),
+def new_model(run: Run, env: VecEnv, options: Options) -> Model:
+    return run.method.build(
+        run.settings, env, seed=run.seed, device=options.device, tensorboard_log=options.tensorboard_log
     )
 
 
@@ -167,7 +158,7 @@ def how_to_resume(run: Run, folder: RunFolder) -> str:
 
 
 def _train(
-    model: Any, run: Run, folder: RunFolder, options: Options, signals: StopSignals, *extra: BaseCallback
+    model: Model, run: Run, folder: RunFolder, options: Options, signals: StopSignals, *extra: BaseCallback
 ) -> int | None:
     total = run.n_timesteps
     saver = Saver(model, folder, total, options.save_freq)
@@ -214,7 +205,7 @@ def _train(
     return signals.received
 
 
-def _save_after_failure(model: Any, folder: RunFolder, total_timesteps: int, saver: Saver) -> None:
+def _save_after_failure(model: Model, folder: RunFolder, total_timesteps: int, saver: Saver) -> None:
     """Save what has been learned. The weights are sound, because a bad step or update is refused before it counts."""
     if model.num_timesteps == 0:
         return

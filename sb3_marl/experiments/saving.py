@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_marl.algorithms import load
 from sb3_marl.experiments.folders import RunFolder, timesteps_in
 from sb3_marl.experiments.logs import warn_once, warning_if_unwritable
+from sb3_marl.experiments.methods import Model
 from sb3_marl.storage.archive import CheckpointError
-from sb3_marl.training.algorithm import MultiAgentAlgorithm
 
 _SECONDS_BETWEEN_SAVES = 60.0
 #: A large buffer is saved less often, so that saving takes no more than this share of the time.
@@ -25,9 +25,9 @@ _MOST_TIME_SAVING = 0.05
 class Saver(BaseCallback):
     """Writes a checkpoint every ``every`` timesteps, or else by the clock. ``save`` is for the end of training."""
 
-    model: MultiAgentAlgorithm
+    model: Model
 
-    def __init__(self, model: MultiAgentAlgorithm, folder: RunFolder, total_timesteps: int, every: int | None) -> None:
+    def __init__(self, model: Model, folder: RunFolder, total_timesteps: int, every: int | None) -> None:
         super().__init__()
         self.model = model
         self._folder = folder
@@ -111,8 +111,8 @@ class Saver(BaseCallback):
 
 
 def load_latest(
-    algorithm: type[MultiAgentAlgorithm], folder: RunFolder, env: VecEnv, device: str, tensorboard_log: str | None
-) -> MultiAgentAlgorithm | None:
+    model_class: type[Model], folder: RunFolder, env: VecEnv, device: str, tensorboard_log: str | None
+) -> Model | None:
     """The model to go on with, or None if the run was killed before its first save."""
     saved = [path for path in (folder.checkpoint, folder.model) if path.is_file()]
     if not saved:
@@ -122,7 +122,7 @@ def load_latest(
         path = folder.model
         warn_once(f"{folder.checkpoint} is older than the model, so the run goes on from {path}, with no buffer.")
     try:
-        return algorithm.load(path, env, device, tensorboard_log=tensorboard_log)
+        return model_class.load(path, env, device, tensorboard_log=tensorboard_log)
     except CheckpointError as error:
         advice = _whole_file_in(folder, damaged=path)
         if advice is None:

@@ -1,18 +1,23 @@
 """What runs scored, and the summary over their seeds."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.evaluation.evaluate import Evaluation
+from sb3_marl.contests.league import League
+from sb3_marl.envs.contract import roster_of
+from sb3_marl.evaluation.controllers import RANDOM
+from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents, play
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.tables import Table
 from sb3_marl.spaces.groups import role_of
 from sb3_marl.utils.files import replacing
+from sb3_marl.utils.validation import listing
 
 #: Sweeps and the zoo score the episodes from this reset seed on, which tuning does not see.
 FIRST_SCORING_SEED = 10_000
@@ -48,6 +53,33 @@ class Scores:
 
     def by_role(self) -> dict[str, float]:
         return {role: float(np.mean([self.returns[a] for a in agents])) for role, agents in roles(self.returns).items()}
+
+
+def score_model(model: object, env: VecEnv, n_episodes: int, seed: int | None, deterministic: bool = True) -> Evaluation:
+    """Each agent's returns. A league plays against random agents, since its mean against itself is often 0."""
+    if isinstance(model, League):
+        return against_random(model, env, n_episodes, seed)
+    return evaluate_agents(model, env, n_episodes, deterministic, seed)
+
+
+def against_random(
+    league: League, env: VecEnv, n_episodes: int, seed: int | None, before_step: Callable[[], bool] = lambda: True
+) -> Evaluation:
+    """The league takes each side in turn, for ``n_episodes``. It samples its actions, as it has in training."""
+    agents = roster_of(env).agents
+    if set(agents) != set(league.agents):
+        raise ValueError(
+            f"This env's agents are {listing(agents)}, and the league's {listing(league.agents)}. Build the env as it "
+            "was built for training, or use sb3-marl tournament, which can seat a league anew."
+        )
+    returns = {}
+    lengths = []
+    for side in [seat for learner in league.sides for seat in learner.view.seats]:
+        others = tuple(agent for agent in agents if agent not in side)
+        result = play({side: league, others: RANDOM}, env, n_episodes, False, seed, before_step)
+        returns |= {agent: result.returns[agent] for agent in side}
+        lengths.append(result.lengths)
+    return Evaluation({agent: returns[agent] for agent in agents}, np.mean(lengths, axis=0).round().astype(int))
 
 
 def roles(agents: Iterable[str]) -> dict[str, list[str]]:

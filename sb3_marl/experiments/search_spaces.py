@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sb3_marl.experiments.runs import setting_keys
+from sb3_marl.experiments.methods import method_of
 from sb3_marl.utils.typed_text import shortened
 from sb3_marl.utils.validation import check_flag, check_keys, check_number
 from sb3_marl.utils.yaml_reader import read_yaml
@@ -40,14 +40,17 @@ _BY_FAMILY: dict[str, Space] = {
 
 
 def default_space(algo: str, settings: Mapping[str, Any]) -> Space:
-    known = setting_keys(algo)
+    known = method_of(algo).setting_keys(settings)
     space = dict(_COMMON)
     for marker, family_space in _BY_FAMILY.items():
         if marker in known:
             space |= family_space
     if settings.get("boltzmann_temperature") is not None:  # Epsilon is then unused.
         space.pop("exploration_fraction", None)
-    return {key: dimension for key, dimension in space.items() if key in known}
+    space = {key: dimension for key, dimension in space.items() if key in known}
+    if not space:
+        raise ValueError(f"There is no usual search space for {algo}. Give one with --space.")
+    return space
 
 
 def read_space(path: str | Path) -> Space:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.algorithms import find_algorithm
 from sb3_marl.envs.make import check_env_name
-from sb3_marl.experiments.runs import Run, setting_keys
+from sb3_marl.experiments.methods import method_of
+from sb3_marl.experiments.runs import Run
 from sb3_marl.utils.typed_text import HOW_TO_WRITE_NUMBERS, shortened
-from sb3_marl.utils.validation import check_count, format_bytes, keyword_defaults, suggest, total_memory
+from sb3_marl.utils.validation import check_count, format_bytes, suggest, total_memory
 from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings, warn_of_quoted_values
 
@@ -25,7 +25,7 @@ def read_settings(path: str | Path, algo: str, env: str) -> dict[str, Any]:
     """A file holds either settings, or blocks of them by env, with ``default`` for the others."""
     content = read_yaml(path)
     if isinstance(content, Mapping):
-        content = _block_for(env, content, setting_keys(algo), path)
+        content = _block_for(env, content, method_of(algo).setting_keys({}), path)
     settings = plain_settings(content, str(path))
     warn_of_quoted_values(settings)
     return settings
@@ -47,7 +47,7 @@ def checked_run(algo: str, env: str, settings: dict[str, Any], variant: str = ""
 
 def _check_single_numbers(algo: str, settings: Mapping[str, Any]) -> None:
     """``250,500`` and ``0,95`` are read as lists, as they are in Python."""
-    defaults = keyword_defaults(find_algorithm(algo))
+    defaults = method_of(algo).defaults(settings)
     for key, value in settings.items():
         takes_a_number = key in ("n_timesteps", "n_envs", "n_workers") or isinstance(defaults.get(key), int | float)
         if takes_a_number and isinstance(value, list) and all(isinstance(item, int | float) for item in value):

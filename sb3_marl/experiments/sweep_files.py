@@ -7,15 +7,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.algorithms import algorithm_key, find_algorithm
+from sb3_marl.algorithms import algorithm_key
 from sb3_marl.envs.make import check_env_name
+from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.runs import Run
 from sb3_marl.experiments.settings_files import checked_run
 from sb3_marl.utils.typed_text import shortened
 from sb3_marl.utils.validation import check_count, check_keys
 from sb3_marl.utils.yaml_reader import read_yaml
-from sb3_marl.zoo.catalogue import tuned_settings
-from sb3_marl.zoo.settings import MAX_MESSAGE, setting_label, with_changes
+from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings, setting_label, with_changes
 
 MAX_RUNS = 10_000
 #: The limit for the settings of a block's runs, together. Every run holds its own copy.
@@ -73,13 +73,17 @@ def _runs_of(block: object, most_runs: int, on_this_machine: bool) -> Iterator[R
     for env, algo in product(envs, algos):
         if on_this_machine or ":" not in env:
             check_env_name(env)
-        tuned = tuned_settings(find_algorithm(algo).algorithm_name, env)
-        base = with_changes(tuned, settings, "settings")
+        bases: dict[str, dict[str, Any]] = {}
         for values in product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
+            # A grid may vary a league's algorithm, and with it the tuned settings that apply.
+            choice = str(point.get("algorithm"))
+            if choice not in bases:
+                tuned = method_of(algo).tuned_settings(env, plain_settings(settings, "settings") | point)
+                bases[choice] = with_changes(tuned, settings, "settings")
             labels = [setting_label(key, value) for key, value in point.items()]
             variant = " ".join([name, *labels]).strip()
-            run = checked_run(algorithm_key(algo), env, with_changes(base, point, "grid"), variant)
+            run = checked_run(algorithm_key(algo), env, with_changes(bases[choice], point, "grid"), variant)
             for seed in seeds:
                 yield replace(run, seed=check_count("A seed", seed, 0))
 

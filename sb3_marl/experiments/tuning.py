@@ -13,9 +13,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import roster_of
-from sb3_marl.evaluation.evaluate import evaluate_agents
 from sb3_marl.experiments.logs import say, warning_if_unwritable
 from sb3_marl.experiments.runs import EVAL_SEED_OFFSET, Options, Run, new_model
+from sb3_marl.experiments.scores import score_model
 from sb3_marl.experiments.search_spaces import Space, corners, suggested
 from sb3_marl.spaces.groups import select
 from sb3_marl.utils.files import replacing
@@ -182,7 +182,7 @@ class _PruningCallback(BaseCallback):
         self.pruned = False
 
     def score(self) -> float:
-        result = evaluate_agents(self.model, self._env, self._search.n_episodes, seed=EVAL_SEED_OFFSET)
+        result = score_model(self.model, self._env, self._search.n_episodes, seed=EVAL_SEED_OFFSET)
         agents = select(list(result.returns), self._search.score_by or "*", "--score-by")
         return float(np.mean([result.returns[agent] for agent in agents]))
 

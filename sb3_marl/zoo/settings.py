@@ -29,6 +29,8 @@ _QUOTED_VALUE = re.compile(r"\s*(dict\(|[(\[{]|[-\N{MINUS SIGN}]?\.?\d)")
 #: The closing quote is optional, so that a text full of open quotes is still scanned only once.
 _PYTHON_STRING = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)""")
 _LOOKS_LIKE_NO_TEXT = re.compile(r"[-+]?\.?\d[\d.,_]*+(e[-+]?\d+)?|true|false|none|null", re.IGNORECASE)
+#: Beside the learning rates, these may be written as ``lin_0.1``, or with a start and an end.
+_SCHEDULED = ("clip_range", "clip_range_vf", "boltzmann_temperature", "ent_coef", "anchor_coef")
 _NOISES: dict[str, type] = {
     "gaussian": GaussianNoise,
     "normal": GaussianNoise,
@@ -182,7 +184,7 @@ def algorithm_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _argument(key: str, value: object) -> object:
-    if key.endswith("learning_rate") or key in ("clip_range", "clip_range_vf", "boltzmann_temperature"):
+    if key.endswith("learning_rate") or key in _SCHEDULED:
         return _schedule(key, value)
     if key == "action_noise":
         return _noise(value)
