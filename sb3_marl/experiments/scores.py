@@ -55,7 +55,9 @@ class Scores:
         return {role: float(np.mean([self.returns[a] for a in agents])) for role, agents in roles(self.returns).items()}
 
 
-def score_model(model: object, env: VecEnv, n_episodes: int, seed: int | None, deterministic: bool = True) -> Evaluation:
+def score_model(
+    model: object, env: VecEnv, n_episodes: int, seed: int | None, deterministic: bool = True
+) -> Evaluation:
     """Each agent's returns. A league plays against random agents, since its mean against itself is often 0."""
     if isinstance(model, League):
         return against_random(model, env, n_episodes, seed)

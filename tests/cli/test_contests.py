@@ -90,12 +90,16 @@ def test_a_sweep_scores_a_league_against_a_random_player(tmp_path):
 def test_tuned_settings_only_apply_to_the_algorithm_they_were_tuned_for(tmp_path, monkeypatch):
     tuned = {"algorithm": "ippo", "n_envs": 2, "n_epochs": 7}
     monkeypatch.setattr("sb3_marl.experiments.methods.tuned_settings", lambda name, env: dict(tuned))
-    (tmp_path / "s.yml").write_text("{algos: league, envs: batched/tictactoe, seeds: [0], grid: {algorithm: [IPPO, idqn]}}")
+    (tmp_path / "s.yml").write_text(
+        "{algos: league, envs: batched/tictactoe, seeds: [0], grid: {algorithm: [IPPO, idqn]}}"
+    )
     assert [run.settings for run in read_sweep("s.yml", True)] == [
         {"algorithm": "IPPO", "n_envs": 2, "n_epochs": 7},
         {"algorithm": "idqn", "n_envs": 2},
     ]
-    assert main(["train", "--algo", "league", "--env", "batched/tictactoe", "-n", "2", "-params", "algorithm:idqn"]) == 0
+    assert (
+        main(["train", "--algo", "league", "--env", "batched/tictactoe", "-n", "2", "-params", "algorithm:idqn"]) == 0
+    )
     assert type(load("logs/league/batched-tictactoe_1/batched-tictactoe").model_for("player_2")[0]) is IDQN
 
 
