@@ -40,7 +40,9 @@ def test_updates_per_transition_do_not_depend_on_the_copies(make_model, n_envs):
 @pytest.mark.only("on-policy")
 @pytest.mark.parametrize("n_envs", [32, 256])
 def test_updates_per_step_of_a_rollout_do_not_depend_on_the_copies(algorithm, n_envs):
-    assert algorithm("MlpPolicy", make_vec_env(Signalling, n_envs), n_epochs=1).learn(4096).updater.n_updates == 16
+    model = algorithm("MlpPolicy", make_vec_env(Signalling, n_envs), n_epochs=1).learn(4096)
+    # In HAPPO, each optimiser makes its own passes.
+    assert model.updater.n_updates == 16 * len(model.updater.optimizers)
 
 
 @pytest.fixture(scope="module")
