@@ -25,7 +25,7 @@ def trained(algo: str, task: str, settings: dict[str, Any], real_env: tuple[str,
 
 def speaker_listener(algo: str, seed: int) -> Result:
     """Both algorithms get the settings that MAPPO has for the reference game, with fewer steps."""
-    settings = tuned_settings("mappo", "batched/simple_reference") | {"n_timesteps": 512_000}
+    settings = tuned_settings("mappo", "batched/simple_reference") | {"n_timesteps": 256_000}
     return trained(algo, "batched/simple_speaker_listener", settings, SPEAKER_LISTENER, seed)
 
 
