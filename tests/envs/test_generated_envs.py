@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pettingzoo import ParallelEnv
 
-from sb3_marl import MADDPG, make_vec_env
+from sb3_marl import IDQN, MADDPG, make_vec_env
 
 GAMMA = 0.5
 leaves = st.sampled_from(
@@ -96,7 +96,9 @@ class Scripted(ParallelEnv):
         gone = {agent: endings.get(agent, "terminated") for agent in listed if agent not in self.agents}
         terminated = {agent: gone.get(agent) in ("terminated", "both") for agent in listed}
         truncated = {agent: gone.get(agent) in ("truncated", "both") for agent in listed}
-        observations, rewards = self._show(listed), {agent: int(self.rng.integers(1, 9)) for agent in listed}
+        observations = self._show(listed)
+        # Rewards for those that do not act are the business of the matches below.
+        rewards = {agent: int(self.rng.integers(1, 9)) if agent in actions else 0 for agent in listed}
         self.record.append(
             {
                 "before": before,
@@ -176,3 +178,128 @@ def test_the_buffer_holds_what_the_env_did(script, n_envs, n_steps, buffer_size)
         for agent in steps[0]["actions"]:
             place = team.index[agent], column
             assert (batch.rewards[place].item(), batch.discounts[place].item()) == return_of(agent, steps)
+
+
+PLAYERS = "abc"
+
+
+@dataclass
+class Turn:
+    acts: set
+    #: Who is terminated after it, and who is given an observation without having to act next.
+    dies: set
+    sees: set
+    rewards: dict
+
+
+@dataclass
+class Match:
+    turns: list
+    has_turns: bool
+    times_out: bool
+    #: Whether the last step reports those that wait too, or only those that acted.
+    reports_all: bool
+
+
+@st.composite
+def matches(draw):
+    some = st.sets(st.sampled_from(PLAYERS))
+    n_turns = draw(st.integers(2, 8))
+    if draw(st.booleans()):
+        rates = {"a": 1, "b": draw(st.integers(1, 3)), "c": draw(st.integers(2, 4))}
+        acts = [{agent for agent in PLAYERS if time % rates[agent] == 0} for time in range(n_turns)]
+    else:
+        most = draw(st.sampled_from([1, 3]))
+        acts = [draw(st.sets(st.sampled_from(PLAYERS), min_size=1, max_size=most)) for _ in range(n_turns)]
+    turns = [
+        Turn(
+            acts=now,
+            dies=draw(st.sets(st.sampled_from(PLAYERS), max_size=1)) - following,
+            sees=draw(some),
+            rewards=draw(st.dictionaries(st.sampled_from(PLAYERS), st.integers(1, 8))),
+        )
+        for now, following in zip(acts, [*acts[1:], set()], strict=True)
+    ]
+    return Match(turns, draw(st.booleans()), draw(st.booleans()), draw(st.booleans()))
+
+
+class Played(ParallelEnv):
+    """Plays the same match again and again. An observation is the number of steps so far."""
+
+    possible_agents = list(PLAYERS)
+
+    def __init__(self, match):
+        self.match = match
+        self.metadata = {"has_turns": match.has_turns}
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        self.agents = sorted(self.match.turns[0].acts)
+        return dict.fromkeys(self.agents, np.zeros(1)), {}
+
+    def step(self, actions):
+        turn = self.match.turns[self.time]
+        assert actions.keys() == turn.acts
+        self.time += 1
+        terminated = dict.fromkeys(turn.dies, True)
+        truncated = {}
+        if self.time < len(self.match.turns):
+            self.agents = sorted(self.match.turns[self.time].acts)
+        else:
+            self.agents = []
+            reported = PLAYERS if self.match.reports_all else turn.acts
+            (truncated if self.match.times_out else terminated).update(dict.fromkeys(reported, True))
+        observations = dict.fromkeys([*self.agents, *turn.sees], np.array([self.time], float))
+        return observations, turn.rewards, terminated, truncated, {}
+
+
+def transition_of(agent, match, start):
+    """The discounted reward, the discount, and the next observation if there is a value to bootstrap from."""
+    reward = 0.0
+    has_died = False
+    last_seen = start
+    for time in range(start, len(match.turns)):
+        turn = match.turns[time]
+        if time > start and agent in turn.acts:
+            return (reward, 0.0, None) if has_died else (reward, GAMMA ** (time - start), time)
+        reward += GAMMA ** (time - start) * turn.rewards.get(agent, 0)
+        has_died = has_died or agent in turn.dies
+        if agent in turn.sees:
+            last_seen = time + 1
+    if has_died or not match.times_out:
+        return reward, 0.0, None
+    last = match.turns[-1]
+    is_reported = match.reports_all or agent in last.acts
+    # If all who acted last have died, nothing tells that the time was up.
+    if is_reported or (last_seen > start and last.acts - last.dies):
+        return reward, GAMMA ** (len(match.turns) - start), last_seen
+    return reward, 0.0, None
+
+
+@settings(max_examples=50, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(matches(), st.integers(1, 2))
+def test_a_transition_runs_from_one_decision_to_the_next(match, n_envs):
+    n_rows = 2 * len(match.turns) * n_envs
+    options = {"learning_starts": n_rows, "gamma": GAMMA, "policy_kwargs": {"net_arch": []}, "seed": 0}
+    env = make_vec_env(lambda: Played(match), n_envs)
+    model = IDQN("MlpPolicy", env, buffer_size=n_rows, device="cpu", **options).learn(n_rows)
+    # Where agents that acted together next act apart, a sample counts for only some of them. So each is read often.
+    n_reads = 40
+    batch = model.replay_buffer.read(np.arange(n_rows).repeat(n_reads), 1, GAMMA)
+    counted = batch.observations.counted.numpy().reshape(len(PLAYERS), n_rows, n_reads) > 0
+    for row in range(n_rows):
+        start = row // n_envs % len(match.turns)
+        for index, agent in enumerate(PLAYERS):
+            assert counted[index, row].any() == (agent in match.turns[start].acts)
+            if counted[index, row].any():
+                column = row * n_reads + counted[index, row].argmax()
+                reward, discount, next_obs = transition_of(agent, match, start)
+                assert batch.rewards[index, column] == reward
+                assert batch.discounts[index, column] == discount
+                assert next_obs is None or batch.next_observations.vectors[0][index, 0, column] == next_obs
