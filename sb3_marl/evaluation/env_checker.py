@@ -172,9 +172,13 @@ def _play(driver: EnvDriver, n_steps: int, findings: Findings) -> None:
     #: Each episode's length, and whether it was truncated.
     endings: list[tuple[int, bool]] = []
     length = 0
+    agents_wait = roster.has_turns
     for timestep in range(1, n_steps + 1):
         scaled = random_actions(roster, observation, len(observation[PRESENT]), rng)
+        acting = observation[PRESENT].copy()
         step = driver.step(driver.to_env(scale.to_env(scaled)), timestep)
+        goes_on = acting & ~step.terminated & ~step.truncated
+        agents_wait = agents_wait or bool((goes_on & ~step.outcome[PRESENT]).any())
         observation = driver.read(step.new_obs)
         length += 1
         if step.dones[0]:
@@ -190,8 +194,8 @@ def _play(driver: EnvDriver, n_steps: int, findings: Findings) -> None:
         )
     elif len(endings) >= _EPISODES_TO_SUSPECT_A_LIMIT and len(set(endings)) == 1:
         length, truncated = endings[0]
-        # Many card games have a fixed number of moves.
-        if length > 1 and not truncated and not roster.has_turns:
+        # Many games of turns have a fixed number of moves.
+        if length > 1 and not truncated and not agents_wait:
             findings.warn(
                 "time limit",
                 f"Every episode ended by termination after exactly {length} steps. If that is a time limit that the "

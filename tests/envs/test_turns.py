@@ -220,7 +220,7 @@ def test_leaving_without_a_flag_is_waiting(has_turns):
         assert vectors(observations)[1:5] == [[1, 1, 0], [2, 1, 0], [3, 3, 0], [4, 3, 0]]
     else:
         assert "team.waiting" not in observations[0]
-    report = check_env(Timetable(*RATES, has_turns=has_turns), 10, verbose=False)
+    report = check_env(Timetable(*RATES, has_turns=has_turns), 20, verbose=False)
     assert report.errors == report.warnings == []
 
 
