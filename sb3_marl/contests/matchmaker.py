@@ -9,7 +9,6 @@ import torch as th
 from sb3_marl.contests.pool import Pool, Snapshot
 from sb3_marl.contests.side_learner import SideLearner
 from sb3_marl.spaces.roster import PRESENT, JointObservation
-from sb3_marl.spaces.tensors import observation_tensors
 from sb3_marl.training.collector import Learner, Transition
 
 #: In place of a snapshot's number: the model that learns.
@@ -48,8 +47,8 @@ class Population:
             if policy.memory_size:
                 memory = policy.recall((self.memory[copies],), None, len(copies), policy.memory_size)
             own = {key: array[copies] for key, array in seen.items()}
-            tensors = observation_tensors(view.roster, own, self.side.model.device, memory=memory)
-            view.write_actions(actions, copies, policy.unscale_action(policy.scaled_actions(tensors, True, generator)))
+            scaled = policy.scaled_actions(own, True, generator, memory)
+            view.write_actions(actions, copies, policy.unscale_action(scaled))
             if memory is not None:
                 self.memory[copies] = memory.next_state()
 

@@ -99,8 +99,8 @@ class ConcatStack(StackNetwork):
         """Set ``first_rows`` and ``own_columns``. Returns the first layer's width of input, and the actions' rows."""
         own_scopes = [scopes[index] for index in self.stack.agents]
         # A scope that all agents have is read once. Otherwise each agent reads its own rows.
-        self._common_scope = len(set(own_scopes)) == 1
-        distinct = own_scopes[:1] if self._common_scope else own_scopes
+        self.has_common_scope = len(set(own_scopes)) == 1
+        distinct = own_scopes[:1] if self.has_common_scope else own_scopes
         observation_rows = np.stack([rows.observation_rows(scope) for scope in distinct])
         action_rows = np.stack([rows.action_rows(scope) for scope in distinct])
         first_rows = observation_rows if late_actions else np.hstack([observation_rows, action_rows])
@@ -112,7 +112,7 @@ class ConcatStack(StackNetwork):
         return first_rows.shape[1], action_rows
 
     def _register_rows(self, name: str, rows_by_scope: np.ndarray, n_rows: int) -> None:
-        if self._common_scope:
+        if self.has_common_scope:
             index_buffer(self, name, rows_by_scope[0], n_rows)
         else:
             # In this order, the rows come out folded.
@@ -122,7 +122,7 @@ class ConcatStack(StackNetwork):
     def _read(self, joint: th.Tensor, rows: th.Tensor | None) -> th.Tensor:
         """``[rows, batch]`` if the agents have a common scope, and else ``[slots, rows, members * batch]``."""
         taken = take_rows(joint, rows)
-        return taken if self._common_scope else taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
+        return taken if self.has_common_scope else taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
 
 
 class MlpCriticStack(ConcatStack):
@@ -217,7 +217,7 @@ class CustomCriticStack(ConcatStack):
 
     def _folded_inputs(self, joint: th.Tensor) -> th.Tensor:
         inputs = self._read(joint, self.first_rows)
-        return inputs.repeat(1, self.n_members).expand(self.n_slots, -1, -1) if self._common_scope else inputs
+        return inputs.repeat(1, self.n_members).expand(self.n_slots, -1, -1) if self.has_common_scope else inputs
 
 
 class ConcatCritics(Critics[ConcatStack]):

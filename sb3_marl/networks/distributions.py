@@ -12,8 +12,8 @@ from sb3_marl.spaces.layouts import ActionLayout
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 
-_LOG_STD_RANGE = -20.0, 2.0
-_HALF_LOG_TAU = math.log(math.tau) / 2
+LOG_STD_RANGE = -20.0, 2.0
+HALF_LOG_TAU = math.log(math.tau) / 2
 
 
 class Distribution:
@@ -28,7 +28,7 @@ class Distribution:
         self._mask = mask
         if layout.n_continuous:
             self.means = outputs[:, : layout.n_continuous]
-            self.log_stds = outputs[:, layout.width :].clamp(*_LOG_STD_RANGE)
+            self.log_stds = outputs[:, layout.width :].clamp(*LOG_STD_RANGE)
         if layout.categories:
             logits = outputs[:, layout.n_continuous : layout.width] if layout.n_continuous else outputs
             if mask is not None:
@@ -51,13 +51,13 @@ class Distribution:
         terms = []
         if n_continuous:
             deviations = (actions[:, :n_continuous] - self.means) * (-self.log_stds).exp()
-            terms.append(-0.5 * deviations.square() - self.log_stds - _HALF_LOG_TAU)
+            terms.append(-0.5 * deviations.square() - self.log_stds - HALF_LOG_TAU)
         if self.layout.categories:
             terms.append(self.log_probabilities * (actions[:, n_continuous:] if n_continuous else actions))
         return join(terms, dim=1).sum(1)
 
     def entropy(self) -> th.Tensor:
-        terms = [self.log_stds + (0.5 + _HALF_LOG_TAU)] if self.layout.n_continuous else []
+        terms = [self.log_stds + (0.5 + HALF_LOG_TAU)] if self.layout.n_continuous else []
         return join(terms + self._choice_entropies(), dim=1).sum(1)
 
     def squashed_sample(self, generator: th.Generator, relaxed: bool) -> tuple[th.Tensor, th.Tensor]:
@@ -73,7 +73,7 @@ class Distribution:
             # This is log(1 - tanh(x)^2), the logarithm of tanh's slope, in a form that stays finite.
             log_slope = 2 * (math.log(2) - values - functional.softplus(-2 * values))
             actions.append(values.tanh())
-            entropies.append(self.log_stds + log_slope + (0.5 * noise.square() + _HALF_LOG_TAU))
+            entropies.append(self.log_stds + log_slope + (0.5 * noise.square() + HALF_LOG_TAU))
         for score in self._scores(True, generator):
             actions.append(score.softmax(1) if relaxed else one_hot_of_largest(score))
         return join(actions, dim=1), join(entropies, dim=1).sum(1)

@@ -135,7 +135,7 @@ class StackedBatchNorm(nn.Module):
         return th.addcmul(self.bias, inputs - mean, self.weight * (var + EPSILON).rsqrt())
 
 
-def _relu(inputs: th.Tensor) -> th.Tensor:
+def relu(inputs: th.Tensor) -> th.Tensor:
     """ReLU in place, which keeps the data in the cache, unless autograd would then have to copy a view."""
     return inputs.relu() if inputs.requires_grad and inputs._is_view() else inputs.relu_()
 
@@ -161,7 +161,7 @@ class StackedLayers(nn.Module):
         self.norms = nn.ModuleList(norms)
         self.linears = nn.ModuleList(linears)
         self.activation: Callable[[th.Tensor], th.Tensor] = (
-            _relu if style.activation_fn is nn.ReLU else style.activation_fn()
+            relu if style.activation_fn is nn.ReLU else style.activation_fn()
         )
         #: For each hidden width, its norm and the linear layer after it. A list is quicker to walk than modules are.
         self.steps = [

@@ -299,18 +299,18 @@ class AgentNetworks(nn.Module, Generic[_Network]):
         self._full_weights = th.empty(0)
         groups = [group for network in networks for group in network.stack.groups]
         index_buffer(self, "group_of_agent", group_numbers(groups))
-        self._stacks_of_block = []
+        self.stacks_of_block = []
         for block in roster.blocks:
             numbers = [number for number, network in enumerate(networks) if network.block is block]
             agents = [agent for number in numbers for agent in networks[number].stack.agents]
-            self._stacks_of_block.append(numbers)
+            self.stacks_of_block.append(numbers)
             index_buffer(self, f"order_{block.index}", np.argsort(agents), len(block))
 
     def by_block(self, by_stack: Sequence[th.Tensor]) -> list[th.Tensor]:
         """Regroup one ``[agents, ...]`` tensor per stack into one per block, in the roster's order."""
         return [
             take_rows(join([by_stack[number] for number in numbers]), self._buffers[f"order_{block}"])
-            for block, numbers in enumerate(self._stacks_of_block)
+            for block, numbers in enumerate(self.stacks_of_block)
         ]
 
     def locate(self, index: int) -> tuple[_Network, int, int]:

@@ -12,6 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Flatten
 from torch import nn
 
 from sb3_marl.networks.actors import Actors
+from sb3_marl.networks.array_heads import ArrayOutputs
 from sb3_marl.networks.custom import module_spec
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.grids import GridExtractor, GridMoments, find_grids
@@ -21,12 +22,14 @@ from sb3_marl.networks.normalizers import Moments, ObservationNormalizer, plain_
 from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.networks.stacks import EncoderFactory, join
 from sb3_marl.policies import notices
+from sb3_marl.policies.array_policy import ArrayPolicy, is_watched, joined_actions
 from sb3_marl.policies.inputs import PredictInput, memory_from
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.groups import CriticScope, Group
 from sb3_marl.spaces.roster import PRESENT, AgentID, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Memory, Observations, observation_tensors
-from sb3_marl.utils.threads import multiply_adds_per_sample, threads_for
+from sb3_marl.utils.flags import all_set
+from sb3_marl.utils.threads import LARGE_WORK, multiply_adds_per_sample, threads_for
 from sb3_marl.utils.validation import (
     check_count,
     check_flag,
@@ -154,10 +157,16 @@ class MultiAgentPolicy(BasePolicy):
         #: Multiply-adds per sample, by which the number of threads is chosen.
         self._acting_cost = multiply_adds_per_sample(self.actor)
         self.training_cost = self._acting_cost
+        #: By the actors that it runs, or None for those that cannot run in NumPy.
+        self._array_policies: dict[Actors, ArrayPolicy | None] = {}
 
     @abstractmethod
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         """Actions for normalised observations: per block, ``[agents, action size, batch]`` with values in [-1, 1]."""
+
+    def act_on_arrays(self, outputs: ArrayOutputs, sample: bool, generator: th.Generator | None) -> np.ndarray:
+        """What ``act`` makes of one block's outputs, for actors that run in NumPy. Only built-in policies have it."""
+        raise NotImplementedError
 
     def start_training(self) -> None:
         """The algorithm calls this once it has added its networks."""
@@ -212,7 +221,8 @@ class MultiAgentPolicy(BasePolicy):
             return {}, state
         self.warn_of_missing_masks(inputs.agents, observation, action_masks)
         if not self.memory_size:
-            return inputs.actions(self.joint_actions(inputs.observation, deterministic)), state
+            agent = inputs.agents[0] if len(inputs.agents) == 1 else None
+            return inputs.actions(self.joint_actions(inputs.observation, deterministic, only=agent)), state
         memory = self.recall(state, episode_start, len(inputs.observation[PRESENT]), self.memory_size)
         actions = self.joint_actions(inputs.observation, deterministic, memory)
         return inputs.actions(actions), (memory.next_state(),)
@@ -230,7 +240,7 @@ class MultiAgentPolicy(BasePolicy):
             if block.mask_key is None or block.observation.has_mask or self.masked_agents.issuperset(block.agents):
                 continue
             masks = observation[block.mask_key]
-            if not masks.all():
+            if not all_set(masks):
                 restricted = (~masks.all(axis=2) & observation[PRESENT][:, block.rows]).any(axis=0)
                 self.masked_agents.update(block.agents[index] for index in np.flatnonzero(restricted))
 
@@ -246,19 +256,51 @@ class MultiAgentPolicy(BasePolicy):
         return memory_from(self.roster, state, episode_start, (n_copies, len(self.roster), size), part, self._device)
 
     def joint_actions(
-        self, observation: JointObservation, deterministic: bool, memory: Memory | None = None
+        self,
+        observation: JointObservation,
+        deterministic: bool,
+        memory: Memory | None = None,
+        only: AgentID | None = None,
     ) -> np.ndarray:
-        """Everyone's actions, ``[batch, joint action]``, in the env's units."""
+        """``scaled_actions``, in the env's units."""
         with threads_for(self._acting_cost * len(observation[PRESENT])):
-            observations = observation_tensors(self.roster, observation, self._device, memory=memory)
-            return self._scale.to_env(self.scaled_actions(observations, sample=not deterministic))
+            return self._scale.to_env(self.scaled_actions(observation, not deterministic, memory=memory, only=only))
 
     def scaled_actions(
-        self, observations: Observations, sample: bool, generator: th.Generator | None = None
+        self,
+        observation: JointObservation,
+        sample: bool,
+        generator: th.Generator | None = None,
+        memory: Memory | None = None,
+        only: AgentID | None = None,
     ) -> np.ndarray:
-        """Everyone's actions for raw tensors, ``[batch, joint action]``, with continuous values in [-1, 1]."""
-        with th.inference_mode():
-            return joined_actions(self.act(self.normalized(observations), sample, generator))
+        """Everyone's actions, ``[batch, joint action]``, with continuous values in [-1, 1].
+
+        :param only: the one agent whose action is wanted. The others' may then be anything.
+        """
+        arrays = self.array_policy(observation)
+        if arrays is None:
+            observations = observation_tensors(self.roster, observation, self._device, memory=memory)
+            with th.inference_mode():
+                by_block = self.act(self.normalized(observations), sample, generator)
+            return joined_actions([part.cpu().numpy() for part in by_block])
+        if only is None:
+            outputs = arrays.outputs(observation, arrays.vectors(observation))
+            return joined_actions([self.act_on_arrays(part, sample, generator) for part in outputs])
+        own = self.act_on_arrays(arrays.outputs_of(observation, *self.roster.locate(only)), sample, generator)
+        actions = np.zeros((own.shape[2], self.roster.action_size), np.float32)
+        actions[:, self.roster.columns_of(only)] = own[0].T
+        return actions
+
+    def array_policy(self, observation: JointObservation) -> ArrayPolicy | None:
+        """What acts on this observation in NumPy. None if that is work for torch."""
+        actors = self.acting_actor
+        is_large = self._acting_cost * len(observation[PRESENT]) >= LARGE_WORK
+        if self._device.type != "cpu" or is_large or is_watched(actors):
+            return None
+        if actors not in self._array_policies:
+            self._array_policies[actors] = ArrayPolicy(self) if ArrayPolicy.can_run(self) else None
+        return self._array_policies[actors]
 
     def tensors(self, observation: JointObservation) -> Observations:
         """The observation as raw tensors, with the state if a critic reads it."""
@@ -340,11 +382,6 @@ class MultiAgentPolicy(BasePolicy):
     @classmethod
     def load(cls, path: str, device: th.device | str = "auto") -> NoReturn:
         raise TypeError("SB3's policy files are pickles, which can run code. Use sb3_marl.load(path).policy.")
-
-
-def joined_actions(by_block: list[th.Tensor]) -> np.ndarray:
-    """``[batch, joint action]``, from each block's ``[agents, action size, batch]``."""
-    return np.concatenate([part.cpu().numpy().reshape(-1, part.shape[2]).T for part in by_block], axis=1)
 
 
 def _has_images(block: Block) -> bool:

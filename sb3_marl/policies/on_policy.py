@@ -8,6 +8,8 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.networks import array_networks
+from sb3_marl.networks.array_heads import ArrayOutputs
 from sb3_marl.networks.critics import ConcatCritics, Critics
 from sb3_marl.networks.custom import module_spec
 from sb3_marl.networks.distributions import Distribution, distributions_of
@@ -15,7 +17,8 @@ from sb3_marl.networks.heads import Head
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.pooled_critics import PooledCritics
 from sb3_marl.networks.stacks import EncoderFactory, join
-from sb3_marl.policies.base import MultiAgentPolicy, Sharing, joined_actions
+from sb3_marl.policies.array_policy import ArrayValues, is_watched, joined_actions
+from sb3_marl.policies.base import MultiAgentPolicy, Sharing
 from sb3_marl.policies.inputs import PredictInput
 from sb3_marl.spaces.groups import group_numbers
 from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
@@ -126,10 +129,14 @@ class StochasticPolicy(MultiAgentPolicy):
         super().start_training()
         #: The size of the actors' and of the critics' LSTM state.
         self.memory_sizes: tuple[int, int] = self.memory_size, self.critic[0].memory_size
+        self._array_values = ArrayValues(self) if array_networks.ArrayCritics.can_run(self.critic[0]) else None
 
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         distributions = distributions_of(self.roster, self.actor(observations), observations)
         return [distribution.packed(sample, generator) for distribution in distributions]
+
+    def act_on_arrays(self, outputs: ArrayOutputs, sample: bool, generator: th.Generator | None) -> np.ndarray:
+        return outputs.packed(sample, generator, squash=False)
 
     def assess(
         self, observations: Observations, actions: list[th.Tensor], lstm_inputs: Sequence[Sequence[th.Tensor]]
@@ -141,7 +148,6 @@ class StochasticPolicy(MultiAgentPolicy):
         entropy = join([distribution.entropy() for distribution in distributions])
         return Assessment(log_probs, entropy, values, distributions)
 
-    @th.inference_mode()
     def decide(
         self,
         observation: JointObservation,
@@ -150,12 +156,33 @@ class StochasticPolicy(MultiAgentPolicy):
         sample: bool,
         generator: th.Generator | None = None,
     ) -> Decision:
+        arrays = self.array_policy(observation)
+        if arrays is None or any(self.memory_sizes):
+            return self._decide_in_torch(observation, state, starts, sample, generator)
+        vectors = arrays.vectors(observation)
+        outputs = arrays.outputs(observation, vectors)
+        actions = [self.act_on_arrays(part, sample, generator) for part in outputs]
+        log_probs = array_networks.join([part.log_prob(action) for part, action in zip(outputs, actions, strict=True)])
+        if self._array_values is None or is_watched(self._array_values.critics):
+            values = self._values_in_torch(observation)
+        else:
+            values = self._array_values(observation, vectors)
+        return Decision(joined_actions(actions), values.T, log_probs.T, state)
+
+    @th.inference_mode()
+    def _values_in_torch(self, observation: JointObservation) -> np.ndarray:
+        return self.to_reward_units(self.critic[0](self.normalized(self.tensors(observation)), [])).numpy()
+
+    @th.inference_mode()
+    def _decide_in_torch(
+        self, observation: JointObservation, state: Any, starts: Any, sample: bool, generator: th.Generator | None
+    ) -> Decision:
         memories = []
         if any(self.memory_sizes):
             n_envs = len(observation[PRESENT])
             memories = [self.recall(state, starts, n_envs, size, part) for part, size in enumerate(self.memory_sizes)]
         distributions, values = self._run(self.normalized(self.tensors(observation)), memories, training=False)
-        actions = joined_actions([distribution.packed(sample, generator) for distribution in distributions])
+        actions = joined_actions([part.packed(sample, generator).cpu().numpy() for part in distributions])
         log_probs = _log_probs(distributions, action_tensors(self.roster, actions, self._device))
         next_state = tuple(memory.next_state() for memory in memories) or state
         return Decision(actions, self.to_reward_units(values).cpu().numpy().T, log_probs.cpu().numpy().T, next_state)

@@ -5,6 +5,7 @@ An error here is the end of a sentence ("has shape ..."). The caller knows whose
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -247,6 +248,8 @@ class ActionLayout:
         self.width = self.n_continuous + self.n_logits
         #: Where each choice starts among the logits, and in a mask.
         self.offsets = np.cumsum(self.categories, dtype=int) - np.array(self.categories, int)
+        #: Each choice's logits.
+        self.choices = [slice(start, end) for start, end in pairwise([*self.offsets.tolist(), self.n_logits])]
         #: The index of each logit within its own choice.
         self.options = np.arange(self.n_logits) - self.offsets.repeat(self.categories)
         if not self.size:

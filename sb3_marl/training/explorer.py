@@ -35,7 +35,7 @@ class Explorer:
         """``[envs, joint action]``, with continuous values in [-1, 1]."""
         if warming_up and not self.skips_warm_up:
             return random_actions(policy.roster, policy.with_own_masks(observation), len(observation[PRESENT]), rng)
-        actions = policy.scaled_actions(policy.tensors(observation), sample=True, generator=generator)
+        actions = policy.scaled_actions(observation, sample=True, generator=generator)
         return actions if self.noise is None else self.noise.perturb(actions, rng)
 
     def use_noise(self, roster: Roster, action_noise: NoiseSetting, n_envs: int) -> None:

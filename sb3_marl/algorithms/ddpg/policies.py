@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 
 from sb3_marl.networks.actors import Actors
+from sb3_marl.networks.array_heads import ArrayOutputs
 from sb3_marl.networks.heads import greedy_actions, packed_actions, relaxed_actions, sampled_actions
 from sb3_marl.policies.base import Sharing
 from sb3_marl.policies.encoders import WithEntities
@@ -37,6 +39,9 @@ class MlpPolicy(ActorCriticPolicy):
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         by_block = zip(self.roster.blocks, self.acting_actor(observations), observations.masks, strict=True)
         return [packed_actions(block.action, output, mask, sample, generator) for block, output, mask in by_block]
+
+    def act_on_arrays(self, outputs: ArrayOutputs, sample: bool, generator: th.Generator | None) -> np.ndarray:
+        return outputs.packed(sample, generator, squash=True)
 
     def relaxed_actions(
         self, outputs: list[th.Tensor], observations: Observations, noise: th.Generator

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 
 from sb3_marl.networks.actors import Actors
+from sb3_marl.networks.array_heads import ArrayOutputs
 from sb3_marl.networks.heads import greedy_actions, packed_actions
 from sb3_marl.networks.mixers import SumMixers
 from sb3_marl.networks.stacks import join
@@ -42,6 +44,16 @@ class MlpPolicy(ValuePolicy):
             else:
                 actions.append(packed_actions(block.action, q_values, mask))
         return actions
+
+    def act_on_arrays(self, outputs: ArrayOutputs, sample: bool, generator: th.Generator | None) -> np.ndarray:
+        if sample and self.boltzmann_temperature:
+            outputs.logits /= self.boltzmann_temperature
+            return outputs.packed(True, generator, squash=False)
+        if sample:
+            n_agents, n_options, batch_size = outputs.logits.shape
+            draws = th.rand(n_agents, 1 + n_options, batch_size, generator=generator).numpy()
+            outputs.logits = np.where(draws[:, :1] < self.epsilon, draws[:, 1:], outputs.logits)
+        return outputs.packed(False, None, squash=False)
 
     def best_actions(self, q_values: list[th.Tensor], observations: Observations) -> list[th.Tensor]:
         """The allowed actions with the largest values, one-hot."""

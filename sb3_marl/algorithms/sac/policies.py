@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.networks.array_heads import ArrayOutputs
 from sb3_marl.networks.distributions import distributions_of
 from sb3_marl.networks.heads import Head
 from sb3_marl.networks.stacks import index_buffer, join
@@ -53,6 +55,9 @@ class MlpPolicy(ActorCriticPolicy):
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         distributions = distributions_of(self.roster, self.actor(observations), observations)
         return [distribution.packed(sample, generator, squash=True) for distribution in distributions]
+
+    def act_on_arrays(self, outputs: ArrayOutputs, sample: bool, generator: th.Generator | None) -> np.ndarray:
+        return outputs.packed(sample, generator, squash=True)
 
     def sample(
         self, observations: Observations, noise: th.Generator, training: bool = False

@@ -1,0 +1,134 @@
+"""Plain MLPs act in NumPy. A hook on the actors makes them act in torch, which is the reference here."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from torch import nn
+
+from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, MASAC, make_vec_env
+from sb3_marl.networks.actors import Actors
+from tests.games import Game, noise, team
+from tests.helpers import act, first_layer
+
+SEEN = Box(-9, 9, (3,))
+MIXED = Dict(move=Box(-2, 1, (2,)), say=MultiDiscrete([2, 3]))
+#: The groups are uneven and out of order, and e is in a block of its own.
+GROUPS = {"first": ["a", "d"], "second": ["c"]}
+
+
+def game(action=MIXED):
+    spaces = team("a", "b", "c", "d", observed=SEEN, action=action) | {"e": (Box(-9, 9, (2,)), Discrete(4))}
+    return Game(
+        spaces,
+        observe=noise,
+        pay=lambda game, agent: game.rng.normal(3),
+        inform=lambda game, agent: {"action_mask": np.array([1, game.t % 2, 0, 1])} if agent == "e" else {},
+        stays={"b": (1, 3)},
+    )
+
+
+def with_random_weights(model):
+    """With statistics from a few steps, too."""
+    model.learn(8)
+    for parameter in model.policy.parameters():
+        parameter.data += 0.3 * th.randn_like(parameter)
+    return model
+
+
+def in_both_ways(model, ask, monkeypatch):
+    th.manual_seed(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Actors, "forward", None)
+        in_numpy = ask()
+    th.manual_seed(0)
+    with model.policy.acting_actor.register_forward_hook(lambda *_: None):
+        return in_numpy, ask()
+
+
+def observations_of(model, n_copies):
+    observation = {key: array.repeat(n_copies, axis=0) for key, array in model.collector.observation().items()}
+    rng = np.random.default_rng(0)
+    for key in ("block0.vector", "block1.vector"):
+        observation[key] = rng.normal(0, 5, observation[key].shape).astype(np.float32)
+    return observation
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize(
+    ("algorithm", "action", "settings", "policy_kwargs"),
+    [
+        (MADDPG, MIXED, {}, {"act_with_target": True}),
+        (MADDPG, MIXED, {"policy_groups": GROUPS}, {"agent_index": True, "layer_norm": True}),
+        (MASAC, MIXED, {"policy_groups": "by_role"}, {"activation_fn": nn.ELU, "normalize_observations": False}),
+        (IDQN, Discrete(3), {"exploration_final_eps": 0.5}, {"net_arch": []}),
+        (IDQN, MultiDiscrete([2, 3]), {"boltzmann_temperature": 3.0}, {"activation_fn": nn.Tanh}),
+    ],
+)
+def test_off_policy_actions_are_torchs(algorithm, action, settings, policy_kwargs, deterministic, monkeypatch):
+    settings = {"learning_starts": 4, "batch_size": 4, "buffer_size": 20, "seed": 0, "device": "cpu", **settings}
+    model = with_random_weights(algorithm("MlpPolicy", game(action), policy_kwargs=policy_kwargs, **settings))
+    # So many copies make the product of the second layer a large one.
+    observation = observations_of(model, 70)
+    ours, torchs = in_both_ways(model, lambda: model.predict(observation, deterministic=deterministic)[0], monkeypatch)
+    np.testing.assert_allclose(ours, torchs, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "policy_kwargs"),
+    [
+        (MAPPO, {"policy_groups": GROUPS}, {"agent_index": True, "activation_fn": nn.Tanh}),
+        (IPPO, {"policy_groups": {"two": ["a", "c"], "more": ["b", "d"]}}, {"state_dependent_std": True}),
+        (IPPO, {"policy_groups": "independent"}, {"normalize_values": False, "layer_norm": True}),
+    ],
+)
+def test_decisions_are_torchs(algorithm, settings, policy_kwargs, monkeypatch):
+    policy_kwargs = {"net_arch": [8, 8], **policy_kwargs}
+    model = algorithm("MlpPolicy", game(), n_steps=8, n_epochs=1, policy_kwargs=policy_kwargs, device="cpu", **settings)
+    observation = observations_of(with_random_weights(model), 20)
+    observation["team.present"][::2, 2] = False
+    decisions = in_both_ways(model, lambda: model.policy.decide(observation, (), None, sample=True), monkeypatch)
+    for name in ("actions", "values", "log_probs"):
+        np.testing.assert_allclose(*(getattr(decision, name) for decision in decisions), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("env", ["batched/simple_spread", "batched/tictactoe"])
+def test_values_of_states_and_of_turns_are_torchs(env, monkeypatch):
+    scope = "state" if "spread" in env else "all"
+    model = MAPPO("MlpPolicy", make_vec_env(env, 4), n_steps=2, n_epochs=1, critic_scope=scope, device="cpu")
+    observation = with_random_weights(model).collector.observation()
+    values = in_both_ways(model, lambda: model.policy.decide(observation, (), None, sample=False).values, monkeypatch)
+    np.testing.assert_allclose(*values, rtol=1e-3, atol=1e-3)
+
+
+def test_one_agent_acts_as_it_does_among_all_and_without_their_actors():
+    settings = {"policy_groups": GROUPS, "policy_kwargs": {"agent_index": True}, "learning_starts": 4, "batch_size": 4}
+    model = with_random_weights(MADDPG("MlpPolicy", game(Box(-1, 1, (2,))), buffer_size=20, device="cpu", **settings))
+    observations = {agent: SEEN.sample() for agent in "abcd"}
+    together = act(model, observations)
+    for agent in "abcd":
+        np.testing.assert_allclose(act(model, {agent: observations[agent]})[agent], together[agent], atol=1e-5)
+    # The other actors would now raise an error.
+    first_layer(model.policy.actor, stack=1).weight.data = th.zeros(0)
+    np.testing.assert_allclose(act(model, {"d": observations["d"]})["d"], together["d"], atol=1e-5)
+
+
+def test_acting_follows_weights_that_are_changed_replaced_or_copied():
+    plain = {"net_arch": [], "normalize_observations": False}
+    model = MADDPG("MlpPolicy", Game(team("a", action=Box(-1, 1, (1,)))), policy_kwargs=plain, device="cpu")
+    layer = first_layer(model.policy.actor)
+
+    def output(model):
+        return np.arctanh(act(model, {"a": np.zeros(1, np.float32)})["a"].item())
+
+    layer.bias.data.fill_(0.1)
+    assert output(model) == pytest.approx(0.1)
+    layer.bias.data = th.full_like(layer.bias, 0.2)
+    assert output(model) == pytest.approx(0.2)
+    layer.bias = nn.Parameter(th.full_like(layer.bias, 0.3))
+    assert output(model) == pytest.approx(0.3)
+    twin = copy.deepcopy(model)
+    first_layer(twin.policy.actor).bias.data.fill_(0.4)
+    assert [output(model), output(twin)] == pytest.approx([0.3, 0.4])
