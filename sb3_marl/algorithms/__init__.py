@@ -96,6 +96,8 @@ def find_algorithm(name: str) -> type[MultiAgentAlgorithm]:
 
 def check_algorithm_class(cls: object, subject: str) -> None:
     """:param subject: what an error calls ``cls``."""
+    if isinstance(cls, MultiAgentAlgorithm):
+        raise ValueError(f"{subject} must be a class, such as {type(cls).__name__}, and not a model of that class.")
     if not (isinstance(cls, type) and issubclass(cls, MultiAgentAlgorithm)):
         raise ValueError(
             f"{subject} must be a subclass of OffPolicyLearner or OnPolicyLearner from sb3_marl.extend, or of one of "

@@ -4,10 +4,8 @@ import argparse
 
 from sb3_marl.cli.arguments import Commands, add_command
 from sb3_marl.cli.models import add_model_flags, find_model
-from sb3_marl.evaluation.seats import Contest
 from sb3_marl.experiments.folders import folder_name
 from sb3_marl.export import export_onnx
-from sb3_marl.utils.validation import listing
 
 
 def add_commands(commands: Commands) -> None:
@@ -23,10 +21,6 @@ def export(args: argparse.Namespace) -> int:
     # An id may be a number or a tuple, which the flag can only give as text. A model of SB3 has no agents.
     agents_by_text = {str(agent): agent for agent in getattr(model, "agents", ())}
     agent = agents_by_text.get(args.agent, args.agent)
-    if isinstance(model, Contest):
-        if agent is None:
-            raise ValueError(f"Name the agent to export, with --agent: one of {listing(model.roster.agents)}.")
-        model, agent = model.model_for(agent)
     path = export_onnx(model, args.output or folder_name(args.agent or "actor"), agent, action_mask=args.action_mask)
     print(f"Wrote {path}")
     return 0

@@ -2,6 +2,7 @@
 
 import io
 import time
+import warnings
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -34,7 +35,7 @@ from sb3_marl.training.episode_stats import (
 )
 from sb3_marl.training.on_policy import OnPolicyLearner
 from sb3_marl.utils.threads import threads_for
-from sb3_marl.utils.validation import check_choice, check_count
+from sb3_marl.utils.validation import check_choice, check_count, listing
 
 _STATS_WINDOW_SIZE = 100
 #: ``save(include=...)`` takes the names that the sides' own ``save`` takes too.
@@ -143,7 +144,20 @@ class Contest(BaseAlgorithm, Learner):
             callback.on_training_start(locals(), globals())
             self.collector.train(self, total_timesteps, callback)
             callback.on_training_end()
+        if 0 < total_timesteps <= self.num_timesteps:
+            self._warn_of_untrained_sides()
         return self
+
+    def _warn_of_untrained_sides(self) -> None:
+        for side in self.sides:
+            model = side.model
+            if isinstance(model, OnPolicyLearner) and not model.updater.n_updates:
+                agents = listing([agent for seat in side.view.seats for agent in seat])
+                warnings.warn(
+                    f"Nothing has been learned yet for {agents}: the first update needs "
+                    f"{model._buffer().n_steps * self.n_envs:,} steps. Train for longer, or lower n_steps.",
+                    stacklevel=3,
+                )
 
     def predict(
         self,
@@ -214,10 +228,21 @@ class Contest(BaseAlgorithm, Learner):
                 raise CheckpointError(f"it holds a {name} model, and not a {cls.algorithm_name}. Use sb3_marl.load")
             with reporting_damage("checkpoint"):
                 data = Decoder(archive.array).decode(dict(archive.data))
+            contest = cls._from_saved(data, device, custom_objects, kwargs)
         if print_system_info:
             get_system_info()
-        side_changes = {n: v for n, v in kwargs.items() if n not in data["settings"] | data["contest_settings"]}
+        if env is not None:
+            contest.set_env(env, force_reset)
+            if contest.seed is not None and contest.collector.last_obs is None:
+                # Reproducible, and yet not a replay of the run's first episodes.
+                contest.collector.attached_driver().venv.seed(contest.seed + contest.num_timesteps)
+        return contest
 
+    @classmethod
+    def _from_saved(
+        cls, data: dict[str, Any], device: th.device | str, custom_objects: Any, kwargs: dict[str, Any]
+    ) -> Self:
+        side_changes = {n: v for n, v in kwargs.items() if n not in data["settings"] | data["contest_settings"]}
         contest = cls.__new__(cls)
         contest._start(device=device, **{name: kwargs.get(name, value) for name, value in data["settings"].items()})
         contest._adopt(data["team"])
@@ -236,11 +261,6 @@ class Contest(BaseAlgorithm, Learner):
             contest._set_progress(data["progress"])
         if kwargs.get("seed") is None:
             contest.collector.saved_env = data["env"]
-        if env is not None:
-            contest.set_env(env, force_reset)
-            if contest.seed is not None and contest.collector.last_obs is None:
-                # Reproducible, and yet not a replay of the run's first episodes.
-                contest.collector.attached_driver().venv.seed(contest.seed + contest.num_timesteps)
         return contest
 
     def get_parameters(self) -> dict[str, dict]:

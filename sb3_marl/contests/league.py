@@ -1,6 +1,7 @@
 """Self-play against a pool of past selves."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from sb3_marl.algorithms import MAPPO
 from sb3_marl.contests.contest import Contest
 from sb3_marl.contests.matchmaker import Matchmaker
 from sb3_marl.contests.side_learner import SideLearner, algorithm_class
-from sb3_marl.contests.sides import like_sides, make_sides
+from sb3_marl.contests.sides import like_sides, make_sides, settings_for_seats
 from sb3_marl.spaces.groups import Groups
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Transition
-from sb3_marl.utils.validation import check_count, check_number
+from sb3_marl.utils.validation import check_count, check_keys, check_number, keyword_defaults
+
+_OWN_ARGUMENTS = ("sides", "self_play", "pool_size", "snapshot_interval")
 
 
 def self_play_defaults(algorithm: type[MultiAgentAlgorithm], has_turns: bool) -> dict[str, Any]:
@@ -69,6 +72,10 @@ class League(Contest):
         **settings: Any,
     ) -> None:
         algorithm = algorithm_class(algorithm)
+        for name in settings.keys() - {"policy", *keyword_defaults(algorithm)}:
+            # The algorithm refuses what it does not know, but could not suggest one of the league's own arguments.
+            if get_close_matches(name, _OWN_ARGUMENTS, cutoff=0.75):
+                check_keys("League", [name], _OWN_ARGUMENTS)
         self._start(seed, verbose, tensorboard_log, device)
         self._first_env(env)
         all_sides = make_sides(self.roster, sides)
@@ -76,7 +83,8 @@ class League(Contest):
             raise ValueError("sides puts all agents on one side, so there is nobody to play against. Name two or more.")
         settings = self_play_defaults(algorithm, self.roster.has_turns) | settings
         for seats in like_sides(self.roster, all_sides):
-            self._add_side(SideLearner.build(algorithm, self._side_settings(settings), self.roster, seats, self.n_envs))
+            own = self._side_settings(settings_for_seats(self.roster, seats, settings))
+            self._add_side(SideLearner.build(algorithm, own, self.roster, seats, self.n_envs))
         self.set_random_seed(self.seed)
         self._take_own_settings(self_play=self_play, pool_size=pool_size, snapshot_interval=snapshot_interval)
 

@@ -1,10 +1,11 @@
 """The sides of an env, and the env as the agents of one side see it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from sb3_marl.spaces.groups import Groups, partition, role_of
+from sb3_marl.spaces.groups import Groups, partition, per_agent, role_of, select
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, AgentID, JointObservation, Roster
 
@@ -26,6 +27,29 @@ def like_sides(roster: Roster, sides: Sequence[Side]) -> list[list[Side]]:
     for side in sides:
         by_spaces.setdefault(tuple(roster.locate(agent)[0].index for agent in side), []).append(side)
     return list(by_spaces.values())
+
+
+def settings_for_seats(roster: Roster, seats: Sequence[Side], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Cut the settings that name the env's agents down to those of one model, under the ids of its first seat."""
+
+    def for_own_agents(values: Mapping[AgentID, Any]) -> dict[AgentID, Any]:
+        # Like seats share their networks, so the first seat that is named decides.
+        pairs = [pair for seat in reversed(seats) for pair in zip(seats[0], seat, strict=True)]
+        return {own_id: values[agent] for own_id, agent in pairs if agent in values}
+
+    own = dict(settings)
+    for name in ("critic_scope", "action_noise"):
+        if isinstance(settings.get(name), Mapping):
+            own[name] = for_own_agents(per_agent(roster.agents, settings[name], name))
+    for name in ("policy_groups", "critic_groups"):
+        if isinstance(settings.get(name), Mapping):
+            partition(roster, settings[name], name)  # This refuses an agent that is in two groups.
+            groups = settings[name].items()
+            group_of = {agent: group for group, patterns in groups for agent in select(roster.agents, patterns, name)}
+            own[name] = {}
+            for agent, group in for_own_agents(group_of).items():
+                own[name].setdefault(group, []).append(agent)
+    return own
 
 
 class SideView:

@@ -13,12 +13,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_marl.algorithms import load
 from sb3_marl.evaluation.players import FunctionPlayer, ModelPlayer, Player, RandomPlayer, SB3Player
-from sb3_marl.evaluation.seats import Contest, assign_seats
+from sb3_marl.evaluation.seats import assign_seats
 from sb3_marl.spaces.groups import per_agent
 from sb3_marl.spaces.roster import AgentID, JointObservation, Roster
 from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Learner, Transition
+from sb3_marl.training.contest_protocol import Contest
 from sb3_marl.utils.validation import listing
 
 #: The policy that ``"random"`` stands for.

@@ -2,22 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
 
 from sb3_marl.spaces.groups import role_of, select
 from sb3_marl.spaces.roster import AgentID, Roster, same_space
-from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.validation import listing
-
-
-@runtime_checkable
-class Contest(Protocol):
-    """A ``League`` or ``MixedTeams``, whose agents are played by the models within it."""
-
-    roster: Roster
-
-    def model_for(self, agent: AgentID) -> tuple[MultiAgentAlgorithm, AgentID]:
-        """The model that plays this agent, and the id that the agent has there."""
 
 
 def assign_seats(

@@ -16,6 +16,7 @@ from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.tables import Table
 from sb3_marl.spaces.groups import role_of
+from sb3_marl.spaces.roster import AgentID
 from sb3_marl.utils.files import replacing
 from sb3_marl.utils.validation import listing
 
@@ -74,7 +75,7 @@ def against_random(
             f"This env's agents are {listing(agents)}, and the league's {listing(league.agents)}. Build the env as it "
             "was built for training, or use sb3-marl tournament, which can seat a league anew."
         )
-    returns = {}
+    returns: dict[AgentID, np.ndarray] = {}
     lengths = []
     for side in [seat for learner in league.sides for seat in learner.view.seats]:
         others = tuple(agent for agent in agents if agent not in side)

@@ -10,12 +10,13 @@ from sb3_marl.export.sb3_actors import SB3ActorModule
 from sb3_marl.spaces.roster import SOLO_AGENT, AgentID
 from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.contest_protocol import Contest
 from sb3_marl.utils.files import replacing
-from sb3_marl.utils.validation import check_flag
+from sb3_marl.utils.validation import check_flag, listing
 
 
 def export_onnx(
-    model: MultiAgentAlgorithm | SB3Model | str | os.PathLike,
+    model: MultiAgentAlgorithm | Contest | SB3Model | str | os.PathLike,
     path: str | os.PathLike,
     agent: AgentID = None,
     *,
@@ -23,7 +24,7 @@ def export_onnx(
 ) -> Path:
     """Write one agent's deterministic actor: raw observations in, and actions out as the env takes them.
 
-    :param model: a model, or the path of a checkpoint.
+    :param model: a model, a league or mixed teams, or the path of a checkpoint.
     :param path: the file to write. ``.onnx`` is added if it is missing.
     :param agent: its id. A model of one agent needs none.
     :param action_mask: add an input for a mask that the env puts in ``info``. One in the observation needs none.
@@ -32,6 +33,10 @@ def export_onnx(
     check_flag("action_mask", action_mask)
     if isinstance(model, str | os.PathLike):
         model = load(model, device="cpu")
+    if isinstance(model, Contest):
+        if agent is None:
+            raise ValueError(f"Name the agent to export (--agent): one of {listing(model.roster.agents)}.")
+        model, agent = model.model_for(agent)
     if isinstance(model, SB3Model):
         if action_mask or agent not in (None, SOLO_AGENT):
             raise ValueError("An SB3 model has one agent, and obeys no mask. Leave agent and action_mask out.")

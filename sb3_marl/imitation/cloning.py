@@ -7,6 +7,7 @@ from sb3_marl.imitation.steps import ExpertSteps
 from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.spaces.tensors import action_tensors, observation_tensors
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.contest_protocol import Contest
 from sb3_marl.training.updater import HOLD_UPDATES, Loss, Updater
 from sb3_marl.utils.threads import multiply_adds_per_sample, threads_for
 from sb3_marl.utils.validation import check_count, check_number
@@ -35,6 +36,8 @@ def behavior_cloning(
     :param hold_updates: if ``learn`` follows, the actors wait for this many updates of the critics. An untrained
         critic would undo the cloning.
     """
+    if isinstance(model, Contest):
+        raise ValueError("behavior_cloning takes the model of one side. Pass contest.model_for(agent)[0].")
     if not isinstance(model, MultiAgentAlgorithm):
         raise ValueError(f"behavior_cloning takes a model such as MADDPG(...), not a {type(model).__name__}.")
     gradient_steps = check_count("gradient_steps", gradient_steps)

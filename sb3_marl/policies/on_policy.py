@@ -141,7 +141,11 @@ class StochasticPolicy(MultiAgentPolicy):
     def assess(
         self, observations: Observations, actions: list[th.Tensor], lstm_inputs: Sequence[Sequence[th.Tensor]]
     ) -> Assessment:
-        """A training pass of the actors and the critics over the parts of a minibatch."""
+        """A training pass of the actors and the critics over the parts of a minibatch.
+
+        :return: the actions' log-probabilities, the entropy and the values, each ``[agents, batch]``, and a fourth
+            entry that is internal.
+        """
         memories = [Memory(*inputs) for inputs in lstm_inputs]
         distributions, values = self._run(observations, memories, training=True)
         log_probs = _log_probs(distributions, actions)

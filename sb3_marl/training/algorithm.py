@@ -332,6 +332,11 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         """
         driver = EnvDriver(self._wrap_env(env))
         self.check_roster(driver.roster)
+        if self.policy.sharing.uses_state and self.roster.state_is_others and not driver.roster.state_is_others:
+            raise ValueError(
+                "This model was one side of a League or of MixedTeams, and its critics read the other sides' "
+                "observations. Load and train that contest, or take over the actors alone with load_agent."
+            )
         if self.policy.sharing.uses_state and driver.roster.state_size != self.roster.state_size:
             raise ValueError(
                 f"The critics read a state of {self.roster.state_size} numbers, but this env's state() has "

@@ -24,7 +24,9 @@ def describe(policy: MultiAgentPolicy) -> str:
         if has_critics:
             view = sharing.scopes[index]
             seen = "itself" if len(view.agents) == 1 else f"{len(view.agents)} agents"
-            row += (critic_of_agent[index], "the state" if view.uses_state else seen)
+            if view.uses_state:
+                seen = f"{seen} and the other sides" if view.keeps_observations else "the state"
+            row += (critic_of_agent[index], seen)
         agents_by_row.setdefault(row, []).append(printable(agent))
 
     header = ["agents", "observation", "action", "actor"]

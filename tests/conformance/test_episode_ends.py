@@ -117,8 +117,11 @@ def test_what_a_rollout_holds_for_an_absent_agent_changes_nothing(make_model, po
     def trained(filler):
         def spoil(_locals, _globals):
             arrays = model.rollout_buffer.arrays
-            for name in ("block0.vector", "actions", "rewards", "log_probs", "values"):
+            for name in ("block0.vector", "actions", "log_probs", "values"):
                 arrays[name][~arrays["team.present"][..., 1], 1] = filler
+            # A reward after its death belongs to an agent's last decision, but one before its arrival to none.
+            if model.num_timesteps == 2:
+                arrays["rewards"][:2, :, 1] = filler
             return True
 
         model = make_model(Game(team("a", "b", "c"), length=6, observe=clock, stays={"b": (2, 4)}), policy)

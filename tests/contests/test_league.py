@@ -15,8 +15,8 @@ from sb3_marl.algorithms.ppo.anchor import kl_divergence
 from sb3_marl.networks.distributions import Distribution
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.layouts import ActionLayout
-from tests.games import Timetable, one_shot, team
-from tests.helpers import ONE, capture_logs, last_layer, make_constant, pool_of, same_weights, stored
+from tests.games import Game, Timetable, one_shot, team
+from tests.helpers import ONE, act, capture_logs, last_layer, make_constant, pool_of, same_weights, stored
 
 ROLLOUT = {"n_steps": 8, "batch_size": 32, "n_epochs": 1, "policy_kwargs": {"net_arch": [16]}}
 REPLAY = {"buffer_size": 500, "learning_starts": 32, "batch_size": 16, "policy_kwargs": {"net_arch": [16]}}
@@ -41,6 +41,40 @@ def test_like_seats_share_a_model_and_unlike_roles_have_one_each():
         ["adversary_0", "adversary_1", "adversary_2"],
         ["agent_0"],
     ]
+
+
+def test_settings_that_name_agents_reach_the_model_of_each():
+    named = {"policy_groups": {"pair": "adversary_[01]"}, "critic_scope": {"agent_*": "self"}}
+    hunters, prey = models(League(MAPPO, tag(), **named, **ROLLOUT))
+    assert hunters.policy.sharing.actors == [(0, 1), (2,)]
+    assert "3 agents and the other sides" in repr(hunters)
+    assert not prey.policy.sharing.uses_state
+    with pytest.raises(ValueError, match="'wolf', which matches no agent"):
+        League(MAPPO, tag(), critic_scope={"wolf": "self"})
+
+
+def test_one_model_plays_either_of_two_teams():
+    """Each agent sees its place in its team, and a team earns 1 for each member that names its place."""
+
+    def pay(game, agent):
+        return float(sum(action == int(mate[-1]) for mate, action in game.actions.items() if mate[0] == agent[0]))
+
+    agents = team("red_0", "red_1", "blue_0", "blue_1", action=Discrete(2))
+    game = partial(Game, agents, length=1, observe=lambda game, agent: ONE * int(agent[-1]), pay=pay)
+    settings = ROLLOUT | {"policy_groups": {"both": "blue_*"}, "learning_rate": 0.02}
+    league = League(MAPPO, make_vec_env(game, 8), seed=0, snapshot_interval=128, **settings).learn(640)
+    assert league.model_for("blue_1") == (models(league)[0], "red_1")
+    assert models(league)[0].policy.sharing.actors == [(0, 1)]
+    chosen = act(league, {agent: ONE * int(agent[-1]) for agent in agents})
+    assert chosen == {"red_0": 0, "red_1": 1, "blue_0": 0, "blue_1": 1}
+
+
+def test_a_run_that_is_too_short_for_an_update_says_so(recwarn):
+    league = League(IPPO, board(), **ROLLOUT)
+    with pytest.warns(UserWarning, match="learned yet for 'player_1', 'player_2': the first update needs 64 steps"):
+        league.learn(56)
+    league.learn(8, reset_num_timesteps=False)
+    assert not recwarn
 
 
 def test_the_learner_learns_only_from_its_own_seats_and_meets_its_snapshots():

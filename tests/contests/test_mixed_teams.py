@@ -10,9 +10,23 @@ from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, QMIX, League, MixedTeams, load, make_vec_env
+from sb3_marl import (
+    IDQN,
+    IPPO,
+    MADDPG,
+    MAPPO,
+    QMIX,
+    CheckpointError,
+    League,
+    MixedTeams,
+    export_onnx,
+    load,
+    make_vec_env,
+)
+from sb3_marl.imitation import behavior_cloning
+from sb3_marl.wrappers import FixedAgents
 from tests.games import LINE, UNIT, Game, Timetable, clock, one_shot, team
-from tests.helpers import ONE, act, capture_logs, same_weights, stored
+from tests.helpers import ONE, act, capture_logs, rewrite, same_weights, stored
 
 REPLAY = {"buffer_size": 200, "learning_starts": 16, "batch_size": 16}
 ROLLOUT = {"n_steps": 5, "batch_size": 16, "n_epochs": 1}
@@ -120,9 +134,25 @@ def test_logs_and_callbacks(tmp_path):
         (lambda: League(IPPO, "CartPole-v1"), "several agents"),
         (lambda: League(IPPO, tag(), sides="shared"), "nobody to play against"),
         (lambda: League(IPPO, tag(), pool_size=0), "pool_size"),
+        (lambda: League(IPPO("MlpPolicy", tag()), tag()), "must be a class, such as IPPO"),
+        (lambda: mixed(MAPPO).model_for("agent_0")[0].set_env(FixedAgents(tag(), {"adv*": "random"})), "was one side"),
+        (lambda: export_onnx(mixed(), "unwritten"), "Name the agent"),
+        (lambda: behavior_cloning(mixed(), "unread"), "model_for"),
         (lambda: mixed().model_for("agent_0")[0].learn(1), "one side of a League or of MixedTeams"),
     ],
 )
 def test_refusals(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_misspelt_argument_of_the_league_is_named():
+    with pytest.raises(TypeError, match="Did you mean 'pool_size'"):
+        League(IPPO, tag(), pool_sise=3)
+
+
+@pytest.mark.parametrize("damage", [{"sides": None}, {"progress": {}}, {"team": 3}])
+def test_a_damaged_file_is_reported_as_such(tmp_path, damage):
+    mixed().save(tmp_path / "whole.zip")
+    with pytest.raises(CheckpointError, match=r"damaged\.zip"):
+        load(rewrite(tmp_path / "whole.zip", tmp_path / "damaged.zip", damage))

@@ -20,7 +20,7 @@ def test_a_sound_env_gets_a_table_and_its_algorithms(capsys):
 
 
 def test_lists_the_algorithms_that_take_the_actions():
-    assert check_env(Game(team("a", action=LINE)), verbose=False).algorithms == ["MAPPO", "IPPO"]
+    assert check_env(Game(team("a", action=LINE)), verbose=False).algorithms == ["MAPPO", "IPPO", "HAPPO"]
 
 
 @pytest.mark.parametrize(

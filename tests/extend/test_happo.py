@@ -138,7 +138,7 @@ def test_one_actor_at_a_time_gives_mappos_figures_while_nothing_moves(policy):
 
     def compare(rollout):
         (batch,) = rollout.minibatches()
-        _, entropy, values = model.policy.assess(batch.observations, batch.actions, batch.lstm_inputs)
+        _, entropy, values, _ = model.policy.assess(batch.observations, batch.actions, batch.lstm_inputs)
         counted = batch.observations.counted > 0
         expected["train/entropy_loss"] = -entropy[counted].mean().item()
         expected["train/value_loss"] = (values - batch.returns)[counted].square().mean().item()

@@ -12,13 +12,26 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_marl import GASIL, ITD3, MADDPG, MAPPO, MASAC, MATD3, QMIX, CounterfactualMADDPG, make_vec_env
+from sb3_marl import (
+    GASIL,
+    IDQN,
+    ITD3,
+    MADDPG,
+    MAPPO,
+    MASAC,
+    MATD3,
+    QMIX,
+    CounterfactualMADDPG,
+    League,
+    MixedTeams,
+    make_vec_env,
+)
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.storage.archive import FORMAT_VERSION
 from tests.games import UNIT, Game, noise
-from tests.helpers import act
+from tests.helpers import act, stored
 
 FOLDER = Path(__file__).parent / "fixtures"
 SMALL = {"buffer_size": 24, "learning_starts": 8, "batch_size": 8, "seed": 0, "device": "cpu"}
@@ -162,7 +175,46 @@ def write_other_families(folder):
     (folder / "others.json").write_text(json.dumps(expected) + "\n")
 
 
+def board():
+    return make_vec_env("batched/tictactoe", 2)
+
+
+def sum_of_weights(contest):
+    models = [contest.model_for(agent)[0] for agent in contest.agents]
+    return [sum(weights.abs().sum().item() for weights in model.policy.parameters()) for model in models]
+
+
+def first_moves(model):
+    return act(model, board().reset()).tolist()
+
+
+def write_turns_and_contests(folder):
+    """Each file is saved in the middle of a game, with decisions that are still open."""
+    tiny = {"policy_kwargs": {"net_arch": [2]}, "learning_rate": 0.01}
+    rollout = tiny | {"n_steps": 4, "n_epochs": 1}
+    replay = tiny | {"buffer_size": 24, "learning_starts": 8, "batch_size": 8}
+    contests = {
+        "league": League(MAPPO, board(), self_play=0.3, pool_size=2, snapshot_interval=6, seed=0, **rollout),
+        "mixed_teams": MixedTeams({"player_1": (IDQN, replay), "player_2": (MAPPO, rollout)}, board(), seed=0),
+    }
+    expected = {}
+    for name, contest in contests.items():
+        contest.learn(26).save(folder / name, include=["buffers"])
+        expected[name] = {"moves": first_moves(contest), "weights": sum_of_weights(contest)}
+    model = IDQN("MlpPolicy", board(), gamma=0.5, seed=0, **replay).learn(22)
+    model.save_replay_buffer(folder / "turns_buffer")
+    expected["turns_buffer"] = transitions(model)
+    (folder / "contests.json").write_text(json.dumps(expected) + "\n")
+
+
+def transitions(model):
+    batch = stored(model)
+    counted = batch.observations.counted
+    return {"rewards": (batch.rewards * counted).tolist(), "discounts": (batch.discounts * counted).tolist()}
+
+
 if __name__ == "__main__":
     (FOLDER / f"v{FORMAT_VERSION}").mkdir(parents=True)
     write_maddpg_family(FOLDER / f"v{FORMAT_VERSION}")
     write_other_families(FOLDER / f"v{FORMAT_VERSION}")
+    write_turns_and_contests(FOLDER / f"v{FORMAT_VERSION}")

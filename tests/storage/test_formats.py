@@ -4,11 +4,22 @@ import json
 
 import pytest
 
-from sb3_marl import load
+from sb3_marl import IDQN, load
 from sb3_marl.imitation import Demonstrations, GAILRewardWrapper
 from sb3_marl.storage.archive import FORMAT_VERSION
-from tests.helpers import ONE, act, finite, first_layer, gail_loss, n_updates, stored
-from tests.storage.make_fixtures import FOLDER, answers, first_answers, mixed_game, others, spread
+from tests.helpers import ONE, act, finite, first_layer, gail_loss, n_updates, pool_of, stored
+from tests.storage.make_fixtures import (
+    FOLDER,
+    answers,
+    board,
+    first_answers,
+    first_moves,
+    mixed_game,
+    others,
+    spread,
+    sum_of_weights,
+    transitions,
+)
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -63,3 +74,26 @@ def test_demonstrations_and_discriminators_open(folder):
     assert (observations.shape, actions.tolist()) == ((25, 12), [[0.25] * 5] * 25)
     loss = gail_loss(GAILRewardWrapper.load(folder / "gail", spread()), 4)
     assert loss == pytest.approx(json.loads((folder / "others.json").read_text())["gail"], abs=1e-4)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["league", "mixed_teams"])
+def test_a_contest_acts_as_it_did_and_resumes_in_the_middle_of_a_game(folder, name):
+    expected = json.loads((folder / "contests.json").read_text())[name]
+    contest = load(folder / name, board())
+    assert first_moves(contest) == expected["moves"]
+    assert sum_of_weights(contest) == pytest.approx(expected["weights"])
+    if name == "league":
+        assert [snapshot.number for snapshot in pool_of(contest).snapshots] == [1, 3]
+    models = [contest.model_for(agent)[0] for agent in contest.agents]
+    updates = list(map(n_updates, models))
+    contest.learn(6, reset_num_timesteps=False)  # This fills the rollout only if its saved step has come back.
+    assert all(n_updates(model) > before > 0 for model, before in zip(models, updates, strict=True))
+
+
+def test_a_buffer_of_turns_holds_its_decisions(folder):
+    model = IDQN("MlpPolicy", board(), gamma=0.5, buffer_size=24)
+    model.load_replay_buffer(folder / "turns_buffer")
+    expected = json.loads((folder / "contests.json").read_text())["turns_buffer"]
+    assert {discount for row in expected["discounts"] for discount in row} == {0, 0.25}
+    assert transitions(model) == expected

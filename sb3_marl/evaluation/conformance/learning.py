@@ -8,7 +8,7 @@ from gymnasium import spaces
 from sb3_marl.evaluation.conformance.games import Matching, Patience, Survivor, as_lever
 from sb3_marl.evaluation.conformance.subject import Fault, Subject
 
-_SIGNALS = np.float32([-1.0, 1.0])
+_SIGNALS = np.array([-1.0, 1.0], np.float32)
 #: The best lever is at one end. This much of the way there counts, since an entropy bonus holds it back.
 _FAR_ENOUGH = 0.3
 _IF_SLOW = "If it only learns slowly, raise effort."

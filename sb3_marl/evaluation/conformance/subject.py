@@ -48,7 +48,7 @@ class Subject:
 
     def simple_spaces(self) -> list[spaces.Space]:
         """Those of a choice and a continuous value that the algorithm takes."""
-        taken = [space for space in (CHOICE, LEVER) if self.takes(space)]
+        taken: list[spaces.Space] = [space for space in (CHOICE, LEVER) if self.takes(space)]
         if not taken:
             raise Fault(f"unsupported_reason refuses both {CHOICE} and {LEVER}, and the games need one. Allow one.")
         return taken
@@ -59,7 +59,8 @@ class Subject:
     def build(self, env: BatchedTask, **changes: Any) -> Any:
         ours = _COMMON | (_OFF_POLICY if self.is_off_policy else _ON_POLICY) | changes
         parameters = inspect.signature(self.cls).parameters
-        settings = {name: value for name, value in ours.items() if name in parameters} | dict(self._settings)
+        settings: dict[str, Any] = {name: value for name, value in ours.items() if name in parameters}
+        settings |= self._settings
         if "policy_kwargs" in parameters:
             settings["policy_kwargs"] = {"net_arch": [32], **settings.get("policy_kwargs", {})}
         return self.cls(settings.pop("policy", "MlpPolicy"), env, **settings)
