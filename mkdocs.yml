@@ -35,6 +35,7 @@ nav:
   - Start:
       - index.md
       - tutorial.md
+      - connect-four.md
       - from-sb3.md
       - zoo.md
   - Concepts:
@@ -44,6 +45,7 @@ nav:
       - env-wrappers.md
       - batched-tasks.md
       - opponents.md
+      - contests.md
       - tournaments.md
       - using-a-model.md
       - callbacks.md

@@ -2,7 +2,7 @@
 batched/simple_spread:
   policy: EntityPolicy
   env_kwargs: {continuous_actions: true}
-  n_timesteps: 288_000
+  n_timesteps: 768_000
   n_envs: 192
   gradient_steps: 2
   learning_starts: 9600
@@ -15,7 +15,6 @@ batched/simple_spread:
   action_noise: {type: gaussian, sigma: 0.4}
   preactivation_penalty: 2e-3
   policy_groups: shared
-  mixing: sum
   policy_kwargs:
     net_arch: {pi: [48], qf: [64, 48]}
     # Each landmark is weighed beside the velocity and the other agents, and the strongest signals are kept.

@@ -41,6 +41,8 @@ def short_runs(monkeypatch, tmp_path, request):
 
     shorten(OffPolicyLearner, learning_starts=1, gradient_steps=1, batch_size=4)
     shorten(sb3_marl.extend.OnPolicyLearner, n_steps=2, n_epochs=1)
+    shorten(sb3_marl.League)
+    shorten(sb3_marl.MixedTeams)
     monkeypatch.setattr(
         PPO,
         "learn",

@@ -56,8 +56,7 @@ class Contest(BaseAlgorithm, Learner):
         super().__init_subclass__(**kwargs)
         algorithms.CONTESTS.setdefault(cls.algorithm_name, cls)
 
-    def _start(self, seed: int | None, verbose: int, tensorboard_log: str | None, device: th.device | str) -> None:
-        """The first part of a constructor."""
+    def __init__(self, seed: int | None, verbose: int, tensorboard_log: str | None, device: th.device | str) -> None:
         seed = None if seed is None else check_count("seed", seed, 0)
         super().__init__(
             MultiAgentPolicy, None, 0.0, tensorboard_log=tensorboard_log, verbose=verbose, device=device, seed=seed
@@ -244,7 +243,8 @@ class Contest(BaseAlgorithm, Learner):
     ) -> Self:
         side_changes = {n: v for n, v in kwargs.items() if n not in data["settings"] | data["contest_settings"]}
         contest = cls.__new__(cls)
-        contest._start(device=device, **{name: kwargs.get(name, value) for name, value in data["settings"].items()})
+        settings = {name: kwargs.get(name, value) for name, value in data["settings"].items()}
+        Contest.__init__(contest, device=device, **settings)
         contest._adopt(data["team"])
         for saved in data["sides"]:
             if "seed" in kwargs:

@@ -76,7 +76,7 @@ class League(Contest):
             # The algorithm refuses what it does not know, but could not suggest one of the league's own arguments.
             if get_close_matches(name, _OWN_ARGUMENTS, cutoff=0.75):
                 check_keys("League", [name], _OWN_ARGUMENTS)
-        self._start(seed, verbose, tensorboard_log, device)
+        super().__init__(seed, verbose, tensorboard_log, device)
         self._first_env(env)
         all_sides = make_sides(self.roster, sides)
         if len(all_sides) < 2:

@@ -37,7 +37,7 @@ class MixedTeams(Contest):
     ) -> None:
         if not isinstance(teams, Mapping) or not teams:
             raise ValueError(f"teams must be a dict such as {{'adversary_*': MADDPG, 'agent_*': IPPO}}, not {teams!r}.")
-        self._start(seed, verbose, tensorboard_log, device)
+        super().__init__(seed, verbose, tensorboard_log, device)
         self._first_env(env)
         pattern_of = per_agent(self.roster.agents, {pattern: pattern for pattern in teams}, "teams")
         left_out = [agent for agent in self.roster.agents if agent not in pattern_of]

@@ -1,6 +1,5 @@
 """What ``--algo`` can name: one algorithm, a league or mixed teams. Each turns a run's settings into a model."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -127,12 +126,7 @@ def method_of(algo: str) -> Method:
 
 
 def _settings_of(model_class: type) -> dict[str, Any]:
-    if model_class is League:  # The rest of its keywords go to its algorithm, and not to its base class.
-        parameters = inspect.signature(League).parameters.values()
-        defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
-    else:
-        defaults = keyword_defaults(model_class)
-    return {key: value for key, value in defaults.items() if key not in FLAGS}
+    return {key: value for key, value in keyword_defaults(model_class).items() if key not in FLAGS}
 
 
 def _check_without_env(algorithm: type[MultiAgentAlgorithm], settings: Settings) -> None:
