@@ -84,8 +84,8 @@ def standardized(values: th.Tensor, present: th.Tensor, group_of_agent: th.Tenso
     return th.where(count > 1, centred / deviation, values.sign())
 
 
-def clipped_surrogate_loss(ratios: th.Tensor, advantages: th.Tensor, clip_range: float) -> th.Tensor:
+def clipped_surrogate_loss(ratios: th.Tensor, advantages: th.Tensor, clip_range: float | th.Tensor) -> th.Tensor:
     """``-min(r A, clip(r) A)``, in the equal form ``max(-r A, -A - clip_range |A|)``, whose gradient costs less."""
     _check_shapes(ratios=ratios, advantages=advantages)
     costs = -advantages
-    return (costs * ratios).clamp_min(costs.sub(costs.abs(), alpha=clip_range))
+    return (costs * ratios).clamp_min(costs - clip_range * costs.abs())

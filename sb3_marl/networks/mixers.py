@@ -1,6 +1,6 @@
 """From the values of a team's members to one value of the team."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch as th
 from torch import nn
@@ -60,7 +60,7 @@ class SumMixers(nn.Module):
     def team_means(self, values: th.Tensor) -> th.Tensor:
         return self.team_sums(values) / self.membership.sum(1, keepdim=True)[self.team_of_agent]
 
-    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
+    def clip_gradients(self, max_norm: float) -> None:
         """A sum has no weights."""
 
 
@@ -109,6 +109,6 @@ class MonotonicMixers(SumMixers):
         block, row = self._places[index]
         return features[block][row].detach()
 
-    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
+    def clip_gradients(self, max_norm: float) -> None:
         for hypernetwork in self.hypernetworks:
             nn.utils.clip_grad_norm_(hypernetwork.parameters(), max_norm)

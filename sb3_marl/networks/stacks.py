@@ -230,28 +230,17 @@ class StackNetwork(nn.Module):
         twin.rows_in_block = None
         return twin
 
-    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
-        """Clip each slot on its own, so that one agent's large gradient does not shrink another's.
-
-        :param norms: the norm of each parameter's gradient, if it has one.
-        """
-        used = [parameter for parameter in self._all_parameters if parameter in norms]
-        total_norm = math.hypot(*(norms[parameter] for parameter in used))
-        if total_norm <= max_norm:
-            return  # No slot's norm is larger than that of all together.
-        if self.n_slots == 1:
-            # A plain number would be made into a tensor once for each gradient.
-            factor = th.tensor(max_norm / (total_norm + 1e-6))
-            th._foreach_mul_([parameter.grad for parameter in used], factor)  # type: ignore[misc]
-            return
-
+    def clip_gradients(self, max_norm: float) -> None:
+        """Clip each slot on its own, so that one agent's large gradient does not shrink another's."""
         stacked = [p.grad.view(self.n_slots, -1) for p in self._stacked_parameters if p.grad is not None]
         of_modules = [
             (slot, [p.grad for p in module.parameters() if p.grad is not None])
             for modules in self._module_lists()
             for slot, module in enumerate(modules)
         ]
-        squares = th.cat(stacked, dim=1).square_().sum(1) if stacked else used[0].new_zeros(self.n_slots)
+        squares = th.zeros(self.n_slots, device=self._all_parameters[0].device)
+        for gradient in stacked:
+            squares += gradient.square().sum(1)
         for slot, gradients in of_modules:
             squares[slot] += sum(gradient.square().sum() for gradient in gradients)
         factors = (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1.0)
@@ -350,6 +339,6 @@ class AgentNetworks(nn.Module, Generic[_Network]):
                 totals.append((losses * self.loss_weights(observations)[network.stack.agents]).sum())
         return totals
 
-    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
+    def clip_gradients(self, max_norm: float) -> None:
         for network in self.networks:
-            network.clip_gradients(max_norm, norms)
+            network.clip_gradients(max_norm)

@@ -1,7 +1,5 @@
 """The mixers of VDN and QMIX, for values that come from any critic."""
 
-from collections.abc import Mapping
-
 import torch as th
 from torch import nn
 
@@ -49,5 +47,5 @@ class TeamMixer(nn.Module):
         """``[agents, batch]`` losses, weighted so that their sum is each team's mean over the samples that count."""
         return self.mixers.averaged(losses, observations, importance)
 
-    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
-        self.mixers.clip_gradients(max_norm, norms)
+    def clip_gradients(self, max_norm: float) -> None:
+        self.mixers.clip_gradients(max_norm)

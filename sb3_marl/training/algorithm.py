@@ -34,7 +34,7 @@ from sb3_marl.training.episode_stats import episodes_as_columns, episodes_from_c
 from sb3_marl.training.explorer import Explorer
 from sb3_marl.training.rebuilding import Blueprint, ConstructorCall
 from sb3_marl.training.sb3_hooks import warn_of_dead_hooks
-from sb3_marl.training.settings import Setting, count, number, optional, options, setting, settings_table
+from sb3_marl.training.settings import Setting, count, flag, number, optional, options, setting, settings_table
 from sb3_marl.training.summary import describe
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
 from sb3_marl.utils.schedules import storable_schedule
@@ -87,6 +87,9 @@ class MultiAgentAlgorithm(BaseAlgorithm):
     seed: int | None = setting(None, "Seeds the model, its env and the global generators.", optional(count(0)))
     device: th.device = setting(
         "auto", 'Where the networks go: `"cpu"`, `"cuda"`, `"mps"` or `"auto"`.', lambda _, device: get_device(device)
+    )
+    compile: bool = setting(
+        False, "Runs each update as one compiled graph, which pays in runs of more than a few minutes.", flag
     )
 
     #: The name in logs and checkpoints. A subclass of a finished algorithm inherits it.
@@ -471,9 +474,12 @@ class MultiAgentAlgorithm(BaseAlgorithm):
                     f"Set it back to {value!r}, or build a new model."
                 )
 
-    def scheduled(self, value: float | Schedule) -> float:
-        """The present value of a setting that may be a function of the remaining progress."""
-        return value(self._current_progress_remaining) if callable(value) else value
+    def scheduled(self, value: float | Schedule) -> Any:
+        """The present value of a setting that may be a function of the remaining progress.
+
+        Within a compiled update, a schedule's value is a tensor without axes.
+        """
+        return self.updater.changing(lambda: value(self._current_progress_remaining)) if callable(value) else value
 
     def _follow_learning_rate(self) -> None:
         """SB3's users change the rate through either attribute, so only a new ``learning_rate`` resets the schedule."""
@@ -610,10 +616,17 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         learning_rate = self.scheduled(self.lr_schedule)
         actor_rate = None if actor_learning_rate is None else self.scheduled(actor_learning_rate)
         self.updater.max_grad_norm = self.max_grad_norm
+        if not self.compile:
+            self.updater.compiler = None
+        elif self.updater.compiler is None:
+            from sb3_marl.training.compiling.compiler import Compiler  # Importing torch's compiler takes seconds.
+
+            self.updater.compiler = Compiler(self)
         self.updater.start_round(self.num_timesteps, learning_rate, actor_rate)
         self.logger.record("train/learning_rate", learning_rate)
 
-    def _record_losses(self) -> None:
+    def _end_updates(self) -> None:
+        self.updater.end_round()
         for name, loss in self.updater.losses.items():
             self.logger.record("train/loss" if name == "policy" else f"train/{name}_loss", loss)
         self.logger.record("train/n_updates", self.updater.n_updates, exclude="tensorboard")

@@ -140,12 +140,13 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             raise ValueError("The replay buffer is empty. Call learn() or load_replay_buffer() before train().")
         self.policy.refresh_statistics()
         self.updater.tau = self.tau
+        self.updater.full_batch_size = batch_size
         self._start_updates(getattr(self, "actor_learning_rate", None))
         with self._threads_for(batch_size):
             for batch in self._batches(gradient_steps, batch_size):
                 self.updater.n_updates += 1
                 self._learn_from(batch)
-        self._record_losses()
+        self._end_updates()
 
     def q_values(self, observations: Any, actions: Any, global_state: np.ndarray | None = None) -> Any:
         """Each agent's value of a joint action, in the env's reward units.

@@ -110,6 +110,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             if self.policy.normalizer is not None:
                 # The first rollout was played blind, for lack of statistics, but its update can use what was seen.
                 self.policy.normalizer.refresh(only_blind=True)
+            self.updater.full_batch_size = rollout.full_batch_size
             self.learn_from(rollout)
         # Only now, so that the updates saw the observations as the rollout's actions did.
         if self.policy.normalizer is not None:
@@ -117,7 +118,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
         self.logger.record("train/explained_variance", rollout.explained_variance())
         self._mean_metrics.record(self.logger)
-        self._record_losses()
+        self._end_updates()
 
     def predict_with_values(
         self,

@@ -51,6 +51,11 @@ class Rollout:
         self._rng = rng
         #: The number of joint steps, over all env copies.
         self.n_steps = math.prod(sequences.shape)
+        length = sequences.shape[1]
+        #: The size of all minibatches but an epoch's last. Where agents wait, a rollout's own size varies.
+        self.full_batch_size = max(batch_size // length, 1) * length
+        if LOSS_MASK not in sequences.steps:
+            self.full_batch_size = min(self.full_batch_size, self.n_steps)
         columns = sequences.steps
         flat_shape = (self.n_steps, len(policy.roster))
         self._counted = columns.get(LOSS_MASK, columns[PRESENT]).reshape(flat_shape)

@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch as th
 from stable_baselines3.common.utils import update_learning_rate
@@ -12,6 +12,9 @@ from torch import nn
 
 from sb3_marl.networks.stacks import AgentNetworks
 from sb3_marl.spaces.roster import AgentID
+
+if TYPE_CHECKING:
+    from sb3_marl.training.compiling.compiler import Compiler
 
 #: Critic updates that pretrained actors wait for. Climbing an untrained critic would undo their training.
 HOLD_UPDATES = 1000
@@ -29,8 +32,12 @@ class Loss(NamedTuple):
     #: ``[agents, batch]`` figures for the logs, by name.
     metrics: Mapping[str, th.Tensor] = MappingProxyType({})
 
+    def sizes(self) -> th.Tensor:
+        """How much each agent adds to the loss."""
+        return self.terms.detach().abs().sum(-1)
 
-class _Trained(NamedTuple):
+
+class Trained(NamedTuple):
     """An optimiser, and what it steps."""
 
     optimizer: th.optim.Optimizer
@@ -39,6 +46,12 @@ class _Trained(NamedTuple):
     is_actor: bool
     #: The actors or critics that those networks are, or are part of. Their layers may leave auxiliary losses.
     owners: Sequence[AgentNetworks]
+
+    def total_of(self, loss: Loss) -> th.Tensor:
+        total = loss.terms.sum()
+        for owner in self.owners:
+            total = sum(owner.take_auxiliary_losses(), total)
+        return total
 
 
 class Updater:
@@ -51,6 +64,9 @@ class Updater:
         self.max_grad_norm: float | None = None
         #: The weight of the online network in a target update.
         self.tau = 1.0
+        #: With ``compile=True``, it runs the updates whose batches have the full size.
+        self.compiler: Compiler | None = None
+        self.full_batch_size = 0
 
         self.n_updates = 0
         self.actors_held_until = 0
@@ -62,7 +78,7 @@ class Updater:
         self.losses: dict[str, float] = {}
         self.metrics: Metrics = {}
 
-        self._trained: dict[str, _Trained] = {}
+        self._trained: dict[str, Trained] = {}
         self._online_weights: list[th.Tensor] = []
         self._target_weights: list[th.Tensor] = []
         self._online_statistics: list[th.Tensor] = []
@@ -90,7 +106,7 @@ class Updater:
         :param part_of: the actors, if the networks are only some of their groups.
         """
         owners = [network for network in (*networks, part_of) if isinstance(network, AgentNetworks)]
-        self._trained[name] = _Trained(optimizer, networks, is_actor, owners)
+        self._trained[name] = Trained(optimizer, networks, is_actor, owners)
 
     def add_target(self, online: _Network, shared: Sequence[object] = ()) -> _Network:
         """A frozen copy of ``online``, which ``update_targets`` moves towards it.
@@ -118,8 +134,17 @@ class Updater:
     def run(self, update: Callable[[_Batch], None], batch: _Batch) -> Metrics:
         """Make one update, and return the metrics of its losses."""
         self.metrics = {}
-        update(batch)
+        if self.compiler is None or not self.compiler.run(update, batch, self.full_batch_size):
+            update(batch)
         return self.metrics
+
+    def end_round(self) -> None:
+        if self.compiler is not None:
+            self.compiler.read_outcomes()
+
+    def changing(self, present_value: Callable[[], float]) -> float | th.Tensor:
+        """A number that differs from update to update. To a compiled update it is an input, and so a tensor."""
+        return present_value()
 
     def every(self, n_updates: int) -> bool:
         """True in one update out of ``n_updates``."""
@@ -138,41 +163,55 @@ class Updater:
 
     def stop_if(self, condition: th.Tensor) -> None:
         """If ``condition`` holds, skip the rest of this round of updates. Its first update is never skipped."""
-        if self.n_updates > self._round_started_at and condition:
+        if self.may_stop() and condition:
             self.stopped = True
+
+    def may_stop(self) -> bool:
+        return self.n_updates > self._round_started_at
 
     def step(self, name: str, loss: Loss) -> None:
         """Take one step of the optimiser ``name`` down ``loss``. A step that would spoil the weights is refused."""
-        if name not in self._trained:
-            raise ValueError(f"There is no optimiser {name!r}. Add it in build_networks, with add_optimizer.")
-        optimizer, networks, _, owners = self._trained[name]
+        trained = self.trained(name)
         self.metrics |= {key: value.detach() for key, value in loss.metrics.items()}
-        total = loss.terms.sum()
-        for owner in owners:
-            total = sum(owner.take_auxiliary_losses(), total)
+        total = trained.total_of(loss)
         if self.stopped:
             return
 
-        gradients = _set_gradients(optimizer, total)
+        gradients = set_gradients(trained.optimizer, total)
         value = total.item()
         if gradients:
-            norms = dict(zip(gradients, th.stack(th._foreach_norm(list(gradients.values()))).tolist(), strict=True))
-            if not math.isfinite(value + sum(norms.values())):
-                raise self._not_finite(name, loss)
-            if self.max_grad_norm is not None:
-                for network in networks:
-                    _clip_gradients(network, self.max_grad_norm, norms)
-            optimizer.step()
-        self.losses[name] = value / getattr(networks[0], "n_groups", 1)
+            norm = math.hypot(*th.stack(th._foreach_norm(gradients)).tolist())
+            if not math.isfinite(value + norm):
+                raise self.not_finite(name, loss.sizes())
+            # No network's norm is larger than that of all together.
+            if self.max_grad_norm is not None and norm > self.max_grad_norm:
+                clip_gradients(trained.networks, self.max_grad_norm)
+            trained.optimizer.step()
+        self.note_loss(name, value)
 
     @th.no_grad()
     def update_targets(self, tau: float | None = None) -> None:
         """``target += tau * (online - target)``, for every target network. By default, ``tau`` is the algorithm's."""
         th._foreach_lerp_(self._target_weights, self._online_weights, self.tau if tau is None else tau)
         # BatchNorm's running statistics are averages already, so the targets copy them.
-        for target, online in zip(self._target_statistics, self._online_statistics, strict=True):
+        for target, online in self.statistic_pairs():
             target.copy_(online)
         self.targets_updated_at = self.timestep
+
+    def trained(self, name: str) -> Trained:
+        if name not in self._trained:
+            raise ValueError(f"There is no optimiser {name!r}. Add it in build_networks, with add_optimizer.")
+        return self._trained[name]
+
+    def weight_pairs(self) -> Iterator[tuple[th.Tensor, th.Tensor]]:
+        """Each target network's weights, with those that they follow."""
+        return zip(self._target_weights, self._online_weights, strict=True)
+
+    def statistic_pairs(self) -> Iterator[tuple[th.Tensor, th.Tensor]]:
+        return zip(self._target_statistics, self._online_statistics, strict=True)
+
+    def note_loss(self, name: str, total: float) -> None:
+        self.losses[name] = total / getattr(self._trained[name].networks[0], "n_groups", 1)
 
     def state_dict(self) -> dict[str, Any]:
         """The counters. The optimisers' states are saved with the weights."""
@@ -187,8 +226,8 @@ class Updater:
         self.actors_held_until = state.get("actors_held_until", 0)
         self.targets_updated_at = state.get("targets_updated_at", 0)
 
-    def _not_finite(self, name: str, loss: Loss) -> FloatingPointError:
-        sizes = loss.terms.detach().abs().sum(-1).nan_to_num(math.inf)
+    def not_finite(self, name: str, loss_sizes: th.Tensor) -> FloatingPointError:
+        sizes = loss_sizes.nan_to_num(math.inf)
         whose = f" of agent {self.agents[int(sizes.argmax())]!r}" if sizes.shape == (len(self.agents),) else ""
         return FloatingPointError(
             f"The {name} loss{whose} or its gradient is NaN or infinite at step {self.timestep}. "
@@ -197,24 +236,22 @@ class Updater:
         )
 
 
-def _set_gradients(optimizer: th.optim.Optimizer, loss: th.Tensor) -> dict[th.Tensor, th.Tensor]:
+def set_gradients(optimizer: th.optim.Optimizer, loss: th.Tensor) -> list[th.Tensor]:
     """Fill in ``.grad`` of the optimiser's parameters, and return the gradients of those that the loss depends on.
 
     Unlike ``backward``, this computes no other gradients, so an actor's step spares those of the critic's weights.
     """
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     gradients = th.autograd.grad(loss, parameters, allow_unused=True) if parameters else ()
-    used = {}
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = None if gradient is None else gradient.contiguous()
-        if gradient is not None:
-            used[parameter] = gradient
-    return used
+    return [gradient for gradient in gradients if gradient is not None]
 
 
-def _clip_gradients(network: nn.Module, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
-    """A network that holds several agents' weights knows how to clip each agent's apart."""
-    if hasattr(network, "clip_gradients"):
-        network.clip_gradients(max_norm, norms)  # type: ignore[operator]
-    else:
-        nn.utils.clip_grad_norm_(network.parameters(), max_norm)
+def clip_gradients(networks: Sequence[nn.Module], max_norm: float) -> None:
+    """Clip each network on its own. One that holds several agents' weights knows how to clip each agent's apart."""
+    for network in networks:
+        if hasattr(network, "clip_gradients"):
+            network.clip_gradients(max_norm)  # type: ignore[operator]
+        else:
+            nn.utils.clip_grad_norm_(network.parameters(), max_norm)

@@ -71,10 +71,10 @@ class MAPPO(OnPolicyLearner):
         ratios = log_ratios.exp()
         clip_range = self.scheduled(self.clip_range)
         surrogate = clipped_surrogate_loss(ratios, batch.advantages, clip_range)
-        actor_losses = surrogate.sub(entropy, alpha=self.scheduled(self.ent_coef))
+        actor_losses = surrogate - self.scheduled(self.ent_coef) * entropy
         if self.anchor_coef:
             divergences = anchor_divergences(policy.actor_target, distributions, batch)
-            actor_losses = actor_losses.add(divergences, alpha=self.scheduled(self.anchor_coef))
+            actor_losses = actor_losses + self.scheduled(self.anchor_coef) * divergences
         actor_terms = policy.actor.averaged(actor_losses, observations)
 
         if self.clip_range_vf is not None:
@@ -91,7 +91,7 @@ class MAPPO(OnPolicyLearner):
             "approx_kl": changes - log_ratios.detach(),  # SB3's estimate of the KL divergence.
             "clip_fraction": changes.abs() > clip_range,
         }
-        return Loss(actor_terms.add(critic_terms, alpha=self.vf_coef), metrics)
+        return Loss(actor_terms + self.vf_coef * critic_terms, metrics)
 
     def _largest_divergence(self, batch: Minibatch, loss: Loss) -> th.Tensor:
         """The KL divergence of the actor that has moved the most."""

@@ -1,6 +1,6 @@
 """The policies of MASAC."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class Temperatures(nn.Module):
         """``[agents, 1]``"""
         return self.logarithm[self.group_of_agent]
 
-    def clip_gradients(self, max_norm: float, norms: Mapping[th.Tensor, float]) -> None:
+    def clip_gradients(self, max_norm: float) -> None:
         """As in SB3, a temperature is not clipped."""
 
 

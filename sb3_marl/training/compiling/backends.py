@@ -1,0 +1,48 @@
+"""From a traced graph to a fast function: Inductor's kernels, and on CUDA one replay of all of them."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch as th
+import torch._inductor
+from torch import fx
+
+Function = Callable[..., Sequence[th.Tensor]]
+
+_OPTIONS = {
+    # An update's inputs always have the same shapes, and checking them would cost a tenth of a small update.
+    "size_asserts": False,
+    # Dropout draws as it does uncompiled.
+    "fallback_random": True,
+    "compile_threads": 1,
+}
+
+
+def compiled(module: fx.GraphModule, inputs: Sequence[th.Tensor]) -> Function:
+    """Inductor keeps what it builds on disk, in ``TORCHINDUCTOR_CACHE_DIR``."""
+    with th.no_grad(), warnings.catch_warnings(action="ignore"):  # torch warns of its own deprecations.
+        return torch._inductor.compile(module, [tensor.detach() for tensor in inputs], _OPTIONS)  # type: ignore[no-any-return]
+
+
+class CudaGraph:
+    """Launches all of a function's kernels at once. They are tied to their inputs' addresses."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._addresses: list[int] = []
+        self._graph = th.cuda.CUDAGraph()
+        self._outputs: Sequence[th.Tensor] = ()
+
+    def __call__(self, *inputs: th.Tensor) -> Sequence[th.Tensor]:
+        addresses = [tensor.data_ptr() for tensor in inputs]
+        if addresses == self._addresses:
+            self._graph.replay()
+            return [output.clone() for output in self._outputs]
+
+        # An ordinary call does this update, and loads the kernels. Capturing then runs nothing.
+        outputs = self._function(*inputs)
+        self._graph = th.cuda.CUDAGraph()
+        with th.cuda.graph(self._graph):
+            self._outputs = self._function(*inputs)
+        self._addresses = addresses
+        return outputs

@@ -1,0 +1,52 @@
+"""Gives all batches of a run one form, so that one graph takes them whoever has died and whatever is forbidden."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_marl.spaces.roster import Roster
+from sb3_marl.spaces.tensors import Observations
+
+
+def general_form(batch: Any, roster: Roster, leaves: list[th.Tensor]) -> Any:
+    """The batch without the short cuts that it takes where all agents are present or all actions allowed.
+
+    :param leaves: its tensors are appended here. A float becomes one, and a NumPy array is left out.
+    """
+    if isinstance(batch, Observations):
+        batch = _without_short_cuts(batch, roster)
+    if isinstance(batch, float):
+        batch = th.tensor(batch, device=leaves[0].device)
+    if isinstance(batch, th.Tensor):
+        leaves.append(batch)
+        return batch
+    if isinstance(batch, dict):
+        return {key: general_form(part, roster, leaves) for key, part in batch.items()}
+    if isinstance(batch, list | tuple):
+        parts = [general_form(part, roster, leaves) for part in batch]
+        return batch._make(parts) if hasattr(batch, "_make") else parts
+    return None if isinstance(batch, np.ndarray) else batch
+
+
+def batch_sizes(batch: Any) -> set[int]:
+    if isinstance(batch, Observations):
+        return {batch.present.shape[1]}
+    return set().union(*map(batch_sizes, batch)) if isinstance(batch, tuple) else set()
+
+
+def _without_short_cuts(observations: Observations, roster: Roster) -> Observations:
+    present = observations.present
+    masks = [
+        _all_allowed(len(block), block.action.n_logits, present.shape[1], present.device)
+        if mask is None and block.mask_key
+        else mask
+        for block, mask in zip(roster.blocks, observations.masks, strict=True)
+    ]
+    return observations._replace(masks=masks, all_present=False, loss_mask=observations.counted)
+
+
+@lru_cache(maxsize=16)
+def _all_allowed(n_agents: int, n_logits: int, batch_size: int, device: th.device) -> th.Tensor:
+    return th.ones(n_agents, n_logits, batch_size, dtype=th.bool, device=device)

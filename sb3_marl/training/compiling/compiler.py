@@ -1,0 +1,178 @@
+"""Finds or builds the graph for an update, feeds it, and hands its results to the ``Updater``."""
+
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch as th
+from torch.utils import _pytree as pytree
+
+from sb3_marl.training.compiling import adam, backends
+from sb3_marl.training.compiling.batches import batch_sizes, general_form
+from sb3_marl.training.compiling.tracing import NotCompilableError, Trace, trace
+
+if TYPE_CHECKING:
+    from sb3_marl.training.algorithm import MultiAgentAlgorithm
+
+#: An attribute that has forced this many new graphs is taken to change for ever.
+_MOST_CHANGES = 3
+
+
+class _Graph(NamedTuple):
+    trace: Trace
+    function: backends.Function
+
+
+class _Outcome(NamedTuple):
+    """A graph's outputs, which may still be on their way."""
+
+    step_names: list[str]
+    results: th.Tensor
+    loss_sizes: Sequence[th.Tensor]
+
+
+class Compiler:
+    def __init__(self, model: "MultiAgentAlgorithm") -> None:
+        self._model = model
+        self._graphs: dict[Hashable, list[_Graph]] = {}
+        self._n_changes: Counter[str] = Counter()
+        self._has_given_up = False
+        self._unread: list[_Outcome] = []
+        self._device_generator: th.Generator | None = None
+        # Where each of the policy's tensors is kept. Moving a policy replaces some of them.
+        self._places = [
+            (tensors, name)
+            for module in model.policy.modules()
+            for tensors in (module._parameters, module._buffers)
+            for name, tensor in tensors.items()
+            if tensor is not None and tensor.dtype != th.float64
+        ]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A model's copy builds its own graphs."""
+
+    @property
+    def n_graphs(self) -> int:
+        return sum(map(len, self._graphs.values()))
+
+    def run(self, update: Callable[[Any], None], batch: Any, full_size: int) -> bool:
+        """Make the update and return True, or leave it to the caller.
+
+        :param full_size: only batches of this size are compiled, since a smaller rest may differ every time.
+        """
+        if self._has_given_up or batch_sizes(batch) != {full_size}:
+            return False
+        leaves: list[th.Tensor] = []
+        batch = general_form(batch, self._model.roster, leaves)
+        try:
+            state = self._state()
+            graph = self._graph_for(update, batch, leaves, state)
+        except Exception as error:
+            self._give_up(error)
+            return False
+        self._run_graph(graph, leaves, state)
+        return True
+
+    def read_outcomes(self) -> None:
+        """Wait for the device, and tell the updater of the losses, of a stop, or of a step that was refused."""
+        outcomes = self._unread
+        self._unread = []
+        if not outcomes:
+            return
+        updater = self._model.updater
+        numbers = iter(th.cat([outcome.results for outcome in outcomes]).tolist())
+        for outcome in outcomes:
+            steps = [(next(numbers), next(numbers)) for _ in outcome.step_names]
+            updater.stopped = bool(next(numbers))
+            for name, (loss, is_finite), sizes in zip(outcome.step_names, steps, outcome.loss_sizes, strict=True):
+                if not is_finite:
+                    raise updater.not_finite(name, sizes)
+                if not updater.stopped:
+                    updater.note_loss(name, loss)
+
+    def _state(self) -> list[th.Tensor]:
+        state = [tensors[name] for tensors, name in self._places]
+        for optimizer in self._model.updater.optimizers.values():
+            if not adam.is_supported(optimizer):
+                raise NotCompilableError(f"its optimiser, {type(optimizer).__name__}, is no plain Adam or AdamW")
+            state += adam.state_tensors(optimizer)
+        return state  # type: ignore[return-value]
+
+    def _graph_for(
+        self, update: Callable[[Any], None], batch: Any, leaves: list[th.Tensor], state: list[th.Tensor]
+    ) -> _Graph:
+        shapes = tuple(leaf.shape for leaf in leaves)
+        is_frozen = tuple(not tensor.requires_grad for tensor in state)
+        graphs = self._graphs.setdefault((_identity(update), shapes, is_frozen), [])
+        for graph in graphs:
+            if graph.trace.conditions.hold():
+                return graph
+
+        changed = {name for graph in graphs for name in graph.trace.conditions.changed_attributes()}
+        self._n_changes.update(changed)
+        for name in changed:
+            if self._n_changes[name] >= _MOST_CHANGES:
+                raise NotCompilableError(f"it reads {name}, which keeps changing. Use a schedule for that")
+        graphs[:] = [graph for graph in graphs if not graph.trace.conditions.changed_attributes()]
+        graphs.append(self._build(update, batch, state))
+        return graphs[-1]
+
+    def _build(self, update: Callable[[Any], None], batch: Any, state: list[th.Tensor]) -> _Graph:
+        model = self._model
+        print(
+            f"Compiling {type(model).__name__}'s update, which takes up to a minute unless it is cached.",
+            file=sys.stderr,
+        )
+        # The graph reads its own copy of each batch, so the layout and the addresses of its inputs never change.
+        batch = pytree.tree_map_only(th.Tensor, partial(th.clone, memory_format=th.contiguous_format), batch)
+        leaves = [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, th.Tensor)]
+        traced = trace(model, update, batch, leaves, state)
+        function = backends.compiled(traced.module, [*state, *traced.inputs])
+        return _Graph(traced, backends.CudaGraph(function) if model.device.type == "cuda" else function)
+
+    @th.no_grad()
+    def _run_graph(self, graph: _Graph, leaves: list[th.Tensor], state: list[th.Tensor]) -> None:
+        traced = graph.trace
+        recorder = traced.recorder
+        updater = self._model.updater
+        th._foreach_copy_(traced.inputs[: len(leaves)], leaves)
+        for number, present_value in recorder.numbers:
+            number.fill_(present_value())
+        for values, draw, generator in traced.noise:
+            draw(values, generator=self._on_device(generator))
+
+        results, *outputs = graph.function(*state, *traced.inputs)
+        n_steps = len(recorder.step_names)
+        updater.metrics = dict(zip(recorder.metrics, outputs[n_steps:], strict=True))
+        if recorder.moves_targets:
+            updater.targets_updated_at = updater.timestep
+        self._unread.append(_Outcome(recorder.step_names, results, outputs[:n_steps]))
+        # A device is left to work until the round ends, unless the round may have to stop here.
+        if results.is_cpu or recorder.can_stop:
+            self.read_outcomes()
+
+    def _on_device(self, generator: th.Generator | None) -> th.Generator | None:
+        """On CUDA, a generator that is seeded from the model's, so that checkpoints need only that one's state."""
+        device = self._model.device
+        if generator is None or device.type == "cpu":
+            return generator
+        self._device_generator = self._device_generator or th.Generator(device)
+        return self._device_generator.manual_seed(int(th.randint(2**62, (), generator=generator)))
+
+    def _give_up(self, error: Exception) -> None:
+        self._has_given_up = True
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line if isinstance(error, NotCompilableError) else f"of {type(error).__name__}: {first_line}"
+        warnings.warn(f"The update runs uncompiled, because {cause}.", stacklevel=2)
+
+
+def _identity(update: Callable[[Any], None]) -> Hashable:
+    """What is equal for two callables that do the same."""
+    if isinstance(update, partial):
+        return _identity(update.func), update.args, tuple(update.keywords.items())
+    if "<locals>" in update.__qualname__:
+        raise NotCompilableError("it is a local function. Use a method, or a functools.partial of one")
+    return update
