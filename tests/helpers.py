@@ -87,6 +87,10 @@ def n_updates(model):
     return model.updater.n_updates
 
 
+def n_graphs(model):
+    return model.updater.compiler.n_graphs
+
+
 def sample(model, batch_size):
     """A batch as an update gets it."""
     return model._sample(batch_size)

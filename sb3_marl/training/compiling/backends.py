@@ -15,6 +15,8 @@ _OPTIONS = {
     # Dropout draws as it does uncompiled.
     "fallback_random": True,
     "compile_threads": 1,
+    # A multiplication and an addition become one instruction.
+    "cpp.enable_floating_point_contract_flag": "fast",
 }
 
 

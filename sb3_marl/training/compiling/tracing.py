@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from sb3_marl.training.compiling.conditions import Conditions
+from sb3_marl.training.compiling.faster_forms import FASTER_FORMS
 from sb3_marl.training.compiling.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def trace(
     rng_state = model.rng.bit_generator.state
     try:
         with th.random.fork_rng(devices=[]):
-            module = make_fx(recorded_update)(*state, *leaves)
+            module = make_fx(recorded_update, decomposition_table=FASTER_FORMS)(*state, *leaves)
         if model.rng.bit_generator.state != rng_state:
             raise NotCompilableError("it draws from self.rng. Draw from self.generator, with th.rand or th.randn")
     finally:
@@ -137,6 +138,6 @@ class _RefuseReads(TorchFunctionMode):
             frames = traceback.extract_stack()[:-1]
             caller = next(frame for frame in reversed(frames) if torch_folder not in Path(frame.filename).parents)
             raise NotCompilableError(
-                f"it reads a tensor's value ({caller.filename}, line {caller.lineno}). Use th.where in place of a branch"
+                f"it reads a tensor's value ({caller.filename}, line {caller.lineno}). Branch with th.where instead"
             )
         return func(*args, **(kwargs or {}))

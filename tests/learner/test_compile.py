@@ -1,0 +1,192 @@
+"""``compile=True`` makes the updates that plain code makes.
+
+Building kernels takes half a minute, so most tests run the traced graph as it is. Those marked ``built`` go all the way.
+"""
+
+import copy
+import warnings
+
+import pytest
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import LinearSchedule
+
+from examples.facmac import FACMAC
+from sb3_marl import HAPPO, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_env
+from sb3_marl.extend import Loss
+from sb3_marl.training.compiling import backends
+from sb3_marl.training.compiling.faster_forms import tanh
+from tests.helpers import capture_logs, finite, first_layer, n_graphs, n_updates, run_python, same_weights, weights
+from tests.test_devices import CASES, Masked
+
+pytestmark = [pytest.mark.filterwarnings("error:The update runs uncompiled"), pytest.mark.filterwarnings("ignore:.*masks")]
+
+
+@pytest.fixture(autouse=True)
+def without_kernels(request, monkeypatch):
+    if "built" not in request.keywords:
+        monkeypatch.setattr(backends, "compiled", lambda module, inputs: module)
+
+
+def build(algorithm, env, policy="MlpPolicy", options=None, **settings):
+    """With its usual ``eps``, Adam makes a full step even of a gradient that is only rounding."""
+    own = {"n_steps": 8, "n_epochs": 2} if issubclass(algorithm, MAPPO | HAPPO) else {"learning_starts": 8}
+    options = {"net_arch": [8, 8], "optimizer_kwargs": {"eps": 1e-2}} | (options or {})
+    if policy in ("MultiInputPolicy", "CnnPolicy"):
+        options["features_extractor_kwargs"] = {"cnn_output_dim": 8}
+    common = {"batch_size": 8, "learning_rate": LinearSchedule(0.03, 0.01, 1), "seed": 0, "device": "cpu"}
+    return algorithm(policy, env, policy_kwargs=options, **common | own | settings)
+
+
+def spread():
+    return make_vec_env("batched/simple_spread", env_kwargs={"continuous_actions": True})
+
+
+def assert_agree(make_model, n_steps=24, callback=lambda: None):
+    logs = {}
+    models = {}
+    for compile in (False, True):
+        model = models[compile] = make_model(compile=compile)
+        logs[compile] = capture_logs(model)
+        model.learn(n_steps, callback()).dump_logs()
+    assert n_graphs(models[True])
+    assert n_updates(models[True]) == n_updates(models[False]) > 2
+    th.testing.assert_close(weights(models[True]), weights(models[False]), atol=1e-4, rtol=1e-4)
+    plain, compiled = ({key: value for key, value in log.items() if key.startswith("train/")} for log in logs.values())
+    assert compiled == pytest.approx(plain, abs=1e-4, rel=1e-3, nan_ok=True)
+    return models[True]
+
+
+@pytest.mark.parametrize(("algorithm", "policy", "settings", "options"), [*CASES, (HAPPO, "MlpPolicy", {}, {})])
+def test_agrees_with_plain_updates_while_agents_come_and_go(algorithm, policy, settings, options):
+    def make_model(compile):
+        env = Masked(algorithm, policy)
+        return build(algorithm, env, policy, options, max_grad_norm=0.3, compile=compile, **settings)
+
+    model = assert_agree(make_model)
+    assert n_graphs(model) <= {"MATD3": 2, "GASIL": 3, "HAPPO": 3, "IDQN": 2, "VDN": 2, "QMIX": 2}.get(algorithm.__name__, 1)
+
+
+def test_a_users_algorithm_compiles():
+    assert_agree(lambda compile: build(FACMAC, spread(), compile=compile))
+
+
+@pytest.mark.built
+def test_built_kernels_agree_for_td3():
+    assert_agree(lambda compile: build(MATD3, spread(), options={"net_arch": [8]}, policy_delay=1, compile=compile))
+
+
+@pytest.mark.built
+def test_built_kernels_agree_for_ppo_with_schedules_an_anchor_and_early_stops():
+    schedule = LinearSchedule(0.3, 0.1, 1)
+    settings = {"ent_coef": schedule, "clip_range": schedule, "anchor_coef": schedule, "anchor_tau": 0.3, "n_epochs": 9}
+
+    def make_model(compile):
+        env = Masked(IPPO, "MlpPolicy")
+        return build(IPPO, env, options={"net_arch": [8]}, target_kl=0.01, compile=compile, **settings)
+
+    model = assert_agree(make_model)
+    assert n_graphs(model) == 1
+    assert n_updates(model) < 3 * 9
+
+
+def test_a_league_compiles():
+    def train(compile):
+        settings = {"n_steps": 8, "batch_size": 16, "n_epochs": 1, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-2}}}
+        league = League(IPPO, make_vec_env("batched/tictactoe", 8), seed=0, device="cpu", compile=compile, **settings)
+        return league.learn(192).model_for("player_1")[0]
+
+    compiled = train(compile=True)
+    assert n_graphs(compiled) == 1
+    th.testing.assert_close(weights(compiled), weights(train(compile=False)), atol=1e-4, rtol=1e-4)
+
+
+class Change(BaseCallback):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def _on_step(self):
+        self.change(self.model)
+        return True
+
+
+def test_a_setting_that_a_callback_changes_takes_effect():
+    def change(model):
+        model.preactivation_penalty = 0.01 if model.num_timesteps < 16 else 3.0
+        model.tau = model.num_timesteps / 100
+
+    model = assert_agree(lambda compile: build(MADDPG, spread(), compile=compile), callback=lambda: Change(change))
+    assert n_graphs(model) == 1
+
+
+def test_a_setting_that_never_settles_is_named():
+    model = build(MADDPG, spread(), compile=True)
+    with pytest.warns(UserWarning, match="uncompiled, because it reads preactivation_penalty, which keeps changing"):
+        model.learn(24, Change(lambda model: setattr(model, "preactivation_penalty", model.num_timesteps)))
+
+
+class Branching(MADDPG):
+    def compute_actor_loss(self, batch, noise):
+        loss = super().compute_actor_loss(batch, noise)
+        return loss if loss.terms.sum() > 0 else Loss(2 * loss.terms)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "cause"),
+    [
+        (Branching, {}, r"it reads a tensor's value \(.*test_compile.py, line"),
+        (MADDPG, {"optimizer_class": th.optim.RMSprop}, "its optimiser, RMSprop, is no plain Adam"),
+    ],
+)
+def test_what_cannot_be_traced_warns_once_and_runs_as_without_compile(algorithm, options, cause):
+    with pytest.warns(UserWarning, match=f"The update runs uncompiled, because {cause}") as caught:
+        model = build(algorithm, spread(), options=options, compile=True).learn(24)
+    assert len(caught) == 1
+    assert same_weights(model, build(algorithm, spread(), options=options).learn(24))
+
+
+def test_without_a_compiler_it_warns_and_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    program = """
+import sys, sb3_marl
+sys.stderr = sys.stdout
+model = sb3_marl.IPPO("MlpPolicy", "batched/simple_spread", n_steps=8, compile=True, device="cpu").learn(16)
+print(model.updater.n_updates, "updates")
+"""
+    output = run_python("-c", program)
+    assert output.count("The update runs uncompiled") == 1
+    assert "C++ compiler" in output
+    assert "10 updates" in output
+
+
+def test_a_step_that_is_not_finite_changes_nothing():
+    model = build(MADDPG, spread(), compile=True).learn(16)
+    first_layer(model.policy.critic[0]).bias.data.fill_(1e30)
+    model.policy.refresh_statistics()
+    before = weights(model)
+    with pytest.raises(FloatingPointError, match="The critic loss of agent"):
+        model.train(1, 8)
+    assert same_weights(before, model)
+    assert finite(model)
+
+
+@pytest.mark.parametrize("algorithm", [MATD3, MAPPO])
+def test_resumes_exactly_and_moves_between_the_modes(algorithm, tmp_path):
+    model = build(algorithm, spread(), learning_rate=0.01, compile=True).learn(19)
+    model.save(tmp_path / "model", include=model.extras)
+    twin = copy.deepcopy(model)
+    model.learn(13, reset_num_timesteps=False)
+    assert same_weights(twin.learn(13, reset_num_timesteps=False), model)
+    assert same_weights(load(tmp_path / "model", spread(), device="cpu").learn(13, reset_num_timesteps=False), model)
+
+    with warnings.catch_warnings(action="error"):
+        plain = load(tmp_path / "model", spread(), device="cpu", compile=False).learn(5, reset_num_timesteps=False)
+    plain.save(tmp_path / "plain", include=model.extras)
+    back = load(tmp_path / "plain", spread(), device="cpu", compile=True).learn(8, reset_num_timesteps=False)
+    th.testing.assert_close(weights(back), weights(model), atol=1e-4, rtol=1e-4)
+
+
+def test_the_faster_tanh_is_torchs_within_rounding():
+    inputs = th.cat([th.linspace(-12, 12, 100_001), th.tensor([1e-30, 1e30, -th.inf, th.nan])])
+    th.testing.assert_close(tanh(inputs), inputs.tanh(), atol=0, rtol=1e-6, equal_nan=True)
