@@ -14,6 +14,8 @@ from functools import cache
 TRAINING_BATCH, STEPS_PER_UPDATE = 1024, 100
 #: The work of one timing.
 N_UPDATES, N_STEPS = 10, 1000
+#: IPPO plays discrete spread, with one shared 64x64 tanh actor and critic. A timing has ``N_ROLLOUTS`` rollouts.
+N_EPOCHS, N_MINIBATCHES, N_ROLLOUTS = 4, 4, 5
 
 #: Does the work once, and returns how many updates or steps that was.
 Work = Callable[[], int]

@@ -1,6 +1,5 @@
 """A rollout cut into sequences, which minibatches are drawn from. Without LSTMs, a sequence is one step."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -35,33 +34,25 @@ class Sequences(NamedTuple):
         memories = {name: np.concatenate([array, other.memories[name]]) for name, array in self.memories.items()}
         return Sequences(steps, memories)
 
-    def draws(self, batch_size: int, rng: np.random.Generator) -> Iterator[tuple[dict[str, np.ndarray], int]]:
-        """One pass in random order, as arrays that hold some equal minibatches end to end, and their number.
+    def flat_steps(self) -> dict[str, np.ndarray]:
+        """``[sequences * steps, ...]``"""
+        n_sequences, length = self.shape
+        return {name: array.reshape(n_sequences * length, *array.shape[2:]) for name, array in self.steps.items()}
 
-        A minibatch holds the first step of each of its sequences, then the second, and so on.
-        """
+    def draws(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """One pass in random order, as indices of sequences: ``[minibatches, sequences]`` for each draw."""
         n_sequences, length = self.shape
         if not n_sequences:
-            return
-        flat = {name: array.reshape(n_sequences * length, *array.shape[2:]) for name, array in self.steps.items()}
+            return []
         per_minibatch = max(batch_size // length, 1)
-        minibatch_bytes = per_minibatch * length * sum(array[0].nbytes for array in flat.values())
+        minibatch_bytes = per_minibatch * sum(array[0].nbytes for array in self.steps.values())
         per_draw = max(BYTES_PER_DRAW // minibatch_bytes, 1)
 
         whole, rest = np.split(rng.permutation(n_sequences), [n_sequences // per_minibatch * per_minibatch])
         minibatches = whole.reshape(-1, per_minibatch)
         draws = [minibatches[first : first + per_draw] for first in range(0, len(minibatches), per_draw)]
         # Where the number of samples varies, the last few would otherwise get a whole update to themselves.
-        is_scrap = LOSS_MASK in flat and draws and 2 * len(rest) < per_minibatch
+        is_scrap = LOSS_MASK in self.steps and draws and 2 * len(rest) < per_minibatch
         if len(rest) and not is_scrap:
             draws.append(rest[None])
-        for chosen in draws:
-            # ``[minibatches, steps, sequences]``
-            rows = chosen[:, None] * length + np.arange(length)[:, None]
-            drawn = {name: array.take(rows.ravel(), axis=0) for name, array in flat.items()}
-            if self.memories:
-                starts = drawn[LIFE_STARTS].reshape(*rows.shape, -1)
-                # ``[agents, steps, minibatches * sequences]``
-                drawn[LIFE_STARTS] = np.concatenate(list(starts), axis=1).transpose(2, 0, 1)
-                drawn |= {name: memory[chosen.ravel()] for name, memory in self.memories.items()}
-            yield drawn, len(chosen)
+        return draws

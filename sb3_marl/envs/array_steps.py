@@ -1,4 +1,4 @@
-"""A batched task's step as arrays. In a board game, a dict for each copy would cost more than the moves do."""
+"""A batched task's step as arrays. A dict for each copy would cost as much as the step itself."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -68,9 +68,13 @@ class ArrayMonitor(VecMonitor):
         step: ArrayStep = self.venv._step_arrays()  # type: ignore[attr-defined]
         returns = self.episode_returns + step.mean_rewards
         lengths = self.episode_lengths + 1
-        self.episode_returns[:] = np.where(step.dones, 0, returns)
-        self.episode_lengths[:] = np.where(step.dones, 0, lengths)
-        self.episode_count += int(np.count_nonzero(step.dones))
+        ended = step.dones.nonzero()[0]
+        self.episode_returns[:] = returns
+        self.episode_lengths[:] = lengths
+        if len(ended):
+            self.episode_returns[ended] = 0
+            self.episode_lengths[ended] = 0
+            self.episode_count += len(ended)
         seconds = round(time.time() - self.t_start, 6)
 
         def make_info(copy: int) -> Info:

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from sb3_marl.envs.array_steps import ArrayStep
 from sb3_marl.envs.viewer import Window
 from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, Block, JointObservation, Roster
+from sb3_marl.utils.flags import all_set
 from sb3_marl.utils.validation import check_choice, check_count
 
 
@@ -167,17 +168,18 @@ class BatchedTask(VecEnv):
     def _step_arrays(self) -> ArrayStep:
         was_alive = self.__alive
         rewards = self.__by_agent("advance", self.advance(self.__actions), np.float64, every_role=True)
-        if not self.__roster.has_turns:
+        if not (self.__roster.has_turns or all_set(was_alive)):
             # An array cannot leave an agent out, so a task without turns may put anything in the place of the dead.
             rewards = np.where(was_alive, rewards, 0.0)
         self.__steps += 1
         terminated = was_alive & self.__by_agent("terminated", self.terminated(), np.bool_, every_role=False)
-        truncated = was_alive & ~terminated & (self.__steps >= self.max_cycles)[:, None]
-        self.__alive = was_alive & ~terminated & ~truncated
+        survives = was_alive & ~terminated
+        truncated = survives & (self.__steps >= self.max_cycles)[:, None]
+        self.__alive = survives & ~truncated
         outcome = self.__observation(was_alive)
         new_obs = outcome
-        dones = ~self.__alive.any(axis=1)
-        ended = np.flatnonzero(dones)
+        dones = np.zeros(self.num_envs, bool) if all_set(self.__alive) else ~self.__alive.any(axis=1)
+        ended = dones.nonzero()[0]
         if len(ended):
             self.__steps[ended] = 0
             self.__alive[ended] = True
@@ -185,7 +187,7 @@ class BatchedTask(VecEnv):
             new_obs = self.__observation(self.__alive | was_alive)
         if self.render_mode == "human":
             self.render()
-        mean_rewards = rewards.mean(axis=1, dtype=np.float32)
+        mean_rewards = rewards.sum(axis=1, dtype=np.float32) / rewards.shape[1]
         return ArrayStep(new_obs, outcome, mean_rewards, dones, rewards, terminated, truncated)
 
     def _agent_id(self, role: str, number: int) -> str:
@@ -220,7 +222,7 @@ class BatchedTask(VecEnv):
                     packed[block.mask_key][:, seats] = block.action.pack_mask(observations[name]["action_mask"], batch)
             except ValueError as error:
                 raise ValueError(f"observe()'s entry for role {name!r} {error}, after the axes {batch}.") from None
-        if not observing.all():
+        if not all_set(observing):
             for block in self.__roster.blocks:
                 for key in block.keys.values():
                     packed[key][~observing[:, block.rows]] = 0

@@ -25,6 +25,7 @@ from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.envs.workers import WorkerVecEnv
 from sb3_marl.spaces.layouts import MASK_KEY
 from sb3_marl.spaces.roster import SOLO_AGENT, STATE, JointObservation, Roster
+from sb3_marl.utils.flags import all_set
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -132,7 +133,7 @@ class EnvDriver:
             )
         outcome = self.read(new_obs)
         self._check(outcome, timestep)
-        ended = np.flatnonzero(dones)
+        ended = dones.nonzero()[0]
         if len(ended):
             outcome = {key: array.copy() for key, array in outcome.items()}
             for key, array in self._final_observations([infos[copy] for copy in ended]).items():
@@ -143,7 +144,7 @@ class EnvDriver:
 
     def _check_rewards(self, rewards: np.ndarray, timestep: int) -> None:
         usable = np.abs(rewards) <= _LARGEST_FLOAT32
-        if not usable.all():
+        if not all_set(usable):
             copy, index = np.argwhere(~usable)[0]
             raise ValueError(
                 f"The reward of agent {self.roster.agents[index]!r} at step {timestep} is {rewards[copy, index]}. "

@@ -131,8 +131,8 @@ def _batched(env: Any) -> Callable[..., BatchedTask] | None:
 
 
 def _monitored(task: BatchedTask) -> VecMonitor:
-    """Callbacks have always had a list of infos from tasks without turns. A task's own ``step_wait`` is obeyed too."""
-    steps_by_arrays = task.sb3_marl_roster.has_turns and type(task).step_wait is BatchedTask.step_wait
+    """A task that has a ``step`` or a ``step_wait`` of its own is stepped through that."""
+    steps_by_arrays = type(task).step_wait is BatchedTask.step_wait and type(task).step is BatchedTask.step
     return ArrayMonitor(task) if steps_by_arrays else VecMonitor(task)
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -18,6 +17,7 @@ from sb3_marl.experiments.logs import say, warn_once, warning_if_unwritable
 from sb3_marl.experiments.scores import against_random
 from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.storage.archive import CheckpointError
+from sb3_marl.training.collector import BlindCallback
 from sb3_marl.utils.files import replacing
 
 
@@ -35,7 +35,7 @@ class EvaluationAbandoned(Exception):
     """A signal has arrived during an evaluation."""
 
 
-class Evaluations(BaseCallback):
+class Evaluations(BlindCallback):
     """Writes what SB3's ``EvalCallback`` does. Each evaluation starts from one seed, so it depends on no earlier one.
 
     :param every: timesteps between evaluations, rounded down to whole steps of the training ``VecEnv``.

@@ -6,8 +6,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stable_baselines3.common.callbacks import BaseCallback
-
 from sb3_marl.algorithms import load, register_algorithm
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import write_log
@@ -15,6 +13,7 @@ from sb3_marl.experiments.runs import Options, Run, resume
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores, score_model
 from sb3_marl.experiments.user_algorithms import registered_among
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.collector import BlindCallback
 from sb3_marl.utils.text import printable
 from sb3_marl.utils.threads import set_threads
 
@@ -102,7 +101,7 @@ def jobs_in(runs: Sequence[Run], log_folder: str | Path, n_episodes: int, device
     return jobs
 
 
-class _Progress(BaseCallback):
+class _Progress(BlindCallback):
     """Reports the share of its steps that a run has taken."""
 
     def __init__(self, total: int, report: Callable[[float], object]) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.utils import configure_logger
 
 from sb3_marl.spaces.roster import AgentID
+from sb3_marl.training.collector import BlindCallback
 from sb3_marl.training.episode_stats import log_labels, mean_returns
 from sb3_marl.utils.files import replacing
 
@@ -77,7 +77,7 @@ class _UntilItFails(KVWriter):
                 writer.close()
 
 
-class Curve(BaseCallback):
+class Curve(BlindCallback):
     """Writes the recent training returns to a CSV file and SB3's logger, at every hundredth of the run.
 
     After a failed write the whole file is written again, so no row stays missing.

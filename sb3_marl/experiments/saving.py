@@ -8,7 +8,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import load
@@ -16,13 +15,14 @@ from sb3_marl.experiments.folders import RunFolder, timesteps_in
 from sb3_marl.experiments.logs import warn_once, warning_if_unwritable
 from sb3_marl.experiments.methods import Model
 from sb3_marl.storage.archive import CheckpointError
+from sb3_marl.training.collector import BlindCallback
 
 _SECONDS_BETWEEN_SAVES = 60.0
 #: A large buffer is saved less often, so that saving takes no more than this share of the time.
 _MOST_TIME_SAVING = 0.05
 
 
-class Saver(BaseCallback):
+class Saver(BlindCallback):
     """Writes a checkpoint every ``every`` timesteps, or else by the clock. ``save`` is for the end of training."""
 
     model: Model

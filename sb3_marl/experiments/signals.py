@@ -12,11 +12,11 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Self
 
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.workers import kill_descendants
 from sb3_marl.experiments.logs import warn_once
+from sb3_marl.training.collector import BlindCallback
 
 #: After a signal, an env that takes longer than this over one call counts as stuck.
 SECONDS_FOR_THE_ENV = 3.0
@@ -106,7 +106,7 @@ class StopSignals(ExitStack):
             warn_once(str(error))
 
 
-class StopOnSignal(BaseCallback):
+class StopOnSignal(BlindCallback):
     """Ends training at the next step, where the model is whole."""
 
     def __init__(self, signals: StopSignals) -> None:

@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import roster_of
@@ -18,6 +17,7 @@ from sb3_marl.experiments.runs import EVAL_SEED_OFFSET, Options, Run, new_model
 from sb3_marl.experiments.scores import score_model
 from sb3_marl.experiments.search_spaces import Space, corners, suggested
 from sb3_marl.spaces.groups import select
+from sb3_marl.training.collector import BlindCallback
 from sb3_marl.utils.files import replacing
 from sb3_marl.utils.validation import import_extra
 from sb3_marl.utils.yaml_writer import to_yaml
@@ -169,7 +169,7 @@ def _open_journal(optuna: ModuleType, path: Path) -> "JournalStorage":
     return optuna.storages.JournalStorage(backend)
 
 
-class _PruningCallback(BaseCallback):
+class _PruningCallback(BlindCallback):
     """Scores a trial along the way, always on the same episodes, and stops it if Optuna says so."""
 
     def __init__(self, trial: "Trial", search: Search, n_timesteps: int, env: VecEnv) -> None:

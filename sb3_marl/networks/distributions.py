@@ -45,6 +45,15 @@ class Distribution:
         parts += [score.max(1, keepdim=True).indices.float() for score in self._scores(sample, generator)]
         return join(parts, dim=1)
 
+    def with_one_hot_choices(self, packed: th.Tensor) -> th.Tensor:
+        """``packed`` actions as ``log_prob`` takes them."""
+        n_continuous = self.layout.n_continuous
+        parts = [packed[:, :n_continuous]] if n_continuous else []
+        for column, n_options in enumerate(self.layout.categories, n_continuous):
+            options = th.arange(n_options, device=packed.device)[:, None]
+            parts.append((packed[:, column, None] == options).float())
+        return join(parts, dim=1)
+
     def log_prob(self, actions: th.Tensor) -> th.Tensor:
         """The log probability of actions whose values are not squashed, and whose choices are one-hot."""
         n_continuous = self.layout.n_continuous

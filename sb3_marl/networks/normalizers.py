@@ -12,6 +12,7 @@ from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import PRESENT, STATE, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Observations
+from sb3_marl.utils.flags import all_set
 
 #: A deviation below this share of the mean is float32's rounding: two to four units in the last place.
 _RELATIVE_NOISE = 2.0**-22
@@ -63,9 +64,13 @@ class Moments(nn.Module):
 
     def update(self, values: np.ndarray, present: np.ndarray) -> None:
         """Add ``[batch, agents, features]`` values, where ``present`` (``[batch, agents]``) is set."""
-        values = np.multiply(values, present[..., None], dtype=np.float64)
+        values = values.astype(np.float64)
         sums = self.sums.numpy()
-        sums[..., 0] += present.sum(0)[:, None]
+        if all_set(present):
+            sums[..., 0] += len(present)
+        else:
+            values *= present[..., None]
+            sums[..., 0] += present.sum(0)[:, None]
         sums[..., 1] += values.sum(0)
         sums[..., 2] += (values * values).sum(0)
 

@@ -22,7 +22,7 @@ from sb3_marl.policies.base import MultiAgentPolicy, Sharing
 from sb3_marl.policies.inputs import PredictInput
 from sb3_marl.spaces.groups import group_numbers
 from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
-from sb3_marl.spaces.tensors import Memory, Observations, action_tensors
+from sb3_marl.spaces.tensors import Memory, Observations
 from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_flag, check_number
 
@@ -185,11 +185,27 @@ class StochasticPolicy(MultiAgentPolicy):
         if any(self.memory_sizes):
             n_envs = len(observation[PRESENT])
             memories = [self.recall(state, starts, n_envs, size, part) for part, size in enumerate(self.memory_sizes)]
-        distributions, values = self._run(self.normalized(self.tensors(observation)), memories, training=False)
-        actions = joined_actions([part.packed(sample, generator).cpu().numpy() for part in distributions])
-        log_probs = _log_probs(distributions, action_tensors(self.roster, actions, self._device))
-        next_state = tuple(memory.next_state() for memory in memories) or state
-        return Decision(actions, self.to_reward_units(values).cpu().numpy().T, log_probs.cpu().numpy().T, next_state)
+        table = self.decision_table(self.tensors(observation), memories, sample, generator)
+        return self.decision_from(table, tuple(memory.next_state() for memory in memories) or state)
+
+    def decision_table(
+        self, observations: Observations, memories: list[Memory], sample: bool, generator: th.Generator | None
+    ) -> th.Tensor:
+        """For raw observations, a row each: the joint action, the values and the log-probabilities.
+
+        In one tensor, they take one transfer from a device.
+        """
+        distributions, values = self._run(self.normalized(observations), memories, training=False)
+        actions = [part.packed(sample, generator) for part in distributions]
+        one_hot = [part.with_one_hot_choices(action) for part, action in zip(distributions, actions, strict=True)]
+        rows = [action.flatten(0, 1) for action in actions]
+        return th.cat([*rows, self.to_reward_units(values), _log_probs(distributions, one_hot)]).T
+
+    def decision_from(self, table: th.Tensor, state: Any) -> Decision:
+        columns = table.cpu().numpy()
+        n_agents = len(self.roster)
+        actions = np.ascontiguousarray(columns[:, : -2 * n_agents])
+        return Decision(actions, columns[:, -2 * n_agents : -n_agents], columns[:, -n_agents:], state)
 
     def predict_with_values(
         self,

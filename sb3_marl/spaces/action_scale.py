@@ -20,8 +20,11 @@ class ActionScale:
     def __init__(self, roster: Roster) -> None:
         columns = np.concatenate([np.tile(_columns(block.action), len(block)) for block in roster.blocks], axis=1)
         self.low, self.high, self.centre, self.reach = columns
+        self._has_only_choices = not any(block.action.n_continuous for block in roster.blocks)
 
     def to_env(self, scaled: np.ndarray) -> np.ndarray:
+        if self._has_only_choices:
+            return scaled.astype(np.float32)
         return np.minimum(np.maximum(self.centre + self.reach * scaled, self.low), self.high).astype(np.float32)
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:

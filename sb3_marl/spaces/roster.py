@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_marl.spaces.layouts import MASK_KEY, VECTOR, ActionLayout, ObservationLayout, Shape
+from sb3_marl.utils.flags import all_set
 from sb3_marl.utils.validation import listing, suggest
 
 AgentID = Hashable
@@ -241,13 +242,13 @@ class Roster:
         """Refuse NaN and infinity, and an agent that must act but may not."""
         for block in self.blocks:
             is_finite = np.isfinite(observation[block.keys[VECTOR]]) if block.observation.size else np.True_
-            if not is_finite.all():
+            if not all_set(is_finite):
                 agent = block.agents[np.argwhere(~is_finite)[0, 1]]
                 raise ValueError(
                     f"The observation of agent {agent!r}{when} holds NaN, infinity or a number too large for "
                     "float32. Make the env return finite numbers."
                 )
-            if masks and block.mask_key and not observation[block.mask_key].all():
+            if masks and block.mask_key and not all_set(observation[block.mask_key]):
                 can_act = block.action.allows_an_action(observation[block.mask_key])
                 stuck = observation[PRESENT][:, block.rows] & ~can_act
                 if stuck.any():

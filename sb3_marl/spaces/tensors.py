@@ -4,6 +4,7 @@ The batch is always the last axis: ``[agents, features, batch]``. Joining agents
 not a copy, and layers with few outputs (actions, values) run several times faster on a CPU.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,9 +14,10 @@ import torch as th
 
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, JointObservation, Roster
+from sb3_marl.utils.flags import all_set
 
 #: Small batches are drawn several at a time, which spares most of the calls, but should stay within the cache.
-BYTES_PER_DRAW = 2**20
+BYTES_PER_DRAW = 2**21
 _CPU = th.device("cpu")
 
 
@@ -106,6 +108,22 @@ def split_batch(value: Any, n_parts: int) -> Sequence[Any]:
     return [list(part) if isinstance(value, list) else type(value)(*part) for part in parts]
 
 
+def take_samples(value: Any, indices: th.Tensor) -> Any:
+    """These samples of a batch, or of anything within one."""
+    if isinstance(value, th.Tensor) and value.dtype == th.uint8:
+        return value.index_select(1, indices)
+    if isinstance(value, th.Tensor):
+        # torch picks columns quickest from a matrix.
+        matrix = value.reshape(math.prod(value.shape[:-1]), value.shape[-1])
+        return matrix.index_select(1, indices).view(*value.shape[:-1], len(indices))
+    if isinstance(value, dict):
+        return {key: take_samples(part, indices) for key, part in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    parts = [take_samples(part, indices) for part in value]
+    return parts if isinstance(value, list) else type(value)(*parts)
+
+
 def batch_last(array: np.ndarray, device: th.device, dtype: type = np.float32) -> th.Tensor:
     moved = array.transpose(*range(1, array.ndim), 0)
     tensor = th.from_numpy(np.array(moved, dtype, order="C"))
@@ -131,9 +149,9 @@ def observation_tensors(
             }
         )
         mask = observation[block.mask_key] if block.mask_key else None
-        masks.append(None if mask is None or mask.all() else batch_last(mask, device, np.bool_))
+        masks.append(None if mask is None or all_set(mask) else batch_last(mask, device, np.bool_))
     state_tensor = batch_last(observation[STATE], device)[None] if state else None
-    if present.all():
+    if all_set(present):
         ones, zeros = _all_present(present.shape, device)
         return Observations(vectors, images, masks, ones, ones, zeros, True, state_tensor, memory)
     acting = batch_last(present, device)

@@ -71,6 +71,8 @@ class Physics:
         overlap = (self._touching_distance - distance) / _CONTACT_MARGIN
         # Beyond 40 margins the soft contact is below float64's precision, and most pairs are that far apart.
         copies, pairs = np.nonzero((overlap > -40) & (distance > 0))
+        if not len(pairs):
+            return
         depth = np.logaddexp(0, overlap[copies, pairs]) * _CONTACT_MARGIN
         push = offset[copies, pairs] * (_CONTACT_FORCE * depth / distance[copies, pairs])[:, None]
         np.add.at(force, (copies, self._first[pairs]), push)

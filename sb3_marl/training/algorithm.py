@@ -37,6 +37,7 @@ from sb3_marl.training.sb3_hooks import warn_of_dead_hooks
 from sb3_marl.training.settings import Setting, count, flag, number, optional, options, setting, settings_table
 from sb3_marl.training.summary import describe
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
+from sb3_marl.utils.memory import keep_freed_memory
 from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_choice, check_count, check_keys, without_sb3_defaults
@@ -592,6 +593,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         self.check_settings()
         self._setup_training()
         self._refuse_changed_settings()
+        self._follow_compile()
         driver.report_state(self.policy.sharing.uses_state)
 
         self.start_time = time.time_ns()
@@ -616,14 +618,18 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         learning_rate = self.scheduled(self.lr_schedule)
         actor_rate = None if actor_learning_rate is None else self.scheduled(actor_learning_rate)
         self.updater.max_grad_norm = self.max_grad_norm
+        self._follow_compile()
+        keep_freed_memory()
+        self.updater.start_round(self.num_timesteps, learning_rate, actor_rate)
+        self.logger.record("train/learning_rate", learning_rate)
+
+    def _follow_compile(self) -> None:
         if not self.compile:
             self.updater.compiler = None
         elif self.updater.compiler is None:
             from sb3_marl.training.compiling.compiler import Compiler  # Importing torch's compiler takes seconds.
 
             self.updater.compiler = Compiler(self)
-        self.updater.start_round(self.num_timesteps, learning_rate, actor_rate)
-        self.logger.record("train/learning_rate", learning_rate)
 
     def _end_updates(self) -> None:
         self.updater.end_round()

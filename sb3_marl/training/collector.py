@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
 
+from sb3_marl.envs.array_steps import LazyInfos
 from sb3_marl.envs.driver import EnvDriver, Step
 from sb3_marl.spaces.roster import PRESENT, JointObservation
 from sb3_marl.training.episode_stats import EpisodeInfo, RunningEpisodes
@@ -62,6 +63,10 @@ class Trainee(Protocol):
         """What callbacks find in ``locals`` after this step, beside the env's own results."""
 
     def log_if_due(self) -> None: ...
+
+
+class BlindCallback(BaseCallback):
+    """One of our own callbacks, which never looks at a step's ``locals``."""
 
 
 class Collector:
@@ -151,7 +156,7 @@ class Collector:
         self.last_obs = step.new_obs
         self.timestep += len(actions)
 
-        ended = np.flatnonzero(step.dones)
+        ended = step.dones.nonzero()[0]
         episodes = self.episodes.add(observation[PRESENT], step, ended)
         transition = Transition(observation, actions, env_actions, step, ended, episodes, len(actions))
         for learner in self.learners:
@@ -228,9 +233,12 @@ class Collector:
 
     def _call_back(self, trainee: Trainee, transition: Transition, callback: BaseCallback) -> bool:
         """Returns False if a callback ends the run."""
+        if not _reads_locals(callback):
+            return callback.on_step()
         step = transition.step
         rewards = step.mean_rewards.tobytes()
-        results = {"new_obs": step.new_obs, "rewards": step.mean_rewards, "dones": step.dones, "infos": step.infos}
+        infos = step.infos[:] if isinstance(step.infos, LazyInfos) else step.infos
+        results = {"new_obs": step.new_obs, "rewards": step.mean_rewards, "dones": step.dones, "infos": infos}
         callback.update_locals(trainee.callback_locals(transition) | results | {"callback": callback})
         goes_on = callback.on_step()
         if callback.locals.get("rewards", step.mean_rewards) is not step.mean_rewards or (
@@ -242,3 +250,12 @@ class Collector:
                 stacklevel=1,
             )
         return goes_on
+
+
+def _reads_locals(callback: BaseCallback) -> bool:
+    """Filling in ``locals`` takes a dict for each env copy, which costs as much as a batched task's step."""
+    if type(callback) is CallbackList:
+        return any(map(_reads_locals, callback.callbacks))
+    if type(callback) is ConvertCallback:  # SB3's stand-in for no callback.
+        return callback.callback is not None
+    return not (type(callback) is ProgressBarCallback or isinstance(callback, BlindCallback))

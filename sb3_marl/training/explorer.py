@@ -11,6 +11,7 @@ from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
 from sb3_marl.storage.values import find_unsaved
 from sb3_marl.training.action_noise import NoiseProcess, NoiseSetting, random_actions
+from sb3_marl.utils.flags import any_set
 
 
 class Explorer:
@@ -68,7 +69,7 @@ class Explorer:
             if part.size:
                 part[step.terminated | step.truncated] = 0
         self.episode_starts = step.dones.copy()
-        if self.noise is not None and step.dones.any():
+        if self.noise is not None and any_set(step.dones):
             self.noise.end_episodes(np.flatnonzero(step.dones))
 
     def state_dict(self) -> dict[str, Any]:

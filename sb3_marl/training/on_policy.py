@@ -19,6 +19,7 @@ from sb3_marl.training.collector import Transition
 from sb3_marl.training.metrics import MeanMetrics
 from sb3_marl.training.rollout import Minibatch, Rollout
 from sb3_marl.training.settings import count, flag, number, optional, setting
+from sb3_marl.utils.flags import all_set, any_set
 
 #: With ``n_steps=None``, a rollout has this many joint steps, unless that leaves a copy too few to look ahead.
 _STEPS_PER_ROLLOUT = 2048
@@ -105,6 +106,9 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self._start_updates(getattr(self, "actor_learning_rate", None))
         self._mean_metrics = MeanMetrics()
         with self._threads_for(self.batch_size):
+            if self.policy.normalizer is not None:
+                for observations in buffer.observations():
+                    self.policy.normalizer.update(observations)
             sequences = buffer.finish(self._next_step(), self.gamma, self.gae_lambda)
             rollout = Rollout(sequences, self.policy, self.batch_size, self.normalize_advantage, self.rng)
             if self.policy.normalizer is not None:
@@ -154,7 +158,9 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self.explorer.start_episodes(n_envs, len(self.roster), self.policy.memory_sizes)
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
-        self._decision = self._decide(observation, sample=True)
+        compiler = self.updater.compiler
+        decision = None if compiler is None else compiler.decide(observation)
+        self._decision = decision or self._decide(observation, sample=True)
         actions[:] = self.policy.unscale_action(self._decision.actions)
 
     def _decide(self, observation: JointObservation, sample: bool) -> Decision:
@@ -162,7 +168,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         lstm_state = self.explorer.lstm_state
         starts = self.explorer.episode_starts
         present = observation[PRESENT]
-        if present.all() or any(self.policy.memory_sizes):
+        if all_set(present) or any(self.policy.memory_sizes):
             return self.policy.decide(observation, lstm_state, starts, sample, self.generator)
         decision = Decision(
             actions=np.zeros((len(present), self.roster.action_size), np.float32),
@@ -195,16 +201,14 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             STARTS: self.explorer.episode_starts,
         }
         self._buffer().add(observation | row, self.explorer.lstm_state)
-        if self.policy.normalizer is not None:
-            self.policy.normalizer.update(observation)
         self.explorer.end_step(step, decision.state)
         super().observe(transition)
 
     def _final_values(self, outcome: JointObservation, timed_out: np.ndarray, decision: Decision) -> np.ndarray:
         """What follows an agent's last step: 0, or after a time limit the value of its last observation."""
-        final_values = np.zeros_like(decision.values)
-        env_indices = np.flatnonzero(timed_out.any(axis=1))
-        if len(env_indices):
+        final_values = np.zeros(timed_out.shape, np.float32)
+        if any_set(timed_out):
+            env_indices = np.flatnonzero(timed_out.any(axis=1))
             last_observation = {key: array[env_indices] for key, array in outcome.items()}
             last_observation[PRESENT] |= timed_out[env_indices]  # They are valued as if they had gone on.
             lstm_state = tuple(part[env_indices] for part in decision.state)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, MEMORIES, Sequenc
 from sb3_marl.networks.losses import standardized
 from sb3_marl.policies.on_policy import StochasticPolicy
 from sb3_marl.spaces.roster import PRESENT
-from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, split_batch
+from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, split_batch, take_samples
 
 
 class Minibatch(NamedTuple):
@@ -70,44 +71,64 @@ class Rollout:
         more_columns = {
             "returns": self._returns.reshape(columns["values"].shape),
             "values": old_values.reshape(columns["values"].shape),
-            "steps": np.arange(self.n_steps).reshape(sequences.shape),
         }
         self._sequences = sequences._replace(steps=columns | more_columns)
 
     def minibatches(self, n_epochs: int = 1) -> Iterator[Minibatch]:
         """Passes over the rollout, each in a new random order."""
         for _ in range(n_epochs):
-            for arrays, n_minibatches in self._sequences.draws(self._batch_size, self._rng):
-                yield from split_batch(self._tensors(arrays, n_minibatches), n_minibatches)
+            for chosen in self._sequences.draws(self._batch_size, self._rng):
+                yield from split_batch(self._draw(chosen), len(chosen))
 
     def explained_variance(self) -> float:
         if not self._counted.any():
             return math.nan
         return explained_variance(self._values[self._counted], self._returns[self._counted])
 
-    def _tensors(self, arrays: dict[str, np.ndarray], n_minibatches: int) -> Minibatch:
-        """Several minibatches end to end. Converting them together spares most of the calls."""
+    def _draw(self, chosen: np.ndarray) -> Minibatch:
+        """Several minibatches end to end, which spares most of the calls.
+
+        A minibatch holds the first step of each of its sequences, then the second, and so on.
+
+        :param chosen: ``[minibatches, sequences]``
+        """
+        policy = self._policy
+        length = self._sequences.shape[1]
+        rows = chosen[:, None] * length + np.arange(length)[:, None]
+        batch: Minibatch = take_samples(self._all_steps, th.as_tensor(rows.ravel(), device=policy.device))
+        if self._sequences.memories:
+            sequences = th.as_tensor(chosen.ravel(), device=policy.device)
+            batch = batch._replace(lstm_inputs=take_samples(self._all_lstm_inputs, sequences))
+        if self._normalize_advantage:
+            by_minibatch = batch.advantages.unflatten(1, (len(chosen), -1))
+            counted = batch.observations.counted.unflatten(1, (len(chosen), -1))
+            advantages = standardized(by_minibatch, counted, policy.actor.group_of_agent)
+            batch = batch._replace(advantages=advantages.flatten(1))
+        return batch
+
+    @cached_property
+    def _all_steps(self) -> Minibatch:
+        """The rollout is normalised and moved to the device once, for all epochs."""
         policy = self._policy
         device = policy.device
+        arrays = self._sequences.flat_steps()
         observations = policy.normalized(policy.tensors(arrays))
         if LOSS_MASK in arrays:
             observations = observations._replace(loss_mask=batch_last(arrays[LOSS_MASK], device))
-        advantages = batch_last(arrays["advantages"], device)
-        if self._normalize_advantage:
-            by_minibatch = advantages.unflatten(1, (n_minibatches, -1))
-            counted = observations.counted.unflatten(1, (n_minibatches, -1))
-            advantages = standardized(by_minibatch, counted, policy.actor.group_of_agent).flatten(1)
-        lstm_inputs = []
-        if any(policy.memory_sizes):
-            starts = th.as_tensor(arrays[LIFE_STARTS], device=device)
-            lstm_inputs = [[batch_last(arrays[name], device), starts] for name in MEMORIES]
         return Minibatch(
             observations=observations,
             actions=action_tensors(policy.roster, arrays["actions"], device),
-            lstm_inputs=lstm_inputs,
+            lstm_inputs=[],
             old_log_probs=batch_last(arrays["log_probs"], device),
-            advantages=advantages,
+            advantages=batch_last(arrays["advantages"], device),
             returns=policy.to_critic_units(batch_last(arrays["returns"], device)),
             old_values=batch_last(arrays["values"], device),
-            steps=th.as_tensor(arrays["steps"], device=device),
+            steps=th.arange(self.n_steps, device=device),
         )
+
+    @cached_property
+    def _all_lstm_inputs(self) -> list[list[th.Tensor]]:
+        """Their last axis counts sequences, and not steps."""
+        device = self._policy.device
+        starts = batch_last(self._sequences.steps[LIFE_STARTS].swapaxes(1, 2), device, np.bool_)
+        return [[batch_last(self._sequences.memories[name], device), starts] for name in MEMORIES]

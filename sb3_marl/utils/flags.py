@@ -3,9 +3,9 @@
 import numpy as np
 
 
-def all_set(flags: np.ndarray) -> bool:
+def all_set(flags: np.ndarray | np.bool_) -> bool:
     return bool(np.count_nonzero(flags) == flags.size)
 
 
-def any_set(flags: np.ndarray) -> bool:
+def any_set(flags: np.ndarray | np.bool_) -> bool:
     return bool(np.count_nonzero(flags))

@@ -100,7 +100,7 @@ class ParticleTask(BatchedTask):
         self.goals = np.zeros((self.num_envs, self.n_goals), np.int64)
         everyone = np.arange(self.n_agents)
         #: For each agent, the indices of the others.
-        self.others = [np.delete(everyone, index) for index in everyone]
+        self.others = np.array([np.delete(everyone, index) for index in everyone])
         self._fixed_colors = self.color[0].copy()
         self.prepare()
 
@@ -146,7 +146,7 @@ class ParticleTask(BatchedTask):
             channel_varies = np.ptp(colors, axis=0) > 0
             scene["landmarks"] = _with_features(self.offsets(observers, self.landmarks), colors[:, channel_varies])
         if with_others and self.n_agents > 1:
-            others = np.array(self.others[observers])
+            others = self.others[observers]
             # Roles are one-hot, and the first is all zeros.
             roles = np.repeat(np.eye(len(self.casts)), [cast.count for cast in self.casts.values()], axis=0)[:, 1:]
             scene["others"] = _with_features(self.offsets_to_others(observers), roles[others])
@@ -182,11 +182,13 @@ class ParticleTask(BatchedTask):
 
     def offsets(self, observers: slice, targets: slice) -> np.ndarray:
         """Return where each target is as seen from each observer: ``[copies, observers, targets, 2]``."""
-        return self.position[:, None, targets] - self.position[:, observers, None]
+        points = self._points()
+        return _as_vectors(points[:, None, targets] - points[:, observers, None])
 
     def offsets_to_others(self, observers: slice) -> np.ndarray:
         """Return the offsets to all agents but the observer itself."""
-        return self.position.take(self.others[observers], axis=1) - self.position[:, observers, None]
+        points = self._points()
+        return _as_vectors(points.take(self.others[observers], axis=1) - points[:, observers, None])
 
     def distances(self, observers: slice, targets: slice) -> np.ndarray:
         return lengths(self.offsets(observers, targets))
@@ -234,6 +236,10 @@ class ParticleTask(BatchedTask):
         ]
         return draw_discs(self.position[copy, ::-1], radii[::-1], self.color[copy, ::-1], half_range, captions)
 
+    def _points(self) -> np.ndarray:
+        """The positions as ``x + iy``. NumPy is slow along a last axis of 2."""
+        return self.position.view(np.complex128)[..., 0]
+
     def _word(self, speech: np.ndarray) -> str:
         if self.continuous_actions:
             return " ".join(f"{value:.1f}" for value in speech)
@@ -255,6 +261,10 @@ class ParticleTask(BatchedTask):
                     f"The batched task does not support {name}={value!r}. Leave it out, or use the real mpe2 task "
                     "through its 'mpe/...' id."
                 )
+
+
+def _as_vectors(points: np.ndarray) -> np.ndarray:
+    return points[..., None].view(np.float64)
 
 
 def _with_features(entities: np.ndarray, features: np.ndarray) -> np.ndarray:

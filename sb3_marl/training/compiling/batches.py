@@ -1,10 +1,11 @@
 """Gives all batches of a run one form, so that one graph takes them whoever has died and whatever is forbidden."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch as th
+from torch.utils import _pytree as pytree
 
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
@@ -15,19 +16,25 @@ def general_form(batch: Any, roster: Roster, leaves: list[th.Tensor]) -> Any:
 
     :param leaves: its tensors are appended here. A float becomes one, and a NumPy array is left out.
     """
-    if isinstance(batch, Observations):
-        batch = _without_short_cuts(batch, roster)
-    if isinstance(batch, float):
+    if type(batch) is float:
         batch = th.tensor(batch, device=leaves[0].device)
-    if isinstance(batch, th.Tensor):
+    if type(batch) is th.Tensor:
         leaves.append(batch)
         return batch
-    if isinstance(batch, dict):
+    if type(batch) is Observations:
+        batch = _without_short_cuts(batch, roster)
+    if type(batch) is dict:
         return {key: general_form(part, roster, leaves) for key, part in batch.items()}
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, (list, tuple)):
         parts = [general_form(part, roster, leaves) for part in batch]
         return batch._make(parts) if hasattr(batch, "_make") else parts
-    return None if isinstance(batch, np.ndarray) else batch
+    return None if type(batch) is np.ndarray else batch
+
+
+def own_copy(batch: Any) -> tuple[Any, list[th.Tensor]]:
+    """A copy whose tensors are contiguous and share no memory, and those tensors."""
+    copy = pytree.tree_map_only(th.Tensor, partial(th.clone, memory_format=th.contiguous_format), batch)
+    return copy, [leaf for leaf in pytree.tree_leaves(copy) if isinstance(leaf, th.Tensor)]
 
 
 def batch_sizes(batch: Any) -> set[int]:

@@ -8,10 +8,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch as th
-from torch.utils import _pytree as pytree
 
+from sb3_marl.policies.on_policy import Decision
+from sb3_marl.spaces.roster import PRESENT, JointObservation
 from sb3_marl.training.compiling import adam, backends
-from sb3_marl.training.compiling.batches import batch_sizes, general_form
+from sb3_marl.training.compiling.acting import CompiledActing
+from sb3_marl.training.compiling.batches import batch_sizes, general_form, own_copy
 from sb3_marl.training.compiling.tracing import NotCompilableError, Trace, trace
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ class Compiler:
         self._model = model
         self._graphs: dict[Hashable, list[_Graph]] = {}
         self._n_changes: Counter[str] = Counter()
+        self._acting: CompiledActing | None = None
         self._has_given_up = False
         self._unread: list[_Outcome] = []
         self._device_generator: th.Generator | None = None
@@ -75,6 +78,19 @@ class Compiler:
             return False
         self._run_graph(graph, leaves, state)
         return True
+
+    def decide(self, observation: JointObservation) -> Decision | None:
+        """An on-policy model's next actions, with their values. None leaves that to the caller."""
+        if self._has_given_up or not CompiledActing.can_run(self._model, observation):
+            return None
+        try:
+            if self._acting is None or self._acting.n_envs != len(observation[PRESENT]):
+                self._announce("acting")
+                self._acting = CompiledActing(self._model, observation)
+        except Exception as error:
+            self._give_up(error)
+            return None
+        return self._acting.decide(observation, self._model.explorer.lstm_state, self._model.generator)
 
     def read_outcomes(self) -> None:
         """Wait for the device, and tell the updater of the losses, of a stop, or of a step that was refused."""
@@ -122,13 +138,9 @@ class Compiler:
 
     def _build(self, update: Callable[[Any], None], batch: Any, state: list[th.Tensor]) -> _Graph:
         model = self._model
-        print(
-            f"Compiling {type(model).__name__}'s update, which takes up to a minute unless it is cached.",
-            file=sys.stderr,
-        )
+        self._announce("update")
         # The graph reads its own copy of each batch, so the layout and the addresses of its inputs never change.
-        batch = pytree.tree_map_only(th.Tensor, partial(th.clone, memory_format=th.contiguous_format), batch)
-        leaves = [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, th.Tensor)]
+        batch, leaves = own_copy(batch)
         traced = trace(model, update, batch, leaves, state)
         function = backends.compiled(traced.module, [*state, *traced.inputs])
         return _Graph(traced, backends.CudaGraph(function) if model.device.type == "cuda" else function)
@@ -161,6 +173,10 @@ class Compiler:
             return generator
         self._device_generator = self._device_generator or th.Generator(device)
         return self._device_generator.manual_seed(int(th.randint(2**62, (), generator=generator)))
+
+    def _announce(self, part: str) -> None:
+        name = type(self._model).__name__
+        print(f"Compiling {name}'s {part}, which takes up to a minute unless it is cached.", file=sys.stderr)
 
     def _give_up(self, error: Exception) -> None:
         self._has_given_up = True

@@ -8,6 +8,7 @@ import torch as th
 _TANH_SATURATES = 9.0
 _TANH_P = (1.34198249e-08, 2.06612647e-05, 0.0034989962, 0.133839804, 1.0)
 _TANH_Q = (7.80473059e-07, 0.000329103858, 0.0258902068, 0.467173019, 1.0)
+_FEW_TERMS = 8
 
 
 def tanh(inputs: th.Tensor) -> th.Tensor:
@@ -27,4 +28,24 @@ def _polynomial(coefficients: Sequence[float], inputs: th.Tensor) -> th.Tensor:
     return total
 
 
-FASTER_FORMS = {th.ops.aten.tanh.default: tanh}
+def bmm(left: th.Tensor, right: th.Tensor) -> th.Tensor:
+    """With few terms in each sum, plain arithmetic joins the kernel that follows, and its result is never stored."""
+    n_terms = left.shape[2]
+    if not (left.is_cpu and 0 < n_terms <= _FEW_TERMS):
+        return NotImplemented  # type: ignore[no-any-return]
+    products = [left[:, :, term, None] * right[:, None, term] for term in range(n_terms)]
+    return sum(products[1:], products[0])
+
+
+def baddbmm(bias: th.Tensor, left: th.Tensor, right: th.Tensor, beta: float = 1, alpha: float = 1) -> th.Tensor:
+    """The bias joins the activation's kernel. BLAS would first write it out for the whole batch."""
+    if not (left.is_cpu and beta == alpha == 1):
+        return NotImplemented  # type: ignore[no-any-return]
+    return th.bmm(left, right) + bias
+
+
+def addmm(bias: th.Tensor, left: th.Tensor, right: th.Tensor, beta: float = 1, alpha: float = 1) -> th.Tensor:
+    return baddbmm(bias, left[None], right[None])[0] if left.is_cpu and beta == alpha == 1 else NotImplemented  # type: ignore[no-any-return]
+
+
+FASTER_FORMS = {getattr(th.ops.aten, form.__name__).default: form for form in (tanh, bmm, baddbmm, addmm)}

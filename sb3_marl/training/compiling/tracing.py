@@ -61,7 +61,7 @@ def trace(
 
     def recorded_update(*_inputs: th.Tensor) -> list[th.Tensor]:
         # The tracer knows its inputs by identity, so the networks need not be told of them.
-        with patch.object(model, "updater", recorder), conditions.recording_reads_of(model), _RefuseReads():
+        with patch.object(model, "updater", recorder), conditions.recording_reads_of(model), RefuseReads():
             update(batch)
         results = th.cat([*recorder.step_results, recorder.is_stopped[None]]).float()
         return [results, *recorder.loss_sizes, *(values.clone() for values in recorder.metrics.values())]
@@ -81,13 +81,11 @@ def trace(
         model.rng.bit_generator.state = rng_state
 
     inputs = list(leaves)
-    noise = _make_inputs_of_the_rest(module, inputs, model)
+    noise = make_inputs_of_the_rest(module, inputs, model.device)
     return Trace(module, inputs, noise, conditions, recorder)
 
 
-def _make_inputs_of_the_rest(
-    module: fx.GraphModule, inputs: list[th.Tensor], model: "MultiAgentAlgorithm"
-) -> list[Noise]:
+def make_inputs_of_the_rest(module: fx.GraphModule, inputs: list[th.Tensor], device: th.device) -> list[Noise]:
     """Turn the graph's constants and its draws of noise into inputs, and append their tensors to ``inputs``."""
     graph = module.graph
     placeholders = graph.find_nodes(op="placeholder")
@@ -110,7 +108,7 @@ def _make_inputs_of_the_rest(
             node.target = th.ops.aten.clone.default
         elif node.target in _DRAWS:
             source = node.kwargs["generator"]
-            values = th.zeros(node.args[0], dtype=node.kwargs.get("dtype"), device=model.device)
+            values = th.zeros(node.args[0], dtype=node.kwargs.get("dtype"), device=device)
             noise.append(Noise(values, _DRAWS[node.target], source and getattr(module, source.target)))
             # A copy, since the update may change its noise in place.
             node.target = th.ops.aten.clone.default
@@ -127,7 +125,7 @@ def _make_inputs_of_the_rest(
     return noise
 
 
-class _RefuseReads(TorchFunctionMode):
+class RefuseReads(TorchFunctionMode):
     """A value that Python takes out of a tensor would stay in the graph as a constant."""
 
     def __torch_function__(
