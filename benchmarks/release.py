@@ -29,7 +29,14 @@ ROWS = {
     "training step, PPO, 64 copies": ["ppo", 64],
     "env step, batched, 256 copies": ["step", "batched/simple_spread", 256, 100],
     "env step, multiwalker, 8 copies": ["step", "sisl/multiwalker-v10", 8, 10],
-    "predict, 3 agents": ["predict"],
+    "predict, 3 agents": ["predict", 3],
+    "predict, 1 agent": ["predict", 1],
+    "collecting, mpe2, 1 copy": ["collect"],
+    "compiled update, MADDPG, batch 256": ["compiled_update", "maddpg", 256],
+    "compiled update, MADDPG, batch 1024": ["compiled_update", "maddpg", 1024],
+    "compiled update, MASAC, batch 256": ["compiled_update", "masac", 256],
+    "compiled update, QMIX, batch 256": ["compiled_update", "qmix", 256],
+    "compiled update, entity policy, batch 256": ["compiled_update", "entities", 256],
 }
 
 

@@ -1,6 +1,6 @@
 """Our speed as ratios: ``python -m benchmarks.speed [PART ...]``, for all parts or those named in ``main``.
 
-The first run installs AgileRL and BenchMARL, each in an environment of its own. Run it on a quiet Linux machine.
+The first run installs JaxMARL, AgileRL and BenchMARL, each in an environment of its own. Run it on a quiet Linux machine.
 The sides take turns, and each figure is a median over the turns.
 """
 
@@ -9,8 +9,8 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -30,8 +30,8 @@ from sb3_marl.utils.validation import check_choice
 
 HERE = Path(__file__).parent
 CORES = sorted(os.sched_getaffinity(0))
-PEERS = {"agilerl": ["agilerl", "peft", "mpe2"], "benchmarl": ["benchmarl", "vmas", "mpe2"]}
-EVERYONE = ["sb3_marl", *PEERS]
+PEERS = {"agilerl": ["agilerl", "peft", "mpe2"], "benchmarl": ["benchmarl", "vmas", "mpe2"], "jaxmarl": ["jaxmarl"]}
+EVERYONE = ["sb3_marl", "agilerl", "benchmarl"]
 MATCHES = {
     "update, 3 agents, batch 256": (["update", 3, 256], EVERYONE),
     "update, 3 agents, batch 1024": (["update", 3, 1024], EVERYONE),
@@ -73,20 +73,36 @@ def python_of(contender: str) -> str:
     return str(folder / "bin" / "python")
 
 
-def peers() -> None:
-    def ask(process: subprocess.Popen, job: list) -> float:
-        print(json.dumps(job), file=process.stdin, flush=True)
-        return float(process.stdout.readline())
+def ask(process: subprocess.Popen, job: list) -> float:
+    print(json.dumps(job), file=process.stdin, flush=True)
+    return float(process.stdout.readline())
 
+
+@contextmanager
+def contenders(names: list[str]) -> Iterator[dict[str, subprocess.Popen]]:
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": HERE.parent}
     options["env"] = os.environ | {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "PYTHONWARNINGS": "ignore"}
-    commands = {name: [python_of(name), "-m", f"benchmarks.contenders.with_{name}"] for name in EVERYONE}
+    commands = {name: [python_of(name), "-m", f"benchmarks.contenders.with_{name}"] for name in names}
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(subprocess.Popen(cmd, **options)) for name, cmd in commands.items()}
+        yield {name: stack.enter_context(subprocess.Popen(command, **options)) for name, command in commands.items()}
+
+
+def peers() -> None:
+    with contenders(EVERYONE) as processes:
         for name in EVERYONE:  # Nobody is timed while another is still starting.
             ask(processes[name], ["update", 3, 256])
         for title, (job, names) in MATCHES.items():
             compare(title, {name: partial(ask, processes[name], job) for name in names})
+
+
+def jaxmarl() -> None:
+    with contenders(["sb3_marl", "jaxmarl"]) as processes:
+        for n_envs, n_steps in ((128, 32), (16, 128)):
+            job = ["ippo", n_envs, n_steps]
+            theirs = {"jaxmarl": partial(ask, processes["jaxmarl"], job)}
+            for mode, compile in (("compiled", True), ("plain", False)):
+                ours = {"sb3_marl": partial(ask, processes["sb3_marl"], [*job, compile])}
+                compare(f"training step, IPPO, {n_envs} copies, {mode}", ours | theirs, turns=11)
 
 
 def stepper(env: VecEnv, repeats: int) -> Callable[[], float]:
@@ -171,7 +187,7 @@ def ppo() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, stepping, predict, scaling, workers, prioritized, ppo)}
+    parts = {part.__name__: part for part in (jaxmarl, peers, stepping, predict, scaling, workers, prioritized, ppo)}
     th.set_num_threads(1)
     for name in sys.argv[1:] or parts:
         check_choice("The benchmark", name, parts)

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
 #: While training, there is one update of ``TRAINING_BATCH`` for every ``STEPS_PER_UPDATE`` steps.
 TRAINING_BATCH, STEPS_PER_UPDATE = 1024, 100
@@ -16,6 +17,8 @@ TRAINING_BATCH, STEPS_PER_UPDATE = 1024, 100
 N_UPDATES, N_STEPS = 10, 1000
 #: IPPO plays discrete spread, with one shared 64x64 tanh actor and critic. A timing has ``N_ROLLOUTS`` rollouts.
 N_EPOCHS, N_MINIBATCHES, N_ROLLOUTS = 4, 4, 5
+#: Building and compiling are not timed, but are reported if they take longer than this.
+_NOTABLE_SECONDS = 5
 
 #: Does the work once, and returns how many updates or steps that was.
 Work = Callable[[], int]
@@ -34,8 +37,12 @@ def serve(*functions: Callable[..., Work]) -> None:
 
     @cache
     def prepared(name: str, *arguments: int | str) -> Work:
+        started = time.perf_counter()
         work = next(function for function in functions if function.__name__ == name)(*arguments)
         work()
+        seconds = time.perf_counter() - started
+        if seconds > _NOTABLE_SECONDS:
+            print(f"  {Path(sys.argv[0]).stem}: {seconds:.0f} s to get ready for {name}{arguments}", file=sys.stderr)
         return work
 
     for line in sys.stdin:

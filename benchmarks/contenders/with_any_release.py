@@ -1,13 +1,21 @@
 """The rows of the speed benchmark, through public names only, so that any release can run them."""
 
+import inspect
+
 import numpy as np
 
-from benchmarks.contenders import Work, serve
+from benchmarks.contenders import N_UPDATES, Work, serve
 from benchmarks.contenders.with_sb3_marl import ENVS, train, update
-from sb3_marl import MADDPG, MAPPO, make_vec_env
+from sb3_marl import MADDPG, MAPPO, MASAC, QMIX, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
 
 SPREAD = {"continuous_actions": True}
+COMPILED = {
+    "maddpg": (MADDPG, "MlpPolicy", SPREAD),
+    "masac": (MASAC, "MlpPolicy", SPREAD),
+    "qmix": (QMIX, "MlpPolicy", {}),
+    "entities": (MADDPG, "EntityPolicy", SPREAD | {"entity_observations": True}),
+}
 
 
 def repeated(action, repeats: int) -> Work:
@@ -26,9 +34,25 @@ def step(name: str, n_envs: int, repeats: int) -> Work:
     return repeated(lambda: env.step(actions), repeats)
 
 
-def predict() -> Work:
+def compiled_update(name: str, batch_size: int) -> Work:
+    """With sampling. A release that cannot compile makes its plain update."""
+    algorithm, policy, env_kwargs = COMPILED[name]
+    settings = {"compile": True} if "compile" in inspect.signature(algorithm).parameters else {}
+    env = make_vec_env("batched/simple_spread", 100, env_kwargs=env_kwargs)
+    model = algorithm(policy, env, gradient_steps=0, seed=0, device="cpu", **settings).learn(20_000, log_interval=None)
+    return repeated(lambda: model.train(N_UPDATES, batch_size), 2)
+
+
+def collect() -> Work:
+    """MADDPG acts and stores, and makes no update."""
+    env = make_vec_env(ENVS["mpe2"][0], env_kwargs=SPREAD)
+    model = MADDPG("MlpPolicy", env, learning_starts=0, gradient_steps=0, seed=0, device="cpu")
+    return repeated(lambda: model.learn(300, reset_num_timesteps=False), 1)
+
+
+def predict(n_agents: int) -> Work:
     model = MADDPG("MlpPolicy", make_vec_env(ENVS["batched"][0], env_kwargs=SPREAD), device="cpu")
-    observations = dict.fromkeys(model.agents, np.ones(18, np.float32))
+    observations = dict.fromkeys(model.agents[:n_agents], np.ones(18, np.float32))
     return repeated(lambda: model.predict(observations, deterministic=True), 500)
 
 
@@ -53,4 +77,4 @@ def ppo(n_envs: int) -> Work:
 
 
 if __name__ == "__main__":
-    serve(update, train, step, predict, pooled, prioritized, ppo)
+    serve(update, compiled_update, collect, train, step, predict, pooled, prioritized, ppo)

@@ -59,7 +59,9 @@ def ppo_loss(weights: dict, batch: Samples) -> jax.Array:
     surrogate = jnp.minimum(ratios * advantages, ratios.clip(1 - CLIP, 1 + CLIP) * advantages)
     entropy = -jnp.sum(jnp.exp(log_policy) * log_policy, axis=1)
     changes = forward(weights["critic"], batch.obs)[:, 0] - batch.values
-    errors = jnp.maximum(jnp.square(changes - batch.advantages), jnp.square(changes.clip(-CLIP, CLIP) - batch.advantages))
+    errors = jnp.maximum(
+        jnp.square(changes - batch.advantages), jnp.square(changes.clip(-CLIP, CLIP) - batch.advantages)
+    )
     return jnp.mean(0.25 * errors - surrogate - 0.01 * entropy)
 
 

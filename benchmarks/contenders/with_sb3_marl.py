@@ -1,5 +1,17 @@
-from benchmarks.contenders import N_STEPS, N_UPDATES, STEPS_PER_UPDATE, TRAINING_BATCH, Work, serve
-from sb3_marl import MADDPG, make_vec_env
+import torch as th
+
+from benchmarks.contenders import (
+    N_EPOCHS,
+    N_MINIBATCHES,
+    N_ROLLOUTS,
+    N_STEPS,
+    N_UPDATES,
+    STEPS_PER_UPDATE,
+    TRAINING_BATCH,
+    Work,
+    serve,
+)
+from sb3_marl import IPPO, MADDPG, make_vec_env
 
 ENVS = {
     "mpe2": ("mpe/simple_spread-v4", {"continuous_actions": True}),
@@ -25,5 +37,24 @@ def train(env: str, n_envs: int) -> Work:
     return lambda: model.learn(N_STEPS, reset_num_timesteps=False) and N_STEPS
 
 
+def ippo(n_envs: int, n_steps: int, compile: bool = True) -> Work:
+    """Our normalisers, which JaxMARL does without, stay on."""
+    model = IPPO(
+        "MlpPolicy",
+        make_vec_env("batched/simple_spread", n_envs),
+        n_steps=n_steps,
+        n_epochs=N_EPOCHS,
+        batch_size=n_envs * n_steps // N_MINIBATCHES,
+        clip_range_vf=0.2,
+        policy_groups="shared",
+        policy_kwargs={"net_arch": [64, 64], "activation_fn": th.nn.Tanh},
+        seed=0,
+        device="cpu",
+        compile=compile,
+    )
+    total = N_ROLLOUTS * n_envs * n_steps
+    return lambda: model.learn(total, reset_num_timesteps=False) and total
+
+
 if __name__ == "__main__":
-    serve(update, train)
+    serve(update, train, ippo)

@@ -19,7 +19,10 @@ from sb3_marl.training.compiling.faster_forms import tanh
 from tests.helpers import capture_logs, finite, first_layer, n_graphs, n_updates, run_python, same_weights, weights
 from tests.test_devices import CASES, Masked
 
-pytestmark = [pytest.mark.filterwarnings("error:The update runs uncompiled"), pytest.mark.filterwarnings("ignore:.*masks")]
+pytestmark = [
+    pytest.mark.filterwarnings("error:The update runs uncompiled"),
+    pytest.mark.filterwarnings("ignore:.*masks"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +67,9 @@ def test_agrees_with_plain_updates_while_agents_come_and_go(algorithm, policy, s
         return build(algorithm, env, policy, options, max_grad_norm=0.3, compile=compile, **settings)
 
     model = assert_agree(make_model)
-    assert n_graphs(model) <= {"MATD3": 2, "GASIL": 3, "HAPPO": 3, "IDQN": 2, "VDN": 2, "QMIX": 2}.get(algorithm.__name__, 1)
+    assert n_graphs(model) <= {"MATD3": 2, "GASIL": 3, "HAPPO": 3, "IDQN": 2, "VDN": 2, "QMIX": 2}.get(
+        algorithm.__name__, 1
+    )
 
 
 def test_a_users_algorithm_compiles():
