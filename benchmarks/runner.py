@@ -68,14 +68,17 @@ def draw(file: str, panels: Mapping[str, Sequence[str]], label: str) -> None:
 
 
 def main(
-    doc: str, benchmarks: Mapping[str, Callable[[int], Result]], n_seeds: int, draw_all: Callable[[], None]
+    doc: str,
+    benchmarks: Mapping[str, Callable[[int], Result]],
+    n_seeds: int,
+    draw_all: Callable[[], None] | None = None,
 ) -> None:
     parser = argparse.ArgumentParser(description=doc)
-    parser.add_argument("name", choices=[*benchmarks, "draw"])
+    parser.add_argument("name", choices=[*benchmarks, "draw"] if draw_all else list(benchmarks))
     parser.add_argument("--seeds", type=int, nargs="+", default=range(n_seeds))
     args = parser.parse_args()
     th.set_num_threads(1)
-    if args.name == "draw":
+    if draw_all and args.name == "draw":
         return draw_all()
     (FOLDER / args.name).mkdir(parents=True, exist_ok=True)
     for seed in args.seeds:

@@ -28,8 +28,9 @@ def self_play_defaults(algorithm: type[MultiAgentAlgorithm], has_turns: bool) ->
         # Plain self-play goes round in circles where information is hidden. Entropy and an anchor damp that.
         defaults |= {
             "learning_rate": LinearSchedule(1e-3, 0.0, 1.0),
-            "ent_coef": LinearSchedule(0.1, 0.02, 1.0),
-            "anchor_coef": 0.2,
+            "ent_coef": LinearSchedule(0.1, 0.045, 1.0),
+            "anchor_coef": 0.5,
+            "anchor_tau": 0.003,
         }
     return defaults
 

@@ -1,5 +1,6 @@
 """Tasks that step all of their copies at once, on arrays."""
 
 from sb3_marl.envs.batched import BatchedTask, Role
+from sb3_marl.tasks.connect_four_features import ConnectFourLines
 
-__all__ = ["BatchedTask", "Role"]
+__all__ = ["BatchedTask", "ConnectFourLines", "Role"]
