@@ -11,6 +11,7 @@ import torch as th
 from torch import nn
 from torch.nn import functional
 
+from sb3_marl.networks.entities.attention import attention
 from sb3_marl.networks.entities.nodes import ALWAYS, Node, entities
 from sb3_marl.networks.layers import MASKED, StackedLayerNorm, StackedLinear, uniform_parameter
 from sb3_marl.utils.validation import check_choice, check_count, check_flag, check_number
@@ -296,16 +297,9 @@ class ResidualSelfAttention(Layer):
 
     def forward(self, context: Context, inputs: th.Tensor) -> th.Tensor:
         normed = inputs if self.norm is None else self.norm(context, inputs)
-        projected = _on_features(self.queries_keys_values, normed)
-        # torch's attention takes each of the three as [slots * batch, heads, entities, width of a head].
-        parts = projected.unflatten(1, (3, self.heads, -1)).permute(1, 0, 5, 2, 4, 3).flatten(1, 2).contiguous()
-        queries, keys, values = parts.unbind()
-        bias = None
-        if self.node.is_masked:
-            bias = th.where(context.visible(self.node), 0.0, MASKED)
-            bias = bias.permute(0, 3, 1, 2).flatten(0, 1)[:, None].contiguous()
-        attended = functional.scaled_dot_product_attention(queries, keys, values, bias)
-        attended = attended.unflatten(0, (inputs.shape[0], -1)).permute(0, 2, 4, 3, 1).flatten(1, 2)
+        projected = _on_features(self.queries_keys_values, normed).unflatten(1, (3, self.heads, -1))
+        bias = th.where(context.visible(self.node), 0.0, MASKED) if self.node.is_masked else None
+        attended = attention(projected, bias).flatten(1, 2)
 
         outputs = inputs + _on_features(self.linear, attended)
         for dense in self.mlp:
