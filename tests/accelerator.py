@@ -41,11 +41,21 @@ class Accelerator(ExitStack):
         self.downloads = 0
         #: Whether a tensor that an operator makes from nothing belongs on the device.
         self.creates_on_device = False
+        self.generators = []
 
     def __enter__(self):
         self.enter_context(Placement(self))
         self.enter_context(Rules(self))
         return self
+
+    def new_generator(self, device):
+        """Stands in for ``th.Generator``, which cannot be made for a device that is not there."""
+        assert device == DEVICE
+        self.generators.append(th._C.Generator())
+        return self.generators[-1]
+
+    def owns(self, generator):
+        return any(generator._cdata == own._cdata for own in self.generators)
 
     def count_transfer(self, to_device):
         if to_device:
@@ -63,6 +73,15 @@ def place(tensor, on_device):
         raise DeviceError("The device has no float64.")
     tensor.untyped_storage().on_device = on_device
     return tensor
+
+
+def graph_on_device(module):
+    """A graph that was traced here names the CPU where one from a real device would name that."""
+    for node in module.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", DEVICE)
+    module.recompile()
+    return module
 
 
 def tensors_in(values):
@@ -161,7 +180,7 @@ class Rules(TorchDispatchMode):
         on_device = any(map(is_on_device, inputs)) if inputs else self.accelerator.creates_on_device
         if not on_device:
             return operator(*args, **kwargs)
-        if kwargs.get("generator") is not None:
+        if kwargs.get("generator") is not None and not self.accelerator.owns(kwargs["generator"]):
             raise DeviceError(f"{operator} cannot draw on the device from a generator of the CPU.")
         for tensor in inputs:
             if not is_on_device(tensor):

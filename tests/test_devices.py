@@ -3,6 +3,7 @@
 Each test runs on a simulated accelerator, and on any real one that the machine has.
 """
 
+import warnings
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -12,13 +13,14 @@ import stable_baselines3
 import torch as th
 from gymnasium.spaces import Box, Dict, Discrete
 
-from sb3_marl import GASIL, IDQN, ITD3, MADDPG, MAPPO, MASAC, MATD3, QMIX, VDN, CounterfactualMADDPG, load
-from sb3_marl.buffers import PrioritizedReplayBuffer
+from sb3_marl import GASIL, IDQN, ITD3, MADDPG, MAPPO, MASAC, MATD3, QMIX, VDN, CounterfactualMADDPG, load, make_vec_env
+from sb3_marl.buffers import PrioritizedReplayBuffer, on_device
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.spaces.layouts import leaves_of, nest
-from tests.accelerator import Accelerator
+from sb3_marl.training.compiling import backends
+from tests.accelerator import Accelerator, graph_on_device
 from tests.games import UNIT, Game, noise
-from tests.helpers import act, capture_logs, finite, same_weights, values_of, weights
+from tests.helpers import act, capture_logs, finite, same_weights, sample, values_of, weights
 from tests.samples import EVERY_LAYER, SCENE
 from tests.storage.make_fixtures import FOLDER, answers
 
@@ -166,6 +168,61 @@ def test_an_actor_module_runs_on_the_device_and_moves_to_the_cpu(accelerator, po
         on_cpu = module.cpu()(nest(module.observation_space, iter(tensors)))
         th.testing.assert_close(on_device, on_cpu, check_device=False)
         assert device_types(model) == {running.device.type}
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MultiInputPolicy"])
+def test_a_replay_buffer_on_the_device_gives_the_same_batches(accelerator, policy, monkeypatch, tmp_path):
+    """Also after the ring has wrapped, and after loading."""
+
+    def assert_same_batches(model):
+        model.rng = np.random.default_rng(0)
+        on_cpu.rng = np.random.default_rng(0)
+        th.testing.assert_close(sample(model, 200), sample(on_cpu, 200), check_device=False)
+
+    settings = STATE | {"gradient_steps": 0}
+    on_cpu = build(MADDPG, policy, Masked(MADDPG, policy), "cpu", settings)
+    on_cpu.learning_starts = 1000  # Random actions are the same on every device.
+    monkeypatch.setattr(on_device, "free_memory", lambda device: 0 if device.type == "cpu" else 2**30)
+    with accelerator as running:
+        model = build(MADDPG, policy, Masked(MADDPG, policy), running.device, settings)
+        model.learning_starts = 1000
+        for n_steps in (40, 20):
+            on_cpu.learn(n_steps, reset_num_timesteps=False)
+            assert_same_batches(model.learn(n_steps, reset_num_timesteps=False))
+        on_cpu.learn(30).save_replay_buffer(tmp_path / "buffer")
+        model.load_replay_buffer(tmp_path / "buffer")
+        assert_same_batches(model)
+
+
+@pytest.mark.parametrize("algorithm", [MADDPG, MASAC, QMIX])
+def test_compiled_updates_neither_wait_for_the_device_nor_upload_noise_or_observations(algorithm, monkeypatch):
+    monkeypatch.setattr(on_device, "free_memory", lambda device: 2**30)
+    monkeypatch.setattr(backends, "compiled", lambda module, inputs: graph_on_device(module))
+    transfers = []
+    with Accelerator() as running, warnings.catch_warnings(action="error"):
+        env = make_vec_env("batched/simple_spread")
+        model = build(algorithm, "MlpPolicy", env, running.device, {"compile": True, "gradient_steps": 0}).learn(20)
+        monkeypatch.setattr(th, "Generator", running.new_generator)
+        model.train(1, 8)
+        for n_updates in (1, 5):
+            running.uploads = running.downloads = 0
+            model.train(n_updates, 8)
+            transfers.append((running.uploads, running.downloads))
+    # The counts are those of a round, however many updates it has.
+    assert transfers[0] == transfers[1]
+
+
+@pytest.mark.built
+@pytest.mark.skipif(not th.cuda.is_available(), reason="needs cuda")
+@pytest.mark.filterwarnings("error:The update runs uncompiled")
+@pytest.mark.parametrize("algorithm", [QMIX, MAPPO])
+def test_cuda_graphs_make_the_plain_updates(algorithm):
+    """These two draw no noise in an update, which a compiled one would draw on the device."""
+    plain, compiled = (
+        build(algorithm, "MlpPolicy", make_vec_env("batched/simple_spread"), "cuda", {"compile": compile}).learn(48)
+        for compile in (False, True)
+    )
+    assert_close(weights(compiled), weights(plain))
 
 
 def test_files_of_all_kinds_open_on_the_device(accelerator, tmp_path):

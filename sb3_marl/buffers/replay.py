@@ -8,9 +8,11 @@ import torch as th
 
 from sb3_marl.buffers import decisions
 from sb3_marl.buffers.decisions import NO_ROW, Arrays, OpenDecisions, Outcome, Teams, follow_decisions, for_any_member
+from sb3_marl.buffers.on_device import DeviceColumns
 from sb3_marl.spaces.layouts import Shape
 from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
 from sb3_marl.spaces.tensors import BYTES_PER_DRAW, Batch, action_tensors, batch_last, observation_tensors
+from sb3_marl.utils.flags import any_set
 from sb3_marl.utils.validation import check_flag, format_bytes, total_memory
 
 _NOW = "observation/"
@@ -74,6 +76,9 @@ class ReplayBuffer:
         self.arrays: Arrays = {name: np.zeros((buffer_size, *shape), dtype) for name, (shape, dtype) in columns.items()}
         #: None for as long as every transition has been one step.
         self._open_decisions: OpenDecisions | None = None
+        observed = [prefix + key for prefix in (_NOW, _NEXT) for key in self._keys]
+        bulky = {name: self.arrays[name] for name in observed if self.arrays[name].dtype != np.bool_}
+        self._on_device = DeviceColumns.if_they_fit(bulky, device)
         self.reset()
 
     def _columns(self) -> dict[str, tuple[Shape, type]]:
@@ -136,28 +141,33 @@ class ReplayBuffer:
         if len(self._open_rows) == len(rows):
             continued = self._open_rows != NO_ROW
             arrays[NEXT_ROW][self._open_rows[continued]] = rows[continued]
+        place = slice(self.pos, end) if end <= self.buffer_size else rows  # A slice is quicker to write to.
+        is_bootstrapping = any_set(bootstrapped)
         for key in self._keys:
-            arrays[_NOW + key][rows] = observation[key]
-            arrays[_NEXT + key][rows] = next_observation[key]
-        arrays[_NEXT + PRESENT][rows] = arrives
+            arrays[_NOW + key][place] = observation[key]
+            arrays[_NEXT + key][place] = next_observation[key]
+        arrays[_NEXT + PRESENT][place] = arrives
         for block in self.roster.blocks:
-            if block.mask_key and bootstrapped.any():
+            if block.mask_key and is_bootstrapping:
                 # Envs forbid everything once an agent is done, but its value needs an action. The last mask stands in.
                 next_mask = next_observation[block.mask_key]
                 usable = block.action.allows_an_action(next_mask)[..., None]
-                arrays[_NEXT + block.mask_key][rows] = np.where(usable, next_mask, observation[block.mask_key])
-        arrays["actions"][rows] = actions
-        arrays["rewards"][rows] = rewards
-        arrays["terminated"][rows] = terminated
-        arrays["truncated"][rows] = truncated
-        arrays[NEXT_ROW][rows] = rows
+                arrays[_NEXT + block.mask_key][place] = np.where(usable, next_mask, observation[block.mask_key])
+        if self._on_device is not None:
+            self._on_device.note_written(place)
+        arrays["actions"][place] = actions
+        arrays["rewards"][place] = rewards
+        arrays["terminated"][place] = terminated
+        arrays["truncated"][place] = truncated
+        arrays[NEXT_ROW][place] = rows
         if "steps_left" in arrays:
-            arrays["steps_left"][rows] = _UNKNOWN
+            arrays["steps_left"][place] = _UNKNOWN
 
         self._lengths = self._open_lengths(len(rows)) + 1
         self._ended = dones.copy()
         # A bootstrapped agent's last observation is only in this row, so no n-step return may run past the row.
-        self._open_rows = np.where(dones | bootstrapped.any(axis=1), NO_ROW, rows)
+        is_last = dones | bootstrapped.any(axis=1) if is_bootstrapping else dones
+        self._open_rows = np.where(is_last, NO_ROW, rows)
         self.pos = end % self.buffer_size
         self.full = self.full or end >= self.buffer_size
 
@@ -234,7 +244,7 @@ class ReplayBuffer:
         :param rng: picks whose transition a sample is, where agents that acted together next act apart.
         """
         arrays = arrays or self.arrays
-        observation = self.observation_at(rows, arrays)
+        observation = self._take_observation(_NOW, rows, arrays)
         observations = observation_tensors(self.roster, observation, self.device, self.with_state)
         if decisions.STEPS in arrays:
 
@@ -247,7 +257,7 @@ class ReplayBuffer:
             observations = observations._replace(loss_mask=batch_last(loss_mask, self.device))
         else:
             rewards, discounts, last_rows = self._follow_steps(rows, n_steps, gamma, relabel, arrays, teams)
-        next_observation = {key: arrays[_NEXT + key].take(last_rows, axis=0) for key in self._keys}
+        next_observation = self._take_observation(_NEXT, last_rows, arrays)
         known_returns: dict[str, Any] = {
             name: batch_last(arrays[name][rows], self.device) for name in _RETURN_COLUMNS if name in arrays
         }
@@ -293,6 +303,13 @@ class ReplayBuffer:
 
     def observation_at(self, rows: np.ndarray, arrays: Arrays) -> JointObservation:
         return {key: arrays[_NOW + key].take(rows, axis=0) for key in self._keys}
+
+    def _take_observation(self, prefix: str, rows: np.ndarray, arrays: Arrays) -> dict[str, Any]:
+        """Like ``observation_at``, but what is on the device comes from there, as tensors."""
+        names = [prefix + key for key in self._keys]
+        taken = self._on_device.take(names, rows) if self._on_device and arrays is self.arrays else {}
+        by_key = zip(self._keys, names, strict=True)
+        return {key: taken[name] if name in taken else arrays[name].take(rows, axis=0) for key, name in by_key}
 
     def note_errors(self, batch: Batch, values: th.Tensor, targets: th.Tensor) -> None:
         """Hear how far off the ``[agents, batch]`` values of a drawn batch were."""
@@ -372,6 +389,8 @@ class ReplayBuffer:
         first_row = state["position"] % size if 0 < size < self.buffer_size else 0
         for name, array in self.arrays.items():
             _move_rows(saved[name], array, first_row)
+        if self._on_device is not None:
+            self._on_device.note_written(slice(size))
         links = [self.arrays[NEXT_ROW][:size], self._open_rows]
         if self._open_decisions is not None:
             links += [self.arrays[decisions.LAST_ROWS][:size], self._open_decisions.rows]

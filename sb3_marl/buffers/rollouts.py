@@ -1,7 +1,6 @@
 """The steps of one on-policy rollout."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,7 @@ import numpy as np
 from sb3_marl.buffers.advantages import STARTS, Advantages, NextStep, decision_advantages, generalized_advantages
 from sb3_marl.buffers.carried import CarriedDecisions
 from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, MEMORIES, Sequences
-from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
-from sb3_marl.spaces.tensors import BYTES_PER_DRAW
+from sb3_marl.spaces.roster import PRESENT, STATE, Roster
 from sb3_marl.utils.validation import format_bytes, total_memory
 
 
@@ -78,14 +76,6 @@ class RolloutBuffer:
             for kept, memory in zip(self.memories, memories, strict=True):
                 kept[self.pos // self.sequence_length] = memory
         self.pos += 1
-
-    def observations(self) -> Iterator[JointObservation]:
-        """What the agents have acted on, in batches that stay within the cache."""
-        arrays = {key: self.arrays[key][: self.pos] for key in self.observation_keys}
-        steps_per_batch = max(BYTES_PER_DRAW // (16 * sum(array[0].nbytes for array in arrays.values())), 1)
-        for first in range(0, self.pos, steps_per_batch):
-            steps = slice(first, first + steps_per_batch)
-            yield {key: np.concatenate(array[steps]) for key, array in arrays.items()}
 
     def clear(self) -> None:
         self.pos = 0

@@ -124,10 +124,17 @@ def take_samples(value: Any, indices: th.Tensor) -> Any:
     return parts if isinstance(value, list) else type(value)(*parts)
 
 
-def batch_last(array: np.ndarray, device: th.device, dtype: type = np.float32) -> th.Tensor:
-    moved = array.transpose(*range(1, array.ndim), 0)
-    tensor = th.from_numpy(np.array(moved, dtype, order="C"))
-    return tensor if device == _CPU else tensor.to(device)
+def to_device(array: np.ndarray, device: th.device) -> th.Tensor:
+    """CUDA takes its copy at once, so there is no need to wait for the work that it has queued."""
+    tensor = th.from_numpy(array)
+    return tensor if device == _CPU else tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def batch_last(array: np.ndarray | th.Tensor, device: th.device, dtype: type = np.float32) -> th.Tensor:
+    """:param array: a tensor is one that is on the device already."""
+    if isinstance(array, np.ndarray):
+        return to_device(np.array(array.transpose(*range(1, array.ndim), 0), dtype, order="C"), device)
+    return array.movedim(0, -1).contiguous()
 
 
 def observation_tensors(

@@ -93,7 +93,9 @@ class NoiseProcess:
         self.value = terms["keep"] * self.value + terms["drift"] + kicks
         for columns, instances in self._custom:
             self.value[:, columns] = [np.ravel(instance()) for instance in instances]
-        return np.minimum(np.maximum(actions + self.value, -self._limit), self._limit).astype(np.float32)
+        return np.minimum(np.maximum(actions.astype(np.float64) + self.value, -self._limit), self._limit).astype(
+            np.float32
+        )
 
     def restart(self, env_indices: np.ndarray) -> None:
         self.value[env_indices] = self._terms["start"]

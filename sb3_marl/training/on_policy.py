@@ -106,9 +106,6 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self._start_updates(getattr(self, "actor_learning_rate", None))
         self._mean_metrics = MeanMetrics()
         with self._threads_for(self.batch_size):
-            if self.policy.normalizer is not None:
-                for observations in buffer.observations():
-                    self.policy.normalizer.update(observations)
             sequences = buffer.finish(self._next_step(), self.gamma, self.gae_lambda)
             rollout = Rollout(sequences, self.policy, self.batch_size, self.normalize_advantage, self.rng)
             if self.policy.normalizer is not None:
@@ -201,6 +198,8 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             STARTS: self.explorer.episode_starts,
         }
         self._buffer().add(observation | row, self.explorer.lstm_state)
+        if self.policy.normalizer is not None:
+            self.policy.normalizer.update(observation)
         self.explorer.end_step(step, decision.state)
         super().observe(transition)
 

@@ -1,6 +1,6 @@
 """``compile=True`` makes the updates that plain code makes.
 
-Building kernels takes half a minute, so most tests run the traced graph as it is. Those marked ``built`` go all the way.
+Building kernels takes half a minute, so most tests run the traced graph as it is. Those marked ``built`` do not.
 """
 
 import copy

@@ -23,7 +23,7 @@ _OPTIONS = {
 def compiled(module: fx.GraphModule, inputs: Sequence[th.Tensor]) -> Function:
     """Inductor keeps what it builds on disk, in ``TORCHINDUCTOR_CACHE_DIR``."""
     with th.no_grad(), warnings.catch_warnings(action="ignore"):  # torch warns of its own deprecations.
-        return torch._inductor.compile(module, [tensor.detach() for tensor in inputs], _OPTIONS)  # type: ignore[no-any-return]
+        return torch._inductor.compile(module, [tensor.detach() for tensor in inputs], _OPTIONS)
 
 
 class CudaGraph:
@@ -34,6 +34,7 @@ class CudaGraph:
         self._addresses: list[int] = []
         self._graph = th.cuda.CUDAGraph()
         self._outputs: Sequence[th.Tensor] = ()
+        self._can_capture = True
 
     def __call__(self, *inputs: th.Tensor) -> Sequence[th.Tensor]:
         addresses = [tensor.data_ptr() for tensor in inputs]
@@ -43,8 +44,18 @@ class CudaGraph:
 
         # An ordinary call does this update, and loads the kernels. Capturing then runs nothing.
         outputs = self._function(*inputs)
-        self._graph = th.cuda.CUDAGraph()
-        with th.cuda.graph(self._graph):
-            self._outputs = self._function(*inputs)
-        self._addresses = addresses
+        if self._can_capture:
+            self._capture(inputs, addresses)
         return outputs
+
+    def _capture(self, inputs: Sequence[th.Tensor], addresses: list[int]) -> None:
+        self._addresses = []
+        self._graph = th.cuda.CUDAGraph()
+        try:
+            with th.cuda.graph(self._graph):
+                self._outputs = self._function(*inputs)
+        except RuntimeError as error:
+            self._can_capture = False
+            warnings.warn(f"The compiled update runs without CUDA graphs, because of: {error}", stacklevel=2)
+        else:
+            self._addresses = addresses

@@ -53,7 +53,7 @@ class Conditions:
         def read_and_note(owner: object, name: str) -> object:
             if owner is model and name in names:
                 self.note_read(model, name)
-            return read(owner, name)  # type: ignore[call-arg, arg-type]
+            return read(owner, name)
 
         self._is_recording = True
         with patch.object(type(model), "__getattribute__", read_and_note):

@@ -14,7 +14,7 @@ _FEW_TERMS = 8
 def tanh(inputs: th.Tensor) -> th.Tensor:
     """On a CPU, torch's own tanh takes about as long as the matmul before it."""
     if not (inputs.is_cpu and inputs.dtype == th.float32):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     clamped = inputs.clamp(-_TANH_SATURATES, _TANH_SATURATES)
     squares = clamped * clamped
     return clamped * _polynomial(_TANH_P, squares) / _polynomial(_TANH_Q, squares)
@@ -32,7 +32,7 @@ def bmm(left: th.Tensor, right: th.Tensor) -> th.Tensor:
     """With few terms in each sum, plain arithmetic joins the kernel that follows, and its result is never stored."""
     n_terms = left.shape[2]
     if not (left.is_cpu and 0 < n_terms <= _FEW_TERMS):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     products = [left[:, :, term, None] * right[:, None, term] for term in range(n_terms)]
     return sum(products[1:], products[0])
 
@@ -40,12 +40,12 @@ def bmm(left: th.Tensor, right: th.Tensor) -> th.Tensor:
 def baddbmm(bias: th.Tensor, left: th.Tensor, right: th.Tensor, beta: float = 1, alpha: float = 1) -> th.Tensor:
     """The bias joins the activation's kernel. BLAS would first write it out for the whole batch."""
     if not (left.is_cpu and beta == alpha == 1):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     return th.bmm(left, right) + bias
 
 
 def addmm(bias: th.Tensor, left: th.Tensor, right: th.Tensor, beta: float = 1, alpha: float = 1) -> th.Tensor:
-    return baddbmm(bias, left[None], right[None])[0] if left.is_cpu and beta == alpha == 1 else NotImplemented  # type: ignore[no-any-return]
+    return baddbmm(bias, left[None], right[None])[0] if left.is_cpu and beta == alpha == 1 else NotImplemented
 
 
 FASTER_FORMS = {getattr(th.ops.aten, form.__name__).default: form for form in (tanh, bmm, baddbmm, addmm)}

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch as th
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from sb3_marl.training.compiling import adam
 from sb3_marl.training.compiling.conditions import Conditions
@@ -45,7 +46,7 @@ class Recorder:
         return self._conditions.ask(self._updater.actors_may_learn)
 
     def changing(self, present_value: Callable[[], float]) -> th.Tensor:
-        with self._conditions.paused(), th.utils._python_dispatch._disable_current_modes():
+        with self._conditions.paused(), disable_proxy_modes_tracing():
             number = th.full((), present_value(), dtype=th.float32, device=self._device)
         self.numbers.append((number, present_value))
         return number

@@ -96,7 +96,7 @@ def make_inputs_of_the_rest(module: fx.GraphModule, inputs: list[th.Tensor], dev
             with graph.inserting_after(placeholders[-1]):
                 placeholders.append(graph.placeholder(f"input_{len(inputs)}"))
             input_for[id(tensor)] = placeholders[-1]
-            inputs.append(tensor)
+            inputs.append(tensor.to(device))  # A CUDA graph cannot upload a constant.
         return input_for[id(tensor)]
 
     noise = []
