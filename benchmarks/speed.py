@@ -1,7 +1,7 @@
 """Our speed as ratios: ``python -m benchmarks.speed [PART ...]``, for all parts or those named in ``main``.
 
-The first run installs JaxMARL, AgileRL and BenchMARL, each in an environment of its own. Run it on a quiet Linux machine.
-The sides take turns, and each figure is a median over the turns.
+The first run installs JaxMARL, AgileRL and BenchMARL, each in an environment of its own. Run it on a quiet Linux
+machine. The sides take turns, and each figure is a median over the turns.
 """
 
 import json

@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_marl.utils.flags import all_set
+
 #: ``[rows, agents]`` columns: the discounted rewards, the discount of the next value, the number of env steps
 #: (0 if there is no decision, or its transition is not complete yet), and the row of the last of those steps.
 REWARDS = "decision_rewards"
@@ -52,8 +54,8 @@ class Outcome(NamedTuple):
     def is_simultaneous(self) -> bool:
         """Whether each transition is just this step: nobody starts to wait, and only those who acted get rewards."""
         settled = self.arrives | self.dies
-        if self.acted.all():
-            return bool(settled.all())
+        if all_set(self.acted):
+            return all_set(settled)
         return not ((self.acted & ~settled).any() or self.rewards[~self.acted].any())
 
 

@@ -18,10 +18,13 @@ from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.stacks import AgentNetworks, StackNetwork
 from sb3_marl.spaces.roster import PRESENT, WAITING, JointObservation
 from sb3_marl.utils.flags import all_set
+from sb3_marl.utils.threads import threads_for
 
 ALL = slice(None)
 #: NumPy's BLAS starts threads of its own for a product with more multiply-adds, whatever torch has been told.
 _LARGEST_PRODUCT = 2**18
+#: NumPy takes longer to convert a Python number than to compare a small array with it.
+_ZERO = np.zeros((), np.float32)
 
 
 class View:
@@ -50,14 +53,15 @@ class ArrayMoments:
     def __init__(self, moments: Moments) -> None:
         self._shift = View(moments, "shift")
         self._scale = View(moments, "scale")
-        self._limit = np.float32(moments.limit)
+        self._low = np.array(-moments.limit, np.float32)
+        self._high = np.array(moments.limit, np.float32)
 
     def standardize(self, values: np.ndarray, agents: slice = ALL) -> None:
         """In place."""
         values -= self._shift()[agents]
         values *= self._scale()[agents]
-        np.minimum(values, self._limit, out=values)
-        np.maximum(values, -self._limit, out=values)
+        np.minimum(values, self._high, out=values)
+        np.maximum(values, self._low, out=values)
 
     def unnormalized(self, values: np.ndarray) -> np.ndarray:
         scale = self._scale()[:, 0]
@@ -76,7 +80,8 @@ class _Linear(_Layer):
         if weight.shape[1] * weight.shape[2] * inputs.shape[-1] <= _LARGEST_PRODUCT:
             outputs = weight @ inputs
         else:
-            outputs = th.matmul(th.from_numpy(weight), th.from_numpy(inputs)).numpy()
+            with threads_for(weight.size * inputs.shape[-1]):
+                outputs = th.matmul(th.from_numpy(weight), th.from_numpy(inputs)).numpy()
         outputs += self._bias()[slots]
         return outputs
 
@@ -112,7 +117,7 @@ class _Mlp:
 
     def _activate(self, hidden: np.ndarray) -> np.ndarray:
         if self._activation is relu:
-            return np.maximum(hidden, 0, out=hidden)
+            return np.maximum(hidden, _ZERO, out=hidden)
         if type(self._activation) is nn.Tanh:
             return np.tanh(hidden, out=hidden)
         return self._activation(th.from_numpy(hidden)).numpy()

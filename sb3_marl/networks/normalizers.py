@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch as th
@@ -12,12 +12,12 @@ from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import PRESENT, STATE, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Observations
-from sb3_marl.utils.flags import all_set
 
 #: A deviation below this share of the mean is float32's rounding: two to four units in the last place.
 _RELATIVE_NOISE = 2.0**-22
 #: A deviation below this is float64's rounding of a value that is meant to be 0, such as sin(pi).
 _ABSOLUTE_NOISE = 1e-15
+_MOST_WAITING_VALUES = 2**13
 
 
 def _inverse_deviation(variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
@@ -61,18 +61,14 @@ class Moments(nn.Module):
         self.register_buffer("scale", th.ones(*shape, 1))
         self._measured = measured[:, None]
         self._group = np.unique(group_of_agent, return_inverse=True)[1]
+        self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
 
     def update(self, values: np.ndarray, present: np.ndarray) -> None:
         """Add ``[batch, agents, features]`` values, where ``present`` (``[batch, agents]``) is set."""
-        values = values.astype(np.float64)
-        sums = self.sums.numpy()
-        if all_set(present):
-            sums[..., 0] += len(present)
-        else:
-            values *= present[..., None]
-            sums[..., 0] += present.sum(0)[:, None]
-        sums[..., 1] += values.sum(0)
-        sums[..., 2] += (values * values).sum(0)
+        # Adding one step takes about as long as adding a hundred, so small batches wait until the sums are read.
+        self._waiting.append((values.copy(), present.copy()))
+        if len(self._waiting) * values.size >= _MOST_WAITING_VALUES:
+            self._add_waiting()
 
     def refresh(self, only_blind: bool = False) -> None:
         """Set ``shift`` and ``scale`` from the sums.
@@ -132,8 +128,32 @@ class Moments(nn.Module):
         scale = self.scale[:, 0]
         return self.shift[:, 0] + values / scale.masked_fill(scale == 0, math.inf)
 
+    def _add_waiting(self) -> None:
+        if not any(len(values) for values, _ in self._waiting):
+            return
+        values, present = map(np.concatenate, zip(*self._waiting, strict=True))
+        self._waiting.clear()
+        # 1, x and x², where present.
+        powers = np.empty((len(values), 3, *values.shape[1:]))
+        powers[:, 0] = present[..., None]
+        np.multiply(values, powers[:, 0], out=powers[:, 1])
+        np.square(powers[:, 1], out=powers[:, 2])
+        # Row after row is added to the old sums, so the rounding is the same whenever this is called.
+        sums = self.sums.numpy().transpose(2, 0, 1)
+        powers[0] += sums
+        sums[...] = powers.sum(0)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._add_waiting()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._add_waiting()
+        super()._load_from_state_dict(*args, **kwargs)
+
     def _statistics(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The count, the mean and the variance of each agent's group, ``[agents, features, 1]`` each."""
+        self._add_waiting()
         sums = self._pooled(self.sums.numpy())
         count = sums[..., :1]
         averages = sums / np.where(count > 0, count, 1.0)

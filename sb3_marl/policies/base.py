@@ -220,9 +220,10 @@ class MultiAgentPolicy(BasePolicy):
         if not inputs.agents:
             return {}, state
         self.warn_of_missing_masks(inputs.agents, observation, action_masks)
+        if not self.memory_size and inputs.asks_for_one:
+            return inputs.lone_action(self._action_of(inputs.agents[0], inputs.observation, deterministic)), state
         if not self.memory_size:
-            agent = inputs.agents[0] if len(inputs.agents) == 1 else None
-            return inputs.actions(self.joint_actions(inputs.observation, deterministic, only=agent)), state
+            return inputs.actions(self.joint_actions(inputs.observation, deterministic)), state
         memory = self.recall(state, episode_start, len(inputs.observation[PRESENT]), self.memory_size)
         actions = self.joint_actions(inputs.observation, deterministic, memory)
         return inputs.actions(actions), (memory.next_state(),)
@@ -256,15 +257,11 @@ class MultiAgentPolicy(BasePolicy):
         return memory_from(self.roster, state, episode_start, (n_copies, len(self.roster), size), part, self._device)
 
     def joint_actions(
-        self,
-        observation: JointObservation,
-        deterministic: bool,
-        memory: Memory | None = None,
-        only: AgentID | None = None,
+        self, observation: JointObservation, deterministic: bool, memory: Memory | None = None
     ) -> np.ndarray:
         """``scaled_actions``, in the env's units."""
         with threads_for(self._acting_cost * len(observation[PRESENT])):
-            return self._scale.to_env(self.scaled_actions(observation, not deterministic, memory=memory, only=only))
+            return self._scale.to_env(self.scaled_actions(observation, not deterministic, memory=memory))
 
     def scaled_actions(
         self,
@@ -272,25 +269,25 @@ class MultiAgentPolicy(BasePolicy):
         sample: bool,
         generator: th.Generator | None = None,
         memory: Memory | None = None,
-        only: AgentID | None = None,
     ) -> np.ndarray:
-        """Everyone's actions, ``[batch, joint action]``, with continuous values in [-1, 1].
-
-        :param only: the one agent whose action is wanted. The others' may then be anything.
-        """
+        """Everyone's actions, ``[batch, joint action]``, with continuous values in [-1, 1]."""
         arrays = self.array_policy(observation)
         if arrays is None:
             observations = observation_tensors(self.roster, observation, self._device, memory=memory)
             with th.inference_mode():
                 by_block = self.act(self.normalized(observations), sample, generator)
             return joined_actions([part.cpu().numpy() for part in by_block])
-        if only is None:
-            outputs = arrays.outputs(observation, arrays.vectors(observation))
-            return joined_actions([self.act_on_arrays(part, sample, generator) for part in outputs])
-        own = self.act_on_arrays(arrays.outputs_of(observation, *self.roster.locate(only)), sample, generator)
-        actions = np.zeros((own.shape[2], self.roster.action_size), np.float32)
-        actions[:, self.roster.columns_of(only)] = own[0].T
-        return actions
+        outputs = arrays.outputs(observation, arrays.vectors(observation))
+        return joined_actions([self.act_on_arrays(part, sample, generator) for part in outputs])
+
+    def _action_of(self, agent: AgentID, observation: JointObservation, deterministic: bool) -> np.ndarray:
+        """``[batch, action]`` in the env's units. With plain MLPs, no other agent's actor runs."""
+        columns = self.roster.columns_of(agent)
+        arrays = self.array_policy(observation)
+        if arrays is None:
+            return self.joint_actions(observation, deterministic)[:, columns]
+        outputs = arrays.outputs_of(observation, *self.roster.locate(agent))
+        return self._scale.to_env(self.act_on_arrays(outputs, not deterministic, None)[0].T, columns)
 
     def array_policy(self, observation: JointObservation) -> ArrayPolicy | None:
         """What acts on this observation in NumPy. None if that is work for torch."""

@@ -38,7 +38,7 @@ class PredictInput:
 
     def __init__(self, roster: Roster, observation: Any, action_masks: Any = None, must_act: bool = True) -> None:
         self.roster = roster
-        masks = _masks_by_agent(roster, action_masks)
+        masks = {} if action_masks is None else _masks_by_agent(roster, action_masks)
         self._from_vec_env = (
             isinstance(observation, Mapping)
             and PRESENT in observation
@@ -76,15 +76,29 @@ class PredictInput:
         if self._from_vec_env:
             return roster.cast_actions(joint)
         by_index = roster.split_actions(joint if self.batch else joint[0])
-        if self._bare:
-            return np.asarray(by_index[0]) if isinstance(by_index[0], int) else by_index[0]
-        return self._as_asked({agent: by_index[roster.index[agent]] for agent in self.agents})
+        return self._actions_as_asked({agent: by_index[roster.index[agent]] for agent in self.agents})
+
+    @property
+    def asks_for_one(self) -> bool:
+        return len(self.agents) == 1 and not self._from_vec_env
+
+    def lone_action(self, packed: np.ndarray) -> Any:
+        """The user's form of the one agent's ``[batch, action]``."""
+        (agent,) = self.agents
+        layout = self.roster.locate(agent)[0].action
+        return self._actions_as_asked({agent: layout.unpack(packed if self.batch else packed[0])})
 
     def numbers(self, rows: np.ndarray) -> Any:
         """The user's form of ``[all agents, batch]`` numbers, such as values."""
         index = self.roster.index
         result = {agent: rows[index[agent]] if self.batch else float(rows[index[agent], 0]) for agent in self.agents}
         return result[SOLO_AGENT] if self._bare else self._as_asked(result)
+
+    def _actions_as_asked(self, actions: dict) -> Any:
+        if not self._bare:
+            return self._as_asked(actions)
+        (action,) = actions.values()
+        return np.asarray(action) if isinstance(action, int) else action
 
     def _as_asked(self, answers: dict) -> Any:
         return answers if self._sequence_type is None else self._sequence_type(answers.values())

@@ -7,6 +7,7 @@ from sb3_marl.spaces.roster import Roster
 
 #: Envs often write the largest float for "no bound".
 _AS_GOOD_AS_INFINITE = 1e30
+_ALL = slice(None)
 
 
 def bounded(layout: ActionLayout) -> np.ndarray:
@@ -22,10 +23,12 @@ class ActionScale:
         self.low, self.high, self.centre, self.reach = columns
         self._has_only_choices = not any(block.action.n_continuous for block in roster.blocks)
 
-    def to_env(self, scaled: np.ndarray) -> np.ndarray:
+    def to_env(self, scaled: np.ndarray, columns: slice = _ALL) -> np.ndarray:
+        """:param columns: the part of the joint action that ``scaled`` holds."""
         if self._has_only_choices:
             return scaled.astype(np.float32)
-        return np.minimum(np.maximum(self.centre + self.reach * scaled, self.low), self.high).astype(np.float32)
+        actions = self.centre[columns] + self.reach[columns] * scaled.astype(np.float64)
+        return np.minimum(np.maximum(actions, self.low[columns]), self.high[columns]).astype(np.float32)
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:
         return np.asarray((actions - self.centre) / np.where(self.reach > 0, self.reach, 1.0), np.float32)

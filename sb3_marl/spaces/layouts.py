@@ -5,6 +5,7 @@ An error here is the end of a sentence ("has shape ..."). The caller knows whose
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -28,15 +29,15 @@ class Leaf:
     categories: np.ndarray
     first: np.ndarray
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return self.space.shape
 
-    @property
+    @cached_property
     def is_box(self) -> bool:
         return isinstance(self.space, spaces.Box)
 
-    @property
+    @cached_property
     def is_one_hot(self) -> bool:
         return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
 
@@ -277,7 +278,7 @@ class ActionLayout:
                 part = packed[..., next_choice : next_choice + len(leaf.categories)]
                 values.append(leaf.from_indices(np.rint(part).astype(np.int64)))
                 next_choice += len(leaf.categories)
-        return nest(self.space, iter(values))
+        return nest(self.space, iter(values)) if self.leaves[0].path else values[0]
 
     def unpack_each(self, packed: np.ndarray) -> list[Any]:
         """``unpack`` for each entry of the first axis, in one pass where the space is not nested."""

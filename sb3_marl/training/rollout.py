@@ -13,7 +13,7 @@ from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, MEMORIES, Sequenc
 from sb3_marl.networks.losses import standardized
 from sb3_marl.policies.on_policy import StochasticPolicy
 from sb3_marl.spaces.roster import PRESENT
-from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, split_batch, take_samples
+from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, split_batch, take_samples, to_device
 
 
 class Minibatch(NamedTuple):
@@ -95,9 +95,9 @@ class Rollout:
         policy = self._policy
         length = self._sequences.shape[1]
         rows = chosen[:, None] * length + np.arange(length)[:, None]
-        batch: Minibatch = take_samples(self._all_steps, th.as_tensor(rows.ravel(), device=policy.device))
+        batch: Minibatch = take_samples(self._all_steps, to_device(rows.ravel(), policy.device))
         if self._sequences.memories:
-            sequences = th.as_tensor(chosen.ravel(), device=policy.device)
+            sequences = to_device(chosen.ravel(), policy.device)
             batch = batch._replace(lstm_inputs=take_samples(self._all_lstm_inputs, sequences))
         if self._normalize_advantage:
             by_minibatch = batch.advantages.unflatten(1, (len(chosen), -1))
