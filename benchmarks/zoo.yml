@@ -5,3 +5,4 @@
 - {<<: *first_seed, algos: [matd3], envs: [batched/simple_crypto]}
 - {<<: *first_seed, algos: [mappo], envs: [batched/simple_reference, batched/simple_world_comm, batched/hide_and_seek]}
 - {<<: *first_seed, algos: [gasil], envs: [batched/rescue]}
+- {<<: *first_seed, algos: [league], envs: [batched/tictactoe, batched/connect_four, openspiel/leduc_poker]}

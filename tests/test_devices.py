@@ -11,46 +11,16 @@ import numpy as np
 import pytest
 import stable_baselines3
 import torch as th
-from gymnasium.spaces import Box, Dict, Discrete
 
-from sb3_marl import GASIL, IDQN, ITD3, MADDPG, MAPPO, MASAC, MATD3, QMIX, VDN, CounterfactualMADDPG, load, make_vec_env
-from sb3_marl.buffers import PrioritizedReplayBuffer, on_device
+from sb3_marl import ITD3, MADDPG, MAPPO, MASAC, QMIX, load, make_vec_env
+from sb3_marl.buffers import on_device
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.spaces.layouts import leaves_of, nest
 from sb3_marl.training.compiling import backends
 from tests.accelerator import Accelerator, graph_on_device
-from tests.games import UNIT, Game, noise
+from tests.families import CASES, STATE, Masked
 from tests.helpers import act, capture_logs, finite, same_weights, sample, values_of, weights
-from tests.samples import EVERY_LAYER, SCENE
 from tests.storage.make_fixtures import FOLDER, answers
-
-VECTOR = Box(-1, 1, (3,))
-OBSERVED = {
-    "MlpPolicy": VECTOR,
-    "MlpLstmPolicy": VECTOR,
-    "MultiInputPolicy": Dict(eyes=Box(0, 255, (4, 4, 3), np.uint8), mood=Discrete(2)),
-    "CnnPolicy": Dict(view=Box(-1, 1, (4, 4, 2)), mood=Discrete(2)),
-    "EntityPolicy": SCENE,
-    "EntityLstmPolicy": SCENE,
-}
-PRIORITIZED = {"replay_buffer_class": PrioritizedReplayBuffer}
-SHARED = {"policy_groups": "shared"}
-STATE = {"critic_scope": "state"}
-#: The algorithm, its policy, its settings and its ``policy_kwargs``.
-CASES = [
-    (MADDPG, "MultiInputPolicy", PRIORITIZED, {"pooled_critic": True}),
-    (MADDPG, "EntityPolicy", SHARED, {"weight_decay": 0.01}),
-    (MATD3, "MlpPolicy", STATE | {"target_clip": (-9, 9)}, {"late_actions": True, "batch_norm": True}),
-    (CounterfactualMADDPG, "MlpPolicy", {}, {"layer_norm": True}),
-    (GASIL, "MlpPolicy", {"ramp_episodes": 1}, {}),
-    (MASAC, "MlpPolicy", SHARED | PRIORITIZED, {"agent_index": True}),
-    (IDQN, "EntityPolicy", {"boltzmann_temperature": 1.0}, {}),
-    (VDN, "CnnPolicy", PRIORITIZED, {}),
-    (QMIX, "MlpPolicy", STATE, {}),
-    (MAPPO, "MultiInputPolicy", {"target_kl": 1.0, "clip_range_vf": 0.2}, {"share_features_extractor": True}),
-    (MAPPO, "MlpLstmPolicy", STATE, {"state_dependent_std": True}),
-    (MAPPO, "EntityLstmPolicy", SHARED, {"v_network_spec": EVERY_LAYER}),
-]
 
 
 @pytest.fixture(params=["simulated", "cuda", "mps"])
@@ -61,26 +31,6 @@ def accelerator(request):
     if not getattr(th, request.param).is_available():
         pytest.skip(f"needs {request.param}")
     return nullcontext(SimpleNamespace(device=th.device(request.param)))
-
-
-class Masked(Game):
-    """It has a state and action masks, and agent b comes late and leaves early."""
-
-    state_space = UNIT
-
-    def __init__(self, algorithm, policy):
-        parts = {"eat_food": Discrete(5)} if issubclass(algorithm, IDQN) else {"eat_food": Discrete(5), "move": UNIT}
-        super().__init__(
-            dict.fromkeys("ab", (OBSERVED[policy], Dict(parts))),
-            length=4,
-            observe=noise,
-            pay=lambda game, agent: game.rng.normal(),
-            inform=lambda game, agent: {"action_mask": np.array([1, 1, 1, 0, 1])},
-            stays={"b": (1, 3)},
-        )
-
-    def state(self):
-        return np.float32([self.t / 4])
 
 
 def build(algorithm, policy, env, device, settings=None, policy_kwargs=None):

@@ -1,7 +1,6 @@
 """The flags that name trained models: by path, by algorithm and env, or in the zoo."""
 
 import argparse
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +20,7 @@ from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.pooling import runs_within, variants_of
 from sb3_marl.experiments.user_algorithms import check_imported, import_named
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.zoo.teams import path_of, task_name
+from sb3_marl.zoo.teams import envs_of, path_of, task_for
 
 #: The zoo's team for a command without --algo and --env.
 _DEFAULT_TEAM = ("maddpg", "simple_spread")
@@ -113,7 +112,7 @@ def find_models(args: argparse.Namespace, paths: list[str]) -> list[Saved]:
     if folder is not None:
         return [_of_run(folder, _model_of(folder, args))]
     own_run_meant = args.folder or args.exp_id or args.load_best
-    zoo_has_env = not args.env or _zoo_task(args.env) in {task for _, task in zoo.available()}
+    zoo_has_env = not args.env or task_for(args.env) in {task for _, task in zoo.available()}
     if zoo_has_env and not own_run_meant:
         return [of_zoo(args.algo, args.env)]
     if not args.env:
@@ -133,21 +132,7 @@ def _full_name(env: str) -> str:
     """Put back the prefix that the zoo leaves out of the name of a batched task, or of a game of OpenSpiel."""
     if f"batched/{env}" in BATCHED_TASKS:
         return f"batched/{env}"
-    return f"openspiel/{env}" if f"openspiel/{env}" in _zoo_envs(env) else env
-
-
-def _zoo_task(env: str) -> str:
-    """What the zoo calls this env. A board game of PettingZoo has the spaces and rules of its batched twin."""
-    game = env.removeprefix("openspiel/")
-    if env in _zoo_envs(game):
-        return game
-    board_game = re.fullmatch(r"classic/(tictactoe|connect_four)[-_]v3", env)
-    return board_game[1] if board_game else task_name(env)
-
-
-def _zoo_envs(task: str) -> list[str]:
-    """The envs that the zoo's teams for this task were trained in."""
-    return [zoo.describe(algo, task)["env"] for algo, known_task in zoo.available() if known_task == task]
+    return f"openspiel/{env}" if f"openspiel/{env}" in envs_of(env) else env
 
 
 def at_paths(paths: list[str], args: argparse.Namespace) -> list[Saved]:
@@ -191,7 +176,7 @@ def of_zoo(algo: str | None, env: str | None) -> Saved:
     """The zoo's team. Whichever of the two is not given is that of the first team that fits."""
     teams = [team for team in [_DEFAULT_TEAM, *zoo.available()] if algo in (None, team[0])]
     _, first_task = teams[0] if teams else _DEFAULT_TEAM
-    task = _zoo_task(env) if env else first_task
+    task = task_for(env) if env else first_task
     algo = algo or next((team_algo for team_algo, team_task in teams if team_task == task), "maddpg")
     record = zoo.describe(algo, task)
     print(f"This is the zoo's {algo} team for {task}, from: {record['command']}", file=sys.stderr)

@@ -21,7 +21,7 @@ def available() -> list[tuple[str, str]]:
 def load(algo: str, env: str, device: th.device | str = "auto") -> Any:
     """A pretrained team's actors. To train them on, call ``set_env`` and ``learn``.
 
-    :param algo: an algorithm's name, such as ``"maddpg"``.
+    :param algo: an algorithm's name, such as ``"maddpg"``, or ``"league"`` for a board or card game.
     :param env: a task's name, such as ``"simple_spread"``, with or without ``"batched/"``; or its mpe2 id.
     :param device: where the networks go.
     """
@@ -38,10 +38,24 @@ def task_name(env: str) -> str:
     return re.sub(r"^batched/|^(?:mpe/)?(simple_\w+)[-_]v\d+$", r"\1", str(env))
 
 
+def task_for(env: str) -> str:
+    """What the zoo calls this env. A board game of PettingZoo has the spaces and rules of its batched twin."""
+    game = env.removeprefix("openspiel/")
+    if env in envs_of(game):
+        return game
+    board_game = re.fullmatch(r"classic/(tictactoe|connect_four)[-_]v3", env)
+    return board_game[1] if board_game else task_name(env)
+
+
+def envs_of(task: str) -> list[str]:
+    """The envs that the zoo's teams for this task were trained in."""
+    return [read_yaml(FOLDER / algo / f"{task}.yml")["env"] for algo, known in available() if known == task]
+
+
 def path_of(algo: str, env: str) -> Path:
     teams = available()
     algo = str(algo).lower()
-    task = task_name(env)
+    task = task_for(str(env))
     if (algo, task) in teams:
         return FOLDER / algo / f"{task}.zip"
     others = [name for name, known in teams if known == task]

@@ -5,9 +5,8 @@ import codecs
 import pytest
 import torch as th
 
-from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.cli import main
-from sb3_marl.experiments.runs import Run
+from sb3_marl.experiments.runs import Options, Run, new_model
 from sb3_marl.experiments.settings_files import read_settings
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.utils.yaml_reader import read_yaml
@@ -218,4 +217,4 @@ TUNED = [(path.stem, env) for path in sorted((ROOT / "sb3_marl/zoo/tuned").iterd
 def test_tuned_settings_build_their_model(algo, env):
     settings = catalogue.tuned_settings(algo, env)
     run = Run(algo, env, 0, settings | {"n_envs": 1, "n_workers": 0})
-    assert ALGORITHMS[algo](settings.get("policy", "MlpPolicy"), run.make_env(), **algorithm_arguments(settings)).agents
+    assert new_model(run, run.make_env(), Options("cpu")).agents

@@ -4,11 +4,12 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 
-from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, evaluate_agents, make_vec_env, zoo
+from benchmarks.board_games import exploitability, losing_lines
+from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, make_vec_env, zoo
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.cli import main
 from sb3_marl.envs.make import BATCHED_TASKS
-from sb3_marl.experiments.scores import FIRST_SCORING_SEED, roles
+from sb3_marl.experiments.scores import FIRST_SCORING_SEED, roles, score_model
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.wrappers import FixedAgents
 from sb3_marl.zoo.catalogue import tuned_settings
@@ -22,16 +23,17 @@ def env_of(algo, task, n_envs):
 
 
 def test_every_task_and_family_is_there_within_five_megabytes():
-    assert {f"batched/{task}" for _, task in zoo.available()} == BATCHED_TASKS.keys() - {"batched/learning_rates"}
+    envs = {zoo.describe(algo, task)["env"] for algo, task in zoo.available()}
+    assert envs == BATCHED_TASKS.keys() - {"batched/learning_rates"} | {"openspiel/leduc_poker"}
     for family in (MADDPG, MASAC, IDQN, MAPPO):
-        assert any(issubclass(find_algorithm(algo), family) for algo, _ in zoo.available())
+        assert any(issubclass(find_algorithm(algo), family) for algo, _ in zoo.available() if algo != "league")
     assert sum(path.stat().st_size for path in FOLDER.rglob("*.*")) < 5e6
 
 
 @pytest.mark.parametrize(("algo", "task"), zoo.available())
 def test_a_team_scores_as_recorded_and_its_command_still_means_its_settings(algo, task):
     record = zoo.describe(algo, task)
-    result = evaluate_agents(zoo.load(algo, task), env_of(algo, task, 100), 100, seed=FIRST_SCORING_SEED)
+    result = score_model(zoo.load(algo, task), env_of(algo, task, 100), 100, seed=FIRST_SCORING_SEED)
     for role, agents in roles(result.returns).items():
         returns = np.mean([result.returns[agent] for agent in agents], axis=0)
         # Another CPU rounds differently, which can turn a few episodes. This is one standard error.
@@ -41,8 +43,19 @@ def test_a_team_scores_as_recorded_and_its_command_still_means_its_settings(algo
     ]
 
 
+def test_no_line_of_play_beats_the_tic_tac_toe_player():
+    assert losing_lines(zoo.load("league", "tictactoe")) == 0
+
+
+def test_the_leduc_player_is_hard_to_exploit():
+    assert exploitability(zoo.load("league", "openspiel/leduc_poker"), "leduc_poker") < 0.25
+
+
 def test_names():
     assert same_weights(zoo.load("MADDPG", "mpe/simple_spread-v4"), zoo.load("maddpg", "batched/simple_spread"))
+    assert zoo.describe("league", "classic/connect_four-v3")["env"] == "batched/connect_four"
+    with pytest.raises(ValueError, match="no team for 'openspiel/connect_four'"):  # Its observations differ.
+        zoo.load("league", "openspiel/connect_four")
     with pytest.raises(ValueError, match="Did you mean 'simple_tag'"):
         zoo.load("maddpg", "simple_tog")
     with pytest.raises(ValueError, match="For that task, it has 'gasil'"):

@@ -16,8 +16,8 @@ from sb3_marl import HAPPO, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_e
 from sb3_marl.extend import Loss
 from sb3_marl.training.compiling import backends
 from sb3_marl.training.compiling.faster_forms import tanh
+from tests.families import CASES, Masked
 from tests.helpers import capture_logs, finite, first_layer, n_graphs, n_updates, run_python, same_weights, weights
-from tests.test_devices import CASES, Masked
 
 pytestmark = [
     pytest.mark.filterwarnings("error:The update runs uncompiled"),

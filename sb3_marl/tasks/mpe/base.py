@@ -101,6 +101,7 @@ class ParticleTask(BatchedTask):
         everyone = np.arange(self.n_agents)
         #: For each agent, the indices of the others.
         self.others = np.array([np.delete(everyone, index) for index in everyone])
+        self.others.flags.writeable = False  # With as many copies as agents, it would be saved as part of an episode.
         self._fixed_colors = self.color[0].copy()
         self.prepare()
 
