@@ -95,6 +95,16 @@ def test_built_kernels_agree_for_ppo_with_schedules_an_anchor_and_early_stops():
     assert n_updates(model) < 3 * 9
 
 
+@pytest.mark.parametrize("continuous", [False, True])
+def test_compiled_acting_follows_the_weights_and_the_statistics(continuous, capsys):
+    def make_model(compile):
+        env = make_vec_env("batched/simple_speaker_listener", 3, env_kwargs={"continuous_actions": continuous})
+        return build(MAPPO, env, compile=compile)
+
+    assert_agree(make_model, n_steps=96)
+    assert capsys.readouterr().err.count("Compiling MAPPO's acting") == 1
+
+
 def test_a_league_compiles():
     def train(compile):
         settings = {"n_steps": 8, "batch_size": 16, "n_epochs": 1, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-2}}}

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch.nn import functional
 
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, load, make_vec_env
+from sb3_marl.networks.entities.attention import attention
 from sb3_marl.networks.entities.layers import CircularConvolution, Context, EntityPooling, Lstm, ResidualSelfAttention
 from sb3_marl.networks.entities.nodes import Node, entities
 from tests.games import UNIT, Game, noise, team
@@ -281,3 +282,15 @@ def test_a_team_of_three_loads_onto_six(algorithm, tmp_path):
     algorithm("EntityPolicy", spread(3), **own).save(tmp_path / "default")
     with pytest.raises(ValueError, match="do not carry over to agent 'hider_0'.*no agent of its role"):
         load(tmp_path / "default", "batched/hide_and_seek")
+
+
+@pytest.mark.parametrize("n_entities", [3, 9], ids=["by arithmetic", "by torch"])
+def test_attention_is_the_softmax_of_scaled_dot_products(n_entities):
+    generator = th.Generator().manual_seed(0)
+    projected = th.randn(2, 3, 2, 4, n_entities, 5, generator=generator)
+    bias = th.randn(2, 1, n_entities, 5, generator=generator)
+    attended = attention(projected, bias)
+    for slot, head, sample in np.ndindex(2, 2, 5):
+        queries, keys, values = projected[slot, :, head, :, :, sample]
+        shares = (queries.T @ keys / 2 + bias[slot, 0, :, sample]).softmax(1)
+        th.testing.assert_close(attended[slot, head, :, :, sample], values @ shares.T)

@@ -183,6 +183,18 @@ def test_callbacks_find_sb3s_locals():
     assert [(names["n_steps"], names["n_rollout_steps"]) for names in watching.seen] == [(0, 2), (1, 2), (0, 2)]
 
 
+@pytest.mark.parametrize("progress_bar", [False, True])
+def test_a_batched_task_gives_callbacks_a_list_of_infos(progress_bar):
+    watching = Watching()
+    env = make_vec_env("batched/simple_spread", 2, env_kwargs={"max_cycles": 2})
+    MAPPO("MlpPolicy", env, n_steps=2).learn(4, watching, progress_bar=progress_bar)
+    running, ended = (names["infos"] for names in watching.seen)
+    assert type(running) is type(ended) is list
+    assert ["episode" in info for info in running + ended] == [False, False, True, True]
+    assert ended[1]["episode"]["l"] == 2
+    assert "terminal_observation" in ended[1]
+
+
 @pytest.mark.parametrize("algorithm", [MADDPG, MAPPO])
 @pytest.mark.parametrize(
     "edit", [lambda names: names["rewards"].fill(9), lambda names: names.update(rewards=np.ones(1))]

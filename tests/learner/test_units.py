@@ -153,6 +153,22 @@ def test_a_small_spread_on_a_large_offset_is_standardised(size):
     np.testing.assert_allclose(normalized(size * (1e5 + spread)), (spread - spread.mean()) / spread.std(), atol=0.03)
 
 
+def test_the_sums_do_not_depend_on_when_they_are_read():
+    """A save reads them, and must not change the run."""
+    rng = np.random.default_rng(0)
+    steps = [(rng.normal(size=(5, 2, 1)).astype(np.float32), rng.random((5, 2)) < 0.7) for _ in range(60)]
+    at_the_end, at_each_step = (Moments([0, 1], np.ones(1, bool)) for _ in range(2))
+    for values, present in steps:
+        at_the_end.update(values, present)
+        at_each_step.update(values, present)
+        at_each_step.state_dict()
+    sums = at_the_end.state_dict()["sums"]
+    assert th.equal(sums, at_each_step.state_dict()["sums"])
+
+    seen = np.concatenate([values[present[:, 1], 1, 0] for values, present in steps]).astype(float)
+    assert sums[1, 0].tolist() == pytest.approx([len(seen), seen.sum(), np.square(seen).sum()])
+
+
 def test_a_feature_is_ignored_until_it_varies():
     moments = Moments([0], np.ones(1, bool))
     normalized([7.0] * 3, moments)
