@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,34 +63,38 @@ class Mpe2Clock:
         return 200_000 * statistics.harmonic_mean(self.timings)
 
 
-def train_by_command(env: str, seed: int, meanwhile: Callable[[], object] = lambda: None) -> tuple[MADDPG, Any]:
+def train_by_command(
+    algo: str, env: str, seed: int, flags: Sequence[str] = (), meanwhile: Callable[[], object] = lambda: None
+) -> tuple[Any, Any]:
     """``sb3-marl train`` in a process of its own: the model, and the resources used."""
     with tempfile.TemporaryDirectory() as folder:
-        command = ["train", "--algo", "maddpg", "--env", env, "--seed", str(seed), "-f", folder, "--verbose", "0"]
-        process = subprocess.Popen([sys.executable, "-m", "sb3_marl", *command])
+        command = ["train", "--algo", algo, "--env", env, "--seed", str(seed), "-f", folder, "--verbose", "0"]
+        process = subprocess.Popen([sys.executable, "-m", "sb3_marl", *command, *flags])
         while not (result := os.wait4(process.pid, os.WNOHANG))[0]:
             meanwhile()
             time.sleep(5)
         if result[1]:
             raise RuntimeError("Training failed.")
-        (run,) = RunFolder.existing(folder, "maddpg", env).values()
+        (run,) = RunFolder.existing(folder, algo, env).values()
         return load(run.model), result[2]
 
 
-def spread(seed: int) -> str:
+def spread(algo: str, continuous: bool, seed: int) -> str:
     """Start-up counts. A shared machine's speed drifts, so mpe2 is timed throughout, and on the same core."""
     os.sched_setaffinity(0, [psutil.Process().cpu_num()])
     clock = Mpe2Clock()
-    model, usage = train_by_command("batched/simple_spread", seed, clock.seconds_per_step)
+    flags = ["--env-kwargs", f"continuous_actions:{continuous}"]
+    model, usage = train_by_command(algo, "batched/simple_spread", seed, flags, clock.seconds_per_step)
+    team_score = score(model, (SPREAD[0], {"continuous_actions": continuous}), 200)
     seconds = usage.ru_utime + usage.ru_stime
     return (
-        f"{score(model, SPREAD, 200):.2f} after {seconds:.0f} s of CPU, {seconds / clock.allowance():.2f} times mpe2's "
+        f"{team_score:.2f} after {seconds:.0f} s of CPU, {seconds / clock.allowance():.2f} times mpe2's "
         f"{clock.allowance():.0f} s; peak memory {usage.ru_maxrss / 1e3:.0f} MB"
     )
 
 
 def multiwalker(seed: int) -> str:
-    return beside_random(train_by_command(MULTIWALKER[0], seed)[0], MULTIWALKER, 20)
+    return beside_random(train_by_command("maddpg", MULTIWALKER[0], seed)[0], MULTIWALKER, 20)
 
 
 def beside_random(model: MADDPG, env: Env, n_episodes: int) -> str:
@@ -113,7 +118,9 @@ def communication(model: MADDPG) -> str:
 
 
 BENCHMARKS: dict[str, Callable[[int], str]] = {
-    "spread": spread,
+    "spread": partial(spread, "ippo", True),
+    "spread-discrete": partial(spread, "ippo", False),
+    "spread-maddpg": partial(spread, "maddpg", True),
     "spread-defaults": with_defaults(MADDPG, SPREAD, 100_000, 200),
     "speaker-listener": with_defaults(MADDPG, SPEAKER_LISTENER, 100_000, 200),
     "multiwalker": multiwalker,

@@ -13,7 +13,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import buffers
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from sb3_marl.tasks import ConnectFourLines
+from sb3_marl.tasks import ConnectFourLines, SpreadDistances
 from sb3_marl.utils.typed_text import COMMA_RUN, HOW_TO_WRITE_NUMBERS, PASTED_CHARACTERS, check_commas, shortened
 from sb3_marl.utils.validation import check_choice, check_keys, check_number, keyword_defaults, suggest
 from sb3_marl.utils.yaml_reader import MAX_BYTES, check_separators, parse_yaml
@@ -41,7 +41,7 @@ _NOISES: dict[str, type] = {
 #: The only classes that text can name, by the argument that takes them.
 _CLASSES: dict[str, dict[str, type]] = {
     "activation_fn": {name: getattr(th.nn, name) for name in th.nn.modules.activation.__all__},
-    "features_extractor_class": {"ConnectFourLines": ConnectFourLines},
+    "features_extractor_class": {"ConnectFourLines": ConnectFourLines, "SpreadDistances": SpreadDistances},
     "optimizer_class": {name: cls for name, cls in vars(th.optim).items() if isinstance(cls, type)},
     "replay_buffer_class": {name: getattr(buffers, name) for name in buffers.__all__},
 }
