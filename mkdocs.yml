@@ -57,6 +57,7 @@ nav:
       - experiments.md
       - deployment.md
       - devices.md
+      - compile.md
   - Algorithms:
       - algorithms.md
       - arguments.md
