@@ -27,7 +27,7 @@ batched/connect_four:
     normalize_observations: false
 
 openspiel/leduc_poker:
-  n_timesteps: 14_000_000
+  n_timesteps: 28_000_000
   n_envs: 512
   batch_size: 1024
   n_epochs: 2

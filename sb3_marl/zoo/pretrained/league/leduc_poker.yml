@@ -1,7 +1,7 @@
 env: openspiel/leduc_poker
 env_kwargs: {}
 settings:
-  n_timesteps: 14000000
+  n_timesteps: 28000000
   n_envs: 512
   batch_size: 1024
   n_epochs: 2
@@ -20,4 +20,4 @@ settings:
 seed: 0
 command: sb3-marl train --algo league --env openspiel/leduc_poker --seed 0
 score:
-  player: 0.61
+  player: 0.81
