@@ -157,6 +157,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         self._log_interval: int | None = None
         self._logged_at = 0
         self._restart_counters()
+        self.generator = th.Generator()
         self._seed_generators(int(np.random.SeedSequence(self.seed).generate_state(1)[0]))
         self._init_parts()
         self._constructor_call = ConstructorCall(own_attributes=set(vars(self)) - subclass_attributes)
@@ -533,7 +534,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         # Streams apart from those of the envs and the initial weights, which start from the seed itself.
         numpy_seed, torch_seed = np.random.SeedSequence(seed).spawn(2)
         self.rng = np.random.default_rng(numpy_seed)
-        self.generator = th.Generator().manual_seed(int(torch_seed.generate_state(1)[0]))
+        self.generator.manual_seed(int(torch_seed.generate_state(1)[0]))  # In place: compiled updates draw from it.
 
     def _setup_model(self) -> None:
         """Build the actors, and then what training needs."""

@@ -4,8 +4,11 @@ Building kernels takes half a minute, so most tests run the traced graph as it i
 """
 
 import copy
+import random
 import warnings
+from functools import partial
 
+import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
@@ -13,7 +16,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from examples.facmac import FACMAC
 from sb3_marl import HAPPO, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_env
-from sb3_marl.extend import Loss
+from sb3_marl.extend import Loss, setting
 from sb3_marl.training.compiling import backends
 from sb3_marl.training.compiling.faster_forms import tanh
 from tests.families import CASES, Masked
@@ -139,6 +142,129 @@ def test_a_setting_that_never_settles_is_named():
     model = build(MADDPG, spread(), compile=True)
     with pytest.warns(UserWarning, match="uncompiled, because it reads preactivation_penalty, which keeps changing"):
         model.learn(24, Change(lambda model: setattr(model, "preactivation_penalty", model.num_timesteps)))
+
+
+def at_step_16(change):
+    return lambda: Change(lambda model: model.num_timesteps == 16 and change(model))
+
+
+class Weighted(MADDPG):
+    weight = 0.0
+    weights: dict = setting(None, "The weight of each loss.")
+
+    def compute_actor_loss(self, batch, noise):
+        return Loss((self.weight + self.weights["actor"][0]) * super().compute_actor_loss(batch, noise).terms)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "weight", 1.0),
+        lambda model: model.weights["actor"].insert(0, 1.0),
+    ],
+    ids=["a class attribute", "a dict, in place"],
+)
+def test_other_changes_of_the_model_take_effect(change):
+    def make_model(compile):
+        return build(Weighted, spread(), weights={"actor": [0.0]}, compile=compile)
+
+    assert_agree(make_model, callback=at_step_16(change))
+
+
+@pytest.mark.parametrize("number", [int, np.float64])
+def test_any_kind_of_number_in_a_batch_may_change(number):
+    def make_model(compile):
+        return build(MADDPG, spread(), return_bound=1, learning_starts=28, compile=compile)
+
+    def change(model):
+        model.return_bound = number(1 if model.num_timesteps < 36 else 20)
+
+    assert_agree(make_model, n_steps=44, callback=lambda: Change(change))
+
+
+class Tempered(th.nn.Linear):
+    temperature = 1.0
+
+    def forward(self, features):
+        return super().forward(features) / self.temperature
+
+
+def cool(model):
+    for layer in model.policy.modules():
+        if isinstance(layer, Tempered):
+            layer.temperature = 0.2
+
+
+def move_the_weights(model):
+    th.nn.utils.vector_to_parameters(
+        th.nn.utils.parameters_to_vector(model.policy.parameters()).detach(), model.policy.parameters()
+    )
+
+
+@pytest.mark.parametrize("change", [cool, move_the_weights])
+def test_acting_and_updates_follow_changes_of_the_networks(change):
+    def make_model(compile):
+        return build(IPPO, spread(), options={"actor_class": Tempered}, policy_groups="shared", compile=compile)
+
+    assert_agree(make_model, n_steps=40, callback=at_step_16(change))
+
+
+def test_a_weight_with_another_layout_gets_new_kernels(capsys):
+    def transpose_in_memory(model):
+        weight = first_layer(model.policy.actor).weight
+        weight.data = weight.data.mT.contiguous().mT
+
+    build(IPPO, spread(), compile=True).learn(24, at_step_16(transpose_in_memory)())
+    announced = capsys.readouterr().err
+    assert announced.count("Compiling IPPO's acting") == announced.count("Compiling IPPO's update") == 2
+
+
+def test_one_change_counts_once_however_many_graphs_read_it():
+    change = at_step_16(lambda model: setattr(model, "ent_coef", 0.1))
+    assert_agree(lambda compile: build(HAPPO, spread(), compile=compile), callback=change)
+
+
+def test_seeding_again_keeps_the_graph():
+    reseed = Change(lambda model: model.set_random_seed(model.num_timesteps))
+    assert_agree(lambda compile: build(MADDPG, spread(), compile=compile), callback=lambda: reseed)
+
+
+class Stopping(MADDPG):
+    def update(self, batch):
+        self.updater.stop_if(batch.rewards[0, 0] < batch.rewards[0, 1])
+        self.updater.step("critic", self.compute_critic_loss(batch, self.generator))
+
+
+def test_a_stop_lasts_for_the_rest_of_the_round():
+    assert_agree(lambda compile: build(Stopping, spread(), train_freq=8, gradient_steps=10, compile=compile))
+
+
+class WithArguments(IPPO):
+    def numbered_update(self, number, batch):
+        self.update(batch)
+
+    def run_update(self, update, batch):
+        super().run_update(partial(self.numbered_update, n_updates(self)), batch)
+
+
+def test_arguments_that_never_settle_end_the_compiling():
+    with pytest.warns(UserWarning, match="uncompiled, because its arguments keep changing"):
+        build(WithArguments, spread(), compile=True).learn(32)
+
+
+class Drawing(MADDPG):
+    def compute_actor_loss(self, batch, noise):
+        return Loss(self.draw() * super().compute_actor_loss(batch, noise).terms)
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda model: np.random.random(), lambda model: random.random(), lambda model: model.rng.random()]
+)
+def test_noise_from_outside_torch_is_not_frozen(draw, monkeypatch):
+    monkeypatch.setattr(Drawing, "draw", draw, raising=False)
+    with pytest.warns(UserWarning, match="uncompiled, because it draws with NumPy or random"):
+        model = build(Drawing, spread(), compile=True).learn(24)
+    assert same_weights(model, build(Drawing, spread()).learn(24))
 
 
 class Branching(MADDPG):

@@ -1,5 +1,6 @@
 """An on-policy model's actors, critics and sampling as one graph, for the steps of its rollouts."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
 from sb3_marl.spaces.tensors import Observations
 from sb3_marl.training.compiling import backends
 from sb3_marl.training.compiling.batches import general_form, own_copy
+from sb3_marl.training.compiling.conditions import Conditions, layouts_of
 from sb3_marl.training.compiling.faster_forms import FASTER_FORMS
-from sb3_marl.training.compiling.tracing import RefuseReads, make_inputs_of_the_rest
+from sb3_marl.training.compiling.tracing import RefuseReads, make_inputs_of_the_rest, refusing_draws_outside_torch
 from sb3_marl.utils.flags import all_set
 
 
@@ -25,18 +27,20 @@ class CompiledActing:
         self.n_envs = len(observation[PRESENT])
         self._policy: StochasticPolicy = model.policy
         self._networks = (model.policy.actor, model.policy.critic[0])
-        observations, self._inputs = own_copy(general_form(self._policy.tensors(observation), model.roster, []))
+        observations, self._inputs = own_copy(general_form(self._policy.tensors(observation), model.roster, [], []))
         self._input_arrays = _arrays_of(observations, model.roster)
         generator = th.Generator()  # Tracing must leave the model's own as it is.
+        self.conditions = Conditions()
 
         def decision_table(*_inputs: th.Tensor) -> list[th.Tensor]:
-            with th.no_grad(), RefuseReads():
+            with th.no_grad(), self.conditions.recording_reads_of(model), RefuseReads():
                 return [self._policy.decision_table(observations, [], True, generator)]
 
-        module = make_fx(decision_table, decomposition_table=FASTER_FORMS)(*self._inputs)
+        with refusing_draws_outside_torch(model):
+            module = make_fx(decision_table, decomposition_table=FASTER_FORMS)(*self._inputs)
         # The weights and the statistics become inputs too. Training changes them in place.
         self._noise = make_inputs_of_the_rest(module, self._inputs, model.device)
-        self._inputs = [tensor.detach() for tensor in self._inputs]
+        self.conditions.ask(partial(layouts_of, self._inputs))
         self._function = backends.compiled(module, self._inputs)
 
     @staticmethod
@@ -52,7 +56,8 @@ class CompiledActing:
             array[...] = observation[key]
         for values, draw, _ in self._noise:
             draw(values, generator=generator)
-        (table,) = self._function(*self._inputs)
+        with th.no_grad():
+            (table,) = self._function(*self._inputs)
         return self._policy.decision_from(table, lstm_state)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import torch as th
 import torch._inductor
 from torch import fx
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 Function = Callable[..., Sequence[th.Tensor]]
 
@@ -22,8 +24,11 @@ _OPTIONS = {
 
 def compiled(module: fx.GraphModule, inputs: Sequence[th.Tensor]) -> Function:
     """Inductor keeps what it builds on disk, in ``TORCHINDUCTOR_CACHE_DIR``."""
+    # Given real tensors, Inductor would keep only the machine code, and generate its source again in every run.
+    fake_mode = FakeTensorMode(shape_env=ShapeEnv())
+    examples = [fake_mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in inputs]
     with th.no_grad(), warnings.catch_warnings(action="ignore"):  # torch warns of its own deprecations.
-        return torch._inductor.compile(module, [tensor.detach() for tensor in inputs], _OPTIONS)
+        return torch._inductor.compile(module, examples, _OPTIONS)
 
 
 class CudaGraph:

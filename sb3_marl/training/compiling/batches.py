@@ -11,24 +11,28 @@ from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 
 
-def general_form(batch: Any, roster: Roster, leaves: list[th.Tensor]) -> Any:
+def general_form(batch: Any, roster: Roster, leaves: list[th.Tensor], constants: list[Any]) -> Any:
     """The batch without the short cuts that it takes where all agents are present or all actions allowed.
 
     :param leaves: its tensors are appended here. A float becomes one, and a NumPy array is left out.
+    :param constants: all else is appended here. A graph is built for these values alone.
     """
-    if type(batch) is float:
-        batch = th.tensor(batch, device=leaves[0].device)
+    if isinstance(batch, (float, np.floating)):
+        batch = th.tensor(float(batch), device=leaves[0].device)
     if type(batch) is th.Tensor:
         leaves.append(batch)
         return batch
     if type(batch) is Observations:
         batch = _without_short_cuts(batch, roster)
     if type(batch) is dict:
-        return {key: general_form(part, roster, leaves) for key, part in batch.items()}
+        return {key: general_form(part, roster, leaves, constants) for key, part in batch.items()}
     if isinstance(batch, (list, tuple)):
-        parts = [general_form(part, roster, leaves) for part in batch]
+        parts = [general_form(part, roster, leaves, constants) for part in batch]
         return batch._make(parts) if hasattr(batch, "_make") else parts
-    return None if type(batch) is np.ndarray else batch
+    if type(batch) is np.ndarray:
+        return None
+    constants.append(batch)
+    return batch
 
 
 def own_copy(batch: Any) -> tuple[Any, list[th.Tensor]]:

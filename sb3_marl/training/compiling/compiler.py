@@ -14,6 +14,7 @@ from sb3_marl.spaces.roster import PRESENT, JointObservation
 from sb3_marl.training.compiling import adam, backends
 from sb3_marl.training.compiling.acting import CompiledActing
 from sb3_marl.training.compiling.batches import batch_sizes, general_form, own_copy
+from sb3_marl.training.compiling.conditions import layouts_of
 from sb3_marl.training.compiling.tracing import NotCompilableError, Trace, trace
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ class Compiler:
     def __init__(self, model: "MultiAgentAlgorithm") -> None:
         self._model = model
         self._graphs: dict[Hashable, list[_Graph]] = {}
-        self._n_changes: Counter[str] = Counter()
+        self._n_changes: Counter[tuple[Hashable, str]] = Counter()
+        self._n_forms: Counter[Hashable] = Counter()
         self._acting: CompiledActing | None = None
         self._has_given_up = False
         self._unread: list[_Outcome] = []
@@ -66,13 +68,17 @@ class Compiler:
 
         :param full_size: only batches of this size are compiled, since a smaller rest may differ every time.
         """
-        if self._has_given_up or batch_sizes(batch) != {full_size}:
+        # After a stop, the plain update takes no step.
+        if self._has_given_up or self._model.updater.stopped or batch_sizes(batch) != {full_size}:
             return False
         leaves: list[th.Tensor] = []
-        batch = general_form(batch, self._model.roster, leaves)
+        constants: list[Any] = []
+        batch = general_form(batch, self._model.roster, leaves, constants)
         try:
             state = self._state()
-            graph = self._graph_for(update, batch, leaves, state)
+            shapes = tuple(leaf.shape for leaf in leaves)
+            is_frozen = tuple(not tensor.requires_grad for tensor in state)
+            graph = self._graph_for(update, (tuple(constants), shapes, is_frozen, layouts_of(state)), batch, state)
         except Exception as error:
             self._give_up(error)
             return False
@@ -84,6 +90,9 @@ class Compiler:
         if self._has_given_up or not CompiledActing.can_run(self._model, observation):
             return None
         try:
+            if self._acting is not None and not self._acting.conditions.hold():
+                self._count_changes("acting", self._acting.conditions.changed_attributes())
+                self._acting = None
             if self._acting is None or self._acting.n_envs != len(observation[PRESENT]):
                 self._announce("acting")
                 self._acting = CompiledActing(self._model, observation)
@@ -117,24 +126,33 @@ class Compiler:
             state += adam.state_tensors(optimizer)
         return state  # type: ignore[return-value]
 
-    def _graph_for(
-        self, update: Callable[[Any], None], batch: Any, leaves: list[th.Tensor], state: list[th.Tensor]
-    ) -> _Graph:
-        shapes = tuple(leaf.shape for leaf in leaves)
-        is_frozen = tuple(not tensor.requires_grad for tensor in state)
-        graphs = self._graphs.setdefault((_identity(update), shapes, is_frozen), [])
+    def _graph_for(self, update: Callable[[Any], None], form: Hashable, batch: Any, state: list[th.Tensor]) -> _Graph:
+        """:param form: what a graph takes for granted about the batch and the state."""
+        function, arguments = _identity(update)
+        key = (function, arguments, form)
+        graphs = self._graphs.setdefault(key, [])
         for graph in graphs:
             if graph.trace.conditions.hold():
                 return graph
 
-        changed = {name for graph in graphs for name in graph.trace.conditions.changed_attributes()}
-        self._n_changes.update(changed)
-        for name in changed:
-            if self._n_changes[name] >= _MOST_CHANGES:
-                raise NotCompilableError(f"it reads {name}, which keeps changing. Use a schedule for that")
+        if not graphs:
+            self._count_form(function)
+        self._count_changes(key, [name for graph in graphs for name in graph.trace.conditions.changed_attributes()])
         graphs[:] = [graph for graph in graphs if not graph.trace.conditions.changed_attributes()]
         graphs.append(self._build(update, batch, state))
         return graphs[-1]
+
+    def _count_form(self, function: Hashable) -> None:
+        """One form for each agent is in order, as with HAPPO's actors."""
+        self._n_forms[function] += 1
+        if self._n_forms[function] > len(self._model.agents) + _MOST_CHANGES:
+            raise NotCompilableError("its arguments keep changing. Put such a number into the batch, as a float")
+
+    def _count_changes(self, graph_key: Hashable, names: Sequence[str]) -> None:
+        for name in set(names):
+            self._n_changes[graph_key, name] += 1
+            if self._n_changes[graph_key, name] >= _MOST_CHANGES:
+                raise NotCompilableError(f"it reads {name}, which keeps changing. Pass a schedule, if it takes one")
 
     def _build(self, update: Callable[[Any], None], batch: Any, state: list[th.Tensor]) -> _Graph:
         model = self._model
@@ -185,10 +203,10 @@ class Compiler:
         warnings.warn(f"The update runs uncompiled, because {cause}.", stacklevel=2)
 
 
-def _identity(update: Callable[[Any], None]) -> Hashable:
-    """What is equal for two callables that do the same."""
+def _identity(update: Callable[[Any], None]) -> tuple[Hashable, Hashable]:
+    """A function and its arguments, which are equal for two callables that do the same."""
     if isinstance(update, partial):
-        return _identity(update.func), update.args, tuple(update.keywords.items())
+        return _identity(update.func)[0], (update.args, tuple(update.keywords.items()))
     if "<locals>" in update.__qualname__:
         raise NotCompilableError("it is a local function. Use a method, or a functools.partial of one")
-    return update
+    return update, ()

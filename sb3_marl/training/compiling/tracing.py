@@ -1,15 +1,19 @@
 """Runs an update once, and records its tensor operations as a graph whose every tensor is an input."""
 
+import random
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch as th
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from sb3_marl.training.compiling.conditions import Conditions
 from sb3_marl.training.compiling.faster_forms import FASTER_FORMS
@@ -68,21 +72,39 @@ def trace(
 
     saved = [tensor.detach().clone() for tensor in state]
     generator_state = model.generator.get_state()
-    rng_state = model.rng.bit_generator.state
     try:
-        with th.random.fork_rng(devices=[]):
+        with refusing_draws_outside_torch(model):
             module = make_fx(recorded_update, decomposition_table=FASTER_FORMS)(*state, *leaves)
-        if model.rng.bit_generator.state != rng_state:
-            raise NotCompilableError("it draws from self.rng. Draw from self.generator, with th.rand or th.randn")
     finally:
         with th.no_grad():
             th._foreach_copy_(list(state), saved)
         model.generator.set_state(generator_state)
-        model.rng.bit_generator.state = rng_state
 
     inputs = list(leaves)
     noise = make_inputs_of_the_rest(module, inputs, model.device)
     return Trace(module, inputs, noise, conditions, recorder)
+
+
+@contextmanager
+def refusing_draws_outside_torch(model: "MultiAgentAlgorithm") -> Iterator[None]:
+    """Noise from NumPy or Python would stay in the graph as a constant. The generators are left as they were."""
+    own = [value.bit_generator for value in vars(model).values() if isinstance(value, np.random.Generator)]
+    generators = [np.random.get_bit_generator(), *own]
+    numpy_states = [generator.state for generator in generators]
+    python_state = random.getstate()
+    try:
+        with th.random.fork_rng(devices=[]):
+            yield
+        states_now = [generator.state for generator in generators]
+        is_same = map(np.array_equal, pytree.tree_leaves(states_now), pytree.tree_leaves(numpy_states))
+        if not all(is_same) or random.getstate() != python_state:
+            raise NotCompilableError(
+                "it draws with NumPy or random. Draw from self.generator, with th.rand or th.randn"
+            )
+    finally:
+        random.setstate(python_state)
+        for generator, state in zip(generators, numpy_states, strict=True):
+            generator.state = state
 
 
 def make_inputs_of_the_rest(module: fx.GraphModule, inputs: list[th.Tensor], device: th.device) -> list[Noise]:
