@@ -47,7 +47,7 @@ def tictactoe(seed: int) -> Result:
 
 def kuhn(seed: int) -> Result:
     """The league's defaults."""
-    league, timing = train("league", "openspiel/kuhn_poker", seed, {"n_timesteps": 6_000_000, "n_envs": 256})
+    league, timing = train("league", "openspiel/kuhn_poker", seed, {"n_timesteps": 6_000_000, "n_envs": 1024})
     return {"exploitability": exploitability(league, "kuhn_poker"), **timing}
 
 

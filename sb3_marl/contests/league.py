@@ -21,7 +21,7 @@ from sb3_marl.utils.validation import check_count, check_keys, check_number, key
 _OWN_ARGUMENTS = ("sides", "self_play", "pool_size", "snapshot_interval")
 
 
-def self_play_defaults(algorithm: type[MultiAgentAlgorithm], has_turns: bool) -> dict[str, Any]:
+def self_play_defaults(algorithm: type[MultiAgentAlgorithm], has_turns: bool, n_envs: int) -> dict[str, Any]:
     """The settings that differ from an algorithm's own in a league."""
     defaults: dict[str, Any] = {"gamma": 0.99} if has_turns else {}
     if issubclass(algorithm, MAPPO):
@@ -32,6 +32,8 @@ def self_play_defaults(algorithm: type[MultiAgentAlgorithm], has_turns: bool) ->
             "anchor_coef": 0.5,
             "anchor_tau": 0.003,
         }
+        # Many env copies make a large rollout. Small steps through it would only add noise to those circles.
+        defaults["batch_size"] = max(n_envs, keyword_defaults(algorithm)["batch_size"])
     return defaults
 
 
@@ -82,7 +84,7 @@ class League(Contest):
         all_sides = make_sides(self.roster, sides)
         if len(all_sides) < 2:
             raise ValueError("sides puts all agents on one side, so there is nobody to play against. Name two or more.")
-        settings = self_play_defaults(algorithm, self.roster.has_turns) | settings
+        settings = self_play_defaults(algorithm, self.roster.has_turns, self.n_envs) | settings
         for seats in like_sides(self.roster, all_sides):
             own = self._side_settings(settings_for_seats(self.roster, seats, settings))
             self._add_side(SideLearner.build(algorithm, own, self.roster, seats, self.n_envs))
