@@ -18,7 +18,7 @@ from examples.facmac import FACMAC
 from sb3_marl import HAPPO, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_env
 from sb3_marl.extend import Loss, setting
 from sb3_marl.training.compiling import backends
-from sb3_marl.training.compiling.faster_forms import tanh
+from sb3_marl.training.compiling.faster_forms import bmm, tanh
 from tests.families import CASES, Masked
 from tests.helpers import capture_logs, finite, first_layer, n_graphs, n_updates, run_python, same_weights, weights
 
@@ -331,3 +331,8 @@ def test_resumes_exactly_and_moves_between_the_modes(algorithm, tmp_path):
 def test_the_faster_tanh_is_torchs_within_rounding():
     inputs = th.cat([th.linspace(-12, 12, 100_001), th.tensor([1e-30, 1e30, -th.inf, th.nan])])
     th.testing.assert_close(tanh(inputs), inputs.tanh(), atol=0, rtol=1e-6, equal_nan=True)
+
+
+def test_a_weights_gradient_is_the_same_product_in_its_faster_layout():
+    output_gradients, inputs = th.randn(2, 3, 12, 20, generator=th.Generator().manual_seed(0))
+    th.testing.assert_close(bmm(output_gradients, inputs[:, :10].mT), output_gradients @ inputs[:, :10].mT)

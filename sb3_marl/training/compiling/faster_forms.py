@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch as th
+from torch._inductor.inductor_prims import force_stride_order
 
 # tanh(x) = x P(x²) / Q(x²), fitted for the least relative error up to where float32's tanh is 1. The error is 4e-7.
 _TANH_SATURATES = 9.0
@@ -29,10 +30,22 @@ def _polynomial(coefficients: Sequence[float], inputs: th.Tensor) -> th.Tensor:
 
 
 def bmm(left: th.Tensor, right: th.Tensor) -> th.Tensor:
+    if not left.is_cpu:
+        return NotImplemented
+    _, n_rows, n_terms = left.shape
+    n_columns = right.shape[2]
+    if 0 < n_terms <= _FEW_TERMS:
+        return _sum_of_outer_products(left, right)
+    # A weight's gradient has both sides stored along the sum. MKL takes half the time with the right one transposed.
+    is_along_the_sum = left.stride(2) == right.stride(1) == 1 and right.stride(2) > 1
+    if is_along_the_sum and min(n_rows, n_columns) > _FEW_TERMS:
+        return th.bmm(left, force_stride_order(right, (n_terms * n_columns, n_columns, 1)))
+    return NotImplemented
+
+
+def _sum_of_outer_products(left: th.Tensor, right: th.Tensor) -> th.Tensor:
     """With few terms in each sum, plain arithmetic joins the kernel that follows, and its result is never stored."""
     n_terms = left.shape[2]
-    if not (left.is_cpu and 0 < n_terms <= _FEW_TERMS):
-        return NotImplemented
     products = [left[:, :, term, None] * right[:, None, term] for term in range(n_terms)]
     return sum(products[1:], products[0])
 
