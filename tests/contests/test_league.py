@@ -193,3 +193,11 @@ def test_an_anchor_holds_its_actor_back_and_follows_it():
 
     assert trained(anchor_coef=10.0, anchor_tau=0.0) < 0.65
     assert trained(anchor_coef=10.0, anchor_tau=1.0) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("n_envs", "settings", "batch_size"), [(8, {}, 256), (512, {}, 512), (512, {"batch_size": 64}, 64)]
+)
+def test_the_default_minibatch_grows_with_the_env_copies(n_envs, settings, batch_size):
+    model, _ = League(IPPO, board(n_envs), **settings).model_for("player_1")
+    assert model.batch_size == batch_size
