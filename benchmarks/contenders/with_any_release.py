@@ -30,6 +30,7 @@ def repeated(action, repeats: int) -> Work:
 def step(name: str, n_envs: int, repeats: int) -> Work:
     env = make_vec_env(name, n_envs, seed=0, env_kwargs=SPREAD if "spread" in name else {})
     env.reset()
+    env.action_space.seed(0)  # What a walker does decides what its physics costs.
     actions = np.array([env.action_space.sample() for _ in range(n_envs)])
     return repeated(lambda: env.step(actions), repeats)
 
