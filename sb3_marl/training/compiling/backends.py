@@ -28,7 +28,7 @@ def compiled(module: fx.GraphModule, inputs: Sequence[th.Tensor]) -> Function:
     fake_mode = FakeTensorMode(shape_env=ShapeEnv())
     examples = [fake_mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in inputs]
     with th.no_grad(), warnings.catch_warnings(action="ignore"):  # torch warns of its own deprecations.
-        return torch._inductor.compile(module, examples, _OPTIONS)
+        return torch._inductor.compile(module, [*examples], _OPTIONS)
 
 
 class CudaGraph:

@@ -89,7 +89,7 @@ def trace(
 def refusing_draws_outside_torch(model: "MultiAgentAlgorithm") -> Iterator[None]:
     """Noise from NumPy or Python would stay in the graph as a constant. The generators are left as they were."""
     own = [value.bit_generator for value in vars(model).values() if isinstance(value, np.random.Generator)]
-    generators = [np.random.get_bit_generator(), *own]
+    generators = [np.random.get_bit_generator(), *own]  # type: ignore[attr-defined]
     numpy_states = [generator.state for generator in generators]
     python_state = random.getstate()
     try:
