@@ -4,7 +4,6 @@ Both run on one core, in turns. Run it on a quiet Linux machine.
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -14,6 +13,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.contenders import ask
 
 ROOT = Path(__file__).parent.parent
 ROWS = {
@@ -45,11 +46,6 @@ def contender(package_folder: Path) -> subprocess.Popen:
     variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{package_folder}{os.pathsep}{ROOT}"}
     command = [sys.executable, "-P", "-m", "benchmarks.contenders.with_any_release"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=variables)
-
-
-def ask(process: subprocess.Popen, job: list) -> float:
-    print(json.dumps(job), file=process.stdin, flush=True)
-    return float(process.stdout.readline())
 
 
 def main() -> None:

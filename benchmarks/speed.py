@@ -4,7 +4,6 @@ The first run installs JaxMARL, AgileRL and BenchMARL, each in an environment of
 machine. The sides take turns, and each figure is a median over the turns.
 """
 
-import json
 import os
 import statistics
 import subprocess
@@ -21,7 +20,7 @@ import torch as th
 from gymnasium import Env, spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from benchmarks.contenders import Work, seconds_per_unit
+from benchmarks.contenders import Work, ask, seconds_per_unit
 from benchmarks.learning import SPREAD, Mpe2Clock
 from sb3_marl import MADDPG, MAPPO, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer
@@ -71,11 +70,6 @@ def python_of(contender: str) -> str:
         subprocess.run([folder / "bin" / "pip", "install", "-q", "--no-compile", *pins, *PEERS[contender]], check=True)
         (folder / "installed").touch()
     return str(folder / "bin" / "python")
-
-
-def ask(process: subprocess.Popen, job: list) -> float:
-    print(json.dumps(job), file=process.stdin, flush=True)
-    return float(process.stdout.readline())
 
 
 @contextmanager

@@ -5,6 +5,7 @@ A contender is a process that reads a job per line, as ``[function, arguments...
 
 import json
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -29,6 +30,11 @@ def seconds_per_unit(work: Work) -> float:
     started = time.perf_counter()
     units = work()
     return (time.perf_counter() - started) / units
+
+
+def ask(process: subprocess.Popen, job: list) -> float:
+    print(json.dumps(job), file=process.stdin, flush=True)
+    return float(process.stdout.readline())
 
 
 def serve(*functions: Callable[..., Work]) -> None:
