@@ -102,8 +102,11 @@ def jaxmarl() -> None:
 def stepper(env: VecEnv, repeats: int) -> Callable[[], float]:
     env.seed(0)
     env.reset()
+    # All sides get the same actions, since what a walker does decides what its physics costs.
+    env.action_space.seed(0)
+    rng = np.random.default_rng(0)
     actions = np.array([env.action_space.sample() for _ in range(env.num_envs)])
-    return timer(lambda: env.step(np.random.permutation(actions)), repeats, env.num_envs)
+    return timer(lambda: env.step(rng.permutation(actions)), repeats, env.num_envs)
 
 
 def stepping() -> None:
