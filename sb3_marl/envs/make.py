@@ -1,9 +1,11 @@
 """From a name, a factory or an env to a ``VecEnv``."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -15,9 +17,11 @@ from sb3_marl.envs.array_steps import ArrayMonitor
 from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.forms.detect import as_team
 from sb3_marl.envs.forms.unsupported import OLD_GYM, refuse_foreign_vector_env
+from sb3_marl.envs.monitor_files import with_monitor_files
 from sb3_marl.envs.openspiel import make_game
 from sb3_marl.envs.vectorize import vectorize
 from sb3_marl.envs.vmas import VmasTask, is_vmas, make_scenario
+from sb3_marl.envs.wrapping import read_wrapper, wrapper_refused
 from sb3_marl.utils.validation import check_count, suggest
 
 _TEAM_PREFIX = "team/"
@@ -46,6 +50,10 @@ def make_vec_env(
     seed: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     n_workers: int = 0,
+    *,
+    monitor_dir: str | os.PathLike[str] | None = None,
+    wrapper_class: Callable[..., Any] | None = None,
+    wrapper_kwargs: Mapping[str, Any] | None = None,
 ) -> VecEnv:
     """Build an SB3 ``VecEnv`` that holds ``n_envs`` copies of an env.
 
@@ -58,6 +66,11 @@ def make_vec_env(
     :param seed: copy ``i`` starts from ``seed + i``.
     :param env_kwargs: arguments for the env's constructor.
     :param n_workers: processes that share the copies among them; 0 keeps them in this process.
+    :param monitor_dir: a folder for SB3's monitor files: ``monitor.csv`` for the mean over agents, and
+        ``agents/<id>/monitor.csv`` for each agent. Earlier files of those names are replaced.
+    :param wrapper_class: a class or function that wraps each copy, in the env's own API. Monitors see its rewards.
+        A batched task cannot have one.
+    :param wrapper_kwargs: arguments for ``wrapper_class``, after the env.
     """
     n_envs = check_count("n_envs", n_envs)
     n_workers = check_count("n_workers", n_workers, 0)
@@ -67,29 +80,52 @@ def make_vec_env(
         raise ValueError(f"env_kwargs must be a dict of arguments, not {env_kwargs!r}.")
     seed = None if seed is None else check_count("seed", seed, 0)
     kwargs = dict(env_kwargs or {})
+    wrap = read_wrapper(wrapper_class, wrapper_kwargs)
+    monitor_folder = None if monitor_dir is None else _monitor_folder(monitor_dir)
 
     make_task = _batched(env)
     if make_task is None:
-        venv = _copies_of(_resolve(env), n_envs, n_workers, kwargs)
+        venv = _copies_of(_resolve(env), n_envs, n_workers, kwargs, wrap)
+    elif wrap is not None:
+        raise wrapper_refused()
     elif n_workers:
         raise ValueError("A batched task steps all of its copies in one process. Use n_workers=0.")
     else:
         venv = _monitored(make_task(n_envs, **kwargs))
+    if monitor_folder is not None:
+        venv = with_monitor_files(venv, monitor_folder)
     if seed is not None:
         venv.seed(seed)
     return venv
 
 
-def _copies_of(source: Any, n_envs: int, n_workers: int, kwargs: dict[str, Any]) -> VecEnv:
+def _monitor_folder(monitor_dir: object) -> Path:
+    """The path is absolute, so that the files stay where they are if the working folder changes."""
+    if not isinstance(monitor_dir, str | os.PathLike):
+        raise ValueError(f"monitor_dir must be the path of a folder, not {monitor_dir!r}.")
+    folder = Path(monitor_dir).resolve()
+    if folder.is_file():
+        raise ValueError(f"monitor_dir must be a folder, but {folder} is a file.")
+    return folder
+
+
+def _copies_of(
+    source: Any, n_envs: int, n_workers: int, kwargs: dict[str, Any], wrap: Callable[[Any], Any] | None
+) -> VecEnv:
     """:param source: a factory, or an env that is already built."""
     if is_factory(source):
-        return vectorize(partial(source, **kwargs), n_envs, n_workers)
+        build = partial(source, **kwargs)
+        return vectorize(build if wrap is None else lambda: wrap(build()), n_envs, n_workers)
     if n_envs > 1 or n_workers or kwargs:
         raise ValueError(
             "An env that is already built cannot be copied or given env_kwargs. Pass a function that builds it, "
             "such as simple_spread_v4.parallel_env, without calling it."
         )
-    return VecMonitor(VmasTask(source)) if is_vmas(source) else vectorize(lambda: source)
+    if not is_vmas(source):
+        return vectorize(lambda: source if wrap is None else wrap(source))
+    if wrap is not None:
+        raise wrapper_refused()
+    return VecMonitor(VmasTask(source))
 
 
 def as_vec_env(env: Any) -> VecEnv:
