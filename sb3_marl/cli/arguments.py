@@ -54,6 +54,18 @@ def add_playing_flags(parser: argparse.ArgumentParser, n_episodes: int) -> None:
     add_compute_flags(parser, "cpu")
 
 
+def add_baseline_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--baseline",
+        dest="baselines",
+        action="append",
+        default=[],
+        metavar="RULE",
+        help="also score random, or a module:function from {agent: observation} to {agent: action}; may be repeated",
+    )
+    parser.add_argument("--no-random", action="store_true", help="do not score a random team unasked")
+
+
 def add_table_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--csv", metavar="FILE", help="write the figures to this file too")
     parser.add_argument("--json", metavar="FILE", help="the same as JSON")

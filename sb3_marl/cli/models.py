@@ -17,7 +17,7 @@ from sb3_marl.envs.make import BATCHED_TASKS, make_vec_env
 from sb3_marl.evaluation.controllers import RANDOM
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.methods import method_of
-from sb3_marl.experiments.pooling import runs_within, variants_of
+from sb3_marl.experiments.pooling import env_kwargs_of, runs_within, variants_of
 from sb3_marl.experiments.user_algorithms import check_imported, import_named
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.zoo.teams import envs_of, path_of, task_for
@@ -48,9 +48,11 @@ class Saved:
         check_trusted(name, args.env)
         return name
 
+    def all_env_kwargs(self, args: argparse.Namespace) -> dict[str, Any]:
+        return {**self.env_kwargs, **parse_pairs(args.env_kwargs, "--env-kwargs")}
+
     def make_env(self, args: argparse.Namespace, n_envs: int = 1, **more_kwargs: Any) -> VecEnv:
-        kwargs = {**self.env_kwargs, **parse_pairs(args.env_kwargs, "--env-kwargs"), **more_kwargs}
-        return make_vec_env(self.env_name(args), n_envs, env_kwargs=kwargs)
+        return make_vec_env(self.env_name(args), n_envs, env_kwargs=self.all_env_kwargs(args) | more_kwargs)
 
     def model(self, args: argparse.Namespace, device: str, env: VecEnv | None = None) -> Any:
         """:param env: an entity policy is fitted to its numbers of agents and entities."""
@@ -165,10 +167,9 @@ def _model_of(folder: RunFolder, args: argparse.Namespace) -> Path:
 
 def _of_run(folder: RunFolder, path: Path, variant: str = "") -> Saved:
     arguments = folder.arguments()
-    settings = folder.settings()
-    env_kwargs = settings.get("env_kwargs") or arguments.get("env_kwargs") or {}
+    env_kwargs = env_kwargs_of(folder)
     algo = str(arguments["algo"])
-    names = method_of(algo).algorithm_names(settings)
+    names = method_of(algo).algorithm_names(folder.settings())
     return Saved(path, str(folder.path), algo, str(arguments["env"]), env_kwargs, arguments["seed"], variant, names)
 
 

@@ -1,26 +1,53 @@
-"""Learning curves, from the runs' progress files to means and intervals over seeds."""
+"""Learning curves, from the runs' progress and evaluation files to means and intervals over seeds."""
 
 import csv
 import sys
+import zipfile
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from sb3_marl.evaluation.evaluate import Evaluation
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.pooling import variants_of
 from sb3_marl.experiments.scores import roles
 from sb3_marl.experiments.tables import Table
+from sb3_marl.training.episode_stats import log_labels
+
+TRAINING = "training"
+EVALUATION = "evaluation"
 
 _N_POINTS = 100
 _AGENT_PREFIX = "ep_rew/"
+_TEAM = "all agents"
 
 
-class Curve(NamedTuple):
+class History(NamedTuple):
+    """What one run has recorded."""
+
+    folder: RunFolder
+    env: str
+    algo: str
+    variant: str
+    #: The columns of ``progress.csv``. Empty without that file.
+    progress: dict[str, np.ndarray]
+    #: Those of ``evaluations.npz``: ``timesteps``, and the ``[evaluations, episodes]`` ``results``. Empty without it.
+    evaluations: dict[str, np.ndarray]
+
+
+class Panel(NamedTuple):
     env: str
     #: Whose return this is: that of all agents, of a role or of one agent.
     agents: str
+    #: ``TRAINING`` or ``EVALUATION``
+    phase: str
+
+
+class Curve(NamedTuple):
+    panel: Panel
     algo: str
     variant: str
     n_runs: int
@@ -30,30 +57,67 @@ class Curve(NamedTuple):
     interval: np.ndarray | None
 
 
-def curves_of(folders: Sequence[RunFolder], x_axis: str, by: str) -> list[Curve]:
-    groups: dict[tuple[str, str, str, str], list[np.ndarray]] = {}
+def read_histories(folders: Sequence[RunFolder]) -> list[History]:
+    histories = []
     for folder, variant in variants_of(folders).items():
-        columns = _read(folder)
-        if not columns:
+        progress = _read(folder)
+        evaluations = _read_evaluations(folder)
+        if not (progress or evaluations):
             print(f"Leaving out {folder.path}, which has recorded no returns.", file=sys.stderr)
             continue
         arguments = folder.arguments()
-        x = columns["timesteps" if x_axis == "steps" else "seconds"]
-        for agents, returns in _returns(columns, by).items():
-            known = ~np.isnan(returns)
-            if known.any():
-                key = (str(arguments["env"]), agents, str(arguments["algo"]), variant)
-                groups.setdefault(key, []).append(np.stack([x, returns])[:, known])
-    if not groups:
-        raise ValueError("None of these runs has returns in a progress.csv, which sb3-marl writes once episodes end.")
-    curves = [Curve(*key, len(lines), *_pooled(lines)) for key, lines in groups.items()]
-    return sorted(curves, key=lambda curve: curve.env)
+        histories.append(History(folder, str(arguments["env"]), str(arguments["algo"]), variant, progress, evaluations))
+    return histories
+
+
+def training_curves(histories: Sequence[History], x_axis: str, by: str) -> list[Curve]:
+    lines = []
+    for history in histories:
+        if history.progress:
+            x = history.progress["timesteps" if x_axis == "steps" else "seconds"]
+            for agents, returns in returns_by(by, history.progress).items():
+                lines.append((history, Panel(history.env, agents, TRAINING), np.stack([x, returns])))
+    return _curves(lines)
+
+
+def evaluation_curves(histories: Sequence[History], x_axis: str) -> list[Curve]:
+    """An evaluation records the mean over agents, and no time. Its seconds are read off the run's progress."""
+    lines = []
+    for history in histories:
+        if history.evaluations and (x_axis == "steps" or history.progress):
+            x = history.evaluations["timesteps"]
+            if x_axis == "seconds":
+                x = np.interp(x, [0, *history.progress["timesteps"]], [0, *history.progress["seconds"]])
+            returns = history.evaluations["results"].mean(axis=1)
+            lines.append((history, evaluation_panel(history.env), np.stack([x, returns])))
+    return _curves(lines)
+
+
+def evaluation_panel(env: str) -> Panel:
+    return Panel(env, _TEAM, EVALUATION)
+
+
+def shares_reward(histories: Sequence[History]) -> bool:
+    """Whether all agents of each run have had equal returns throughout."""
+    for history in histories:
+        returns = list(returns_by("agent", history.progress).values())
+        if not all(np.array_equal(own, returns[0], equal_nan=True) for own in returns):
+            return False
+    return True
+
+
+def as_progress(result: Evaluation) -> dict[str, np.ndarray]:
+    """A result's mean returns, as the columns of a ``progress.csv`` with one row."""
+    columns = {"ep_rew_mean": np.array([result.mean])}
+    for label, returns in zip(log_labels(list(result.returns)), result.returns.values(), strict=True):
+        columns[_AGENT_PREFIX + label] = returns.mean(keepdims=True)
+    return columns
 
 
 def points(curves: Sequence[Curve], x_axis: str) -> Table:
     rows = []
     for curve in curves:
-        names = [curve.env, curve.agents, curve.algo, curve.variant, curve.n_runs]
+        names = [curve.panel.env, curve.panel.agents, curve.algo, curve.variant, curve.n_runs]
         for index in range(len(curve.x)):
             interval = [None, None] if curve.interval is None else curve.interval[:, index].tolist()
             rows.append([*names, float(curve.x[index]), float(curve.iqm[index]), *interval])
@@ -77,14 +141,40 @@ def _read(folder: RunFolder) -> dict[str, np.ndarray]:
     return columns
 
 
-def _returns(columns: dict[str, np.ndarray], by: str) -> dict[str, np.ndarray]:
+def _read_evaluations(folder: RunFolder) -> dict[str, np.ndarray]:
+    """A file that cannot be read is left out, since the run's training curve does not need it."""
+    if not folder.evaluations.is_file():
+        return {}
+    try:
+        with np.load(folder.evaluations, allow_pickle=False) as arrays:
+            timesteps = arrays["timesteps"].astype(float).ravel()
+            results = arrays["results"].astype(float).reshape(len(timesteps), -1)
+    except (OSError, EOFError, ValueError, TypeError, KeyError, zipfile.BadZipFile, zlib.error):
+        print(f"Leaving out {folder.evaluations}, which is not as sb3-marl train wrote it.", file=sys.stderr)
+        return {}
+    return {"timesteps": timesteps, "results": results} if results.size else {}
+
+
+def returns_by(by: str, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The returns of the ``"team"``, of each ``"role"`` or of each ``"agent"``, from a progress file's columns."""
     if by == "team":
-        return {"all agents": columns["ep_rew_mean"]}
+        return {_TEAM: columns["ep_rew_mean"]}
     by_agent = {name.removeprefix(_AGENT_PREFIX): y for name, y in columns.items() if name.startswith(_AGENT_PREFIX)}
     if by == "agent":
         return by_agent
     members = {role: np.ma.masked_invalid([by_agent[a] for a in agents]) for role, agents in roles(by_agent).items()}
     return {role: returns.mean(axis=0).filled(np.nan) for role, returns in members.items()}
+
+
+def _curves(lines: list[tuple[History, Panel, np.ndarray]]) -> list[Curve]:
+    """:param lines: each has a run's x values and returns, as ``[2, points]``."""
+    groups: dict[tuple[Panel, str, str], list[np.ndarray]] = {}
+    for history, panel, line in lines:
+        known = ~np.isnan(line[1])
+        if known.any():
+            groups.setdefault((panel, history.algo, history.variant), []).append(line[:, known])
+    curves = [Curve(*key, len(group), *_pooled(group)) for key, group in groups.items()]
+    return sorted(curves, key=lambda curve: curve.panel.env)
 
 
 def _pooled(lines: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

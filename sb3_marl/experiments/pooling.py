@@ -1,7 +1,7 @@
 """Which runs are seeds of the same thing, and what that is called."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sb3_marl.algorithms import algorithm_key
@@ -50,6 +50,17 @@ def variants_of(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:
     pools = _pools(folders)
     variants = {run: _label(pool, pools) for pool in pools for run in pool.runs}
     return {folder: variants[folder] for folder in folders if folder in variants}
+
+
+def env_kwargs_of(folder: RunFolder) -> dict[str, Any]:
+    """RL Zoo keeps them among a run's arguments."""
+    return folder.settings().get("env_kwargs") or folder.arguments().get("env_kwargs") or {}
+
+
+def env_variant(env_kwargs: Mapping[str, Any], all_kwargs: Sequence[Mapping[str, Any]]) -> str:
+    """The arguments that tell this form of an env from its others."""
+    keys = {key for other in all_kwargs for key in (*other, *env_kwargs) if other.get(key) != env_kwargs.get(key)}
+    return " ".join(setting_label(key, env_kwargs.get(key, "default")) for key in sorted(keys))
 
 
 def _pools(folders: Sequence[RunFolder]) -> list[_Pool]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
@@ -22,6 +22,9 @@ from sb3_marl.utils.validation import listing
 
 #: Sweeps and the zoo score the episodes from this reset seed on, which tuning does not see.
 FIRST_SCORING_SEED = 10_000
+
+#: The agents of each side of a game.
+Sides: TypeAlias = tuple[tuple[AgentID, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,25 @@ def against_random(
             f"This env's agents are {listing(agents)}, and the league's {listing(league.agents)}. Build the env as it "
             "was built for training, or use sb3-marl tournament, which can seat a league anew."
         )
+    return each_side_against_random(league, sides_of(league), env, n_episodes, seed, before_step)
+
+
+def sides_of(model: object) -> Sides:
+    """The sides that a model is scored on one at a time. Only a league has any."""
+    if not isinstance(model, League):
+        return ()
+    return tuple(tuple(seat) for learner in model.sides for seat in learner.view.seats)
+
+
+def each_side_against_random(
+    policy: object, sides: Sides, env: VecEnv, n_episodes: int, seed: int | None, before_step: Callable[[], bool]
+) -> Evaluation:
+    agents = roster_of(env).agents
     returns: dict[AgentID, np.ndarray] = {}
     lengths = []
-    for side in [seat for learner in league.sides for seat in learner.view.seats]:
+    for side in sides:
         others = tuple(agent for agent in agents if agent not in side)
-        result = play({side: league, others: RANDOM}, env, n_episodes, False, seed, before_step)
+        result = play({side: policy, others: RANDOM}, env, n_episodes, False, seed, before_step)
         returns |= {agent: result.returns[agent] for agent in side}
         lengths.append(result.lengths)
     return Evaluation({agent: returns[agent] for agent in agents}, np.mean(lengths, axis=0).round().astype(int))
