@@ -13,12 +13,14 @@ from sb3_marl.envs.contract import REWARDS, roster_of, speaks_contract
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.evaluation.evaluate import _roots
 from sb3_marl.training.episode_stats import log_labels, record_per_agent
+from sb3_marl.training.tracking.infos import Successes
 
 __all__ = ["EvalCallback"]
 
 
 class EvalCallback(callbacks.EvalCallback):
-    """SB3's ``EvalCallback``, for any env that an algorithm takes. It also logs each agent's mean return.
+    """SB3's ``EvalCallback``, for any env that an algorithm takes. It also logs each agent's mean return,
+    and finds ``is_success`` in the agents' infos.
 
     :param eval_env: an env, a function that builds one, a name or a ``VecEnv``; not the one that the model trains on.
     :param callback_on_new_best: called when the mean return is the best so far.
@@ -85,33 +87,40 @@ class EvalCallback(callbacks.EvalCallback):
 
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         # This is SB3's only hook into an evaluation that runs before it writes the log.
-        super()._log_success_callback(locals_, globals_)
         self._agent_returns.add_step(locals_)
         if locals_["done"]:
+            self._is_success_buffer = list(self._agent_returns.successes)
             self._agent_returns.record(self.logger)
 
 
 class AgentReturns:
-    """Sums each agent's rewards during SB3's ``evaluate_policy``, unless the env is a single-agent one. Internal."""
+    """Sums each agent's rewards during SB3's ``evaluate_policy``, and notes the successes. Internal."""
 
     def __init__(self, env: VecEnv) -> None:
         self._labels = log_labels(roster_of(env).agents) if speaks_contract(env) else []
-        self._running: dict[int, np.ndarray] = {}
-        self._finished: list[np.ndarray] = []
+        self.clear()
 
     def clear(self) -> None:
-        self._running.clear()
-        self._finished.clear()
+        self._running: dict[int, np.ndarray] = {}
+        self._finished: list[np.ndarray] = []
+        self._running_successes = Successes()
+        #: One for each finished episode that reported ``is_success``.
+        self.successes: list[Any] = []
 
     def add_step(self, locals_: dict[str, Any]) -> None:
         """Add a step's rewards to the returns.
 
         :param locals_: what ``evaluate_policy`` passes to its callback, for one step of one env copy.
         """
-        if not self._labels:
-            return
         env_index = locals_["i"]
-        returns = self._running.pop(env_index, np.zeros(len(self._labels))) + locals_["info"][REWARDS]
+        info = locals_["info"]
+        self._running_successes.add(env_index, info)
+        success = self._running_successes.end_episode(env_index, info) if locals_["done"] else None
+        if success is not None:
+            self.successes.append(success)
+        if not self._labels:  # A stock single-agent env has only the return that SB3 logs.
+            return
+        returns = self._running.pop(env_index, np.zeros(len(self._labels))) + info[REWARDS]
         if locals_["done"]:
             self._finished.append(returns)
         else:

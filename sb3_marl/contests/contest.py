@@ -34,6 +34,7 @@ from sb3_marl.training.episode_stats import (
     record_returns,
 )
 from sb3_marl.training.on_policy import OnPolicyLearner
+from sb3_marl.training.tracking.tracker import Tracker
 from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_choice, check_count, listing
 
@@ -47,6 +48,7 @@ class Contest(BaseAlgorithm, Learner):
 
     algorithm_name: ClassVar[str]
     extras = ("buffers",)
+    _is_self_play: ClassVar[bool] = False
 
     roster: Roster
     sides: list[SideLearner]
@@ -77,6 +79,8 @@ class Contest(BaseAlgorithm, Learner):
         self.roster = roster
         self.observation_space = roster.observation_space
         self.action_space = roster.action_space
+        #: It watches the episodes and the infos. Each side's own watches its actions and values.
+        self._tracker = Tracker(roster, self._is_self_play)
 
     def _add_side(self, side: SideLearner) -> None:
         self.sides.append(side)
@@ -132,6 +136,7 @@ class Contest(BaseAlgorithm, Learner):
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = self._episodes_at_last_log = 0
             self.ep_info_buffer.clear()
+            self._tracker = Tracker(self.roster, self._is_self_play)
         self._num_timesteps_at_start = self.num_timesteps
         self._total_timesteps = total_timesteps = self.num_timesteps + total_timesteps
         self.collector.start_run(self.num_timesteps, reset_num_timesteps)
@@ -176,6 +181,8 @@ class Contest(BaseAlgorithm, Learner):
         difference = self.roster.difference(driver.roster)
         if difference is not None:
             raise ValueError(f"The env does not fit this model: {difference}. Build it as it was built for training.")
+        if self.env is not None:
+            self._tracker.forget_history()
         self._attach(driver, force_reset)
         for side in self.sides:
             side.attach(self.n_envs, force_reset)
@@ -286,6 +293,10 @@ class Contest(BaseAlgorithm, Learner):
             record_returns(self.logger, log_labels(self.roster.agents), self.ep_info_buffer)
             self.logger.record("rollout/ep_rew_mean", safe_mean([episode["r"] for episode in self.ep_info_buffer]))
             self.logger.record("rollout/ep_len_mean", safe_mean([episode["l"] for episode in self.ep_info_buffer]))
+        successes = [episode["is_success"] for episode in self.ep_info_buffer if "is_success" in episode]
+        if successes:
+            self.logger.record("rollout/success_rate", safe_mean(successes))
+        self._tracker.record(self.logger)
         seconds = max(time.time_ns() - self.start_time, 1) / 1e9
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
         self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
@@ -311,6 +322,7 @@ class Contest(BaseAlgorithm, Learner):
 
     def observe(self, transition: Transition) -> None:
         self.ep_info_buffer.extend(transition.episodes)
+        self._tracker.add_results(transition)
         self.num_timesteps += transition.n_timesteps
         self._episode_num += len(transition.ended)
 
@@ -318,6 +330,8 @@ class Contest(BaseAlgorithm, Learner):
         return {"env": self.env, "actions": transition.env_actions}
 
     def log_if_due(self) -> None:
+        for tracker in (self._tracker, *(side.model._tracker for side in self.sides)):
+            tracker.warn_if_due(self.num_timesteps, self._total_timesteps)
         if self._log_interval is None or self._episode_num < self._episodes_at_last_log + self._log_interval:
             return
         # Many env copies of a short game end episodes at every step, so an on-policy side sets the pace.
@@ -375,6 +389,7 @@ class Contest(BaseAlgorithm, Learner):
             "episode_num": self._episode_num,
             "episodes": episodes_as_columns(self.ep_info_buffer),
             **self.collector.state_dict(),
+            **self._tracker.state_dict(),
         }
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
@@ -383,3 +398,4 @@ class Contest(BaseAlgorithm, Learner):
         self._episode_num = self._episodes_at_last_log = progress["episode_num"]
         self.ep_info_buffer.extend(episodes_from_columns(progress["episodes"]))
         self.collector.load_state_dict(progress)
+        self._tracker.load_state_dict(progress)

@@ -58,6 +58,7 @@ class League(Contest):
     """
 
     algorithm_name = "League"
+    _is_self_play = True
 
     def __init__(
         self,

@@ -28,6 +28,7 @@ class SideLearner(Learner):
         #: The view of the step in progress, and the seats that the model controlled in it.
         self._observation: JointObservation = {}
         self._controlled = self.controls
+        self._actions = np.zeros(0, np.float32)
 
     @classmethod
     def build(
@@ -60,10 +61,10 @@ class SideLearner(Learner):
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         self._observation = self.model.collector.last_obs or self.show(observation)
         self._controlled = self.controls.copy()
-        own_actions = np.zeros((len(self.controls), self.view.roster.action_size), np.float32)
-        self.model.act(self._observation, own_actions)
+        self._actions = np.zeros((len(self.controls), self.view.roster.action_size), np.float32)
+        self.model.act(self._observation, self._actions)
         copies = np.flatnonzero(self.controls)
-        self.view.write_actions(actions, copies, own_actions[copies])
+        self.view.write_actions(actions, copies, self._actions[copies])
 
     def observe(self, transition: Transition) -> None:
         view = self.view
@@ -85,7 +86,11 @@ class SideLearner(Learner):
         )
         # The contest logs the episodes, so the model gets none.
         own = transition._replace(
-            observation=self._observation, step=own_step, ended=np.flatnonzero(dones), episodes=[]
+            observation=self._observation,
+            actions=self._actions,
+            step=own_step,
+            ended=np.flatnonzero(dones),
+            episodes=[],
         )
         self.model.observe(own)
 

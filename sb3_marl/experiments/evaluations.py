@@ -27,8 +27,8 @@ class _Result(NamedTuple):
     timesteps: int
     results: list[float]
     ep_lengths: list[int]
-    #: Empty unless the env reports ``info["is_success"]``.
-    successes: list[bool]
+    #: Empty unless the env or its agents report ``is_success``.
+    successes: list[float]
 
 
 class EvaluationAbandoned(Exception):
@@ -91,20 +91,18 @@ class Evaluations(BlindCallback):
     def _play(self, model: BaseAlgorithm) -> _Result:
         if isinstance(model, League):
             return self._play_against_random(model)
-        result = _Result(self.num_timesteps, [], [], [])
 
         def after_step(locals_: dict[str, Any], _: dict[str, Any]) -> None:
             self._go_on_unless_signalled()
             self._agent_returns.add_step(locals_)
-            if locals_["done"] and locals_["info"].get("is_success") is not None:
-                result.successes.append(locals_["info"]["is_success"])
 
         self._agent_returns.clear()
         self._env.seed(self._seed)
         returns, lengths = evaluate_policy(
             model, self._env, self._n_episodes, callback=after_step, return_episode_rewards=True
         )
-        return result._replace(results=np.ravel(returns).tolist(), ep_lengths=np.ravel(lengths).tolist())
+        successes = self._agent_returns.successes
+        return _Result(self.num_timesteps, np.ravel(returns).tolist(), np.ravel(lengths).tolist(), successes)
 
     def _play_against_random(self, league: League) -> _Result:
         scores = against_random(league, self._env, self._n_episodes, self._seed, self._go_on_unless_signalled)

@@ -1,5 +1,6 @@
 """A run's logs. One that cannot be written, on a full disk or while a spreadsheet holds it, never ends the run."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -16,10 +17,13 @@ from stable_baselines3.common.utils import configure_logger
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.training.collector import BlindCallback
 from sb3_marl.training.episode_stats import log_labels, mean_returns
+from sb3_marl.training.tracking.infos import as_number
 from sb3_marl.utils.files import replacing
 
 _POINTS_ON_CURVE = 100
 _POINTS_PER_PRINTED_LINE = 10
+#: These keys of the logs are in the first columns of ``progress.csv`` already, or in ``evaluations.npz``.
+_NOT_COLUMNS = ("time/", "rollout/ep_rew", "eval/")
 
 
 def say(text: str) -> None:
@@ -77,10 +81,26 @@ class _UntilItFails(KVWriter):
                 writer.close()
 
 
-class Curve(BlindCallback):
-    """Writes the recent training returns to a CSV file and SB3's logger, at every hundredth of the run.
+class _LatestFigures(KVWriter):
+    """Keeps the numbers that a logger writes, under names that are safe in a CSV header."""
 
-    After a failed write the whole file is written again, so no row stays missing.
+    def __init__(self) -> None:
+        self.cells: dict[str, str] = {}
+
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+        for key, value in sorted(key_values.items()):
+            number = as_number(value)
+            if number is not None and not key.startswith(_NOT_COLUMNS) and "csv" not in key_excluded[key]:
+                self.cells[re.sub(r"[^\w./#-]", "_", key)] = f"{number:.6g}"
+
+    def close(self) -> None:
+        return
+
+
+class Curve(BlindCallback):
+    """Writes the training returns and the other logs to a CSV file and SB3's logger, at every hundredth of the run.
+
+    The whole file is written again when a new column appears, and after a failed write, so no row stays missing.
     """
 
     model: BaseAlgorithm
@@ -89,18 +109,20 @@ class Curve(BlindCallback):
         super().__init__(verbose)
         self._path = path
         self._total = total_timesteps
-        columns = ["timesteps", "seconds", "ep_rew_mean", *(f"ep_rew/{label}" for label in log_labels(agents))]
-        self._header = ",".join(columns)
-        self._rows: list[str] = []
+        self._return_columns = ["ep_rew_mean", *(f"ep_rew/{label}" for label in log_labels(agents))]
+        self._columns = ["timesteps", "seconds", *self._return_columns]
+        self._rows: list[dict[str, str]] = []
+        self._figures = _LatestFigures()
         self._may_write = True
         self._file_is_current = False
 
     def _on_training_start(self) -> None:
         self._started = time.monotonic()
         self._point = self._current_point()
+        self.logger.output_formats.append(self._figures)
         try:
             self._take_over_earlier_rows()
-        except (OSError, ValueError, IndexError) as error:
+        except (OSError, ValueError, KeyError) as error:
             self._may_write = False
             warn_once(f"Cannot read {self._path} ({error}). It is left as it is, and gets no more rows.")
         self._write()
@@ -109,10 +131,13 @@ class Curve(BlindCallback):
         if not self._path.is_file():
             return
         # A killed run may have recorded more than it had saved, or half a line.
-        whole_lines = self._path.read_text("utf-8").split("\n")[1:-1]
-        self._rows = [row for row in whole_lines if int(row.split(",")[0]) <= self.num_timesteps]
+        whole_lines = [line.split(",") for line in self._path.read_text("utf-8-sig").split("\n")[:-1]]
+        rows = [dict(zip(whole_lines[0], cells, strict=True)) for cells in whole_lines[1:]]
+        for row in rows:
+            if int(row["timesteps"]) <= self.num_timesteps:
+                self._add_row(row)
         if self._rows:
-            self._started -= float(self._rows[-1].split(",")[1])
+            self._started -= float(self._rows[-1]["seconds"])
 
     def _on_step(self) -> bool:
         point = self._current_point()
@@ -121,14 +146,24 @@ class Curve(BlindCallback):
         episodes = self.model.ep_info_buffer
         seconds = time.monotonic() - self._started
         mean = float(np.mean([episode["r"] for episode in episodes]))
-        returns = ",".join(f"{value:.6g}" for value in (mean, *mean_returns(episodes)))
-        self._rows.append(f"{self.num_timesteps},{seconds:.2f},{returns}")
-        self._write()
+        returns = zip(self._return_columns, (mean, *mean_returns(episodes)), strict=True)
+        row = {"timesteps": str(self.num_timesteps), "seconds": f"{seconds:.2f}"}
+        row |= {column: f"{value:.6g}" for column, value in returns}
         self.model.dump_logs()
+        self._add_row(self._figures.cells | row)
+        self._figures.cells.clear()
+        self._write()
         if self.verbose and point // _POINTS_PER_PRINTED_LINE > self._point // _POINTS_PER_PRINTED_LINE:
             say(f"{self.num_timesteps:>11,} steps {seconds:6.0f} s   return while exploring {mean:9.2f}")
         self._point = point
         return True
+
+    def _add_row(self, row: dict[str, str]) -> None:
+        self._rows.append(row)
+        columns = list(dict.fromkeys([*self._columns, *row]))
+        if columns != self._columns:
+            self._columns = columns
+            self._file_is_current = False
 
     def _write(self) -> None:
         if not self._may_write:
@@ -138,11 +173,14 @@ class Curve(BlindCallback):
         with warning_if_unwritable(self._path):
             if lacks_only_last_row:
                 with self._path.open("ab") as log:
-                    log.write(f"{self._rows[-1]}\n".encode())
+                    log.write(f"{self._line(self._rows[-1])}\n".encode())
             else:
                 with replacing(self._path) as file:
-                    file.write("\n".join([self._header, *self._rows, ""]).encode())
+                    file.write("\n".join([",".join(self._columns), *map(self._line, self._rows), ""]).encode())
             self._file_is_current = True
+
+    def _line(self, row: dict[str, str]) -> str:
+        return ",".join(row.get(column, "nan") for column in self._columns)
 
     def _current_point(self) -> int:
         return min(self.num_timesteps, self._total) * _POINTS_ON_CURVE // max(self._total, 1)

@@ -36,6 +36,7 @@ from sb3_marl.training.rebuilding import Blueprint, ConstructorCall
 from sb3_marl.training.sb3_hooks import warn_of_dead_hooks
 from sb3_marl.training.settings import Setting, count, flag, number, optional, options, setting, settings_table
 from sb3_marl.training.summary import describe
+from sb3_marl.training.tracking.tracker import Tracker
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
 from sb3_marl.utils.memory import keep_freed_memory
 from sb3_marl.utils.schedules import storable_schedule
@@ -347,6 +348,8 @@ class MultiAgentAlgorithm(BaseAlgorithm):
                 f"The critics read a state of {self.roster.state_size} numbers, but this env's state() has "
                 f"{driver.roster.state_size}. Use an env with the same state."
             )
+        if self.env is not None:
+            self._tracker.forget_history()
         self._attach(driver, force_reset)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -358,6 +361,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
     def dump_logs(self) -> None:
         if self.ep_info_buffer:
             record_returns(self.logger, self._labels, self.ep_info_buffer)
+        self._tracker.record(self.logger)
         driver = self.collector.driver
         if driver is not None and driver.learned_reward is not None:
             driver.learned_reward._record(self.logger)
@@ -389,6 +393,8 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         self.policy.note_masks(transition.observation)
         self.ep_info_buffer.extend(transition.episodes)
         self.ep_success_buffer.extend(info["is_success"] for info in transition.episodes if "is_success" in info)
+        self._tracker.add_results(transition)
+        self._tracker.add_actions(transition)
         self.num_timesteps += transition.n_timesteps
         self._episode_num += len(transition.ended)
         self._update_current_progress_remaining(min(self.num_timesteps, self._total_timesteps), self._total_timesteps)
@@ -403,6 +409,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
     def callback_locals(self, transition: Transition) -> dict[str, Any]: ...
 
     def log_if_due(self) -> None:
+        self._tracker.warn_if_due(self.num_timesteps, self._total_timesteps)
         before = self._logged_at
         self._logged_at = self._log_counter()
         if self._log_interval is not None and self._logged_at // self._log_interval > before // self._log_interval:
@@ -522,6 +529,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         self.roster = roster
         self.updater.agents = roster.agents
         self._labels = log_labels(roster.agents)
+        self._tracker = Tracker(roster)
         spaces = roster.agent_spaces[SOLO_AGENT] if roster.solo else (roster.observation_space, roster.action_space)
         self.observation_space, self.action_space = spaces
 
@@ -600,6 +608,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         self.start_time = time.time_ns()
         if reset_num_timesteps:
             self._restart_counters()
+            self._tracker = Tracker(self.roster)
         self._num_timesteps_at_start = self.num_timesteps
         self._total_timesteps = self.num_timesteps + total_timesteps
         self._logged_at = self._log_counter()
@@ -658,6 +667,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
             **self.collector.state_dict(),
             **self.explorer.state_dict(),
             **self.updater.state_dict(),
+            **self._tracker.state_dict(),
         }
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
@@ -669,7 +679,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         self.generator.set_state(th.from_numpy(progress["generator"]))
         self.ep_info_buffer.extend(episodes_from_columns(progress["episodes"]))
         self.n_envs = progress["n_envs"]
-        for part in (self.collector, self.explorer, self.updater):
+        for part in (self.collector, self.explorer, self.updater, self._tracker):
             part.load_state_dict(progress)
 
     @abstractmethod

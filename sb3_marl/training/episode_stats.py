@@ -11,6 +11,7 @@ from stable_baselines3.common.logger import Logger
 from sb3_marl.envs.array_steps import LazyInfos
 from sb3_marl.envs.driver import Step
 from sb3_marl.spaces.roster import AgentID
+from sb3_marl.training.tracking.infos import SUCCESS, Successes
 
 #: SB3's console table cuts keys at 36 characters, and fails if two become equal.
 _LONGEST_LABEL = 20
@@ -27,20 +28,25 @@ class RunningEpisodes:
         self.returns = np.zeros((n_envs, n_agents))
         self.took_part = np.zeros((n_envs, n_agents), bool)
         self.lengths = np.zeros(n_envs, np.int64)
+        self._successes = Successes()
 
     def add(self, present: np.ndarray, step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
         """Count a step. Return the episodes that ended, in the env copies whose indices are ``ended``."""
         self.returns += step.env_rewards
         self.took_part |= present
         self.lengths += 1
+        if not isinstance(step.infos, LazyInfos):
+            for env_index, info in enumerate(step.infos):
+                self._successes.add(env_index, info)
         if not len(ended):
             return []
         means = self.returns[ended].mean(axis=1).tolist()
         lengths = self.lengths[ended].tolist()
         by_agent = np.where(self.took_part[ended], self.returns[ended], np.nan)
+        reports = _reported(step, ended, self._successes)
         episodes = [
             {"r": mean, "l": length, **reported, "agents": returns}
-            for mean, length, reported, returns in zip(means, lengths, _reported(step, ended), by_agent, strict=True)
+            for mean, length, reported, returns in zip(means, lengths, reports, by_agent, strict=True)
         ]
         self.returns[ended] = 0
         self.took_part[ended] = False
@@ -48,15 +54,16 @@ class RunningEpisodes:
         return episodes
 
 
-def _reported(step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
+def _reported(step: Step, ended: np.ndarray, successes: Successes) -> list[EpisodeInfo]:
     """What the infos say of the episodes. A monitor's figures win, as it sees rewards before wrappers do."""
     if isinstance(step.infos, LazyInfos):
         # A bare batched task adds only the time, and building an info for each short game would cost more than playing.
         return [{"t": step.infos[ended[0]]["episode"]["t"]}] * len(ended)
     reported = []
-    for info in (step.infos[env_index] for env_index in ended):
-        success = {} if info.get("is_success") is None else {"is_success": info["is_success"]}
-        reported.append(info.get("episode", {}) | success)
+    for env_index in ended.tolist():
+        info = step.infos[env_index]
+        success = successes.end_episode(env_index, info)
+        reported.append(info.get("episode", {}) | ({} if success is None else {SUCCESS: success}))
     return reported
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ from sb3_marl.training.collector import Transition
 from sb3_marl.training.metrics import LatestMetrics
 from sb3_marl.training.opponent_check import OpponentCheck
 from sb3_marl.training.settings import count, number, one_of, optional, options, setting
+from sb3_marl.training.tracking.values import q_values
 from sb3_marl.training.updater import HOLD_UPDATES
 from sb3_marl.utils.validation import (
     check_choice,
@@ -202,6 +204,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def start_episodes(self, n_envs: int) -> None:
         self._buffer().break_episodes()
+        self._tracker.break_episodes()
         self.explorer.use_noise(self.roster, self.action_noise, n_envs)
         self.explorer.start_episodes(n_envs, len(self.roster), lstm_sizes=())
 
@@ -235,6 +238,14 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             self.policy.normalizer.update(observation)
         if self.policy.reward_moments is not None:
             self.policy.reward_moments.update(step.rewards[..., None], observation[PRESENT] | (step.rewards != 0))
+        if self.updater.n_updates:
+            self._tracker.add_values(
+                transition,
+                values=partial(q_values, self.policy, observation, self._scaled_actions),
+                final_values=partial(q_values, self.policy, step.outcome, None),
+                gamma=self.gamma,
+                teams=self.mixed_teams,
+            )
         super().observe(transition)
         self.explorer.end_step(step)
         if len(transition.ended) and self._uses_returns():

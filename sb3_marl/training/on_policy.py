@@ -152,6 +152,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             if statistics is not None:
                 statistics.ignore_unseen()
         self._buffer().break_episodes()
+        self._tracker.break_episodes()
         self.explorer.start_episodes(n_envs, len(self.roster), self.policy.memory_sizes)
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
@@ -187,6 +188,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         step = transition.step
         decision = self._decision
         timed_out = step.truncated & ~step.terminated
+        final_values = self._final_values(step.outcome, timed_out, decision)
         row = {
             "actions": decision.actions,
             "values": decision.values,
@@ -194,12 +196,19 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             "rewards": step.rewards,
             "ends": step.terminated | step.truncated,
             "timed_out": timed_out,
-            "final_values": self._final_values(step.outcome, timed_out, decision),
+            "final_values": final_values,
             STARTS: self.explorer.episode_starts,
         }
         self._buffer().add(observation | row, self.explorer.lstm_state)
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(observation)
+        if self.updater.n_updates:
+            self._tracker.add_values(
+                transition,
+                values=lambda asked: decision.values[: len(asked)],
+                final_values=lambda asked: final_values[: len(asked)],
+                gamma=self.gamma,
+            )
         self.explorer.end_step(step, decision.state)
         super().observe(transition)
 

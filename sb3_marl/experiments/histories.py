@@ -1,0 +1,79 @@
+"""A run folder as a history for the diagnoses, and the episodes that they need beside it."""
+
+import csv
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.envs.contract import roster_of
+from sb3_marl.envs.driver import EnvDriver
+from sb3_marl.evaluation.controllers import RANDOM
+from sb3_marl.evaluation.evaluate import moves
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.scores import FIRST_SCORING_SEED
+from sb3_marl.training.episode_stats import log_labels
+from sb3_marl.training.tracking.diagnoses import lone_habits
+from sb3_marl.training.tracking.history import History
+
+BASELINE_EPISODES = 30
+#: Each of them costs ``BASELINE_EPISODES``, and one idle agent is enough to tell.
+_MOST_STAND_INS = 3
+
+
+def read_history(folder: RunFolder) -> History:
+    """What the run has recorded so far, which may be nothing."""
+    is_league = str(folder.arguments()["algo"]).lower() == "league"
+    history = History(_read_columns(folder.progress), is_self_play=is_league)
+    if not folder.evaluations.is_file():
+        return history
+    try:
+        with np.load(folder.evaluations) as arrays:
+            timesteps = arrays["timesteps"].astype(float).ravel()
+            results = arrays["results"].astype(float).reshape(len(timesteps), -1)
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+        raise ValueError(f"{folder.evaluations} is damaged. Restore it, or remove it.") from None
+    return replace(history, evaluation_timesteps=timesteps, evaluations=results)
+
+
+def with_random_team(history: History, env: VecEnv, n_episodes: int = BASELINE_EPISODES) -> History:
+    return replace(history, random_returns=_team_returns(RANDOM, env, n_episodes))
+
+
+def with_stand_ins(history: History, model: object, env: VecEnv, n_episodes: int = BASELINE_EPISODES) -> History:
+    """Tries random actions in the place of each agent that always does the same, which may be right or idle."""
+    agents = roster_of(env).agents
+    habits = lone_habits(history)
+    suspects = [(label, agent) for label, agent in zip(log_labels(agents), agents, strict=True) if label in habits]
+    if not suspects:
+        return history
+    own_returns = _team_returns(model, env, n_episodes)
+    gains = {}
+    for label, suspect in suspects[:_MOST_STAND_INS]:
+        others = tuple(agent for agent in agents if agent != suspect)
+        gains[label] = _team_returns({(suspect,): RANDOM, others: model}, env, n_episodes) - own_returns
+    return replace(history, stand_in_gains=gains)
+
+
+def _team_returns(players: object, env: VecEnv, n_episodes: int) -> np.ndarray:
+    """By the ``VecEnv``'s one reward, as a run's evaluations are. All players get the same episodes."""
+    returns = np.zeros(n_episodes)
+    for move in moves(players, EnvDriver(env), n_episodes, deterministic=True, seed=FIRST_SCORING_SEED):
+        returns[move.episodes] += move.step.mean_rewards[move.copies]
+    return returns
+
+
+def _read_columns(path: Path) -> dict[str, np.ndarray]:
+    try:
+        text = path.read_text("utf-8-sig") if path.is_file() else ""
+        # A run may be in the middle of writing its last line.
+        lines = [line for line in csv.reader(text[: text.rfind("\n") + 1].splitlines()) if line]
+        header, *rows = lines or [["timesteps"]]
+        columns = dict(zip(header, np.array(rows, float).reshape(len(rows), len(header)).T, strict=True))
+    except (ValueError, csv.Error):
+        columns = {}
+    if "timesteps" not in columns or not np.isfinite(columns["timesteps"]).all():
+        raise ValueError(f"{path} is not as sb3-marl train wrote it. Restore it, or remove it.")
+    return {name: np.where(np.isfinite(column), column, np.nan) for name, column in columns.items()}
