@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from sb3_marl.cli import check, enjoy, evaluate, export, play, plot, sweep, tournament, train, tune
+from sb3_marl.cli import check, enjoy, evaluate, export, play, plot, report, sweep, tournament, train, tune
 from sb3_marl.experiments.user_algorithms import import_modules
 from sb3_marl.utils.typed_text import shortened
 from sb3_marl.version import __version__
@@ -21,7 +21,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"sb3-marl {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (train, enjoy, play, evaluate, tournament, plot, export, sweep, tune, check):
+    for module in (train, enjoy, play, evaluate, tournament, plot, report, export, sweep, tune, check):
         module.add_commands(commands)
     return parser
 

@@ -18,7 +18,7 @@ from sb3_marl.training.episode_stats import log_labels
 from sb3_marl.training.tracking.diagnoses import lone_habits
 from sb3_marl.training.tracking.history import History
 
-BASELINE_EPISODES = 30
+BASELINE_EPISODES = 100
 #: Each of them costs ``BASELINE_EPISODES``, and one idle agent is enough to tell.
 _MOST_STAND_INS = 3
 

@@ -48,7 +48,7 @@ def evaluated(*means, spread=1.0):
 def test_a_collapse_is_named_with_its_figures():
     (found,) = diagnose(history(np.repeat([-30.0, -20.0, -10.0, -25.0], 25)))
     assert found.name == "Collapse"
-    assert "from -30 to -10 by step 55,000, and has fallen to -25 by step 100,000" in found.finding
+    assert "reached -10 by step 55,000, a gain of 20, and has fallen to -25 by step 100,000" in found.finding
 
 
 @pytest.mark.parametrize(

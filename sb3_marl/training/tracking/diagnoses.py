@@ -52,8 +52,8 @@ def collapse(history: History) -> Diagnosis | None:
         if trend and _has_fallen(trend) and not has_opposed_sides(history) and not _has_changed_hands(history, trend):
             return Diagnosis(
                 "Collapse",
-                f"The return {where} rose from {trend.start:.4g} to {trend.best:.4g} by step "
-                f"{trend.best_timestep:,}, and has fallen to {trend.now:.4g} by step {trend.timestep:,}.",
+                f"The return {where} reached {trend.best:.4g} by step {trend.best_timestep:,}, a gain of "
+                f"{trend.best - trend.start:.3g}, and has fallen to {trend.now:.4g} by step {trend.timestep:,}.",
                 "Unless the env has become harder, lower learning_rate or let it decay, and keep the best model "
                 "with EvalCallback or --eval-freq.",
             )
@@ -71,7 +71,7 @@ def runaway_values(history: History) -> Diagnosis | None:
             return Diagnosis(
                 "Runaway values",
                 f"The critic of {agent} expects a return of {values[-1]:.4g}, but the rewards so far support none "
-                f"beyond ±{largest_return:.4g}.",
+                f"beyond +/-{largest_return:.4g}.",
                 "Lower learning_rate or gamma. Off-policy, also lower tau, or use twin critics, as MATD3 does.",
             )
     return None
@@ -88,7 +88,10 @@ def no_better_than_random(history: History) -> Diagnosis | None:
     training = Level.of(rows[-2 * stretch(len(rows)) :])
     if training.beats(random_level):
         return None
-    finding = f"A random team gets {random_level.mean:.4g}, and this one ends at {training.mean:.4g} while exploring."
+    finding = (
+        f"A random team gets {random_level.mean:.4g} +/- {2 * random_level.error:.2g}, and this one ends at "
+        f"{training.mean:.4g} while exploring."
+    )
     if len(history.evaluations):
         evaluations = [Level.of(returns) for returns in history.evaluations]
         last = evaluations[-1]
@@ -103,7 +106,7 @@ def no_better_than_random(history: History) -> Diagnosis | None:
         "No better than random",
         finding,
         "Check that the observations tell what to do, and that random play ever earns a reward. If rewards come "
-        "late, raise gamma. Otherwise raise learning_rate, or train for longer.",
+        "late, raise gamma. Otherwise try another learning_rate, or train for longer.",
     )
 
 

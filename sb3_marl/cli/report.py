@@ -1,0 +1,110 @@
+"""``sb3-marl report``"""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.algorithms import load
+from sb3_marl.cli.arguments import ENV_HELP, Commands, add_command, add_import_flag, check_trusted, count, parse_pairs
+from sb3_marl.envs.make import make_vec_env
+from sb3_marl.evaluation.evaluate import copies_for
+from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.histories import BASELINE_EPISODES, read_history, with_random_team, with_stand_ins
+from sb3_marl.experiments.pooling import runs_within
+from sb3_marl.experiments.report.film import film_of
+from sb3_marl.experiments.report.page import report_page
+from sb3_marl.training.tracking.diagnoses import diagnose
+from sb3_marl.utils.files import replacing
+from sb3_marl.utils.text import printable
+from sb3_marl.utils.typed_text import shortened
+from sb3_marl.zoo.settings import MAX_MESSAGE
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "report", "Write one HTML page on a run, with what is going wrong in it.", report)
+    parser.add_argument("folder", metavar="RUN", help="a run's folder")
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: report.html in that folder")
+    parser.add_argument("--env", help=f"{ENV_HELP}; default: the run's, unless that imports code")
+    parser.add_argument(
+        "--episodes",
+        type=lambda text: count(text, 2),
+        default=BASELINE_EPISODES,
+        help=f"episodes that a random team plays (default: {BASELINE_EPISODES})",
+    )
+    add_import_flag(parser)
+
+
+def report(args: argparse.Namespace) -> int:
+    folder = _one_run(args.folder)
+    output = _output_path(args.output, folder)
+    arguments = folder.arguments()
+    settings = folder.settings()
+    history = read_history(folder)
+    env_name = args.env or str(arguments["env"])
+    given_kwargs = parse_pairs(args.env_kwargs, "--env-kwargs")
+    left_out: list[str] = []
+
+    def make_env(n_envs: int, **more_kwargs: Any) -> closing[VecEnv]:
+        check_trusted(env_name, args.env)
+        recorded = settings.get("env_kwargs") or arguments.get("env_kwargs") or {}
+        return closing(make_vec_env(env_name, n_envs, env_kwargs={**recorded, **given_kwargs, **more_kwargs}))
+
+    @contextmanager
+    def optional(part: str) -> Iterator[None]:
+        """A user's env can fail in any way, and the rest of the page is still worth having."""
+        try:
+            yield
+        except Exception as error:
+            if args.traceback:
+                raise
+            left_out.append(f"Left out: {part}. {shortened(str(error) or type(error).__name__, MAX_MESSAGE)}")
+
+    # An env that has never ended an episode in training might not end one now.
+    if len(history.columns["timesteps"]) or len(history.evaluations):
+        with optional("a random team's return"), make_env(copies_for(env_name, args.episodes)) as env:
+            history = with_random_team(history, env, args.episodes)
+    model = None
+    with optional("the film, and the search for idle agents"):
+        model = _latest_model(folder)
+    if model is not None and history.random_returns is not None:
+        with optional("the search for idle agents"), make_env(copies_for(env_name, args.episodes)) as env:
+            history = with_stand_ins(history, model, env, args.episodes)
+    film = None
+    if model is not None:
+        with optional("the film"), make_env(1, render_mode="rgb_array") as env:
+            film = film_of(model, env)
+
+    with replacing(output) as file:
+        file.write(report_page(history, arguments, settings, film, left_out).encode(errors="replace"))
+    for line in [*diagnose(history), *left_out]:
+        print(printable(line))
+    print(f"Wrote {output}")
+    return 0
+
+
+def _one_run(path: str) -> RunFolder:
+    runs = runs_within(path, None, None)
+    if len(runs) > 1:
+        raise ValueError(f"{path} holds {len(runs)} runs. Name one, such as {runs[0].path}.")
+    return runs[0]
+
+
+def _output_path(given: str | None, folder: RunFolder) -> Path:
+    path = Path(given) if given else folder.path / "report.html"
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Give -o the name of a file, such as {path / 'report.html'}.")
+    # A downloaded folder must not be able to choose which file is overwritten.
+    if not given and path.is_symlink():
+        raise ValueError(f"{path} is a link to another file. Remove it, or name a file with -o.")
+    return path
+
+
+def _latest_model(folder: RunFolder) -> object:
+    path = folder.latest_save()
+    if path is None:
+        raise ValueError("The run has saved no model yet.")
+    return load(path, device="cpu")
