@@ -17,19 +17,19 @@ MOST_KEYS = 32
 _LONGEST_LABEL = 28
 _NOT_THE_ENVS = (SUCCESS, "TimeLimit.truncated", "terminal_observation")
 _LARGEST = 1e300
+# These are asked about every entry at every step. A union would be built anew each time, and Mapping alone is slow.
+_OF_NUMPY = (np.generic, np.ndarray)
+_OF_PYTHON = (float, int)
+_MAPPINGS = (dict, Mapping)
 
 Info = Mapping[str, Any]
 
 
 def as_number(value: object) -> float | None:
     """A finite number or a flag as a float, and None for anything else."""
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+    if isinstance(value, _OF_NUMPY) and value.ndim == 0:
         value = value.item()
-    return float(value) if isinstance(value, int | float) and abs(value) < _LARGEST else None
-
-
-def _agent_infos(info: Info) -> dict[object, Mapping]:
-    return {agent: own for agent, own in info.get(INFOS, {}).items() if isinstance(own, Mapping)}
+    return float(value) if isinstance(value, _OF_PYTHON) and abs(value) < _LARGEST else None
 
 
 class Successes:
@@ -41,8 +41,8 @@ class Successes:
     def add(self, env_index: int, info: Info) -> None:
         if INFOS not in info:
             return
-        for agent, own in _agent_infos(info).items():
-            success = as_number(own.get(SUCCESS))
+        for agent, own in info[INFOS].items():
+            success = as_number(own[SUCCESS]) if isinstance(own, _MAPPINGS) and SUCCESS in own else None
             if success is not None:
                 self._latest.setdefault(env_index, {})[agent] = success
 
@@ -73,8 +73,9 @@ class EnvNumbers:
             if self._solo:
                 self._add_own(info)
             elif INFOS in info:
-                for own in _agent_infos(info).values():
-                    self._add_own(own)
+                for own in info[INFOS].values():
+                    if isinstance(own, _MAPPINGS):
+                        self._add_own(own)
 
     def record(self, logger: Logger) -> None:
         """Log the means since the last call."""
