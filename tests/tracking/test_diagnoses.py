@@ -112,6 +112,9 @@ def test_a_team_is_no_better_than_random_unless_training_or_evaluation_says_so()
     assert names(FLAT, random_returns=RANDOM, **evaluated(-30, -30, -29)) == []
     assert names(FLAT, random_returns=RANDOM, **evaluated(-25, -25, -25)) == ["No better than random"]
     assert names(LEARNING, random_returns=RANDOM, **evaluated(-30, -30, -30)) == []
+    assert names(FLAT + 0.9, random_returns=RANDOM) == ["No better than random"]
+    assert names(FLAT + 1.1, random_returns=RANDOM) == []
+    assert names(curve(-40, -29.1, -29.1) + WOBBLE, random_returns=RANDOM) == []
     assert names(FLAT[:9], random_returns=RANDOM) == []
     assert names(FLAT, -FLAT, random_returns=np.zeros(50)) == []
 

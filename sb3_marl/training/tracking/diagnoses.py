@@ -26,6 +26,8 @@ _RUNAWAY_FACTOR = 5.0
 _FEWEST_VALUES = 5
 #: A shorter run is not expected to have learned anything.
 FEWEST_TIMESTEPS = 10_000
+#: In standard deviations of a random team's return.
+_SLIGHT_LEAD = 0.5
 #: Clipped noise takes up to half of a saturated actor's actions off the bound.
 _SATURATED = 0.55
 #: An agent hardly varies with this share of its commonest choice, or this spread of values in [-1, 1].
@@ -86,7 +88,9 @@ def no_better_than_random(history: History) -> Diagnosis | None:
     if len(rows) < 2:
         return None
     training = Level.of(rows[-2 * stretch(len(rows)) :])
-    if training.beats(random_level):
+    # An untrained actor does not act uniformly, so it may have a slight lead from the start.
+    has_slight_lead = training.mean - random_level.mean < _SLIGHT_LEAD * random_returns.std()
+    if training.beats(random_level) and not (has_slight_lead and _is_stuck(training_trend(history))):
         return None
     finding = (
         f"A random team gets {random_level.mean:.4g} +/- {2 * random_level.error:.2g}, and this one ends at "
