@@ -62,6 +62,7 @@ setup(
             "mkdocstrings[python]",
             "moviepy",
             "mypy",
+            "pandas",
             "pettingzoo[butterfly,classic,sisl]",
             "pytest",
             "pytest-xdist",

@@ -19,7 +19,7 @@ def test_returns_are_logged_per_agent_as_a_mean_and_as_a_sum(make_model):
     model = make_model(Game(team("a", "b", "c")))
     logs = capture_logs(model)
     model.learn(24)
-    returns = {key.removeprefix("rollout/"): value for key, value in logs.items() if "ep_rew" in key}
+    returns = {key.removeprefix("rollout/"): value for key, value in logs.items() if "rollout/ep_rew" in key}
     assert returns == {"ep_rew/a": 5, "ep_rew/b": 5, "ep_rew/c": 5, "ep_rew_mean": 5, "ep_rew_sum": 15}
 
 
