@@ -46,9 +46,9 @@ def spread(algo: str, seed: int) -> Result:
 def transfer(seed: int) -> Result:
     """One shared entity policy learns with three agents, and then plays with six."""
     entities = {"entity_observations": True}
-    settings = {"n_steps": 25, "batch_size": 400, "n_epochs": 3, "gamma": 0.9, "gae_lambda": 0.8, "seed": seed}
+    settings = {"n_steps": 25, "batch_size": 400, "n_epochs": 3, "gamma": 0.9, "gae_lambda": 0.8, "ent_coef": 0.01}
     env = make_vec_env(SPREAD, 128, env_kwargs=entities)
-    model = IPPO("EntityPolicy", env, LinearSchedule(4e-3, 0, 1), policy_groups="shared", **settings)
+    model = IPPO("EntityPolicy", env, LinearSchedule(4e-3, 0, 1), policy_groups="shared", seed=seed, **settings)
     model.learn(320_000, log_interval=None).save(path := FOLDER / "transfer" / f"{seed}.zip", exclude=["critic"])
     six = load(path, make_vec_env(SPREAD, env_kwargs=entities | {"N": 6}))
     return {

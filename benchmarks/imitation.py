@@ -28,7 +28,7 @@ def name_and_seek_the_goal(observations: dict) -> dict:
 
 
 def gail(task: str, env_kwargs: dict, expert: Callable, n_steps: int, seed: int) -> Result:
-    """Everything has its default settings. Scores are over 200 episodes that no demonstration shows."""
+    """The wrapper has its default settings. Scores are over 200 episodes that no demonstration shows."""
     make_env = partial(make_vec_env, task, env_kwargs=env_kwargs)
 
     def score(team: Any) -> float:
@@ -39,7 +39,7 @@ def gail(task: str, env_kwargs: dict, expert: Callable, n_steps: int, seed: int)
     for count in (10, 100):
         cloned = behavior_cloning(MADDPG("MlpPolicy", make_env(), seed=seed), demos.episodes[:count])
         result[f"cloning from {count}"] = score(cloned)
-    model = MADDPG("MlpPolicy", GAILRewardWrapper(make_env(8), demos), seed=seed)
+    model = MADDPG("MlpPolicy", GAILRewardWrapper(make_env(8), demos), learning_rate=2e-3, gamma=0.95, seed=seed)
     result |= {"random": score(random_team(model)), "curve": learn_with_curve(model, n_steps, score)}
     result["GAIL"] = result["curve"][-1][1]
     return result | {"share of the gap": (result["GAIL"] - result["random"]) / (result["expert"] - result["random"])}
@@ -75,7 +75,9 @@ def replay(buffer: type[ReplayBuffer], seed: int) -> Result:
         return evaluate_agents(team, make_vec_env(SPEAKER_LISTENER, 200), 200, seed=FIRST_SCORING_SEED).mean
 
     env = make_vec_env(SPEAKER_LISTENER, 32)
-    model = IDQN("MlpPolicy", env, gradient_steps=1, replay_buffer_class=buffer, seed=seed)
+    model = IDQN(
+        "MlpPolicy", env, learning_rate=1e-3, tau=0.02, gradient_steps=1, replay_buffer_class=buffer, seed=seed
+    )
     return {"curve": (curve := learn_with_curve(model, 96_000, score)), "return": curve[-1][1]}
 
 

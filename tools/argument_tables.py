@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.settings import settings_table
+from sb3_marl.utils.schedules import DecayingRate
 from sb3_marl.utils.validation import keyword_defaults
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -59,8 +60,13 @@ def table(owner: Callable, other: Callable | None = None) -> str:
     told_elsewhere = {} if other is None else arguments_of(other)
     lines = ["| Argument | Default | Meaning |", "|---|---|---|"]
     for name, argument in arguments_of(owner).items():
-        if argument != told_elsewhere.get(name):
-            cells = [f"`{name}`", f"`{as_code(argument.default)}`", argument.description]
+        told = told_elsewhere.get(name)
+        # A decaying rate equals the plain number that it starts from.
+        if told is None or argument != told or type(argument.default) is not type(told.default):
+            default = f"`{as_code(argument.default)}`"
+            if isinstance(argument.default, DecayingRate):
+                default += f", [halved](defaults.md#rates-that-decay) after {argument.default.halved_after:,} updates"
+            cells = [f"`{name}`", default, argument.description]
             lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
     return "\n".join(lines)
 

@@ -39,6 +39,8 @@ def compiled_update(name: str, batch_size: int) -> Work:
     """With sampling. A release that cannot compile makes its plain update."""
     algorithm, policy, env_kwargs = COMPILED[name]
     settings = {"compile": True} if "compile" in inspect.signature(algorithm).parameters else {}
+    if algorithm is MASAC:
+        settings["policy_delay"] = 1  # The releases' defaults differ, and both must do the same work.
     env = make_vec_env("batched/simple_spread", 100, env_kwargs=env_kwargs)
     model = algorithm(policy, env, gradient_steps=0, seed=0, device="cpu", **settings).learn(20_000, log_interval=None)
     return repeated(lambda: model.train(N_UPDATES, batch_size), 2)

@@ -18,7 +18,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.storage.archive import CheckpointError, reporting_damage
-from sb3_marl.utils.schedules import TableSchedule
+from sb3_marl.utils.schedules import DecayingRate, TableSchedule
 
 _TYPE = "$type"
 #: Larger arrays become ``.npy`` members.
@@ -115,6 +115,7 @@ _RECORDS = {
     "OrnsteinUhlenbeckActionNoise": _Record(OrnsteinUhlenbeckActionNoise, _sb3_ou_fields, OrnsteinUhlenbeckActionNoise),
     "LinearSchedule": _Record(LinearSchedule, _attributes("start", "end", "end_fraction"), LinearSchedule),
     "TableSchedule": _Record(TableSchedule, _attributes("values"), TableSchedule),
+    "DecayingRate": _Record(DecayingRate, _attributes("start", "halved_after"), DecayingRate),
     "unsaved": _Record(Unsaved, dataclasses.asdict, Unsaved),
 }
 
@@ -153,7 +154,7 @@ class Encoder:
             value = value.base_noise
         if isinstance(value, float) and not math.isfinite(value):
             return {_TYPE: "float", "value": str(value)}
-        if isinstance(value, str | int | float | None):
+        if isinstance(value, str | int | float | None) and type(value) is not DecayingRate:
             return value
         if isinstance(value, set | frozenset):
             # Equal sets can iterate in different orders. The key also orders ids of different types.

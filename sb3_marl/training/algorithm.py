@@ -14,7 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
-from stable_baselines3.common.utils import FloatSchedule, configure_logger, get_device
+from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
@@ -39,7 +39,7 @@ from sb3_marl.training.summary import describe
 from sb3_marl.training.tracking.tracker import Tracker
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
 from sb3_marl.utils.memory import keep_freed_memory
-from sb3_marl.utils.schedules import storable_schedule
+from sb3_marl.utils.schedules import as_sb3_schedule, present_rate, storable_schedule
 from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_choice, check_count, check_keys, without_sb3_defaults
 
@@ -56,7 +56,10 @@ class MultiAgentAlgorithm(BaseAlgorithm):
     """
 
     learning_rate: float | Schedule = setting(
-        1e-3, "A number, or a function of the remaining progress (from 1 to 0).", storable_schedule
+        1e-3,
+        "A number, or a function of the remaining progress (from 1 to 0). A default may decay; a number that you give "
+        "never does.",
+        storable_schedule,
     )
     batch_size: int = setting(256, "Joint steps per update. All agents learn from the same ones.", count())
     gamma: float = setting(
@@ -494,7 +497,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         """SB3's users change the rate through either attribute, so only a new ``learning_rate`` resets the schedule."""
         if self.learning_rate is not self._scheduled_rate:
             self.learning_rate = self._scheduled_rate = storable_schedule("learning_rate", self.learning_rate)
-            self.lr_schedule = FloatSchedule(self.learning_rate)
+            self.lr_schedule = as_sb3_schedule(self.learning_rate)
 
     # Building.
 
@@ -625,7 +628,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         if not hasattr(self, "_logger"):  # ``train`` was called without ``learn``.
             self._logger = Logger(folder=None, output_formats=[])
         self._follow_learning_rate()
-        learning_rate = self.scheduled(self.lr_schedule)
+        learning_rate = present_rate(self.lr_schedule, self._current_progress_remaining, self.updater.n_updates)
         actor_rate = None if actor_learning_rate is None else self.scheduled(actor_learning_rate)
         self.updater.max_grad_norm = self.max_grad_norm
         self._follow_compile()

@@ -1,13 +1,42 @@
 """Learning-rate schedules in a form that a checkpoint can hold. Internal."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
+from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
-from sb3_marl.utils.validation import check_number
+from sb3_marl.utils.validation import check_count, check_number
 
 _TABLE_POINTS = 1001
+#: A decaying rate stays at this share of its start.
+_SMALLEST_SHARE = 0.1
+
+
+class DecayingRate(float):
+    """A default learning rate, which falls as ``start / (1 + updates / halved_after)``.
+
+    It goes by updates and not by progress, so many short calls of ``learn`` train as one long call does. It is a float
+    so that ``model.learning_rate`` stays a number, and any rate that a user puts in its place is used as it is.
+    """
+
+    halved_after: int
+
+    def __new__(cls, start: float, halved_after: int) -> Self:
+        rate = super().__new__(cls, check_number("learning_rate", start))
+        rate.halved_after = check_count("halved_after", halved_after)
+        return rate
+
+    def __getnewargs__(self) -> tuple[float, int]:  # type: ignore[override]
+        return self.start, self.halved_after
+
+    @property
+    def start(self) -> float:
+        return float(self)
+
+    def after(self, n_updates: int) -> float:
+        return self.start * max(1 / (1 + n_updates / self.halved_after), _SMALLEST_SHARE)
 
 
 class TableSchedule:
@@ -30,6 +59,8 @@ def storable_schedule(name: str, schedule: object) -> float | LinearSchedule | T
         schedule = schedule.value_schedule
     if type(schedule) is ConstantSchedule:
         schedule = schedule.val
+    if type(schedule) is DecayingRate:
+        return schedule
     if not callable(schedule):
         return check_number(name, schedule)
     points = np.linspace(0.0, 1.0, _TABLE_POINTS).tolist()
@@ -37,3 +68,14 @@ def storable_schedule(name: str, schedule: object) -> float | LinearSchedule | T
     if type(schedule) is LinearSchedule or type(schedule) is TableSchedule:
         return schedule
     return TableSchedule(values)
+
+
+def as_sb3_schedule(rate: float | Schedule) -> FloatSchedule:
+    """A model's ``lr_schedule``. ``FloatSchedule`` alone would make a plain float of a decaying rate."""
+    return FloatSchedule(rate if callable(rate) else ConstantSchedule(rate))
+
+
+def present_rate(lr_schedule: Schedule, progress_remaining: float, n_updates: int) -> float:
+    """SB3's users may have replaced ``lr_schedule`` with any function."""
+    constant = getattr(getattr(lr_schedule, "value_schedule", None), "val", None)
+    return constant.after(n_updates) if isinstance(constant, DecayingRate) else lr_schedule(progress_remaining)

@@ -15,7 +15,7 @@ from sb3_marl.training.action_noise import DEFAULT_NOISE, NoiseSetting
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.settings import count, number, one_of, optional, setting
 from sb3_marl.training.updater import Loss
-from sb3_marl.utils.schedules import storable_schedule
+from sb3_marl.utils.schedules import DecayingRate, storable_schedule
 
 
 def _check_range(name: str, limits: object) -> object:
@@ -35,6 +35,8 @@ class MADDPG(OffPolicyLearner):
     policy_aliases = POLICIES
     policy: MlpPolicy
 
+    learning_rate: float | Schedule = DecayingRate(2e-3, halved_after=3000)
+    gamma = 0.97
     action_noise: NoiseSetting = DEFAULT_NOISE
     actor_learning_rate: float | Schedule | None = setting(
         None, "The actors' rate or schedule. None uses `learning_rate`.", optional(storable_schedule)

@@ -16,7 +16,7 @@ from sb3_marl.spaces.tensors import Batch
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.settings import count, flag, number, optional, setting
 from sb3_marl.training.updater import Loss
-from sb3_marl.utils.schedules import storable_schedule
+from sb3_marl.utils.schedules import DecayingRate, storable_schedule
 
 
 class IDQN(OffPolicyLearner):
@@ -27,7 +27,8 @@ class IDQN(OffPolicyLearner):
     policy_aliases = POLICIES
     policy: MlpPolicy
 
-    learning_rate: float | Schedule = 1e-3
+    learning_rate: float | Schedule = DecayingRate(3e-3, halved_after=2000)
+    tau = 0.05
     double_q: bool = setting(True, "The online network picks the next action, and the target network values it.", flag)
     target_update_interval: int | None = setting(
         None,

@@ -10,7 +10,7 @@ from sb3_marl.training.on_policy import OnPolicyLearner
 from sb3_marl.training.rollout import Minibatch
 from sb3_marl.training.settings import number, optional, setting
 from sb3_marl.training.updater import Loss
-from sb3_marl.utils.schedules import storable_schedule
+from sb3_marl.utils.schedules import DecayingRate, storable_schedule
 
 
 class MAPPO(OnPolicyLearner):
@@ -19,6 +19,8 @@ class MAPPO(OnPolicyLearner):
     algorithm_name = "MAPPO"
     policy_aliases = POLICIES
 
+    learning_rate: float | Schedule = DecayingRate(2e-3, halved_after=2000)
+    gamma = 0.97
     clip_range: float | Schedule = setting(
         0.2, "How far the probability ratio may move with any gain. A number or a schedule.", storable_schedule
     )
@@ -26,7 +28,7 @@ class MAPPO(OnPolicyLearner):
         None, "How far a value may move, in normalised units. None does not clip values.", optional(storable_schedule)
     )
     ent_coef: float | Schedule = setting(  # type: ignore[assignment]
-        0.01, "The weight of the entropy. A number or a schedule.", storable_schedule
+        0.005, "The weight of the entropy. A number or a schedule.", storable_schedule
     )
     vf_coef: float = setting(0.5, "The weight of the critics' loss.", number())
     target_kl: float | None = setting(

@@ -13,7 +13,7 @@ from sb3_marl.spaces.tensors import Batch, Observations
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.settings import count, one_of, optional, setting
 from sb3_marl.training.updater import Loss
-from sb3_marl.utils.schedules import storable_schedule
+from sb3_marl.utils.schedules import DecayingRate, storable_schedule
 from sb3_marl.utils.validation import check_choice, check_number
 
 #: The automatic target for a discrete choice is this share of the largest entropy that its mask leaves possible.
@@ -47,6 +47,8 @@ class MASAC(OffPolicyLearner):
     policy_aliases = POLICIES
     policy: MlpPolicy
 
+    learning_rate: float | Schedule = DecayingRate(3e-3, halved_after=3000)
+    gamma = 0.97
     actor_learning_rate: float | Schedule | None = setting(
         None, "The actors' rate or schedule. None uses `learning_rate`.", optional(storable_schedule)
     )
@@ -67,7 +69,7 @@ class MASAC(OffPolicyLearner):
         'In an actor\'s loss, the other agents\' actions come from the `"replay"` or from their `"current"` actors.',
         one_of("replay", "current"),
     )
-    policy_delay: int = setting(1, "Critic updates per actor update.", count())
+    policy_delay: int = setting(2, "Critic updates per actor update.", count())
     target_update_interval: int = setting(1, "Critic updates per target update.", count())
 
     def build_networks(self) -> None:

@@ -12,6 +12,8 @@ MountainCarContinuous-v0:
 
 Pendulum-v1:
   n_timesteps: 20_000
+  learning_rate: 2e-3
+  gamma: 0.95
 
 # As for MADDPG.
 batched/simple_speaker_listener:

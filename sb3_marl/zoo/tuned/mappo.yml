@@ -9,6 +9,7 @@ batched/hide_and_seek:
   learning_rate: lin_4e-3
   gamma: 0.9
   gae_lambda: 0.8
+  ent_coef: 0.01
   policy_groups: by_role
   critic_scope: self
   policy_kwargs: {embedding_size: 24, lstm_hidden_size: 32}
@@ -21,6 +22,8 @@ lbforaging:Foraging-8x8-2p-2f-coop-v3:
   batch_size: 800
   n_epochs: 3
   learning_rate: {start: 2e-3, end: 5e-4}
+  gamma: 0.95
+  ent_coef: 0.01
   policy_groups: shared
 
 batched/simple_reference: &particles
@@ -32,6 +35,7 @@ batched/simple_reference: &particles
   learning_rate: lin_4e-3
   gamma: 0.9
   gae_lambda: 0.8
+  ent_coef: 0.01
   policy_groups: by_role
 
 batched/simple_world_comm:
