@@ -4,6 +4,7 @@ The public names are those in ``__all__`` here and in the modules that it lists.
 """
 
 from sb3_marl import buffers, callbacks, extend, imitation, noise, tasks, wrappers, zoo
+from sb3_marl.advice.recommendation import Recommendation, recommend
 from sb3_marl.algorithms import load
 from sb3_marl.algorithms.ddpg.counterfactual import CounterfactualMADDPG
 from sb3_marl.algorithms.ddpg.gasil import GASIL
@@ -47,6 +48,7 @@ __all__ = [
     "Evaluation",
     "League",
     "MixedTeams",
+    "Recommendation",
     "SB3Model",
     "Tournament",
     "__version__",
@@ -61,6 +63,7 @@ __all__ = [
     "load",
     "make_vec_env",
     "noise",
+    "recommend",
     "tasks",
     "tournament",
     "wrappers",

@@ -30,6 +30,7 @@ RESULTS = (
     "sb3_marl.Tournament",
     "sb3_marl.SB3Model",
     "sb3_marl.EnvReport",
+    "sb3_marl.Recommendation",
     "sb3_marl.Evaluation",
     "sb3_marl.CheckpointError",
 )

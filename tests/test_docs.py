@@ -25,7 +25,14 @@ from tests.processes import run_forked
 from tools.argument_tables import END, with_fresh_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BRIEF = {"eval": "--episodes 1", "enjoy": "-n 2", "check": "-n 30", "sweep": "--episodes 1", "tune": "--n-trials 1"}
+BRIEF = {
+    "eval": "--episodes 1",
+    "report": "--episodes 1",
+    "enjoy": "-n 2",
+    "check": "-n 30",
+    "sweep": "--episodes 1",
+    "tune": "--n-trials 1",
+}
 
 
 @pytest.fixture

@@ -33,6 +33,8 @@ ALGORITHMS: dict[str, type[MultiAgentAlgorithm]] = {
     algorithm.algorithm_name.lower(): algorithm for family in _FAMILIES for algorithm in family
 }
 ALIASES = {"ddpg": "iddpg"}
+#: What ``sb3-marl train`` takes in place of a name, to let ``recommend`` choose.
+AUTO = "auto"
 #: The classes that hold several algorithms, by their names in checkpoints. They add themselves, from a layer above.
 CONTESTS: dict[str, Any] = {}
 #: The entry-point group in which an installed package lists its algorithms.
@@ -88,6 +90,8 @@ def find_algorithm(name: str) -> type[MultiAgentAlgorithm]:
     if key in installed:
         entry = installed[key]
         return _imported(f"{entry.module}:{entry.attr}", f"The entry point {name!r} ({entry.value})")
+    if key == AUTO:
+        raise ValueError("Only sb3-marl train takes 'auto'. Here, name the algorithm that it chose, or any other.")
     raise ValueError(
         f"Unknown algorithm {name!r}. {suggest(name, [*known, *ALIASES, *installed])} "
         "For one of your own, write 'module:Class'."

@@ -3,8 +3,10 @@
 import argparse
 from typing import Any
 
+from sb3_marl.advice.recommendation import Recommendation, recommend
 from sb3_marl.cli.arguments import add_import_flag, add_pairs, parse_pairs
 from sb3_marl.experiments.methods import method_of
+from sb3_marl.experiments.runs import DEFAULT_TIMESTEPS
 from sb3_marl.experiments.settings_files import checked_run, read_settings
 from sb3_marl.zoo.catalogue import preset_settings
 from sb3_marl.zoo.settings import with_changes
@@ -31,8 +33,23 @@ def chosen_settings(
             settings.setdefault("env_kwargs", tuned["env_kwargs"])
     else:
         settings = tuned if base is None else base
-    settings = with_changes(settings, changes, "--hyperparams")
+    return checked_run(algo, env, _with_flags(settings, args)).settings
+
+
+def recommendation(args: argparse.Namespace) -> Recommendation:
+    """What ``--algo auto`` chooses, for the env and the length that the flags give."""
+    if args.conf_file or args.preset:
+        raise ValueError(
+            "--algo auto chooses the settings itself. Change single ones with --hyperparams, or name the algorithm "
+            "that the file or the preset is for."
+        )
+    given = _with_flags({}, args)
+    return recommend(args.env, given["env_kwargs"], given.get("n_timesteps", DEFAULT_TIMESTEPS))
+
+
+def _with_flags(settings: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+    settings = with_changes(settings, parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
     settings = with_changes(settings, {"env_kwargs": parse_pairs(args.env_kwargs, "--env-kwargs")}, "--env-kwargs")
     if args.n_timesteps is not None:
         settings["n_timesteps"] = args.n_timesteps
-    return checked_run(algo, env, settings).settings
+    return settings

@@ -4,7 +4,7 @@ import argparse
 import secrets
 from dataclasses import fields, replace
 
-from sb3_marl.algorithms import algorithm_key
+from sb3_marl.algorithms import AUTO, algorithm_key
 from sb3_marl.cli.arguments import (
     ALGO_HELP,
     ENV_HELP,
@@ -16,7 +16,7 @@ from sb3_marl.cli.arguments import (
     optional_count,
     use_threads,
 )
-from sb3_marl.cli.settings import add_settings_flags, chosen_settings
+from sb3_marl.cli.settings import add_settings_flags, chosen_settings, recommendation
 from sb3_marl.experiments import runs
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import say
@@ -26,7 +26,9 @@ from sb3_marl.experiments.user_algorithms import import_named
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "train", "Train a team, with tuned settings where there are any.", train)
-    parser.add_argument("--algo", type=algorithm_key, help=ALGO_HELP)
+    parser.add_argument(
+        "--algo", type=algorithm_key, help=f"auto, which chooses one and its settings for the env, or {ALGO_HELP}"
+    )
     parser.add_argument("--env", help=ENV_HELP)
     parser.add_argument("--seed", type=optional_count, help="default: a random one, which is recorded")
     parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps to train for, in all")
@@ -52,8 +54,15 @@ def train(args: argparse.Namespace) -> int:
         raise ValueError("Name an env, such as --env batched/simple_spread.")
     if args.resume is None:
         algo = args.algo or "maddpg"
+        recommended = None
+        if algo == AUTO:
+            advice = recommendation(args)
+            algo = advice.algo
+            recommended = advice.settings
+            if args.verbose:
+                say(f"{advice}\n")
         seed = secrets.randbelow(2**31) if args.seed is None else args.seed
-        run = Run(algo, args.env, seed, chosen_settings(args, algo, args.env))
+        run = Run(algo, args.env, seed, chosen_settings(args, algo, args.env, recommended))
         folder, signal_number = runs.start(run, args.log_folder, options)
     else:
         folder = _folder_to_resume(args)
@@ -73,6 +82,8 @@ def _folder_to_resume(args: argparse.Namespace) -> RunFolder:
         if folder is None:
             raise ValueError(f"{args.resume} is not a run's folder. Those look like logs/maddpg/ENV_1.")
         return folder
+    if args.algo == AUTO:
+        raise ValueError("Runs of --algo auto lie under the algorithm that it chose. Name the folder: --resume RUN.")
     algo = args.algo or "maddpg"
     for folder in reversed(RunFolder.existing(args.log_folder, algo, args.env).values()):
         if RunFolder.at(folder.path) and args.seed in (None, folder.arguments()["seed"]):
@@ -83,6 +94,8 @@ def _folder_to_resume(args: argparse.Namespace) -> RunFolder:
 
 def _resumed_run(args: argparse.Namespace, folder: RunFolder) -> Run:
     """The recorded run. Repeating its flags is fine, but only its length may change."""
+    if args.algo == AUTO:  # The run has recorded what was chosen.
+        args.algo = None
     import_named(args.algo)
     run = Run.read(folder)
     check_trusted(run.env, args.env)

@@ -150,6 +150,11 @@ def is_factory(source: Any) -> bool:
     return callable(source) and not is_env
 
 
+def is_batched(env: Any) -> bool:
+    """Whether this name or class stands for a task that steps all of its copies at once."""
+    return _batched(env) is not None
+
+
 def check_env_name(name: str) -> None:
     """Refuse a name that stands for nothing, without building the env."""
     _batched(name)

@@ -1,0 +1,1 @@
+"""``recommend``: it measures an env, and chooses what no default can."""

@@ -1,0 +1,261 @@
+"""The rules behind ``recommend``. Each looks at an env's profile, and gives some settings with their reason."""
+
+import shutil
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+from sb3_marl.advice.profiles import Profile
+from sb3_marl.networks.entities.nodes import hidden_sets
+from sb3_marl.spaces.action_scale import bounded
+from sb3_marl.spaces.groups import Group, role_of
+from sb3_marl.spaces.roster import Roster
+
+#: Rewards are sparse if a smaller share of the steps has any.
+_SPARSE = 0.25
+#: A reward of this many times the typical one is a spike.
+_SPIKE = 500
+#: Beyond this many agents, critics that concatenate them all cost more than they give.
+_MANY_AGENTS = 8
+#: Seconds for a step of one copy. Below the first, the updates set the pace. Above the second, workers pay.
+_FAST_STEP = 4e-5
+_SLOW_STEP = 5e-4
+_COPIES = 8
+_BATCHED_COPIES = 32
+_FAST_COPIES = 192
+_COPIES_PER_WORKER = 4
+_MOST_WORKERS = 8
+#: Compiling takes up to a minute, and saves a millisecond or two of each update.
+_UPDATES_WORTH_COMPILING = 50_000
+
+
+class Situation(NamedTuple):
+    profile: Profile
+    #: Whether one call steps all copies.
+    batched: bool
+    #: The number of copies, if the env is built already.
+    fixed_n_envs: int | None
+    total_timesteps: int | None
+
+    @property
+    def is_fast(self) -> bool:
+        return self.profile.seconds_per_step < _FAST_STEP
+
+
+class Choice(NamedTuple):
+    #: Spelled as in a settings file.
+    settings: dict[str, Any]
+    reason: str
+
+
+def choices_for(situation: Situation) -> list[Choice]:
+    profile = situation.profile
+    algorithm = _algorithm(profile)
+    algo = algorithm.settings["algo"]
+    copies = _copies(situation)
+    updates, steps_per_update = _updates(situation, algo, copies.settings["n_envs"])
+    choices = [algorithm, _policy(profile.roster), _normalization(profile)]
+    if algo != "league":  # A league shares by seats, and has a discount and an exploration of its own.
+        choices += [_sharing(profile), _critics(profile, algo), _discount(profile), *_exploration(profile, algo)]
+    return [*choices, copies, updates, _compile(situation.total_timesteps, steps_per_update)]
+
+
+def _algorithm(profile: Profile) -> Choice:
+    roster = profile.roster
+    if profile.is_zero_sum:
+        reason = "The agents' returns add up to 0. Plain self-play goes round in circles there, which a league damps."
+        return Choice({"algo": "league", "algorithm": "ippo"}, reason)
+    if not all(bounded(block.action).all() for block in roster.blocks):
+        reason = "Some actions have no bounds, which only PPO's actors can take."
+    elif _is_sparse(profile):
+        reason = (
+            f"Only {profile.share_of_steps_paid:.1%} of random steps were paid. PPO's returns carry a rare reward "
+            "back over many steps at once."
+        )
+    elif _has_spikes(profile):
+        reason = (
+            f"Rewards of {profile.largest_reward:.3g} stand among typical ones of {profile.typical_reward:.2g}. In a "
+            "replay they would drown the small ones for good. PPO rescales to what its latest rollout holds."
+        )
+    elif roster.has_turns:
+        reason = "The agents take turns, where PPO is the best tried."
+    elif _has_images(roster):
+        reason = "The agents see images, which would fill the memory in a replay buffer."
+    elif len(roster) > _MANY_AGENTS:
+        reason = f"With {len(roster)} agents, each step holds many samples, and PPO's few passes over them cost least."
+    else:
+        reason = "The team is small, and most steps are paid. Critics of the joint action learn that from few steps."
+        return Choice({"algo": "maddpg"}, reason)
+    return Choice({"algo": "mappo"}, reason)
+
+
+def _policy(roster: Roster) -> Choice:
+    if any(hidden_sets(block.observation) for block in roster.blocks):
+        return Choice({"policy": "EntityPolicy"}, "The observations hold entities with masks, which this policy obeys.")
+    if _has_images(roster):
+        return Choice({"policy": "MultiInputPolicy"}, "Images go through a CNN.")
+    return Choice({"policy": "MlpPolicy"}, "The observations hold no images, and no entities with masks.")
+
+
+def _sharing(profile: Profile) -> Choice:
+    roster = profile.roster
+    groups = _like_agents(roster)
+    shared = [group for group in groups if len(group) > 1]
+    if not shared:
+        return Choice({"policy_groups": "independent"}, "No two agents have the same role and the same spaces.")
+
+    policy_groups: str | dict[str, list] = "by_role"
+    if len(groups) > len({role_of(agent) for agent in roster.agents}):  # Some role's spaces differ.
+        policy_groups = {f"group_{n}": [roster.agents[index] for index in group] for n, group in enumerate(shared)}
+    reason = "Agents with the same role and spaces share an actor, and so learn from each other's steps."
+    if all(profile.look_interchangeable(group) for group in shared):
+        reason += " They see and earn the same on average, so it is not told who it acts for."
+        return Choice({"policy_groups": policy_groups, "policy_kwargs": {"agent_index": False}}, reason)
+    reason += " They may have different jobs, so it is told who it acts for."
+    return Choice({"policy_groups": policy_groups, "policy_kwargs": {"agent_index": True}}, reason)
+
+
+def _critics(profile: Profile, algo: str) -> Choice:
+    roster = profile.roster
+    if _has_spikes(profile):
+        reason = "A critic sees its own agent only. With few inputs, it needs few of the rare events to foresee them."
+        return Choice({"critic_scope": "self"}, reason)
+    if len(roster) > _MANY_AGENTS:
+        reason = (
+            f"A pooled critic sees all {len(roster)} agents at a cost that grows with their number, not its square."
+        )
+        return Choice({"critic_scope": "all", "policy_kwargs": {"pooled_critic": True}}, reason)
+    reason = "A critic sees every agent, so that what the others do is no noise to it."
+    if algo == "maddpg":
+        reason += " Each agent has its own, since each needs the slope along its own action."
+        return Choice({"critic_scope": "all", "critic_groups": "independent"}, reason)
+    return Choice({"critic_scope": "all"}, reason)
+
+
+def _normalization(profile: Profile) -> Choice:
+    if profile.observes_only_flags:
+        reason = "All observed values are 0 or 1, which need no scale. Standardising would blow up the rare ones."
+        return Choice({"policy_kwargs": {"normalize_observations": False}}, reason)
+    reason = "Running statistics scale the observations and the values, so the env's units do not matter."
+    return Choice({"policy_kwargs": {"normalize_observations": True}}, reason)
+
+
+def _discount(profile: Profile) -> Choice:
+    length = profile.episode_length
+    if not profile.episodes:
+        return Choice({"gamma": 0.99}, f"No episode ended within {length:,} steps, so this looks far ahead.")
+    if profile.episodes_end_early and length >= 50:
+        reason = f"Random episodes end after {length:,} steps at most, and a good team's may be far longer."
+        return Choice({"gamma": 0.99}, reason)
+    gamma = round(float(np.clip(1 - 3 / length, 0.88, 0.99)), 3)
+    if _is_sparse(profile) and gamma < 0.95:
+        return Choice({"gamma": 0.95}, f"Episodes last {length:,} steps, and a rare reward must reach back over them.")
+    return Choice(
+        {"gamma": gamma}, f"Episodes last {length:,} steps, and this looks about {1 / (1 - gamma):.0f} ahead."
+    )
+
+
+def _exploration(profile: Profile, algo: str) -> Iterator[Choice]:
+    if algo != "mappo":
+        return
+    if _is_sparse(profile):
+        yield Choice({"ent_coef": 0.01}, "The agents must go on exploring until they have found the rewards.")
+    elif _has_spikes(profile) and not any(block.action.categories for block in profile.roster.blocks):
+        reason = "The actions start out wide, and nothing holds them so: once it pays to be exact, they can narrow."
+        yield Choice({"ent_coef": 0.0, "policy_kwargs": {"log_std_init": -0.3}}, reason)
+
+
+def _copies(situation: Situation) -> Choice:
+    seconds = situation.profile.seconds_per_step
+    speed = f"A step of one copy takes {seconds * 1e3:.2g} ms here."
+    if situation.fixed_n_envs is not None:
+        reason = f"{speed} The env is built already. For more copies, pass a function that builds it."
+        return Choice({"n_envs": situation.fixed_n_envs, "n_workers": 0}, reason)
+    if situation.batched:
+        n_envs = _FAST_COPIES if situation.is_fast else _BATCHED_COPIES
+        return Choice({"n_envs": n_envs, "n_workers": 0}, f"{speed} One call steps all copies, so more cost little.")
+    # One core is the learner's.
+    n_workers = min(_n_cores() - 1, _MOST_WORKERS)
+    if seconds > _SLOW_STEP and n_workers > 1:
+        settings = {"n_envs": n_workers * _COPIES_PER_WORKER, "n_workers": n_workers}
+        return Choice(settings, f"{speed} That is slow enough for worker processes to pay, on the spare cores.")
+    cause = (
+        "this machine has too few cores" if seconds > _SLOW_STEP else "their messages would cost more than they save"
+    )
+    reason = f"{speed} The copies share each call of the actors. There are no workers, as {cause}."
+    return Choice({"n_envs": _COPIES, "n_workers": 0}, reason)
+
+
+def _updates(situation: Situation, algo: str, n_envs: int) -> tuple[Choice, float]:
+    """Also returns the timesteps that there are to each update."""
+    settings: dict[str, Any]
+    many_cheap_steps = situation.is_fast and n_envs >= _BATCHED_COPIES
+    if algo == "league":
+        return Choice({"n_epochs": 2}, "The opponents keep changing, so new games teach more than old ones."), 128
+    if algo == "mappo" and many_cheap_steps:
+        settings = {"n_steps": 32, "batch_size": 768, "n_epochs": 3}
+        return Choice(settings, "Steps cost less than updates, so rollouts are large, and get few passes."), 256
+    if algo == "mappo":
+        settings = {"n_epochs": 6}
+        reason = "Steps cost more than updates, so each rollout gets several passes."
+        if _has_spikes(situation.profile):
+            settings |= {"learning_rate": 1e-3, "gae_lambda": 0.92}
+            reason += " The rate stays up, since the small rewards only begin to teach once the large ones are settled."
+        return Choice(settings, reason), 256 / settings["n_epochs"]
+    if not many_cheap_steps:
+        return Choice({"gradient_steps": None}, "Steps are dear, so there is an update for every four of them."), 4
+
+    settings = {
+        "gradient_steps": max(n_envs // 48, 1),
+        "learning_starts": 25 * n_envs,
+        "buffer_size": max(80_000, 100 * n_envs),
+        "policy_delay": 2,
+        "tau": 0.07,
+        "preactivation_penalty": 2e-3,
+        "policy_kwargs": {"net_arch": {"pi": [96, 64], "qf": [128, 64]}},
+    }
+    reason = (
+        "Steps cost less than updates. So updates are few, draw on recent steps only, and move larger networks far."
+    )
+    if situation.total_timesteps is not None:
+        settings["learning_rate"] = "lin_3e-3"
+        reason += " The rate falls to 0 over one call of learn."
+    return Choice(settings, reason), n_envs / settings["gradient_steps"]
+
+
+def _compile(total_timesteps: int | None, steps_per_update: float) -> Choice:
+    worth_it_from = _UPDATES_WORTH_COMPILING * steps_per_update
+    if total_timesteps is None or total_timesteps < worth_it_from:
+        return Choice({"compile": False}, f"Compiling would pay in a run of {worth_it_from:,.0f} timesteps or more.")
+    if not any(shutil.which(compiler) for compiler in ("g++", "clang++", "cl")):
+        return Choice({"compile": False}, "Compiling would pay, but this machine has no C++ compiler.")
+    n_updates = total_timesteps / steps_per_update
+    return Choice({"compile": True}, f"The run makes about {n_updates:,.0f} updates, which repays the compiling.")
+
+
+def _like_agents(roster: Roster) -> list[Group]:
+    members: dict[tuple[int, str], list[int]] = {}
+    for block in roster.blocks:
+        for agent in block.agents:
+            members.setdefault((block.index, role_of(agent)), []).append(roster.index[agent])
+    return [tuple(group) for group in members.values()]
+
+
+def _is_sparse(profile: Profile) -> bool:
+    return profile.share_of_steps_paid < _SPARSE
+
+
+def _has_spikes(profile: Profile) -> bool:
+    return profile.largest_reward > _SPIKE * profile.typical_reward
+
+
+def _has_images(roster: Roster) -> bool:
+    return any(block.observation.image_shapes for block in roster.blocks)
+
+
+def _n_cores() -> int:
+    """Those that this process may use. macOS cannot restrict them."""
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1

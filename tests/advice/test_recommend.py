@@ -1,0 +1,166 @@
+"""``recommend`` on games whose episodes and rewards are known."""
+
+import dataclasses
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from sb3_marl import MADDPG, MAPPO, League, load, make_vec_env, recommend
+from sb3_marl.advice import choices
+from sb3_marl.advice.profiles import profile_of
+from sb3_marl.cli import main
+from sb3_marl.experiments.folders import RunFolder
+from tests.games import LINE, UNIT, Game, clock, noise, team
+
+PAIR = team("bot_0", "bot_1")
+IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+
+
+def game(spaces_by_agent=PAIR, **script):
+    return partial(Game, spaces_by_agent, **{"observe": noise, **script})
+
+
+def settings_at(seconds_per_step, env, batched=False, total_timesteps=None):
+    """The choices for an env of this speed, whatever the clock says."""
+    profile = dataclasses.replace(profile_of(make_vec_env(env)), seconds_per_step=seconds_per_step)
+    made = choices.choices_for(choices.Situation(profile, batched, None, total_timesteps))
+    return {key: value for choice in made for key, value in choice.settings.items()}
+
+
+def test_a_profile_holds_what_the_game_does():
+    env = Game(PAIR, length=10, pay=lambda game, agent: {3: 0.5, 5: 0.5, 7: -40.0}.get(game.t, 0.0))
+    profile = profile_of(make_vec_env(env))
+    assert (profile.episode_length, profile.episodes_end_early, profile.is_zero_sum) == (10, False, False)
+    assert (profile.share_of_steps_paid, profile.typical_reward, profile.largest_reward) == (0.3, 0.5, 40)
+    assert profile.episodes[-1].returns.tolist() == [-39, -39]
+
+
+@pytest.mark.parametrize(
+    ("env", "algo", "reason"),
+    [
+        (game(), "maddpg", "most steps are paid"),
+        (game(team("a", "b", action=LINE)), "mappo", "no bounds"),
+        (game(length=10, pay=lambda game, agent: float(game.t == 10)), "mappo", "10.0% of random steps"),
+        (game(pay=lambda game, agent: 0.0), "mappo", "0.0% of random steps"),
+        (game(pay=lambda game, agent: -100.0 if game.t == 5 else 0.01), "mappo", "Rewards of 100"),
+        (game(team(*(f"bot_{n}" for n in range(9)))), "mappo", "With 9 agents"),
+        (game(team("a", observed=IMAGE) | PAIR, observe=lambda g, a: g.observation_space(a).sample()), "mappo", "CNN"),
+        (game(pay=lambda game, agent: 1.0 if agent == "bot_0" else -1.0), "league", "add up to 0"),
+        ("batched/tictactoe", "league", "add up to 0"),
+        ("batched/simple_tag", "maddpg", "share an actor"),
+        ("Pendulum-v1", "maddpg", "most steps are paid"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Nothing has been learned")
+def test_the_algorithm_follows_the_env_and_its_model_trains(env, algo, reason):
+    advice = recommend(env)
+    assert advice.algo == algo
+    assert reason in " ".join(str(advice).split())
+    model = advice.build(seed=0, n_envs=2).learn(8)
+    assert type(model) is {"maddpg": MADDPG, "mappo": MAPPO, "league": League}[algo]
+    assert model.num_timesteps == 8
+
+
+@pytest.mark.parametrize(("length", "gamma"), [(1, 0.88), (50, 0.94), (150, 0.98), (400, 0.99), (10**9, 0.99)])
+def test_the_discount_looks_a_third_of_an_episode_ahead(length, gamma, monkeypatch):
+    monkeypatch.setattr("sb3_marl.advice.profiles._MOST_STEPS", 500)
+    assert recommend(game(length=length)).build().gamma == gamma
+
+
+def test_episodes_that_a_random_team_ends_early_do_not_shorten_the_horizon():
+    class Falls(Game):
+        def reset(self, seed=None, options=None):
+            self.length = 110 - self.length
+            return super().reset(seed, options)
+
+    assert recommend(partial(Falls, length=50, terminal=True)).settings["gamma"] == 0.99
+    assert recommend(partial(Falls, length=50, terminal=False)).settings["gamma"] == 0.95
+
+
+@pytest.mark.parametrize(
+    ("script", "is_told"),
+    [
+        ({}, False),
+        ({"observe": clock}, True),  # Both always see the same.
+        ({"observe": lambda game, agent: noise(game, agent) + np.float32(5 * (agent == "bot_1"))}, True),
+        ({"pay": lambda game, agent: 1.0 + (agent == "bot_1")}, True),
+    ],
+)
+def test_a_shared_actor_is_told_its_agent_unless_the_agents_look_interchangeable(script, is_told):
+    model = recommend(game(**script)).build()
+    assert (model.policy.sharing.actors, model.policy_kwargs["agent_index"]) == ([(0, 1)], is_told)
+
+
+def test_a_role_with_unlike_spaces_shares_only_where_it_can():
+    agents = PAIR | {"bot_2": (LINE, spaces.Discrete(2))}
+    assert recommend(game(agents)).build().policy.sharing.actors == [(0, 1), (2,)]
+
+
+@pytest.mark.parametrize(("period", "is_normalized"), [(2, False), (3, True)])
+def test_observations_are_standardised_unless_all_are_flags(period, is_normalized):
+    model = recommend(game(observe=lambda game, agent: clock(game, agent) % period)).build()
+    assert (model.policy.normalizer is not None) is is_normalized
+
+
+@pytest.mark.parametrize(
+    ("seconds", "n_cores", "batched", "expected"),
+    [
+        (2e-3, 4, False, (12, 3, None)),
+        (2e-3, 2, False, (8, 0, None)),
+        (1e-4, 4, False, (8, 0, None)),
+        (2e-3, 4, True, (32, 0, None)),
+        (1e-6, 4, True, (192, 0, 4)),
+    ],
+)
+def test_copies_workers_and_updates_follow_the_speed(seconds, n_cores, batched, expected, monkeypatch):
+    monkeypatch.setattr(choices, "_n_cores", lambda: n_cores)
+    settings = settings_at(seconds, game(), batched)
+    assert (settings["n_envs"], settings["n_workers"], settings["gradient_steps"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("total_timesteps", "compiler", "compiles"),
+    [(None, "g++", False), (199_000, "g++", False), (200_000, "g++", True), (200_000, None, False)],
+)
+def test_only_a_long_run_compiles(total_timesteps, compiler, compiles, monkeypatch):
+    monkeypatch.setattr(choices.shutil, "which", lambda name: compiler)
+    assert settings_at(1e-3, game(), total_timesteps=total_timesteps)["compile"] is compiles
+
+
+def test_build_takes_changes_as_the_constructor_would():
+    advice = recommend("batched/simple_spread", {"N": 2}, total_timesteps=1000)
+    model = advice.build(3, gamma=0.5, learning_rate=lambda _: 0.25, policy_kwargs={"layer_norm": True})
+    assert (model.seed, model.gamma, model.lr_schedule(1), len(model.agents)) == (3, 0.5, 0.25, 2)
+    assert model.policy_kwargs["layer_norm"]
+    assert model.policy_kwargs["agent_index"] is False
+    with pytest.raises(TypeError, match="gamma"):
+        advice.build(gama=0.5)
+
+
+def test_an_env_that_is_built_stays_one_copy():
+    env = Game(team("a", "b", action=UNIT))
+    advice = recommend(env)
+    assert "pass a function that builds it" in " ".join(str(advice).split())
+    assert advice.build().learn(3).n_envs == 1
+    with pytest.raises(ValueError, match="already built"):
+        advice.build(n_envs=4)
+    with pytest.raises(ValueError, match="already built"):
+        recommend(env, {"length": 3})
+
+
+def test_algo_auto_records_its_choices_and_resumes(tmp_path, capsys):
+    flags = ["train", "--algo", "auto", "--env", "tests.games:Game", "--env-kwargs", "length:50", "-f", str(tmp_path)]
+    assert main([*flags, "-n", "16", "-params", "batch_size:7"]) == 0
+    assert "gamma: 0.94" in capsys.readouterr().out
+    (folder,) = RunFolder.within(tmp_path)
+    assert (folder.arguments()["algo"], folder.settings()["gamma"]) == ("maddpg", 0.94)
+
+    assert main([*flags, "-n", "32", "--resume", str(folder.path)]) == 0
+    model = load(folder.model)
+    assert (model.num_timesteps, model.gamma, model.batch_size) == (32, 0.94, 7)
+
+    for more, message in ((["--resume"], "Name the folder"), (["--preset", "coach"], "chooses the settings itself")):
+        assert main([*flags, *more]) == 1
+        assert message in capsys.readouterr().err
