@@ -26,7 +26,6 @@ from sb3_marl.experiments.scores import FIRST_SCORING_SEED
 SPREAD = "mpe/simple_spread-v4", {"continuous_actions": True}
 SPEAKER_LISTENER = "mpe/simple_speaker_listener-v4", {}
 MULTIWALKER = "sisl/multiwalker-v10", {}
-HALF_CHEETAH = "gymnasium_robotics:mamujoco_v1.parallel_env", {"scenario": "HalfCheetah", "agent_conf": "2x3"}
 Env = tuple[str, dict[str, Any]]
 
 
@@ -93,21 +92,10 @@ def spread(algo: str, continuous: bool, seed: int) -> str:
     )
 
 
-def multiwalker(seed: int) -> str:
-    return beside_random(train_by_command("maddpg", MULTIWALKER[0], seed)[0], MULTIWALKER, 20)
-
-
-def beside_random(model: MADDPG, env: Env, n_episodes: int) -> str:
-    return f"{score(model, env, n_episodes):.1f} (random: {score(random_team(model), env, n_episodes):.1f})"
-
-
-def with_defaults(algorithm: type[MADDPG], env: Env, n_steps: int, n_episodes: int) -> Callable[[int], str]:
-    def run(seed: int) -> str:
-        model = algorithm("MlpPolicy", make_env(*env), seed=seed).learn(n_steps)
-        result = beside_random(model, env, n_episodes)
-        return result + communication(model) if env is SPEAKER_LISTENER else result
-
-    return run
+def speaker_listener(seed: int) -> str:
+    model = MADDPG("MlpPolicy", make_env(*SPEAKER_LISTENER), learning_rate=2e-3, gamma=0.95, seed=seed).learn(100_000)
+    random_score = score(random_team(model), SPEAKER_LISTENER, 200)
+    return f"{score(model, SPEAKER_LISTENER, 200):.1f} (random: {random_score:.1f}){communication(model)}"
 
 
 def communication(model: MADDPG) -> str:
@@ -121,10 +109,7 @@ BENCHMARKS: dict[str, Callable[[int], str]] = {
     "spread": partial(spread, "ippo", True),
     "spread-discrete": partial(spread, "ippo", False),
     "spread-maddpg": partial(spread, "maddpg", True),
-    "spread-defaults": with_defaults(MADDPG, SPREAD, 100_000, 200),
-    "speaker-listener": with_defaults(MADDPG, SPEAKER_LISTENER, 100_000, 200),
-    "multiwalker": multiwalker,
-    "half-cheetah": with_defaults(MADDPG, HALF_CHEETAH, 30_000, 10),
+    "speaker-listener": speaker_listener,
 }
 
 
