@@ -60,6 +60,7 @@ nav:
       - compile.md
   - Algorithms:
       - algorithms.md
+      - defaults.md
       - arguments.md
       - policies.md
       - entities.md
