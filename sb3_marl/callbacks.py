@@ -88,9 +88,15 @@ class EvalCallback(callbacks.EvalCallback):
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         # This is SB3's only hook into an evaluation that runs before it writes the log.
         self._agent_returns.add_step(locals_)
-        if locals_["done"]:
-            self._is_success_buffer = list(self._agent_returns.successes)
-            self._agent_returns.record(self.logger)
+        if not locals_["done"]:
+            return
+        self._agent_returns.record(self.logger)
+        successes = self._agent_returns.successes
+        if self.log_path is None or len(successes) == self.n_eval_episodes:
+            self._is_success_buffer = list(successes)
+        elif successes:
+            # SB3 saves all evaluations' successes as one array, and fails if their numbers differ.
+            self.logger.record("eval/success_rate", np.mean(successes))
 
 
 class AgentReturns:

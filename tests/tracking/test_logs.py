@@ -80,6 +80,17 @@ def test_success_is_the_share_of_agents_whose_last_word_was_success():
     assert not section(logs, "env/")
 
 
+def test_evaluations_are_saved_when_only_some_episodes_report_success(tmp_path):
+    def inform(game, agent):
+        return {"is_success": True} if len(game.history) in (5, 15, 20) else {}
+
+    model = small(MADDPG, Game())
+    logs = capture_logs(model)
+    model.learn(2, EvalCallback(Game(inform=inform), n_eval_episodes=2, eval_freq=1, log_path=tmp_path, verbose=0))
+    assert np.load(tmp_path / "evaluations.npz")["timesteps"].tolist() == [1, 2]
+    assert logs["eval/success_rate"] == 1
+
+
 def test_the_envs_numbers_are_averaged_and_all_else_is_left_out():
     def inform(game, agent):
         junk = {"text": "7", "none": None, "list": [1], "array": np.ones(1), "dict": {"x": 1}, "huge": 10**400}
