@@ -57,7 +57,7 @@ def choices_for(situation: Situation) -> list[Choice]:
     copies = _copies(situation)
     updates, steps_per_update = _updates(situation, algo, copies.settings["n_envs"])
     choices = [algorithm, _policy(profile.roster), _normalization(profile)]
-    if algo != "league":  # A league shares by seats, and has a discount and an exploration of its own.
+    if algo != "league":  # A league shares by seats, and has defaults of its own for self-play.
         choices += [_sharing(profile), _critics(profile, algo), _discount(profile), *_exploration(profile, algo)]
     return [*choices, copies, updates, _compile(situation.total_timesteps, steps_per_update)]
 
@@ -86,16 +86,22 @@ def _algorithm(profile: Profile) -> Choice:
     elif len(roster) > _MANY_AGENTS:
         reason = f"With {len(roster)} agents, each step holds many samples, and PPO's few passes over them cost least."
     else:
-        reason = "The team is small, and most steps are paid. Critics of the joint action learn that from few steps."
+        reason = (
+            f"The team is small, and {profile.share_of_steps_paid:.0%} of random steps were paid. Critics of the joint "
+            "action learn that from few steps."
+        )
         return Choice({"algo": "maddpg"}, reason)
     return Choice({"algo": "mappo"}, reason)
 
 
 def _policy(roster: Roster) -> Choice:
-    if any(hidden_sets(block.observation) for block in roster.blocks):
-        return Choice({"policy": "EntityPolicy"}, "The observations hold entities with masks, which this policy obeys.")
     if _has_images(roster):
-        return Choice({"policy": "MultiInputPolicy"}, "Images go through a CNN.")
+        reason = "Images go through a CNN."
+        if _has_entities(roster):
+            reason += " This policy cannot obey the entities' masks, but EntityPolicy reads no images."
+        return Choice({"policy": "MultiInputPolicy"}, reason)
+    if _has_entities(roster):
+        return Choice({"policy": "EntityPolicy"}, "The observations hold entities with masks, which this policy obeys.")
     return Choice({"policy": "MlpPolicy"}, "The observations hold no images, and no entities with masks.")
 
 
@@ -126,7 +132,11 @@ def _critics(profile: Profile, algo: str) -> Choice:
         reason = (
             f"A pooled critic sees all {len(roster)} agents at a cost that grows with their number, not its square."
         )
-        return Choice({"critic_scope": "all", "policy_kwargs": {"pooled_critic": True}}, reason)
+        policy_kwargs: dict[str, Any] = {"pooled_critic": True}
+        if _policy(roster).settings["policy"] == "EntityPolicy":
+            # Pooling takes two hidden layers, and this policy's critics have one by default.
+            policy_kwargs["net_arch"] = {"pi": [], "qf": [64, 64]}
+        return Choice({"critic_scope": "all", "policy_kwargs": policy_kwargs}, reason)
     reason = "A critic sees every agent, so that what the others do is no noise to it."
     if algo == "maddpg":
         reason += " Each agent has its own, since each needs the slope along its own action."
@@ -151,9 +161,9 @@ def _discount(profile: Profile) -> Choice:
         return Choice({"gamma": 0.99}, reason)
     gamma = round(float(np.clip(1 - 3 / length, 0.88, 0.99)), 3)
     if _is_sparse(profile) and gamma < 0.95:
-        return Choice({"gamma": 0.95}, f"Episodes last {length:,} steps, and a rare reward must reach back over them.")
+        return Choice({"gamma": 0.95}, f"Episodes last up to {length:,} steps, and a rare reward must reach back.")
     return Choice(
-        {"gamma": gamma}, f"Episodes last {length:,} steps, and this looks about {1 / (1 - gamma):.0f} ahead."
+        {"gamma": gamma}, f"Episodes last up to {length:,} steps, and this looks about {1 / (1 - gamma):.0f} ahead."
     )
 
 
@@ -169,7 +179,7 @@ def _exploration(profile: Profile, algo: str) -> Iterator[Choice]:
 
 def _copies(situation: Situation) -> Choice:
     seconds = situation.profile.seconds_per_step
-    speed = f"A step of one copy takes {seconds * 1e3:.2g} ms here."
+    speed = f"A step of one copy takes {seconds * 1e3:.3g} ms here."
     if situation.fixed_n_envs is not None:
         reason = f"{speed} The env is built already. For more copies, pass a function that builds it."
         return Choice({"n_envs": situation.fixed_n_envs, "n_workers": 0}, reason)
@@ -192,6 +202,7 @@ def _updates(situation: Situation, algo: str, n_envs: int) -> tuple[Choice, floa
     """Also returns the timesteps that there are to each update."""
     settings: dict[str, Any]
     many_cheap_steps = situation.is_fast and n_envs >= _BATCHED_COPIES
+    scarcity = "Few copies step at once" if situation.is_fast else "Steps cost more than updates"
     if algo == "league":
         return Choice({"n_epochs": 2}, "The opponents keep changing, so new games teach more than old ones."), 128
     if algo == "mappo" and many_cheap_steps:
@@ -199,13 +210,13 @@ def _updates(situation: Situation, algo: str, n_envs: int) -> tuple[Choice, floa
         return Choice(settings, "Steps cost less than updates, so rollouts are large, and get few passes."), 256
     if algo == "mappo":
         settings = {"n_epochs": 6}
-        reason = "Steps cost more than updates, so each rollout gets several passes."
+        reason = f"{scarcity}, so each rollout gets several passes."
         if _has_spikes(situation.profile):
             settings |= {"learning_rate": 1e-3, "gae_lambda": 0.92}
             reason += " The rate stays up, since the small rewards only begin to teach once the large ones are settled."
         return Choice(settings, reason), 256 / settings["n_epochs"]
     if not many_cheap_steps:
-        return Choice({"gradient_steps": None}, "Steps are dear, so there is an update for every four of them."), 4
+        return Choice({"gradient_steps": None}, f"{scarcity}, so there is an update for every four timesteps."), 4
 
     settings = {
         "gradient_steps": max(n_envs // 48, 1),
@@ -249,6 +260,10 @@ def _is_sparse(profile: Profile) -> bool:
 
 def _has_spikes(profile: Profile) -> bool:
     return profile.largest_reward > _SPIKE * profile.typical_reward
+
+
+def _has_entities(roster: Roster) -> bool:
+    return any(hidden_sets(block.observation) for block in roster.blocks)
 
 
 def _has_images(roster: Roster) -> bool:

@@ -16,17 +16,22 @@ from tests.games import LINE, UNIT, Game, clock, noise, team
 
 PAIR = team("bot_0", "bot_1")
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+ENTITIES = spaces.Dict({"foes": spaces.Box(-1, 1, (3, 2)), "foes_mask": spaces.MultiBinary(3)})
+NINE = [f"bot_{n}" for n in range(9)]
 
 
 def game(spaces_by_agent=PAIR, **script):
     return partial(Game, spaces_by_agent, **{"observe": noise, **script})
 
 
-def settings_at(seconds_per_step, env, batched=False, total_timesteps=None):
+def choices_at(seconds_per_step, env, batched=False, total_timesteps=None):
     """The choices for an env of this speed, whatever the clock says."""
     profile = dataclasses.replace(profile_of(make_vec_env(env)), seconds_per_step=seconds_per_step)
-    made = choices.choices_for(choices.Situation(profile, batched, None, total_timesteps))
-    return {key: value for choice in made for key, value in choice.settings.items()}
+    return choices.choices_for(choices.Situation(profile, batched, None, total_timesteps))
+
+
+def settings_at(*args, **kwargs):
+    return {key: value for choice in choices_at(*args, **kwargs) for key, value in choice.settings.items()}
 
 
 def test_a_profile_holds_what_the_game_does():
@@ -40,20 +45,23 @@ def test_a_profile_holds_what_the_game_does():
 @pytest.mark.parametrize(
     ("env", "algo", "reason"),
     [
-        (game(), "maddpg", "most steps are paid"),
+        (game(), "maddpg", "100% of random steps"),
+        (game(pay=lambda game, agent: float(game.t > 3)), "maddpg", "40% of random steps"),
         (game(team("a", "b", action=LINE)), "mappo", "no bounds"),
         (game(length=10, pay=lambda game, agent: float(game.t == 10)), "mappo", "10.0% of random steps"),
         (game(pay=lambda game, agent: 0.0), "mappo", "0.0% of random steps"),
         (game(pay=lambda game, agent: -100.0 if game.t == 5 else 0.01), "mappo", "Rewards of 100"),
-        (game(team(*(f"bot_{n}" for n in range(9)))), "mappo", "With 9 agents"),
+        (game(team(*NINE)), "mappo", "With 9 agents"),
+        (game(team(*NINE, observed=ENTITIES)), "mappo", "A pooled critic"),
+        (game(team("a", observed=IMAGE) | team("b", observed=ENTITIES)), "mappo", "cannot obey"),
         (game(team("a", observed=IMAGE) | PAIR, observe=lambda g, a: g.observation_space(a).sample()), "mappo", "CNN"),
         (game(pay=lambda game, agent: 1.0 if agent == "bot_0" else -1.0), "league", "add up to 0"),
         ("batched/tictactoe", "league", "add up to 0"),
         ("batched/simple_tag", "maddpg", "share an actor"),
-        ("Pendulum-v1", "maddpg", "most steps are paid"),
+        ("Pendulum-v1", "maddpg", "100% of random steps"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Nothing has been learned")
+@pytest.mark.filterwarnings("ignore:Nothing has been learned", "ignore:This policy reads all of")
 def test_the_algorithm_follows_the_env_and_its_model_trains(env, algo, reason):
     advice = recommend(env)
     assert advice.algo == algo
@@ -118,6 +126,13 @@ def test_copies_workers_and_updates_follow_the_speed(seconds, n_cores, batched, 
     monkeypatch.setattr(choices, "_n_cores", lambda: n_cores)
     settings = settings_at(seconds, game(), batched)
     assert (settings["n_envs"], settings["n_workers"], settings["gradient_steps"]) == expected
+
+
+@pytest.mark.parametrize("env", [game(), game(team(*NINE))])
+@pytest.mark.parametrize(("seconds", "cause"), [(1e-6, "Few copies step"), (1e-3, "Steps cost more")])
+def test_a_fast_env_with_few_copies_is_not_called_slow(env, seconds, cause):
+    *_, updates, _ = choices_at(seconds, env)
+    assert updates.reason.startswith(cause)
 
 
 @pytest.mark.parametrize(
