@@ -90,10 +90,12 @@ def play(
     deterministic: bool,
     seed: int | None,
     before_step: Callable[[], bool] = lambda: True,
+    most_steps: int | None = None,
 ) -> Evaluation:
     """Internal: ``evaluate_agents`` on a ``VecEnv``.
 
     :param before_step: returns False to stop early, with the rounds that are complete.
+    :param most_steps: an episode that takes more is an error.
     """
     driver = EnvDriver(without_learned_reward(venv))
     returns = np.zeros((n_episodes, len(driver.roster)))
@@ -103,6 +105,8 @@ def play(
         for move in played:
             returns[move.episodes] += move.step.rewards[move.copies]
             lengths[move.episodes] += 1
+            if most_steps is not None and lengths[move.episodes[0]] > most_steps:
+                raise ValueError(f"An episode has not ended after {most_steps:,} steps. Give the env a time limit.")
             round_is_over = move.step.dones[move.copies].all()
             if round_is_over:
                 n_finished = min(n_finished + venv.num_envs, n_episodes)

@@ -9,18 +9,21 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import roster_of
-from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.evaluation.controllers import RANDOM
-from sb3_marl.evaluation.evaluate import moves
+from sb3_marl.evaluation.evaluate import play
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED
 from sb3_marl.training.episode_stats import log_labels
 from sb3_marl.training.tracking.diagnoses import lone_habits
 from sb3_marl.training.tracking.history import History
+from sb3_marl.training.tracking.trends import known
 
 BASELINE_EPISODES = 100
 #: Each of them costs ``BASELINE_EPISODES``, and one idle agent is enough to tell.
 _MOST_STAND_INS = 3
+#: An episode is given up once it is this many times as long as those of training, and has more steps than this.
+_LONGEST_EPISODE_FACTOR = 10
+_STEPS_ALWAYS_ALLOWED = 10_000
 
 
 def read_history(folder: RunFolder) -> History:
@@ -39,7 +42,7 @@ def read_history(folder: RunFolder) -> History:
 
 
 def with_random_team(history: History, env: VecEnv, n_episodes: int = BASELINE_EPISODES) -> History:
-    return replace(history, random_returns=_team_returns(RANDOM, env, n_episodes))
+    return replace(history, random_returns=_team_returns(RANDOM, history, env, n_episodes))
 
 
 def with_stand_ins(history: History, model: object, env: VecEnv, n_episodes: int = BASELINE_EPISODES) -> History:
@@ -49,20 +52,21 @@ def with_stand_ins(history: History, model: object, env: VecEnv, n_episodes: int
     suspects = [(label, agent) for label, agent in zip(log_labels(agents), agents, strict=True) if label in habits]
     if not suspects:
         return history
-    own_returns = _team_returns(model, env, n_episodes)
+    own_returns = _team_returns(model, history, env, n_episodes)
     gains = {}
     for label, suspect in suspects[:_MOST_STAND_INS]:
         others = tuple(agent for agent in agents if agent != suspect)
-        gains[label] = _team_returns({(suspect,): RANDOM, others: model}, env, n_episodes) - own_returns
+        gains[label] = _team_returns({(suspect,): RANDOM, others: model}, history, env, n_episodes) - own_returns
     return replace(history, stand_in_gains=gains)
 
 
-def _team_returns(players: object, env: VecEnv, n_episodes: int) -> np.ndarray:
-    """By the ``VecEnv``'s one reward, as a run's evaluations are. All players get the same episodes."""
-    returns = np.zeros(n_episodes)
-    for move in moves(players, EnvDriver(env), n_episodes, deterministic=True, seed=FIRST_SCORING_SEED):
-        returns[move.episodes] += move.step.mean_rewards[move.copies]
-    return returns
+def _team_returns(players: object, history: History, env: VecEnv, n_episodes: int) -> np.ndarray:
+    """Each episode's mean over agents. All players get the same episodes."""
+    # An episode that ends in training may never end under random actions, or without exploration.
+    usual_length = known(history.columns.get("rollout/ep_len_mean", np.zeros(0))).max(initial=0)
+    most_steps = max(int(_LONGEST_EPISODE_FACTOR * usual_length), _STEPS_ALWAYS_ALLOWED)
+    result = play(players, env, n_episodes, deterministic=True, seed=FIRST_SCORING_SEED, most_steps=most_steps)
+    return np.asarray(np.mean(list(result.returns.values()), axis=0))
 
 
 def _read_columns(path: Path) -> dict[str, np.ndarray]:

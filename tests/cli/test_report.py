@@ -39,6 +39,15 @@ class Painted(Game):
         return np.full((8, 8, 3), 50 * self.t, np.uint8)
 
 
+class Endless(Game):
+    def __init__(self, **_):
+        super().__init__(length=np.inf)
+
+    def step(self, actions):
+        assert self.t < 500, "Nobody has given up."
+        return super().step(actions)
+
+
 class Page(HTMLParser):
     """Also checks that the page holds nothing but our own elements, and refers to no other file."""
 
@@ -105,6 +114,14 @@ def test_a_failure_to_render_only_costs_the_film(run):
     page = report(run, "--env", ENV, "--env-kwargs", "failure:no paint")
     assert "Left out: the film. no paint" in page.text
     assert "random team" in page.text
+
+
+def test_an_episode_that_does_not_end_only_costs_the_random_team(run, monkeypatch):
+    monkeypatch.setattr("sb3_marl.experiments.histories._STEPS_ALWAYS_ALLOWED", 1)
+    page = report(run, "--env", f"{__name__}:Endless")
+    # The run's own episodes have 5 steps.
+    assert "Left out: a random team's return. An episode has not ended after 50 steps" in page.text
+    assert "train/value_loss" in page.charts
 
 
 def test_users_text_stays_text(run):
