@@ -15,10 +15,10 @@ from sb3_marl.experiments.baselines import Baseline, find_baselines
 from sb3_marl.experiments.curves import (
     TRAINING,
     Curve,
-    History,
+    PlottedRun,
     evaluation_curves,
     points,
-    read_histories,
+    read_runs,
     shares_reward,
     training_curves,
 )
@@ -51,8 +51,8 @@ def plot(args: argparse.Namespace) -> int:
     path = figure_path(args.output)
     baselines = find_baselines(args.baselines, with_random=not args.no_random)
     folders = [folder for root in args.runs or [args.folder] for folder in runs_within(root, args.algo, args.env)]
-    histories = read_histories(folders)
-    by_env = {env: [h for h in histories if h.env == env] for env in sorted({h.env for h in histories})}
+    runs = read_runs(folders)
+    by_env = {env: [run for run in runs if run.env == env] for env in sorted({run.env for run in runs})}
     panels_by = {env: args.by or ("team" if shares_reward(own) else "role") for env, own in by_env.items()}
 
     curves: list[Curve] = []
@@ -67,30 +67,30 @@ def plot(args: argparse.Namespace) -> int:
     levels = [level for score in scores for level in score.levels(panels_by[score.env])]
     draw(curves, levels, args.x_axis, path)
     print(f"Wrote {path}")
-    _write_figures(histories, scores, args)
+    _write_figures(runs, scores, args)
     return 0
 
 
 def _score(
-    baselines: list[Baseline], by_env: dict[str, list[History]], args: argparse.Namespace
+    baselines: list[Baseline], by_env: dict[str, list[PlottedRun]], args: argparse.Namespace
 ) -> list[BaselineReturns]:
     scores = []
-    for env, histories in by_env.items():
+    for env, runs in by_env.items():
         for baseline in baselines:
             with baseline.playing(env) as before_step:
                 # --env only chooses among runs here, so it vouches for no name but its own.
                 check_trusted(env, env if env == args.env else None)
-                scores += baseline_returns(baseline, histories, args.episodes, before_step)
+                scores += baseline_returns(baseline, runs, args.episodes, before_step)
     return scores
 
 
-def _write_figures(histories: list[History], scores: list[BaselineReturns], args: argparse.Namespace) -> None:
+def _write_figures(runs: list[PlottedRun], scores: list[BaselineReturns], args: argparse.Namespace) -> None:
     """Programs read the table, so its rows depend on the flags alone, and not on what the picture adds or merges."""
     by = args.by or "role"
-    table = points(training_curves(histories, args.x_axis, by), args.x_axis)
+    table = points(training_curves(runs, args.x_axis, by), args.x_axis)
     levels = [level for score in scores for level in score.levels(by)]
     if args.baselines:
         rows = [level.as_point() for level in levels if level.panel.phase == TRAINING]
         table = Table(table.header, table.rows + rows)
-    evaluations = points(evaluation_curves(histories, args.x_axis), args.x_axis)
+    evaluations = points(evaluation_curves(runs, args.x_axis), args.x_axis)
     write_table(table, args, evaluations=evaluations.records(), baselines=level_table(levels).records())

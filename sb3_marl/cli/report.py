@@ -14,7 +14,7 @@ from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.evaluate import copies_for
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.histories import BASELINE_EPISODES, read_history, with_random_team, with_stand_ins
-from sb3_marl.experiments.pooling import runs_within
+from sb3_marl.experiments.pooling import env_kwargs_of, runs_within
 from sb3_marl.experiments.report.film import film_of
 from sb3_marl.experiments.report.page import report_page
 from sb3_marl.training.tracking.diagnoses import diagnose
@@ -45,13 +45,12 @@ def report(args: argparse.Namespace) -> int:
     settings = folder.settings()
     history = read_history(folder)
     env_name = args.env or str(arguments["env"])
-    given_kwargs = parse_pairs(args.env_kwargs, "--env-kwargs")
+    env_kwargs = env_kwargs_of(folder) | parse_pairs(args.env_kwargs, "--env-kwargs")
     left_out: list[str] = []
 
     def make_env(n_envs: int, **more_kwargs: Any) -> closing[VecEnv]:
         check_trusted(env_name, args.env)
-        recorded = settings.get("env_kwargs") or arguments.get("env_kwargs") or {}
-        return closing(make_vec_env(env_name, n_envs, env_kwargs={**recorded, **given_kwargs, **more_kwargs}))
+        return closing(make_vec_env(env_name, n_envs, env_kwargs=env_kwargs | more_kwargs))
 
     @contextmanager
     def optional(part: str) -> Iterator[None]:

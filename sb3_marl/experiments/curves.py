@@ -1,9 +1,6 @@
 """Learning curves, from the runs' progress and evaluation files to means and intervals over seeds."""
 
-import csv
 import sys
-import zipfile
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +8,7 @@ import numpy as np
 
 from sb3_marl.evaluation.evaluate import Evaluation
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.histories import read_evaluations, read_progress
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.pooling import variants_of
 from sb3_marl.experiments.scores import roles
@@ -25,16 +23,15 @@ _AGENT_PREFIX = "ep_rew/"
 _TEAM = "all agents"
 
 
-class History(NamedTuple):
-    """What one run has recorded."""
+class PlottedRun(NamedTuple):
+    """One run of a plot, with the names that it is pooled by."""
 
     folder: RunFolder
     env: str
     algo: str
     variant: str
-    #: The columns of ``progress.csv``. Empty without that file.
+    #: From ``read_progress`` and ``read_evaluations``. One of the two may be empty.
     progress: dict[str, np.ndarray]
-    #: Those of ``evaluations.npz``: ``timesteps``, and the ``[evaluations, episodes]`` ``results``. Empty without it.
     evaluations: dict[str, np.ndarray]
 
 
@@ -57,39 +54,39 @@ class Curve(NamedTuple):
     interval: np.ndarray | None
 
 
-def read_histories(folders: Sequence[RunFolder]) -> list[History]:
-    histories = []
+def read_runs(folders: Sequence[RunFolder]) -> list[PlottedRun]:
+    runs = []
     for folder, variant in variants_of(folders).items():
-        progress = _read(folder)
-        evaluations = _read_evaluations(folder)
+        progress = read_progress(folder, needed=("seconds", "ep_rew_mean"))
+        evaluations = _evaluations_if_readable(folder)
         if not (progress or evaluations):
             print(f"Leaving out {folder.path}, which has recorded no returns.", file=sys.stderr)
             continue
         arguments = folder.arguments()
-        histories.append(History(folder, str(arguments["env"]), str(arguments["algo"]), variant, progress, evaluations))
-    return histories
+        runs.append(PlottedRun(folder, str(arguments["env"]), str(arguments["algo"]), variant, progress, evaluations))
+    return runs
 
 
-def training_curves(histories: Sequence[History], x_axis: str, by: str) -> list[Curve]:
+def training_curves(runs: Sequence[PlottedRun], x_axis: str, by: str) -> list[Curve]:
     lines = []
-    for history in histories:
-        if history.progress:
-            x = history.progress["timesteps" if x_axis == "steps" else "seconds"]
-            for agents, returns in returns_by(by, history.progress).items():
-                lines.append((history, Panel(history.env, agents, TRAINING), np.stack([x, returns])))
+    for run in runs:
+        if run.progress:
+            x = run.progress["timesteps" if x_axis == "steps" else "seconds"]
+            for agents, returns in returns_by(by, run.progress).items():
+                lines.append((run, Panel(run.env, agents, TRAINING), np.stack([x, returns])))
     return _curves(lines)
 
 
-def evaluation_curves(histories: Sequence[History], x_axis: str) -> list[Curve]:
+def evaluation_curves(runs: Sequence[PlottedRun], x_axis: str) -> list[Curve]:
     """An evaluation records the mean over agents, and no time. Its seconds are read off the run's progress."""
     lines = []
-    for history in histories:
-        if history.evaluations and (x_axis == "steps" or history.progress):
-            x = history.evaluations["timesteps"]
+    for run in runs:
+        if run.evaluations and (x_axis == "steps" or run.progress):
+            x = run.evaluations["timesteps"]
             if x_axis == "seconds":
-                x = np.interp(x, [0, *history.progress["timesteps"]], [0, *history.progress["seconds"]])
-            returns = history.evaluations["results"].mean(axis=1)
-            lines.append((history, evaluation_panel(history.env), np.stack([x, returns])))
+                x = np.interp(x, [0, *run.progress["timesteps"]], [0, *run.progress["seconds"]])
+            returns = run.evaluations["results"].mean(axis=1)
+            lines.append((run, evaluation_panel(run.env), np.stack([x, returns])))
     return _curves(lines)
 
 
@@ -97,10 +94,10 @@ def evaluation_panel(env: str) -> Panel:
     return Panel(env, _TEAM, EVALUATION)
 
 
-def shares_reward(histories: Sequence[History]) -> bool:
+def shares_reward(runs: Sequence[PlottedRun]) -> bool:
     """Whether all agents of each run have had equal returns throughout."""
-    for history in histories:
-        returns = list(returns_by("agent", history.progress).values())
+    for run in runs:
+        returns = list(returns_by("agent", run.progress).values())
         if not all(np.array_equal(own, returns[0], equal_nan=True) for own in returns):
             return False
     return True
@@ -124,35 +121,13 @@ def points(curves: Sequence[Curve], x_axis: str) -> Table:
     return Table(["env", "agents", "algo", "variant", "runs", x_axis, "iqm", "low", "high"], rows)
 
 
-def _read(folder: RunFolder) -> dict[str, np.ndarray]:
-    text = folder.progress.read_text("utf-8-sig") if folder.progress.is_file() else ""
-    # A run may be in the middle of writing its last line.
-    whole_lines = text[: text.rfind("\n") + 1].splitlines()
-    if len(whole_lines) < 2:
-        return {}
-    header, *rows = csv.reader(whole_lines)
+def _evaluations_if_readable(folder: RunFolder) -> dict[str, np.ndarray]:
+    """The run's training curve does not need them."""
     try:
-        values = np.array([row for row in rows if row], float)
-        columns = dict(zip(header, values.T, strict=True))
+        return read_evaluations(folder)
     except ValueError:
-        columns = {}
-    if not {"timesteps", "seconds", "ep_rew_mean"} <= columns.keys():
-        raise ValueError(f"{folder.progress} is not as sb3-marl train wrote it. Restore it, or leave that run out.")
-    return columns
-
-
-def _read_evaluations(folder: RunFolder) -> dict[str, np.ndarray]:
-    """A file that cannot be read is left out, since the run's training curve does not need it."""
-    if not folder.evaluations.is_file():
-        return {}
-    try:
-        with np.load(folder.evaluations, allow_pickle=False) as arrays:
-            timesteps = arrays["timesteps"].astype(float).ravel()
-            results = arrays["results"].astype(float).reshape(len(timesteps), -1)
-    except (OSError, EOFError, ValueError, TypeError, KeyError, zipfile.BadZipFile, zlib.error):
         print(f"Leaving out {folder.evaluations}, which is not as sb3-marl train wrote it.", file=sys.stderr)
         return {}
-    return {"timesteps": timesteps, "results": results} if results.size else {}
 
 
 def returns_by(by: str, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -166,13 +141,13 @@ def returns_by(by: str, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]
     return {role: returns.mean(axis=0).filled(np.nan) for role, returns in members.items()}
 
 
-def _curves(lines: list[tuple[History, Panel, np.ndarray]]) -> list[Curve]:
+def _curves(lines: list[tuple[PlottedRun, Panel, np.ndarray]]) -> list[Curve]:
     """:param lines: each has a run's x values and returns, as ``[2, points]``."""
     groups: dict[tuple[Panel, str, str], list[np.ndarray]] = {}
-    for history, panel, line in lines:
+    for run, panel, line in lines:
         known = ~np.isnan(line[1])
         if known.any():
-            groups.setdefault((panel, history.algo, history.variant), []).append(line[:, known])
+            groups.setdefault((panel, run.algo, run.variant), []).append(line[:, known])
     curves = [Curve(*key, len(group), *_pooled(group)) for key, group in groups.items()]
     return sorted(curves, key=lambda curve: curve.panel.env)
 

@@ -1,7 +1,9 @@
-"""A run folder as a history for the diagnoses, and the episodes that they need beside it."""
+"""Reads what a run has recorded, and plays the episodes that the diagnoses need beside that."""
 
 import csv
 import zipfile
+import zlib
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,16 +31,44 @@ _STEPS_ALWAYS_ALLOWED = 10_000
 def read_history(folder: RunFolder) -> History:
     """What the run has recorded so far, which may be nothing."""
     is_league = str(folder.arguments()["algo"]).lower() == "league"
-    history = History(_read_columns(folder.progress), is_self_play=is_league)
-    if not folder.evaluations.is_file():
+    history = History(read_progress(folder) or {"timesteps": np.zeros(0)}, is_self_play=is_league)
+    evaluations = read_evaluations(folder)
+    if not evaluations:
         return history
+    return replace(history, evaluation_timesteps=evaluations["timesteps"], evaluations=evaluations["results"])
+
+
+def read_progress(folder: RunFolder, needed: Collection[str] = ()) -> dict[str, np.ndarray]:
+    """The columns of ``progress.csv``, with NaN for what is not finite. Empty until that file has a row.
+
+    :param needed: the columns that it must have, beside ``timesteps``.
+    """
     try:
-        with np.load(folder.evaluations) as arrays:
+        text = folder.progress.read_text("utf-8-sig") if folder.progress.is_file() else ""
+        # A run may be in the middle of writing its last line.
+        lines = [line for line in csv.reader(text[: text.rfind("\n") + 1].splitlines()) if line]
+        if len(lines) < 2:
+            return {}
+        header, *rows = lines
+        columns = dict(zip(header, np.array(rows, float).T, strict=True))
+    except (ValueError, csv.Error):
+        columns = {}
+    if not ({"timesteps", *needed} <= columns.keys() and np.isfinite(columns["timesteps"]).all()):
+        raise _damaged(folder.progress)
+    return {name: np.where(np.isfinite(column), column, np.nan) for name, column in columns.items()}
+
+
+def read_evaluations(folder: RunFolder) -> dict[str, np.ndarray]:
+    """The ``timesteps`` of ``evaluations.npz``, and its ``[evaluations, episodes]`` ``results``. Empty without any."""
+    if not folder.evaluations.is_file():
+        return {}
+    try:
+        with np.load(folder.evaluations, allow_pickle=False) as arrays:
             timesteps = arrays["timesteps"].astype(float).ravel()
             results = arrays["results"].astype(float).reshape(len(timesteps), -1)
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
-        raise ValueError(f"{folder.evaluations} is damaged. Restore it, or remove it.") from None
-    return replace(history, evaluation_timesteps=timesteps, evaluations=results)
+    except (OSError, EOFError, ValueError, TypeError, KeyError, zipfile.BadZipFile, zlib.error):
+        raise _damaged(folder.evaluations) from None
+    return {"timesteps": timesteps, "results": results} if results.size else {}
 
 
 def with_random_team(history: History, env: VecEnv, n_episodes: int = BASELINE_EPISODES) -> History:
@@ -69,15 +99,5 @@ def _team_returns(players: object, history: History, env: VecEnv, n_episodes: in
     return np.asarray(np.mean(list(result.returns.values()), axis=0))
 
 
-def _read_columns(path: Path) -> dict[str, np.ndarray]:
-    try:
-        text = path.read_text("utf-8-sig") if path.is_file() else ""
-        # A run may be in the middle of writing its last line.
-        lines = [line for line in csv.reader(text[: text.rfind("\n") + 1].splitlines()) if line]
-        header, *rows = lines or [["timesteps"]]
-        columns = dict(zip(header, np.array(rows, float).reshape(len(rows), len(header)).T, strict=True))
-    except (ValueError, csv.Error):
-        columns = {}
-    if "timesteps" not in columns or not np.isfinite(columns["timesteps"]).all():
-        raise ValueError(f"{path} is not as sb3-marl train wrote it. Restore it, or remove it.")
-    return {name: np.where(np.isfinite(column), column, np.nan) for name, column in columns.items()}
+def _damaged(path: Path) -> ValueError:
+    return ValueError(f"{path} is not as sb3-marl train wrote it. Restore it, or remove it.")

@@ -9,7 +9,7 @@ import numpy as np
 from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.evaluate import Evaluation, copies_for
 from sb3_marl.experiments.baselines import Baseline, BeforeStep
-from sb3_marl.experiments.curves import TRAINING, History, Panel, as_progress, evaluation_panel, returns_by
+from sb3_marl.experiments.curves import TRAINING, Panel, PlottedRun, as_progress, evaluation_panel, returns_by
 from sb3_marl.experiments.intervals import interquartile_mean
 from sb3_marl.experiments.pooling import env_kwargs_of, env_variant
 from sb3_marl.experiments.runs import EVAL_SEED_OFFSET
@@ -47,18 +47,18 @@ class BaselineReturns(NamedTuple):
 
 
 def baseline_returns(
-    baseline: Baseline, histories: Sequence[History], n_episodes: int, before_step: BeforeStep
+    baseline: Baseline, runs: Sequence[PlottedRun], n_episodes: int, before_step: BeforeStep
 ) -> list[BaselineReturns]:
     """One entry for each ``env_kwargs`` among these runs, which are all of one env."""
-    name = histories[0].env
-    all_kwargs = [env_kwargs_of(history.folder) for history in histories]
+    name = runs[0].env
+    all_kwargs = [env_kwargs_of(run.folder) for run in runs]
     scores = []
     for index, kwargs in enumerate(all_kwargs):
         if kwargs in all_kwargs[:index]:
             continue
         with closing(make_vec_env(name, copies_for(name, n_episodes), env_kwargs=kwargs)) as env:
             result = baseline.score(env, n_episodes, 0, before_step)
-        evaluated = [h for h, own in zip(histories, all_kwargs, strict=True) if own == kwargs and h.evaluations]
+        evaluated = [run for run, own in zip(runs, all_kwargs, strict=True) if own == kwargs and run.evaluations]
         evaluation_return = _evaluation_return(baseline, evaluated, kwargs, before_step) if evaluated else None
         scores.append(BaselineReturns(name, baseline.name, env_variant(kwargs, all_kwargs), result, evaluation_return))
     return scores
@@ -70,13 +70,12 @@ def level_table(levels: Sequence[Level]) -> Table:
 
 
 def _evaluation_return(
-    baseline: Baseline, histories: Sequence[History], env_kwargs: dict[str, Any], before_step: BeforeStep
+    baseline: Baseline, runs: Sequence[PlottedRun], env_kwargs: dict[str, Any], before_step: BeforeStep
 ) -> float:
     """A run is evaluated on a few episodes of its own, whose luck shifts its whole curve. The line shares that luck."""
     episode_sets = {
-        (history.evaluations["results"].shape[1], history.folder.arguments()["seed"] + EVAL_SEED_OFFSET)
-        for history in histories
+        (run.evaluations["results"].shape[1], run.folder.arguments()["seed"] + EVAL_SEED_OFFSET) for run in runs
     }
-    with closing(make_vec_env(histories[0].env, env_kwargs=env_kwargs)) as env:
+    with closing(make_vec_env(runs[0].env, env_kwargs=env_kwargs)) as env:
         means = [baseline.evaluation_return(env, count, seed, before_step) for count, seed in sorted(episode_sets)]
     return float(interquartile_mean(np.array(means)))

@@ -165,7 +165,10 @@ def test_bad_input_is_refused(run, tmp_path, capsys):
     (run.path / "report.html").symlink_to(run.model)
     assert "is a link" in error(run.path)
     run.evaluations.write_text("junk")
-    assert "evaluations.npz is damaged" in error(run.path, "-o", tmp_path / "page.html")
+    assert "evaluations.npz is not as" in error(run.path, "-o", tmp_path / "page.html")
+    with run.evaluations.open("wb") as file:
+        np.save(file, [1])
+    assert "evaluations.npz is not as" in error(run.path, "-o", tmp_path / "page.html")
     run.progress.write_text("timesteps,seconds\n1\n")
     assert "progress.csv is not as" in error(run.path, "-o", tmp_path / "page.html")
 
