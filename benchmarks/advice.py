@@ -15,7 +15,7 @@ from sb3_marl import recommend
 from sb3_marl.envs.make import make_env
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED
 
-MULTIWALKER_STEPS = 750_000
+MULTIWALKER_STEPS = 640_000
 
 
 def trained(env: Any, env_kwargs: dict[str, Any], n_steps: int, seed: int) -> Any:

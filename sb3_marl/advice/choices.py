@@ -58,7 +58,7 @@ def choices_for(situation: Situation) -> list[Choice]:
     updates, steps_per_update = _updates(situation, algo, copies.settings["n_envs"])
     choices = [algorithm, _policy(profile.roster), _normalization(profile)]
     if algo != "league":  # A league shares by seats, and has defaults of its own for self-play.
-        choices += [_sharing(profile), _critics(profile, algo), _discount(profile), *_exploration(profile, algo)]
+        choices += [_sharing(profile), _critics(profile, algo), _discount(profile), *_rare_rewards(situation)]
     return [*choices, copies, updates, _compile(situation.total_timesteps, steps_per_update)]
 
 
@@ -167,14 +167,21 @@ def _discount(profile: Profile) -> Choice:
     )
 
 
-def _exploration(profile: Profile, algo: str) -> Iterator[Choice]:
-    if algo != "mappo":
+def _rare_rewards(situation: Situation) -> Iterator[Choice]:
+    """Both kinds of env have got MAPPO."""
+    profile = situation.profile
+    if _is_sparse(profile) or _has_spikes(profile):
+        yield Choice({"ent_coef": 0.01}, "The agents must go on exploring, past the first policy that is safe.")
+    if not _has_spikes(profile):
         return
-    if _is_sparse(profile):
-        yield Choice({"ent_coef": 0.01}, "The agents must go on exploring until they have found the rewards.")
-    elif _has_spikes(profile) and not any(block.action.categories for block in profile.roster.blocks):
-        reason = "The actions start out wide, and nothing holds them so: once it pays to be exact, they can narrow."
-        yield Choice({"ent_coef": 0.0, "policy_kwargs": {"log_std_init": -0.3}}, reason)
+    reason = "Once the large rewards have become rare, the critics' scale must follow, to resolve the small ones."
+    yield Choice({"value_stats_decay": 0.8}, reason)
+    settings: dict[str, Any] = {"learning_rate": 6e-4, "gae_lambda": 0.92, "policy_kwargs": {"log_std_init": -0.3}}
+    reason = "Where one slip costs so much, the policy starts wide and moves in small steps."
+    if situation.total_timesteps is not None:
+        settings["learning_rate"] = {"start": 8e-4, "end": 1e-4}
+        reason += " The rate falls over one call of learn."
+    yield Choice(settings, reason)
 
 
 def _copies(situation: Situation) -> Choice:
@@ -209,12 +216,7 @@ def _updates(situation: Situation, algo: str, n_envs: int) -> tuple[Choice, floa
         settings = {"n_steps": 32, "batch_size": 768, "n_epochs": 3}
         return Choice(settings, "Steps cost less than updates, so rollouts are large, and get few passes."), 256
     if algo == "mappo":
-        settings = {"n_epochs": 6}
-        reason = f"{scarcity}, so each rollout gets several passes."
-        if _has_spikes(situation.profile):
-            settings |= {"learning_rate": 1e-3, "gae_lambda": 0.92}
-            reason += " The rate stays up, since the small rewards only begin to teach once the large ones are settled."
-        return Choice(settings, reason), 256 / settings["n_epochs"]
+        return Choice({"n_epochs": 6}, f"{scarcity}, so each rollout gets several passes."), 256 / 6
     if not many_cheap_steps:
         return Choice({"gradient_steps": None}, f"{scarcity}, so there is an update for every four timesteps."), 4
 

@@ -70,6 +70,11 @@ class Moments(nn.Module):
         if len(self._waiting) * values.size >= _MOST_WAITING_VALUES:
             self._add_waiting()
 
+    def fade(self, factor: float) -> None:
+        """Let all values so far count by ``factor`` less, beside those to come."""
+        self._add_waiting()
+        self.sums.mul_(factor)
+
     def refresh(self, only_blind: bool = False) -> None:
         """Set ``shift`` and ``scale`` from the sums.
 

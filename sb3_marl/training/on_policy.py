@@ -46,6 +46,12 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         number(high=1.0),
     )
     normalize_advantage: bool = setting(True, "Standardises each actor's advantages in each minibatch.", flag)
+    value_stats_decay: float = setting(
+        1.0,
+        "The factor by which each rollout lowers the weight of earlier returns in `normalize_values`. Below 1, the "
+        "critics' scale can shrink once large rewards have become rare, so that they resolve the small ones.",
+        number(high=1.0, above=True),
+    )
     sequence_length: int = setting(16, "Consecutive steps that an LSTM is trained through.", count())
 
     extras = ("rollout_buffer",)
@@ -107,6 +113,8 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self._mean_metrics = MeanMetrics()
         with self._threads_for(self.batch_size):
             sequences = buffer.finish(self._next_step(), self.gamma, self.gae_lambda)
+            if self.policy.value_moments is not None:
+                self.policy.value_moments.fade(self.value_stats_decay)
             rollout = Rollout(sequences, self.policy, self.batch_size, self.normalize_advantage, self.rng)
             if self.policy.normalizer is not None:
                 # The first rollout was played blind, for lack of statistics, but its update can use what was seen.

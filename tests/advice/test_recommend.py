@@ -106,6 +106,12 @@ def test_a_role_with_unlike_spaces_shares_only_where_it_can():
     assert recommend(game(agents)).build().policy.sharing.actors == [(0, 1), (2,)]
 
 
+@pytest.mark.parametrize(("fall", "decay"), [(-100.0, 0.8), (0.0, 1.0)])
+def test_the_values_scale_forgets_where_rare_rewards_dwarf_the_rest(fall, decay):
+    env = game(team("a", "b", action=LINE), pay=lambda game, agent: fall if game.t == 5 else 0.01)
+    assert recommend(env).build().value_stats_decay == decay
+
+
 @pytest.mark.parametrize(("period", "is_normalized"), [(2, False), (3, True)])
 def test_observations_are_standardised_unless_all_are_flags(period, is_normalized):
     model = recommend(game(observe=lambda game, agent: clock(game, agent) % period)).build()

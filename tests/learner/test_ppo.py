@@ -291,3 +291,12 @@ def test_an_lstm_recalls_wherever_it_is_used(tmp_path):
     assert state[0][:, 0].any()
     with pytest.raises(ValueError, match="state must be None, or what the last call"):
         model.predict({"agent_1": ONE}, state=np.zeros(3))
+
+
+@pytest.mark.parametrize(("decay", "mean", "variance"), [(1.0, 3, 9), (0.5, 2, 8)])
+def test_the_values_statistics_fade_from_rollout_to_rollout(decay, mean, variance):
+    """All returns of the first rollout are 6, and those of the second 0. At 0.5, the sixes weigh a third."""
+    game = Game(length=1, terminal=True, pay=lambda game, agent: 6.0 * (len(game.history) <= 4))
+    moments = MAPPO("MlpPolicy", game, n_steps=4, value_stats_decay=decay).learn(8).policy.value_moments
+    np.testing.assert_allclose(moments.shift, mean, rtol=1e-5)
+    np.testing.assert_allclose(moments.scale, variance**-0.5, rtol=1e-5)
