@@ -202,3 +202,10 @@ def test_learn_warns_of_runaway_values_once():
         for parameter in model.policy.critic.parameters():
             parameter.fill_(1.0)
     assert warnings_of(model, 8000) == ["Runaway values"]
+
+
+def test_a_few_long_episodes_are_too_few_to_judge():
+    """With three points on the curve, a steep rise would pass for noise."""
+    returns = np.full(100, np.nan)
+    returns[[32, 65, 98]] = -30, -29, 20
+    assert names(returns, random_returns=RANDOM, columns=SYMPTOMS[0][1]) == []

@@ -26,6 +26,8 @@ _RUNAWAY_FACTOR = 5.0
 _FEWEST_VALUES = 5
 #: A shorter run is not expected to have learned anything.
 FEWEST_TIMESTEPS = 10_000
+#: With fewer points on the curve, a rise cannot be told from noise.
+_FEWEST_RETURNS = 10
 #: In standard deviations of a random team's return.
 _SLIGHT_LEAD = 0.5
 #: Clipped noise takes up to half of a saturated actor's actions off the bound.
@@ -85,7 +87,7 @@ def no_better_than_random(history: History) -> Diagnosis | None:
         return None
     random_level = Level.of(random_returns)
     rows = known(history.returns)
-    if len(rows) < 2:
+    if len(rows) < _FEWEST_RETURNS:
         return None
     training = Level.of(rows[-2 * stretch(len(rows)) :])
     # An untrained actor does not act uniformly, so it may have a slight lead from the start.
