@@ -153,8 +153,8 @@ def test_compiled_updates_neither_wait_for_the_device_nor_upload_noise_or_observ
         env = make_vec_env("batched/simple_spread")
         model = build(algorithm, "MlpPolicy", env, running.device, {"compile": True, "gradient_steps": 0}).learn(20)
         monkeypatch.setattr(th, "Generator", running.new_generator)
-        model.train(1, 8)
-        for n_updates in (1, 5):
+        model.train(2, 8)  # MASAC has a graph with its actors' step, and one without.
+        for n_updates in (2, 6):
             running.uploads = running.downloads = 0
             model.train(n_updates, 8)
             transfers.append((running.uploads, running.downloads))

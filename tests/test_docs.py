@@ -27,7 +27,7 @@ from tools.argument_tables import END, with_fresh_tables
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BRIEF = {
     "eval": "--episodes 1",
-    "report": "--episodes 1",
+    "report": "--episodes 2",
     "enjoy": "-n 2",
     "check": "-n 30",
     "sweep": "--episodes 1",

@@ -70,9 +70,8 @@ def test_agrees_with_plain_updates_while_agents_come_and_go(algorithm, policy, s
         return build(algorithm, env, policy, options, max_grad_norm=0.3, compile=compile, **settings)
 
     model = assert_agree(make_model)
-    assert n_graphs(model) <= {"MATD3": 2, "GASIL": 3, "HAPPO": 3, "IDQN": 2, "VDN": 2, "QMIX": 2}.get(
-        algorithm.__name__, 1
-    )
+    most_graphs = {"MATD3": 2, "MASAC": 2, "GASIL": 3, "HAPPO": 3, "IDQN": 2, "VDN": 2, "QMIX": 2}
+    assert n_graphs(model) <= most_graphs.get(algorithm.__name__, 1)
 
 
 def test_a_users_algorithm_compiles():

@@ -16,7 +16,7 @@ def build(algorithm=MADDPG, **settings):
 def rates_after(model, n_updates):
     """The optimisers' rates in the round that follows so many updates."""
     model.learn(8)
-    model._n_updates = n_updates
+    model.updater.n_updates = n_updates
     if isinstance(model, MAPPO):
         model.learn(4)
     else:

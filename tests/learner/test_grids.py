@@ -131,7 +131,8 @@ def test_learns_on_which_side_of_its_ally_an_enemy_stands():
         spaces = team("a", observed=Box(0, 100, (5, 5, 2)), action=Discrete(2))
         return one_shot(spaces, lambda game, agent: float(game.actions["a"] == game.side), observe=observe)
 
-    model = build(MAPPO, make_vec_env(game, 8), learning_rate=0.003, n_steps=16, n_epochs=6, batch_size=64).learn(1024)
+    settings = {"learning_rate": 0.003, "n_steps": 16, "n_epochs": 6, "batch_size": 64, "ent_coef": 0.01}
+    model = build(MAPPO, make_vec_env(game, 8), **settings).learn(1024)
     rng = np.random.default_rng(1)
     grids, sides = zip(*(draw(rng) for _ in range(200)), strict=True)
     assert np.mean(act(model, {"a": np.array(grids)})["a"] == sides) > 0.95

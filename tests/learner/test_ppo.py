@@ -226,7 +226,7 @@ def test_the_value_loss_trains_the_actors_trunk_only_if_it_is_shared(shared):
 @pytest.mark.parametrize("options", [{"pooled_critic": True}, {"state_dependent_std": True}, {}], ids=str)
 @pytest.mark.parametrize(("algorithm", "sees_others"), [(MAPPO, True), (IPPO, False)])
 def test_predict_with_values(algorithm, sees_others, options):
-    model = algorithm("MlpPolicy", Game(observe=noise), n_steps=8, policy_kwargs=options, seed=0).learn(8)
+    model = algorithm("MlpPolicy", Game(observe=noise), 1e-3, n_steps=8, policy_kwargs=options, seed=0).learn(8)
     answers = [model.predict_with_values({"a": ONE, "b": ONE * seen}, deterministic=True) for seen in (0, 1)]
     np.testing.assert_equal(answers[0][0], model.predict({"a": ONE, "b": ONE * 0}, deterministic=True)[0])
     assert (answers[0][1]["a"] != answers[1][1]["a"]) == sees_others

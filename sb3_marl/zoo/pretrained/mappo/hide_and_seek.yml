@@ -11,6 +11,7 @@ settings:
   learning_rate: lin_4e-3
   gamma: 0.9
   gae_lambda: 0.8
+  ent_coef: 0.01
   policy_groups: by_role
   critic_scope: self
   policy_kwargs:

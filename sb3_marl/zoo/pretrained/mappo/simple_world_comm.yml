@@ -9,6 +9,7 @@ settings:
   learning_rate: lin_4e-3
   gamma: 0.9
   gae_lambda: 0.8
+  ent_coef: 0.01
   policy_groups: by_role
 seed: 0
 command: sb3-marl train --algo mappo --env batched/simple_world_comm --seed 0
