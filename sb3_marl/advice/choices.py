@@ -12,6 +12,7 @@ from sb3_marl.networks.entities.nodes import hidden_sets
 from sb3_marl.spaces.action_scale import bounded
 from sb3_marl.spaces.groups import Group, role_of
 from sb3_marl.spaces.roster import Roster
+from sb3_marl.training.off_policy import TRANSITIONS_PER_UPDATE
 
 #: Rewards are sparse if a smaller share of the steps has any.
 _SPARSE = 0.25
@@ -218,7 +219,8 @@ def _updates(situation: Situation, algo: str, n_envs: int) -> tuple[Choice, floa
     if algo == "mappo":
         return Choice({"n_epochs": 6}, f"{scarcity}, so each rollout gets several passes."), 256 / 6
     if not many_cheap_steps:
-        return Choice({"gradient_steps": None}, f"{scarcity}, so there is an update for every four timesteps."), 4
+        reason = f"{scarcity}, so there is an update for every four timesteps."
+        return Choice({"gradient_steps": None}, reason), TRANSITIONS_PER_UPDATE
 
     settings = {
         "gradient_steps": max(n_envs // 48, 1),

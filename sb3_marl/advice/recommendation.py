@@ -76,7 +76,7 @@ def recommend(
     :param env: anything that an algorithm takes. For copies and workers, pass a name or a function that builds it.
     :param env_kwargs: arguments for the env's constructor.
     :param total_timesteps: how long the model is going to learn, if that is known. It decides on ``compile``, and on
-        how many updates the steps get.
+        whether the learning rate falls over that run.
     """
     if total_timesteps is not None:
         total_timesteps = check_count("total_timesteps", total_timesteps)

@@ -1,6 +1,5 @@
 """Each agent's return, episode by episode, and its place in the logs."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from sb3_marl.envs.array_steps import LazyInfos
 from sb3_marl.envs.driver import Step
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.training.tracking.infos import SUCCESS, Successes
+from sb3_marl.utils.text import log_label
 
 #: SB3's console table cuts keys at 36 characters, and fails if two become equal.
 _LONGEST_LABEL = 20
@@ -78,7 +78,7 @@ def episodes_from_columns(columns: Mapping[str, np.ndarray]) -> list[EpisodeInfo
 
 def log_labels(agents: Sequence[AgentID]) -> list[str]:
     """Return a distinct name for each agent that is safe in a CSV header, a console table and a TensorBoard tag."""
-    labels = [re.sub(r"[^\w.-]", "_", str(agent))[:_LONGEST_LABEL] for agent in agents]
+    labels = [log_label(agent, _LONGEST_LABEL) for agent in agents]
     uses = Counter(labels)
     return [label if label and uses[label] == 1 else f"{label}#{index}" for index, label in enumerate(labels)]
 

@@ -1,5 +1,6 @@
-"""Plain-text tables. Internal."""
+"""Plain-text tables, and users' text made safe to show. Internal."""
 
+import re
 from collections.abc import Sequence
 from numbers import Real
 
@@ -22,6 +23,11 @@ def printable(value: object) -> str:
     """Quote a text that holds line breaks or terminal codes, as an agent's id may, before it reaches the screen."""
     text = str(value)
     return text if text.isprintable() else repr(text)
+
+
+def log_label(name: object, longest: int) -> str:
+    """A name that is safe in a CSV header, a console table and a TensorBoard tag. Two names may give the same."""
+    return re.sub(r"[^\w.-]", "_", str(name))[:longest]
 
 
 def _text(cell: object) -> str:

@@ -1,6 +1,5 @@
 """What an env says in its agents' infos: whether an episode was a success, and numbers of its own."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_marl.envs.array_steps import LazyInfos
 from sb3_marl.envs.contract import INFOS
+from sb3_marl.utils.text import log_label
 
 SUCCESS = "is_success"
 #: An env that puts a counter into its keys would otherwise grow the logs without end.
@@ -98,5 +98,5 @@ class EnvNumbers:
 
     def _new_label(self, key: object) -> str:
         """Safe in a CSV header, a console table and a TensorBoard tag, and unlike the labels so far."""
-        label = re.sub(r"[^\w.-]", "_", str(key))[:_LONGEST_LABEL]
+        label = log_label(key, _LONGEST_LABEL)
         return label if label and label not in self._labels.values() else f"{label}#{len(self._labels)}"
