@@ -16,12 +16,12 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_marl import load
+from sb3_marl.diagnostics.diagnoses import GRAVEST, Diagnosis, diagnose
+from sb3_marl.diagnostics.history import History
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.histories import BASELINE_EPISODES, read_history, with_random_team, with_stand_ins
 from sb3_marl.experiments.runs import Options, Run, start
 from sb3_marl.tasks import BatchedTask, Role
-from sb3_marl.training.tracking.diagnoses import GRAVEST, Diagnosis, diagnose
-from sb3_marl.training.tracking.history import History
 
 SEEDS = (0, 1, 2)
 N_TIMESTEPS = 24_000

@@ -34,7 +34,7 @@ def measure(policy: str, model: MultiAgentAlgorithm, folder: str) -> None:
     observed, chosen = model.roster.agent_spaces[agent]
     state = None
     largest = 0.0
-    inputs = {"state": np.zeros((1, model.policy.memory_size), np.float32)} if model.policy.memory_size else {}
+    inputs = {"state": np.zeros((1, model.policy.rnn_size), np.float32)} if model.policy.rnn_size else {}
     observed.seed(0)
     for _ in range(200):
         seen = observed.sample()

@@ -9,11 +9,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_marl.diagnostics.episodes import log_labels, record_per_agent
+from sb3_marl.diagnostics.infos import Successes
 from sb3_marl.envs.contract import REWARDS, roster_of, speaks_contract
 from sb3_marl.envs.forms.base import innermost
 from sb3_marl.envs.make import as_vec_env
-from sb3_marl.training.episode_stats import log_labels, record_per_agent
-from sb3_marl.training.tracking.infos import Successes
 
 __all__ = ["EvalCallback"]
 

@@ -10,8 +10,8 @@ from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.envs.reward_wrappers import ScoreBy, TeamReward
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
-from sb3_marl.evaluation.controllers import Controller, PoolController, agents_by_policy, sampling_from
-from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, AgentID, JointObservation, Roster
+from sb3_marl.players.controllers import Controller, PoolController, agents_by_policy, sampling_from
+from sb3_marl.spaces.roster import ACTING, STATE, WAITING, AgentID, JointObservation, Roster
 from sb3_marl.utils.validation import listing
 
 __all__ = ["FixedAgents", "ScoreBy", "TeamReward"]
@@ -128,7 +128,7 @@ class FixedAgents(MultiAgentVecWrapper):
     def _find_sources(self) -> dict[str, tuple[str, np.ndarray]]:
         """For each key of the learners' observation, the inner env's key and the entries to take from it."""
         inner = self.inner_roster
-        sources = {PRESENT: (PRESENT, self._rows)}
+        sources = {ACTING: (ACTING, self._rows)}
         if inner.has_turns:
             sources[WAITING] = (WAITING, self._rows)
         if inner.state_size:

@@ -102,7 +102,7 @@ def make_calls(folder):
     with unchanged("The import", settings, generators, helpers):
         import sb3_marl
         from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
-    from sb3_marl.training.compiling import backends
+    from sb3_marl.backends.compiling import backends
     from tests.games import Game, team
 
     def spread():

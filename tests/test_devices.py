@@ -13,13 +13,14 @@ import stable_baselines3
 import torch as th
 
 from sb3_marl import ITD3, MADDPG, MAPPO, MASAC, QMIX, load, make_vec_env
+from sb3_marl.backends.compiling import backends
 from sb3_marl.buffers import on_device
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.spaces.layouts import leaves_of, nest
-from sb3_marl.training.compiling import backends
 from tests.accelerator import Accelerator, graph_on_device
 from tests.families import CASES, STATE, Masked
-from tests.helpers import act, capture_logs, finite, same_weights, sample, weights
+from tests.helpers import act, capture_logs, finite, same_weights, weights
+from tests.helpers.buffers import sample
 from tests.storage.make_fixtures import FOLDER, answers
 
 

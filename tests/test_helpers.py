@@ -48,7 +48,7 @@ def test_no_test_module_reaches_past_the_helpers():
         for path in sorted(ROOT.glob("tests/**/test_*.py"))
         for offence in offences(path.read_text("utf-8"))
     ]
-    assert not found, "Move these into a helper module, such as tests/helpers.py:\n" + "\n".join(found)
+    assert not found, "Move these into a helper module, such as those in tests/helpers/:\n" + "\n".join(found)
 
 
 @pytest.mark.parametrize(

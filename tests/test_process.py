@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch as th
 
+from sb3_marl.backends import threads
 from sb3_marl.experiments import cluster
 from sb3_marl.experiments.jobs import Ended
-from sb3_marl.utils import threads
 from tests import process_state
 from tests.helpers import run_python
 

@@ -7,9 +7,10 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, evaluate_agents
-from sb3_marl.utils import threads
+from sb3_marl.backends import threads
 from tests.games import THREE_LEVELS, Game, noise, team
-from tests.helpers import ONE, pretend_torch_chose, values_of
+from tests.helpers import ONE, values_of
+from tests.helpers.backends import pretend_torch_chose
 
 TORCHS_OWN = 2
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_marl.spaces.roster import PRESENT
+from sb3_marl.spaces.roster import ACTING
 
 #: Whether an env copy is at the first step of an episode.
 STARTS = "starts"
@@ -29,7 +29,7 @@ class NextStep(NamedTuple):
     """Where the env stands after a rollout."""
 
     #: ``[envs, agents]``: who acts next, and their values.
-    present: np.ndarray
+    acting: np.ndarray
     values: np.ndarray
     #: ``[envs]``
     starts: np.ndarray
@@ -42,7 +42,7 @@ class Future:
     """
 
     def __init__(self, next_step: NextStep) -> None:
-        shape = next_step.present.shape
+        shape = next_step.acting.shape
         #: The discounted rewards on the way, and the discount of ``next_return``.
         self.rewards = np.zeros(shape, np.float32)
         self.discounts = np.ones(shape, np.float32)
@@ -50,8 +50,8 @@ class Future:
         self.next_return = next_step.values.astype(np.float32)
         #: Whether the way ends within this rollout, and whether a transition along it is complete. A way that a
         #: reset of the env has cut off is closed but not complete.
-        self.is_closed = next_step.present.copy()
-        self.is_complete = next_step.present.copy()
+        self.is_closed = next_step.acting.copy()
+        self.is_complete = next_step.acting.copy()
         self.dies = np.zeros(shape, bool)
 
     def returns(self) -> np.ndarray:
@@ -104,27 +104,27 @@ def decision_advantages(
     """:param arrays: those of a full ``RolloutBuffer``.
     :param pays_the_dead: rewards may follow a death, so a death alone does not complete a decision.
     """
-    present = arrays[PRESENT]
+    acting = arrays[ACTING]
     dones = np.concatenate([arrays[STARTS][1:], next_step.starts[None]])
     future = Future(next_step)
     result = Advantages(
-        values=np.zeros(present.shape, np.float32),
-        is_complete=np.zeros_like(present),
-        is_open=np.zeros_like(present),
-        rewards=np.zeros(present.shape, np.float32),
-        has_died=np.zeros_like(present),
+        values=np.zeros(acting.shape, np.float32),
+        is_complete=np.zeros_like(acting),
+        is_open=np.zeros_like(acting),
+        rewards=np.zeros(acting.shape, np.float32),
+        has_died=np.zeros_like(acting),
         from_start=future,
     )
-    for step in reversed(range(len(present))):
+    for step in reversed(range(len(acting))):
         future.end_episodes(dones[step])
         future.end_lives(arrays["ends"][step], arrays["timed_out"][step], arrays["final_values"][step], pays_the_dead)
         future.add_step(arrays["rewards"][step], gamma)
 
         values = arrays["values"][step]
-        result.is_complete[step] = present[step] & future.is_complete
+        result.is_complete[step] = acting[step] & future.is_complete
         result.values[step] = np.where(result.is_complete[step], future.returns() - values, 0)
-        result.is_open[step] = present[step] & ~future.is_closed
+        result.is_open[step] = acting[step] & ~future.is_closed
         result.rewards[step] = future.rewards
         result.has_died[step] = future.dies
-        future.start_at(present[step], values + np.float32(gae_lambda) * result.values[step])
+        future.start_at(acting[step], values + np.float32(gae_lambda) * result.values[step])
     return result

@@ -18,7 +18,7 @@ from sb3_marl.buffers.decisions import (
     Teams,
     for_any_member,
 )
-from sb3_marl.spaces.roster import PRESENT
+from sb3_marl.spaces.roster import ACTING
 
 #: In ``"steps_left"``: the return of this step is not known.
 UNKNOWN = -1
@@ -52,7 +52,7 @@ def discount_decisions(
         arrays[REWARDS][rows, agents] += gamma**step * arrays["rewards"][later]
         has_died[rows, agents] |= arrays["terminated"][later] & (not bootstrap_terminal)
 
-    arrives = np.take_along_axis(arrays[NEXT + PRESENT], arrays[LAST_ROWS], axis=0)
+    arrives = np.take_along_axis(arrays[NEXT + ACTING], arrays[LAST_ROWS], axis=0)
     goes_on = for_any_member(arrives & ~has_died, teams) & (arrays[STEPS] > 0)
     arrays[DISCOUNTS][:] = np.where(goes_on, gamma ** arrays[STEPS], 0)
 
@@ -61,7 +61,7 @@ def discounted_returns(arrays: Arrays, gamma: float, next_rows: np.ndarray) -> n
     """``G = r + gamma * G of the next step``, for all rows at once. An episode's last row is its own next one."""
     stays = ~(arrays["terminated"] | arrays["truncated"])
     # Rewards after an agent's death count for its last life, until it acts again.
-    earns_on = (stays | ~arrays[NOW + PRESENT][next_rows]) & (next_rows != np.arange(len(next_rows)))[:, None]
+    earns_on = (stays | ~arrays[NOW + ACTING][next_rows]) & (next_rows != np.arange(len(next_rows)))[:, None]
     returns = arrays["rewards"].copy()
     discounts = np.float32(gamma) * earns_on
     # A parallel scan: each round doubles the number of steps that are summed.
@@ -79,7 +79,7 @@ def discount_returns(arrays: Arrays, gamma: float) -> None:
     next_rows = arrays[NEXT_ROW]
     rows = np.arange(len(next_rows))
     # A row has no link where one agent is bootstrapped while others go on. Its next step lies as far on as any other's.
-    goes_on = arrays[NEXT + PRESENT] & ~(arrays["terminated"] | arrays["truncated"])
+    goes_on = arrays[NEXT + ACTING] & ~(arrays["terminated"] | arrays["truncated"])
     lacks_link = (next_rows == rows) & goes_on.any(axis=1) & (arrays["steps_left"] != UNKNOWN).any(axis=1)
     strides = np.unique((next_rows - rows)[next_rows != rows] % len(rows))
     if len(strides) == 1:

@@ -12,7 +12,7 @@ import numpy as np
 
 from sb3_marl.buffers.decisions import NO_ROW, Arrays
 from sb3_marl.spaces.packed import NOBODY, PackedRoster, moved
-from sb3_marl.spaces.roster import MEMBERS, PRESENT, STATE, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, JointObservation, Roster
 
 #: Widening copies the whole buffer, so it leaves some room.
 _GROWTH = 1.25
@@ -63,9 +63,9 @@ class Lanes:
         """
         roster = self.roster
         # A newcomer has no decision to be paid for, and its reward must not go to the last agent in its lane.
-        has_decided = observation[PRESENT] | (self.places != NOBODY)
+        has_decided = observation[ACTING] | (self.places != NOBODY)
         others = others | {"rewards": others["rewards"] * has_decided}
-        roster.give_lanes(self.places, observation[PRESENT] | next_observation[PRESENT])
+        roster.give_lanes(self.places, observation[ACTING] | next_observation[ACTING])
         moves = roster.moves_into_lanes(self.places)
         members = roster.members(moves, len(self.places))
 

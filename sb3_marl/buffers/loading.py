@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sb3_marl.buffers import decisions
-from sb3_marl.buffers.columns import LSTM_STATES, N_ENVS, NEXT_ROW
+from sb3_marl.buffers.columns import N_ENVS, NEXT_ROW, RNN_STATES
 from sb3_marl.buffers.decisions import Arrays
 
 if TYPE_CHECKING:
@@ -22,10 +22,10 @@ def check_fit(buffer: "ReplayBuffer", state: dict[str, Any], saved: Arrays) -> N
         raise ValueError(f"it holds {size:,} steps, more than buffer_size={buffer.buffer_size:,}. Raise buffer_size")
     if state["bootstrap_terminal"] != buffer.bootstrap_terminal:
         raise ValueError(f"it was filled with bootstrap_terminal={state['bootstrap_terminal']}. Use the same")
-    saved_size = saved[LSTM_STATES].shape[-1] if LSTM_STATES in saved else 0
-    if buffer.memory_size not in (0, saved_size):
+    saved_size = saved[RNN_STATES].shape[-1] if RNN_STATES in saved else 0
+    if buffer.rnn_size not in (0, saved_size):
         raise ValueError(
-            f"it holds {saved_size} numbers of LSTM state for each agent, and this model needs {buffer.memory_size}. "
+            f"it holds {saved_size} numbers of LSTM state for each agent, and this model needs {buffer.rnn_size}. "
             "Load it into a model with the policy and the policy_kwargs that filled it"
         )
     columns = {name: (array.shape[1:], array.dtype) for name, array in buffer.arrays.items()}
@@ -44,7 +44,7 @@ def check_fit(buffer: "ReplayBuffer", state: dict[str, Any], saved: Arrays) -> N
         links.append(saved[decisions.LAST_ROWS])
         open_rows.append(state["open_decisions"]["rows"])
     points_outside = any(np.any(rows < 0) for rows in links) or any(np.any(r >= size) for r in links + open_rows)
-    if buffer.memory_size and np.any(saved[N_ENVS] < 1):
+    if buffer.rnn_size and np.any(saved[N_ENVS] < 1):
         raise ValueError("its numbers of env copies are not all positive")
     if points_outside or not 0 <= state["position"] <= size:
         raise ValueError("its links between steps point outside it")

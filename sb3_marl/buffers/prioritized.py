@@ -108,7 +108,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         errors = np.abs(values.cpu().numpy() - targets.cpu().numpy()) * counted
         priorities = errors.sum(0) / np.maximum(counted.sum(0), 1) + np.float32(_SMALLEST_PRIORITY)
         # A decision whose transition is not complete yet has no error, and keeps its priority until it has.
-        is_known = counted.any(0) | ~batch.observations.present.cpu().numpy().any(0)
+        is_known = counted.any(0) | ~batch.observations.acting.cpu().numpy().any(0)
         largest = float(priorities.max())
         if np.isfinite(largest):
             self._largest = max(self._largest, largest)

@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 
 from sb3_marl.buffers import decisions
-from sb3_marl.buffers.columns import EPISODE_STARTS, LSTM_STATES, N_ENVS, NEXT, NEXT_ROW, NOW
+from sb3_marl.buffers.columns import EPISODE_STARTS, N_ENVS, NEXT, NEXT_ROW, NOW, RNN_STATES
 from sb3_marl.buffers.decisions import NO_ROW, Arrays, OpenDecisions, Outcome, Teams, follow_decisions, for_any_member
 from sb3_marl.buffers.discounting import UNKNOWN, discount_decisions, discount_returns
 from sb3_marl.buffers.lanes import Lanes, state_for
@@ -15,7 +15,7 @@ from sb3_marl.buffers.loading import check_fit, move_rows
 from sb3_marl.buffers.on_device import DeviceColumns
 from sb3_marl.spaces.layouts import Shape
 from sb3_marl.spaces.packed import PackedRoster
-from sb3_marl.spaces.roster import MEMBERS, PRESENT, STATE, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, JointObservation, Roster
 from sb3_marl.spaces.tensors import BYTES_PER_DRAW, Batch, action_tensors, batch_last, observation_tensors
 from sb3_marl.utils.flags import any_set
 from sb3_marl.utils.validation import check_flag, format_bytes, total_memory
@@ -50,7 +50,7 @@ class ReplayBuffer:
         roster: Roster,
         device: th.device,
         with_state: bool,
-        memory_size: int,
+        rnn_size: int,
         *,
         bootstrap_terminal: bool = False,
     ) -> None:
@@ -59,7 +59,7 @@ class ReplayBuffer:
         self.device = device
         self.with_state = with_state
         #: The width of all LSTMs' state for one agent, or 0.
-        self.memory_size = memory_size
+        self.rnn_size = rnn_size
         self.bootstrap_terminal = bootstrap_terminal
         #: What the stored sums of rewards were discounted by, if that is known.
         self._gamma: float | None = None
@@ -103,9 +103,9 @@ class ReplayBuffer:
         columns["terminated"] = (len(roster),), np.bool_
         columns["truncated"] = (len(roster),), np.bool_
         columns[NEXT_ROW] = (), np.int64
-        if self.memory_size:
+        if self.rnn_size:
             # A stored state is from older weights, which puts it further off than half precision does.
-            columns[LSTM_STATES] = (len(roster), self.memory_size), np.float16
+            columns[RNN_STATES] = (len(roster), self.rnn_size), np.float16
             columns[EPISODE_STARTS] = (), np.bool_
             columns[N_ENVS] = (), np.int32
         return columns
@@ -164,16 +164,16 @@ class ReplayBuffer:
         dones: np.ndarray,
         gamma: float = 1.0,
         teams: Teams = (),
-        lstm_state: np.ndarray | None = None,
+        rnn_state: np.ndarray | None = None,
     ) -> None:
         """Store one step of every env copy. ``next_observation`` is from before any reset.
 
         :param gamma: discounts the rewards that an agent gets while it waits.
         :param teams: agents whose values are mixed into one.
-        :param lstm_state: ``[envs, agents, memory_size]``, from before this step.
+        :param rnn_state: ``[envs, agents, rnn_size]``, from before this step.
         """
         if self._lanes is not None:
-            roster = self._lanes.roster_for(observation[PRESENT], next_observation[PRESENT], rewards)
+            roster = self._lanes.roster_for(observation[ACTING], next_observation[ACTING], rewards)
             if roster is not self.roster:
                 self._lay_out_for(roster)
         if self._lanes is not None:
@@ -187,8 +187,8 @@ class ReplayBuffer:
         rows = np.arange(self.pos, end) % self.buffer_size
         # An agent that is bootstrapped is valued as if it had gone on, so the critics must still see it.
         bootstrapped = truncated | terminated if self.bootstrap_terminal else truncated & ~terminated
-        arrives = next_observation[PRESENT] | bootstrapped
-        outcome = Outcome(observation[PRESENT], rewards, arrives, terminated & ~bootstrapped, dones)
+        arrives = next_observation[ACTING] | bootstrapped
+        outcome = Outcome(observation[ACTING], rewards, arrives, terminated & ~bootstrapped, dones)
         if self._open_decisions is not None or not outcome.is_simultaneous():
             self._decisions_for(len(rows), gamma, teams).add(arrays, rows, outcome, gamma, teams)
 
@@ -200,7 +200,7 @@ class ReplayBuffer:
         for key in self._keys:
             arrays[NOW + key][place] = observation[key]
             arrays[NEXT + key][place] = next_observation[key]
-        arrays[NEXT + PRESENT][place] = arrives
+        arrays[NEXT + ACTING][place] = arrives
         for block in self.roster.blocks:
             if block.mask_key and is_bootstrapping:
                 # Envs forbid everything once an agent is done, but its value needs an action. The last mask stands in.
@@ -216,8 +216,8 @@ class ReplayBuffer:
         arrays[NEXT_ROW][place] = rows
         if "steps_left" in arrays:
             arrays["steps_left"][place] = UNKNOWN
-        if lstm_state is not None:
-            arrays[LSTM_STATES][place] = lstm_state.clip(-_LARGEST_STATE, _LARGEST_STATE)
+        if rnn_state is not None:
+            arrays[RNN_STATES][place] = rnn_state.clip(-_LARGEST_STATE, _LARGEST_STATE)
             arrays[EPISODE_STARTS][place] = self._open_lengths(len(rows)) == 0
             arrays[N_ENVS][place] = len(rows)
 
@@ -247,7 +247,7 @@ class ReplayBuffer:
         self._add_decision_columns()
         arrays[decisions.REWARDS][rows] = arrays["rewards"][rows]
         arrays[decisions.DISCOUNTS][rows] = gamma * self._goes_on(arrays, rows, teams)
-        arrays[decisions.STEPS][rows] = for_any_member(arrays[NOW + PRESENT][rows], teams)
+        arrays[decisions.STEPS][rows] = for_any_member(arrays[NOW + ACTING][rows], teams)
         arrays[decisions.LAST_ROWS][rows] = rows[:, None]
 
         # Agents that have died in the episodes in progress may still get rewards.
@@ -330,7 +330,7 @@ class ReplayBuffer:
                 return self._rewards_at(rows, arrays, decisions.REWARDS, relabel)
 
             rng = rng or np.random.default_rng(0)
-            returns = follow_decisions(arrays, rows, observation[PRESENT], n_steps, rewards_at, rng)
+            returns = follow_decisions(arrays, rows, observation[ACTING], n_steps, rewards_at, rng)
             rewards, discounts, loss_mask, last_rows = returns
             observations = observations._replace(loss_mask=batch_last(loss_mask, self.device))
         else:
@@ -377,7 +377,7 @@ class ReplayBuffer:
         """Whether each agent's return runs past the steps in ``rows``."""
         goes_on: np.ndarray = ~arrays["terminated"].take(rows, axis=0) | self.bootstrap_terminal
         if teams and not goes_on.all():
-            return for_any_member(goes_on & arrays[NEXT + PRESENT].take(rows, axis=0), teams)
+            return for_any_member(goes_on & arrays[NEXT + ACTING].take(rows, axis=0), teams)
         return goes_on
 
     def observation_at(self, rows: np.ndarray, arrays: Arrays) -> JointObservation:
@@ -412,7 +412,7 @@ class ReplayBuffer:
             steps_left = np.zeros((length, len(self.roster)), np.float32)
             stays = ~(arrays["terminated"][rows] | arrays["truncated"][rows])
             # Rewards after an agent's death count for its last life, until it acts again.
-            earns_on = stays[:-1] | ~arrays[NOW + PRESENT][rows[1:]]
+            earns_on = stays[:-1] | ~arrays[NOW + ACTING][rows[1:]]
             for step in range(length - 2, -1, -1):
                 returns[step] += gamma * earns_on[step] * returns[step + 1]
                 steps_left[step] = stays[step] * (steps_left[step + 1] + 1)

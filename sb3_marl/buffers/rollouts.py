@@ -9,14 +9,14 @@ import numpy as np
 from sb3_marl.buffers.advantages import STARTS, Advantages, NextStep, decision_advantages, generalized_advantages
 from sb3_marl.buffers.carried import CarriedDecisions
 from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, MEMORIES, Sequences
-from sb3_marl.spaces.roster import PRESENT, STATE, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, STATE, JointObservation, Roster
 from sb3_marl.utils.validation import format_bytes, total_memory
 
 
 class RolloutBuffer:
     """Arrays of ``[steps, envs, ...]``, under the keys of a joint observation and those below.
 
-    :param memory_sizes: the sizes of the actors' and of the critics' LSTM state.
+    :param rnn_sizes: the sizes of the actors' and of the critics' LSTM state.
     :param sequence_length: LSTMs are trained on this many consecutive steps, so their state is kept that often.
     """
 
@@ -26,13 +26,13 @@ class RolloutBuffer:
         n_envs: int,
         roster: Roster,
         with_state: bool,
-        memory_sizes: tuple[int, int],
+        rnn_sizes: tuple[int, int],
         sequence_length: int,
     ) -> None:
         self.n_steps = n_steps
         self.n_envs = n_envs
         self.pos = 0
-        self._recurrent = any(memory_sizes)
+        self._recurrent = any(rnn_sizes)
         self.sequence_length = min(sequence_length, n_steps) if self._recurrent else 1
         self.observation_keys = [key for key in roster.fields if with_state or key != STATE]
         #: What the latest step led to.
@@ -64,7 +64,7 @@ class RolloutBuffer:
             name: np.zeros((n_steps, n_envs, *shape), dtype) for name, (shape, dtype) in columns.items()
         }
         n_sequences = math.ceil(n_steps / self.sequence_length)
-        self.memories = [np.zeros((n_sequences, n_envs, len(roster), size), np.float32) for size in memory_sizes]
+        self.memories = [np.zeros((n_sequences, n_envs, len(roster), size), np.float32) for size in rnn_sizes]
 
     @property
     def full(self) -> bool:
@@ -102,10 +102,10 @@ class RolloutBuffer:
             self._carried = None
             return
         last = {name: array[self.pos - 1] for name, array in self.arrays.items()}
-        is_cut_off = last[PRESENT] & ~last["ends"]
+        is_cut_off = last[ACTING] & ~last["ends"]
         last["final_values"][is_cut_off] = last["values"][is_cut_off]
         if self.last_outcome is not None:
-            acts_next = self.last_outcome[PRESENT] & ~last["ends"]
+            acts_next = self.last_outcome[ACTING] & ~last["ends"]
             last["final_values"][acts_next] = values_of(self.last_outcome)[acts_next]
             is_cut_off |= acts_next
             self.last_outcome = None
@@ -115,7 +115,7 @@ class RolloutBuffer:
     def advantages(self, next_step: NextStep, gamma: float, gae_lambda: float) -> np.ndarray | Advantages:
         """Of the full rollout: a plain ``[steps, envs, agents]`` array if all agents have acted at every step."""
         arrays = self.arrays
-        nobody_waits = arrays[PRESENT].all() and (next_step.present | arrays["ends"][-1]).all()
+        nobody_waits = arrays[ACTING].all() and (next_step.acting | arrays["ends"][-1]).all()
         if nobody_waits and self._carried is None and not self._pays_the_dead:
             next_values = np.concatenate([arrays["values"][1:], next_step.values[None]])
             next_values = np.where(arrays["ends"], arrays["final_values"], next_values)
@@ -148,8 +148,8 @@ class RolloutBuffer:
             return self._sequences({"advantages": advantages})
 
         earlier = None if self._carried is None else self._carried.with_gamma(gamma)
-        is_plain = np.array_equal(advantages.is_complete, self.arrays[PRESENT]) and earlier is None
-        if is_plain and self.arrays[PRESENT].any(axis=2).all():
+        is_plain = np.array_equal(advantages.is_complete, self.arrays[ACTING]) and earlier is None
+        if is_plain and self.arrays[ACTING].any(axis=2).all():
             return self._sequences({"advantages": advantages.values})
         sequences = self._sequences({"advantages": advantages.values, LOSS_MASK: advantages.is_complete})
         carried = CarriedDecisions.left_open(sequences, advantages, self.arrays["rewards"], gamma)
@@ -163,11 +163,11 @@ class RolloutBuffer:
     def _note_deaths(self) -> None:
         arrays = self.arrays
         deaths = arrays["ends"] & ~arrays["timed_out"]
-        if arrays[PRESENT].all():
+        if arrays[ACTING].all():
             self._is_dead = deaths[-1]
             return
         for step in range(self.n_steps):
-            self._is_dead &= ~(arrays[PRESENT][step] | arrays[STARTS][step, :, None])
+            self._is_dead &= ~(arrays[ACTING][step] | arrays[STARTS][step, :, None])
             self._pays_the_dead = self._pays_the_dead or bool(arrays["rewards"][step][self._is_dead].any())
             self._is_dead |= deaths[step]
 

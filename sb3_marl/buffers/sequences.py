@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_marl.spaces.packed import NOBODY, PackedRoster, moved
-from sb3_marl.spaces.roster import MEMBERS, PRESENT
+from sb3_marl.spaces.roster import ACTING, MEMBERS
 from sb3_marl.spaces.tensors import BYTES_PER_DRAW
 
 #: ``[agents, size]`` for each sequence: the state of the actors' and of the critics' LSTMs before its first step.
@@ -41,7 +41,7 @@ class Sequences(NamedTuple):
 
     def _masked_steps(self, length: int) -> dict[str, np.ndarray]:
         """The steps with a loss mask, padded to ``length``."""
-        steps = self.steps | {LOSS_MASK: self.steps.get(LOSS_MASK, self.steps[PRESENT])}
+        steps = self.steps | {LOSS_MASK: self.steps.get(LOSS_MASK, self.steps[ACTING])}
         padding = [(0, 0), (0, length - self.shape[1])]
         return {name: np.pad(array, padding + [(0, 0)] * (array.ndim - 2)) for name, array in steps.items()}
 
@@ -52,7 +52,7 @@ class Sequences(NamedTuple):
 
     def takes_part(self) -> np.ndarray:
         """``[sequences, agents]``: who acts at any step of each."""
-        return np.asarray(self.steps[PRESENT].any(axis=1))
+        return np.asarray(self.steps[ACTING].any(axis=1))
 
     def packed(self, roster: PackedRoster) -> "Sequences":
         """Each agent that acts in a sequence gets a lane for all of it."""

@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_marl.buffers.columns import EPISODE_STARTS, LSTM_STATES, N_ENVS, NEXT, NEXT_ROW, NOW
+from sb3_marl.buffers.columns import EPISODE_STARTS, N_ENVS, NEXT, NEXT_ROW, NOW, RNN_STATES
 from sb3_marl.buffers.decisions import Teams, for_any_member
 from sb3_marl.buffers.replay import Relabel, ReplayBuffer
-from sb3_marl.spaces.roster import PRESENT, STATE
-from sb3_marl.spaces.tensors import Batch, History, Trace, batch_last, observation_tensors, to_device
+from sb3_marl.spaces.roster import ACTING, STATE
+from sb3_marl.spaces.tensors import Batch, ObservationSequence, Trace, batch_last, observation_tensors, to_device
 
 
 class SequenceShape(NamedTuple):
@@ -54,7 +54,7 @@ class Timelines:
         is_reached = (n_gaps == n_gaps[slots, sequences]) & ~is_gap
 
         # A row whose next observation is valued, and is in no later row, takes a second slot for it.
-        has_final = is_reached & (arrays[NEXT_ROW][window] == window) & arrays[NEXT + PRESENT][window].any(axis=2)
+        has_final = is_reached & (arrays[NEXT_ROW][window] == window) & arrays[NEXT + ACTING][window].any(axis=2)
         n_finals_before = has_final.cumsum(axis=0) - has_final
         own_slots = slots + steps + n_finals_before - n_finals_before[slots, sequences]
 
@@ -90,7 +90,7 @@ def sample_sequences(
     n_sequences, length, burn_in = shape
     drawn = buffer.draw_rows(n_sequences, rng)
     slots = burn_in + rng.integers(length, size=n_sequences)
-    strides = buffer.arrays[N_ENVS][drawn] if buffer.memory_size else np.full(n_sequences, n_envs)
+    strides = buffer.arrays[N_ENVS][drawn] if buffer.rnn_size else np.full(n_sequences, n_envs)
     n_slots = burn_in + length
     timelines = Timelines(buffer, drawn, slots, strides, n_slots + n_steps)
 
@@ -107,7 +107,7 @@ def sample_sequences(
     if td_lambda:
         trace = _trace(buffer, rows, last_rows, next_slots - burn_in, for_any_member(counts, teams), td_lambda)
         batch = batch._replace(trace=trace)
-    if not buffer.memory_size:
+    if not buffer.rnn_size:
         return batch
 
     # After a wait, a transition may end anywhere. Doubling keeps the shapes few, which a compiled update needs.
@@ -151,7 +151,7 @@ def _trace(
     return Trace(_places(successors, buffer.device), batch_last(weights.reshape(rows.size, -1), buffer.device), length)
 
 
-def _history(buffer: ReplayBuffer, timelines: Timelines, burn_in: int, places: th.Tensor) -> History:
+def _history(buffer: ReplayBuffer, timelines: Timelines, burn_in: int, places: th.Tensor) -> ObservationSequence:
     arrays = buffer.arrays
     rows = timelines.rows
     is_step = timelines.is_step
@@ -159,7 +159,7 @@ def _history(buffer: ReplayBuffer, timelines: Timelines, burn_in: int, places: t
     observation = {key: array for key, array in buffer.observation_at(rows.ravel(), arrays).items() if key != STATE}
     for key, array in observation.items():
         array[is_final.ravel()] = arrays[NEXT + key][rows[is_final]]
-    observation[PRESENT] = (arrays[NOW + PRESENT][rows] & is_step[..., None]).reshape(rows.size, -1)
+    observation[ACTING] = (arrays[NOW + ACTING][rows] & is_step[..., None]).reshape(rows.size, -1)
 
     # An LSTM forgets when its episode starts, and once its own agent has ended. An agent that is still to be valued
     # keeps its memory for that, which takes one more slot.
@@ -171,9 +171,9 @@ def _history(buffer: ReplayBuffer, timelines: Timelines, burn_in: int, places: t
         starts |= arrays["terminated"][rows] & is_final[..., None]
 
     first_rows = rows[is_step.argmax(axis=0), np.arange(rows.shape[1])]
-    return History(
+    return ObservationSequence(
         observation_tensors(buffer.roster, observation, buffer.device),
-        batch_last(arrays[LSTM_STATES][first_rows], buffer.device),
+        batch_last(arrays[RNN_STATES][first_rows], buffer.device),
         to_device(np.ascontiguousarray(starts.transpose(2, 0, 1)), buffer.device),
         burn_in,
         places,

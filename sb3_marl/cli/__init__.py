@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
+from sb3_marl.backends.distributed.ranks import RankError
 from sb3_marl.cli import check, enjoy, evaluate, export, play, plot, report, sweep, tournament, train, tune
 from sb3_marl.experiments.user_algorithms import import_modules
-from sb3_marl.utils.ranks import RankError
 from sb3_marl.utils.typed_text import shortened
 from sb3_marl.version import __version__
 from sb3_marl.zoo.settings import MAX_MESSAGE

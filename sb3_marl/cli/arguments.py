@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from sb3_marl.backends.threads import set_threads
 from sb3_marl.experiments.tables import Table
-from sb3_marl.utils.threads import set_threads
 from sb3_marl.utils.validation import check_count
 from sb3_marl.zoo.settings import parse_value
 

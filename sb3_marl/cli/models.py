@@ -14,11 +14,11 @@ from sb3_marl.algorithms import algorithm_key, load
 from sb3_marl.cli.arguments import ENV_HELP, add_import_flag, check_trusted, parse_pairs
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import BATCHED_TASKS, make_vec_env
-from sb3_marl.evaluation.controllers import RANDOM
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.pooling import env_kwargs_of, runs_within, variants_of
 from sb3_marl.experiments.user_algorithms import check_imported, import_named
+from sb3_marl.players.controllers import RANDOM
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.zoo.teams import envs_of, path_of, task_for, without_library
 

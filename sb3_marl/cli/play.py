@@ -15,8 +15,8 @@ from sb3_marl.cli.models import Saved, add_model_flags, find_model
 from sb3_marl.cli.views import View, view_of
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.evaluation.controllers import Controller, sampling_from
-from sb3_marl.spaces.roster import PRESENT, AgentID, JointObservation, Roster
+from sb3_marl.players.controllers import Controller, sampling_from
+from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster
 from sb3_marl.training.collector import Collector, Learner
 from sb3_marl.utils.text import printable
 from sb3_marl.utils.typed_text import shortened
@@ -105,7 +105,7 @@ class _Person(Learner):
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         roster = self._roster
         seat = self._view.seat
-        if not observation[PRESENT][0, roster.index[seat]]:
+        if not observation[ACTING][0, roster.index[seat]]:
             return
         block, index_in_block = roster.locate(seat)
         assert block.mask_key is not None  # The seat's actions are Discrete.
@@ -128,7 +128,7 @@ class _Announcer(Learner):
             return
         chosen = self._roster.split_actions(actions[0])
         for agent, index in self._roster.index.items():
-            if agent != self._view.seat and observation[PRESENT][0, index]:
+            if agent != self._view.seat and observation[ACTING][0, index]:
                 print(f"{printable(agent)} plays {self._view.move_name(agent, chosen[index]) or chosen[index]}.")
 
 

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import load
 from sb3_marl.cli.arguments import ENV_HELP, Commands, add_command, add_import_flag, check_trusted, count, parse_pairs
+from sb3_marl.diagnostics.diagnoses import diagnose
 from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.evaluate import copies_for
 from sb3_marl.experiments.folders import RunFolder
@@ -17,7 +18,6 @@ from sb3_marl.experiments.histories import BASELINE_EPISODES, read_history, with
 from sb3_marl.experiments.pooling import env_kwargs_of, runs_within
 from sb3_marl.experiments.report.film import film_of
 from sb3_marl.experiments.report.page import report_page
-from sb3_marl.training.tracking.diagnoses import diagnose
 from sb3_marl.utils.files import replacing
 from sb3_marl.utils.text import printable
 from sb3_marl.utils.typed_text import shortened

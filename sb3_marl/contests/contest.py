@@ -15,10 +15,19 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger, get_system_info, safe_mean
 
 from sb3_marl import algorithms
+from sb3_marl.backends.threads import threads_for
 from sb3_marl.contests import checkpoints
 from sb3_marl.contests.predictions import predict_by_seat
 from sb3_marl.contests.side_learner import SideLearner, SideLogger
 from sb3_marl.contests.sides import settings_for_seats
+from sb3_marl.diagnostics.episodes import (
+    EpisodeInfo,
+    episodes_as_columns,
+    episodes_from_columns,
+    log_labels,
+    record_returns,
+)
+from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.policies.base import MultiAgentPolicy
@@ -26,17 +35,8 @@ from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.storage.archive import File
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Collector, Learner, Transition
-from sb3_marl.training.episode_stats import (
-    EpisodeInfo,
-    episodes_as_columns,
-    episodes_from_columns,
-    log_labels,
-    record_returns,
-)
 from sb3_marl.training.eval_callbacks import init_callback
 from sb3_marl.training.on_policy import OnPolicyLearner
-from sb3_marl.training.tracking.tracker import Tracker
-from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_count, format_bytes, listing, total_memory
 
 _STATS_WINDOW_SIZE = 100

@@ -8,7 +8,7 @@ import torch as th
 
 from sb3_marl.contests.pool import Pool, Snapshot
 from sb3_marl.contests.side_learner import SideLearner
-from sb3_marl.spaces.roster import PRESENT, JointObservation
+from sb3_marl.spaces.roster import ACTING, JointObservation
 from sb3_marl.training.collector import Learner, Transition
 
 #: In place of a snapshot's number: the model that learns.
@@ -32,11 +32,11 @@ class Population:
     def start_episodes(self, n_envs: int) -> None:
         view = self.side.view
         self.players = np.full(n_envs * len(view.seats), LEARNER)
-        self.memory = np.zeros((len(self.players), len(view.roster), self.side.model.policy.memory_size), np.float32)
+        self.memory = np.zeros((len(self.players), len(view.roster), self.side.model.policy.rnn_size), np.float32)
 
     def act_for_snapshots(self, observation: JointObservation, actions: np.ndarray, generator: th.Generator) -> None:
         view = self.side.view
-        must_act = (self.players != LEARNER) & view.by_agent(observation[PRESENT]).any(axis=1)
+        must_act = (self.players != LEARNER) & view.by_agent(observation[ACTING]).any(axis=1)
         if not must_act.any():
             return
         seen = view.observation(observation, with_state=False)
@@ -44,8 +44,8 @@ class Population:
             copies = np.flatnonzero(must_act & (self.players == number))
             policy = self.pool.find(number).policy
             memory = None
-            if policy.memory_size:
-                memory = policy.recall((self.memory[copies],), None, len(copies), policy.memory_size)
+            if policy.rnn_size:
+                memory = policy.recall((self.memory[copies],), None, len(copies), policy.rnn_size)
             own = {key: array[copies] for key, array in seen.items()}
             scaled = policy.scaled_actions(own, True, generator, memory)
             view.write_actions(actions, copies, policy.unscale_action(scaled))

@@ -7,7 +7,7 @@ import numpy as np
 
 from sb3_marl.contests.sides import Side, SideView
 from sb3_marl.policies.inputs import by_agent
-from sb3_marl.spaces.roster import PRESENT, AgentID, Roster
+from sb3_marl.spaces.roster import ACTING, AgentID, Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 
 #: A model, its view of the env, and one of that view's seats.
@@ -24,16 +24,16 @@ def predict_by_seat(
     action_masks: Any,
 ) -> tuple[Any, Any]:
     """The state holds one model's state for each seat. It is None if no model has an LSTM."""
-    has_memory = any(model.policy.memory_size for model, _, _ in seats)
+    has_memory = any(model.policy.rnn_size for model, _, _ in seats)
     if has_memory and state is not None and len(state) != len(seats):
         raise ValueError("state must be None, or what the last call of this method returned.")
     states: list[Any] = list(state) if has_memory and state is not None else [None] * len(seats)
-    from_vec_env = isinstance(observation, Mapping) and PRESENT in observation
+    from_vec_env = isinstance(observation, Mapping) and ACTING in observation
     masks = by_agent(roster, action_masks, "action_masks")
     observations = {} if from_vec_env else by_agent(roster, observation, "observation")
     for agent in (*observations, *masks):
         roster.locate(agent)
-    joint_actions = np.zeros((len(observation[PRESENT]) if from_vec_env else 0, roster.action_size), np.float32)
+    joint_actions = np.zeros((len(observation[ACTING]) if from_vec_env else 0, roster.action_size), np.float32)
     actions: dict[AgentID, Any] = {}
 
     for number, (model, view, seat) in enumerate(seats):

@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3_marl.contests.sides import SideView
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 
 #: The largest error allowed in a predicted one-hot seat.
 _TOLERANCE = 0.25
@@ -41,7 +41,7 @@ class SeatCheck:
                 if not self.passes:
                     return
                 block, place = self._roster.locate(agent)
-                acting = observation[PRESENT][:, self._roster.index[agent]]
+                acting = observation[ACTING][:, self._roster.index[agent]]
                 self.passes = fit.extend(observation[block.keys[VECTOR]][acting, place], target)
 
     def state_dict(self) -> dict[str, Any]:

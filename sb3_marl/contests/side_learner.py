@@ -14,7 +14,7 @@ from sb3_marl.buffers.episodes import EpisodeBuffer
 from sb3_marl.contests.sides import Side, SideView
 from sb3_marl.envs.contract import ROSTER
 from sb3_marl.envs.driver import Step
-from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, STATE, WAITING, JointObservation, Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Learner, Transition
 from sb3_marl.training.env_identity import Likeness
@@ -151,7 +151,7 @@ class SideLearner(Learner):
         seen = self.view.observation(whole, with_state=reads_state)
         if not reads_state and self.view.roster.state_size:
             seen[STATE] = np.zeros((len(controlled), self.view.roster.state_size), np.float32)
-        for key in (PRESENT, WAITING):
+        for key in (ACTING, WAITING):
             if key in seen:
                 seen[key] &= controlled[:, None]
         return seen

@@ -7,7 +7,7 @@ import numpy as np
 
 from sb3_marl.spaces.groups import Groups, partition, per_agent, role_of, select
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, AgentID, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, STATE, WAITING, AgentID, JointObservation, Roster
 
 #: The agents of one side, in the roster's order.
 Side = tuple[AgentID, ...]
@@ -102,7 +102,7 @@ class SideView:
         )
 
         #: For each of the view's arrays with an axis of agents: the env's key, and ``[seats, agents]`` to take from it.
-        self._sources = {key: (key, self.agent_indices) for key in (PRESENT, WAITING) if key in roster.fields}
+        self._sources = {key: (key, self.agent_indices) for key in (ACTING, WAITING) if key in roster.fields}
         for block in self.roster.blocks:
             source = roster.locate(block.agents[0])[0]
             places = self.agent_indices[:, block.rows] - source.rows.start
@@ -139,7 +139,7 @@ class SideView:
 
     def _observed_by(self, agents: list[AgentID], whole: JointObservation) -> np.ndarray:
         """For each agent, whether it is alive, and its observation without any images."""
-        alive = whole[PRESENT] | whole[WAITING] if WAITING in whole else whole[PRESENT]
+        alive = whole[ACTING] | whole[WAITING] if WAITING in whole else whole[ACTING]
         parts = []
         for agent in agents:
             block, place = self._whole.locate(agent)

@@ -15,8 +15,8 @@ from sb3_marl.contests.tournament_result import Tournament
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import make_vec_env
-from sb3_marl.evaluation.controllers import agents_by_policy, load_policy, make_controllers
 from sb3_marl.evaluation.evaluate import Move, copies_for, moves, opened
+from sb3_marl.players.controllers import agents_by_policy, load_policy, make_controllers
 from sb3_marl.spaces.groups import Groups
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.utils.validation import check_count, check_flag, listing

@@ -19,7 +19,7 @@ from sb3_marl.envs.lives import Ending, Lives
 from sb3_marl.envs.parallel import checked_reset, checked_step, options_argument
 from sb3_marl.envs.reward_values import is_placeholder, reward_number
 from sb3_marl.spaces.layouts import VECTOR, ActionLayout, ObservationLayout
-from sb3_marl.spaces.roster import PRESENT, SOLO_AGENT, STATE, WAITING, AgentID, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, STATE, WAITING, AgentID, JointObservation, Roster
 
 #: A ``VecEnv`` relies on the adapter's version of these, whatever the user's env calls by the same names.
 _ADAPTER_NAMES = (
@@ -217,7 +217,7 @@ class JointEnv(gymnasium.Env):
                 raise ValueError(
                     f"Agent {agent!r} is in env.agents{when}, but has no observation. Return one, or remove the agent."
                 )
-            packed[PRESENT][roster.index[agent]] = True
+            packed[ACTING][roster.index[agent]] = True
             roster.write(packed, agent, observations[agent], when=when, info=infos.get(agent))
 
         for agent in self._lives.waiting:
@@ -230,7 +230,7 @@ class JointEnv(gymnasium.Env):
                 roster.copy_observation(agent, self._last_of_waiting, packed)
 
         for agent in ended:
-            if packed[PRESENT][roster.index[agent]]:
+            if packed[ACTING][roster.index[agent]]:
                 continue  # It has respawned.
             if observations.get(agent) is not None:
                 with_mask = agent in acted and not roster.has_turns

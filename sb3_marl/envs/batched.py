@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from sb3_marl.envs.array_steps import ArrayStep
 from sb3_marl.envs.viewer import Window
 from sb3_marl.spaces.masks import allowed_actions
-from sb3_marl.spaces.roster import PRESENT, STATE, WAITING, Block, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, STATE, WAITING, Block, JointObservation, Roster
 from sb3_marl.utils.flags import all_set
 from sb3_marl.utils.validation import check_choice, check_count
 
@@ -211,7 +211,7 @@ class BatchedTask(VecEnv):
         """The joint observation. It holds zeros for the agents that are not ``observing``."""
         packed = self.__roster.blank((self.num_envs,))
         observations = self.observe()
-        packed[PRESENT][:] = self.__alive
+        packed[ACTING][:] = self.__alive
         for name, (block, seats, _) in self.__places.items():
             batch = (self.num_envs, seats.stop - seats.start)
             try:
@@ -244,7 +244,7 @@ class BatchedTask(VecEnv):
                 f"acting() names no living agent in copy {stuck.argmax()}, but its episode has not ended. Pass the "
                 "turn on in advance(), or end the episode in terminated()."
             )
-        packed[PRESENT] = acting
+        packed[ACTING] = acting
         packed[WAITING] = alive & ~acting
         for block in self.__roster.blocks:
             if block.mask_key:

@@ -4,7 +4,7 @@ An env copy's reward is the mean over agents, and it is done when no agent is le
 ``get_attr(ROSTER)`` gives the ``Roster``, and each ``info`` holds the arrays below, in the order of ``roster.agents``.
 
 An agent is paid whether it acts, waits or has ended. Each of its lives ends with exactly one flag, and its last
-observation stays in the joint observation of that step, marked as absent. In between, it acts where ``PRESENT`` is
+observation stays in the joint observation of that step, marked as absent. In between, it acts where ``ACTING`` is
 set, and waits elsewhere. Only a roster with turns shows the waiting, as ``WAITING``, with what they observe.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 
-from sb3_marl.spaces.roster import PRESENT, SOLO_AGENT, Roster
+from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, Roster
 
 #: The attribute is named so that no user's env has one like it.
 ROSTER = "sb3_marl_roster"
@@ -35,7 +35,7 @@ class StateError(ValueError):
 
 def speaks_contract(venv: VecEnv) -> bool:
     """Whether ``venv`` offers what this module describes. A stock single-agent ``VecEnv`` does not."""
-    return PRESENT in getattr(venv.observation_space, "spaces", ())
+    return ACTING in getattr(venv.observation_space, "spaces", ())
 
 
 def layers_of(venv: Any) -> list[Any]:
@@ -74,7 +74,7 @@ def roster_of(venv: VecEnv) -> Roster:
     roster: Roster = venv.get_attr(ROSTER, 0)[0]
     shapes = {key: space.shape for key, space in venv.observation_space.spaces.items()}  # type: ignore[attr-defined]
     # VecFrameStack repeats every array along its last axis.
-    n_frames = shapes[PRESENT][-1] // len(roster)
+    n_frames = shapes[ACTING][-1] // len(roster)
     if shapes != {key: (*shape[:-1], shape[-1] * n_frames) for key, (shape, _) in roster.fields.items()}:
         raise _changed_by_wrapper()
     if n_frames == 1:

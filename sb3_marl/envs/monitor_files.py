@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, by_agent, roster_of
 from sb3_marl.envs.episode_log import Episode, EpisodeLog
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
-from sb3_marl.spaces.roster import PRESENT, AgentID, JointObservation
+from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation
 
 _LONGEST_NAME = 48
 _WINDOWS_DEVICES = r"con|prn|aux|nul|com\d|lpt\d"
@@ -80,7 +80,7 @@ class _TeamMonitor(MultiAgentVecWrapper):
         return super().reset()
 
     def step_wait(self) -> VecEnvStepReturn:
-        self._agent_lengths += self.inner_observation[PRESENT]
+        self._agent_lengths += self.inner_observation[ACTING]
         observation, mean_rewards, dones, infos = self.venv.step_wait()
         self._remember(observation)
         rewards = by_agent(infos, REWARDS)

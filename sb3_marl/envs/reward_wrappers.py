@@ -9,7 +9,7 @@ from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, by_agent
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.spaces.groups import Groups, group_numbers, partition, select
-from sb3_marl.spaces.roster import PRESENT, WAITING, JointObservation
+from sb3_marl.spaces.roster import ACTING, WAITING, JointObservation
 from sb3_marl.utils.validation import check_choice
 
 
@@ -59,7 +59,7 @@ class TeamReward(MultiAgentVecWrapper):
         return self.scored(observation, rewards.mean(axis=1), dones, infos)
 
     def _shown_alive(self) -> np.ndarray:
-        return self.inner_observation[PRESENT] | self.inner_observation.get(WAITING, False)
+        return self.inner_observation[ACTING] | self.inner_observation.get(WAITING, False)
 
 
 class ScoreBy(MultiAgentVecWrapper):

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, step_info
-from sb3_marl.spaces.roster import PRESENT
+from sb3_marl.spaces.roster import ACTING
 
 #: By env copy, the entries of its info that are not among the shared arrays. Most steps have none.
 OtherInfos = dict[int, dict[str, Any]]
@@ -29,7 +29,7 @@ class SharedSteps:
     def __init__(
         self, observation_space: spaces.Dict, action_space: spaces.Space, n_envs: int, name: str | None = None
     ) -> None:
-        per_agent = observation_space[PRESENT].shape
+        per_agent = observation_space[ACTING].shape
         observation = [(key, space.dtype, space.shape) for key, space in observation_space.items()]
         fields: list[tuple] = [
             ("action", action_space.dtype, action_space.shape),

@@ -11,7 +11,7 @@ from sb3_marl.envs.forms.aec import aec_adapter_of
 from sb3_marl.envs.forms.aec_rewards import DISAGREEMENT
 from sb3_marl.envs.parallel import checked_reset, checked_step
 from sb3_marl.envs.reward_values import is_placeholder, reward_number
-from sb3_marl.spaces.roster import PRESENT, AgentID, Roster
+from sb3_marl.spaces.roster import ACTING, AgentID, Roster
 
 
 class Findings:
@@ -127,7 +127,7 @@ class CheckingWrapper:
             block = roster.locate(agent)[0]
             packed = roster.blank()
             acts = agent in self.env.agents and agent not in ended
-            packed[PRESENT][roster.index[agent]] = acts
+            packed[ACTING][roster.index[agent]] = acts
             try:
                 roster.write(packed, agent, observations[agent], when=self._when, with_mask=acts, info=infos.get(agent))
                 roster.check_values({key: array[None] for key, array in packed.items()}, self._when)

@@ -22,7 +22,7 @@ from sb3_marl.envs.vectorize import env_copy_of
 from sb3_marl.evaluation.checking_wrapper import CheckingWrapper, Findings, check_spaces
 from sb3_marl.networks.grids import find_grids
 from sb3_marl.spaces.action_scale import ActionScale
-from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.training.action_noise import random_actions
 from sb3_marl.utils.text import format_table
 from sb3_marl.utils.validation import check_count, listing
@@ -183,11 +183,11 @@ def _play(driver: EnvDriver, n_steps: int, findings: Findings) -> None:
     length = 0
     agents_wait = roster.has_turns
     for timestep in range(1, n_steps + 1):
-        scaled = random_actions(roster, observation, len(observation[PRESENT]), rng)
-        acting = observation[PRESENT].copy()
+        scaled = random_actions(roster, observation, len(observation[ACTING]), rng)
+        acting = observation[ACTING].copy()
         step = driver.step(driver.to_env(scale.to_env(scaled)), timestep)
         goes_on = acting & ~step.terminated & ~step.truncated
-        agents_wait = agents_wait or bool((goes_on & ~step.outcome[PRESENT]).any())
+        agents_wait = agents_wait or bool((goes_on & ~step.outcome[ACTING]).any())
         observation = driver.read(step.new_obs)
         length += 1
         if step.dones[0]:

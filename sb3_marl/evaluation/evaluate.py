@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_marl.diagnostics.infos import Successes, as_number
 from sb3_marl.envs.array_steps import LazyInfos
 from sb3_marl.envs.driver import EnvDriver, Step
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import BATCHED_TASKS, as_vec_env, is_factory
-from sb3_marl.evaluation.controllers import make_controllers, sampling_from
+from sb3_marl.players.controllers import make_controllers, sampling_from
 from sb3_marl.spaces.roster import AgentID, JointObservation
 from sb3_marl.training.collector import Collector
 from sb3_marl.training.eval_envs import warn_if_endless
-from sb3_marl.training.tracking.infos import Successes, as_number
 from sb3_marl.utils.text import format_table
 from sb3_marl.utils.validation import check_count
 

@@ -11,9 +11,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.evaluation.controllers import RANDOM, make_controllers, sampling_from
 from sb3_marl.evaluation.evaluate import Evaluation, play
 from sb3_marl.experiments.scores import each_side_against_random
+from sb3_marl.players.controllers import RANDOM, make_controllers, sampling_from
 from sb3_marl.training.collector import Collector
 from sb3_marl.training.eval_envs import warn_if_endless
 from sb3_marl.training.opposed_sides import OpposedSides, Sides

@@ -12,11 +12,11 @@ from pathlib import Path
 from secrets import token_hex
 from typing import TYPE_CHECKING
 
+from sb3_marl.backends.threads import restoring_threads
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.jobs import Ended, Events, Job
 from sb3_marl.experiments.logs import write_log
 from sb3_marl.utils.files import replacing
-from sb3_marl.utils.threads import restoring_threads
 from sb3_marl.utils.validation import import_extra
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.evaluation.evaluate import Evaluation
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.histories import read_evaluations, read_progress
@@ -13,7 +14,6 @@ from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mea
 from sb3_marl.experiments.pooling import variants_of
 from sb3_marl.experiments.scores import roles
 from sb3_marl.experiments.tables import Table
-from sb3_marl.training.episode_stats import log_labels
 
 TRAINING = "training"
 EVALUATION = "evaluation"

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_marl.diagnostics.diagnoses import lone_habits
+from sb3_marl.diagnostics.episodes import log_labels
+from sb3_marl.diagnostics.history import History
+from sb3_marl.diagnostics.trends import known
 from sb3_marl.envs.contract import roster_of
-from sb3_marl.evaluation.controllers import RANDOM
 from sb3_marl.evaluation.evaluate import play
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.progress_files import read_progress_file
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED
-from sb3_marl.training.episode_stats import log_labels
-from sb3_marl.training.tracking.diagnoses import lone_habits
-from sb3_marl.training.tracking.history import History
-from sb3_marl.training.tracking.trends import known
+from sb3_marl.players.controllers import RANDOM
 
 BASELINE_EPISODES = 100
 #: Each of them costs ``BASELINE_EPISODES``, and one idle agent is enough to tell.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sb3_marl.algorithms import load, register_algorithm
+from sb3_marl.backends.threads import set_threads
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import write_log
 from sb3_marl.experiments.runs import Options, Run, resume
@@ -15,7 +16,6 @@ from sb3_marl.experiments.user_algorithms import registered_among
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.step_callbacks import BlindCallback
 from sb3_marl.utils.text import printable
-from sb3_marl.utils.threads import set_threads
 
 _REPORTS_PER_RUN = 50
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
+from sb3_marl.backends.distributed.ranks import is_under_torchrun
 from sb3_marl.experiments.folders import RunFolder
-from sb3_marl.utils.ranks import is_under_torchrun
 
 
 def has_other_ranks() -> bool:

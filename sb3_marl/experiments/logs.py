@@ -14,11 +14,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.utils import configure_logger
 
+from sb3_marl.diagnostics.episodes import log_labels, mean_returns
+from sb3_marl.diagnostics.infos import as_number
 from sb3_marl.experiments.progress_files import Progress, Row, read_progress_file
 from sb3_marl.spaces.roster import AgentID
-from sb3_marl.training.episode_stats import log_labels, mean_returns
 from sb3_marl.training.step_callbacks import BlindCallback
-from sb3_marl.training.tracking.infos import as_number
 from sb3_marl.utils.files import keep_copy, replacing
 
 _POINTS_ON_CURVE = 100

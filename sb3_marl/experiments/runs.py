@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_marl.backends.distributed.ranks import ALONE, RankError, Ranks
 from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.evaluate import copies_for
 from sb3_marl.experiments.evaluations import EvaluationAbandoned, Evaluations
@@ -19,7 +20,6 @@ from sb3_marl.experiments.methods import FLAGS, Method, Model, method_of
 from sb3_marl.experiments.saving import Saver, load_latest
 from sb3_marl.experiments.signals import StopOnSignal, StopSignals
 from sb3_marl.experiments.user_algorithms import check_imported, modules_of
-from sb3_marl.utils.ranks import ALONE, RankError, Ranks
 from sb3_marl.utils.validation import check_count, check_keys
 from sb3_marl.utils.yaml_reader import parse_yaml
 from sb3_marl.utils.yaml_writer import to_yaml

@@ -10,11 +10,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.contests.league import League
 from sb3_marl.envs.contract import roster_of
-from sb3_marl.evaluation.controllers import RANDOM
 from sb3_marl.evaluation.evaluate import Evaluation, play
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.tables import Table
+from sb3_marl.players.controllers import RANDOM
 from sb3_marl.spaces.groups import role_of
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.training.opposed_sides import OpposedSides, Sides

@@ -7,15 +7,15 @@ from typing import TypeVar
 import numpy as np
 import torch as th
 
+from sb3_marl.backends.adam import FusedAdam
+from sb3_marl.backends.threads import multiply_adds_per_sample, threads_for
 from sb3_marl.imitation.demonstrations import AgentSteps, Demonstrations, DemonstrationSource, as_demonstrations
 from sb3_marl.imitation.steps import ExpertSteps
-from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.spaces.roster import JointObservation
 from sb3_marl.spaces.tensors import Memory, action_tensors, observation_tensors
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.contest_protocol import Contest
 from sb3_marl.training.updater import HOLD_UPDATES, Loss, Updater
-from sb3_marl.utils.threads import multiply_adds_per_sample, threads_for
 from sb3_marl.utils.validation import check_count, check_number
 
 _Model = TypeVar("_Model", bound=MultiAgentAlgorithm)
@@ -57,7 +57,7 @@ def behavior_cloning(
     roster = model.roster
     demonstrations = as_demonstrations(demonstrations)
     steps = ExpertSteps(demonstrations, roster)
-    if policy.memory_size:
+    if policy.rnn_size:
         batches = _sequences(model, steps, demonstrations, batch_size)
     else:
         batches = _steps(model, steps, batch_size)
@@ -93,7 +93,7 @@ def _sequences(
     # An agent without demonstrations is absent, and any row will do for it.
     lengths = [lives.get(agent, np.ones(1, int)) for agent in model.agents]
     walks = [_walk(own_lengths, model.rng) for _ in range(n_sequences) for own_lengths in lengths]
-    state = th.zeros(n_agents, model.policy.memory_size, n_sequences, device=model.device)
+    state = th.zeros(n_agents, model.policy.rnn_size, n_sequences, device=model.device)
     while True:
         walked = np.array([list(islice(walk, length)) for walk in walks]).reshape(n_sequences, n_agents, length, 2)
         rows, starts = walked.T

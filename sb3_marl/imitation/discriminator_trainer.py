@@ -7,17 +7,17 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.backends.adam import FusedAdam
 from sb3_marl.imitation.steps import ExpertSteps
 from sb3_marl.networks.discriminators import Discriminators
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.imitation_losses import NEUTRAL_LOGIT, discriminator_loss
 from sb3_marl.networks.losses import group_weights, weighted
 from sb3_marl.networks.normalizers import ObservationNormalizer
-from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.networks.sizes import check_weights_fit, mlp_weights
 from sb3_marl.networks.stacks import EncoderFactory, index_buffer
 from sb3_marl.spaces.groups import Group, group_numbers
-from sb3_marl.spaces.roster import PRESENT, Block, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, observation_tensors
 from sb3_marl.training.updater import Loss, Updater
 from sb3_marl.utils.validation import format_bytes, total_memory
@@ -197,7 +197,7 @@ class DiscriminatorTrainer(nn.Module):
 
     def _loss_mask(self, observation: JointObservation) -> th.Tensor:
         """Return ``[agents, batch]``: 1 where an agent acts and has an expert to imitate, and 0 elsewhere."""
-        return batch_last(observation[PRESENT] & self.imitates, self.device)
+        return batch_last(observation[ACTING] & self.imitates, self.device)
 
     def _loss_weights(self, loss_mask: th.Tensor) -> th.Tensor:
         """The experts' half and the learner's are averaged apart, so that they weigh the same."""

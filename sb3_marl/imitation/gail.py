@@ -28,7 +28,7 @@ from sb3_marl.imitation.steps import ExpertSteps
 from sb3_marl.networks.imitation_losses import imitation_reward
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.groups import Groups, resolve_groups
-from sb3_marl.spaces.roster import PRESENT, JointObservation
+from sb3_marl.spaces.roster import ACTING, JointObservation
 from sb3_marl.storage.archive import File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
 from sb3_marl.utils.given_arguments import notes_given_arguments
@@ -168,10 +168,10 @@ class GAILRewardWrapper(LearnedReward):
 
     def step_wait(self) -> VecEnvStepReturn:
         step = self._driver.take_in(self.venv.step_wait(), self._n_steps + self.num_envs)
-        self._episode_steps += self._last_obs[PRESENT]
+        self._episode_steps += self._last_obs[ACTING]
         # An env may go on reporting an agent that is dead already.
         ended = step.terminated & (self._episode_steps > 0) & self._trainer.imitates
-        self._absorbing.add(self._last_obs[PRESENT], ended)
+        self._absorbing.add(self._last_obs[ACTING], ended)
         if ended.any() and not self._corrects_lengths():
             is_default = "reward" in self._left_open and self._settings.reward == "absorbing"
             self._length_check.add(self._episode_steps, ended, refuse=is_default)
@@ -235,7 +235,7 @@ class GAILRewardWrapper(LearnedReward):
         imitation_rewards = imitation_reward(logits, form, self._trainer.neutral_logits).cpu().numpy().T
         if self._corrects_lengths():
             imitation_rewards = imitation_rewards - self._absorbing.logits()
-        mixed = np.where(observation[PRESENT], imitation_rewards, 0) + self._env_reward_weight() * env_rewards
+        mixed = np.where(observation[ACTING], imitation_rewards, 0) + self._env_reward_weight() * env_rewards
         return np.where(self._trainer.imitates, mixed, env_rewards).astype(np.float32)
 
     def _corrects_lengths(self) -> bool:

@@ -9,7 +9,7 @@ from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.evaluation.evaluate import moves, opened
 from sb3_marl.imitation.demonstrations import Demonstrations, Episode, Trajectory
 from sb3_marl.spaces.groups import select
-from sb3_marl.spaces.roster import PRESENT, AgentID, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster
 from sb3_marl.utils.validation import check_count
 
 
@@ -62,7 +62,7 @@ def _by_agent(roster: Roster, agents: list[AgentID], steps: list[_Step]) -> Epis
     terminated = np.array([step.terminated for step in steps])
     episode = {}
     for agent in agents:
-        rows = np.flatnonzero(stacked[PRESENT][:, roster.index[agent]])
+        rows = np.flatnonzero(stacked[ACTING][:, roster.index[agent]])
         if len(rows):
             block, seat = roster.locate(agent)
             actions = block.action.unpack(joint_actions[rows, roster.columns_of(agent)])

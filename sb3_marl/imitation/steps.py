@@ -8,7 +8,7 @@ from gymnasium import spaces
 from sb3_marl.imitation.demonstrations import AgentSteps, Demonstrations, Nested
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.layouts import ActionLayout
-from sb3_marl.spaces.roster import PRESENT, STATE, AgentID, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, STATE, AgentID, JointObservation, Roster
 from sb3_marl.utils.validation import suggest
 
 #: Steps that are this far apart count as independent.
@@ -70,7 +70,7 @@ class ExpertSteps:
 
     def take(self, rows: np.ndarray) -> tuple[JointObservation, np.ndarray]:
         """What ``sample`` returns, for these ``[batch, agents]`` rows."""
-        observation = {PRESENT: np.tile(self.counts > 0, (len(rows), 1))}
+        observation = {ACTING: np.tile(self.counts > 0, (len(rows), 1))}
         for block in self.roster.blocks:
             keys = list(block.keys.values())
             if block.mask_key:
@@ -95,7 +95,7 @@ class ExpertSteps:
         joint_actions[:count, roster.columns_of(agent)] = _packed(block.action, actions, count, agent)
         if masks is not None:
             _check_allowed(block.action, joint_actions[:count, roster.columns_of(agent)], masks, agent)
-        self.observation[PRESENT][:count, roster.index[agent]] = True
+        self.observation[ACTING][:count, roster.index[agent]] = True
         self.counts[roster.index[agent]] = count
         self.terminations[roster.index[agent]] = np.sum(entry.get("terminated", 0))
         lengths = entry["lengths"][entry["lengths"] > 0]

@@ -277,12 +277,12 @@ class ConcatCritics(Critics[ConcatStack]):
     def _joint_input(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
         """The matrix that ``JointRows`` describes, with zeros for absent agents."""
         features = self.by_block([network.features(observations, training) for network in self.networks])
-        if not observations.all_present:
+        if not observations.all_acting:
             # An agent that waits for its turn shows its observation, and has no action.
             alive = [observations.alive[block.rows, None] for block in self.roster.blocks]
-            present = [observations.present[block.rows, None] for block in self.roster.blocks]
+            acting = [observations.acting[block.rows, None] for block in self.roster.blocks]
             features = [tensor * flags for tensor, flags in zip(features, alive, strict=True)]
-            actions = [tensor * flags for tensor, flags in zip(actions, present, strict=False)]
+            actions = [tensor * flags for tensor, flags in zip(actions, acting, strict=False)]
         # The flags mark absence and not presence, so that they are 0 in an env that nobody leaves.
         observed = [tensor.flatten(0, 1) for tensor in features] + [observations.absent]
         if self._uses_state and observations.state is not None:

@@ -5,8 +5,8 @@ import math
 import torch as th
 from torch.nn import functional
 
+from sb3_marl.backends.distributed.ranks import updating_ranks
 from sb3_marl.spaces.tensors import Trace
-from sb3_marl.utils.ranks import updating_ranks
 
 
 def _check_shapes(**tensors: th.Tensor) -> None:
@@ -46,19 +46,19 @@ def td_loss(values: th.Tensor, targets: th.Tensor, kind: str = "mse") -> th.Tens
     return loss(values, targets, reduction="none")
 
 
-def group_weights(present: th.Tensor, group_of_agent: th.Tensor) -> th.Tensor:
+def group_weights(acting: th.Tensor, group_of_agent: th.Tensor) -> th.Tensor:
     """Weights that add up to 1 over the samples in which a group's members are present.
 
     A loss summed with them is a mean within each group and a sum over groups, so a network's gradient does not
     depend on how many others there are. In a distributed run, they add up to 1 on average over the ranks.
     """
-    counts = present.sum(1)
+    counts = acting.sum(1)
     totals = th.zeros_like(counts).index_add_(0, group_of_agent, counts)
     ranks = updating_ranks()
     if not ranks.is_alone:
         # Ranks have the same groups, but packed rosters give them different numbers of rows.
         totals = ranks.mean(totals[: int(group_of_agent.max()) + 1])
-    return present / totals.masked_fill_(totals == 0, 1.0)[group_of_agent, None]
+    return acting / totals.masked_fill_(totals == 0, 1.0)[group_of_agent, None]
 
 
 def weighted(losses: th.Tensor, weights: th.Tensor) -> th.Tensor:
@@ -79,22 +79,22 @@ def return_bound_loss(values: th.Tensor, bounds: th.Tensor) -> th.Tensor:
 
 
 def standardized(
-    values: th.Tensor, present: th.Tensor, group_of_agent: th.Tensor, min_deviation: th.Tensor
+    values: th.Tensor, acting: th.Tensor, group_of_agent: th.Tensor, min_deviation: th.Tensor
 ) -> th.Tensor:
     """To mean 0 and deviation 1 over a group's present samples, along the last axis. A lone one keeps its sign.
 
     :param min_deviation: values that vary less are divided by this, and so stay small. It must be above 0.
     """
-    _check_shapes(values=values, present=present)
+    _check_shapes(values=values, acting=acting)
 
     def group_sums(tensor: th.Tensor) -> th.Tensor:
         sums = updating_ranks().sum(tensor.sum(-1, keepdim=True))
         return th.zeros_like(sums).index_add_(0, group_of_agent, sums)[group_of_agent]
 
-    count = group_sums(present)
-    mean = group_sums(values * present) / count.clamp(min=1)
+    count = group_sums(acting)
+    mean = group_sums(values * acting) / count.clamp(min=1)
     centred = values - mean
-    deviation = (group_sums(centred.square() * present) / (count - 1).clamp(min=1)).sqrt()
+    deviation = (group_sums(centred.square() * acting) / (count - 1).clamp(min=1)).sqrt()
     # Values that differ by rounding alone all become 0. The threshold is relative, so that units do not matter.
     deviation = th.where(deviation > 1e-6 * mean.abs(), deviation, math.inf)
     deviation = th.where(count > 1, deviation, values.abs())

@@ -39,14 +39,14 @@ class SumMixers(nn.Module):
         self.register_buffer("membership", functional.one_hot(th.tensor(numbers)).T.float(), persistent=False)
 
     def forward(self, values: th.Tensor, features: list[th.Tensor], observations: Observations) -> th.Tensor:
-        return self.team_sums(values * observations.present)
+        return self.team_sums(values * observations.acting)
 
     def team_target(self, batch: Batch, next_values: th.Tensor) -> th.Tensor:
         """The TD target of each agent's team, which earns its members' mean reward, and goes on while any of them does.
 
         :param next_values: mixed already.
         """
-        going_on = th.where(batch.discounts > 0, batch.next_observations.present, 0.0)
+        going_on = th.where(batch.discounts > 0, batch.next_observations.acting, 0.0)
         discounts = self.team_sums(batch.discounts * going_on) / self.team_sums(going_on).clamp(min=1)
         targets = td_target(self.team_means(batch.rewards), discounts, next_values)
         return lambda_returns(targets, discounts, next_values, batch.trace)
@@ -114,7 +114,7 @@ class MonotonicMixers(SumMixers):
             else:
                 seen = [self._features_of(index, features) * observations.alive[index] for index in members]
             inputs = th.cat([*seen, observations.absent[members]])
-            mixed.append(hypernetwork((values * observations.present)[members], inputs))
+            mixed.append(hypernetwork((values * observations.acting)[members], inputs))
         return th.stack(mixed)[self.team_of_agent]
 
     def _features_of(self, index: int, features: list[th.Tensor]) -> th.Tensor:

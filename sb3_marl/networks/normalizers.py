@@ -8,11 +8,11 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.backends.distributed.ranks import updating_ranks
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import PRESENT, STATE, Block, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, STATE, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Observations
-from sb3_marl.utils.ranks import updating_ranks
 
 #: A deviation below this share of the mean is float32's rounding: two to four units in the last place.
 _RELATIVE_NOISE = 2.0**-22
@@ -64,10 +64,10 @@ class Moments(nn.Module):
         self._group = np.unique(group_of_agent, return_inverse=True)[1]
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def update(self, values: np.ndarray, present: np.ndarray) -> None:
-        """Add ``[batch, agents, features]`` values, where ``present`` (``[batch, agents]``) is set."""
+    def update(self, values: np.ndarray, acting: np.ndarray) -> None:
+        """Add ``[batch, agents, features]`` values, where ``acting`` (``[batch, agents]``) is set."""
         # Adding one step takes about as long as adding a hundred, so small batches wait until the sums are read.
-        self._waiting.append((values.copy(), present.copy()))
+        self._waiting.append((values.copy(), acting.copy()))
         if len(self._waiting) * values.size >= _MOST_WAITING_VALUES:
             self._add_waiting()
 
@@ -107,14 +107,14 @@ class Moments(nn.Module):
         unseen = th.as_tensor(self._measured & (count == 0), device=self.scale.device)
         self.scale.masked_fill_(unseen, 0.0)
 
-    def scale_ignored(self, values: np.ndarray, present: np.ndarray) -> None:
+    def scale_ignored(self, values: np.ndarray, acting: np.ndarray) -> None:
         """Scale each ignored feature by how far these values are from its constant. The arguments are ``update``'s."""
         old_scale = self.scale.cpu().numpy()
         if old_scale.all():
             return
         shift = self.shift.cpu().numpy()
-        distances = np.subtract(values[..., None], shift, dtype=np.float64) * present[..., None, None]
-        count = self._pooled(present.sum(0))[:, None, None]
+        distances = np.subtract(values[..., None], shift, dtype=np.float64) * acting[..., None, None]
+        count = self._pooled(acting.sum(0))[:, None, None]
         variance = self._pooled(np.square(distances).sum(0)) / np.maximum(count, 1)
         scale = np.where(old_scale == 0, _inverse_deviation(variance, shift), old_scale)
         self.scale.copy_(th.from_numpy(scale.astype(np.float32)))
@@ -140,11 +140,11 @@ class Moments(nn.Module):
     def _add_waiting(self) -> None:
         if not any(len(values) for values, _ in self._waiting):
             return
-        values, present = map(np.concatenate, zip(*self._waiting, strict=True))
+        values, acting = map(np.concatenate, zip(*self._waiting, strict=True))
         self._waiting.clear()
         # 1, x and x², where present.
         powers = np.empty((len(values), 3, *values.shape[1:]))
-        powers[:, 0] = present[..., None]
+        powers[:, 0] = acting[..., None]
         np.multiply(values, powers[:, 0], out=powers[:, 1])
         np.square(powers[:, 1], out=powers[:, 2])
         # Row after row is added to the old sums, so the rounding is the same whenever this is called.
@@ -199,8 +199,8 @@ class SharedMoments(Moments):
         self._features = np.searchsorted(labels, feature_of_column)
         self.register_buffer("feature_of_column", th.tensor(self._features, dtype=th.int64), persistent=False)
 
-    def update(self, values: np.ndarray, present: np.ndarray) -> None:
-        self._add_columns(values, np.broadcast_to(present[..., None], values.shape))
+    def update(self, values: np.ndarray, acting: np.ndarray) -> None:
+        self._add_columns(values, np.broadcast_to(acting[..., None], values.shape))
 
     def by_column(self) -> tuple[th.Tensor, th.Tensor]:
         return self.shift.index_select(1, self.feature_of_column), self.scale.index_select(1, self.feature_of_column)
@@ -258,12 +258,12 @@ class ObservationNormalizer(nn.Module):
         self.state = Moments([0], np.ones(roster.state_size * roster.n_frames, bool)) if with_state else None
 
     def update(self, observation: JointObservation) -> None:
-        present = observation[PRESENT]
+        acting = observation[ACTING]
         for moments, block in zip(self.moments, self._roster.blocks, strict=True):
             if block.observation.size:
-                moments.update(observation[block.keys[VECTOR]], present[:, block.rows])
+                moments.update(observation[block.keys[VECTOR]], acting[:, block.rows])
         if self.state is not None and STATE in observation:
-            self.state.update(observation[STATE][:, None], np.ones_like(present[:, :1]))
+            self.state.update(observation[STATE][:, None], np.ones_like(acting[:, :1]))
 
     def refresh(self, only_blind: bool = False) -> None:
         for moments in self._all_moments():
@@ -276,7 +276,7 @@ class ObservationNormalizer(nn.Module):
     def scale_ignored(self, observation: JointObservation) -> None:
         for moments, block in zip(self.moments, self._roster.blocks, strict=True):
             if block.observation.size:
-                moments.scale_ignored(observation[block.keys[VECTOR]], observation[PRESENT][:, block.rows])
+                moments.scale_ignored(observation[block.keys[VECTOR]], observation[ACTING][:, block.rows])
 
     def forward(self, observations: Observations) -> Observations:
         vectors = [moments.forward(raw) for moments, raw in zip(self.moments, observations.vectors, strict=True)]

@@ -100,7 +100,7 @@ class TeamPairDiscriminators(PairDiscriminators):
         self.peers = peers
 
     def _nearness(self, observations: Observations) -> th.Tensor:
-        return self.peers.largest(super()._nearness(observations) * observations.present[:, None])
+        return self.peers.largest(super()._nearness(observations) * observations.acting[:, None])
 
 
 def blocks_as_groups(roster: Roster) -> list[Group]:

@@ -119,17 +119,17 @@ class PooledCritics(Critics[PooledStack]):
     def _taken(self, observations: Observations, actions: list[th.Tensor]) -> list[th.Tensor]:
         """The actions as a critic reads them. An agent that waits for its turn has none."""
         actions = self._encoder_factory.described(observations, actions)
-        if observations.all_present:
+        if observations.all_acting:
             return actions
         by_block = zip(self.roster.blocks, actions, strict=False)
-        return [action * observations.present[block.rows, None] for block, action in by_block]
+        return [action * observations.acting[block.rows, None] for block, action in by_block]
 
     def _mean_of_others(self, embeddings: list[th.Tensor], observations: Observations) -> th.Tensor:
         """For each agent, the mean over the others in its scope that are alive; 0 if there are none."""
         alive = observations.alive[:, None]
         by_stack = [network.unfold(folded) for network, folded in zip(self.networks, embeddings, strict=True)]
         by_agent = join(self.by_block(by_stack))
-        if not observations.all_present:
+        if not observations.all_acting:
             by_agent = by_agent * alive
         n_others = self._scope_sums(alive) - alive
         return (self._scope_sums(by_agent) - by_agent) * (self.sees_others / n_others.clamp(min=1))

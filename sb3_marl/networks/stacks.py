@@ -13,6 +13,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.backends.distributed.ranks import ALONE, updating_ranks, updating_with
 from sb3_marl.networks.custom import CustomModules
 from sb3_marl.networks.entities.layers import Context
 from sb3_marl.networks.entities.picks import Pick
@@ -21,8 +22,7 @@ from sb3_marl.networks.layers import LayerStyle
 from sb3_marl.networks.losses import group_weights, weighted, with_importance
 from sb3_marl.spaces.groups import Stack, group_numbers
 from sb3_marl.spaces.roster import Block, Roster
-from sb3_marl.spaces.tensors import History, Memory, Observations, take_samples
-from sb3_marl.utils.ranks import ALONE, updating_ranks, updating_with
+from sb3_marl.spaces.tensors import Memory, Observations, ObservationSequence, take_samples
 
 if TYPE_CHECKING:
     from sb3_marl.networks.entities.graph import Graph
@@ -115,9 +115,9 @@ class StackNetwork(nn.Module):
         self.auxiliary: tuple[th.Tensor, Observations] | None = None
 
     @property
-    def memory_size(self) -> int:
+    def rnn_size(self) -> int:
         """The width of one agent's LSTM state, or 0."""
-        return 0 if self.encoder is None else self.encoder.memory_size
+        return 0 if self.encoder is None else self.encoder.rnn_size
 
     def select(self, per_agent: th.Tensor) -> th.Tensor:
         """This stack's agents out of the block's, slot by slot."""
@@ -146,7 +146,9 @@ class StackNetwork(nn.Module):
     def encode(self, observations: Observations, training: bool) -> tuple[th.Tensor, th.Tensor | None]:
         """The features, and any of an actor's outputs that the encoder supplies. Only the latter are folded."""
         encoder = self.encoder
-        history = observations.memory if self.memory_size and isinstance(observations.memory, History) else None
+        history = (
+            observations.memory if self.rnn_size and isinstance(observations.memory, ObservationSequence) else None
+        )
         read = observations if history is None else history.observations
         vectors = self.select(read.vectors[self.block.index])
         images = {name: self.select(image) for name, image in read.images[self.block.index].items()}
@@ -163,16 +165,16 @@ class StackNetwork(nn.Module):
         context = Context(inputs)
         agents = self.stack.agents
         memory = observations.memory
-        own_state = slice(self.memory_start, self.memory_start + encoder.memory_size)
-        if encoder.memory_size:
+        own_state = slice(self.memory_start, self.memory_start + encoder.rnn_size)
+        if encoder.rnn_size:
             assert memory is not None
             context.state = self.fold(memory.state[agents, own_state]).unflatten(2, (self.n_members, -1))
             shape = (self.n_slots, 1, self.n_members, *memory.starts.shape[1:])
             context.starts = memory.starts[agents].reshape(shape)
-            context.present = (read.present[agents] > 0).view(shape)
+            context.acting = (read.acting[agents] > 0).view(shape)
             context.burn_in = None if history is None else history.burn_in
         features, supplied = encoder.forward(inputs, context)
-        if isinstance(memory, Memory) and encoder.memory_size:
+        if isinstance(memory, Memory) and encoder.rnn_size:
             next_state = th.cat(context.next_state, dim=1).detach()
             memory.after[agents, own_state] = self.unfold(next_state.flatten(2))
         if training and context.losses:
@@ -205,7 +207,7 @@ class StackNetwork(nn.Module):
         """``[slots, 1, members * batch]``: the samples that BatchNorm learns its statistics from, if it learns any."""
         if not (training and self._batch_norm):
             return None
-        return self.fold(self.select(observations.present[self.block.rows, None]))
+        return self.fold(self.select(observations.acting[self.block.rows, None]))
 
     def members_in(self, observations: Observations) -> th.Tensor | None:
         """For a packed roster, what ``MemberBias`` needs."""
@@ -301,7 +303,7 @@ class AgentNetworks(nn.Module, Generic[_Network]):
         #: The same as ``stacks``, typed and quicker to walk.
         self.networks = tuple(networks)
         self.n_groups = sum(network.n_slots for network in networks)
-        self.memory_size = max(network.memory_size for network in networks)
+        self.rnn_size = max(network.rnn_size for network in networks)
         #: The loss weights of the last batch in which everyone was present.
         self._full_weights = th.empty(0)
         groups = [group for network in networks for group in network.stack.groups]
@@ -333,14 +335,14 @@ class AgentNetworks(nn.Module, Generic[_Network]):
 
     def loss_weights(self, observations: Observations) -> th.Tensor:
         """``[agents, batch]`` weights that make a summed loss a mean within each group."""
-        present = observations.present
+        acting = observations.acting
         ranks = updating_ranks()
-        all_present = observations.all_present and (ranks.is_alone or ranks.all_present)
-        if observations.loss_mask is not None or not all_present:
+        all_acting = observations.all_acting and (ranks.is_alone or ranks.all_acting)
+        if observations.loss_mask is not None or not all_acting:
             return group_weights(observations.counted, self.group_of_agent)
-        if self._full_weights.shape != present.shape or self._full_weights.device != present.device:
+        if self._full_weights.shape != acting.shape or self._full_weights.device != acting.device:
             with updating_with(ALONE):  # Every rank has these same counts.
-                self._full_weights = group_weights(present, self.group_of_agent)
+                self._full_weights = group_weights(acting, self.group_of_agent)
         return self._full_weights
 
     def averaged(self, losses: th.Tensor, observations: Observations, importance: th.Tensor | None = None) -> th.Tensor:

@@ -51,7 +51,7 @@ class ActorModule(nn.Module):
         self.observation_space = layout.space
         self.action_space = self.network.block.action.space
         #: The width of the LSTM state, or 0 if there is none.
-        self.state_size = self.network.memory_size
+        self.state_size = self.network.rnn_size
         #: Whether the agent was trained with masks from outside its observation, so that ``forward`` needs one.
         self.needs_mask = self.agent in policy.masked_agents
         self._choice_flags = None if self.network.encoder is None else self.network.encoder.choice_flags()

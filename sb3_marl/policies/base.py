@@ -11,8 +11,11 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import nn
 
+from sb3_marl.backends.adam import FusedAdam
+from sb3_marl.backends.arrays.heads import ArrayOutputs
+from sb3_marl.backends.arrays.policy import ArrayPolicy, is_watched, joined_actions
+from sb3_marl.backends.threads import LARGE_WORK, multiply_adds_per_sample, threads_for
 from sb3_marl.networks.actors import Actors
-from sb3_marl.networks.array_heads import ArrayOutputs
 from sb3_marl.networks.custom import module_spec
 from sb3_marl.networks.entities.hiding import BlankHidden, visibility_columns
 from sb3_marl.networks.extractors import ImageExtractor, RawMoments, extractor_space
@@ -20,19 +23,16 @@ from sb3_marl.networks.grids import GridExtractor, GridMoments, find_grids
 from sb3_marl.networks.heads import Head, cloning_losses
 from sb3_marl.networks.layers import MASKED, LayerStyle
 from sb3_marl.networks.normalizers import Moments, ObservationNormalizer, plain_moments
-from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.networks.sizes import check_weights_fit, mlp_weights
 from sb3_marl.networks.stacks import EncoderFactory, join
 from sb3_marl.policies import notices
-from sb3_marl.policies.array_policy import ArrayPolicy, is_watched, joined_actions
 from sb3_marl.policies.inputs import PredictInput, memory_from
 from sb3_marl.policies.sb3_options import without_sb3_options
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.groups import CriticScope, Group
-from sb3_marl.spaces.roster import PRESENT, AgentID, Block, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, AgentID, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Memory, Observations, observation_tensors
 from sb3_marl.utils.flags import all_set
-from sb3_marl.utils.threads import LARGE_WORK, multiply_adds_per_sample, threads_for
 from sb3_marl.utils.validation import check_count, check_flag, check_keys, check_subclass, keyword_defaults
 
 _DEFAULT_WIDTHS = (64, 64)
@@ -159,7 +159,7 @@ class MultiAgentPolicy(BasePolicy):
         self._style = LayerStyle(activation_fn, layer_norm, self._batch_norm)
         self._indexed = agent_index
         self.actor: Actors = self.make_actors()
-        self.memory_size: int = self.actor.memory_size
+        self.rnn_size: int = self.actor.rnn_size
         self.can_train = False
         #: The agents whose env has forbidden actions during training, through masks outside their observations.
         self.masked_agents: set[AgentID] = set()
@@ -201,7 +201,7 @@ class MultiAgentPolicy(BasePolicy):
     @property
     def has_lstms(self) -> bool:
         """Whether any network has a memory, or will have once the critics are built."""
-        return self.memory_size > 0
+        return self.rnn_size > 0
 
     @property
     def acting_actor(self) -> Actors:
@@ -239,12 +239,12 @@ class MultiAgentPolicy(BasePolicy):
         if not inputs.agents:
             return {}, state
         inputs.require_masks(self.masked_agents)
-        if not self.memory_size and inputs.asks_for_one:
+        if not self.rnn_size and inputs.asks_for_one:
             return inputs.lone_action(self._action_of(inputs.agents[0], inputs.observation, deterministic)), state
-        if not self.memory_size:
+        if not self.rnn_size:
             return inputs.actions(self.joint_actions(inputs.observation, deterministic)), state
         self._forgotten_state.check(inputs.agents[0], state, episode_start)
-        memory = self.recall(state, episode_start, len(inputs.observation[PRESENT]), self.memory_size)
+        memory = self.recall(state, episode_start, len(inputs.observation[ACTING]), self.rnn_size)
         actions = self.joint_actions(inputs.observation, deterministic, memory)
         return inputs.actions(actions), (memory.next_state(),)
 
@@ -262,7 +262,7 @@ class MultiAgentPolicy(BasePolicy):
                 continue
             masks = observation[block.mask_key]
             if not all_set(masks):
-                restricted = (~masks.all(axis=2) & observation[PRESENT][:, block.rows]).any(axis=0)
+                restricted = (~masks.all(axis=2) & observation[ACTING][:, block.rows]).any(axis=0)
                 self.masked_agents.update(block.agents[index] for index in np.flatnonzero(restricted))
 
     def recall(self, state: object, episode_start: Any, n_copies: int, size: int, part: int = 0) -> Memory:
@@ -276,7 +276,7 @@ class MultiAgentPolicy(BasePolicy):
         self, observation: JointObservation, deterministic: bool, memory: Memory | None = None
     ) -> np.ndarray:
         """``scaled_actions``, in the env's units."""
-        with threads_for(self._acting_cost * len(observation[PRESENT])):
+        with threads_for(self._acting_cost * len(observation[ACTING])):
             return self._scale.to_env(self.scaled_actions(observation, not deterministic, memory=memory))
 
     def scaled_actions(
@@ -308,7 +308,7 @@ class MultiAgentPolicy(BasePolicy):
     def array_policy(self, observation: JointObservation) -> ArrayPolicy | None:
         """What acts on this observation in NumPy. None if that is work for torch."""
         actors = self.acting_actor
-        is_large = self._acting_cost * len(observation[PRESENT]) >= LARGE_WORK
+        is_large = self._acting_cost * len(observation[ACTING]) >= LARGE_WORK
         if self._device.type != "cpu" or is_large or is_watched(actors):
             return None
         if actors not in self._array_policies:

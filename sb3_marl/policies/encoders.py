@@ -112,7 +112,7 @@ class WithEntities(MultiAgentPolicy):
             if spec is None:
                 spec = default_spec(inputs, action, self._embedding_size, self._lstm_size)
             graph = Graph(spec, stack.n_slots, inputs, action, f"{argument} for agent {stack.block.agents[0]!r}")
-            if is_actor and self._lstm_size and not graph.memory_size:
+            if is_actor and self._lstm_size and not graph.rnn_size:
                 raise ValueError("EntityLstmPolicy's network_spec has no lstm layer. Add one, or use EntityPolicy.")
             return graph
 

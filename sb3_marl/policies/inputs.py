@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_marl.spaces.masks import allowed_actions
 from sb3_marl.spaces.roster import (
-    PRESENT,
+    ACTING,
     SOLO_AGENT,
     STATE,
     AgentID,
@@ -43,7 +43,7 @@ class PredictInput:
         masks = {} if action_masks is None else _masks_by_agent(roster, action_masks)
         self._from_vec_env = (
             isinstance(observation, Mapping)
-            and PRESENT in observation
+            and ACTING in observation
             and bool(observation.keys() - roster.index.keys())
         )
         self._masks = masks
@@ -52,7 +52,7 @@ class PredictInput:
         if self._from_vec_env:
             self.observation = _from_vec_env(roster, observation, masks)
             self.agents = list(roster.agents)
-            self.batch = self.observation[PRESENT].shape[:1]
+            self.batch = self.observation[ACTING].shape[:1]
         else:
             asked = by_agent(roster, observation, "observation")
             self.agents = list(asked)
@@ -84,7 +84,7 @@ class PredictInput:
                 )
 
     def add_state(self, global_state: Any) -> None:
-        shape = self.observation[PRESENT].shape[:1] + self.roster.fields[STATE][0]
+        shape = self.observation[ACTING].shape[:1] + self.roster.fields[STATE][0]
         size = self.roster.state_size
         if global_state is None or np.size(global_state) != np.prod(shape):
             raise ValueError(f"The critics read the env's state. Pass global_state=env.state(), of {size} numbers.")
@@ -240,5 +240,5 @@ def _from_vec_env(roster: Roster, observation: Mapping[str, Any], masks: Mapping
         if block.mask_key:
             packed[block.mask_key] = packed[block.mask_key].copy()
             with agent_context("action mask", agent):
-                packed[block.mask_key][:, row] &= block.action.pack_mask(mask, packed[PRESENT].shape[:1])
+                packed[block.mask_key][:, row] &= block.action.pack_mask(mask, packed[ACTING].shape[:1])
     return packed

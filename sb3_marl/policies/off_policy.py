@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.backends.threads import threads_for
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import ConcatCritics, Critics
 from sb3_marl.networks.custom import module_spec
@@ -17,9 +18,8 @@ from sb3_marl.networks.stacks import AgentNetworks
 from sb3_marl.policies.base import MultiAgentPolicy, Sharing
 from sb3_marl.policies.inputs import PredictInput, by_agent
 from sb3_marl.spaces.groups import CriticScope, Group, group_numbers
-from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster, agent_context
+from sb3_marl.spaces.roster import ACTING, JointObservation, Roster, agent_context
 from sb3_marl.spaces.tensors import Memory, Observations, action_tensors, observation_tensors
-from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_count, check_flag
 
 #: From normalised observations and actions to ``[agents, batch]`` in the critics' units.
@@ -61,9 +61,9 @@ class ValuePolicy(MultiAgentPolicy):
         return self.reward_moments
 
     @property
-    def training_memory_size(self) -> int:
+    def training_rnn_size(self) -> int:
         """The width of one agent's state in all networks' LSTMs. A target network starts from its online one's."""
-        return sum(networks.memory_size for networks in self._recurrent)
+        return sum(networks.rnn_size for networks in self._recurrent)
 
     def make_actors(self) -> Actors:
         return self._with_place_in_memory(super().make_actors())
@@ -80,9 +80,9 @@ class ValuePolicy(MultiAgentPolicy):
                 network.features(observations)
 
     def _with_place_in_memory(self, networks: _Networks) -> _Networks:
-        if networks.memory_size:
+        if networks.rnn_size:
             for network in networks.networks:
-                network.memory_start = self.training_memory_size
+                network.memory_start = self.training_rnn_size
             self._recurrent.append(networks)
         return networks
 
@@ -104,7 +104,7 @@ class ValuePolicy(MultiAgentPolicy):
     ) -> Any:
         """Answer a user's ``{agent: observation}`` and ``{agent: action}`` with values in the env's reward units."""
         self.require_critics()
-        if self.training_memory_size:
+        if self.training_rnn_size:
             raise ValueError(
                 "With an LSTM, a value depends on the whole episode so far, so one observation has none. Read the "
                 "values in the logs, such as train/q_mean, or use a policy without an LSTM."
@@ -116,7 +116,7 @@ class ValuePolicy(MultiAgentPolicy):
             raise ValueError(f"Got observations for {inputs.agents} and actions for {list(chosen)}. Pass both.")
         if self.sharing.uses_state:
             inputs.add_state(global_state)
-        joint = np.zeros((len(inputs.observation[PRESENT]), roster.action_size), np.float32)
+        joint = np.zeros((len(inputs.observation[ACTING]), roster.action_size), np.float32)
         for agent, action in chosen.items():
             block, row = roster.locate(agent)
             with agent_context("action", agent):

@@ -8,8 +8,10 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.networks import array_networks
-from sb3_marl.networks.array_heads import ArrayOutputs
+from sb3_marl.backends.arrays import networks as array_networks
+from sb3_marl.backends.arrays.heads import ArrayOutputs
+from sb3_marl.backends.arrays.policy import ArrayValues, is_watched, joined_actions
+from sb3_marl.backends.threads import threads_for
 from sb3_marl.networks.critics import ConcatCritics, Critics
 from sb3_marl.networks.custom import module_spec
 from sb3_marl.networks.distributions import Distribution, distributions_of
@@ -17,13 +19,11 @@ from sb3_marl.networks.heads import Head
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.pooled_critics import PooledCritics
 from sb3_marl.networks.stacks import EncoderFactory, join
-from sb3_marl.policies.array_policy import ArrayValues, is_watched, joined_actions
 from sb3_marl.policies.base import MultiAgentPolicy, Sharing
 from sb3_marl.policies.inputs import PredictInput
 from sb3_marl.spaces.groups import group_numbers
-from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.spaces.tensors import Memory, Observations
-from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_flag, check_number
 
 
@@ -131,7 +131,7 @@ class StochasticPolicy(MultiAgentPolicy):
     def start_training(self) -> None:
         super().start_training()
         #: The size of the actors' and of the critics' LSTM state.
-        self.memory_sizes: tuple[int, int] = self.memory_size, self.critic[0].memory_size
+        self.rnn_sizes: tuple[int, int] = self.rnn_size, self.critic[0].rnn_size
         self._array_values = ArrayValues(self) if array_networks.ArrayCritics.can_run(self.critic[0]) else None
 
     def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
@@ -164,7 +164,7 @@ class StochasticPolicy(MultiAgentPolicy):
         generator: th.Generator | None = None,
     ) -> Decision:
         arrays = self.array_policy(observation)
-        if arrays is None or any(self.memory_sizes):
+        if arrays is None or any(self.rnn_sizes):
             return self._decide_in_torch(observation, state, starts, sample, generator)
         vectors = arrays.vectors(observation)
         outputs = arrays.outputs(observation, vectors)
@@ -185,9 +185,9 @@ class StochasticPolicy(MultiAgentPolicy):
         self, observation: JointObservation, state: Any, starts: Any, sample: bool, generator: th.Generator | None
     ) -> Decision:
         memories = []
-        if any(self.memory_sizes):
-            n_envs = len(observation[PRESENT])
-            memories = [self.recall(state, starts, n_envs, size, part) for part, size in enumerate(self.memory_sizes)]
+        if any(self.rnn_sizes):
+            n_envs = len(observation[ACTING])
+            memories = [self.recall(state, starts, n_envs, size, part) for part, size in enumerate(self.rnn_sizes)]
         table = self.decision_table(self.tensors(observation), memories, sample, generator)
         return self.decision_from(table, tuple(memory.next_state() for memory in memories) or state)
 
@@ -224,11 +224,11 @@ class StochasticPolicy(MultiAgentPolicy):
         if not inputs.agents:
             return {}, {}, {}, state
         inputs.require_masks(self.masked_agents)
-        if self.memory_size:
+        if self.rnn_size:
             self._forgotten_state.check(inputs.agents[0], state, episode_start)
         if self.sharing.uses_state:
             inputs.add_state(global_state)
-        with threads_for(self.training_cost * len(inputs.observation[PRESENT])):
+        with threads_for(self.training_cost * len(inputs.observation[ACTING])):
             decision = self.decide(inputs.observation, state, episode_start, sample=not deterministic)
         actions = inputs.actions(self.unscale_action(decision.actions))
         return actions, inputs.numbers(decision.values.T), inputs.numbers(decision.log_probs.T), decision.state

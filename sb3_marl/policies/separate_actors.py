@@ -48,9 +48,9 @@ class SeparateActorsPolicy(StochasticPolicy):
         mask = observations.masks[block.index]
         distribution = Distribution(block.action, outputs, None if mask is None else network.select(mask))
 
-        log_probs = th.zeros_like(observations.present)
+        log_probs = th.zeros_like(observations.acting)
         log_probs[network.stack.agents] = distribution.log_prob(network.select(actions[block.index]))
-        entropy = th.zeros_like(observations.present)
+        entropy = th.zeros_like(observations.acting)
         entropy[network.stack.agents] = distribution.entropy()
         return log_probs, entropy
 

@@ -19,7 +19,7 @@ AgentID = Hashable
 JointObservation = dict[str, np.ndarray]
 
 #: Who chooses an action now.
-PRESENT = "team.present"
+ACTING = "team.present"
 #: Who is in the game without choosing now, and has an observation for critics to see. Only envs with turns have it.
 WAITING = "team.waiting"
 STATE = "team.state"
@@ -132,9 +132,9 @@ class Roster:
     @cached_property
     def fields(self) -> dict[str, tuple[Shape, type]]:
         """The shape and dtype of each array of one env copy's observation."""
-        fields: dict[str, tuple[Shape, type]] = {PRESENT: ((len(self),), np.bool_)}
+        fields: dict[str, tuple[Shape, type]] = {ACTING: ((len(self),), np.bool_)}
         if self.has_turns:
-            fields[WAITING] = fields[PRESENT]
+            fields[WAITING] = fields[ACTING]
         for block in self.blocks:
             if block.observation.size:
                 fields[block.keys[VECTOR]] = (len(block), block.observation.size), np.float32
@@ -187,7 +187,7 @@ class Roster:
         :param mask: a mask beside any that the observation holds. Without one, ``info`` may hold it.
         """
         block, seat = self.locate(agent)
-        batch = into[PRESENT].shape[:-1]
+        batch = into[ACTING].shape[:-1]
         where = (slice(None), seat) if batch else seat
         try:
             is_packed = not batch and block.observation.is_packed(observation)
@@ -226,7 +226,7 @@ class Roster:
         packed = self.blank(batch)
         for agent, observation in observations.items():
             self.write(packed, agent, observation, masks.get(agent))
-            packed[PRESENT][..., self.index[agent]] = True
+            packed[ACTING][..., self.index[agent]] = True
         return packed if batch else {key: array[None] for key, array in packed.items()}, batch
 
     def unpack(self, observation: JointObservation, agent: AgentID, copies: Any = slice(None)) -> Any:
@@ -266,7 +266,7 @@ class Roster:
                 )
             if masks and block.mask_key and not all_set(observation[block.mask_key]):
                 can_act = block.action.allows_an_action(observation[block.mask_key])
-                stuck = observation[PRESENT][:, block.rows] & ~can_act
+                stuck = observation[ACTING][:, block.rows] & ~can_act
                 if stuck.any():
                     raise ValueError(
                         f"The action mask of agent {block.agents[np.argwhere(stuck)[0, 1]]!r}{when} forbids every "

@@ -13,7 +13,7 @@ import numpy as np
 import torch as th
 
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import MEMBERS, PRESENT, STATE, WAITING, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, WAITING, JointObservation, Roster
 from sb3_marl.utils.flags import all_set
 
 #: Small batches are drawn several at a time, which spares most of the calls, but should stay within the cache.
@@ -39,7 +39,7 @@ class Memory:
         return self.after.permute(2, 0, 1).cpu().numpy()
 
 
-class History(NamedTuple):
+class ObservationSequence(NamedTuple):
     """The replayed sequences that a batch's observations are taken from. An LSTM reads these in their place."""
 
     #: Step after step. An LSTM's state only moves on where its agent is present.
@@ -63,14 +63,14 @@ class Observations(NamedTuple):
     #: bool ``[agents, logits, batch]``; None where nothing is forbidden
     masks: list[th.Tensor | None]
     #: 1.0 or 0.0, ``[all agents, batch]``: who acts now, who acts or waits for its turn, and who does neither
-    present: th.Tensor
+    acting: th.Tensor
     alive: th.Tensor
     absent: th.Tensor
-    #: Whether ``present`` is all ones, so that masking by it can be skipped
-    all_present: bool
+    #: Whether ``acting`` is all ones, so that masking by it can be skipped
+    all_acting: bool
     #: ``[1, features, batch]``
     state: th.Tensor | None
-    memory: Memory | History | None = None
+    memory: Memory | ObservationSequence | None = None
     #: ``[all agents, batch]``: how much each sample counts in the losses, if not once wherever its agent is present
     loss_mask: th.Tensor | None = None
     #: For a packed roster, int64 ``[all lanes, batch]``: the number that each lane's agent has within its group
@@ -79,7 +79,7 @@ class Observations(NamedTuple):
     @property
     def counted(self) -> th.Tensor:
         """``[all agents, batch]``: how much each sample counts in the losses."""
-        return self.present if self.loss_mask is None else self.loss_mask
+        return self.acting if self.loss_mask is None else self.loss_mask
 
 
 class ReturnBound(NamedTuple):
@@ -170,7 +170,7 @@ def batch_last(array: np.ndarray | th.Tensor, device: th.device, dtype: type = n
 def observation_tensors(
     roster: Roster, observation: JointObservation, device: th.device, state: bool = False, memory: Memory | None = None
 ) -> Observations:
-    present = observation[PRESENT]
+    acting = observation[ACTING]
     vectors = []
     images = []
     masks = []
@@ -178,7 +178,7 @@ def observation_tensors(
         if block.observation.size:
             vectors.append(batch_last(observation[block.keys[VECTOR]], device))
         else:
-            vectors.append(th.zeros(len(block), 0, len(present), device=device))
+            vectors.append(th.zeros(len(block), 0, len(acting), device=device))
         images.append(
             {
                 name: th.as_tensor(observation[block.keys[name]], device=device).permute(1, 0, 4, 2, 3)
@@ -190,16 +190,16 @@ def observation_tensors(
     state_tensor = batch_last(observation[STATE], device)[None] if state else None
     # In an empty lane, any member will do.
     members = batch_last(observation[MEMBERS], device).long().clamp_(min=0) if MEMBERS in observation else None
-    if all_set(present):
-        ones, zeros = _all_present(present.shape, device)
+    if all_set(acting):
+        ones, zeros = _all_acting(acting.shape, device)
         return Observations(vectors, images, masks, ones, ones, zeros, True, state_tensor, memory, members=members)
-    acting = batch_last(present, device)
-    alive = batch_last(present | observation[WAITING], device) if WAITING in observation else acting
-    return Observations(vectors, images, masks, acting, alive, 1 - alive, False, state_tensor, memory, members=members)
+    flags = batch_last(acting, device)
+    alive = batch_last(acting | observation[WAITING], device) if WAITING in observation else flags
+    return Observations(vectors, images, masks, flags, alive, 1 - alive, False, state_tensor, memory, members=members)
 
 
 @lru_cache(maxsize=16)
-def _all_present(shape: tuple[int, ...], device: th.device) -> tuple[th.Tensor, th.Tensor]:
+def _all_acting(shape: tuple[int, ...], device: th.device) -> tuple[th.Tensor, th.Tensor]:
     with th.inference_mode(False):
         return th.ones(shape[::-1], device=device), th.zeros(shape[::-1], device=device)
 

@@ -94,83 +94,83 @@ def _holds_arrays(value: object) -> bool:
     return any(isinstance(member, np.ndarray | np.generic | th.Tensor | th.nn.Module) for member in members)
 
 
-def restored(present: Any, state: Mapping[str, Any], device: th.device) -> Any:
-    """The value that ``state_of`` saved. Where it can, this fills in ``present``, to which an optimiser may refer.
+def restored(acting: Any, state: Mapping[str, Any], device: th.device) -> Any:
+    """The value that ``state_of`` saved. Where it can, this fills in ``acting``, to which an optimiser may refer.
 
     :param device: for new tensors that were not on the CPU.
     """
     kind = state["kind"]
     if kind == "kept":
-        return present
+        return acting
     if kind == "value":
-        return present if callable(present) else _in_kind_of(present, state["value"])
+        return acting if callable(acting) else _in_kind_of(acting, state["value"])
     if kind == "tensor":
-        return _restored_tensor(present, state, device)
+        return _restored_tensor(acting, state, device)
     if kind == "dict":
-        own = present if isinstance(present, Mapping) else {}
+        own = acting if isinstance(acting, Mapping) else {}
         items = {key: restored(own.get(key), item, device) for key, item in state["items"].items()}
-        if not isinstance(present, dict):
+        if not isinstance(acting, dict):
             return items
-        return _filled(present, items)
+        return _filled(acting, items)
     if kind in _SEQUENCES:
-        return _restored_sequence(present, state, device)
-    if present is None and kind in _GENERATORS:
-        present = _GENERATORS[kind]()
-    if present is None:
+        return _restored_sequence(acting, state, device)
+    if acting is None and kind in _GENERATORS:
+        acting = _GENERATORS[kind]()
+    if acting is None:
         raise NotBuiltError
     if kind == "code":
-        return present
+        return acting
     if kind == "numpy generator":
-        present.bit_generator.state = state["state"]
+        acting.bit_generator.state = state["state"]
     elif kind == "numpy random state":
-        present.set_state(state["state"])
+        acting.set_state(state["state"])
     elif kind == "python generator":
-        present.setstate(state["state"])
+        acting.setstate(state["state"])
     elif kind == "torch generator":
-        present.set_state(th.from_numpy(state["state"]))
+        acting.set_state(th.from_numpy(state["state"]))
     elif kind == "state dict":
-        present.load_state_dict(restored(copy.deepcopy(present.state_dict()), state["state"], device))
-    elif _holds_arrays(present):
+        acting.load_state_dict(restored(copy.deepcopy(acting.state_dict()), state["state"], device))
+    elif _holds_arrays(acting):
         for name, item in state["items"].items():
-            vars(present)[name] = restored(getattr(present, name, None), item, device)
+            vars(acting)[name] = restored(getattr(acting, name, None), item, device)
     else:
         raise NotBuiltError
-    return present
+    return acting
 
 
-def _filled(present: dict, items: Mapping[Any, Any]) -> dict:
+def _filled(acting: dict, items: Mapping[Any, Any]) -> dict:
     """One item at a time: an ``OrderedDict`` must see each, and a ``Counter``'s ``update`` would add them up."""
-    present.clear()
+    acting.clear()
     for key, item in items.items():
-        present[key] = item
-    return present
+        acting[key] = item
+    return acting
 
 
-def _in_kind_of(present: Any, value: Any) -> Any:
+def _in_kind_of(acting: Any, value: Any) -> Any:
     """A file has only plain dicts and lists, where the constructor may have made a ``defaultdict`` or a set."""
-    if isinstance(present, dict) and isinstance(value, dict):
-        return _filled(copy.copy(present), value)
-    if isinstance(present, set | frozenset) and isinstance(value, list):
-        return type(present)(value)
+    if isinstance(acting, dict) and isinstance(value, dict):
+        return _filled(copy.copy(acting), value)
+    if isinstance(acting, set | frozenset) and isinstance(value, list):
+        return type(acting)(value)
     return value
 
 
-def _restored_tensor(present: Any, state: Mapping[str, Any], device: th.device) -> th.Tensor:
+def _restored_tensor(acting: Any, state: Mapping[str, Any], device: th.device) -> th.Tensor:
     tensor = th.empty(state["shape"], dtype=getattr(th, state["dtype"]))
     tensor.view(-1).view(th.uint8).copy_(th.from_numpy(state["bytes"]))
-    if not isinstance(present, th.Tensor) or is_lazy(present):
+    if not isinstance(acting, th.Tensor) or is_lazy(acting):
         return tensor if state["on_cpu"] else tensor.to(device)
-    if present.requires_grad and present.is_leaf:
-        present.data = tensor.to(present.device)
-        return present
-    return tensor.to(present.device)
+    if acting.requires_grad and acting.is_leaf:
+        acting.data = tensor.to(acting.device)
+        return acting
+    return tensor.to(acting.device)
 
 
-def _restored_sequence(present: Any, state: Mapping[str, Any], device: th.device) -> Any:
-    own = dict(enumerate(present)) if isinstance(present, list | tuple | deque) else {}
+def _restored_sequence(acting: Any, state: Mapping[str, Any], device: th.device) -> Any:
+    own = dict(enumerate(acting)) if isinstance(acting, list | tuple | deque) else {}
     items = [restored(own.get(index), item, device) for index, item in enumerate(state["items"])]
-    if isinstance(present, list | deque):
-        present.clear()
-        present.extend(items)
-        return present
-    return present._make(items) if hasattr(present, "_make") else _SEQUENCES[state["kind"]](items)
+    if isinstance(acting, list | deque):
+        acting.clear()
+        acting.extend(items)
+        return acting
+    return acting._make(items) if hasattr(acting, "_make") else _SEQUENCES[state["kind"]](items)

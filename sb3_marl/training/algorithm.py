@@ -18,6 +18,12 @@ from stable_baselines3.common.utils import configure_logger, get_device
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
+from sb3_marl.backends.distributed.gradients import AllRanksProgressBar, average_batch_norms, own_device
+from sb3_marl.backends.distributed.ranks import Ranks, updating_with
+from sb3_marl.backends.distributed.sync import start_together, stay_together
+from sb3_marl.backends.threads import threads_for
+from sb3_marl.diagnostics.episodes import episodes_as_columns, episodes_from_columns, log_labels, record_returns
+from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.policies import agent_weights
@@ -29,23 +35,17 @@ from sb3_marl.storage.archive import File
 from sb3_marl.training import additions, checkpoints, env_fit
 from sb3_marl.training.collector import Collector, Transition
 from sb3_marl.training.constructors import install_constructor
-from sb3_marl.training.distributed import AllRanksProgressBar, average_batch_norms, own_device
 from sb3_marl.training.env_identity import Likeness
-from sb3_marl.training.episode_stats import episodes_as_columns, episodes_from_columns, log_labels, record_returns
 from sb3_marl.training.eval_callbacks import init_callback
 from sb3_marl.training.explorer import Explorer
 from sb3_marl.training.packing import Packing
-from sb3_marl.training.rank_sync import start_together, stay_together
 from sb3_marl.training.rebuilding import Blueprint, ConstructorCall, refuse_changed_settings
 from sb3_marl.training.sb3_hooks import warn_of_dead_hooks
 from sb3_marl.training.settings import Setting, count, flag, number, optional, options, setting, settings_table
 from sb3_marl.training.sharing import sharing_of
 from sb3_marl.training.summary import describe
-from sb3_marl.training.tracking.tracker import Tracker
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
-from sb3_marl.utils.ranks import Ranks, updating_with
 from sb3_marl.utils.schedules import as_sb3_schedule, present_rate, storable_schedule
-from sb3_marl.utils.threads import threads_for
 from sb3_marl.utils.validation import check_choice, check_count, check_keys, without_sb3_defaults
 
 _Network = TypeVar("_Network", bound=nn.Module)
@@ -686,7 +686,7 @@ class MultiAgentAlgorithm(BaseAlgorithm):
         if not self.compile:
             self.updater.compiler = None
         elif self.updater.compiler is None:
-            from sb3_marl.training.compiling.compiler import Compiler  # Importing torch's compiler takes seconds.
+            from sb3_marl.backends.compiling.compiler import Compiler  # Importing torch's compiler takes seconds.
 
             self.updater.compiler = Compiler(self)
 

@@ -16,6 +16,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_marl.backends.distributed.files import (
+    checkpoint_for,
+    gathering,
+    own_part,
+    running_statistics,
+    set_running_statistics,
+)
+from sb3_marl.backends.distributed.ranks import ALONE, Ranks, is_under_torchrun
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.policies.agent_weights import carry_actors, check_fit
 from sb3_marl.spaces.roster import AgentID, Roster
@@ -24,9 +32,7 @@ from sb3_marl.storage.upgrades import upgraded, upgraded_weights
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 from sb3_marl.training import additions
 from sb3_marl.training.constructors import written_constructors
-from sb3_marl.training.rank_files import checkpoint_for, gathering, own_part, running_statistics, set_running_statistics
 from sb3_marl.training.rebuilding import NOT_SAVED, Blueprint, is_built_in
-from sb3_marl.utils.ranks import ALONE, Ranks, is_under_torchrun
 from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.validation import check_choice, check_keys, keyword_defaults, listing
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_marl.backends.distributed.ranks import ALONE, Ranks
+from sb3_marl.diagnostics.episodes import EpisodeInfo, RunningEpisodes
 from sb3_marl.envs.driver import EnvDriver, Step
-from sb3_marl.spaces.roster import PRESENT, JointObservation
+from sb3_marl.spaces.roster import ACTING, JointObservation
 from sb3_marl.training.env_identity import EnvIdentity, Likeness
 from sb3_marl.training.env_watch import EnvWatch
-from sb3_marl.training.episode_stats import EpisodeInfo, RunningEpisodes
 from sb3_marl.training.snapshots import restore_env, snapshot_env
 from sb3_marl.training.step_callbacks import call_with_locals, reads_locals
-from sb3_marl.utils.ranks import ALONE, Ranks
 
 _Model = TypeVar("_Model")
 _STEPS_BETWEEN_MEETINGS = 32
@@ -236,7 +236,7 @@ class Collector:
         self.timestep = timestep
 
         ended = step.dones.nonzero()[0]
-        episodes = self.episodes.add(observation[PRESENT], step, ended)
+        episodes = self.episodes.add(observation[ACTING], step, ended)
         transition = Transition(observation, actions, env_actions, step, ended, episodes, len(actions))
         for learner in self.learners:
             learner.observe(transition)

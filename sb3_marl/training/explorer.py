@@ -8,7 +8,7 @@ import torch as th
 
 from sb3_marl.envs.driver import Step
 from sb3_marl.policies.base import MultiAgentPolicy
-from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.spaces.tensors import Memory
 from sb3_marl.storage.values import find_unsaved
 from sb3_marl.training.action_noise import NoiseProcess, NoiseSetting, random_actions
@@ -23,7 +23,7 @@ class Explorer:
         #: The noise as it was saved, until the model has an env again.
         self._saved_noise: dict[str, Any] | None = None
         #: ``[envs, agents, size]`` for each kind of network, and ``[envs]`` flags for where an episode starts next.
-        self.lstm_state: tuple[np.ndarray, ...] = ()
+        self.rnn_state: tuple[np.ndarray, ...] = ()
         self.episode_starts = np.ones(0, bool)
 
     def actions(
@@ -37,7 +37,7 @@ class Explorer:
     ) -> np.ndarray:
         """``[envs, joint action]``, with continuous values in [-1, 1]."""
         if warming_up and not self.skips_warm_up:
-            return random_actions(policy.roster, policy.with_own_masks(observation), len(observation[PRESENT]), rng)
+            return random_actions(policy.roster, policy.with_own_masks(observation), len(observation[ACTING]), rng)
         actions = policy.scaled_actions(observation, sample=True, generator=generator, memory=memory)
         return actions if self.noise is None else self.noise.perturb(actions, rng)
 
@@ -57,17 +57,17 @@ class Explorer:
             self.noise.set_state(state)
         self._saved_noise = None
 
-    def start_episodes(self, n_envs: int, n_agents: int, lstm_sizes: Sequence[int]) -> None:
+    def start_episodes(self, n_envs: int, n_agents: int, rnn_sizes: Sequence[int]) -> None:
         """Start anew in all env copies."""
-        self.lstm_state = tuple(np.zeros((n_envs, n_agents, size), np.float32) for size in lstm_sizes)
+        self.rnn_state = tuple(np.zeros((n_envs, n_agents, size), np.float32) for size in rnn_sizes)
         self.episode_starts = np.ones(n_envs, bool)
         if self.noise is not None:
             self.noise.restart(np.arange(n_envs))
 
-    def end_step(self, step: Step, lstm_state: tuple[np.ndarray, ...] = ()) -> None:
+    def end_step(self, step: Step, rnn_state: tuple[np.ndarray, ...] = ()) -> None:
         # An agent that respawns starts its next life with no memory of the last.
-        self.lstm_state = lstm_state
-        for part in lstm_state:
+        self.rnn_state = rnn_state
+        for part in rnn_state:
             if part.size:
                 part[step.terminated | step.truncated | step.dones[:, None]] = 0
         self.episode_starts = step.dones.copy()
@@ -78,14 +78,14 @@ class Explorer:
         return {
             "noise": self._noise_state(),
             "cloned": self.skips_warm_up,
-            "state": self.lstm_state,
+            "state": self.rnn_state,
             "starts": self.episode_starts,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved_noise = state.get("noise")
         self.skips_warm_up = state.get("cloned", False)
-        self.lstm_state = state.get("state", ())
+        self.rnn_state = state.get("state", ())
         self.episode_starts = state.get("starts", self.episode_starts)
 
     def _noise_state(self) -> dict[str, Any] | None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch as th
 from stable_baselines3.common.logger import Logger
 
+from sb3_marl.diagnostics.episodes import record_per_agent
 from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.tensors import Batch
-from sb3_marl.training.episode_stats import record_per_agent
 from sb3_marl.training.updater import Metrics
 
 #: These metrics come in the critics' units, and are logged in the env's.
@@ -28,12 +28,12 @@ class LatestMetrics:
 
     def record(self, logger: Logger, labels: Sequence[str]) -> None:
         for name, (values, batch, policy) in self._latest.items():
-            present = batch.observations.counted
-            sums = ((policy.to_reward_units(values) if name in _VALUES else values) * present).sum(1)
-            logger.record(f"train/{name}_mean", (sums.sum() / present.sum()).item())
+            acting = batch.observations.counted
+            sums = ((policy.to_reward_units(values) if name in _VALUES else values) * acting).sum(1)
+            logger.record(f"train/{name}_mean", (sums.sum() / acting.sum()).item())
             # The rows of a packed batch are no one agent's.
             if name != "td_target" and batch.observations.members is None:
-                record_per_agent(logger, f"train/{name}", labels, (sums / present.sum(1)).cpu().numpy())
+                record_per_agent(logger, f"train/{name}", labels, (sums / acting.sum(1)).cpu().numpy())
             if name == "q":
                 _record_actions(logger, policy, batch)
 
@@ -46,9 +46,9 @@ class MeanMetrics:
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, float] = defaultdict(float)
 
-    def add(self, metrics: Metrics, present: th.Tensor) -> None:
+    def add(self, metrics: Metrics, acting: th.Tensor) -> None:
         for name, values in metrics.items():
-            self._waiting[name].append((values, present))
+            self._waiting[name].append((values, acting))
             if len(self._waiting[name]) == UPDATES_PER_REDUCTION:
                 self._reduce(name)
 
@@ -61,16 +61,16 @@ class MeanMetrics:
     def _reduce(self, name: str) -> None:
         waiting = self._waiting.pop(name)
         values = th.cat([values for values, _ in waiting], dim=1)
-        present = th.cat([present for _, present in waiting], dim=1)
-        self._sums[name] += (values * present).sum().item()
-        self._counts[name] += present.sum().item()
+        acting = th.cat([acting for _, acting in waiting], dim=1)
+        self._sums[name] += (values * acting).sum().item()
+        self._counts[name] += acting.sum().item()
 
 
 def _record_actions(logger: Logger, policy: ValuePolicy, batch: Batch) -> None:
     parts = []
     for block, actions in zip(policy.roster.blocks, batch.actions, strict=True):
-        present = batch.observations.present[block.rows] > 0
-        parts.append(actions[:, : block.action.n_continuous].mT[present].flatten())
+        acting = batch.observations.acting[block.rows] > 0
+        parts.append(actions[:, : block.action.n_continuous].mT[acting].flatten())
     continuous = th.cat(parts)
     if len(continuous) > 1:
         logger.record("train/action_mean", continuous.mean().item())

@@ -12,11 +12,12 @@ from stable_baselines3.common.type_aliases import MaybeCallback, Schedule, Train
 
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.buffers.timelines import SequenceShape, sample_sequences
+from sb3_marl.diagnostics.values import q_values
 from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.action_scale import bounded
 from sb3_marl.spaces.groups import Group
-from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
-from sb3_marl.spaces.tensors import Batch, History, split_batch
+from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
+from sb3_marl.spaces.tensors import Batch, ObservationSequence, split_batch
 from sb3_marl.storage.archive import File
 from sb3_marl.training import replay_files
 from sb3_marl.training.action_noise import NoiseSetting
@@ -27,7 +28,6 @@ from sb3_marl.training.metrics import LatestMetrics
 from sb3_marl.training.opponent_check import OpponentCheck
 from sb3_marl.training.packing import narrowest_packing
 from sb3_marl.training.settings import count, flag, number, one_of, optional, options, setting
-from sb3_marl.training.tracking.values import q_values
 from sb3_marl.training.updater import HOLD_UPDATES
 from sb3_marl.training.value_bounds import RewardRange
 from sb3_marl.utils.validation import (
@@ -104,7 +104,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     _transitions_owed: int
     _n_trusted_steps: int | None
     _value_bounds: th.Tensor | None
-    _next_lstm_state: tuple[np.ndarray, ...]
+    _next_rnn_state: tuple[np.ndarray, ...]
     replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
 
     @abstractmethod
@@ -231,8 +231,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         self._buffer().break_episodes()
         self._tracker.break_episodes()
         self.explorer.use_noise(self.roster, self.action_noise, n_envs)
-        memory_size = self.policy.training_memory_size
-        self.explorer.start_episodes(n_envs, len(self.roster), lstm_sizes=[memory_size] if memory_size else [])
+        rnn_size = self.policy.training_rnn_size
+        self.explorer.start_episodes(n_envs, len(self.roster), rnn_sizes=[rnn_size] if rnn_size else [])
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         self.explorer.use_noise(self.roster, self.action_noise, len(actions))
@@ -245,11 +245,11 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         explorer = self.explorer
         # The LSTMs rest while the actions are random, since observations cannot be normalised yet.
         memory = None
-        if explorer.lstm_state and (explorer.skips_warm_up or not warming_up):
-            memory = policy.recall(explorer.lstm_state, None, len(actions), policy.training_memory_size)
+        if explorer.rnn_state and (explorer.skips_warm_up or not warming_up):
+            memory = policy.recall(explorer.rnn_state, None, len(actions), policy.training_rnn_size)
             policy.advance_other_lstms(observation, memory)
         self._scaled_actions = explorer.actions(policy, observation, warming_up, self.rng, self.generator, memory)
-        self._next_lstm_state = explorer.lstm_state if memory is None else (memory.next_state(),)
+        self._next_rnn_state = explorer.rnn_state if memory is None else (memory.next_state(),)
         actions[:] = policy.unscale_action(self._scaled_actions)
 
     def observe(self, transition: Transition) -> None:
@@ -267,7 +267,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             step.dones,
             self.gamma,
             self.mixed_teams,
-            *self.explorer.lstm_state,
+            *self.explorer.rnn_state,
         )
         if self.mixed_teams:
             self._team_check.add(step.rewards, self.mixed_teams, self.roster, len(transition.ended))
@@ -275,13 +275,13 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if self.updater.n_updates:
             self._tracker.add_values(
                 transition,
-                values=partial(q_values, self.policy, observation, self._scaled_actions, self.explorer.lstm_state),
-                final_values=partial(q_values, self.policy, step.outcome, None, self._next_lstm_state),
+                values=partial(q_values, self.policy, observation, self._scaled_actions, self.explorer.rnn_state),
+                final_values=partial(q_values, self.policy, step.outcome, None, self._next_rnn_state),
                 gamma=self.gamma,
                 teams=self.mixed_teams,
             )
         super().observe(transition)
-        self.explorer.end_step(step, self._next_lstm_state)
+        self.explorer.end_step(step, self._next_rnn_state)
         if len(transition.ended) and self._uses_returns():
             self._close_episodes(transition.ended)
         replay_files.note_step(self, transition)
@@ -299,7 +299,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(observation)
         if self.policy.reward_moments is not None:
-            self.policy.reward_moments.update(rewards[..., None], observation[PRESENT] | (rewards != 0))
+            self.policy.reward_moments.update(rewards[..., None], observation[ACTING] | (rewards != 0))
 
     def _episodes_ended(self, transition: Transition) -> int:
         """If episodes decide when to update, they count over all ranks, so that all update at the same step."""
@@ -338,7 +338,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         return not (self._uses_returns() or self.policy.has_lstms or self._replays_sequences() or has_learned_reward)
 
     def _replays_sequences(self) -> bool:
-        return bool(self.policy.training_memory_size or self._trace_decay())
+        return bool(self.policy.training_rnn_size or self._trace_decay())
 
     def _close_episodes(self, env_indices: np.ndarray) -> None:
         self._buffer().close_episodes(env_indices, self.gamma)
@@ -402,7 +402,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if not self._replays_sequences():
             return self._normalized(buffer.sample(batch_size, self.rng, self.n_steps, self.gamma, relabel, teams))
         length = min(self.sequence_length, batch_size)
-        shape = SequenceShape(batch_size // length, length, self.burn_in if buffer.memory_size else 0)
+        shape = SequenceShape(batch_size // length, length, self.burn_in if buffer.rnn_size else 0)
         batch = sample_sequences(
             buffer, shape, self.rng, self.n_envs or 1, self.n_steps, self.gamma, self._trace_decay(), relabel, teams
         )
@@ -413,7 +413,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         policy = self.policy
         observations = policy.normalized(batch.observations)
         next_obs = policy.normalized(batch.next_observations)
-        if isinstance(observations.memory, History) and isinstance(next_obs.memory, History):
+        if isinstance(observations.memory, ObservationSequence) and isinstance(next_obs.memory, ObservationSequence):
             sequences = policy.normalized(observations.memory.observations)
             observations = observations._replace(memory=observations.memory._replace(observations=sequences))
             next_obs = next_obs._replace(memory=next_obs.memory._replace(observations=sequences))
@@ -440,7 +440,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         #: What ``act`` chose last, with continuous values in [-1, 1].
         self._scaled_actions = np.zeros(0, np.float32)
         #: The LSTMs' state after that choice.
-        self._next_lstm_state = ()
+        self._next_rnn_state = ()
         #: The steps and episodes since the last round of updates, and the transitions that have had no update yet.
         self._rollout_steps = self._rollout_episodes = self._transitions_owed = 0
 
@@ -481,11 +481,11 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
                 super()._setup_training()
             buffer_class = self.replay_buffer_class or ReplayBuffer
             with_state = self.policy.sharing.uses_state
-            memory_size = self.policy.training_memory_size
+            rnn_size = self.policy.training_rnn_size
             packed = narrowest_packing(self) if self._may_pack() else None
             roster = packed or self.roster
             self.replay_buffer = buffer_class(
-                self.buffer_size, roster, self.device, with_state, memory_size, **self.replay_buffer_kwargs
+                self.buffer_size, roster, self.device, with_state, rnn_size, **self.replay_buffer_kwargs
             )
             self._fix_settings("replay_buffer")
             replay_files.take_saved_steps(self)

@@ -10,23 +10,23 @@ import torch as th
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 
+from sb3_marl.backends.distributed.gradients import noting_presence, padded_alike
+from sb3_marl.backends.distributed.ranks import updating_with
+from sb3_marl.backends.distributed.sync import checksum
 from sb3_marl.buffers.advantages import STARTS, NextStep
 from sb3_marl.buffers.rollouts import RolloutBuffer
 from sb3_marl.buffers.sequences import Sequences
 from sb3_marl.policies.on_policy import Decision, StochasticPolicy
 from sb3_marl.spaces.packed import PackedRoster
-from sb3_marl.spaces.roster import PRESENT, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Transition
-from sb3_marl.training.distributed import noting_presence, padded_alike
 from sb3_marl.training.env_identity import Likeness
 from sb3_marl.training.metrics import MeanMetrics
 from sb3_marl.training.packing import narrowest_packing
-from sb3_marl.training.rank_sync import checksum
 from sb3_marl.training.rollout import Minibatch, Rollout
 from sb3_marl.training.settings import count, flag, number, optional, setting
 from sb3_marl.utils.flags import all_set, any_set
-from sb3_marl.utils.ranks import updating_with
 
 #: With ``n_steps=None``, a rollout has this many joint steps, unless that leaves a copy too few to look ahead.
 _STEPS_PER_ROLLOUT = 2048
@@ -190,7 +190,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
                 statistics.ignore_unseen()
         self._buffer().break_episodes(self._values_of)
         self._tracker.break_episodes()
-        self.explorer.start_episodes(n_envs, len(self.roster), self.policy.memory_sizes)
+        self.explorer.start_episodes(n_envs, len(self.roster), self.policy.rnn_sizes)
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         compiler = self.updater.compiler
@@ -200,21 +200,21 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
     def _decide(self, observation: JointObservation, sample: bool) -> Decision:
         """The networks only run for the env copies in which one of these agents acts."""
-        lstm_state = self.explorer.lstm_state
+        rnn_state = self.explorer.rnn_state
         starts = self.explorer.episode_starts
-        present = observation[PRESENT]
-        if all_set(present) or any(self.policy.memory_sizes):
-            return self.policy.decide(observation, lstm_state, starts, sample, self.generator)
+        acting = observation[ACTING]
+        if all_set(acting) or any(self.policy.rnn_sizes):
+            return self.policy.decide(observation, rnn_state, starts, sample, self.generator)
         decision = Decision(
-            actions=np.zeros((len(present), self.roster.action_size), np.float32),
-            values=np.zeros(present.shape, np.float32),
-            log_probs=np.zeros(present.shape, np.float32),
-            state=lstm_state,
+            actions=np.zeros((len(acting), self.roster.action_size), np.float32),
+            values=np.zeros(acting.shape, np.float32),
+            log_probs=np.zeros(acting.shape, np.float32),
+            state=rnn_state,
         )
-        env_indices = np.flatnonzero(present.any(axis=1))
+        env_indices = np.flatnonzero(acting.any(axis=1))
         if len(env_indices):
-            acting = {key: array[env_indices] for key, array in observation.items()}
-            part = self.policy.decide(acting, lstm_state, None, sample, self.generator)
+            selected = {key: array[env_indices] for key, array in observation.items()}
+            part = self.policy.decide(selected, rnn_state, None, sample, self.generator)
             decision.actions[env_indices] = part.actions
             decision.values[env_indices] = part.values
             decision.log_probs[env_indices] = part.log_probs
@@ -236,7 +236,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             "final_values": final_values,
             STARTS: self.explorer.episode_starts,
         }
-        self._buffer().add(observation | row, self.explorer.lstm_state, step.outcome)
+        self._buffer().add(observation | row, self.explorer.rnn_state, step.outcome)
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(observation)
         if self.updater.n_updates:
@@ -255,9 +255,9 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         if any_set(timed_out):
             env_indices = np.flatnonzero(timed_out.any(axis=1))
             last_observation = {key: array[env_indices] for key, array in outcome.items()}
-            last_observation[PRESENT] |= timed_out[env_indices]  # They are valued as if they had gone on.
-            lstm_state = tuple(part[env_indices] for part in decision.state)
-            values = self.policy.decide(last_observation, lstm_state, None, sample=False).values
+            last_observation[ACTING] |= timed_out[env_indices]  # They are valued as if they had gone on.
+            rnn_state = tuple(part[env_indices] for part in decision.state)
+            values = self.policy.decide(last_observation, rnn_state, None, sample=False).values
             final_values[env_indices] = values * timed_out[env_indices]
         return final_values
 
@@ -298,7 +298,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
     def _next_step(self) -> NextStep:
         observation = self.collector.observation()
-        return NextStep(observation[PRESENT], self._values_of(observation), self.explorer.episode_starts)
+        return NextStep(observation[ACTING], self._values_of(observation), self.explorer.episode_starts)
 
     def _values_of(self, next_observation: JointObservation) -> np.ndarray:
         return self._decide(next_observation, sample=False).values
@@ -359,7 +359,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
     def _new_buffer(self, n_steps: int, n_envs: int, sequence_length: int) -> RolloutBuffer:
         with_state = self.policy.sharing.uses_state
-        return RolloutBuffer(n_steps, n_envs, self.roster, with_state, self.policy.memory_sizes, sequence_length)
+        return RolloutBuffer(n_steps, n_envs, self.roster, with_state, self.policy.rnn_sizes, sequence_length)
 
     def _cut_short(self, saved: dict[str, Any]) -> Sequences | None:
         """The steps of an unfinished rollout of another shape, with their advantages."""

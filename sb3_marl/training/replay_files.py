@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sb3_marl.backends.distributed.files import file_of_first, gathering, own_part
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.buffers.newest import newest_steps
 from sb3_marl.spaces.packed import PackedRoster, moved
@@ -14,7 +15,6 @@ from sb3_marl.spaces.roster import MEMBERS, JointObservation
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
 from sb3_marl.training.collector import Transition
-from sb3_marl.training.rank_files import file_of_first, gathering, own_part
 
 if TYPE_CHECKING:
     from sb3_marl.training.off_policy import OffPolicyLearner

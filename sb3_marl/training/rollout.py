@@ -13,7 +13,7 @@ from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, MEMORIES, Sequenc
 from sb3_marl.networks.losses import standardized
 from sb3_marl.policies.on_policy import StochasticPolicy
 from sb3_marl.spaces.packed import PackedRoster
-from sb3_marl.spaces.roster import PRESENT
+from sb3_marl.spaces.roster import ACTING
 from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, split_batch, take_samples, to_device
 
 #: How finely a critic resolves values, in its own units. Once a task is solved, advantages are only its errors.
@@ -64,7 +64,7 @@ class Rollout:
             self.full_batch_size = min(self.full_batch_size, self.n_steps)
         columns = sequences.steps
         flat_shape = (self.n_steps, len(policy.roster))
-        self._counted = columns.get(LOSS_MASK, columns[PRESENT]).reshape(flat_shape)
+        self._counted = columns.get(LOSS_MASK, columns[ACTING]).reshape(flat_shape)
         self._values = columns["values"].reshape(flat_shape)
         self._returns = columns["advantages"].reshape(flat_shape) + self._values
 

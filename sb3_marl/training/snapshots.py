@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor
 
+from sb3_marl.diagnostics.episodes import RunningEpisodes
 from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.contract import layers_of
 from sb3_marl.envs.learned_reward import LearnedReward
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
-from sb3_marl.training.episode_stats import RunningEpisodes
 
 
 def snapshot_env(venv: VecEnv, episodes: RunningEpisodes, observation: object) -> dict[str, Any] | None:

@@ -10,13 +10,13 @@ import torch as th
 from stable_baselines3.common.utils import update_learning_rate
 from torch import nn
 
+from sb3_marl.backends.distributed.gradients import average_gradients
+from sb3_marl.backends.distributed.ranks import updating_ranks
 from sb3_marl.networks.stacks import AgentNetworks
 from sb3_marl.spaces.roster import AgentID
-from sb3_marl.training.distributed import average_gradients
-from sb3_marl.utils.ranks import updating_ranks
 
 if TYPE_CHECKING:
-    from sb3_marl.training.compiling.compiler import Compiler
+    from sb3_marl.backends.compiling.compiler import Compiler
 
 #: Critic updates that pretrained actors wait for. Climbing an untrained critic would undo their training.
 HOLD_UPDATES = 1000

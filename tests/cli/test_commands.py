@@ -7,7 +7,8 @@ from PIL import Image
 
 from sb3_marl import evaluate_agents, load, make_vec_env
 from sb3_marl.cli import main
-from tests.helpers import n_rollouts, same_weights
+from tests.helpers import same_weights
+from tests.helpers.training import n_rollouts
 from tests.processes import ForkedPython
 
 ENV = "batched/simple_spread"

@@ -13,10 +13,10 @@ from PIL import Image
 
 from sb3_marl import make_vec_env
 from sb3_marl.cli import main
+from sb3_marl.diagnostics.history import History
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.histories import with_random_team, with_stand_ins
 from sb3_marl.experiments.report.charts import Line, chart
-from sb3_marl.training.tracking.history import History
 from tests.games import Game, team
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -9,7 +9,9 @@ from gymnasium.spaces import Discrete
 from sb3_marl import IDQN, VDN
 from sb3_marl.extend import OnPolicyLearner
 from tests.games import Game, clock, team
-from tests.helpers import ONE, advantages, finite, first_layer, same_weights, stored, values_of
+from tests.helpers import ONE, finite, same_weights, values_of
+from tests.helpers.buffers import advantages, stored
+from tests.helpers.networks import first_layer
 
 #: With nothing to choose, no actor can climb a critic's errors, and values are exact.
 IDLE = team("a", "b", action=Discrete(1))
@@ -42,7 +44,7 @@ def test_the_last_step_is_kept_with_its_own_observation(make_model, n_steps, fol
 def test_a_death_counts_its_last_reward_once_and_the_others_go_on(make_model):
     game = Game(length=10, stays={"a": (0, 3)}, pay=lambda game, agent: game.t)
     batch = stored(make_model(game, gamma=0.5).learn(10), n_steps=2)
-    assert batch.observations.present.tolist() == [[1] * 3 + [0] * 7, [1] * 10]
+    assert batch.observations.acting.tolist() == [[1] * 3 + [0] * 7, [1] * 10]
     assert batch.rewards[0].tolist() == [1 + 2 / 2, 2 + 3 / 2, 3] + [0] * 7
     assert batch.discounts[0, :3].tolist() == [0.25, 0, 0]
     assert batch.rewards[1].tolist() == [t + (t + 1) / 2 for t in range(1, 10)] + [10]

@@ -8,7 +8,8 @@ import pytest
 from sb3_marl import GASIL, IDQN, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from tests.games import Game, one_shot, team
-from tests.helpers import ONE, act, finite, n_updates
+from tests.helpers import ONE, act, finite
+from tests.helpers.training import n_updates
 
 
 def sign(game, agent):

@@ -15,7 +15,8 @@ from sb3_marl.noise import OrnsteinUhlenbeckNoise
 from sb3_marl.wrappers import FixedAgents, TeamReward
 from tests.conformance.conftest import VARIANTS
 from tests.games import Game
-from tests.helpers import n_updates, same_weights
+from tests.helpers import same_weights
+from tests.helpers.training import n_updates
 from tests.processes import run_forked
 
 TOTAL, STOP = 90, 69

@@ -8,7 +8,8 @@ from mpe2 import simple_spread_v4
 
 from sb3_marl import make_vec_env
 from tests.games import THREE_LEVELS, Game, Signalling, noise, team
-from tests.helpers import last_observation, same_weights
+from tests.helpers import same_weights
+from tests.helpers.training import last_observation
 from tests.processes import fork_env_workers
 
 #: Every algorithm takes these actions, so that all can use the same workers.

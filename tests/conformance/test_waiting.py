@@ -11,7 +11,9 @@ from sb3_marl import IDQN, IPPO, MADDPG, QMIX, VDN, load, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from tests import games
 from tests.games import Timetable, team
-from tests.helpers import ONE, act, advantages, finite, n_updates, sample, stored
+from tests.helpers import ONE, act, finite
+from tests.helpers.buffers import advantages, sample, stored
+from tests.helpers.training import n_updates
 
 PLAIN = {"net_arch": [], "normalize_observations": False}
 
@@ -71,10 +73,10 @@ def test_agents_that_act_together_and_arrive_apart_count_equally_on_average():
     model = IDQN("MlpPolicy", Timetable(["ab", "b", "ab"]), gamma=0.5, n_steps=1, buffer_size=3, seed=0).learn(3)
     batch = sample(model, 6000)
     first_step = batch.observations.vectors[0][0, 0] == 0
-    weights = batch.observations.counted[:, first_step & (batch.observations.present[0] > 0)]
+    weights = batch.observations.counted[:, first_step & (batch.observations.acting[0] > 0)]
     assert weights.mean(1).tolist() == pytest.approx([1, 1], abs=0.08)
     for agent, next_step in enumerate([2, 1]):
-        counted = first_step & (batch.observations.counted[agent] > 0) & (batch.observations.present[0] > 0)
+        counted = first_step & (batch.observations.counted[agent] > 0) & (batch.observations.acting[0] > 0)
         assert batch.next_observations.vectors[0][agent, 0, counted].unique().tolist() == [next_step]
 
 

@@ -7,7 +7,8 @@ import torch as th
 from stable_baselines3.common.callbacks import CheckpointCallback
 
 from sb3_marl import IDQN, IPPO, CheckpointError, League, MixedTeams, load, make_vec_env
-from tests.helpers import n_updates, rewrite, same_weights
+from tests.helpers import rewrite, same_weights
+from tests.helpers.training import n_updates
 
 ROLLOUT = {"n_steps": 4, "n_epochs": 1, "policy_kwargs": {"net_arch": [8], "normalize_observations": False}}
 REPLAY = {"buffer_size": 100, "learning_starts": 1000}

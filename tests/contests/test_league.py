@@ -16,7 +16,10 @@ from sb3_marl.networks.distributions import Distribution
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import Game, Timetable, one_shot, team
-from tests.helpers import ONE, act, capture_logs, last_layer, make_constant, pool_of, same_weights, stored
+from tests.helpers import ONE, act, capture_logs, same_weights
+from tests.helpers.buffers import stored
+from tests.helpers.contests import pool_of
+from tests.helpers.networks import last_layer, make_constant
 
 ROLLOUT = {"n_steps": 8, "batch_size": 32, "n_epochs": 1, "policy_kwargs": {"net_arch": [16]}}
 REPLAY = {"buffer_size": 500, "learning_starts": 32, "batch_size": 16, "policy_kwargs": {"net_arch": [16]}}
@@ -105,7 +108,7 @@ def test_the_learner_learns_only_from_its_own_seats_and_meets_its_snapshots():
         [0.5, 0.25, 0.25, 0], abs=0.05
     )
     batch = stored(league.model_for("a_0")[0])
-    counted = batch.observations.present[0, 16:] > 0
+    counted = batch.observations.acting[0, 16:] > 0
     assert counted.sum() == 2 * played[1, 1] + played[1, 0] + played[0, 1]
     assert batch.actions[0][0, 1, 16:][counted].all()
     assert batch.rewards[0, 16:].sum() == played[1, 0] + played[0, 1]

@@ -26,7 +26,8 @@ from sb3_marl import (
 from sb3_marl.imitation import behavior_cloning
 from sb3_marl.wrappers import FixedAgents
 from tests.games import LINE, UNIT, Game, Timetable, clock, one_shot, team
-from tests.helpers import ONE, act, capture_logs, rewrite, same_weights, stored
+from tests.helpers import ONE, act, capture_logs, rewrite, same_weights
+from tests.helpers.buffers import stored
 
 REPLAY = {"buffer_size": 200, "learning_starts": 16, "batch_size": 16}
 ROLLOUT = {"n_steps": 5, "batch_size": 16, "n_epochs": 1}

@@ -9,7 +9,8 @@ from gymnasium.spaces import Box, Discrete
 
 from sb3_marl import GASIL, IDQN, IPPO, League, evaluate_agents, load, make_vec_env, recommend
 from tests.games import Timetable, one_shot, team
-from tests.helpers import ONE, act, capture_logs, episode_buffer, same_weights
+from tests.helpers import ONE, act, capture_logs, same_weights
+from tests.helpers.buffers import episode_buffer
 
 SMALL = {"policy_kwargs": {"net_arch": [16]}, "learning_rate": 0.02, "seed": 0}
 ROLLOUT = SMALL | {"n_steps": 8, "batch_size": 32, "n_epochs": 2}

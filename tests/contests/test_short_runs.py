@@ -6,7 +6,9 @@ import pytest
 
 from sb3_marl import IDQN, IPPO, MAPPO, League, MixedTeams, load, make_vec_env
 from tests.games import THREE_LEVELS, Game, team
-from tests.helpers import n_updates, pool_of, same_weights
+from tests.helpers import same_weights
+from tests.helpers.contests import pool_of
+from tests.helpers.training import n_updates
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing has been learned")
 

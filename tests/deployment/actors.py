@@ -69,7 +69,7 @@ def check_actor(model, agent, run, masks=None, varies=True):
     """
     block = model.roster.locate(agent)[0]
     layout = block.observation
-    state_size = model.policy.memory_size
+    state_size = model.policy.rnn_size
     for size in (1, 20):
         state = None
         inputs = {"state": np.zeros((size, state_size), np.float32)} if state_size else {}

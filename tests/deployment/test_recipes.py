@@ -2,7 +2,8 @@
 
 from sb3_marl import MADDPG, evaluate_agents, load, make_vec_env, zoo
 from sb3_marl.cli import main
-from tests.helpers import ROOT, n_updates, run_python
+from tests.helpers import ROOT, run_python
+from tests.helpers.training import n_updates
 from tests.processes import run_forked
 
 WITHOUT_TORCH = """

@@ -25,7 +25,8 @@ from sb3_marl.export.sb3_actors import SB3ActorModule
 from sb3_marl.storage.sb3.pickles import Rebuilder, describe
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, noise, team
-from tests.helpers import act, modernized_sb3_weights, rewrite, same_weights, weights
+from tests.helpers import act, rewrite, same_weights, weights
+from tests.helpers.experiments import modernized_sb3_weights
 
 VECTOR, PUSH = Box(-3, 9, (3,)), Box(np.float32([-2, 0]), np.float32([1, 5]))
 RL_ZOO = Path(os.environ.get("RL_ZOO_CHECKPOINTS", "missing"))

@@ -14,7 +14,8 @@ from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.wrappers import FixedAgents
 from sb3_marl.zoo.catalogue import tuned_settings
 from sb3_marl.zoo.teams import FOLDER
-from tests.helpers import act, n_updates, same_weights, weights
+from tests.helpers import act, same_weights, weights
+from tests.helpers.training import n_updates
 
 
 def env_of(algo, task, n_envs):

@@ -18,13 +18,14 @@ from torch import distributed as dist
 
 from sb3_marl import GASIL, HAPPO, IDDPG, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, League, load, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
+from sb3_marl.backends.distributed.rendezvous import connect
 from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.utils.rendezvous import connect
 from tests.games import UNIT, Game, Timetable, team
-from tests.helpers import first_layer, same_weights, weights
+from tests.helpers import same_weights, weights
+from tests.helpers.networks import first_layer
 from tests.learner.test_packing import Road
 from tests.storage.make_fixtures import FOLDER
 from tests.storage.make_run_fixtures import ON_TWO_RANKS, answers, stored_rewards

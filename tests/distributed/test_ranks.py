@@ -8,9 +8,9 @@ import pytest
 import torch as th
 
 from sb3_marl import MADDPG, MAPPO, load, make_vec_env
+from sb3_marl.backends.distributed.gradients import own_device
 from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder, timesteps_in
-from sb3_marl.training.distributed import own_device
 from tests.distributed import on_each_rank
 from tests.distributed.launching import finished, torchrun
 from tests.games import Game

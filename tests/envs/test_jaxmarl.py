@@ -10,7 +10,8 @@ import pytest
 
 from sb3_marl import MAPPO, QMIX, check_env, evaluate_agents, make_vec_env
 from sb3_marl.cli import main
-from tests.helpers import capture_logs, finite, jaxmarl_episodes, report_state, same_weights
+from tests.helpers import capture_logs, finite, same_weights
+from tests.helpers.envs import jaxmarl_episodes, report_state
 
 N_ENVS = 32
 STOP = 4

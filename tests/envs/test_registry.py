@@ -12,7 +12,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_marl import DDPG, MADDPG, check_env, evaluate_agents, make_vec_env
 from tests.games import LINE, Game, team
-from tests.helpers import same_weights, stored
+from tests.helpers import same_weights
+from tests.helpers.buffers import stored
 
 SMALL = {"learning_starts": 10, "batch_size": 8, "buffer_size": 300, "seed": 0}
 

@@ -11,7 +11,10 @@ from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, clock, team
-from tests.helpers import advantages, capture_logs, finite, first_layer, last_layer, n_updates, sample, stored
+from tests.helpers import capture_logs, finite
+from tests.helpers.buffers import advantages, sample, stored
+from tests.helpers.networks import first_layer, last_layer
+from tests.helpers.training import n_updates
 
 PLAIN = {"net_arch": [], "normalize_observations": False}
 
@@ -50,7 +53,7 @@ def test_every_algorithm_trains_and_counts_all_lives(algorithm):
 
 def test_a_return_stops_at_a_death_and_the_next_life_has_its_own():
     batch = replayed(Arena({2}), n_steps=3)
-    assert batch.observations.present.all()
+    assert batch.observations.acting.all()
     assert batch.rewards[0].tolist() == [1 + 2 / 2, 2, 3 + 4 / 2 + 5 / 4, 4 + 5 / 2 + 6 / 4, 5 + 6 / 2, 6]
     assert batch.discounts[0].tolist() == [0, 0, 1 / 8, 1 / 8, 1 / 4, 1 / 2]
     assert (batch.rewards[1, 0], batch.discounts[1, 0]) == (1 + 2 / 2 + 3 / 4, 1 / 8)
@@ -85,12 +88,12 @@ def test_advantages_do_not_reach_into_the_next_life(flag, last_value):
 
 
 @pytest.mark.parametrize(
-    ("deaths", "present"),
+    ("deaths", "acting"),
     [({1, 2, 3}, [1, 1, 0, 0, 1, 1]), ({2, 3, 4, 5, 6}, [1, 1, 1, 0, 0, 0]), ({1, 3, 4}, [1] * 6)],
     ids=["lies dead for a while", "lies dead to the end", "dies twice in a row"],
 )
-def test_an_agent_that_is_reported_again_lies_dead_unless_the_env_respawns_at_once(deaths, present):
-    assert replayed(Arena(deaths)).observations.present[0].tolist() == present
+def test_an_agent_that_is_reported_again_lies_dead_unless_the_env_respawns_at_once(deaths, acting):
+    assert replayed(Arena(deaths)).observations.acting[0].tolist() == acting
 
 
 def test_the_dead_get_an_allowed_action():
@@ -113,7 +116,7 @@ def test_an_agent_that_cannot_act_does_not_respawn(withheld):
             return observations, rewards, terminated, truncated, infos
 
     game = Morgue({2, 3})
-    assert replayed(game).observations.present[0].tolist() == [1, 1, 0, 0, 1, 1]
+    assert replayed(game).observations.acting[0].tolist() == [1, 1, 0, 0, 1, 1]
     assert len(game.actions_of("a")) == {"observation": 6, "actions": 4}[withheld]
 
 

@@ -9,7 +9,7 @@ from pettingzoo import ParallelEnv
 from sb3_marl import IDQN, check_env, evaluate_agents, make_vec_env
 from tests.envs.forms import THREE, Relay, only, outcomes, seen
 from tests.games import LINE
-from tests.helpers import stored
+from tests.helpers.buffers import stored
 
 OBSERVED = dict.fromkeys("abc", LINE)
 ACTIONS = dict.fromkeys("abc", THREE)
@@ -80,7 +80,7 @@ def test_an_agents_own_flag_comes_before_all():
 def test_it_trains_and_keeps_the_common_info(capsys):
     env = make_vec_env(VARIANTS["dicts of spaces"])
     model = IDQN("MlpPolicy", env, learning_starts=4, batch_size=4, buffer_size=20).learn(9)
-    assert stored(model).observations.present.sum(1).tolist() == [3, 9, 3]
+    assert stored(model).observations.acting.sum(1).tolist() == [3, 9, 3]
     returns = evaluate_agents(model, env, 1).returns
     assert {agent: values.item() for agent, values in returns.items()} == {"a": 1, "b": 6, "c": 3}
     assert env.step(np.zeros((1, 3), int))[3][0]["agent_infos"] == {"__common__": {"t": 1}}

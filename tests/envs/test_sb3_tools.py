@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sb3_marl import MADDPG, evaluate_agents, make_vec_env
 from tests.games import Game, clock
-from tests.helpers import same_weights, stored
+from tests.helpers import same_weights
+from tests.helpers.buffers import stored
 
 
 def small(env, **settings):

@@ -5,7 +5,8 @@ import pytest
 from sb3_marl import MAPPO, QMIX, check_env, evaluate_agents, make_vec_env
 from tests.envs.forms import Skirmish
 from tests.games import UNIT
-from tests.helpers import act, stored
+from tests.helpers import act
+from tests.helpers.buffers import stored
 
 SMALL = {"learning_starts": 4, "batch_size": 4, "buffer_size": 20, "seed": 0}
 

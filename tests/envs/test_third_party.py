@@ -8,7 +8,9 @@ import pytest
 import supersuit
 
 from sb3_marl import MADDPG, check_env, evaluate_agents, make_vec_env
-from tests.helpers import finite, n_updates, same_weights, stored, weights
+from tests.helpers import finite, same_weights, weights
+from tests.helpers.buffers import stored
+from tests.helpers.training import n_updates
 
 MPE = sorted(name for name in pettingzoo.parallel_registry if name.startswith("mpe/"))
 
@@ -40,9 +42,9 @@ def test_multiwalker_with_real_deaths():
     arguments = {"terminate_on_fall": False, "remove_on_fall": True}
     model = train(make_vec_env("sisl/multiwalker-v10", env_kwargs=arguments), 160)
     batch = stored(model)
-    alive = batch.observations.present.sum(0)
+    alive = batch.observations.acting.sum(0)
     assert ((alive > 0) & (alive < 3)).any()
-    dying = (batch.observations.present > 0) & (batch.next_observations.present == 0)
+    dying = (batch.observations.acting > 0) & (batch.next_observations.acting == 0)
     assert dying.any()
     assert not batch.discounts[dying].any()
 

@@ -9,7 +9,8 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from sb3_marl import MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.wrappers import FixedAgents, ScoreBy, TeamReward
 from tests.games import Game, clock, team
-from tests.helpers import ONE, stored
+from tests.helpers import ONE
+from tests.helpers.buffers import stored
 
 WAGES = {"red_0": 1, "red_1": 3, "blue_0": 8}
 

@@ -18,7 +18,8 @@ from sb3_marl.spaces.roster import Roster
 from sb3_marl.training.opposed_sides import cancelling_sides
 from sb3_marl.wrappers import ScoreBy
 from tests.games import one_shot, team
-from tests.helpers import capture_logs, last_layer, make_constant
+from tests.helpers import capture_logs
+from tests.helpers.networks import last_layer, make_constant
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Nothing has been learned")
 

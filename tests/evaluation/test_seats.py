@@ -9,7 +9,7 @@ from sb3_contrib import RecurrentPPO
 from sb3_marl import IDDPG, IPPO, evaluate_agents, load, make_vec_env
 from sb3_marl.cli import main
 from sb3_marl.imitation import record_demonstrations
-from sb3_marl.spaces.roster import PRESENT, WAITING
+from sb3_marl.spaces.roster import ACTING, WAITING
 from sb3_marl.wrappers import FixedAgents
 from tests.games import LINE, UNIT, Game, noise, one_shot, team
 from tests.helpers import ONE, act, same_weights
@@ -86,7 +86,7 @@ def test_a_model_is_asked_only_where_its_agent_moves():
 
     class Watched(IPPO):
         def predict(self, observation, *args, **kwargs):
-            asked.append(observation[PRESENT][:, 1].tolist())
+            asked.append(observation[ACTING][:, 1].tolist())
             return super().predict(observation, *args, **kwargs)
 
     env = make_vec_env("batched/tictactoe", 8)
@@ -139,9 +139,9 @@ def test_each_episode_draws_one_opponent_from_a_pool_and_the_seed_decides_which(
 def test_the_learner_waits_while_a_fixed_agent_moves():
     env = FixedAgents(make_vec_env("batched/tictactoe"), {"player_1": "random"})
     observation = env.reset()
-    assert (observation[PRESENT].item(), observation[WAITING].item()) == (False, True)
+    assert (observation[ACTING].item(), observation[WAITING].item()) == (False, True)
     observation, *_ = env.step(np.zeros((1, 1), int))
-    assert (observation[PRESENT].item(), observation[WAITING].item()) == (True, False)
+    assert (observation[ACTING].item(), observation[WAITING].item()) == (True, False)
     assert observation["block0.mask"].sum() == 8
 
 

@@ -12,7 +12,7 @@ from sb3_marl.experiments.runs import Run
 from sb3_marl.experiments.search_spaces import default_space
 from sb3_marl.experiments.tuning import Search
 from sb3_marl.utils.yaml_reader import read_yaml
-from tests.helpers import shorten_wait_for_stale_lock
+from tests.helpers.experiments import shorten_wait_for_stale_lock
 
 ENV = ["--env", "tests.experiments.envs:hunt"]
 SMALL = ["-n", "24", "-params", "learning_starts:4", "batch_size:4", "buffer_size:100", "tau:1"]

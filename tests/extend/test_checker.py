@@ -10,7 +10,7 @@ from torch import nn
 from examples.facmac import FACMAC, FacmacPolicy
 from sb3_marl import HAPPO, QMIX
 from sb3_marl.extend import Loss, check_algorithm, policy_variants, td_loss
-from tests.helpers import stack_of
+from tests.helpers.networks import stack_of
 
 
 def test_the_example_passes_every_check(capsys):

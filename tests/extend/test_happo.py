@@ -8,7 +8,8 @@ from torch import nn
 
 from sb3_marl import HAPPO, MAPPO, make_vec_env
 from tests.games import Game, noise, team
-from tests.helpers import advantages, capture_logs, same_weights
+from tests.helpers import capture_logs, same_weights
+from tests.helpers.buffers import advantages
 
 SEEN = Box(-1, 1, (3,))
 N_STEPS = 24
@@ -71,7 +72,7 @@ def test_a_round_of_updates_equals_a_plain_loop(policy_groups, groups, order):
         **settings,
     )
     arrays = with_full_rollout(model).rollout_buffer.arrays
-    observations, actions, old_log_probs, values, present = (
+    observations, actions, old_log_probs, values, acting = (
         th.tensor(arrays[key][:, 0]) for key in ("block0.vector", "actions", "log_probs", "values", "team.present")
     )
     raw_advantages = th.tensor(advantages(model)[:, 0])
@@ -86,7 +87,7 @@ def test_a_round_of_updates_equals_a_plain_loop(policy_groups, groups, order):
     for group in order:
         actor = actors[group]
         members = groups[group]
-        acted = present[:, members]
+        acted = acting[:, members]
         own = raw_advantages[:, members]
         weighted = factors * (own - own[acted].mean()) / own[acted].std()
         optimizer = th.optim.Adam(actor.parameters(), RATE, eps=1e-5)
@@ -100,7 +101,7 @@ def test_a_round_of_updates_equals_a_plain_loop(policy_groups, groups, order):
         optimizer = th.optim.Adam(critic.parameters(), RATE, eps=1e-5)
         for _ in range(N_EPOCHS):
             errors = critic(observations[:, agent])[:, 0] - (raw_advantages + values)[:, agent]
-            descend(critic, optimizer, errors[present[:, agent]].square().mean())
+            descend(critic, optimizer, errors[acting[:, agent]].square().mean())
 
     model.rng = FixedOrder(order)
     model.train()

@@ -8,7 +8,7 @@ import sb3_marl
 from sb3_marl import MADDPG, CheckpointError
 from sb3_marl.algorithms import ALGORITHMS, algorithm_key, find_algorithm, register_algorithm
 from sb3_marl.training.off_policy import OffPolicyLearner
-from tests.helpers import forget_registered_algorithms
+from tests.helpers.experiments import forget_registered_algorithms
 
 SOURCE = """
 from sb3_marl import MADDPG

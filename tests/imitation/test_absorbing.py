@@ -9,7 +9,7 @@ import pytest
 from sb3_marl import IDQN, evaluate_agents, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, Trajectory, record_demonstrations
 from tests.games import Game, noise, team
-from tests.helpers import gail_trainer
+from tests.helpers.imitation import gail_trainer
 from tests.imitation.verdicts import fix_verdict
 
 FROZEN = {"steps_per_update": 1000, "buffer_size": 10**6}

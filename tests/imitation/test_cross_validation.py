@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from sb3_marl import IDDPG, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, Trajectory
 from tests.games import LINE, UNIT, Game
-from tests.helpers import expert_fold, gail_trainer, learner_actions
+from tests.helpers.imitation import expert_fold, gail_trainer, learner_actions
 from tests.imitation.verdicts import NEUTRAL
 
 

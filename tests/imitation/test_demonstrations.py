@@ -11,7 +11,8 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from sb3_marl import MADDPG, CheckpointError, make_vec_env
 from sb3_marl.imitation import Demonstrations, GAILRewardWrapper, Trajectory, behavior_cloning, record_demonstrations
 from tests.games import LINE, UNIT, Game, clock, noise, team
-from tests.helpers import act, expert_actions
+from tests.helpers import act
+from tests.helpers.imitation import expert_actions
 from tests.samples import MENAGERIE
 
 COLUMN = np.zeros((3, 1))

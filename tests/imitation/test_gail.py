@@ -14,15 +14,10 @@ from sb3_marl import GASIL, MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.networks.imitation_losses import discriminator_loss, imitation_reward
 from tests.games import Game, clock, team
-from tests.helpers import (
-    ONE,
-    act,
-    capture_logs,
-    gail_steps,
-    n_updates,
-    same_weights,
-    sample,
-)
+from tests.helpers import ONE, act, capture_logs, same_weights
+from tests.helpers.buffers import sample
+from tests.helpers.imitation import gail_steps
+from tests.helpers.training import n_updates
 from tests.imitation.verdicts import NEUTRAL, fix_verdict
 
 SMALL = {"buffer_size": 200, "learning_starts": 20, "batch_size": 16, "seed": 0, "device": "cpu"}

@@ -2,7 +2,8 @@
 
 import math
 
-from tests.helpers import gail_trainer, last_layer, make_constant
+from tests.helpers.imitation import gail_trainer
+from tests.helpers.networks import last_layer, make_constant
 
 #: With the labels 0.9 and 0, the best answer for a step that both sides take equally often is D = 0.45.
 NEUTRAL = math.log(0.45 / 0.55)

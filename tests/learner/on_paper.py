@@ -6,7 +6,8 @@ import torch as th
 
 from sb3_marl import MADDPG
 from tests.games import Game, clock
-from tests.helpers import first_layer, make_constant, sample
+from tests.helpers.buffers import sample
+from tests.helpers.networks import first_layer, make_constant
 
 HALF = math.atanh(0.5)
 

@@ -65,7 +65,7 @@ class PlainTeam:
                 batch.rewards[i] + batch.discounts[i] * self._q(self.target, i, later, following) for i in agents
             ]
         errors = [(self._q(self.online, i, now, replayed) - targets[i]) ** 2 for i in agents]
-        critic_loss = self._descend("critic", errors, now.present)
+        critic_loss = self._descend("critic", errors, now.acting)
 
         outputs = [self._actor(self.online, i, now) for i in agents]
         others = replayed if self.model.other_actions == "replay" else [out.tanh().detach() for out in outputs]
@@ -74,7 +74,7 @@ class PlainTeam:
             - self._q(self.online, i, now, [*others[:i], outputs[i].tanh(), *others[i + 1 :]])
             for i in agents
         ]
-        actor_loss = self._descend("actor", losses, now.present)
+        actor_loss = self._descend("actor", losses, now.acting)
 
         tau = self.model.tau
         for kind in self.online:
@@ -83,10 +83,10 @@ class PlainTeam:
                     old.data = tau * new.data + (1 - tau) * old.data
         return critic_loss, actor_loss
 
-    def _descend(self, kind, losses, present):
+    def _descend(self, kind, losses, acting):
         total = 0.0
         for group, network, optimizer in zip(self.groups[kind], self.online[kind], self.optimizers[kind], strict=True):
-            loss = th.cat([losses[i][present[i] > 0] for i in group]).mean()
+            loss = th.cat([losses[i][acting[i] > 0] for i in group]).mean()
             optimizer.zero_grad()
             loss.backward(inputs=list(network.parameters()))
             if self.model.max_grad_norm:
@@ -105,13 +105,13 @@ class PlainTeam:
 
     def _q(self, networks, agent, observations, actions):
         network, member = self._network(networks, "critic", agent)
-        view, present, vectors = self.scopes[agent], observations.present[..., None], _per_agent(observations.vectors)
-        absent = [1 - present[i] for i in view.agents]
+        view, acting, vectors = self.scopes[agent], observations.acting[..., None], _per_agent(observations.vectors)
+        absent = [1 - acting[i] for i in view.agents]
         if view.uses_state:
             observed = [*absent, observations.state[0].T]
         else:
-            observed = [vectors[i] * present[i] for i in view.agents] + (absent if len(view.agents) > 1 else [])
-        return network(th.cat(observed, dim=1), member, [actions[i] * present[i] for i in view.agents])[:, 0]
+            observed = [vectors[i] * acting[i] for i in view.agents] + (absent if len(view.agents) > 1 else [])
+        return network(th.cat(observed, dim=1), member, [actions[i] * acting[i] for i in view.agents])[:, 0]
 
 
 def _per_agent(by_block):

@@ -11,7 +11,8 @@ from torch import nn
 from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, MASAC, make_vec_env
 from sb3_marl.networks.actors import Actors
 from tests.games import Game, noise, team
-from tests.helpers import act, first_layer
+from tests.helpers import act
+from tests.helpers.networks import first_layer
 
 SEEN = Box(-9, 9, (3,))
 MIXED = Dict(move=Box(-2, 1, (2,)), say=MultiDiscrete([2, 3]))

@@ -6,7 +6,7 @@ import torch as th
 
 from sb3_marl import MADDPG
 from tests.games import Game, noise
-from tests.helpers import batches, sample
+from tests.helpers.buffers import batches, sample
 from tests.samples import MENAGERIE
 
 

@@ -11,7 +11,8 @@ from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_marl import MADDPG, make_vec_env
 from tests.games import Game, team
-from tests.helpers import ONE, act, finite, same_weights, set_sb3_sigma
+from tests.helpers import ONE, act, finite, same_weights
+from tests.helpers.networks import set_sb3_sigma
 
 
 def small(env=None, **settings):

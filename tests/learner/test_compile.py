@@ -15,12 +15,15 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from examples.facmac import FACMAC
 from sb3_marl import HAPPO, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_env
+from sb3_marl.backends.compiling import backends
+from sb3_marl.backends.compiling.faster_forms import bmm, tanh
 from sb3_marl.extend import Loss, setting
-from sb3_marl.training.compiling import backends
-from sb3_marl.training.compiling.faster_forms import bmm, tanh
 from tests import process_state
 from tests.families import CASES, Masked
-from tests.helpers import capture_logs, finite, first_layer, n_graphs, n_updates, run_python, same_weights, weights
+from tests.helpers import capture_logs, finite, run_python, same_weights, weights
+from tests.helpers.backends import n_graphs
+from tests.helpers.networks import first_layer
+from tests.helpers.training import n_updates
 from tests.learner.changes import Change
 
 pytestmark = [

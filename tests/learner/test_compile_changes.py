@@ -19,11 +19,12 @@ from gymnasium.spaces import Discrete
 from torch import nn
 
 from sb3_marl import IDQN, IPPO
-from sb3_marl.training.compiling import backends
-from sb3_marl.training.compiling.conditions import Conditions
-from sb3_marl.training.compiling.errors import NotCompilableError
+from sb3_marl.backends.compiling import backends
+from sb3_marl.backends.compiling.conditions import Conditions
+from sb3_marl.backends.compiling.errors import NotCompilableError
 from tests.games import Game, clock, team
-from tests.helpers import n_graphs, weights
+from tests.helpers import weights
+from tests.helpers.backends import n_graphs
 from tests.learner.changes import Change
 
 pytestmark = pytest.mark.filterwarnings("error:The update runs uncompiled")

@@ -15,11 +15,13 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
 from sb3_marl import IDQN, IPPO
-from sb3_marl.training.compiling import backends
-from sb3_marl.training.compiling.errors import NotCompilableError
+from sb3_marl.backends.compiling import backends
+from sb3_marl.backends.compiling.errors import NotCompilableError
 from tests.accelerator import Accelerator, graph_on_device
 from tests.games import Game, clock, team
-from tests.helpers import n_graphs, n_updates, same_weights, weights
+from tests.helpers import same_weights, weights
+from tests.helpers.backends import n_graphs
+from tests.helpers.training import n_updates
 
 pytestmark = pytest.mark.filterwarnings("error:The update runs uncompiled")
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX's modes")

@@ -8,7 +8,8 @@ from gymnasium.spaces import Discrete
 from sb3_marl import CounterfactualMADDPG, make_vec_env
 from sb3_marl.tasks import BatchedTask, Role
 from tests.games import LINE, UNIT
-from tests.helpers import ONE, act, actor_losses, capture_logs, first_layer, make_constant
+from tests.helpers import ONE, act, capture_logs
+from tests.helpers.networks import actor_losses, first_layer, make_constant
 from tests.learner.on_paper import HALF, linear_team, per_agent
 
 

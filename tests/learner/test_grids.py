@@ -8,7 +8,8 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, QMIX, load, make_vec_env
 from tests.deployment.actors import check_module, shaken
 from tests.games import Game, noise, one_shot, team
-from tests.helpers import act, finite, first_layer, same_weights, weights
+from tests.helpers import act, finite, same_weights, weights
+from tests.helpers.networks import first_layer
 
 VIEW = Box(0, 2, (13, 13, 5), np.float32)
 GRIDS = {

@@ -9,7 +9,8 @@ from sb3_marl.networks.heads import packed_actions, relaxed_actions, smoothed
 from sb3_marl.networks.losses import group_weights, td_loss, td_target, weighted
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import UNIT
-from tests.helpers import actor_losses, critic_losses, first_layer, sample, td_targets
+from tests.helpers.buffers import sample
+from tests.helpers.networks import actor_losses, critic_losses, first_layer, td_targets
 from tests.learner.on_paper import HALF, linear_team, per_agent, set_critic
 
 
@@ -24,9 +25,9 @@ def test_td_loss(kind, expected):
 
 
 def test_weights_average_within_a_group_and_skip_the_absent():
-    present = th.tensor([[1.0, 1.0], [1.0, 0.0], [0.0, 1.0], [0.0, 0.0]])
+    acting = th.tensor([[1.0, 1.0], [1.0, 0.0], [0.0, 1.0], [0.0, 0.0]])
     expected = th.tensor([[1 / 3, 1 / 3], [1 / 3, 0], [0, 1], [0, 0]])
-    th.testing.assert_close(group_weights(present, th.tensor([0, 0, 1, 2])), expected)
+    th.testing.assert_close(group_weights(acting, th.tensor([0, 0, 1, 2])), expected)
 
 
 @pytest.mark.parametrize("function", [weighted, td_loss, lambda a, b: td_target(a, a, b)])

@@ -11,7 +11,8 @@ from sb3_marl.imitation import Trajectory, behavior_cloning
 from tests.deployment.actors import check_module
 from tests.families import Masked
 from tests.games import Game, team
-from tests.helpers import ONE, act, capture_logs, finite, n_updates, same_weights, weights
+from tests.helpers import ONE, act, capture_logs, finite, same_weights, weights
+from tests.helpers.training import n_updates
 
 SMALL = {"net_arch": [32], "lstm_hidden_size": 16}
 TWO_LSTMS = [

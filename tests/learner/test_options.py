@@ -11,19 +11,10 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import DDPG, IDDPG, ITD3, MADDPG, MATD3, CheckpointError, zoo
 from tests.games import Game, clock, noise, team
-from tests.helpers import (
-    ONE,
-    act,
-    capture_logs,
-    extractors_of,
-    first_layer,
-    late_action_weights,
-    n_updates,
-    same_weights,
-    sample,
-    td_targets,
-    weights,
-)
+from tests.helpers import ONE, act, capture_logs, same_weights, weights
+from tests.helpers.buffers import sample
+from tests.helpers.networks import extractors_of, first_layer, late_action_weights, td_targets
+from tests.helpers.training import n_updates
 
 TRIO = team("wolf_0", "wolf_1", "sheep_0")
 ONES = dict.fromkeys(TRIO, ONE)
@@ -99,12 +90,12 @@ def test_swapping_own_actions_equals_a_full_pass_for_each_agent(options, groups)
     model = make(game=Game(TRIO, observe=clock, stays={"wolf_1": (0, 3)}), policy_groups=groups, policy_kwargs=options)
     batch, critic = sample(model, 8), model.critic[0]
     own = th.rand(3, 1, 8, requires_grad=True)
-    values, present = critic.with_own_actions(batch.observations, batch.actions, [own]), batch.observations.present
-    (gradient,) = th.autograd.grad((values * present).sum(), own)
+    values, acting = critic.with_own_actions(batch.observations, batch.actions, [own]), batch.observations.acting
+    (gradient,) = th.autograd.grad((values * acting).sum(), own)
     for agent in range(3):
         joint = th.where(th.arange(3).view(3, 1, 1) == agent, own, batch.actions[0])
-        expected = critic(batch.observations, [joint])[agent] * present[agent]
-        th.testing.assert_close(values[agent] * present[agent], expected)
+        expected = critic(batch.observations, [joint])[agent] * acting[agent]
+        th.testing.assert_close(values[agent] * acting[agent], expected)
         th.testing.assert_close(gradient[agent], th.autograd.grad(expected.sum(), own)[0][agent])
 
 

@@ -11,7 +11,8 @@ from sb3_marl import IDDPG, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.training import packing
 from tests.games import UNIT, Game, team
-from tests.helpers import capture_logs, same_weights, stored, weights
+from tests.helpers import capture_logs, same_weights, weights
+from tests.helpers.buffers import stored
 
 SENSES = Box(-np.inf, np.inf, (2,))
 POOLED = {"pooled_critic": True}

@@ -11,7 +11,7 @@ from torch import nn
 from sb3_marl import MADDPG
 from sb3_marl.networks.layers import StackedBatchNorm
 from tests.games import Game, team
-from tests.helpers import sample
+from tests.helpers.buffers import sample
 from tests.learner.plain_loop import PlainTeam, plain_networks
 
 WOLVES = team("wolf_0", "wolf_1", "wolf_2", "wolf_3", observed=Box(-9, 9, (3,)), action=Box(-1, 1, (2,)))
@@ -75,10 +75,10 @@ def test_same_losses_and_steps(settings, optimizer, rate):
 
 def test_batch_norm_equals_torchs_on_the_samples_that_are_present():
     th.manual_seed(0)
-    inputs, present = th.randn(2, 3, 10) * 2 + 1, (th.rand(2, 1, 10) < 0.7).float()
+    inputs, acting = th.randn(2, 3, 10) * 2 + 1, (th.rand(2, 1, 10) < 0.7).float()
     stacked = StackedBatchNorm(2, 3)
-    trained, evaluated = stacked(inputs, present), stacked(inputs, None)
+    trained, evaluated = stacked(inputs, acting), stacked(inputs, None)
     for slot in range(2):
-        plain, kept = nn.BatchNorm1d(3), present[slot, 0] > 0
+        plain, kept = nn.BatchNorm1d(3), acting[slot, 0] > 0
         th.testing.assert_close(trained[slot].T[kept], plain(inputs[slot].T[kept]))
         th.testing.assert_close(evaluated[slot].T, plain.eval()(inputs[slot].T))

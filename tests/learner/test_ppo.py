@@ -20,18 +20,10 @@ from sb3_marl.tasks import BatchedTask, Role
 from sb3_marl.training.rollout import Rollout
 from sb3_marl.wrappers import FixedAgents
 from tests.games import LINE, UNIT, Game, clock, noise, team
-from tests.helpers import (
-    ONE,
-    advantages,
-    capture_logs,
-    first_layer,
-    last_observation,
-    linear_layers,
-    make_constant,
-    rollout_sequences,
-    values_of,
-    weights,
-)
+from tests.helpers import ONE, capture_logs, values_of, weights
+from tests.helpers.buffers import advantages, rollout_sequences
+from tests.helpers.networks import first_layer, linear_layers, make_constant
+from tests.helpers.training import last_observation
 
 
 class Wander(gymnasium.Env):
@@ -117,14 +109,14 @@ def test_log_probabilities_and_entropies_add_over_the_parts_of_an_action():
 
 
 def test_advantages_are_standardised_within_each_actors_group():
-    values, present = th.tensor([[1.0, 99], [3, 5], [10, 30], [7, 99]]), th.tensor([[1.0, 0], [1, 1], [1, 1], [1, 0]])
-    result = standardized(values, present, th.tensor([0, 0, 1, 2]), th.tensor(0.1))[present > 0]
+    values, acting = th.tensor([[1.0, 99], [3, 5], [10, 30], [7, 99]]), th.tensor([[1.0, 0], [1, 1], [1, 1], [1, 0]])
+    result = standardized(values, acting, th.tensor([0, 0, 1, 2]), th.tensor(0.1))[acting > 0]
     assert result.tolist() == pytest.approx([-1, 0, 1, -(0.5**0.5), 0.5**0.5, 1])
 
 
 def test_advantages_that_vary_less_than_the_floor_stay_small():
-    values, present = th.tensor([[1.0, 1.02], [-0.03, 99]]), th.tensor([[1.0, 1], [1, 0]])
-    result = standardized(values, present, th.tensor([0, 1]), th.tensor(0.1))[present > 0]
+    values, acting = th.tensor([[1.0, 1.02], [-0.03, 99]]), th.tensor([[1.0, 1], [1, 0]])
+    result = standardized(values, acting, th.tensor([0, 1]), th.tensor(0.1))[acting > 0]
     assert result.tolist() == pytest.approx([-0.1, 0.1, -0.3], abs=1e-5)
 
 
@@ -146,10 +138,10 @@ def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy,
     for batch in rollout.minibatches():
         with th.no_grad():
             log_probs, _, values, _ = policy.assess(batch.observations, batch.actions, batch.lstm_inputs)
-        present = batch.observations.present > 0
-        np.testing.assert_allclose(log_probs[present], batch.old_log_probs[present], atol=1e-4)
-        np.testing.assert_allclose(values[present], batch.returns[present], atol=1e-4)
-        compared += present.sum()
+        acting = batch.observations.acting > 0
+        np.testing.assert_allclose(log_probs[acting], batch.old_log_probs[acting], atol=1e-4)
+        np.testing.assert_allclose(values[acting], batch.returns[acting], atol=1e-4)
+        compared += acting.sum()
     assert compared == buffer.arrays["team.present"].sum()
 
     model.learning_rate, model.clip_range, logs = 0, 1e-3, capture_logs(model)

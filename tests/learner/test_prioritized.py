@@ -8,7 +8,8 @@ from sb3_marl import MADDPG
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.buffers.prioritized import SumTree
 from tests.games import Game, clock
-from tests.helpers import actor_losses, critic_losses, priorities
+from tests.helpers.buffers import priorities
+from tests.helpers.networks import actor_losses, critic_losses
 from tests.learner.on_paper import linear_team, per_agent
 
 PRIORITIZED = {"replay_buffer_class": PrioritizedReplayBuffer}

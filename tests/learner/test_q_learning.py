@@ -10,7 +10,9 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import IDQN, QMIX, VDN, make_vec_env, zoo
 from tests.games import Game, clock, team
-from tests.helpers import act, critic_losses, first_layer, make_constant, same_weights, sample, td_targets
+from tests.helpers import act, same_weights
+from tests.helpers.buffers import sample
+from tests.helpers.networks import critic_losses, first_layer, make_constant, td_targets
 from tests.learner.on_paper import per_agent
 
 PAIR = team("a", "b", action=Discrete(2))

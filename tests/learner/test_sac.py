@@ -12,7 +12,9 @@ from sb3_marl import ISAC, MASAC, make_vec_env
 from sb3_marl.networks.distributions import Distribution
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import UNIT, Game, one_shot, team
-from tests.helpers import ONE, automatic_entropy_target, capture_logs, critic_losses, first_layer, make_constant, sample
+from tests.helpers import ONE, capture_logs
+from tests.helpers.buffers import sample
+from tests.helpers.networks import automatic_entropy_target, critic_losses, first_layer, make_constant
 from tests.learner.on_paper import per_agent
 
 

@@ -12,18 +12,10 @@ from sb3_marl import GASIL, IDDPG, MADDPG, make_vec_env, zoo
 from sb3_marl.buffers.episodes import EpisodeBuffer
 from sb3_marl.networks.losses import return_bound_loss
 from tests.games import Game, clock, one_shot, team
-from tests.helpers import (
-    ONE,
-    act,
-    critic_losses,
-    episode_buffer,
-    last_layer,
-    make_constant,
-    n_updates,
-    set_episode_count,
-    stored,
-    with_return_bound,
-)
+from tests.helpers import ONE, act
+from tests.helpers.buffers import episode_buffer, stored, with_return_bound
+from tests.helpers.networks import critic_losses, last_layer, make_constant
+from tests.helpers.training import n_updates, set_episode_count
 from tests.learner.on_paper import linear_team, per_agent
 
 QUIET = {"buffer_size": 100, "gamma": 0.5, "seed": 0, "device": "cpu"}

@@ -6,7 +6,8 @@ from gymnasium.spaces import Discrete
 from sb3_marl import QMIX, VDN
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from tests.games import Game, team
-from tests.helpers import sample, td_targets
+from tests.helpers.buffers import sample
+from tests.helpers.networks import td_targets
 
 PLAIN = {"net_arch": [], "normalize_observations": False, "normalize_rewards": False}
 

@@ -158,14 +158,14 @@ def test_the_sums_do_not_depend_on_when_they_are_read():
     rng = np.random.default_rng(0)
     steps = [(rng.normal(size=(5, 2, 1)).astype(np.float32), rng.random((5, 2)) < 0.7) for _ in range(60)]
     at_the_end, at_each_step = (Moments([0, 1], np.ones(1, bool)) for _ in range(2))
-    for values, present in steps:
-        at_the_end.update(values, present)
-        at_each_step.update(values, present)
+    for values, acting in steps:
+        at_the_end.update(values, acting)
+        at_each_step.update(values, acting)
         at_each_step.state_dict()
     sums = at_the_end.state_dict()["sums"]
     assert th.equal(sums, at_each_step.state_dict()["sums"])
 
-    seen = np.concatenate([values[present[:, 1], 1, 0] for values, present in steps]).astype(float)
+    seen = np.concatenate([values[acting[:, 1], 1, 0] for values, acting in steps]).astype(float)
     assert sums[1, 0].tolist() == pytest.approx([len(seen), seen.sum(), np.square(seen).sum()])
 
 

@@ -7,7 +7,7 @@ from gymnasium.spaces import Discrete
 from sb3_marl import IDQN, load
 from sb3_marl.extend import bounded_values
 from tests.games import Game, team
-from tests.helpers import sample
+from tests.helpers.buffers import sample
 from tests.storage.make_fixtures import FOLDER, spread
 
 FAR = th.tensor([[-99.0], [99.0]])

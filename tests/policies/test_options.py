@@ -15,7 +15,8 @@ from sb3_marl.imitation import GAILRewardWrapper
 from sb3_marl.utils.validation import suggest
 from tests.deployment.actors import OFF, ON, PIXELS, game
 from tests.games import THREE_LEVELS, UNIT, Game
-from tests.helpers import act, linear_layers
+from tests.helpers import act
+from tests.helpers.networks import linear_layers
 
 
 @pytest.mark.parametrize(

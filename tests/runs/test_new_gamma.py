@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from sb3_marl import GASIL, IDQN, IPPO, MADDPG, VDN, load, make_vec_env
 from tests.games import Game, Timetable, team
-from tests.helpers import sample
+from tests.helpers.buffers import sample
 from tests.runs.small import build, kept_episodes, saved
 
 CHOICE = spaces.Discrete(2)

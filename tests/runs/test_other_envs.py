@@ -9,7 +9,9 @@ from sb3_marl.tasks import BatchedTask, Role
 from sb3_marl.training.env_identity import EnvIdentity, Likeness
 from sb3_marl.wrappers import TeamReward
 from tests.games import UNIT, Game
-from tests.helpers import n_updates, same_weights, stored
+from tests.helpers import same_weights
+from tests.helpers.buffers import stored
+from tests.helpers.training import n_updates
 from tests.runs.small import build, kept_episodes, saved, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing has been learned", "ignore:Training has started new episodes")

@@ -10,7 +10,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_marl import IDQN, evaluate_agents, load
-from tests.helpers import stored
+from tests.helpers.buffers import stored
 from tests.runs.small import build, saved, spread
 
 

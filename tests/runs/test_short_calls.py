@@ -6,7 +6,9 @@ import pytest
 from sb3_marl import GASIL, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, load, make_vec_env
 from sb3_marl.training import replay_files
 from tests.games import Game, Timetable, clock, team
-from tests.helpers import n_updates, same_weights, stored, values_of
+from tests.helpers import same_weights, values_of
+from tests.helpers.buffers import stored
+from tests.helpers.training import n_updates
 from tests.runs.small import CHOICE, build, saved, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing has been learned")

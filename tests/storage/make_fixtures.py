@@ -31,7 +31,8 @@ from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.storage.archive import FORMAT_VERSION
 from tests.games import UNIT, Game, noise
-from tests.helpers import act, sample, stored
+from tests.helpers import act
+from tests.helpers.buffers import sample, stored
 from tests.storage.make_run_fixtures import write_runs
 
 FOLDER = Path(__file__).parent / "fixtures"

@@ -22,7 +22,9 @@ from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.training.collector import Collector
 from tests.distributed.launching import finished, torchrun
 from tests.games import UNIT, Game, clock, team
-from tests.helpers import act, gail_trainer, stored, values_of
+from tests.helpers import act, values_of
+from tests.helpers.buffers import stored
+from tests.helpers.imitation import gail_trainer
 
 TINY = {"policy_kwargs": {"net_arch": [4]}, "learning_rate": 0.01, "batch_size": 8, "seed": 0, "device": "cpu"}
 REPLAY = TINY | {"buffer_size": 24, "learning_starts": 8}

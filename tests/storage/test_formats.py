@@ -7,7 +7,12 @@ import pytest
 from sb3_marl import IDQN, load
 from sb3_marl.imitation import Demonstrations, GAILRewardWrapper
 from sb3_marl.storage.archive import FORMAT_VERSION
-from tests.helpers import ONE, act, finite, first_layer, gail_loss, n_updates, pool_of, stored
+from tests.helpers import ONE, act, finite
+from tests.helpers.buffers import stored
+from tests.helpers.contests import pool_of
+from tests.helpers.imitation import gail_loss
+from tests.helpers.networks import first_layer
+from tests.helpers.training import n_updates
 from tests.storage.make_fixtures import (
     FOLDER,
     answers,

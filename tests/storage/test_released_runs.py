@@ -10,7 +10,10 @@ from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder, timesteps_in
 from sb3_marl.imitation import GAILRewardWrapper
 from sb3_marl.storage.archive import FORMAT_VERSION
-from tests.helpers import finite, gail_steps, n_updates, same_weights, stored, weights
+from tests.helpers import finite, same_weights, weights
+from tests.helpers.buffers import stored
+from tests.helpers.imitation import gail_steps
+from tests.helpers.training import n_updates
 from tests.storage.make_fixtures import FOLDER
 from tests.storage.make_run_fixtures import (
     COMMAND_STEPS,
@@ -59,8 +62,8 @@ def test_a_packed_buffer_holds_every_cars_rewards(folder):
     apart.load_replay_buffer(folder / "packed_buffer")
     for model in (apart, load(folder / "packed", road())):
         batch = stored(model)
-        present = batch.observations.counted.T.bool()
-        rewards = [sorted(step[acts].tolist()) for step, acts in zip(batch.rewards.T, present, strict=True)]
+        acting = batch.observations.counted.T.bool()
+        rewards = [sorted(step[acts].tolist()) for step, acts in zip(batch.rewards.T, acting, strict=True)]
         assert rewards == ([[3, 9], [3, 9], [9, 30], [9, 30]] * 6)[:22]
 
 

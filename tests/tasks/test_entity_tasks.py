@@ -6,7 +6,8 @@ import pytest
 from sb3_marl import MAPPO, make_vec_env
 from sb3_marl.envs.make import BATCHED_TASKS
 from sb3_marl.tasks.hide_and_seek import HideAndSeek
-from tests.helpers import encoder_of, finite
+from tests.helpers import finite
+from tests.helpers.networks import encoder_of
 
 
 @pytest.mark.parametrize("name", [name for name in BATCHED_TASKS if "simple" in name])

@@ -6,7 +6,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_marl import make_vec_env
-from tests.helpers import classifier_loss_and_gradient
+from tests.helpers.envs import classifier_loss_and_gradient
 
 pytest.importorskip("sklearn")
 

@@ -10,7 +10,7 @@ import pytest
 from sb3_marl import MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.envs.make import BATCHED_TASKS
 from sb3_marl.utils.validation import keyword_defaults
-from tests.helpers import report_state
+from tests.helpers.envs import report_state
 
 VERSIONS = {
     "simple_spread": 4,

@@ -7,7 +7,7 @@ from gymnasium.spaces import Dict, Discrete, MultiBinary
 from sb3_marl import MADDPG, check_env, make_vec_env
 from sb3_marl.tasks import BatchedTask, Role
 from tests.games import LINE, UNIT
-from tests.helpers import stored
+from tests.helpers.buffers import stored
 
 
 class Relay(BatchedTask):
@@ -39,7 +39,7 @@ def test_deaths_masks_and_time_limits_reach_the_learner():
     batch = stored(model)
     assert model.agents == ["runner_0", "runner_1", "judge_0"]
     assert batch.rewards.tolist() == [[1, 0, 0] * 2, [1, 2, 0] * 2, [1, 1, 1] * 2]
-    assert (batch.discounts * batch.observations.present).tolist() == [[0] * 6, [0.5, 0, 0] * 2, [0.5] * 6]
+    assert (batch.discounts * batch.observations.acting).tolist() == [[0] * 6, [0.5, 0, 0] * 2, [0.5] * 6]
     assert not check_env(Relay, verbose=False).errors
 
 

@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
+from sb3_marl.backends.distributed.files import checkpoint_for
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.policies.agent_weights import agent_weights
@@ -18,7 +19,6 @@ from sb3_marl.storage.archive import CheckpointError, File
 from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.storage.sb3.reader import is_sb3_file, read_sb3_model
 from sb3_marl.training import checkpoints
-from sb3_marl.training.rank_files import checkpoint_for
 from sb3_marl.utils.validation import check_keys
 
 _KEPT_SETTINGS = ("gamma", "tau", "batch_size", "buffer_size", "learning_rate", "n_steps")

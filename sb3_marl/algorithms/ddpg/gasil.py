@@ -11,12 +11,12 @@ import torch as th
 from sb3_marl.algorithms.ddpg.variants import IDDPG
 from sb3_marl.buffers import decisions
 from sb3_marl.buffers.episodes import Episode, EpisodeBuffer, suffix_of
+from sb3_marl.diagnostics.episodes import record_per_agent
 from sb3_marl.networks.discriminators import Discriminators
 from sb3_marl.networks.imitation_losses import discriminator_loss, imitation_reward
 from sb3_marl.networks.losses import group_weights, weighted
-from sb3_marl.spaces.roster import PRESENT
+from sb3_marl.spaces.roster import ACTING
 from sb3_marl.spaces.tensors import Batch, Observations, action_tensors, batch_last
-from sb3_marl.training.episode_stats import record_per_agent
 from sb3_marl.training.settings import count, number, optional, setting
 from sb3_marl.training.updater import Loss
 from sb3_marl.utils.validation import check_number
@@ -151,7 +151,7 @@ class GASIL(IDDPG):
 
     def _select(self, n_steps: int, episodes: Episode, drawn_for: np.ndarray | bool = True) -> _Selection:
         """:param drawn_for: ``[steps, agents]``: the agents for which each step was drawn."""
-        loss_mask = episodes[f"observation/{PRESENT}"] & drawn_for
+        loss_mask = episodes[f"observation/{ACTING}"] & drawn_for
         rows = self.rng.permutation(len(loss_mask))[:n_steps]
         return _Selection(episodes, rows, batch_last(loss_mask[rows], self.device))
 
@@ -172,7 +172,7 @@ class GASIL(IDDPG):
         episodes = selection.episodes
         logits = self.discriminator(*self._inputs(episodes, np.arange(len(episodes["actions"]))))
         weight = self._reward_size() if self.imitation_weight is None else self.imitation_weight
-        bonus = imitation_reward(logits).cpu().numpy().T * episodes[f"observation/{PRESENT}"]
+        bonus = imitation_reward(logits).cpu().numpy().T * episodes[f"observation/{ACTING}"]
         column = decisions.REWARDS if decisions.REWARDS in episodes else "rewards"
         episodes = episodes | {column: episodes[column] + bonus * np.float32(weight * self._ramp())}
         batch = self._buffer().read(selection.rows, self.n_steps, self.gamma, arrays=episodes, rng=self.rng)
@@ -195,10 +195,10 @@ class GASIL(IDDPG):
         buffer = self._buffer()
         for rows in buffer.close_episodes(env_indices, self.gamma):
             episode = buffer.copy_steps(rows)
-            present = episode[f"observation/{PRESENT}"]
+            acting = episode[f"observation/{ACTING}"]
             starts = [0, *np.sort(1 + self.rng.permutation(len(rows) - 1)[: self.n_suffixes]).tolist()]
             scores = episode["returns"][starts] if self.n_suffixes else episode["rewards"].sum(0, keepdims=True)
-            scores = np.where([present[start:].any(0) for start in starts], scores, -np.inf)
+            scores = np.where([acting[start:].any(0) for start in starts], scores, -np.inf)
             unit = self.imitation_weight or self._reward_size()
             self._episode_buffer.add(episode, [suffix_of(episode, start) for start in starts], scores, unit)
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_marl.backends.arrays.heads import ArrayOutputs
 from sb3_marl.networks.actors import Actors
-from sb3_marl.networks.array_heads import ArrayOutputs
 from sb3_marl.networks.heads import greedy_actions, packed_actions, relaxed_actions, sampled_actions
 from sb3_marl.policies.base import Sharing
 from sb3_marl.policies.encoders import WithEntities, WithEntitiesAndLstm, WithLstm

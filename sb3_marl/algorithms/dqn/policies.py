@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_marl.backends.arrays.heads import ArrayOutputs
 from sb3_marl.networks.actors import Actors
-from sb3_marl.networks.array_heads import ArrayOutputs
 from sb3_marl.networks.heads import greedy_actions, packed_actions
 from sb3_marl.networks.mixers import SumMixers
 from sb3_marl.networks.sizes import check_weights_fit

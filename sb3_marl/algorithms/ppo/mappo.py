@@ -5,12 +5,12 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.ppo.anchor import anchor_divergences
 from sb3_marl.algorithms.ppo.policies import POLICIES
+from sb3_marl.backends.distributed.ranks import updating_ranks
 from sb3_marl.networks.losses import clipped_surrogate_loss, probability_leak_loss, td_loss
 from sb3_marl.training.on_policy import OnPolicyLearner
 from sb3_marl.training.rollout import Minibatch
 from sb3_marl.training.settings import number, optional, setting
 from sb3_marl.training.updater import Loss
-from sb3_marl.utils.ranks import updating_ranks
 from sb3_marl.utils.schedules import DecayingRate, storable_schedule
 
 
@@ -75,9 +75,9 @@ class MAPPO(OnPolicyLearner):
         log_probs, entropy, values, distributions = policy.assess(observations, batch.actions, batch.lstm_inputs)
 
         log_ratios = log_probs - batch.old_log_probs
-        if not observations.all_present:
+        if not observations.all_acting:
             # An absent agent's stored action means nothing, and its ratio could overflow.
-            log_ratios = log_ratios * observations.present
+            log_ratios = log_ratios * observations.acting
         ratios = log_ratios.exp()
         clip_range = self.scheduled(self.clip_range)
         surrogate = clipped_surrogate_loss(ratios, batch.advantages, clip_range)

@@ -7,8 +7,8 @@ import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.sac.policies import POLICIES, MlpPolicy, Temperatures
+from sb3_marl.backends.adam import FusedAdam
 from sb3_marl.networks.losses import lambda_returns, td_loss, td_target
-from sb3_marl.networks.optimizers import FusedAdam
 from sb3_marl.networks.stacks import join
 from sb3_marl.spaces.tensors import Batch, Observations
 from sb3_marl.training.settings import count, number, one_of, optional, setting
@@ -148,7 +148,7 @@ class MASAC(TdLambdaLearner):
         super().dump_logs()
 
     def _automatic_target(self, observations: Observations) -> th.Tensor:
-        targets = th.zeros_like(observations.present)
+        targets = th.zeros_like(observations.acting)
         for block, mask in zip(self.roster.blocks, observations.masks, strict=True):
             layout = block.action
             targets[block.rows] -= layout.n_continuous

@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.networks.array_heads import ArrayOutputs
+from sb3_marl.backends.arrays.heads import ArrayOutputs
 from sb3_marl.networks.distributions import Distribution, distributions_of
 from sb3_marl.networks.heads import Head
 from sb3_marl.networks.stacks import index_buffer, join

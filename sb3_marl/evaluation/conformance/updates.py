@@ -131,7 +131,7 @@ def check_loss_mask(subject: Subject) -> None:
         env = subject.lottery()
 
         def with_half_left_out(batch: Any) -> Any:
-            left_out = th.zeros_like(batch.observations.present, dtype=th.bool)
+            left_out = th.zeros_like(batch.observations.acting, dtype=th.bool)
             left_out[:, ::2] = True
             batch = _filled(env.sb3_marl_roster, batch, left_out, filler)
             loss_mask = batch.observations.counted.masked_fill(left_out, 0.0)

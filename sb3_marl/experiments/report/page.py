@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
+from sb3_marl.diagnostics.diagnoses import FEWEST_TIMESTEPS, diagnose
+from sb3_marl.diagnostics.history import RETURN, History
+from sb3_marl.diagnostics.trends import has_opposed_sides
 from sb3_marl.experiments.report.sections import Section, sections_of
-from sb3_marl.training.tracking.diagnoses import FEWEST_TIMESTEPS, diagnose
-from sb3_marl.training.tracking.history import RETURN, History
-from sb3_marl.training.tracking.trends import has_opposed_sides
 
 _CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_marl.diagnostics.history import PREDICTED, REALIZED, RETURN, RETURNS, History
+from sb3_marl.diagnostics.trends import standard_error
 from sb3_marl.experiments.report.charts import BLACK, COLOURS, GREY, Line, chart
-from sb3_marl.training.tracking.history import PREDICTED, REALIZED, RETURN, RETURNS, History
-from sb3_marl.training.tracking.trends import standard_error
 
 _ACTION_TITLES = {
     "at_bound": "Share of continuous actions at a bound",

@@ -48,7 +48,7 @@ class Graph(nn.Module):
         self.layers = nn.ModuleList()
         self.wiring: list[Wiring] = []
         #: The width of all LSTMs' state.
-        self.memory_size = 0
+        self.rnn_size = 0
         self._nodes = {name: entry.node for name, entry in inputs.items()}
         #: Observations that auxiliary losses predict. They include hidden entities, so nothing else reads them.
         self._targets: dict[str, str] = {}
@@ -140,7 +140,7 @@ class Graph(nn.Module):
             layer.linear.start_small()
         self._nodes[output] = layer.node
         self.layers.append(layer)
-        self.memory_size += layer.memory_size
+        self.rnn_size += layer.rnn_size
         self.wiring.append(Wiring(str(entry.get("name", f"{entry['type']}_{number}")), inputs, output))
 
     def _target(self, name: str) -> str:

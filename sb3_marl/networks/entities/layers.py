@@ -41,7 +41,7 @@ class Context:
         #: Where an episode starts, and where the agent acts: bool ``[slots, 1, members, steps, sequences]``.
         #: Without these, the batch is a single step in which everyone acts, and the state is ``[slots, size, batch]``.
         self.starts: th.Tensor | None = None
-        self.present: th.Tensor | None = None
+        self.acting: th.Tensor | None = None
         #: Only for sequences from a replay buffer, which leave no next state: how many first steps pass no gradient.
         self.burn_in: int | None = None
         #: How much of the state the LSTMs so far have read.
@@ -114,7 +114,7 @@ class Layer(nn.Module):
     #: What it outputs.
     node: Node
     #: The width of its recurrent state.
-    memory_size = 0
+    rnn_size = 0
 
 
 class Slice(Layer):
@@ -190,7 +190,7 @@ class Lstm(Layer):
             raise ValueError("Its input is a set of entities. Put entity_pooling or flatten_outer first.")
         units = check_count("units", units)
         self.node = Node(units)
-        self.memory_size = 2 * units
+        self.rnn_size = 2 * units
         self.linear = StackedLinear(n_slots, node.width, 4 * units, hidden=False)
         self.recurrent_weight = uniform_parameter(n_slots, 4 * units, units, fan_in=units)
         with th.no_grad():
@@ -198,33 +198,31 @@ class Lstm(Layer):
 
     def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
         assert context.state is not None
-        state = context.state[:, context.state_read : context.state_read + self.memory_size]
-        context.state_read += self.memory_size
+        state = context.state[:, context.state_read : context.state_read + self.rnn_size]
+        context.state_read += self.rnn_size
         if context.burn_in is not None:
             return self._replay(context, values, state, context.burn_in)
         from_inputs = self.linear.forward(values)
-        if context.starts is None or context.present is None:
+        if context.starts is None or context.acting is None:
             hidden, cell = self._step(from_inputs, state)
             context.next_state.append(th.cat([hidden, cell], dim=1))
             return hidden
 
         outputs = []
-        by_step = from_inputs.unflatten(2, context.present.shape[2:]).unbind(3)
-        for from_input, starts, present in zip(
-            by_step, context.starts.unbind(3), context.present.unbind(3), strict=True
-        ):
+        by_step = from_inputs.unflatten(2, context.acting.shape[2:]).unbind(3)
+        for from_input, starts, acting in zip(by_step, context.starts.unbind(3), context.acting.unbind(3), strict=True):
             state = state.masked_fill(starts, 0.0)
             hidden, cell = self._step(from_input, state)
             outputs.append(hidden)
-            state = th.where(present, th.cat([hidden, cell], dim=1), state)
+            state = th.where(acting, th.cat([hidden, cell], dim=1), state)
         context.next_state.append(state)
         return th.stack(outputs, dim=3).flatten(2)
 
     def _replay(self, context: Context, values: th.Tensor, state: th.Tensor, burn_in: int) -> th.Tensor:
         """What the loop in ``forward`` computes, but faster. Unlike that loop, it has no second derivative."""
         assert context.starts is not None
-        assert context.present is not None
-        n_members, _, n_sequences = shape = context.present.shape[2:]
+        assert context.acting is not None
+        n_members, _, n_sequences = shape = context.acting.shape[2:]
 
         def steps_first(tensor: th.Tensor) -> th.Tensor:
             return tensor.movedim(3, 0).flatten(3)
@@ -234,7 +232,7 @@ class Lstm(Layer):
             weight=th.cat([self.linear.weight, self.recurrent_weight, self.linear.bias], dim=2),
             state=state.flatten(2),
             keeps=steps_first(~context.starts).float(),
-            acts=steps_first(context.present).float(),
+            acts=steps_first(context.acting).float(),
             burn_in=burn_in,
         )
         return hiddens.unflatten(3, (n_members, n_sequences)).movedim(0, 3).flatten(2)

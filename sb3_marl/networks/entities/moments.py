@@ -36,10 +36,10 @@ class EntityMoments(SharedMoments):
         super().__init__(group_of_agent, features)
         self._variance_floor = variance_floor
 
-    def update(self, values: np.ndarray, present: np.ndarray) -> None:
+    def update(self, values: np.ndarray, acting: np.ndarray) -> None:
         visible = ((values[..., self._flags] > 0.5) | (self._flags == ALWAYS)).all(-1)
         self.sums.mul_(_DECAY)
-        self._add_columns(values, present[..., None] & visible)
+        self._add_columns(values, acting[..., None] & visible)
 
     def _scale_for(self, variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return super()._scale_for(np.maximum(variance, self._variance_floor), mean)

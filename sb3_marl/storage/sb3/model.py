@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_marl.backends.threads import multiply_adds_per_sample, threads_for
 from sb3_marl.storage.sb3.vec_normalize import StatisticsByKey
-from sb3_marl.utils.threads import multiply_adds_per_sample, threads_for
 
 
 class SB3Model:

@@ -1,0 +1,1 @@
+"""Acting in NumPy, whose small operations cost a fraction of torch's."""

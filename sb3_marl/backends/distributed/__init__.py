@@ -1,0 +1,1 @@
+"""``distributed=True``: several processes, called ranks, train one model."""

@@ -1,0 +1,90 @@
+"""What the ranks of a distributed run share in an update: their gradients, and the number of minibatches."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.callbacks import ProgressBarCallback
+from torch import nn
+
+from sb3_marl.backends.distributed.ranks import RankError, Ranks
+from sb3_marl.buffers.sequences import LOSS_MASK, Sequences
+from sb3_marl.spaces.roster import ACTING
+from sb3_marl.training.step_callbacks import BlindCallback
+
+
+def own_device(device: th.device) -> th.device:
+    """``"cuda"`` means another GPU for each rank of a machine, as long as there are enough."""
+    if device.type != "cuda" or device.index is not None:
+        return device
+    return th.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % th.cuda.device_count())
+
+
+def average_gradients(
+    ranks: Ranks, parameters: Sequence[nn.Parameter], loss: th.Tensor, is_stepped: Sequence[bool]
+) -> th.Tensor:
+    """Replace each ``.grad`` by its mean over the ranks, and return the mean loss.
+
+    The losses divide by the mean number of live samples on a rank (see ``group_weights``). So this plain mean counts
+    every live sample alike, however few of them one rank has.
+
+    :param is_stepped: for each of the model's optimisers, whether these are its parameters.
+    """
+    gradients = [th.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    has_gradient = loss.new_tensor([p.grad is not None for p in parameters])
+    mean_loss = loss.detach().clone()
+    stepping_shares = loss.new_tensor(is_stepped)
+    ranks.average_in_place([*gradients, has_gradient, mean_loss, stepping_shares])
+    if stepping_shares.count_nonzero() > 1:
+        raise RankError(
+            "The ranks are stepping different optimisers. An update must take the same steps on every rank: "
+            "pass a random order through self.updater.agreed, and branch on no rank's own data."
+        )
+    for parameter, gradient, share in zip(parameters, gradients, has_gradient.tolist(), strict=True):
+        parameter.grad = gradient if share else None
+    return mean_loss
+
+
+def average_batch_norms(ranks: Ranks, policy: nn.Module) -> None:
+    if not ranks.is_alone:
+        buffers = policy.named_buffers()
+        ranks.average_in_place([buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))])
+
+
+def padded_alike(ranks: Ranks, sequences: Sequences) -> Sequences:
+    """Where agents wait or die, rollouts differ in size. Empty steps give every rank as many minibatches."""
+    if ranks.is_alone:
+        return sequences
+    n_sequences = sequences.shape[0]
+    n_missing = max(ranks.meet("update", n_sequences)) - n_sequences
+    if not ranks.any("update", LOSS_MASK in sequences.steps):
+        return sequences
+    steps = {LOSS_MASK: sequences.steps[ACTING]} | sequences.steps
+
+    def padded(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: np.pad(a, [(0, n_missing)] + [(0, 0)] * (a.ndim - 1)) for name, a in arrays.items()}
+
+    return Sequences(padded(steps), padded(sequences.memories))
+
+
+def noting_presence(ranks: Ranks, sequences: Sequences) -> Ranks:
+    """One message for a rollout in which nobody is absent spares each minibatch the counts of its live samples."""
+    if ranks.is_alone:
+        return ranks
+    all_acting = LOSS_MASK not in sequences.steps and bool(sequences.steps[ACTING].all())
+    return replace(ranks, all_acting=ranks.all("update", all_acting))
+
+
+class AllRanksProgressBar(ProgressBarCallback, BlindCallback):
+    """SB3's bar counts the steps of this process's env alone."""
+
+    def _on_training_start(self) -> None:
+        super()._on_training_start()
+        self._counted = self.model.num_timesteps
+
+    def _on_step(self) -> bool:
+        self.pbar.update(self.num_timesteps - self._counted)
+        self._counted = self.num_timesteps
+        return True

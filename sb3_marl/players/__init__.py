@@ -1,0 +1,1 @@
+"""Fixed policies in an env: models, checkpoints, functions and random agents."""

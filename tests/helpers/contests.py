@@ -1,0 +1,5 @@
+"""The insides of the contests that tests reach."""
+
+
+def pool_of(league):
+    return league._matchmaker.populations[0].pool

@@ -1,0 +1,30 @@
+"""The insides of the imitation that tests reach."""
+
+import numpy as np
+
+
+def gail_trainer(wrapper):
+    return wrapper._trainer
+
+
+def gail_loss(wrapper, batch_size):
+    return wrapper._trainer.measure(batch_size)["loss"]
+
+
+def gail_steps(wrapper):
+    return wrapper._n_steps
+
+
+def expert_actions(wrapper):
+    return wrapper._experts.actions
+
+
+def learner_actions(wrapper, batch_size):
+    """The learner's half of a batch for an ensemble's pairs."""
+    rows = wrapper._trainer._mostly_early_rows(batch_size, np.random.default_rng(0))
+    return wrapper._trainer.recent["actions"][rows].ravel()
+
+
+def expert_fold(wrapper, fold):
+    """The actions in one fold of the demonstrations."""
+    return set(wrapper._experts.sample(200, np.random.default_rng(0), fold)[1].ravel().tolist())

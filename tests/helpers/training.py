@@ -1,0 +1,17 @@
+"""The insides of the training that tests reach."""
+
+
+def n_updates(model):
+    return model.updater.n_updates
+
+
+def last_observation(model):
+    return model.collector.last_obs
+
+
+def set_episode_count(model, n_episodes):
+    model._lifetime_episodes = n_episodes
+
+
+def n_rollouts(model):
+    return model._n_rollouts
