@@ -18,7 +18,7 @@ from sb3_marl.utils.files import replacing
 from sb3_marl.utils.validation import format_bytes, total_memory
 from sb3_marl.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MAX_MEMBERS = 100_000
 MAX_DATA_BYTES = 64 * 2**20
@@ -133,6 +133,11 @@ class CheckedZip:
         data = _parse_json(self._read("data"))
         self.data: dict[str, Any] = _Entries(data if isinstance(data, dict) else {})
         self.is_sb3s = "format" not in self.data and "policy_class" in self.data
+
+    @property
+    def version(self) -> int:
+        """The file's format version. The content of an older one goes through ``storage.upgrades``."""
+        return int(self.data["format_version"])
 
     def check_format(self, kind: str) -> None:
         if self.is_sb3s:

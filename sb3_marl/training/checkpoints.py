@@ -28,7 +28,7 @@ from sb3_marl.envs.contract import roster_of
 from sb3_marl.policies.agent_weights import carry_actors, check_fit
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.storage.archive import CheckedZip, CheckpointError, File, read_archive, write_archive
-from sb3_marl.storage.upgrades import upgraded, upgraded_weights
+from sb3_marl.storage.upgrades.checkpoints import upgraded, upgraded_weights
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 from sb3_marl.training import additions
 from sb3_marl.training.constructors import written_constructors

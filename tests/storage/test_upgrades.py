@@ -4,7 +4,7 @@ from pathlib import Path
 
 import sb3_marl
 from sb3_marl import MAPPO
-from sb3_marl.storage import upgrades
+from sb3_marl.storage.upgrades import checkpoints as upgrades
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1"
 
