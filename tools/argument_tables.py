@@ -16,8 +16,8 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.settings import settings_table
 from sb3_marl.utils.schedules import DecayingRate
+from sb3_marl.utils.settings import settings_table
 from sb3_marl.utils.validation import keyword_defaults
 
 DOCS = Path(__file__).parent.parent / "docs"

@@ -10,12 +10,12 @@ from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, Line
 from sb3_marl.utils.validation import check_count, check_number
 
 _TABLE_POINTS = 1001
-#: A decaying rate stays at this share of its start.
+#: A decaying rate never falls below this share of its start.
 _SMALLEST_SHARE = 0.1
 
 
 class DecayingRate(float):
-    """A default learning rate, which falls as ``start / (1 + updates / halved_after)``.
+    """A default learning rate, with inverse-time decay: ``start / (1 + updates / halved_after)``.
 
     It goes by updates and not by progress, so many short calls of ``learn`` train as one long call does. It is a float
     so that ``model.learning_rate`` stays a number, and any rate that a user puts in its place is used as it is.
@@ -35,12 +35,9 @@ class DecayingRate(float):
     def start(self) -> float:
         return float(self)
 
-    def after(self, n_updates: int) -> float:
-        return self.start * max(1 / (1 + n_updates / self.halved_after), _SMALLEST_SHARE)
-
 
 class TableSchedule:
-    """Values at evenly spaced points of the remaining progress, from 0 to 1, joined by straight lines."""
+    """A piecewise linear schedule, with values at evenly spaced points of the remaining progress, from 0 to 1."""
 
     def __init__(self, values: Sequence[float] | np.ndarray) -> None:
         self.values = np.asarray(values, np.float64)
@@ -76,6 +73,8 @@ def as_sb3_schedule(rate: float | Schedule) -> FloatSchedule:
 
 
 def present_rate(lr_schedule: Schedule, progress_remaining: float, n_updates: int) -> float:
-    """SB3's users may have replaced ``lr_schedule`` with any function."""
-    constant = getattr(getattr(lr_schedule, "value_schedule", None), "val", None)
-    return constant.after(n_updates) if isinstance(constant, DecayingRate) else lr_schedule(progress_remaining)
+    """The learning rate now. SB3's users may have replaced ``lr_schedule`` with any function."""
+    rate = getattr(getattr(lr_schedule, "value_schedule", None), "val", None)
+    if not isinstance(rate, DecayingRate):
+        return lr_schedule(progress_remaining)
+    return rate * max(1 / (1 + n_updates / rate.halved_after), _SMALLEST_SHARE)
