@@ -1,6 +1,5 @@
 """Prioritized replay (Schaul et al. 2016, arXiv 1511.05952)."""
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,50 +8,12 @@ import torch as th
 from sb3_marl.buffers.columns import NEXT_ROW
 from sb3_marl.buffers.decisions import Teams
 from sb3_marl.buffers.replay import Relabel, ReplayBuffer
+from sb3_marl.buffers.samplers import SumTree
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Batch
 from sb3_marl.utils.validation import check_number
 
 _SMALLEST_PRIORITY = 1e-6
-#: A wide tree has few levels, and each level costs a handful of NumPy calls for the whole batch.
-_FAN_OUT = 32
-_WIDEST_TOP = 2048
-
-
-class SumTree:
-    """Draws indices in proportion to their masses."""
-
-    def __init__(self, size: int) -> None:
-        depth = 0
-        while size > _WIDEST_TOP * _FAN_OUT**depth:
-            depth += 1
-        top = -(-size // _FAN_OUT**depth)
-        #: From the leaves up. An entry is the sum of ``_FAN_OUT`` entries of the level below.
-        self._levels = [np.zeros(top * _FAN_OUT**level) for level in range(depth, -1, -1)]
-        self.masses = self._levels[0]
-
-    def set(self, indices: np.ndarray, masses: Any) -> None:
-        self.masses[indices] = masses
-        # Sums are taken afresh, so rounding errors do not pile up, and they depend on the masses alone.
-        for below, above in zip(self._levels, self._levels[1:], strict=False):
-            indices = indices // _FAN_OUT
-            above[indices] = below.reshape(-1, _FAN_OUT).take(indices, axis=0).sum(axis=1)
-
-    def fill(self, masses: np.ndarray) -> None:
-        """Set the first masses. ``set`` would take ``_FAN_OUT`` times their memory to do so."""
-        self.masses[: len(masses)] = masses
-        for below, above in pairwise(self._levels):
-            above[:] = below.reshape(-1, _FAN_OUT).sum(axis=1)
-
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        # A share in (0, 1] of a running sum first reaches it at an entry that has mass.
-        shares = 1.0 - rng.random((len(self._levels), count))
-        sums = self._levels[-1].cumsum()
-        indices = sums.searchsorted(shares[0] * sums[-1])
-        for level, share in zip(self._levels[-2::-1], shares[1:], strict=True):
-            sums = level.reshape(-1, _FAN_OUT).take(indices, axis=0).cumsum(axis=1)
-            indices = indices * _FAN_OUT + (sums >= (share * sums[:, -1])[:, None]).argmax(axis=1)
-        return np.asarray(indices)
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):

@@ -6,7 +6,7 @@ import torch as th
 
 from sb3_marl import MADDPG
 from sb3_marl.buffers import PrioritizedReplayBuffer
-from sb3_marl.buffers.prioritized import SumTree
+from sb3_marl.buffers.samplers import SumTree
 from tests.games import Game, clock
 from tests.helpers.buffers import priorities
 from tests.helpers.networks import actor_losses, critic_losses
