@@ -170,8 +170,33 @@ class MultiAgentPolicy(BasePolicy):
         #: By the actors that it runs, or None for those that cannot run in NumPy.
         self._array_policies: dict[Actors, ArrayPolicy | None] = {}
 
+    def act(
+        self,
+        observation: JointObservation,
+        rnn_state: tuple[np.ndarray, ...],
+        *,
+        sample: bool,
+        generator: th.Generator | None = None,
+        with_critics: bool = False,
+    ) -> tuple[np.ndarray, dict[str, np.ndarray], tuple[np.ndarray, ...]]:
+        """The joint actions in [-1, 1], the extras by name, and the next RNN state."""
+        if not (rnn_state and rnn_state[0].size):
+            return self.scaled_actions(observation, sample, generator), {}, rnn_state
+        memory = self.recall(rnn_state, None, len(rnn_state[0]), rnn_state[0].shape[2])
+        if with_critics:
+            self.advance_other_lstms(observation, memory)
+        return self.scaled_actions(observation, sample, generator, memory), {}, (memory.next_state(),)
+
+    def initial_rnn_state(self, n_envs: int, with_critics: bool = False) -> tuple[np.ndarray, ...]:
+        sizes = self.rnn_sizes if with_critics else (self.rnn_size,)
+        return tuple(np.zeros((n_envs, len(self.roster), size), np.float32) for size in sizes) if any(sizes) else ()
+
+    @classmethod
+    def option_defaults(cls) -> dict[str, Any]:
+        return keyword_defaults(cls)
+
     @abstractmethod
-    def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
+    def _act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         """Actions for normalised observations: per block, ``[agents, action size, batch]`` with values in [-1, 1]."""
 
     def act_on_arrays(self, outputs: ArrayOutputs, sample: bool, generator: th.Generator | None) -> np.ndarray:
@@ -291,7 +316,7 @@ class MultiAgentPolicy(BasePolicy):
         if arrays is None:
             observations = observation_tensors(self.roster, observation, self._device, memory=memory)
             with th.inference_mode():
-                by_block = self.act(self.normalized(observations), sample, generator)
+                by_block = self._act(self.normalized(observations), sample, generator)
             return joined_actions([part.cpu().numpy() for part in by_block])
         outputs = arrays.outputs(observation, arrays.vectors(observation))
         return joined_actions([self.act_on_arrays(part, sample, generator) for part in outputs])

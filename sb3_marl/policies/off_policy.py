@@ -65,6 +65,19 @@ class ValuePolicy(MultiAgentPolicy):
         """The width of one agent's state in all networks' LSTMs. A target network starts from its online one's."""
         return sum(networks.rnn_size for networks in self._recurrent)
 
+    @property
+    def rnn_sizes(self) -> tuple[int, ...]:
+        return (self.training_rnn_size,) if self.training_rnn_size else ()
+
+    @th.no_grad()
+    def action_values(
+        self, observation: JointObservation, actions: np.ndarray, rnn_state: tuple[np.ndarray, ...]
+    ) -> np.ndarray:
+        memory = self.recall(rnn_state, None, len(actions), self.training_rnn_size) if rnn_state else None
+        normalized = self.normalized(self.tensors(observation))._replace(memory=memory)
+        values = self.values(normalized, action_tensors(self.roster, actions, self._device))
+        return self.to_reward_units(values).cpu().numpy().T
+
     def make_actors(self) -> Actors:
         return self._with_place_in_memory(super().make_actors())
 

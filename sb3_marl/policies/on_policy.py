@@ -134,7 +134,7 @@ class StochasticPolicy(MultiAgentPolicy):
         self.rnn_sizes: tuple[int, int] = self.rnn_size, self.critic[0].rnn_size
         self._array_values = ArrayValues(self) if array_networks.ArrayCritics.can_run(self.critic[0]) else None
 
-    def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
+    def _act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         distributions = distributions_of(self.roster, self.actor(observations), observations)
         return [distribution.packed(sample, generator) for distribution in distributions]
 
@@ -154,6 +154,12 @@ class StochasticPolicy(MultiAgentPolicy):
         log_probs = _log_probs(distributions, actions)
         entropy = join([distribution.entropy() for distribution in distributions])
         return Assessment(log_probs, entropy, values, distributions)
+
+    def act(self, observation, rnn_state, *, sample, generator=None, with_critics=False):
+        if not with_critics:
+            return super().act(observation, rnn_state, sample=sample, generator=generator)
+        decision = self.decide(observation, rnn_state, None, sample, generator)
+        return decision.actions, {"values": decision.values, "log_probs": decision.log_probs}, decision.state
 
     def decide(
         self,

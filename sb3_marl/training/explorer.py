@@ -26,6 +26,24 @@ class Explorer:
         self.rnn_state: tuple[np.ndarray, ...] = ()
         self.episode_starts = np.ones(0, bool)
 
+    def act(
+        self,
+        policy: MultiAgentPolicy,
+        observation: JointObservation,
+        rng: np.random.Generator,
+        generator: th.Generator,
+        warming_up: bool = False,
+    ) -> tuple[np.ndarray, dict[str, np.ndarray], tuple[np.ndarray, ...]]:
+        """What ``policy.act`` returns, with exploration. Hand the next RNN state to ``end_step``."""
+        if warming_up and not self.skips_warm_up:
+            # The LSTMs rest while the actions are random, since observations cannot be normalised yet.
+            actions = random_actions(policy.roster, policy.with_own_masks(observation), len(observation[ACTING]), rng)
+            return actions, {}, self.rnn_state
+        actions, extras, rnn_state = policy.act(
+            observation, self.rnn_state, sample=True, generator=generator, with_critics=True
+        )
+        return actions if self.noise is None else self.noise.perturb(actions, rng), extras, rnn_state
+
     def actions(
         self,
         policy: MultiAgentPolicy,

@@ -36,7 +36,7 @@ class MlpPolicy(ActorCriticPolicy):
     def acting_actor(self) -> Actors:
         return self.actor_target if self.act_with_target and self.can_train else self.actor
 
-    def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
+    def _act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         by_block = zip(self.roster.blocks, self.acting_actor(observations), observations.masks, strict=True)
         return [packed_actions(block.action, output, mask, sample, generator) for block, output, mask in by_block]
 

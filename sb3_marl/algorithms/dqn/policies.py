@@ -30,7 +30,7 @@ class MlpPolicy(ValuePolicy):
     epsilon: float = 0.0
     boltzmann_temperature: float | None = None
 
-    def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
+    def _act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         actions = []
         for block, q_values, mask in zip(self.roster.blocks, self.actor(observations), observations.masks, strict=True):
             if sample and self.boltzmann_temperature:

@@ -52,7 +52,7 @@ class MlpPolicy(ActorCriticPolicy):
     def head(self) -> Head:
         return Head(log_std_init=-0.5, state_dependent_std=True, small=True)
 
-    def act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
+    def _act(self, observations: Observations, sample: bool, generator: th.Generator | None = None) -> list[th.Tensor]:
         distributions = self.distributions(observations)
         return [distribution.packed(sample, generator, squash=True) for distribution in distributions]
 

@@ -13,7 +13,7 @@ from sb3_marl.spaces.roster import STATE, Block, JointObservation
 from sb3_marl.utils.flags import all_set
 
 #: The methods that the way through torch calls. A class that changes one must be asked, so it acts in torch.
-_TORCH_METHODS = ("act", "normalized", "tensors")
+_TORCH_METHODS = ("_act", "normalized", "tensors")
 
 
 class ArrayPolicy:
