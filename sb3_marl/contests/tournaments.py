@@ -16,7 +16,7 @@ from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.evaluate import Move, copies_for, moves, opened
-from sb3_marl.players.controllers import agents_by_policy, load_policy, make_controllers
+from sb3_marl.players.lineup import agents_by_policy, load_policy, make_players
 from sb3_marl.spaces.groups import Groups
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.utils.validation import check_count, check_flag, listing
@@ -112,7 +112,7 @@ class _Referee:
                     own_agents = tuple(agent for agent in agents if agent in side)
                     if own_agents:
                         lineup[own_agents] = loaded
-            make_controllers(lineups[0] | lineups[1], self._roster, self._deterministic, n_envs=1)
+            make_players(lineups[0] | lineups[1], self._roster, self._deterministic, n_envs=1)
         except ValueError as error:
             error.args = (f"Player {name!r}, who must play both sides: {error}",)
             raise

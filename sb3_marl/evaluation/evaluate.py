@@ -13,7 +13,8 @@ from sb3_marl.envs.array_steps import LazyInfos
 from sb3_marl.envs.driver import EnvDriver, Step
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import BATCHED_TASKS, as_vec_env, is_factory
-from sb3_marl.players.controllers import make_controllers, sampling_from
+from sb3_marl.players.lineup import make_players
+from sb3_marl.players.policies import sampling_from
 from sb3_marl.spaces.roster import AgentID, JointObservation
 from sb3_marl.training.collector import Collector
 from sb3_marl.training.eval_envs import warn_if_endless
@@ -164,8 +165,7 @@ def moves(
     seed = None if seed is None else check_count("seed", seed, 0)
     venv = driver.venv
     driver.report_waiting(False)
-    controllers = make_controllers(model, driver.roster, deterministic, venv.num_envs)
-    collector = Collector(controllers, driver)
+    collector = Collector(make_players(model, driver.roster, deterministic, venv.num_envs), driver)
     with sampling_from(seed):
         for first in range(0, n_episodes, venv.num_envs):
             if seed is not None:

@@ -5,14 +5,16 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
+from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_marl import IDDPG, IPPO, evaluate_agents, load, make_vec_env
 from sb3_marl.cli import main
 from sb3_marl.imitation import record_demonstrations
 from sb3_marl.spaces.roster import ACTING, WAITING
 from sb3_marl.wrappers import FixedAgents
-from tests.games import LINE, UNIT, Game, noise, one_shot, team
+from tests.games import LINE, UNIT, Game, clock, noise, one_shot, team
 from tests.helpers import ONE, act, same_weights
+from tests.helpers.buffers import stored
 
 
 def own_action(game, agent):
@@ -178,3 +180,19 @@ def test_a_recurrent_model_of_sb3_contrib_keeps_its_state_through_each_episode()
     evaluate_agents(model, make_vec_env(iter(games).__next__, 3), 6)
     for game in games:
         assert np.ravel(game.actions_of("b")) == pytest.approx(2 * expected, rel=1e-4)
+
+
+def test_fixed_agents_play_inside_a_frame_stack_as_their_model_would():
+    def stacked(game):
+        return VecFrameStack(make_vec_env(game), 2)
+
+    opponent = IDDPG("MlpPolicy", stacked(Game()), buffer_size=9, seed=0)
+    alone = Game(length=3, observe=clock)
+    evaluate_agents(opponent, stacked(alone), 1)
+
+    game = Game(length=3, observe=clock)
+    env = FixedAgents(stacked(game), {"a": opponent})
+    learner = IDDPG("MlpPolicy", env, buffer_size=3).learn(3)
+    assert np.array_equal(game.actions_of("a"), alone.actions_of("a"))
+    assert stored(learner).next_observations.vectors[0][0].T.tolist() == [[0, 1], [1, 2], [2, 3]]
+    evaluate_agents(learner, VecFrameStack(FixedAgents(Game(), {"a": "random"}), 2), 1)

@@ -1,4 +1,4 @@
-"""Decides which of a model's agents plays each agent of an env. Internal."""
+"""Decides which of a model's agents plays each agent of an env."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from sb3_marl.spaces.roster import AgentID, Roster, same_space
 from sb3_marl.utils.validation import listing
 
 
-def assign_seats(
+def assign_model_agents(
     trained: Roster, roster: Roster, agents: Sequence[AgentID], chosen: object = None
 ) -> dict[AgentID, AgentID]:
     """For each of ``agents`` in the env's ``roster``, the agent of a model's ``trained`` roster that plays it.
@@ -17,41 +17,41 @@ def assign_seats(
 
     :param chosen: the user's own choice among the model's agents: one for all, or one for each, in order.
     """
-    seats = _default_seats(trained, roster, agents) if chosen is None else _chosen_seats(trained, agents, chosen)
-    for agent, seat in seats.items():
-        difference = _difference(trained, seat, roster, agent)
+    assigned = _by_default(trained, roster, agents) if chosen is None else _as_chosen(trained, agents, chosen)
+    for agent, model_agent in assigned.items():
+        difference = _difference(trained, model_agent, roster, agent)
         if difference is not None:
-            as_whom = "" if seat == agent else f" as its {seat!r}"
+            as_whom = "" if model_agent == agent else f" as its {model_agent!r}"
             raise ValueError(
                 f"The model cannot drive agent {agent!r}{as_whom}: {difference}. "
                 "Build the env with the arguments and wrappers that the model was trained with."
             )
-    return seats
+    return assigned
 
 
-def _default_seats(trained: Roster, roster: Roster, agents: Sequence[AgentID]) -> dict[AgentID, AgentID]:
-    seats = {}
-    n_seated: Counter[AgentID] = Counter()
+def _by_default(trained: Roster, roster: Roster, agents: Sequence[AgentID]) -> dict[AgentID, AgentID]:
+    assigned = {}
+    n_assigned: Counter[AgentID] = Counter()
     for agent in agents:
         if agent in trained.index:
-            seats[agent] = agent
+            assigned[agent] = agent
         else:
-            candidates = _stand_ins(trained, roster, agent)
-            seats[agent] = candidates[n_seated[candidates[0]] % len(candidates)]
-            n_seated[candidates[0]] += 1
-    return seats
+            candidates = _candidates(trained, roster, agent)
+            assigned[agent] = candidates[n_assigned[candidates[0]] % len(candidates)]
+            n_assigned[candidates[0]] += 1
+    return assigned
 
 
-def _stand_ins(trained: Roster, roster: Roster, agent: AgentID) -> list[AgentID]:
+def _candidates(trained: Roster, roster: Roster, agent: AgentID) -> list[AgentID]:
     """The model's agents that could play one that it does not know. They are all of one role."""
-    fitting = [seat for seat in trained.agents if _difference(trained, seat, roster, agent) is None]
+    fitting = [own for own in trained.agents if _difference(trained, own, roster, agent) is None]
     if not fitting:
         raise ValueError(
             f"The model cannot drive agent {agent!r}: it was trained for {listing(trained.agents)}, "
             "whose spaces are different."
         )
-    candidates = [seat for seat in fitting if role_of(seat) == role_of(agent)] or fitting
-    if len({role_of(seat) for seat in candidates}) > 1:
+    candidates = [own for own in fitting if role_of(own) == role_of(agent)] or fitting
+    if len({role_of(own) for own in candidates}) > 1:
         raise ValueError(
             f"The model cannot drive agent {agent!r}: it was trained for {listing(trained.agents)}, of which several "
             f"could take its place. Choose one, as in (model, {candidates[0]!r})."
@@ -59,20 +59,20 @@ def _stand_ins(trained: Roster, roster: Roster, agent: AgentID) -> list[AgentID]
     return candidates
 
 
-def _chosen_seats(trained: Roster, agents: Sequence[AgentID], chosen: object) -> dict[AgentID, AgentID]:
+def _as_chosen(trained: Roster, agents: Sequence[AgentID], chosen: object) -> dict[AgentID, AgentID]:
     patterns = chosen if isinstance(chosen, list) else [chosen]
-    seats = [seat for pattern in patterns for seat in select(trained.agents, pattern, "The seat", "agent of the model")]
-    if len(seats) == 1:
-        return dict.fromkeys(agents, seats[0])
-    if len(seats) != len(agents):
+    named = [own for pattern in patterns for own in select(trained.agents, pattern, "The seat", "agent of the model")]
+    if len(named) == 1:
+        return dict.fromkeys(agents, named[0])
+    if len(named) != len(agents):
         raise ValueError(
-            f"{len(seats)} of the model's agents are chosen to play {listing(agents)}. Choose one, or one for each."
+            f"{len(named)} of the model's agents are chosen to play {listing(agents)}. Choose one, or one for each."
         )
-    return dict(zip(agents, seats, strict=True))
+    return dict(zip(agents, named, strict=True))
 
 
-def _difference(trained: Roster, seat: AgentID, roster: Roster, agent: AgentID) -> str | None:
-    model_block, _ = trained.locate(seat)
+def _difference(trained: Roster, model_agent: AgentID, roster: Roster, agent: AgentID) -> str | None:
+    model_block, _ = trained.locate(model_agent)
     env_block, _ = roster.locate(agent)
     for kind in ("observation", "action"):
         model_space = getattr(model_block, kind).space

@@ -1,0 +1,128 @@
+"""Turns a user's policy, in any of its forms, into the players that drive an env's agents."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_marl.algorithms import load
+from sb3_marl.players.model_agents import assign_model_agents
+from sb3_marl.players.player import Player
+from sb3_marl.players.policies import FixedPolicy, FunctionPolicy, ModelPolicy, RandomPolicy, SB3Policy
+from sb3_marl.players.views import AgentView
+from sb3_marl.spaces.groups import per_agent
+from sb3_marl.spaces.roster import AgentID, Roster
+from sb3_marl.storage.sb3.model import SB3Model
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.utils.validation import listing
+
+#: The policy that takes each legal action with equal probability.
+RANDOM = "random"
+
+
+@runtime_checkable
+class SeveralModels(Protocol):
+    """A ``League`` or ``MixedTeams``, whose agents are played by the models within it."""
+
+    roster: Roster
+
+    def model_for(self, agent: AgentID) -> tuple[MultiAgentAlgorithm, AgentID]:
+        """The model that plays this agent, and the id that the agent has there."""
+
+
+def load_policy(policy: object) -> object:
+    """Open the checkpoint that ``policy`` names, if it names one."""
+    if isinstance(policy, tuple) and len(policy) == 2:
+        model, model_agents = policy
+        return load_policy(model), model_agents
+    if isinstance(policy, str) and policy == RANDOM:
+        return RANDOM
+    if isinstance(policy, str | os.PathLike):
+        return load(policy, device="cpu")
+    return policy
+
+
+def make_players(policy: object, roster: Roster, deterministic: bool, n_envs: int) -> list[Player]:
+    """Players for all agents, from one policy or from ``{agent or pattern: policy}``."""
+    if not isinstance(policy, Mapping):
+        return players_for(policy, roster, roster.agents, deterministic, n_envs)
+    entries = agents_by_policy(policy, roster, "model")
+    driven = {agent for _, agents in entries for agent in agents}
+    idle = [agent for agent in roster.agents if agent not in driven]
+    if idle:
+        raise ValueError(f"No model drives {listing(idle)}. Add an entry for them.")
+    return [player for own, agents in entries for player in players_for(own, roster, agents, deterministic, n_envs)]
+
+
+def agents_by_policy(
+    policies: Mapping[Any, object], roster: Roster, argument: str
+) -> list[tuple[object, list[AgentID]]]:
+    """Each entry of ``{agent or pattern: policy}``, as its policy and the agents that it names."""
+    pattern_of = per_agent(roster.agents, {pattern: pattern for pattern in policies}, argument)
+    return [
+        (policy, [agent for agent, own_pattern in pattern_of.items() if own_pattern == pattern])
+        for pattern, policy in policies.items()
+    ]
+
+
+def players_for(
+    policy: object, roster: Roster, agents: Sequence[AgentID], deterministic: bool, n_envs: int
+) -> list[Player]:
+    """The players with which one policy drives ``agents``.
+
+    :param policy: a model, a checkpoint's path, ``"random"``, or a function from ``{agent: observation}`` to
+        ``{agent: action}``. ``(model, seat)`` says which of the model's agents play.
+    """
+    policy = load_policy(policy)
+    chosen = None
+    if isinstance(policy, tuple) and len(policy) == 2:
+        policy, chosen = policy
+    if isinstance(policy, MultiAgentAlgorithm | SeveralModels):
+        views = model_views(policy, roster, agents, chosen)
+        return [Player(ModelPolicy(model, deterministic), view, n_envs) for model, view in views]
+    if chosen is not None:
+        raise ValueError(
+            f"The policy for {listing(agents)} is a tuple, which stands for (model, seat) with a model of sb3_marl. "
+            "Other policies have no seats, and a pool is a list."
+        )
+    view = AgentView(roster, [tuple(agents)], roster, tuple(agents))
+    return [Player(_other_policy(policy, roster, agents, deterministic), view, n_envs)]
+
+
+def model_views(
+    policy: MultiAgentAlgorithm | SeveralModels, roster: Roster, agents: Sequence[AgentID], chosen: object = None
+) -> list[tuple[MultiAgentAlgorithm, AgentView]]:
+    """The fewest models and views that cover ``agents``. A model's agent that plays several needs a view for each.
+
+    :param chosen: the user's own choice among the model's agents.
+    """
+    if isinstance(policy, MultiAgentAlgorithm) and chosen is None and len(agents) == len(roster):
+        # For a whole env with more agents or frames, other env_kwargs or wrappers are the likely cause.
+        has_more_agents = set(policy.roster.agents) < set(agents)
+        if has_more_agents or policy.roster.n_frames != roster.n_frames:
+            policy.check_roster(roster)
+
+    groups: list[tuple[MultiAgentAlgorithm, dict[AgentID, AgentID]]] = []
+    for agent, assigned in assign_model_agents(policy.roster, roster, agents, chosen).items():
+        model, model_agent = policy.model_for(assigned) if isinstance(policy, SeveralModels) else (policy, assigned)
+        for group_model, agent_of in groups:
+            if group_model is model and model_agent not in agent_of:
+                agent_of[model_agent] = agent
+                break
+        else:
+            groups.append((model, {model_agent: agent}))
+    return [(model, AgentView(roster, [tuple(of.values())], model.roster, tuple(of))) for model, of in groups]
+
+
+def _other_policy(policy: object, roster: Roster, agents: Sequence[AgentID], deterministic: bool) -> FixedPolicy:
+    if policy is RANDOM:
+        return RandomPolicy(roster, agents)
+    if isinstance(policy, SB3Model | BaseAlgorithm):
+        return SB3Policy(policy, roster, agents, deterministic)
+    if callable(policy):
+        return FunctionPolicy(policy, roster, agents)
+    raise ValueError(
+        f"Cannot drive {listing(agents)} with a {type(policy).__name__}. Pass a model, the path of a "
+        "checkpoint, 'random', or a function from {agent: observation} to {agent: action}."
+    )
