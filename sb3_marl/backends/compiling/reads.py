@@ -22,7 +22,7 @@ _LIBRARIES = frozenset(
 #: The modules of those libraries that read the attributes of a model and its layers.
 _READERS = ("sb3_marl.", "stable_baselines3.", "torch.nn.modules.")
 #: The graph does not hold what these read: the ``Recorder`` and the ``Compiler`` account for it themselves.
-_MACHINERY = ("sb3_marl.backends.compiling.", "sb3_marl.training.updater")
+_MACHINERY = ("sb3_marl.backends.", "sb3_marl.training.updater")
 #: What these call has no part in the result, such as a log's handler or a module that is being imported.
 _ASIDES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "weakref"})
 #: With one of these, code can read an attribute whose name it does not spell out.

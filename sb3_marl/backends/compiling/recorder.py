@@ -9,14 +9,14 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from sb3_marl.backends.compiling import adam
 from sb3_marl.backends.compiling.conditions import Conditions
-from sb3_marl.training.updater import Loss, Metrics, Updater, clip_gradients, set_gradients
+from sb3_marl.backends.updates import UpdateBackend
 
 
-class Recorder:
+class Recorder(UpdateBackend):
     """Where the ``Updater`` would skip a step, the graph computes it and keeps the old weights."""
 
-    def __init__(self, updater: Updater, conditions: Conditions, device: th.device) -> None:
-        self._updater = updater
+    def __init__(self, updater: Any, conditions: Conditions, device: th.device) -> None:
+        super().__init__(updater)
         self._conditions = conditions
         self._device = device
         #: Inputs of the graph, each with the function that gives its value for an update.
@@ -24,7 +24,7 @@ class Recorder:
         self.moves_targets = False
         self.can_stop = False
 
-        self.metrics: Metrics = {}
+        self.metric_names: list[str] = []
         #: For each step: the optimiser's name, ``[loss, whether it was finite]``, and each agent's share of the loss.
         self.step_names: list[str] = []
         self.step_results: list[th.Tensor] = []
@@ -32,19 +32,8 @@ class Recorder:
         self.is_stopped = th.zeros((), dtype=th.bool, device=device)
         self._is_finite = th.ones((), dtype=th.bool, device=device)
 
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._updater, name)
-        self._conditions.expect_constant(name, partial(getattr, self._updater, name))
-        return value
-
-    def every(self, n_updates: int) -> bool:
-        return self._conditions.ask(partial(self._updater.every, n_updates))
-
-    def every_timesteps(self, n_timesteps: int) -> bool:
-        return self._conditions.ask(partial(self._updater.every_timesteps, n_timesteps))
-
-    def actors_may_learn(self) -> bool:
-        return self._conditions.ask(self._updater.actors_may_learn)
+    def ask(self, question: Any) -> Any:
+        return self._conditions.ask(question)
 
     def changing(self, present_value: Callable[[], float]) -> th.Tensor:
         with self._conditions.paused(), disable_proxy_modes_tracing():
@@ -52,25 +41,21 @@ class Recorder:
         self.numbers.append((number, present_value))
         return number
 
-    def stop_if(self, condition: th.Tensor) -> None:
+    def stop_if(self, condition: th.Tensor, is_allowed: Any) -> None:
         self.can_stop = True
-        self.is_stopped = self.is_stopped | (condition & (self.changing(self._updater.may_stop) > 0))
+        self.is_stopped = self.is_stopped | (condition & (self.changing(is_allowed) > 0))
 
-    def step(self, name: str, loss: Loss) -> None:
-        trained = self._updater.trained(name)
-        optimizer = trained.optimizer
-        self.metrics |= {key: value.detach() for key, value in loss.metrics.items()}
-        total = trained.total_of(loss)
-        gradients = [p.grad for p in set_gradients(optimizer, total) if p.grad is not None]
-        # The sum is finite only if all its parts are.
-        is_finite = sum((gradient.square().sum() for gradient in gradients), total.detach()).isfinite()
+    def check_finite(self, trained: Any, loss: th.Tensor, loss_sizes: Any) -> float:
+        groups = trained.optimizer.param_groups
+        gradients = [p.grad for group in groups for p in group["params"] if p.requires_grad and p.grad is not None]
+        is_finite = sum((gradient.square().sum() for gradient in gradients), loss.detach()).isfinite()
         self._is_finite = self._is_finite & (is_finite | self.is_stopped)
-        self.step_names.append(name)
-        self.step_results.append(th.stack([total.detach(), self._is_finite]))
-        self.loss_sizes.append(loss.sizes())
+        self.step_names.append(trained)
+        self.step_results.append(th.stack([loss.detach(), self._is_finite]))
+        self.loss_sizes.append(loss_sizes())
+        return float("inf")
 
-        if self.max_grad_norm is not None:
-            clip_gradients(trained.networks, self.max_grad_norm)
+    def step_optimizer(self, optimizer: Any) -> None:
         self._conditions.ask(partial(adam.options_of, optimizer))
         for index, group in enumerate(optimizer.param_groups):
             rate = self.changing(partial(_rate_of, optimizer, index))
@@ -78,13 +63,11 @@ class Recorder:
         optimizer.zero_grad()
 
     @th.no_grad()
-    def update_targets(self, tau: float | None = None) -> None:
+    def lerp(self, targets: Any, sources: Any, weight: Any) -> None:
         self.moves_targets = True
-        share = self.changing(lambda: self._updater.tau) if tau is None else tau
-        for target, online in self._updater.weight_pairs():
-            target.copy_(th.where(self._is_finite, target.lerp(online, share), target))
-        for target, online in self._updater.statistic_pairs():
-            target.copy_(th.where(self._is_finite, online, target))
+        share = weight() if isinstance(weight(), th.Tensor) else self.changing(weight)
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(th.where(self._is_finite, target.lerp(source, share), target))
 
 
 def _rate_of(optimizer: th.optim.Optimizer, group: int) -> float:

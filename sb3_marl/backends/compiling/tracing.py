@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -19,9 +19,6 @@ from sb3_marl.backends.compiling.conditions import Conditions, layouts_of
 from sb3_marl.backends.compiling.errors import NotCompilableError
 from sb3_marl.backends.compiling.faster_forms import FASTER_FORMS
 from sb3_marl.backends.compiling.recorder import Recorder
-
-if TYPE_CHECKING:
-    from sb3_marl.training.algorithm import MultiAgentAlgorithm
 
 _READS = {"__bool__", "__float__", "__int__", "__array__", "item", "tolist", "numpy"}
 _DRAWS: dict[Callable, Callable[..., th.Tensor]] = {th.rand: th.Tensor.uniform_, th.randn: th.Tensor.normal_}
@@ -46,7 +43,7 @@ class Trace(NamedTuple):
 
 
 def trace(
-    model: "MultiAgentAlgorithm",
+    model: Any,
     update: Callable[[Any], None],
     batch: Any,
     leaves: Sequence[th.Tensor],
@@ -67,15 +64,20 @@ def trace(
         with conditions.recording_reads(), mode:
             update(batch)
         results = th.cat([*recorder.step_results, recorder.is_stopped[None]]).float()
-        return [results, *recorder.loss_sizes, *(values.clone() for values in recorder.metrics.values())]
+        recorder.metric_names = list(updater.metrics)
+        return [results, *recorder.loss_sizes, *(values.clone() for values in updater.metrics.values())]
 
     saved = [tensor.detach().clone() for tensor in state]
+    backend = updater.backend
+    counters = updater.state_dict()
     try:
-        model.updater = recorder  # type: ignore[assignment]
+        updater.backend = recorder
         with refusing_draws_outside_torch(model):
             module = make_fx(recorded_update, decomposition_table=FASTER_FORMS)(*state, *leaves)
     finally:
-        model.updater = updater
+        updater.backend = backend
+        updater.metrics = {}
+        updater.load_state_dict(counters)
         with th.no_grad():
             th._foreach_copy_(list(state), saved)
 
@@ -85,7 +87,7 @@ def trace(
 
 
 @contextmanager
-def refusing_draws_outside_torch(model: "MultiAgentAlgorithm") -> Iterator[None]:
+def refusing_draws_outside_torch(model: Any) -> Iterator[None]:
     """Noise from NumPy or Python would stay in the graph as a constant. The generators are left as they were."""
     own = [value.bit_generator for value in vars(model).values() if isinstance(value, np.random.Generator)]
     generators = [np.random.get_bit_generator(), *own]  # type: ignore[attr-defined]

@@ -1,50 +1,15 @@
 """What the ranks of a distributed run share in an update: their gradients, and the number of minibatches."""
 
-import os
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.callbacks import ProgressBarCallback
 from torch import nn
 
-from sb3_marl.backends.distributed.ranks import RankError, Ranks
+from sb3_marl.backends.distributed.ranks import Ranks, own_device  # noqa: F401
 from sb3_marl.buffers.sequences import LOSS_MASK, Sequences
 from sb3_marl.spaces.roster import ACTING
 from sb3_marl.training.step_callbacks import BlindCallback
-
-
-def own_device(device: th.device) -> th.device:
-    """``"cuda"`` means another GPU for each rank of a machine, as long as there are enough."""
-    if device.type != "cuda" or device.index is not None:
-        return device
-    return th.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % th.cuda.device_count())
-
-
-def average_gradients(
-    ranks: Ranks, parameters: Sequence[nn.Parameter], loss: th.Tensor, is_stepped: Sequence[bool]
-) -> th.Tensor:
-    """Replace each ``.grad`` by its mean over the ranks, and return the mean loss.
-
-    The losses divide by the mean number of live samples on a rank (see ``group_weights``). So this plain mean counts
-    every live sample alike, however few of them one rank has.
-
-    :param is_stepped: for each of the model's optimisers, whether these are its parameters.
-    """
-    gradients = [th.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    has_gradient = loss.new_tensor([p.grad is not None for p in parameters])
-    mean_loss = loss.detach().clone()
-    stepping_shares = loss.new_tensor(is_stepped)
-    ranks.average_in_place([*gradients, has_gradient, mean_loss, stepping_shares])
-    if stepping_shares.count_nonzero() > 1:
-        raise RankError(
-            "The ranks are stepping different optimisers. An update must take the same steps on every rank: "
-            "pass a random order through self.updater.agreed, and branch on no rank's own data."
-        )
-    for parameter, gradient, share in zip(parameters, gradients, has_gradient.tolist(), strict=True):
-        parameter.grad = gradient if share else None
-    return mean_loss
 
 
 def average_batch_norms(ranks: Ranks, policy: nn.Module) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch as th
@@ -27,6 +28,13 @@ class RankError(RuntimeError):
 def is_under_torchrun() -> bool:
     """RANK and WORLD_SIZE would not tell: a scheduler may set them for jobs that have nothing to do with each other."""
     return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def own_device(device: th.device) -> th.device:
+    """``"cuda"`` means another GPU for each rank of a machine, as long as there are enough."""
+    if device.type != "cuda" or device.index is not None:
+        return device
+    return th.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % th.cuda.device_count())
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Ranks:
             )
         return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), on_gpus)
 
-    @property
+    @cached_property
     def is_alone(self) -> bool:
         return self.world_size == 1
 

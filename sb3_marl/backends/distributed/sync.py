@@ -6,7 +6,7 @@ checked before every round of updates. Weights and optimisers are taken from ran
 
 import zlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -14,10 +14,8 @@ from torch import nn
 
 from sb3_marl.backends.distributed.files import from_message, to_message
 from sb3_marl.backends.distributed.ranks import Ranks
+from sb3_marl.backends.protocols import Learner
 from sb3_marl.networks.normalizers import Moments
-
-if TYPE_CHECKING:
-    from sb3_marl.training.algorithm import MultiAgentAlgorithm
 
 #: The settings that may differ from rank to rank.
 _OWN_SETTINGS = ("seed", "device", "verbose", "tensorboard_log")
@@ -25,42 +23,55 @@ _OWN_SETTINGS = ("seed", "device", "verbose", "tensorboard_log")
 _STEP_OPTIONS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "alpha", "amsgrad")
 
 
-def start_together(model: "MultiAgentAlgorithm") -> None:
-    """Refuse ranks that would not stay in step, and give all of them rank 0's weights."""
+def start_together(model: Any) -> None:
     if not model.collector.ranks.is_alone:
-        must_be_equal = {
-            "algorithms": model.algorithm_name,
-            "agents": model.agents,
-            "numbers of env copies": model.n_envs,
-            "timesteps, so far or to take": [model.num_timesteps, model._total_timesteps],
-        }
-        _synchronize(model, "start training", must_be_equal)
+        from sb3_marl.backends.choice import choose_backend
+
+        if not hasattr(model.updater.backend, "_processes"):
+            model.updater.backend = choose_backend(model, model.collector.ranks)
+        model.updater.backend.synchronize(
+            {
+                "numbers of env copies": model.n_envs,
+                "timesteps, so far or to take": [model.num_timesteps, model._total_timesteps],
+            }
+        )
 
 
-def stay_together(model: "MultiAgentAlgorithm") -> None:
-    """The same before a round of updates, whose learning rates have been set. It usually takes one message."""
+def stay_together(model: Any) -> None:
     if not model.collector.ranks.is_alone:
-        must_be_equal = {
-            f"values of {option} in the optimiser {name!r}": [group[option] for group in optimizer.param_groups]
-            for name, optimizer in model.updater.optimizers.items()
-            for option in _STEP_OPTIONS
-            if option in optimizer.defaults
-        }
-        _synchronize(model, "update", must_be_equal)
+        if not hasattr(model.updater.backend, "_processes"):
+            start_together(model)
+        with model.updater.backend.round(0):
+            pass
 
 
-def _synchronize(model: "MultiAgentAlgorithm", topic: str, must_be_equal: Mapping[str, object]) -> None:
-    ranks = model.collector.ranks
+def step_options(model: Learner) -> dict[str, object]:
+    """The optimisers' learning rates and other options, for ``must_be_equal``."""
+    return {
+        f"values of {option} in the optimiser {name!r}": [group[option] for group in optimizer.param_groups]
+        for name, optimizer in model.updater.optimizers.items()
+        for option in _STEP_OPTIONS
+        if option in optimizer.defaults
+    }
+
+
+def synchronize(model: Learner, ranks: Ranks, topic: str, must_be_equal: Mapping[str, object]) -> None:
+    """If the ranks' models are equal, this takes one message."""
     tensors = _shared_tensors(model.policy)
     networks = [(tensor.shape, tensor.requires_grad) for tensor in tensors]
-    values = {"networks, or frozen weights": networks, **_plain_settings(model), **must_be_equal}
+    # Unlike algorithms have unlike settings, so they are compared first.
+    values = {
+        "algorithms": model.algorithm_name,
+        "agents": model.roster.agents,
+        "networks, or frozen weights": networks,
+        **_plain_settings(model),
+        **must_be_equal,
+    }
     texts = {subject: repr(value) for subject, value in values.items()}
     if ranks.all_equal(topic, repr([texts, checksum(tensors), _progress(model)])):
         return
     if not ranks.all_equal(topic, repr(texts)):
-        # Unlike algorithms have unlike subjects, so those go first.
-        subjects = sorted(texts, key=lambda subject: subject not in ("algorithms", "agents"))
-        subject = next(subject for subject in subjects if not ranks.all_equal(topic, texts[subject]))
+        subject = next(subject for subject, text in texts.items() if not ranks.all_equal(topic, text))
         raise ValueError(
             f"The ranks have different {subject}. Run the same script, with the same values, on each. "
             "A callback that changes the model must go to every rank, and make the same change there."
@@ -69,7 +80,7 @@ def _synchronize(model: "MultiAgentAlgorithm", topic: str, must_be_equal: Mappin
     _copy_optimizers(ranks, topic, model)
 
 
-def _plain_settings(model: "MultiAgentAlgorithm") -> dict[str, object]:
+def _plain_settings(model: Learner) -> dict[str, object]:
     """Numbers and strings. The text of another object may hold its address."""
     values = {name: getattr(model, name) for name in model.SETTINGS if name not in _OWN_SETTINGS}
     return {
@@ -93,7 +104,7 @@ def checksum(tensors: list[th.Tensor]) -> int:
     return zlib.crc32(th.cat(contents).cpu().numpy().data)
 
 
-def _progress(model: "MultiAgentAlgorithm") -> list[object]:
+def _progress(model: Learner) -> list[object]:
     """The updater's counters, and a checksum of each optimiser's state for its first and last weights.
 
     Those tell an optimiser that was reset or loaded. Any other difference shows in the weights, one round later.
@@ -107,7 +118,7 @@ def _progress(model: "MultiAgentAlgorithm") -> list[object]:
     return progress
 
 
-def _copy_optimizers(ranks: Ranks, topic: str, model: "MultiAgentAlgorithm") -> None:
+def _copy_optimizers(ranks: Ranks, topic: str, model: Learner) -> None:
     """Give every rank the state of rank 0's optimisers, and its updater's counters."""
     optimizers = model.updater.optimizers
     message = b""
