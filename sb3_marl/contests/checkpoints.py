@@ -11,6 +11,7 @@ import torch as th
 from sb3_marl import algorithms
 from sb3_marl.contests.side_learner import SideLearner
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, reporting_damage, write_archive
+from sb3_marl.storage.upgrades.checkpoints import upgraded_progress
 from sb3_marl.storage.values import Decoder, Encoder
 from sb3_marl.training.added_state import NotBuiltError, restored, state_of
 from sb3_marl.training.checkpoints import class_to_build
@@ -75,6 +76,8 @@ def load(
         cls = class_to_build(cls, archive.data)  # type: ignore[type-var]
         with reporting_damage("checkpoint"):
             data = Decoder(archive.array).decode(dict(archive.data))
+            if archive.version == 1 and data["progress"] is not None:
+                data["progress"] = upgraded_progress(data["progress"])
         return _restored(cls, data, device, custom_objects, changes)
 
 

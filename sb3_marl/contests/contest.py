@@ -1,31 +1,22 @@
 """What leagues and mixed teams have in common: one collector that drives a model for each side."""
 
-import time
-import warnings
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import configure_logger, get_system_info, safe_mean
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.utils import get_system_info
 
 from sb3_marl import algorithms
-from sb3_marl.backends.threads import threads_for
 from sb3_marl.contests import checkpoints
 from sb3_marl.contests.predictions import predict_by_seat
-from sb3_marl.contests.side_learner import SideLearner, SideLogger
+from sb3_marl.contests.side_learner import SideLearner, SideOutput
 from sb3_marl.contests.sides import settings_for_seats
 from sb3_marl.diagnostics.episodes import (
-    EpisodeInfo,
-    episodes_as_columns,
-    episodes_from_columns,
     log_labels,
-    record_returns,
 )
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
@@ -34,28 +25,26 @@ from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.storage.archive import File
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.collector import Collector, Learner, Transition
-from sb3_marl.training.eval_callbacks import init_callback
+from sb3_marl.training.collector import Learner
 from sb3_marl.training.on_policy import OnPolicyLearner
-from sb3_marl.utils.validation import check_count, format_bytes, listing, total_memory
+from sb3_marl.training.trainable import Trainable
+from sb3_marl.training.trainer import Trainer
+from sb3_marl.utils.validation import check_count, format_bytes, total_memory
 
-_STATS_WINDOW_SIZE = 100
 #: The settings that a contest has apart from its sides.
 _OWN_SETTINGS = ("seed", "verbose", "tensorboard_log", "device")
 
 
-class Contest(BaseAlgorithm, Learner):
+class Contest(Trainable, Learner):
     """Each of its ``sides`` is an ordinary model. All learn from the same steps of one env."""
 
-    algorithm_name: ClassVar[str]
     extras = ("buffers",)
     _is_self_play: ClassVar[bool] = False
     #: The values of its own settings that released files lack.
     _former_settings: ClassVar[dict[str, Any]] = {}
 
-    roster: Roster
+    stats_window_size = 100
     sides: list[SideLearner]
-    ep_info_buffer: deque[EpisodeInfo]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -66,16 +55,15 @@ class Contest(BaseAlgorithm, Learner):
         seed = None if seed is None else check_count("seed", seed, 0)
         #: The attributes that a subclass has set before it called this.
         self._early_attributes = set(vars(self))
+        self.trainer = Trainer(self, Tracker(self, is_self_play=self._is_self_play))
         super().__init__(
             MultiAgentPolicy, None, 0.0, tensorboard_log=tensorboard_log, verbose=verbose, device=device, seed=seed
         )
         del self.learning_rate, self.policy_kwargs, self.action_noise  # Those of the sides count.
-        self.collector = Collector([self])
+        self.collector.learners = [self]
         self.sides = []
-        self.ep_info_buffer = deque(maxlen=_STATS_WINDOW_SIZE)
-        self._log_interval: int | None = None
-        self._episodes_at_last_log = 0
-        self._updates_at_last_log = 0
+        self._episodes_at_last_update = 0
+        self._n_updates_seen = 0
 
     def _built(self) -> None:
         self._check_memory()
@@ -119,7 +107,8 @@ class Contest(BaseAlgorithm, Learner):
             )
 
     def _first_env(self, env: Any) -> None:
-        driver = self._driver_for(env)
+        driver = EnvDriver(as_vec_env(env))
+        self._check_kind_of_env(driver)
         self._adopt(driver.roster)
         self._attach(driver)
 
@@ -127,22 +116,23 @@ class Contest(BaseAlgorithm, Learner):
         self.roster = roster
         self.observation_space = roster.observation_space
         self.action_space = roster.action_space
-        #: It watches the episodes and the infos. Each side's own watches its actions and values.
-        self._tracker = Tracker(roster, self._is_self_play)
+        self.trainer.restart(self.stats_window_size)
 
     def _add_side(self, side: SideLearner) -> None:
         self.sides.append(side)
         self.collector.learners.append(side)
+        self._enlist_models()
+
+    def _enlist_models(self) -> None:
+        """The sides' models count their steps, and run their schedules, by this contest's trainer."""
+        self.trainer.models = [side.model for side in self.sides]
+        for side in self.sides:
+            side.model.trainer.counters = self.trainer.counters
 
     def _side_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Each side gets a seed of its own, so that like sides do not start from equal weights."""
         seed = None if self.seed is None else self.seed + len(self.sides)
         return {"seed": seed, "device": self.device, **settings}
-
-    @property
-    def agents(self) -> list[AgentID]:
-        """The agents' ids, in the order of the per-agent arrays in a ``VecEnv``'s infos."""
-        return list(self.roster.agents)
 
     def model_for(self, agent: AgentID) -> tuple[MultiAgentAlgorithm, AgentID]:
         """The model that plays for ``agent``, and the id under which that model knows its seat."""
@@ -150,71 +140,11 @@ class Contest(BaseAlgorithm, Learner):
         side, seat = next((side, seat) for side in self.sides for seat in side.view.seats if agent in seat)
         return side.model, side.model.agents[seat.index(agent)]
 
-    def learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int | None = 4,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """Train all sides.
-
-        :param total_timesteps: steps of the env, summed over its copies. In a game of turns, a step is one move.
-        :param callback: SB3 callbacks, called after every step of the ``VecEnv``.
-        :param log_interval: episodes between logs. A log also waits until there has been an update since the last.
-        :param tb_log_name: the run's name in TensorBoard.
-        :param reset_num_timesteps: False goes on with ``num_timesteps``, the logs and the schedules of the last call.
-        :param progress_bar: show a progress bar.
-        """
-        driver = self.collector.attached_driver()
-        self._log_interval = None if log_interval is None else check_count("log_interval", log_interval)
-        total_timesteps = check_count("total_timesteps", total_timesteps, 0)
-        if not self._custom_logger:
-            name = tb_log_name or self.algorithm_name
-            self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        result = super()._setup_learn(*args, **kwargs)
         self._share_logger()
-        for side in self.sides:
-            side.model._start_run(total_timesteps, reset_num_timesteps)
-        policies = [side.model.policy for side in self.sides]
-        driver.report_state(any(p.sharing.uses_state and not p.roster.state_is_others for p in policies))
-        driver.report_waiting(any(side.model._reads_other_agents() for side in self.sides))
         self._check_memory()
-
-        self.start_time = time.time_ns()
-        if reset_num_timesteps:
-            self.num_timesteps = self._episode_num = self._episodes_at_last_log = 0
-            self.ep_info_buffer.clear()
-            self._tracker = Tracker(self.roster, self._is_self_play)
-        self._num_timesteps_at_start = self.num_timesteps
-        self._total_timesteps = total_timesteps = self.num_timesteps + total_timesteps
-        self.collector.start_run(self.num_timesteps, reset_num_timesteps)
-        for side in self.sides:
-            side.show(self.collector.observation())
-
-        callback = self._init_callback(callback, progress_bar)
-        with threads_for(max(side.model.policy.training_cost * side.model.batch_size for side in self.sides)):
-            callback.on_training_start(locals(), globals())
-            self.collector.train(self, total_timesteps, callback)
-            callback.on_training_end()
-        if 0 < total_timesteps <= self.num_timesteps:
-            self._warn_of_untrained_sides()
-        return self
-
-    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        return init_callback(self, callback, progress_bar)
-
-    def _warn_of_untrained_sides(self) -> None:
-        for side in self.sides:
-            model = side.model
-            if isinstance(model, OnPolicyLearner) and not model.updater.n_updates:
-                agents = listing([agent for seat in side.view.seats for agent in seat])
-                warnings.warn(
-                    f"Nothing has been learned yet for {agents}: the first update needs "
-                    f"{model._buffer().n_steps * self.n_envs:,} steps. Train for longer, or lower n_steps.",
-                    stacklevel=3,
-                )
+        return result
 
     def predict(
         self,
@@ -228,18 +158,11 @@ class Contest(BaseAlgorithm, Learner):
         seats = [(side.model, side.view, seat) for side in self.sides for seat in side.view.seats]
         return predict_by_seat(self.roster, seats, observation, state, episode_start, deterministic, action_masks)
 
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
-        """Train on another env with the same agents and spaces. The number of copies may differ."""
-        driver = self._driver_for(env)
+    def _check_env(self, driver: EnvDriver) -> None:
+        self._check_kind_of_env(driver)
         difference = self.roster.difference(driver.roster)
         if difference is not None:
             raise ValueError(f"The env does not fit this model: {difference}. Build it as it was built for training.")
-        if self.env is not None:
-            self._tracker.forget_history()
-        force_reset = force_reset or driver.venv is not env  # A new ``VecEnv`` is in no episode.
-        self._attach(driver, force_reset)
-        for side in self.sides:
-            side.attach(self.n_envs, force_reset)
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Write one checkpoint with all sides. If that fails, a previous file at ``path`` stays whole.
@@ -307,20 +230,8 @@ class Contest(BaseAlgorithm, Learner):
     def dump_logs(self) -> None:
         for side in self.sides:
             side.model.dump_logs()
-        if self.ep_info_buffer:
-            record_returns(self.logger, log_labels(self.roster.agents), self.ep_info_buffer)
-            self.logger.record("rollout/ep_rew_mean", safe_mean([episode["r"] for episode in self.ep_info_buffer]))
-            self.logger.record("rollout/ep_len_mean", safe_mean([episode["l"] for episode in self.ep_info_buffer]))
-        successes = [episode["is_success"] for episode in self.ep_info_buffer if "is_success" in episode]
-        if successes:
-            self.logger.record("rollout/success_rate", safe_mean(successes))
-        self._tracker.record(self.logger)
-        seconds = max(time.time_ns() - self.start_time, 1) / 1e9
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
-        self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
-        self.logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")
-        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
-        self.logger.dump(self.num_timesteps)
+        super().dump_logs()
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__}, after {self.num_timesteps:,} timesteps"]
@@ -329,36 +240,15 @@ class Contest(BaseAlgorithm, Learner):
             lines.append(f"\nFor {seats}: {side.model!r}")
         return "\n".join(lines)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The copy shares the logger and the env, since few envs can be copied."""
-        return self.collector.copy_of_owner(self, memo)
-
-    # What the collector calls. It tells the contest of a step before it tells the sides.
-
-    def act(self, observation: Any, actions: np.ndarray) -> None:
-        return
-
-    def observe(self, transition: Transition) -> None:
-        self.ep_info_buffer.extend(transition.episodes)
-        self._tracker.add_results(transition)
-        self.num_timesteps += transition.n_timesteps
-        self._episode_num += len(transition.ended)
-
-    def callback_locals(self, transition: Transition) -> dict[str, Any]:
-        return {"env": self.env, "actions": transition.env_actions}
-
-    def log_if_due(self) -> None:
-        for tracker in (self._tracker, *(side.model._tracker for side in self.sides)):
-            tracker.warn_if_due(self.num_timesteps, self._total_timesteps)
-        if self._log_interval is None or self._episode_num < self._episodes_at_last_log + self._log_interval:
-            return
+    def log_counter(self) -> int:
+        """The episodes up to the latest update."""
         # Many env copies of a short game end episodes at every step, so an on-policy side sets the pace.
         on_policy = [side for side in self.sides if isinstance(side.model, OnPolicyLearner)]
         n_updates = sum(side.model.updater.n_updates for side in on_policy or self.sides)
-        if n_updates != self._updates_at_last_log:
-            self._episodes_at_last_log = self._episode_num
-            self._updates_at_last_log = n_updates
-            self.dump_logs()
+        if n_updates != self._n_updates_seen or self._episode_num < self._episodes_at_last_update:
+            self._n_updates_seen = n_updates
+            self._episodes_at_last_update = self._episode_num
+        return self._episodes_at_last_update
 
     @property
     def _lifetime_timesteps(self) -> int:
@@ -375,7 +265,7 @@ class Contest(BaseAlgorithm, Learner):
 
     def _share_logger(self) -> None:
         for side, label in zip(self.sides, self._side_labels(), strict=True):
-            side.model.set_logger(SideLogger(self.logger, label))
+            side.model.set_logger(Logger(None, [SideOutput(self.logger, label)]))
 
     def _side_labels(self) -> list[str]:
         """What follows ``train`` in each side's log keys."""
@@ -383,8 +273,7 @@ class Contest(BaseAlgorithm, Learner):
             return [""]
         return [f".{label}" for label in log_labels([side.view.seats[0][0] for side in self.sides])]
 
-    def _driver_for(self, env: Any) -> EnvDriver:
-        driver = EnvDriver(as_vec_env(env))
+    def _check_kind_of_env(self, driver: EnvDriver) -> None:
         name = type(self).__name__
         if len(driver.roster) < 2:
             raise ValueError(f"{name} needs an env with several agents. For one agent, use the algorithm itself.")
@@ -392,12 +281,11 @@ class Contest(BaseAlgorithm, Learner):
             raise ValueError(f"{name} cannot take a VecFrameStack. Stack the frames in the PettingZoo env instead.")
         if driver.learned_reward is not None:
             raise ValueError(f"{name} cannot take a GAILRewardWrapper. Imitate first, with one algorithm.")
-        return driver
 
     def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
-        self.collector.attach(driver, force_reset)
-        self.env = driver.venv
-        self.n_envs = driver.venv.num_envs
+        super()._attach(driver, force_reset)
+        for side in self.sides:
+            side.attach(self.n_envs)
 
     def _setup_model(self) -> None:
         """The sides build themselves."""
@@ -410,19 +298,7 @@ class Contest(BaseAlgorithm, Learner):
         """Check and keep what ``_own_settings`` gave. The sides exist by then."""
 
     def _get_progress(self) -> dict[str, Any]:
-        return {
-            "num_timesteps": self.num_timesteps,
-            "total_timesteps": self._total_timesteps,
-            "episode_num": self._episode_num,
-            "episodes": episodes_as_columns(self.ep_info_buffer),
-            **self.collector.state_dict(),
-            **self._tracker.state_dict(),
-        }
+        return self.trainer.state_dict()
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
-        self.num_timesteps = progress["num_timesteps"]
-        self._total_timesteps = progress["total_timesteps"]
-        self._episode_num = self._episodes_at_last_log = progress["episode_num"]
-        self.ep_info_buffer.extend(episodes_from_columns(progress["episodes"]))
-        self.collector.load_state_dict(progress)
-        self._tracker.load_state_dict(progress)
+        self.trainer.load_state_dict(progress)

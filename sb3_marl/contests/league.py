@@ -133,7 +133,6 @@ class League(Contest):
     def observe(self, transition: Transition) -> None:
         interval = self.snapshot_interval
         timesteps_before = self._lifetime_timesteps  # The sides have not counted this step yet.
-        super().observe(transition)
         self._matchmaker.self_play = self.self_play
         if (timesteps_before + transition.n_timesteps) // interval > timesteps_before // interval:
             for population in self._matchmaker.populations:
@@ -154,6 +153,7 @@ class League(Contest):
                 self._separate_seats(side)
         self._check_memory()
         self.collector.learners = [self, self._matchmaker, *self.sides]
+        self._enlist_models()
         self._share_logger()
         self.collector.reset()
 
@@ -161,7 +161,7 @@ class League(Contest):
         shared.update_if_due()
         sides = shared.one_for_each_seat(self.roster)
         for side in sides:
-            side.attach(self.n_envs, force_reset=True)
+            side.attach(self.n_envs)
             side.model._setup_training()
         index = self.sides.index(shared)
         self.sides[index : index + 1] = sides

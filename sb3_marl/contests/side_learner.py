@@ -2,17 +2,14 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
-from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import VecEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_marl.algorithms import GASIL, IDQN, check_algorithm_class, find_algorithm
 from sb3_marl.buffers.episodes import EpisodeBuffer
 from sb3_marl.contests.sides import Side, SideView
-from sb3_marl.envs.contract import ROSTER
 from sb3_marl.envs.driver import Step
 from sb3_marl.spaces.roster import ACTING, STATE, WAITING, JointObservation, Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
@@ -46,8 +43,9 @@ class SideLearner(Learner):
             raise ValueError("Leagues and mixed teams train in one process. Leave distributed out, and use n_workers.")
         policy = settings.pop("policy", "MlpPolicy")
         view = SideView(roster, seats, sees_others=_critics_see_others(algorithm, settings))
-        learner = cls(algorithm(policy, _SideEnv(view.roster, n_envs * len(seats)), **settings), view)
-        learner.controls = np.ones(n_envs * len(seats), bool)
+        learner = cls(algorithm(policy, view.roster, **settings), view)
+        learner.attach(n_envs)
+        learner.model.prepare_run()
         return learner
 
     @classmethod
@@ -86,26 +84,21 @@ class SideLearner(Learner):
             learners.append(self.for_model(twin, roster, [seat]))
         return learners
 
-    def attach(self, n_envs: int, force_reset: bool) -> None:
+    def attach(self, n_envs: int) -> None:
         n_copies = n_envs * len(self.view.seats)
-        self.model.set_env(_SideEnv(self.view.roster, n_copies), force_reset)
+        self.model.connect(n_copies)
         if len(self.controls) != n_copies:
             self.controls = np.ones(n_copies, bool)
-
-    def show(self, whole: JointObservation) -> JointObservation:
-        """Tell the model what its agents see now. An on-policy model values that when its rollout is full."""
-        self.model.collector.last_obs = self._seen(whole, self.controls)
-        return self.model.collector.last_obs
 
     def review_steps(self, likeness: Likeness) -> bool:
         return self.model.review_steps(likeness)
 
     def start_episodes(self, n_envs: int) -> None:
-        self.model.collector.last_obs = None
+        self.model.trainer.tracker.break_episodes()
         self.model.start_episodes(n_envs * len(self.view.seats))
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
-        self._observation = self.model.collector.last_obs or self.show(observation)
+        self._observation = self._seen(observation, self.controls)
         self._controlled = self.controls.copy()
         self._actions = np.zeros((len(self.controls), self.view.roster.action_size), np.float32)
         self.model.act(self._observation, self._actions)
@@ -118,13 +111,13 @@ class SideLearner(Learner):
         controlled = self._controlled[:, None]
         rewards = view.by_agent(step.rewards) * controlled
         dones = view.for_each_seat(step.dones)
-        new_obs = self.show(step.new_obs)
+        outcome = self._seen(step.outcome, self._controlled)
         own_step = Step(
-            new_obs=new_obs,
+            new_obs=outcome,
             mean_rewards=rewards.mean(axis=1),
             dones=dones,
             infos=(),
-            outcome=self._seen(step.outcome, self._controlled) if len(transition.ended) else new_obs,
+            outcome=outcome,
             rewards=rewards,
             terminated=view.by_agent(step.terminated) & controlled,
             truncated=view.by_agent(step.truncated) & controlled,
@@ -138,6 +131,7 @@ class SideLearner(Learner):
             ended=np.flatnonzero(dones),
             episodes=[],
         )
+        self.model.trainer.tracker.observe(own)
         self.model.observe(own)
 
     def update_is_due(self) -> bool:
@@ -157,20 +151,20 @@ class SideLearner(Learner):
         return seen
 
 
-class SideLogger(Logger):
-    """Hands a side's figures of training on to the contest's logger, which writes them."""
+class SideOutput(KVWriter):
+    """The output of a side's logger: it hands the metrics to the contest's logger, under the side's label."""
 
     def __init__(self, logger: Logger, label: str) -> None:
-        super().__init__(folder=None, output_formats=[])
         self._logger = logger
         self._label = label
 
-    def record(self, key: str, value: Any, exclude: str | tuple[str, ...] | None = None) -> None:
-        section, _, name = key.partition("/")
-        if section != "time":
-            self._logger.record(f"{section}{self._label}/{name}", value, exclude)
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+        for key, value in key_values.items():
+            section, _, name = key.partition("/")
+            if section != "time":
+                self._logger.record(f"{section}{self._label}/{name}", value, key_excluded[key])
 
-    def dump(self, step: int = 0) -> None:
+    def close(self) -> None:
         return
 
 
@@ -188,37 +182,3 @@ def _critics_see_others(algorithm: type[MultiAgentAlgorithm], settings: Mapping[
     scopes = {algorithm.default_scope, *scope.values()} if isinstance(scope, Mapping) else {scope}
     is_pooled = (settings.get("policy_kwargs") or {}).get("pooled_critic")
     return "all" in scopes and "state" not in scopes and not is_pooled and not issubclass(algorithm, IDQN)
-
-
-class _SideEnv(VecEnv):
-    """Gives a side's model its agents and its number of env copies. Only the contest steps the real env."""
-
-    def __init__(self, roster: Roster, n_envs: int) -> None:
-        self._attributes = {ROSTER: roster, "render_mode": None}
-        super().__init__(n_envs, roster.observation_space, roster.action_space)
-
-    def reset(self) -> NoReturn:
-        raise ValueError("This model is one side of a League or of MixedTeams. Call learn() on that instead.")
-
-    def step_async(self, actions: np.ndarray) -> NoReturn:
-        self.reset()
-
-    def step_wait(self) -> NoReturn:
-        self.reset()
-
-    def close(self) -> None:
-        return
-
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if attr_name not in self._attributes:
-            raise AttributeError(attr_name)
-        return [self._attributes[attr_name] for _ in self._get_indices(indices)]
-
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> NoReturn:
-        self.reset()
-
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        return []
-
-    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        return [False for _ in self._get_indices(indices)]

@@ -11,15 +11,13 @@ from sb3_marl.diagnostics.infos import Successes
 from sb3_marl.envs.array_steps import LazyInfos
 from sb3_marl.envs.contract import SUCCESS
 from sb3_marl.envs.driver import Step
+from sb3_marl.envs.transition import EpisodeInfo
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.utils.text import log_label
 
 #: SB3's console table cuts keys at 36 characters, and fails if two become equal.
 _LONGEST_LABEL = 20
 _MOST_AGENTS_PRINTED = 12
-
-#: An entry of SB3's ``ep_info_buffer``: the mean return ``r``, the length ``l``, and the returns of the ``agents``.
-EpisodeInfo = dict[str, Any]
 
 
 class RunningEpisodes:
@@ -99,6 +97,16 @@ def mean_returns(episodes: Sequence[EpisodeInfo]) -> np.ndarray:
     return np.asarray(np.nansum(returns, axis=0) / np.where(counts, counts, np.nan))
 
 
-def record_returns(logger: Logger, labels: Sequence[str], episodes: Sequence[EpisodeInfo]) -> None:
-    logger.record("rollout/ep_rew_sum", float(np.nansum([episode["agents"] for episode in episodes]) / len(episodes)))
-    record_per_agent(logger, "rollout/ep_rew", labels, mean_returns(episodes))
+def record_episodes(
+    logger: Logger, agents: Sequence[AgentID], episodes: Sequence[EpisodeInfo], successes: Sequence[Any]
+) -> None:
+    """Log the means over the latest episodes, under SB3's keys and for each agent."""
+    if episodes:
+        logger.record("rollout/ep_rew_mean", np.mean([episode["r"] for episode in episodes]).item())
+        logger.record("rollout/ep_len_mean", np.mean([episode["l"] for episode in episodes]).item())
+        logger.record(
+            "rollout/ep_rew_sum", float(np.nansum([episode["agents"] for episode in episodes]) / len(episodes))
+        )
+        record_per_agent(logger, "rollout/ep_rew", log_labels(agents), mean_returns(episodes))
+    if successes:
+        logger.record("rollout/success_rate", np.mean(successes).item())

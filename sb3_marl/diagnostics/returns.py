@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_marl.diagnostics.episodes import EpisodeInfo
 from sb3_marl.diagnostics.means import Means
+from sb3_marl.envs.transition import EpisodeInfo
 
 _EPISODES_PER_REDUCTION = 512
 

@@ -1,10 +1,11 @@
-"""The part of a model that watches its run."""
+"""The listener of a trainer that gathers the metrics of its steps, and warns of runs that go wrong."""
 
 import math
 import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 from stable_baselines3.common.logger import Logger
@@ -15,10 +16,10 @@ from sb3_marl.diagnostics.episodes import log_labels, record_per_agent
 from sb3_marl.diagnostics.history import LARGEST_RETURN, PREDICTED, REALIZED, RETURN, RETURNS, History
 from sb3_marl.diagnostics.infos import EnvNumbers
 from sb3_marl.diagnostics.returns import RecentReturns
-from sb3_marl.diagnostics.values import Probe, RecentValues, Values
+from sb3_marl.diagnostics.values import Probe, RecentValues
+from sb3_marl.envs.transition import Transition
 from sb3_marl.spaces.groups import Group
 from sb3_marl.spaces.roster import Roster
-from sb3_marl.training.collector import Transition
 
 #: The shares of the steps whose actions count, and at which a probe starts if none is under way.
 _ACTION_SHARE = 1 / 4
@@ -32,17 +33,43 @@ _FARTHEST_FIRST_ROWS = 50_000
 _MOST_ROWS = 1000
 
 
+class ValuedModel(Protocol):
+    """A model whose values the tracker compares with the returns that follow."""
+
+    gamma: float
+    #: The teams whose value is that of their mean reward.
+    mixed_teams: Sequence[Group]
+
+    def step_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray: ...
+
+    def final_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray: ...
+
+
 class Tracker:
     """Gives the logs what has happened since the last one, and keeps a coarse history to warn from.
 
-    The history has a pace of its own, since a run may log after every few episodes, or never.
+    The history has a pace of its own, since a run may log after every few episodes, or never. No random number is
+    drawn, so a run learns the same whether or not it is watched.
 
+    :param owner: the model or contest whose run this is.
+    :param model: whose actions and values are watched. A contest has none, since each side has a tracker for those.
     :param is_self_play: the agents play against themselves, so their returns do not measure their skill.
     """
 
-    def __init__(self, roster: Roster, is_self_play: bool = False) -> None:
-        self._labels = labels = log_labels(roster.agents)
+    def __init__(self, owner: Any, model: ValuedModel | None = None, is_self_play: bool = False) -> None:
+        self._owner = owner
+        self._model = model
         self._is_self_play = is_self_play
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether anything reads the logs. By default nothing does, and then only the history is kept."""
+        logger = self._owner.logger
+        return bool(logger.output_formats) or type(logger) is not Logger
+
+    def restart(self) -> None:
+        roster: Roster = self._owner.roster
+        self._labels = labels = log_labels(roster.agents)
         self._env_numbers = EnvNumbers(roster.solo)
         self._actions = ActionStats(roster)
         self._returns_to_log = RecentReturns(len(roster))
@@ -57,32 +84,31 @@ class Tracker:
         self._last_row_at = 0
         self._warned_of: set[str] = set()
 
-    def add_results(self, transition: Transition) -> None:
-        """Take in a step's finished episodes and its infos."""
-        self._env_numbers.add(transition.step.infos)
-        if transition.episodes:
-            self._returns_to_log.add(transition.episodes)
-            self._returns_to_keep.add(transition.episodes)
-
-    def add_actions(self, transition: Transition) -> None:
+    def observe(self, transition: Transition) -> None:
+        """Take in a step, before the model does."""
         # Multiples of the golden ratio spread evenly over [0, 1), so the sample favours no turn or step of an episode.
         self._phase = (self._phase + _GOLDEN_RATIO) % 1
-        if self._phase < _ACTION_SHARE:
-            self._actions.add(transition.observation, transition.actions)
+        if transition.episodes:
+            self._returns_to_keep.add(transition.episodes)
+        if self.is_logged:
+            self._env_numbers.add(transition.step.infos)
+            self._returns_to_log.add(transition.episodes)
+            if self._model is not None and self._phase < _ACTION_SHARE:
+                self._actions.add(transition.observation, transition.actions)
+        is_probed = self._probe is not None or self._phase < _PROBE_SHARE
+        if is_probed and self._model is not None and self._owner._n_updates:
+            self._follow_probe(transition, self._model)
 
-    def add_values(
-        self, transition: Transition, values: Values, final_values: Values, gamma: float, teams: Sequence[Group] = ()
-    ) -> None:
-        """Start a probe or go on with it.
+        # A run that a callback will end may have any total, so rows also come as its length so far grows by 5%.
+        timestep = self._owner.num_timesteps
+        spacing = min(self._owner._total_timesteps // _ROWS_PER_RUN, max(timestep // 20, _FARTHEST_FIRST_ROWS))
+        if timestep >= self._last_row_at + max(spacing, _CLOSEST_ROWS):
+            self._add_row(timestep)
 
-        :param values: those of this step's decisions. Like ``final_values``, it is only called for a few steps.
-        :param final_values: those of the last observations before a time limit.
-        """
+    def _follow_probe(self, transition: Transition, model: ValuedModel) -> None:
         if self._probe is None:
-            if self._phase >= _PROBE_SHARE:
-                return
-            self._probe = Probe(transition, values, gamma, teams)
-        self._probe.follow(transition, final_values)
+            self._probe = Probe(transition, partial(model.step_values, transition), model.gamma, model.mixed_teams)
+        self._probe.follow(transition, partial(model.final_values, transition))
         if self._probe.is_over:
             self._values_to_log.add(self._probe)
             self._values_to_keep.add(self._probe)
@@ -104,21 +130,17 @@ class Tracker:
             "recent/success_rate": returns.success_rate,
             LARGEST_RETURN: values.largest_return,
         }
-        for key, figure in wholes.items():
-            if not math.isnan(figure):
-                logger.record(key, figure)
+        for key, value in wholes.items():
+            if not math.isnan(value):
+                logger.record(key, value)
         record_per_agent(logger, RETURNS, self._labels, returns.by_agent)
         record_per_agent(logger, PREDICTED, self._labels, values.predicted)
         record_per_agent(logger, REALIZED, self._labels, values.realized)
         self._actions.record(logger, self._labels)
         self._env_numbers.record(logger)
 
-    def warn_if_due(self, timestep: int, total_timesteps: int) -> None:
-        """Add a row to the history if it is time, and warn of the gravest diagnoses, once each."""
-        # A run that a callback will end may have any total, so rows also come as its length so far grows by 5%.
-        spacing = min(total_timesteps // _ROWS_PER_RUN, max(timestep // 20, _FARTHEST_FIRST_ROWS))
-        if timestep < self._last_row_at + max(spacing, _CLOSEST_ROWS):
-            return
+    def _add_row(self, timestep: int) -> None:
+        """Add to the history, and warn of the gravest diagnoses, once each."""
         self._last_row_at = timestep
         returns = self._returns_to_keep.take()
         values = self._values_to_keep.take()
@@ -137,7 +159,7 @@ class Tracker:
         return {"history": {"rows": np.array(self._rows), "warned_of": sorted(self._warned_of)}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved = state.get("history", {"rows": [], "warned_of": []})
+        saved = state["history"]
         self._rows.extend(np.array(saved["rows"], float).reshape(-1, len(self._columns)))
         self._warned_of = set(saved["warned_of"])
         self._last_row_at = state["num_timesteps"]

@@ -15,11 +15,11 @@ import numpy as np
 import torch as th
 
 from sb3_marl.diagnostics.means import Means
+from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.groups import Group
 from sb3_marl.spaces.roster import ACTING, WAITING, JointObservation
 from sb3_marl.spaces.tensors import action_tensors
-from sb3_marl.training.collector import Transition
 from sb3_marl.utils.flags import any_set
 
 #: A probe follows the first env copies only.

@@ -9,7 +9,7 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -28,18 +28,16 @@ from sb3_marl.envs.contract import roster_of
 from sb3_marl.policies.agent_weights import carry_actors, check_fit
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.storage.archive import CheckedZip, CheckpointError, File, read_archive, write_archive
-from sb3_marl.storage.upgrades.checkpoints import upgraded, upgraded_weights
+from sb3_marl.storage.upgrades.checkpoints import last_outcome, upgraded, upgraded_progress, upgraded_weights
 from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 from sb3_marl.training import additions
 from sb3_marl.training.constructors import written_constructors
+from sb3_marl.training.model import Model
 from sb3_marl.training.rebuilding import NOT_SAVED, Blueprint, is_built_in
 from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.validation import check_choice, check_keys, keyword_defaults, listing
 
-if TYPE_CHECKING:
-    from sb3_marl.training.algorithm import MultiAgentAlgorithm
-
-_Model = TypeVar("_Model", bound="MultiAgentAlgorithm")
+_Model = TypeVar("_Model", bound=Model)
 #: The ``policy_kwargs`` that a saved optimiser's state only fits while they stay the same.
 _OPTIMIZER_OPTIONS = ("optimizer_class", "optimizer_kwargs", "weight_decay")
 #: Settings that say where and how a run goes on, so that a subclass's attributes do not follow a change to them.
@@ -69,9 +67,7 @@ class _Contents(NamedTuple):
     is_borrowed: bool
 
 
-def save(
-    model: "MultiAgentAlgorithm", path: File, exclude: Iterable[str] | None, include: Iterable[str] | None
-) -> None:
+def save(model: Model, path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
     exclude = _names(exclude)
     include = _names(include)
     excluded_by_class = model._excluded_save_params()
@@ -109,16 +105,16 @@ def save(
             "attributes": attributes,
         }
     # Without buffers, a file is rank 0's alone, so that a script may save on that rank only.
-    ranks = model.collector.ranks if include else ALONE
+    ranks = model.trainer.ranks if include else ALONE
     own = {"progress": data["progress"], "extras": data["extras"]}
     if ranks.rank:
         own["statistics"] = {} if actors_only else running_statistics(model.policy)
     with gathering(ranks, own) as others:
-        if model._ranks.rank == 0:
+        if model.trainer.ranks.rank == 0:
             _write(model, path, data | others, actors_only)
 
 
-def _write(model: "MultiAgentAlgorithm", path: File, data: Mapping[str, Any], actors_only: bool) -> None:
+def _write(model: Model, path: File, data: Mapping[str, Any], actors_only: bool) -> None:
     encoder = Encoder()
     encoded = encoder.encode(data)
     if encoder.unsaved:
@@ -197,7 +193,7 @@ def load(
     if model.seed is not None and model.collector.last_obs is None:
         # Reproducible, and yet not a replay of the run's first episodes.
         venv.seed(model._env_seed(model.seed + model._lifetime_timesteps))
-    elif model._ranks.rank and model.collector.last_obs is None and model.collector.saved_env is None:
+    elif model.trainer.ranks.rank and model.collector.last_obs is None and model.collector.saved_env is None:
         venv.seed(int(model.rng.integers(2**31)))
     return model
 
@@ -247,7 +243,7 @@ def missing_class(data: Mapping[str, Any]) -> str:
     return f"it holds a model of the class {saved['module']}.{saved['name']}, and loading never imports code"
 
 
-def set_parameters(model: "MultiAgentAlgorithm", source: File | Mapping[str, Any], exact_match: bool) -> None:
+def set_parameters(model: Model, source: File | Mapping[str, Any], exact_match: bool) -> None:
     if isinstance(source, Mapping):
         parameters = copy.deepcopy(dict(source))
     else:
@@ -270,7 +266,7 @@ def set_parameters(model: "MultiAgentAlgorithm", source: File | Mapping[str, Any
         raise ValueError(f"The parameters do not fit this model: {error}") from error
 
 
-def _arguments_of(model: "MultiAgentAlgorithm") -> dict[str, Any]:
+def _arguments_of(model: Model) -> dict[str, Any]:
     """The policy, the settings and a subclass's own arguments, with every default written out.
 
     A later release may then change a default, and still open this file.
@@ -285,7 +281,7 @@ def _arguments_of(model: "MultiAgentAlgorithm") -> dict[str, Any]:
     return {"policy": policy, **settings, **model._constructor_call.arguments}
 
 
-def _argument_names(cls: type["MultiAgentAlgorithm"]) -> list[str]:
+def _argument_names(cls: type[Model]) -> list[str]:
     names = {**cls.SETTINGS, **inspect.signature(cls).parameters}
     return [name for name in names if name not in NOT_SAVED]
 
@@ -321,7 +317,7 @@ def class_to_build(cls: type[_Model], data: Mapping[str, Any]) -> type[_Model]:
     return cls
 
 
-def _read(cls: type["MultiAgentAlgorithm"], archive: CheckedZip, replacements: Mapping[str, Any]) -> _Contents:
+def _read(cls: type[Model], archive: CheckedZip, replacements: Mapping[str, Any]) -> _Contents:
     data = archive.data
     decoder = Decoder(archive.array, replacements, cls._class_bases)
     policy = replacements.get("policy") or decoder.decode(data["settings"].get("policy", "MlpPolicy"), "policy")
@@ -359,16 +355,23 @@ def _read(cls: type["MultiAgentAlgorithm"], archive: CheckedZip, replacements: M
     subclass = {} if opens_as_parent else data.get("subclass", {})
     rank = Ranks.of_this_process().rank if arguments.get("distributed") else 0
     part, is_borrowed = own_part(data, rank)
+    progress = decoder.decode(part["progress"])
+    extras = decoder.decode(part["extras"])
+    roster = decoder.decode(data["team"])
+    if archive.version == 1 and progress is not None:
+        progress = upgraded_progress(progress)
+        if extras.get("rollout_buffer", {}).get("buffer") is not None:
+            extras["rollout_buffer"]["buffer"]["last_outcome"] = last_outcome(progress, roster)
     return _Contents(
-        roster=decoder.decode(data["team"]),
+        roster=roster,
         arguments=arguments,
         given_settings=list(subclass.get("given_settings", [])),
         attributes=dict(decoder.decode(subclass.get("attributes", data.get("attributes", {})))),
         attribute_states={} if opens_as_parent else dict(decoder.decode(data.get("attribute_states", {}))),
         first_states=dict(decoder.decode(data.get("first_states", {}))),
         masked_agents=decoder.decode(data.get("masked_agents", [])),
-        progress=decoder.decode(part["progress"]),
-        extras=decoder.decode(part["extras"]),
+        progress=progress,
+        extras=extras,
         recent=decoder.decode(part.get("recent")),
         tensors=archive.tensors(),
         same_optimizer=all(old_options.get(key) == new_options.get(key) for key in _OPTIMIZER_OPTIONS),
@@ -377,9 +380,7 @@ def _read(cls: type["MultiAgentAlgorithm"], archive: CheckedZip, replacements: M
     )
 
 
-def _restore(
-    model: "MultiAgentAlgorithm", contents: _Contents, added: additions.Added, given: Mapping[str, Any]
-) -> None:
+def _restore(model: Model, contents: _Contents, added: additions.Added, given: Mapping[str, Any]) -> None:
     """:param given: the user's replacements for attributes."""
     try:
         tensors = contents.tensors

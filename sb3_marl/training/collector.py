@@ -3,40 +3,22 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_marl.backends.distributed.ranks import ALONE, Ranks
-from sb3_marl.diagnostics.episodes import EpisodeInfo, RunningEpisodes
-from sb3_marl.envs.driver import EnvDriver, Step
+from sb3_marl.diagnostics.episodes import RunningEpisodes
+from sb3_marl.envs.driver import EnvDriver
+from sb3_marl.envs.transition import Transition
 from sb3_marl.spaces.roster import ACTING, JointObservation
 from sb3_marl.training.env_identity import EnvIdentity, Likeness
 from sb3_marl.training.env_watch import EnvWatch
 from sb3_marl.training.snapshots import restore_env, snapshot_env
-from sb3_marl.training.step_callbacks import call_with_locals, reads_locals
 
 _Model = TypeVar("_Model")
-_STEPS_BETWEEN_MEETINGS = 32
 #: Training is warned of when it has started new episodes this often, and none has reached its end.
 _MOST_FRUITLESS_STARTS = 5
-
-
-class Transition(NamedTuple):
-    """One step of every env copy."""
-
-    #: What the agents acted on.
-    observation: JointObservation
-    #: ``[envs, joint action]`` in the env's units, and the same in the form that ``VecEnv.step`` got.
-    actions: np.ndarray
-    env_actions: np.ndarray
-    step: Step
-    #: The env copies whose episodes have ended, and those episodes' returns and lengths.
-    ended: np.ndarray
-    episodes: list[EpisodeInfo]
-    #: The number of env copies that were stepped. A league's learner sees each of them once for each seat.
-    n_timesteps: int
 
 
 class Learner(Protocol):
@@ -68,25 +50,19 @@ class Learner(Protocol):
         return
 
 
-class Trainee(Protocol):
-    """The model whose ``learn`` is running, as callbacks and logs see it."""
-
-    num_timesteps: int
-
-    def callback_locals(self, transition: Transition) -> dict[str, Any]:
-        """What callbacks find in ``locals`` after this step, beside the env's own results."""
-
-    def log_if_due(self) -> None: ...
-
-
 class Collector:
     """Steps an env for any number of learners, each of which acts for some of its agents.
 
     A loaded model's collector has no env at first. It keeps what was saved about the env until it gets one.
+
+    :param listeners: they hear of each step and reset before the learners do, and do not act.
     """
 
-    def __init__(self, learners: Sequence[Learner], driver: EnvDriver | None = None) -> None:
+    def __init__(
+        self, learners: Sequence[Learner], driver: EnvDriver | None = None, listeners: Sequence[Learner] = ()
+    ) -> None:
         self.learners = list(learners)
+        self.listeners = list(listeners)
         self.driver: EnvDriver | None = None
         self.n_envs: int | None = None
         #: In a distributed run, each rank has a collector with as many env copies, and all take as many steps.
@@ -204,7 +180,7 @@ class Collector:
     def reset(self) -> None:
         """Start new episodes in all env copies."""
         driver = self._take_env()
-        for learner in self.learners:
+        for learner in (*self.listeners, *self.learners):
             learner.start_episodes(driver.venv.num_envs)
         self.saved_env = None
         self.watch.claim()
@@ -230,62 +206,30 @@ class Collector:
         env_actions = driver.to_env(actions)
         # If the env fails or is interrupted, its state is unknown, and it must be reset.
         self.last_obs = None
-        timestep = self.timestep + self.step_size
-        step = driver.step(env_actions, timestep)
+        n_timesteps = len(actions) * self.ranks.world_size
+        step = driver.step(env_actions, self.timestep + n_timesteps)
         self.last_obs = step.new_obs
-        self.timestep = timestep
+        self.timestep += n_timesteps
 
         ended = step.dones.nonzero()[0]
         episodes = self.episodes.add(observation[ACTING], step, ended)
-        transition = Transition(observation, actions, env_actions, step, ended, episodes, len(actions))
-        for learner in self.learners:
+        transition = Transition(observation, actions, env_actions, step, ended, episodes, n_timesteps)
+        for learner in (*self.listeners, *self.learners):
             learner.observe(transition)
         return transition
 
-    def train(self, trainee: Trainee, total_timesteps: int, callback: BaseCallback) -> None:
-        """Collect and update, until ``total_timesteps`` is reached or a callback stops the run.
+    def end_run(self) -> None:
+        self._note_env_state()
+        self._is_training = False
+        self.best_model_paths = []
+        self._drop_stale_observation()
+        self.watch.remember()
 
-        A step is stored and counted before callbacks see it, so a run can stop after any step and go on exactly.
+    def training_step(self, may_be_played_on: bool) -> Transition:
+        """``step``, after new episodes have been started if the last ones cannot go on.
+
+        :param may_be_played_on: a user's callback gets the env before the next step.
         """
-        self._is_training = True
-        try:
-            self._train(trainee, total_timesteps, callback)
-        finally:
-            self._note_env_state()
-            self._is_training = False
-            self.best_model_paths = []
-            self._drop_stale_observation()
-            self.watch.remember()
-
-    def _train(self, trainee: Trainee, total_timesteps: int, callback: BaseCallback) -> None:
-        # The last run may have been stopped just before an update.
-        if self._update_if_due(callback):
-            trainee.log_if_due()
-        is_users = reads_locals(callback)
-        # Waiting for the other ranks at every step is slow, and our own callbacks' stops can wait a little.
-        stops_at_once = self.ranks.is_alone or self.ranks.any("start training", is_users)
-        n_steps = 0
-        starts_rollout = True
-        wants_to_stop = False
-        while trainee.num_timesteps < total_timesteps:
-            if starts_rollout:
-                callback.on_rollout_start()
-            transition = self._training_step()
-            if not n_steps:
-                self._note_env_state()  # A counter of steps may be back at 0 when the run ends.
-            if is_users:
-                self.watch.remember(only_bookkeeping=True)
-                wants_to_stop |= not call_with_locals(callback, transition.step, trainee.callback_locals(transition))
-            else:
-                wants_to_stop |= not callback.on_step()
-            n_steps += 1
-            may_stop = stops_at_once or n_steps % _STEPS_BETWEEN_MEETINGS == 0 or self._update_is_due()
-            if may_stop and self.ranks.any("go on training", wants_to_stop):
-                return
-            starts_rollout = self._update_if_due(callback)
-            trainee.log_if_due()
-
-    def _training_step(self) -> Transition:
         self._drop_stale_observation()
         self.watch.forget()
         if self.last_obs is None:
@@ -297,6 +241,11 @@ class Collector:
             raise
         if len(transition.ended):
             self._starts_since_an_end = 0
+        if not self._is_training:
+            self._is_training = True
+            self._note_env_state()  # A counter of steps may be back at 0 when the run ends.
+        if may_be_played_on:
+            self.watch.remember(only_bookkeeping=True)
         return transition
 
     def _start_training_episodes(self) -> None:
@@ -359,11 +308,11 @@ class Collector:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.last_obs = state["last_observation"]
         self.n_envs = state["n_envs"]
-        if "env_identity" in state:
+        if state["env_identity"] is not None:
             self._identity.load_state_dict(state["env_identity"])
             self._is_newly_loaded = True
-        self._saved_learned_reward = state.get("learned_reward")
-        self._starts_since_an_end = state.get("starts_since_an_end", 0)
+        self._saved_learned_reward = state["learned_reward"]
+        self._starts_since_an_end = state["starts_since_an_end"]
 
     def _learned_reward_progress(self) -> dict[str, Any] | None:
         learned_reward = None if self.driver is None else self.driver.learned_reward
@@ -376,15 +325,3 @@ class Collector:
             driver.stepped_by.leave_env()
         driver.stepped_by = self
         return driver
-
-    def _update_is_due(self) -> bool:
-        return any(learner.update_is_due() for learner in self.learners)
-
-    def _update_if_due(self, callback: BaseCallback) -> bool:
-        """Returns whether a rollout has ended."""
-        if not self._update_is_due():
-            return False
-        callback.on_rollout_end()
-        for learner in self.learners:
-            learner.update_if_due()
-        return True

@@ -1,28 +1,27 @@
 """The base of algorithms that learn from a replay buffer."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.buffers.timelines import SequenceShape, sample_sequences
 from sb3_marl.diagnostics.values import q_values
+from sb3_marl.envs.learned_reward import LearnedReward
+from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.action_scale import bounded
-from sb3_marl.spaces.groups import Group
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.spaces.tensors import Batch, ObservationSequence, split_batch
 from sb3_marl.storage.archive import File
 from sb3_marl.training import replay_files
 from sb3_marl.training.action_noise import NoiseSetting
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.collector import Transition
 from sb3_marl.training.env_identity import Likeness
 from sb3_marl.training.metrics import LatestMetrics
 from sb3_marl.training.opponent_check import OpponentCheck
@@ -111,16 +110,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     def update(self, batch: Batch) -> None:
         """Learn from one batch, by handing losses to ``self.updater``."""
 
-    @property
-    def mixed_teams(self) -> Sequence[Group]:
-        """The teams whose members' values are mixed into one. A team's rewards are scaled alike, and its return runs
-        until its last member ends.
-        """
-        return ()
-
-    def _reads_other_agents(self) -> bool:
-        return super()._reads_other_agents() or bool(self.mixed_teams)
-
     @classmethod
     def unsupported_reason(cls, roster: Roster) -> str | None:
         for block in roster.blocks:
@@ -130,26 +119,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
                     "actor needs a range to cover. Give the Box finite low and high bounds, or use MAPPO or IPPO."
                 )
         return None
-
-    def learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int | None = 4,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """Train the agents.
-
-        :param total_timesteps: joint steps to take, summed over env copies.
-        :param callback: SB3 callbacks, called after every step of the ``VecEnv``.
-        :param log_interval: episodes between logs.
-        :param tb_log_name: the run's name in TensorBoard; by default the algorithm's.
-        :param reset_num_timesteps: False goes on with ``num_timesteps``, the logs and the schedules of the last call.
-        :param progress_bar: show a progress bar.
-        """
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def train(self, gradient_steps: int, batch_size: int = 256) -> None:
         """Update every agent ``gradient_steps`` times, each time from one batch that all of them share."""
@@ -196,15 +165,17 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         """
         replay_files.load_buffer(self, path)
 
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
-        super().set_env(env, force_reset)
-        if self.policy.can_train:
+    def connect(self, n_envs: int, learned_reward: LearnedReward | None = None) -> None:
+        super().connect(n_envs, learned_reward)
+        if hasattr(self, "policy") and self.policy.can_train:
             self._buffer()
 
-    set_env.__doc__ = MultiAgentAlgorithm.set_env.__doc__
+    def update_offline(self) -> None:
+        self.train(gradient_steps=1, batch_size=self.batch_size)
 
     def dump_logs(self) -> None:
         self._latest_metrics.record(self.logger, self._labels)
+        self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
         super().dump_logs()
 
     def check_settings(self) -> None:
@@ -229,7 +200,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def start_episodes(self, n_envs: int) -> None:
         self._buffer().break_episodes()
-        self._tracker.break_episodes()
         self.explorer.use_noise(self.roster, self.action_noise, n_envs)
         rnn_size = self.policy.training_rnn_size
         self.explorer.start_episodes(n_envs, len(self.roster), rnn_sizes=[rnn_size] if rnn_size else [])
@@ -238,7 +208,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         self.explorer.use_noise(self.roster, self.action_noise, len(actions))
         warming_up = self._is_warming_up
         steps_since_warm_up = self._lifetime_timesteps - self.learning_starts
-        warm_up_ends = 0 <= steps_since_warm_up < len(actions) * self._ranks.world_size
+        warm_up_ends = 0 <= steps_since_warm_up < len(actions) * self.trainer.ranks.world_size
         if warm_up_ends and not self.explorer.skips_warm_up and self.policy.normalizer is not None:
             self.policy.normalizer.refresh()  # Updates refresh it, and until the first it would pass the env's units.
         policy = self.policy
@@ -272,14 +242,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if self.mixed_teams:
             self._team_check.add(step.rewards, self.mixed_teams, self.roster, len(transition.ended))
         self._update_statistics(observation, step.rewards)
-        if self.updater.n_updates:
-            self._tracker.add_values(
-                transition,
-                values=partial(q_values, self.policy, observation, self._scaled_actions, self.explorer.rnn_state),
-                final_values=partial(q_values, self.policy, step.outcome, None, self._next_rnn_state),
-                gamma=self.gamma,
-                teams=self.mixed_teams,
-            )
         super().observe(transition)
         self.explorer.end_step(step, self._next_rnn_state)
         if len(transition.ended) and self._uses_returns():
@@ -287,7 +249,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         replay_files.note_step(self, transition)
         self._rollout_steps += 1
         self._rollout_episodes += self._episodes_ended(transition)
-        self._transitions_owed += transition.n_timesteps
+        self._transitions_owed += transition.n_timesteps // self.trainer.ranks.world_size
         self._on_step()
 
     def _follow_gamma(self) -> None:
@@ -305,7 +267,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         """If episodes decide when to update, they count over all ranks, so that all update at the same step."""
         if self.train_freq.unit is TrainFrequencyUnit.STEP:
             return len(transition.ended)
-        return sum(self._ranks.meet("go on training", len(transition.ended)))
+        return sum(self.trainer.ranks.meet("go on training", len(transition.ended)))
 
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
         return {
@@ -320,8 +282,11 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             "learning_starts": self.learning_starts,
         }
 
-    def _log_counter(self) -> int:
-        return self._episode_num
+    def step_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
+        return q_values(self.policy, transition.observation, self._scaled_actions, self.explorer.rnn_state, asked)
+
+    def final_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
+        return q_values(self.policy, transition.step.outcome, None, self._next_rnn_state, asked)
 
     def _uses_returns(self) -> bool:
         """Whether batches must tell the return that followed each step."""
@@ -333,8 +298,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def _may_pack(self) -> bool:
         """Whole episodes, sequences and learned rewards all need to know who is who."""
-        driver = self.collector.driver
-        has_learned_reward = driver is not None and driver.learned_reward is not None
+        has_learned_reward = self.learned_reward is not None
         return not (self._uses_returns() or self.policy.has_lstms or self._replays_sequences() or has_learned_reward)
 
     def _replays_sequences(self) -> bool:
@@ -354,7 +318,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         n_transitions = self._transitions_owed
         self._transitions_owed = self._rollout_steps = self._rollout_episodes = 0
         is_ready = self._lifetime_timesteps > self.learning_starts and self._has_enough_steps()
-        if not self._ranks.all("update", is_ready):
+        if not self.trainer.ranks.all("update", is_ready):
             return
         if self.gradient_steps is None:
             gradient_steps, self._transitions_owed = divmod(n_transitions, TRANSITIONS_PER_UPDATE)
@@ -369,7 +333,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         return size >= self._n_steps_needed() or size >= replay_files.n_recent_steps(self._buffer())
 
     def _n_steps_needed(self) -> int:
-        return max(min(self.learning_starts // self._ranks.world_size, self.buffer_size), 1)
+        return max(min(self.learning_starts // self.trainer.ranks.world_size, self.buffer_size), 1)
 
     def _rollout_length(self) -> int:
         return self._rollout_steps if self.train_freq.unit is TrainFrequencyUnit.STEP else self._rollout_episodes
@@ -393,9 +357,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             yield from split_batch(drawn, n_drawn) if n_drawn > 1 else [drawn]
 
     def _sample(self, batch_size: int) -> Batch:
-        driver = self.collector.driver
-        learned_reward = None if driver is None else driver.learned_reward
-        relabel = None if learned_reward is None else learned_reward._rewards
+        relabel = None if self.learned_reward is None else self.learned_reward._rewards
         self._follow_gamma()
         buffer = self._buffer()
         teams = self.mixed_teams
@@ -450,7 +412,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def _setup_training(self) -> None:
         # The buffer comes first: if it cannot fit in memory, that is better heard before the critics are built.
-        if self.collector.driver is not None:
+        if self.is_connected:
             self._setup_collecting()
         super()._setup_training()
 
@@ -459,7 +421,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             raise ValueError(
                 f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} env copies. Raise it."
             )
-        if self._uses_returns() and self.collector.attached_driver().learned_reward is not None:
+        if self._uses_returns() and self.learned_reward is not None:
             raise ValueError(
                 "GASIL and return_bound learn from the env's own returns, which GAILRewardWrapper hides. "
                 "Remove the wrapper, or use another algorithm with return_bound=0."
@@ -489,7 +451,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             )
             self._fix_settings("replay_buffer")
             replay_files.take_saved_steps(self)
-            if self.verbose and self._ranks.rank == 0 and packed is None:
+            if self.verbose and self.trainer.ranks.rank == 0 and packed is None:
                 print(f"The replay buffer will grow to {format_bytes(self.replay_buffer.n_bytes)}")
         return self.replay_buffer
 
@@ -519,8 +481,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         super()._set_progress(progress)
         self._reward_range.load_state_dict(progress)
         self._transitions_owed = progress["transitions_owed"]
-        self._n_trusted_steps = progress.get("n_trusted_steps")
-        self._steps_checksum = progress.get("steps_checksum", 0)
+        self._n_trusted_steps = progress["n_trusted_steps"]
+        self._steps_checksum = progress["steps_checksum"]
         if self.train_freq.unit is TrainFrequencyUnit.STEP:
             self._rollout_steps = progress["rollout_length"]
         else:

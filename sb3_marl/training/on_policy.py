@@ -16,17 +16,18 @@ from sb3_marl.backends.distributed.sync import checksum
 from sb3_marl.buffers.advantages import STARTS, NextStep
 from sb3_marl.buffers.rollouts import RolloutBuffer
 from sb3_marl.buffers.sequences import Sequences
+from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.on_policy import Decision, StochasticPolicy
 from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.collector import Transition
 from sb3_marl.training.env_identity import Likeness
 from sb3_marl.training.metrics import MeanMetrics
 from sb3_marl.training.packing import narrowest_packing
 from sb3_marl.training.rollout import Minibatch, Rollout
 from sb3_marl.training.settings import count, flag, number, optional, setting
 from sb3_marl.utils.flags import all_set, any_set
+from sb3_marl.utils.validation import listing
 
 #: With ``n_steps=None``, a rollout has this many joint steps, unless that leaves a copy too few to look ahead.
 _STEPS_PER_ROLLOUT = 2048
@@ -105,15 +106,16 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         :param reset_num_timesteps: False goes on with ``num_timesteps``, the logs and the schedules of the last call.
         :param progress_bar: show a progress bar.
         """
-        super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
-        if not self.updater.n_updates and 0 < self._total_timesteps <= self.num_timesteps:
-            n_needed = self._buffer().n_steps * self.collector.step_size
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def warn_if_untrained(self) -> None:
+        if not self.updater.n_updates:
+            n_needed = self._buffer().n_steps * self._timesteps_per_step
             warnings.warn(
-                f"Nothing has been learned yet: the first update needs {n_needed:,} steps. "
+                f"Nothing has been learned yet for {listing(self.agents)}: the first update needs {n_needed:,} steps. "
                 "Train for longer, or lower n_steps.",
-                stacklevel=2,
+                stacklevel=4,
             )
-        return self
 
     def train(self) -> None:
         """Learn from the full rollout, and empty it."""
@@ -124,7 +126,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self._mean_metrics = MeanMetrics()
         with self._updating(self.batch_size):
             sequences = buffer.finish(self._next_step(), self.gamma, self.gae_lambda)
-            sequences = padded_alike(self.collector.ranks, sequences)
+            sequences = padded_alike(self.trainer.ranks, sequences)
             if self.policy.value_moments is not None:
                 self.policy.value_moments.fade(self.value_stats_decay)
             rollout = Rollout(sequences, self.policy, self.batch_size, self.normalize_advantage, self.rng)
@@ -133,7 +135,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
                 self.policy.normalizer.refresh(only_blind=True)
             self.updater.full_batch_size = rollout.full_batch_size
             roster = self._roster_for(sequences)
-            with self._packing.running_on(self, roster), updating_with(noting_presence(self._ranks, sequences)):
+            with self._packing.running_on(self, roster), updating_with(noting_presence(self.trainer.ranks, sequences)):
                 if isinstance(roster, PackedRoster):
                     rollout.pack(self.policy, roster)
                 self.learn_from(rollout)
@@ -165,7 +167,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         )
 
     def dump_logs(self, iteration: int = 0) -> None:
-        self.logger.record("time/iterations", self._n_rollouts, exclude="tensorboard")
+        self.logger.record("time/iterations", self.trainer.counters.n_rollouts, exclude="tensorboard")
         super().dump_logs()
 
     # Collecting.
@@ -177,7 +179,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         """
         timestep, former_actors = self._former_actors
         are_replaced = timestep == self._lifetime_timesteps and former_actors != self._actor_checksum()
-        if self._ranks.any("start training", are_replaced) and self._dropped_at_update != self.updater.n_updates:
+        if self.trainer.ranks.any("start training", are_replaced) and self._dropped_at_update != self.updater.n_updates:
             self._dropped_at_update = self.updater.n_updates
             self._drop_steps()
         self._former_actors = _NOT_REPLACED
@@ -189,7 +191,6 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             if statistics is not None:
                 statistics.ignore_unseen()
         self._buffer().break_episodes(self._values_of)
-        self._tracker.break_episodes()
         self.explorer.start_episodes(n_envs, len(self.roster), self.policy.rnn_sizes)
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
@@ -239,13 +240,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self._buffer().add(observation | row, self.explorer.rnn_state, step.outcome)
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(observation)
-        if self.updater.n_updates:
-            self._tracker.add_values(
-                transition,
-                values=lambda asked: decision.values[: len(asked)],
-                final_values=lambda asked: final_values[: len(asked)],
-                gamma=self.gamma,
-            )
+        self._timesteps_per_step = transition.n_timesteps
         self.explorer.end_step(step, decision.state)
         super().observe(transition)
 
@@ -274,8 +269,15 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             "log_probs": self._decision.log_probs,
         }
 
-    def _log_counter(self) -> int:
-        return self._n_rollouts
+    def step_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
+        return self._decision.values[: len(asked)]
+
+    def final_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
+        step = transition.step
+        return self._final_values(step.outcome, step.truncated & ~step.terminated, self._decision)[: len(asked)]
+
+    def log_counter(self) -> int:
+        return self.trainer.counters.n_rollouts
 
     # Updating.
 
@@ -285,7 +287,6 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     def update_if_due(self) -> None:
         if self.update_is_due():
             self.train()
-            self._n_rollouts += 1
 
     def _roster_for(self, sequences: Sequences) -> Roster:
         """A packed one, if so few agents take part in each sequence that this pays."""
@@ -293,12 +294,16 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         if packed is None:
             return self.roster
         widths = packed.widths_for(sequences.takes_part())
-        packed = packed.with_widths([max(self._ranks.meet("update", width)) for width in widths])
+        packed = packed.with_widths([max(self.trainer.ranks.meet("update", width)) for width in widths])
         return packed if packed.is_worth_it else self.roster
 
     def _next_step(self) -> NextStep:
-        observation = self.collector.observation()
-        return NextStep(observation[ACTING], self._values_of(observation), self.explorer.episode_starts)
+        """What follows the rollout. Where an episode has ended, nothing of it counts."""
+        outcome = self._buffer().last_outcome
+        if outcome is None:  # The env has been reset since, which has ended all episodes.
+            nobody = np.zeros((self.n_envs, len(self.roster)), bool)
+            return NextStep(nobody, nobody.astype(np.float32), np.ones(self.n_envs, bool))
+        return NextStep(outcome[ACTING], self._values_of(outcome), self.explorer.episode_starts)
 
     def _values_of(self, next_observation: JointObservation) -> np.ndarray:
         return self._decide(next_observation, sample=False).values
@@ -328,13 +333,14 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         #: The lifetime timestep at which weights were replaced, and a checksum of the actors from before.
         self._former_actors = _NOT_REPLACED
         self._dropped_at_update = -1
+        self._timesteps_per_step = 0
         self._mean_metrics = MeanMetrics()
         #: What ``act`` chose last.
         self._decision = Decision(np.zeros(0), np.zeros(0), np.zeros(0), ())
 
     def _setup_training(self) -> None:
         super()._setup_training()
-        if self.collector.driver is not None:
+        if self.is_connected:
             self._fit_buffer()
 
     def _build_statistics(self) -> None:
@@ -391,19 +397,14 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         if self.rollout_buffer is not None:
             self.rollout_buffer.clear()
 
-    def _restart_counters(self) -> None:
-        super()._restart_counters()
-        self._n_rollouts = 0
-
     def _get_progress(self) -> dict[str, Any]:
         replaced = {"former_actors": self._former_actors, "dropped_at_update": self._dropped_at_update}
-        return super()._get_progress() | {"n_rollouts": self._n_rollouts} | replaced
+        return super()._get_progress() | replaced
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
         super()._set_progress(progress)
-        self._n_rollouts = progress["n_rollouts"]
-        self._former_actors = progress.get("former_actors", _NOT_REPLACED)
-        self._dropped_at_update = progress.get("dropped_at_update", -1)
+        self._former_actors = progress["former_actors"]
+        self._dropped_at_update = progress["dropped_at_update"]
 
     def _rollout_state(self) -> dict[str, Any] | None:
         if self._saved_rollout is None and self.rollout_buffer is not None:

@@ -9,16 +9,7 @@ from sb3_marl.spaces.roster import Roster
 from sb3_marl.storage.values import Encoder, can_be_saved
 
 #: Attributes that the library sets only after its constructor has built the parts.
-_LATE_ATTRIBUTES = {
-    "_constructor_call",
-    "roster",
-    "_labels",
-    "_tracker",
-    "observation_space",
-    "action_space",
-    "n_envs",
-    "_logger",
-}
+_LATE_ATTRIBUTES = {"_constructor_call", "roster", "_labels", "observation_space", "action_space"}
 #: Constructor arguments that are never saved.
 NOT_SAVED = ("policy", "env", "device", "_init_setup_model")
 

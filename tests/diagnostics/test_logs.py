@@ -212,8 +212,7 @@ def test_every_family_logs_values_and_learns_as_if_nobody_watched(algorithm, pol
 
     watched, logs, global_state = train()
     assert {"values/predicted/a", "values/realized/a", "actions/commonest/a"} <= logs.keys()
-    for name in ("add_results", "add_actions", "add_values"):
-        monkeypatch.setattr(Tracker, name, lambda *args, **kwargs: None)
+    monkeypatch.setattr(Tracker, "observe", lambda *args, **kwargs: None)
     unwatched, _, unwatched_state = train()
     assert same_weights(watched, unwatched)
     assert th.equal(global_state, unwatched_state)

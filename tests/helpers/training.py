@@ -14,4 +14,4 @@ def set_episode_count(model, n_episodes):
 
 
 def n_rollouts(model):
-    return model._n_rollouts
+    return model.trainer.counters.n_rollouts

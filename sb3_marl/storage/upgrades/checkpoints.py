@@ -9,6 +9,8 @@ from typing import Any
 
 import torch as th
 
+from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, JointObservation, Roster
+
 #: An algorithm's settings, by name.
 FORMER_SETTINGS: dict[str, Any] = {}
 #: Entries of ``policy_kwargs``, by name.
@@ -44,3 +46,31 @@ def upgraded_weights(saved: Mapping[str, th.Tensor], expected: Collection[str]) 
         if name in FORMER_FLAGS and any(other.startswith(f"{module}.") for other in saved):
             complete.setdefault(key, th.tensor(FORMER_FLAGS[name]))
     return complete
+
+
+def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's or a contest's counters and parts, with the entries that version 1 lacks."""
+    lacking = {
+        "lifetime_timesteps": progress["num_timesteps"],
+        "lifetime_episodes": progress["episode_num"],
+        "current_progress_remaining": 1.0,
+        "n_rollouts": 0,
+        "history": {"rows": [], "warned_of": []},
+        "env_identity": None,
+        "learned_reward": None,
+        "starts_since_an_end": 0,
+        "former_actors": (-1, 0),
+        "dropped_at_update": -1,
+        "n_trusted_steps": None,
+        "steps_checksum": 0,
+    }
+    return lacking | dict(progress)
+
+
+def last_outcome(progress: Mapping[str, Any], roster: Roster) -> JointObservation | None:
+    """What followed a saved rollout's last step. Version 1 only has that as the env's last observation."""
+    observation = progress["last_observation"]
+    if observation is None:
+        return None
+    is_joint = isinstance(observation, Mapping) and ACTING in observation
+    return roster.latest(dict(observation)) if is_joint else roster.pack({SOLO_AGENT: observation})[0]

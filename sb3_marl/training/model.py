@@ -1,0 +1,507 @@
+"""A model: the settings, networks and stored steps of one algorithm. It learns, and a ``Trainer`` runs it."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import get_device
+from torch import nn
+
+from sb3_marl.backends.distributed.gradients import average_batch_norms, own_device
+from sb3_marl.backends.distributed.ranks import Ranks, updating_with
+from sb3_marl.backends.distributed.sync import start_together, stay_together
+from sb3_marl.backends.threads import threads_for
+from sb3_marl.diagnostics.episodes import log_labels
+from sb3_marl.diagnostics.tracker import Tracker
+from sb3_marl.envs.driver import EnvDriver
+from sb3_marl.envs.learned_reward import LearnedReward
+from sb3_marl.policies.base import MultiAgentPolicy, Sharing
+from sb3_marl.spaces.groups import Group, Groups, Scope, resolve_groups, resolve_scopes
+from sb3_marl.spaces.roster import SOLO_AGENT, Roster
+from sb3_marl.training import additions, env_fit
+from sb3_marl.training.collector import Learner, Transition
+from sb3_marl.training.env_identity import Likeness
+from sb3_marl.training.explorer import Explorer
+from sb3_marl.training.packing import Packing
+from sb3_marl.training.rebuilding import Blueprint, ConstructorCall, refuse_changed_settings
+from sb3_marl.training.settings import Setting, count, flag, number, optional, options, setting
+from sb3_marl.training.trainable import Trainable, forwarded
+from sb3_marl.training.trainer import Trainer
+from sb3_marl.training.updater import HOLD_UPDATES, Updater
+from sb3_marl.utils.schedules import as_sb3_schedule, present_rate, storable_schedule
+from sb3_marl.utils.validation import check_choice, check_keys, without_sb3_defaults
+
+_Network = TypeVar("_Network", bound=nn.Module)
+_NOT_GIVEN: Any = object()
+
+
+class Model(Trainable, Learner):
+    """A model needs only a ``Roster``. Steps come from whichever trainer runs it: its own, or a contest's.
+
+    Its ``policy`` has all networks, its ``explorer`` keeps what acting in training needs, and its ``updater`` steps the
+    weights. All of training's randomness comes from ``rng`` and ``generator``, so other models cannot disturb it.
+    """
+
+    learning_rate: float | Schedule = setting(
+        1e-3,
+        "A number, or a function of the remaining progress (from 1 to 0). A default may decay; a number that you give "
+        "never does.",
+        storable_schedule,
+    )
+    batch_size: int = setting(256, "Joint steps per update. All agents learn from the same ones.", count())
+    gamma: float = setting(
+        0.95, "The discount. Raise it to 0.99 if rewards come long after their cause.", number(high=1.0)
+    )
+    max_grad_norm: float | None = setting(
+        None, "Clips each network's gradient to this norm, on its own.", optional(number(above=True))
+    )
+    policy_groups: Groups = setting(
+        "independent",
+        'Who shares an actor: `"independent"`, `"shared"`, `"by_role"`, or a dict such as '
+        '`{"hunters": ["adversary_*"]}`, whose unlisted agents are independent.',
+        fixed_by="networks",
+    )
+    critic_groups: Groups | None = setting(
+        None, "Who shares a critic. None follows `policy_groups`.", fixed_by="networks"
+    )
+    critic_scope: Scope | None = setting(
+        None,
+        'Whom a critic sees: `"all"`, `"role"`, `"self"`, `"state"`, or a dict of those by agent. None is `"all"`, '
+        'or `"self"` in the independent algorithms.',
+        fixed_by="networks",
+    )
+    policy_kwargs: dict[str, Any] = setting(
+        None, "The networks' options, such as `net_arch`.", options, fixed_by="networks"
+    )
+    stats_window_size: int = setting(100, "Episodes that logged returns average over.", count())
+    tensorboard_log: str | None = setting(None, "A folder for TensorBoard logs.")
+    verbose: int = setting(0, "1 prints the logs.")
+    seed: int | None = setting(None, "Seeds the model, its env and the global generators.", optional(count(0)))
+    device: th.device = setting(
+        "auto", 'Where the networks go: `"cpu"`, `"cuda"`, `"mps"` or `"auto"`.', lambda _, device: get_device(device)
+    )
+    compile: bool = setting(
+        False, "Runs each update as one compiled graph, which pays in runs of more than a few minutes.", flag
+    )
+    distributed: bool = setting(
+        False, "Under `torchrun`, the processes train this one model together.", flag, fixed_by="networks"
+    )
+
+    #: The scope of the agents for which ``critic_scope`` names none.
+    default_scope: ClassVar[str] = "all"
+    #: Entries of ``policy_kwargs`` whose defaults differ from the policy's own.
+    default_policy_kwargs: ClassVar[Mapping[str, Any]] = {}
+    #: The table of settings, filled in for each subclass.
+    SETTINGS: ClassVar[dict[str, Setting]]
+    #: What a class among the saved settings must derive from, by setting.
+    _class_bases: ClassVar[dict[str, type]] = {"policy": MultiAgentPolicy}
+    #: SB3's arguments that we lack, with the values that ask for what we do anyway.
+    _sb3_defaults: ClassVar[dict[str, Any]] = {}
+    #: Whether its losses also work on a ``PackedRoster``. A subclass does not inherit this.
+    _can_pack: ClassVar[bool] = False
+
+    policy: MultiAgentPolicy
+    _n_updates = forwarded("updater.n_updates")
+
+    def __init__(
+        self,
+        policy: str | type[MultiAgentPolicy],
+        env: Any,
+        learning_rate: float | Schedule = _NOT_GIVEN,
+        *,
+        _init_setup_model: bool = True,
+        **settings: Any,
+    ) -> None:
+        """Build a model for the agents of ``env``.
+
+        :param policy: a name such as ``"MlpPolicy"``, or a policy class.
+        :param env: a PettingZoo or Gymnasium env, an env's name, or a ``make_vec_env`` result.
+        """
+        settings = without_sb3_defaults(settings, **self._sb3_defaults)
+        check_keys(type(self).__name__, settings, self.SETTINGS)
+        if learning_rate is not _NOT_GIVEN:
+            settings["learning_rate"] = learning_rate
+        if isinstance(env, Blueprint):
+            policy = env.policy
+            settings |= env.settings
+        elif env is None and _init_setup_model:
+            raise ValueError(
+                f"{type(self).__name__} needs an env to build its networks. Only load() works without one."
+            )
+        subclass_attributes = set(vars(self))
+
+        self.trainer = Trainer(self, Tracker(self, model=self))
+        self.trainer.models = [self]
+        self.trainer.collector.learners = [self]
+        self.explorer = Explorer()
+        self.updater = Updater()
+        self._packing = Packing()
+        self._take_settings(policy, settings)
+        if self.distributed:
+            self.collector.ranks = Ranks.of_this_process(on_gpus=self.device.type == "cuda")
+            self.device = own_device(self.device)
+        #: The number of env copies that its steps come from, and whether a trainer has said so, or only a checkpoint.
+        self.n_envs = 0
+        self.is_connected = False
+        #: What gives the rewards to learn from, if not the env itself.
+        self.learned_reward: LearnedReward | None = None
+        self._built_from: dict[str, Any] = {}
+        self._is_loaded = isinstance(env, Blueprint)
+        self._actors_only = isinstance(env, Blueprint) and env.actors_only
+        #: Whether the stored steps are a default checkpoint's, whose env no run has compared with its own yet.
+        self._has_recent_steps = False
+        #: All that this model has ever taken. ``learn`` restarts ``num_timesteps``, and never these.
+        self._lifetime_timesteps = 0
+        self._lifetime_episodes = 0
+        self.generator = th.Generator()
+        self._seed_generators(int(np.random.SeedSequence(self.seed).generate_state(1)[0]))
+        self._logger = Logger(folder=None, output_formats=[])  # Until a run sets one up.
+        self._init_parts()
+        self._constructor_call = ConstructorCall(own_attributes=set(vars(self)) - subclass_attributes)
+
+        if isinstance(env, Blueprint | Roster):
+            self._adopt(env if isinstance(env, Roster) else env.roster)
+        elif env is not None:
+            driver = EnvDriver(self._wrap_env(env))
+            self._adopt(driver.roster)
+            self._attach(driver)
+        if _init_setup_model:
+            self._setup_model()
+            if not self._is_loaded:
+                start_together(self)
+
+    # What an algorithm fills in.
+
+    @abstractmethod
+    def build_networks(self) -> None:
+        """Add to ``self.policy`` what only training needs, such as critics and targets, and add the optimisers."""
+
+    @classmethod
+    def unsupported_reason(cls, roster: Roster) -> str | None:
+        """Why this algorithm cannot take these agents' spaces, or None if it can."""
+        return None
+
+    def add_optimizer(
+        self,
+        name: str,
+        *networks: nn.Module,
+        is_actor: bool = False,
+        optimizer: th.optim.Optimizer | None = None,
+    ) -> None:
+        """Let ``self.updater.step(name, loss)`` train these networks, each of which must be part of ``self.policy``.
+
+        :param is_actor: follow ``actor_learning_rate``, if the algorithm has that setting.
+        :param optimizer: one to use in place of the kind that ``policy_kwargs`` names.
+        """
+        self.policy.to(self.device)
+        saved = {id(parameter) for parameter in self.policy.parameters()}
+        if not all(id(parameter) in saved for network in networks for parameter in network.parameters()):
+            raise ValueError(
+                f"The networks of the optimiser {name!r} are no part of the policy, so they would not be saved. "
+                f"Assign them to it first, as in self.policy.{name} = network."
+            )
+        trained = networks[0] if len(networks) == 1 else nn.ModuleList(networks)
+        optimizer = optimizer or self.policy.make_optimizer(trained)
+        clipped_apart = [part for n in networks for part in (n if isinstance(n, nn.ModuleList) else [n])]
+        actor = self.policy.actor
+        part_of = actor if any(network in actor.networks for network in networks) else None
+        self.updater.add_optimizer(name, optimizer, clipped_apart, is_actor, part_of)
+        # SB3's tools find an optimiser as ``model.<name>.optimizer``.
+        if name != "policy":
+            setattr(self, name, trained)
+        getattr(self, name).optimizer = optimizer
+
+    def add_target(self, network: _Network) -> _Network:
+        """A frozen copy of ``network``, which ``self.updater.update_targets()`` moves towards it."""
+        return self.updater.add_target(network.to(self.device), shared=[self.roster, *self.roster.blocks])
+
+    def check_settings(self) -> None:
+        """Refuse bad settings, and bring the rest to their plain form. Extend it for rules that span several."""
+        for name, entry in self.SETTINGS.items():
+            setattr(self, name, entry.checked(name, getattr(self, name)))
+        if self.distributed and self.compile:
+            raise ValueError("A compiled update cannot wait for other ranks. Leave out compile or distributed.")
+
+    def scheduled(self, value: float | Schedule) -> Any:
+        """The present value of a setting that may be a function of the remaining progress.
+
+        Within a compiled update, a schedule's value is a tensor without axes.
+        """
+        return self.updater.changing(lambda: value(self._current_progress_remaining)) if callable(value) else value
+
+    # What a trainer calls, beside the methods of a ``Learner``.
+
+    def connect(self, n_envs: int, learned_reward: LearnedReward | None = None) -> None:
+        """Hear where the steps will come from."""
+        self.n_envs = n_envs
+        self.learned_reward = learned_reward
+        self.is_connected = True
+
+    def prepare_run(self) -> None:
+        """Check the settings as they are now, and build what training needs."""
+        self.check_settings()
+        self._setup_training()
+        refuse_changed_settings(self, self._built_from)
+        self._follow_compile()
+
+    @property
+    def mixed_teams(self) -> Sequence[Group]:
+        """The teams whose members' values are mixed into one. A team's rewards are scaled alike, and its return runs
+        until its last member ends.
+        """
+        return ()
+
+    def reads_env_state(self) -> bool:
+        return self.policy.sharing.uses_state and not self.roster.state_is_others
+
+    def reads_other_agents(self) -> bool:
+        """Whether a critic or a mixer reads the observations of agents other than its own."""
+        return bool(self.mixed_teams) or any(scope.reads_others for scope in self.policy.sharing.scopes)
+
+    def update_cost(self) -> float:
+        """The multiply-adds of one update, by which the number of threads is chosen."""
+        return self.policy.training_cost * self.batch_size
+
+    def update_offline(self) -> None:
+        """Make one update from the stored steps."""
+        raise ValueError(f"{self.algorithm_name} only learns from its own fresh steps. Use an off-policy algorithm.")
+
+    def warn_if_untrained(self) -> None:
+        """Hear that a run has reached its end."""
+
+    def review_steps(self, likeness: Likeness) -> bool:
+        is_from_other_env = self._has_recent_steps and likeness is Likeness.OTHER
+        self._has_recent_steps = False
+        if is_from_other_env:
+            self._drop_steps()
+        return is_from_other_env
+
+    def observe(self, transition: Transition) -> None:
+        """Count a step. Subclasses store it too."""
+        self.policy.note_masks(transition.observation)
+        self._lifetime_timesteps += transition.n_timesteps
+        self._lifetime_episodes += len(transition.ended)
+
+    @abstractmethod
+    def step_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
+        """For diagnostics, before ``observe``: the values of this step's decisions, in the env's reward units.
+
+        :param asked: ``[envs, agents]`` flags for the first env copies. The result has their shape.
+        """
+
+    @abstractmethod
+    def final_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
+        """The same for the last observations of the ``asked`` agents, whose time is up."""
+
+    # Rounds of updates.
+
+    def _start_updates(self, actor_learning_rate: float | Schedule | None = None) -> None:
+        """Hand the updater the settings as they are now, since schedules and callbacks change them."""
+        self._follow_learning_rate()
+        learning_rate = present_rate(self.lr_schedule, self._current_progress_remaining, self.updater.n_updates)
+        actor_rate = None if actor_learning_rate is None else self.scheduled(actor_learning_rate)
+        self.updater.max_grad_norm = self.max_grad_norm
+        self._follow_compile()
+        self.updater.start_round(self._lifetime_timesteps, learning_rate, actor_rate)
+        self.logger.record("train/learning_rate", learning_rate)
+
+    def _follow_compile(self) -> None:
+        if not self.compile:
+            self.updater.compiler = None
+        elif self.updater.compiler is None:
+            from sb3_marl.backends.compiling.compiler import Compiler  # Importing torch's compiler takes seconds.
+
+            self.updater.compiler = Compiler(self)
+
+    def _end_updates(self) -> None:
+        self.updater.end_round()
+        for name, loss in self.updater.losses.items():
+            self.logger.record("train/loss" if name == "policy" else f"train/{name}_loss", loss)
+        self.logger.record("train/n_updates", self.updater.n_updates, exclude="tensorboard")
+
+    @contextmanager
+    def _updating(self, batch_size: int) -> Iterator[None]:
+        """Around a round of updates, and the refreshing of statistics that goes with it."""
+        stay_together(self)
+        with threads_for(self.policy.training_cost * batch_size), updating_with(self.trainer.ranks):
+            yield
+        average_batch_norms(self.trainer.ranks, self.policy)
+
+    # Seeds.
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed the model, its env and, as SB3 does, the global generators."""
+        super().set_random_seed(None if seed is None else self._env_seed(seed))
+        self.collector.forget_saved_env()
+        # Without a seed, follow the global generator, which the user may have seeded.
+        self._seed_generators(int(np.random.randint(2**31)) if seed is None else seed)
+        if seed is None and self.trainer.ranks.rank and self.env is not None:
+            # The script may have given every rank's env the same seed.
+            self.env.seed(int(self.rng.integers(2**31)))
+
+    def _seed_generators(self, seed: int) -> None:
+        # Streams apart from those of the envs and the initial weights, which start from the seed itself.
+        numpy_seed, torch_seed = np.random.SeedSequence(seed, n_children_spawned=2 * self.trainer.ranks.rank).spawn(2)
+        self.rng = np.random.default_rng(numpy_seed)
+        self.generator.manual_seed(int(torch_seed.generate_state(1)[0]))  # In place: compiled updates draw from it.
+
+    # Settings.
+
+    def _take_settings(self, policy: str | type[MultiAgentPolicy], given: Mapping[str, Any]) -> None:
+        defaults: dict[str, Any] = {name: entry.default for name, entry in self.SETTINGS.items()}
+        values = {**defaults, **self._dependent_defaults({**defaults, **given}), **given}
+        self._init_sb3(policy, values["device"], values["verbose"])
+        if not (isinstance(self.policy_class, type) and issubclass(self.policy_class, MultiAgentPolicy)):
+            raise ValueError(f"policy must be one of {list(self.policy_aliases)}, not {self.policy_class!r}.")
+        for name, value in values.items():
+            setattr(self, name, value)
+        self._scheduled_rate: object = None
+        self.check_settings()
+        self.policy_kwargs = {**self.default_policy_kwargs, **self.policy_kwargs}
+        self._follow_learning_rate()
+
+    @abstractmethod
+    def _init_sb3(self, policy: Any, device: th.device | str, verbose: int) -> None:
+        """Run SB3's constructor, without an env: it would check that against a single agent's rules."""
+
+    def _init_parts(self) -> None:
+        """Set the attributes that need neither an env nor networks."""
+
+    @classmethod
+    def _dependent_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that depend on other settings."""
+        return {}
+
+    def _fix_settings(self, part: str) -> None:
+        """Keep a copy of the settings that ``part`` was built from, to tell when the user changes one in vain."""
+        for name, entry in self.SETTINGS.items():
+            if entry.fixed_by == part:
+                self._built_from[name] = copy.deepcopy(getattr(self, name))
+
+    def _follow_learning_rate(self) -> None:
+        """SB3's users change the rate through either attribute, so only a new ``learning_rate`` resets the schedule."""
+        if self.learning_rate is not self._scheduled_rate:
+            self.learning_rate = self._scheduled_rate = storable_schedule("learning_rate", self.learning_rate)
+            self.lr_schedule = as_sb3_schedule(self.learning_rate)
+
+    # Building.
+
+    def _constructed(self, arguments: dict[str, Any]) -> None:
+        """Called when the outermost constructor has returned."""
+        self._constructor_call.finish(self, arguments)
+        self._constructor_call.first_states = additions.first_states(self)
+
+    def _get_policy_from_name(self, policy_name: str) -> Any:
+        check_choice("policy", policy_name, self.policy_aliases)
+        return self.policy_aliases[policy_name]
+
+    def check_roster(self, roster: Roster) -> None:
+        """Internal: refuse an env that this model cannot act in."""
+        env_fit.check_agents(self.policy, roster)
+
+    def _check_env(self, driver: EnvDriver) -> None:
+        self.check_roster(driver.roster)
+        env_fit.check_state(self.policy, driver.roster)
+
+    def _adopt(self, roster: Roster) -> None:
+        reason = self.unsupported_reason(roster)
+        if reason is not None:
+            raise ValueError(reason)
+        self.roster = roster
+        self.updater.agents = roster.agents
+        self._labels = log_labels(roster.agents)
+        self.trainer.restart(self.stats_window_size)
+        spaces = roster.agent_spaces[SOLO_AGENT] if roster.solo else (roster.observation_space, roster.action_space)
+        self.observation_space, self.action_space = spaces
+
+    def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
+        super()._attach(driver, force_reset)
+        self.connect(driver.venv.num_envs, driver.learned_reward)
+
+    def _setup_model(self) -> None:
+        """Build the actors, and then what training needs."""
+        if not self._is_loaded:
+            self.set_random_seed(self.seed)
+        critic_groups = self.policy_groups if self.critic_groups is None else self.critic_groups
+        scope = self.default_scope if self.critic_scope is None else self.critic_scope
+        sharing = Sharing(
+            actors=resolve_groups(self.roster, self.policy_groups, "policy_groups"),
+            critics=resolve_groups(self.roster, critic_groups, "critic_groups"),
+            scopes=resolve_scopes(self.roster, scope, self.default_scope),
+        )
+        self.policy = self.policy_class(self.roster, sharing, **self.policy_kwargs).to(self.device)  # type: ignore[assignment]
+        self._fix_settings("networks")
+        if not self._is_loaded:
+            self.policy.warn_of_large_critics()
+        if not self._actors_only:
+            self._setup_training()
+
+    def _setup_training(self) -> None:
+        """Build what training needs, as far as it does not exist. A model of only actors comes here in ``learn``."""
+        if not self.policy.can_train:
+            self.build_networks()
+            self._build_statistics()
+            self.policy.to(self.device).start_training()
+            additions.restore_states(self)
+
+    @abstractmethod
+    def _build_statistics(self) -> None:
+        """Add what scales rewards or values."""
+
+    def _warm_start(self, hold_updates: int = HOLD_UPDATES) -> None:
+        """Hear that the actors have been trained elsewhere: on demonstrations, or in another run."""
+        for target in self.policy.copies_of("actor")[1:]:
+            target.load_state_dict(self.policy.actor.state_dict())
+
+    def _before_new_weights(self) -> None:
+        """Hear that the user is about to replace weights."""
+
+    @abstractmethod
+    def _drop_steps(self) -> None:
+        """Forget all stored steps."""
+
+    # What a checkpoint holds beside the settings and the weights.
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", *(f"{name}.optimizer" for name in self.updater.optimizers)], []
+
+    def _get_progress(self) -> dict[str, Any]:
+        return {
+            **self.trainer.state_dict(),
+            **self.explorer.state_dict(),
+            **self.updater.state_dict(),
+            "n_envs": self.n_envs,
+            "lifetime_timesteps": self._lifetime_timesteps,
+            "lifetime_episodes": self._lifetime_episodes,
+            "rng": self.rng.bit_generator.state,
+            "generator": self.generator.get_state().numpy(),
+        }
+
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
+        for part in (self.trainer, self.explorer, self.updater):
+            part.load_state_dict(progress)
+        self.n_envs = progress["n_envs"]
+        self._lifetime_timesteps = progress["lifetime_timesteps"]
+        self._lifetime_episodes = progress["lifetime_episodes"]
+        self.rng.bit_generator.state = progress["rng"]
+        self.generator.set_state(th.from_numpy(progress["generator"]))
+
+    @abstractmethod
+    def _get_buffer_state(self) -> dict[str, Any]:
+        """The buffer, with the env's episodes in progress."""
+
+    @abstractmethod
+    def _set_buffer_state(self, state: Mapping[str, Any]) -> None: ...
+
+    def _get_recent_state(self) -> dict[str, Any] | None:
+        """The part of that which a default checkpoint holds, so that short runs add up to a long one."""
+        return self._get_buffer_state()
+
+    def _set_recent_state(self, state: dict[str, Any]) -> None:
+        self._set_buffer_state(state)

@@ -1,0 +1,152 @@
+"""SB3's methods and attributes for running a training, which models and contests both hand on to a ``Trainer``."""
+
+from abc import abstractmethod
+from operator import attrgetter
+from typing import Any, ClassVar, NoReturn, Self
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.envs.driver import EnvDriver
+from sb3_marl.envs.make import as_vec_env
+from sb3_marl.envs.transition import Transition
+from sb3_marl.spaces.roster import AgentID, Roster
+from sb3_marl.training.eval_callbacks import init_callback
+from sb3_marl.training.step_callbacks import AllRanksProgressBar
+from sb3_marl.training.trainer import Trainer
+from sb3_marl.utils.validation import check_count
+
+
+def forwarded(path: str) -> Any:
+    """An attribute that lives in a part, at a dotted ``path``. SB3's tools read it, and may set it."""
+    part, _, name = path.rpartition(".")
+
+    def write(self: object, value: object) -> None:
+        setattr(attrgetter(part)(self), name, value)
+
+    return property(attrgetter(path), write)
+
+
+class Trainable(BaseAlgorithm):
+    """A subclass sets ``trainer`` before it runs SB3's constructor."""
+
+    #: The name in logs and checkpoints. A subclass of a finished algorithm inherits it.
+    algorithm_name: ClassVar[str]
+    #: What ``save`` can add on request.
+    extras: ClassVar[tuple[str, ...]] = ()
+
+    trainer: Trainer
+    roster: Roster
+    stats_window_size: int
+
+    collector = forwarded("trainer.collector")
+    num_timesteps = forwarded("trainer.counters.num_timesteps")
+    ep_info_buffer = forwarded("trainer.episodes")
+    ep_success_buffer = forwarded("trainer.successes")
+    start_time = forwarded("trainer.start_time")
+    _total_timesteps = forwarded("trainer.counters.total_timesteps")
+    _episode_num = forwarded("trainer.counters.episode_num")
+    _current_progress_remaining = forwarded("trainer.counters.current_progress_remaining")
+    _num_timesteps_at_start = forwarded("trainer.timesteps_at_start")
+    _last_obs = forwarded("trainer.collector.last_obs")
+
+    @property
+    def agents(self) -> list[AgentID]:
+        """The agents' ids, in the order of the per-agent arrays in a ``VecEnv``'s infos."""
+        return list(self.roster.agents)
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train the agents.
+
+        :param total_timesteps: joint steps to take, summed over env copies. In a game of turns, a step is one move.
+        :param callback: SB3 callbacks, called after every step of the ``VecEnv``.
+        :param log_interval: episodes between logs. A contest also waits until there has been an update since the last.
+        :param tb_log_name: the run's name in TensorBoard; by default the algorithm's.
+        :param reset_num_timesteps: False goes on with ``num_timesteps``, the logs and the schedules of the last call.
+        :param progress_bar: show a progress bar.
+        """
+        self.trainer.log_interval = None if log_interval is None else check_count("log_interval", log_interval)
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name or self.algorithm_name, progress_bar
+        )
+        self.trainer.run(total_timesteps, callback, locals())
+        return self
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """Train on another env with the same agents and spaces. The number of copies may differ.
+
+        :param env: anything that the constructor takes.
+        :param force_reset: False goes on from the last observation, for an env that is in the middle of that episode.
+        """
+        driver = EnvDriver(self._wrap_env(env))
+        self._check_env(driver)
+        if self.env is not None:
+            self.trainer.tracker.forget_history()
+        self._attach(driver, force_reset or not isinstance(env, VecEnv))  # A new ``VecEnv`` is in no episode.
+
+    def dump_logs(self) -> None:
+        self.trainer.dump_logs()
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("sb3_marl collects within learn(). Call that, with a callback for each step.")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy shares the logger and the env, since few envs can be copied."""
+        return self.trainer.collector.copy_of_owner(self, memo)
+
+    # What the trainer asks.
+
+    def callback_locals(self, transition: Transition) -> dict[str, Any]:
+        """What callbacks find in ``locals`` after this step, beside the env's own results."""
+        return {"env": self.env, "actions": transition.env_actions}
+
+    def log_counter(self) -> int:
+        """The number of what ``log_interval`` counts."""
+        return self.trainer.counters.episode_num
+
+    # Setting up.
+
+    @abstractmethod
+    def _check_env(self, driver: EnvDriver) -> None:
+        """Refuse an env that the models cannot train in."""
+
+    def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
+        self.trainer.collector.attach(driver, force_reset)
+        self.env = driver.venv
+        self.n_envs = driver.venv.num_envs
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return as_vec_env(env)
+
+    def _env_seed(self, seed: int) -> int:
+        """Env copy ``i`` gets ``seed + i``, counted over all ranks."""
+        return seed + self.trainer.ranks.rank * self.n_envs
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        self.trainer.start(total_timesteps, reset_num_timesteps, tb_log_name)
+        ranks = self.trainer.ranks
+        callback = self._init_callback(callback, progress_bar and ranks.is_alone)
+        if progress_bar and not ranks.is_alone and ranks.rank == 0:
+            callback = self._init_callback(CallbackList([callback, AllRanksProgressBar()]))
+        return self._total_timesteps, callback
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        return init_callback(self, callback, progress_bar)
