@@ -1,7 +1,9 @@
 """The ``VecEnv`` side of a batched task: episode ends, resets, seeds and snapshots."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,11 +13,12 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn, tile_images
 
-from sb3_marl.envs.array_steps import ArrayStep
+from sb3_marl.envs.contract import REWARDS, SUCCESS, TERMINATED, TIMED_OUT, TRUNCATED, Info, Step
+from sb3_marl.envs.episode_monitor import EpisodeMonitor
 from sb3_marl.envs.viewer import Window
+from sb3_marl.spaces.layouts import VECTOR, Shape
 from sb3_marl.spaces.masks import allowed_actions
-from sb3_marl.spaces.roster import ACTING, STATE, WAITING, Block, JointObservation, Roster
-from sb3_marl.utils.flags import all_set
+from sb3_marl.spaces.roster import ACTING, STATE, WAITING, Block, JointObservation, Roster, all_set
 from sb3_marl.utils.validation import check_choice, check_count
 
 
@@ -28,11 +31,49 @@ class Role(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """Where a role's agents are: ``seats`` within their block, and ``rows`` within the roster."""
+    """Where a role's agents are: ``members`` within their block, and ``rows`` within the roster."""
 
     block: Block
-    seats: slice
+    members: slice
     rows: slice
+
+
+@dataclass
+class LazyInfos(Sequence[Info]):
+    """A step's infos, each built when it is first read. Building them all can cost as much as the step."""
+
+    outcome: JointObservation
+    dones: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    #: ``[envs]``: whether each episode that has ended was a success, if the task says so.
+    successes: np.ndarray | None = None
+    #: A monitor's ``[envs]`` returns and lengths, and its seconds so far.
+    episodes: tuple[np.ndarray, np.ndarray, float] | None = None
+    _built: dict[int, Info] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.dones)
+
+    def __getitem__(self, index: Any) -> Any:
+        wanted = range(len(self.dones))[index]
+        infos = self._built
+        for i in wanted if isinstance(wanted, range) else [wanted]:
+            if i in infos:
+                continue
+            infos[i] = {REWARDS: self.rewards[i], TERMINATED: self.terminated[i], TRUNCATED: self.truncated[i]}
+            infos[i][TIMED_OUT] = False
+            if not self.dones[i]:
+                continue
+            infos[i]["terminal_observation"] = {key: array[i] for key, array in self.outcome.items()}
+            infos[i][TIMED_OUT] = any(self.truncated[i].tolist())
+            if self.successes is not None:
+                infos[i][SUCCESS] = bool(self.successes[i])
+            if self.episodes is not None:
+                returns, lengths, seconds = self.episodes
+                infos[i]["episode"] = {"r": float(returns[i]), "l": int(lengths[i]), "t": seconds}
+        return [infos[i] for i in wanted] if isinstance(wanted, range) else infos[wanted]
 
 
 class BatchedTask(VecEnv):
@@ -52,7 +93,9 @@ class BatchedTask(VecEnv):
 
     frames_per_second: ClassVar[int] = 10
     metadata: dict[str, Any]
-    # Our own attributes have mangled names, so that a user's ``self._steps`` is not ours.
+    #: Internal: the number of steps, resets and seedings so far, by which a driver sees that others use the task.
+    sb3_marl_uses = 0
+    # The base's attributes have mangled names, so that they cannot collide with a subclass's.
     __arguments: dict[str, str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -93,11 +136,12 @@ class BatchedTask(VecEnv):
         self.__places = {}
         for name, role in roles.items():
             first = self._agent_id(name, 0)
-            block, seat = self.__roster.locate(first)
+            block, start = self.__roster.locate(first)
             row = self.__roster.index[first]
-            self.__places[name] = _Place(block, slice(seat, seat + role.n_agents), slice(row, row + role.n_agents))
+            self.__places[name] = _Place(block, slice(start, start + role.n_agents), slice(row, row + role.n_agents))
         self.__steps = np.zeros(self.num_envs, np.int64)
         self.__alive = np.ones((self.num_envs, len(self.__roster)), bool)
+        self.__blank = self.__roster.blank((self.num_envs,))
         self.__reports_state = False
         self.__window: Window | None = None
 
@@ -138,14 +182,19 @@ class BatchedTask(VecEnv):
         """One copy as text for a terminal. In a game with hidden information, it shows what the mover may know."""
         raise NotImplementedError(f"{type(self).__name__} has no describe().")
 
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        self.sb3_marl_uses += 1
+        return super().seed(seed)
+
     def reset(self) -> JointObservation:
+        self.sb3_marl_uses += 1
         if self._seeds[0] is None:
             self.restart(np.arange(self.num_envs))
         else:
-            # As in other VecEnvs, a copy's first episode depends on its own seed alone.
-            for copy, seed in enumerate(self._seeds):
+            # As in other VecEnvs, each env's first episode depends on its own seed alone.
+            for env_index, seed in enumerate(self._seeds):
                 self.rng = np.random.default_rng(seed)
-                self.restart(np.array([copy]))
+                self.restart(np.array([env_index]))
         self._reset_seeds()
         self.__steps[:] = 0
         self.__alive[:] = True
@@ -153,24 +202,29 @@ class BatchedTask(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         actions = np.asarray(actions)
-        if actions.shape != (self.num_envs, self.__roster.action_size):
-            raise ValueError(
-                f"Expected actions of shape {(self.num_envs, self.__roster.action_size)}, not {actions.shape}."
-            )
-        self.__actions = {
-            name: block.action.unpack(block.actions_in(actions)[:, seats])
-            for name, (block, seats, _) in self.__places.items()
-        }
+        shape = (self.num_envs, self.__roster.action_size)
+        if actions.shape != shape:
+            raise ValueError(f"Expected actions of shape {shape}, not {actions.shape}.")
+        self.sb3_marl_uses += 1
+        self.__actions = {}
+        for name, (block, members, _) in self.__places.items():
+            packed = block.actions_in(actions)[:, members]
+            box = block.action.flat_box
+            if box is None:
+                self.__actions[name] = block.action.unpack(packed)
+            else:
+                self.__actions[name] = np.asarray(np.minimum(np.maximum(packed, box.low), box.high), box.dtype)
 
     def step_wait(self) -> VecEnvStepReturn:
         step = self._step_arrays()
-        return step.new_obs, step.mean_rewards, step.dones, step.infos()
+        return step.new_obs, step.mean_rewards, step.dones, step.infos[:]  # type: ignore[return-value]
 
-    def _step_arrays(self) -> ArrayStep:
+    def _step_arrays(self) -> Step:
+        """Step all envs with the actions of ``step_async``, and reset those that are done."""
         was_alive = self.__alive
         rewards = self.__by_agent("advance", self.advance(self.__actions), np.float64, every_role=True)
         if not (self.__roster.has_turns or all_set(was_alive)):
-            # An array cannot leave an agent out, so a task without turns may put anything in the place of the dead.
+            # An array cannot leave an agent out, so without turns the reward of one that is done means nothing.
             rewards = np.where(was_alive, rewards, 0.0)
         self.__steps += 1
         terminated = was_alive & self.__by_agent("terminated", self.terminated(), np.bool_, every_role=False)
@@ -189,19 +243,20 @@ class BatchedTask(VecEnv):
         if self.render_mode == "human":
             self.render()
         mean_rewards = rewards.sum(axis=1, dtype=np.float32) / rewards.shape[1]
-        return ArrayStep(new_obs, outcome, mean_rewards, dones, rewards, terminated, truncated)
+        infos = LazyInfos(outcome, dones, rewards, terminated, truncated)
+        return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated, rewards)
 
     def _agent_id(self, role: str, number: int) -> str:
         return f"{role}_{number}"
 
     def __by_agent(self, method: str, by_role: Mapping[str, np.ndarray], dtype: type, every_role: bool) -> np.ndarray:
-        """What one of the task's methods returned by role, as ``[copies, agents]``."""
+        """What one of the task's methods returned by role, as ``[envs, agents]``."""
         if not self.__places.keys() >= by_role.keys() or (every_role and len(by_role) < len(self.__places)):
             raise ValueError(f"{method}() returned the roles {list(by_role)}, but the task has {list(self.__places)}.")
         values: np.ndarray = np.zeros(self.__alive.shape, dtype)
         for name, value in by_role.items():
             part = values[:, self.__places[name].rows]
-            # A flat array would be spread over the agents, not the copies, whenever the two counts are equal.
+            # A flat array would be spread over the agents, not the envs, whenever the two counts are equal.
             if np.shape(value) not in (part.shape, (self.num_envs, 1)):
                 raise ValueError(f"{method}() returned shape {np.shape(value)} for role {name!r}. Return {part.shape}.")
             part[:] = value
@@ -209,21 +264,17 @@ class BatchedTask(VecEnv):
 
     def __observation(self, observing: np.ndarray) -> JointObservation:
         """The joint observation. It holds zeros for the agents that are not ``observing``."""
-        packed = self.__roster.blank((self.num_envs,))
-        observations = self.observe()
+        packed = {key: array.copy() for key, array in self.__blank.items()}
         packed[ACTING][:] = self.__alive
-        for name, (block, seats, _) in self.__places.items():
-            batch = (self.num_envs, seats.stop - seats.start)
-            try:
-                if name not in observations:
-                    raise ValueError("is missing")
-                for field, array in block.observation.pack(observations[name], batch).items():
-                    packed[block.keys[field]][:, seats] = array
-                allowed = allowed_actions(block.action, observations[name], batch=batch)
-                if allowed is not None and block.mask_key:
-                    packed[block.mask_key][:, seats] = allowed
-            except ValueError as error:
-                raise ValueError(f"observe()'s entry for role {name!r} {error}, after the axes {batch}.") from None
+        observations = self.observe()
+        for name, (block, members, _) in self.__places.items():
+            batch = (self.num_envs, members.stop - members.start)
+            value = observations.get(name)
+            is_array = type(value) is np.ndarray and value.dtype.kind == "f"
+            if is_array and value.shape[:2] == batch and value.shape[2:] == block.observation.flat_shape:
+                packed[block.keys[VECTOR]][:, members] = value
+            else:
+                self.__pack(name, observations, batch, packed)
         if not all_set(observing):
             for block in self.__roster.blocks:
                 for key in block.keys.values():
@@ -234,14 +285,28 @@ class BatchedTask(VecEnv):
             packed[STATE][:] = self.state()
         return packed
 
+    def __pack(self, role: str, observations: Mapping[str, Any], batch: Shape, into: JointObservation) -> None:
+        """Write a role's observations and action masks, whatever its space is."""
+        block, members, _ = self.__places[role]
+        try:
+            if role not in observations:
+                raise ValueError("is missing")
+            for name, array in block.observation.pack(observations[role], batch).items():
+                into[block.keys[name]][:, members] = array
+            allowed = allowed_actions(block.action, observations[role], batch=batch)
+        except ValueError as error:
+            raise ValueError(f"observe()'s entry for role {role!r} {error}, after the axes {batch}.") from None
+        if allowed is not None and block.mask_key:
+            into[block.mask_key][:, members] = allowed
+
     def __mark_turns(self, packed: JointObservation) -> None:
-        """Split the living into those that act and those that wait."""
+        """Split the living agents into those that act and those that wait."""
         alive = self.__alive
         acting = alive & self.__by_agent("acting", self.acting(), np.bool_, every_role=False)
         stuck = alive.any(axis=1) & ~acting.any(axis=1)
         if stuck.any():
             raise ValueError(
-                f"acting() names no living agent in copy {stuck.argmax()}, but its episode has not ended. Pass the "
+                f"acting() names no living agent in env {stuck.argmax()}, but its episode has not ended. Pass the "
                 "turn on in advance(), or end the episode in terminated()."
             )
         packed[ACTING] = acting
@@ -255,7 +320,7 @@ class BatchedTask(VecEnv):
         self.__reports_state = enabled
 
     def _save_episodes(self) -> dict[str, Any] | None:
-        """All that a resumed run needs, or None if that cannot be had."""
+        """The state of the episodes in progress, or None if it cannot be saved."""
         return {
             "arguments": self.__arguments,
             "arrays": self.__arrays(),
@@ -265,7 +330,7 @@ class BatchedTask(VecEnv):
         }
 
     def _restore_episodes(self, saved: Mapping[str, Any]) -> bool:
-        """Go on from ``_save_episodes``, if that was of this task, with the same arguments and as many copies."""
+        """Go on from ``_save_episodes``, if that was of this task, with the same arguments and as many envs."""
         if saved["arguments"] != self.__arguments or saved["present"].shape != self.__alive.shape:
             return False
         self.restart(np.arange(self.num_envs))  # Some arrays may only exist from here on.
@@ -282,6 +347,7 @@ class BatchedTask(VecEnv):
         self.__alive[:] = saved["present"]
         self.rng.bit_generator.state = saved["rng"]
         self._reset_seeds()
+        self.sb3_marl_uses += 1
         return True
 
     def __arrays(self) -> dict[str, np.ndarray]:
@@ -293,7 +359,7 @@ class BatchedTask(VecEnv):
         }
 
     def get_images(self) -> Sequence[np.ndarray]:
-        return [self.draw(copy) for copy in range(self.num_envs)]
+        return [self.draw(env_index) for env_index in range(self.num_envs)]
 
     def render(self, mode: str | None = None) -> np.ndarray | None:
         if (mode or self.render_mode) != "human":
@@ -322,4 +388,31 @@ class BatchedTask(VecEnv):
 
     def __require_all(self, indices: VecEnvIndices) -> None:
         if len(set(self._get_indices(indices))) != self.num_envs:
-            raise ValueError("A batched task is one object, so a change applies to all of its copies. Omit indices.")
+            raise ValueError("A batched task is one object, so a change applies to all of its envs. Omit indices.")
+
+
+class TaskMonitor(EpisodeMonitor):
+    """The monitor of a batched task. Beside ``step``, it has a quicker way that builds no infos."""
+
+    venv: BatchedTask
+
+    def step_arrays(self, actions: np.ndarray) -> Step:
+        self.venv.step_async(actions)
+        step = self.venv._step_arrays()
+        self.episode_returns += step.mean_rewards
+        self.episode_lengths += 1
+        ended = step.dones.nonzero()[0]
+        if len(ended):
+            assert isinstance(step.infos, LazyInfos)
+            seconds = round(time.time() - self.t_start, 6)
+            step.infos.episodes = self.episode_returns.copy(), self.episode_lengths.copy(), seconds
+            self.episode_returns[ended] = 0
+            self.episode_lengths[ended] = 0
+            self.episode_count += len(ended)
+        return step
+
+
+def monitored(task: BatchedTask) -> EpisodeMonitor:
+    """A task that has a ``step`` or a ``step_wait`` of its own is always stepped through that."""
+    steps_by_arrays = type(task).step_wait is BatchedTask.step_wait and type(task).step is BatchedTask.step
+    return TaskMonitor(task) if steps_by_arrays else EpisodeMonitor(task)

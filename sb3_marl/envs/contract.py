@@ -1,20 +1,21 @@
 """What a multi-agent ``VecEnv`` offers beyond SB3's interface.
 
-An env copy's reward is the mean over agents, and it is done when no agent is left to act.
-``get_attr(ROSTER)`` gives the ``Roster``, and each ``info`` holds the arrays below, in the order of ``roster.agents``.
+Its reward is the mean over agents, and an env is done when no agent is left to act. ``get_attr(ROSTER)`` gives the
+``Roster``, and each ``info`` holds the per-agent arrays below, in the order of ``roster.agents``.
 
-An agent is paid whether it acts, waits or has ended. Each of its lives ends with exactly one flag, and its last
-observation stays in the joint observation of that step, marked as absent. In between, it acts where ``ACTING`` is
-set, and waits elsewhere. Only a roster with turns shows the waiting, as ``WAITING``, with what they observe.
+An agent can get a reward whether it acts, waits or is done. Each of its lives ends with exactly one termination or
+truncation, and the joint observation of that step holds its last observation. While it is alive, it acts where
+``ACTING`` is set, and waits elsewhere. Only a roster with turns flags those that wait, as ``WAITING``.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 
-from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, Roster
+from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, JointObservation, Roster
 
 #: The attribute is named so that no user's env has one like it.
 ROSTER = "sb3_marl_roster"
@@ -25,8 +26,30 @@ TRUNCATED = "agent_truncated"
 INFOS = "agent_infos"
 #: SB3's key for whether an episode has reached its goal.
 SUCCESS = "is_success"
+#: SB3's key for whether an episode has ended at a time limit.
+TIMED_OUT = "TimeLimit.truncated"
 #: The key in an env's ``metadata`` that asks for a roster with turns.
 HAS_TURNS = "has_turns"
+
+Info = dict[str, Any]
+
+
+class Step(NamedTuple):
+    """The results of one step of all envs."""
+
+    #: The four values of ``VecEnv.step``. A batched task's infos are ``LazyInfos``, and all others a list.
+    new_obs: Any
+    mean_rewards: np.ndarray
+    dones: np.ndarray
+    infos: Sequence[Info]
+    #: The observation that the step led to, before any automatic reset.
+    outcome: JointObservation
+    #: ``[envs, agents]``
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    #: The env's own rewards, which differ from ``rewards`` under a learned reward.
+    env_rewards: np.ndarray
 
 
 class StateError(ValueError):
@@ -39,7 +62,7 @@ def speaks_contract(venv: VecEnv) -> bool:
 
 
 def layers_of(venv: Any) -> list[Any]:
-    """The wrappers from the outside in, and then what they wrap."""
+    """A ``VecEnv``'s wrappers from the outside in, and then the ``VecEnv`` that they wrap."""
     layers = [venv]
     while isinstance(layers[-1], VecEnvWrapper):
         layers.append(layers[-1].venv)
@@ -79,17 +102,18 @@ def roster_of(venv: VecEnv) -> Roster:
         raise _changed_by_wrapper()
     if n_frames == 1:
         return roster
+    n_frames *= roster.n_frames  # A wrapper may hold a stack of its own.
     return Roster(
         roster.agent_spaces, roster.state_size, roster.solo, n_frames, roster.has_turns, roster.state_is_others
     )
 
 
-def step_info(rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> dict:
-    return {REWARDS: rewards, TERMINATED: terminated, TRUNCATED: truncated, "TimeLimit.truncated": False}
+def step_info(rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> Info:
+    return {REWARDS: rewards, TERMINATED: terminated, TRUNCATED: truncated, TIMED_OUT: False}
 
 
-def by_agent(infos: list[dict[str, Any]], key: str) -> np.ndarray:
-    """One of the arrays of every copy's info, as ``[copies, agents]``."""
+def by_agent(infos: Sequence[Info], key: str) -> np.ndarray:
+    """One per-agent array of all envs' infos, as ``[envs, agents]``."""
     return np.concatenate([info[key] for info in infos]).reshape(len(infos), -1)
 
 

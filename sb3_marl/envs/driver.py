@@ -1,17 +1,23 @@
 """Drives a ``VecEnv`` for learners and evaluation, as checked arrays with an entry per agent."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_marl.envs.array_steps import ArrayMonitor
+from sb3_marl.envs.batched import BatchedTask, TaskMonitor
 from sb3_marl.envs.contract import (
     REWARDS,
     TERMINATED,
+    TIMED_OUT,
     TRUNCATED,
+    Info,
     StateError,
+    Step,
     by_agent,
     layers_of,
     needs_our_vec_env,
@@ -19,53 +25,49 @@ from sb3_marl.envs.contract import (
     speaks_contract,
 )
 from sb3_marl.envs.forms.masks import MASK_METHODS, loses_mask
+from sb3_marl.envs.identity import EnvIdentity, Likeness
 from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward, learned_reward_of
 from sb3_marl.envs.local import LocalVecEnv
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
+from sb3_marl.envs.watch import EnvWatch
 from sb3_marl.envs.workers import WorkerVecEnv
-from sb3_marl.spaces.roster import SOLO_AGENT, STATE, JointObservation
-from sb3_marl.utils.flags import all_set
+from sb3_marl.spaces.roster import SOLO_AGENT, STATE, JointObservation, all_set
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
-class Step(NamedTuple):
-    """The results of one step of every env copy."""
-
-    #: The four values of ``VecEnv.step``
-    new_obs: Any
-    mean_rewards: np.ndarray
-    dones: np.ndarray
-    infos: Any  # A list, or ``LazyInfos``.
-    #: What the step led to, before any reset
-    outcome: JointObservation
-    #: ``[copies, agents]``
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    #: What the env itself paid, which differs from ``rewards`` under a learned reward
-    env_rewards: np.ndarray
-
-
 class EnvDriver:
-    """Steps a multi-agent ``VecEnv``, or a stock single-agent one as a roster of one."""
+    """Steps a multi-agent ``VecEnv``, or a stock single-agent one as a roster of one.
+
+    It also answers what a run needs to know in order to go on: whether this is the env of a checkpoint's steps
+    (``start_run``), and whether someone else has used it (``pause`` and ``was_played_on``).
+    """
 
     def __init__(self, venv: VecEnv) -> None:
         self.venv = venv
         self.roster = roster_of(venv)
         self._plain = not speaks_contract(venv)
+        self._takes_floats = isinstance(self.roster.action_space, spaces.Box)
         self.learned_reward = learned_reward_of(venv)
         #: The collector that last used the env, since a model and its copy share one.
         self.stepped_by: object = None
+        root = venv.unwrapped
+        #: A batched task counts its own uses. Any other env needs a watch.
+        self._task = root if isinstance(root, BatchedTask) else None
+        self._task_uses = 0
+        self._watch = EnvWatch(venv) if self._task is None else None
+        self._is_paused = False
+        #: That of the run which last started. It is None for a driver that does not train.
+        self._identity: EnvIdentity | None = None
+        self._is_first_step = False
+        self._has_unnoted_steps = False
         self._reports_state = False
         #: None leaves the env as it is.
         self._reports_waiting: bool | None = None
         self._checks_mean_reward = not self._plain and _may_hide_rewards(venv)
         #: Whether SB3's own ``VecEnv`` may be dropping masks. Ours have looked for them already.
         self._may_drop_masks = (
-            self._plain
-            and bool(self.roster.blocks[0].mask_key)
-            and not isinstance(venv.unwrapped, LocalVecEnv | WorkerVecEnv)
+            self._plain and bool(self.roster.blocks[0].mask_key) and not isinstance(root, LocalVecEnv | WorkerVecEnv)
         )
         if self._may_drop_masks and not self.roster.blocks[0].observation.has_mask:
             for name in filter(venv.has_attr, MASK_METHODS):
@@ -87,50 +89,56 @@ class EnvDriver:
 
     def read(self, observation: Any) -> JointObservation:
         """The joint observation for what the ``VecEnv`` returned."""
-        return self.roster.pack({SOLO_AGENT: observation})[0] if self._plain else self.roster.latest(observation)
+        if self._plain:
+            return self.roster.pack({SOLO_AGENT: observation})[0]
+        return observation if self.roster.n_frames == 1 else self.roster.latest(observation)
 
     def reset(self, timestep: int = 0) -> Any:
         if self._reports_waiting is not None:
             self.report_waiting(self._reports_waiting)  # Another driver may have used the env.
-        observation = self.venv.reset()
+        self._is_paused = False
+        if self._watch is not None:
+            self._watch.claim()
+        if self._watch is None or self._identity is None:
+            observation = self.venv.reset()
+        else:
+            observation = self._watch.study("reset", self.venv.reset)
         if self._may_drop_masks:
             self._refuse_masks_in(self.venv.unwrapped.reset_infos)
-        self._check(self.read(observation), timestep)
+        self._check(timestep, self.read(observation))
         return observation
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Joint actions, in the env's units, as ``VecEnv.step`` takes them."""
         if self._plain:
             return np.asarray(self.roster.blocks[0].action.unpack(actions))
-        return self.roster.cast_actions(actions)
+        return actions if self._takes_floats else self.roster.cast_actions(actions)
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:
         """The inverse of ``to_env``."""
         return self.roster.blocks[0].action.pack(actions, (len(actions),)) if self._plain else np.asarray(actions)
 
     def step(self, env_actions: np.ndarray, timestep: int) -> Step:
-        """Step every env copy.
+        """Step all envs.
 
         :param timestep: for error messages.
         """
-        if not isinstance(self.venv, ArrayMonitor):
-            return self.take_in(self.venv.step(env_actions), timestep)
-        step, infos = self.venv.step_arrays(env_actions)
-        self._check_rewards(step.rewards, timestep)
-        self._check(step.new_obs, timestep)
-        if step.outcome is not step.new_obs:
-            self._check(step.outcome, timestep, masks=False)
-        return Step(
-            new_obs=step.new_obs,
-            mean_rewards=step.mean_rewards,
-            dones=step.dones,
-            infos=infos,
-            outcome=step.outcome,
-            rewards=step.rewards,
-            terminated=step.terminated,
-            truncated=step.truncated,
-            env_rewards=step.rewards,
-        )
+        self._is_paused = False
+        self._has_unnoted_steps = False  # An env that is within a step, or has failed in one, may not answer.
+        if isinstance(self.venv, TaskMonitor):
+            step = self.venv.step_arrays(env_actions)
+            self._check(timestep, step.new_obs, step.rewards)
+            if step.outcome is not step.new_obs:
+                self._check(timestep, step.outcome, masks=False)
+        elif self._watch is None or self._identity is None:
+            step = self.take_in(self.venv.step(env_actions), timestep)
+        else:
+            step = self.take_in(self._watch.study("step", partial(self.venv.step, env_actions)), timestep)
+        self._has_unnoted_steps = True
+        if self._is_first_step:
+            self._is_first_step = False
+            self.note_state()  # A counter of steps may be back at 0 when the run ends.
+        return step
 
     def take_in(self, result: VecEnvStepReturn, timestep: int) -> Step:
         """Check and unpack what ``VecEnv.step`` returned."""
@@ -139,51 +147,97 @@ class EnvDriver:
             self._refuse_masks_in(infos)
         if self._plain:
             rewards = np.asarray(mean_rewards, np.float64)[:, None]
-            timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+            timed_out = np.array([info.get(TIMED_OUT, False) for info in infos], bool)
             truncated = (dones & timed_out)[:, None]
             terminated = dones[:, None] & ~truncated
         else:
             rewards = by_agent(infos, REWARDS)
             terminated = by_agent(infos, TERMINATED)
             truncated = by_agent(infos, TRUNCATED)
-        self._check_rewards(rewards, timestep)
+        outcome = self.read(new_obs)
+        self._check(timestep, outcome, rewards)
         if self._checks_mean_reward and not _is_mean_of(mean_rewards, rewards):
             raise ValueError(
                 f"A VecEnv wrapper has changed the reward at step {timestep}, but each agent learns from its own. "
                 f"Change info[{REWARDS!r}] in the wrapper, and return its mean as the reward."
             )
-        outcome = self.read(new_obs)
-        self._check(outcome, timestep)
         ended = dones.nonzero()[0]
         if len(ended):
             outcome = {key: array.copy() for key, array in outcome.items()}
-            for key, array in self._final_observations([infos[copy] for copy in ended]).items():
+            for key, array in self._terminal_observations([infos[env_index] for env_index in ended]).items():
                 outcome[key][ended] = array
-            self._check(outcome, timestep, masks=not self._plain)
+            self._check(timestep, outcome, masks=not self._plain)
         env_rewards = rewards if self.learned_reward is None else np.array([info[ENV_REWARDS] for info in infos])
         return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated, env_rewards)
 
-    def _refuse_masks_in(self, infos: list[dict[str, Any]]) -> None:
-        block = self.roster.blocks[0]
-        if any(loses_mask(block.action, block.observation.space, None, info) for info in infos):
-            raise needs_our_vec_env("the action masks in this env's info")
+    def start_run(self, identity: EnvIdentity, may_reset: bool) -> Likeness:
+        """Compare the env with the one that ``identity`` describes, which from now on describes this one.
 
-    def _check_rewards(self, rewards: np.ndarray, timestep: int) -> None:
-        usable = np.abs(rewards) <= _LARGEST_FLOAT32
-        if not all_set(usable):
-            copy, index = np.argwhere(~usable)[0]
-            raise ValueError(
-                f"The reward of agent {self.roster.agents[index]!r} at step {timestep} is {rewards[copy, index]}. "
-                "Make the env return finite numbers."
-            )
+        :param may_reset: whether no episodes are in progress, so that a trial reset costs nothing.
+        """
+        if self._task is not None and identity is self._identity and not identity.is_newly_loaded:
+            return Likeness.SAME
+        if self._watch is not None:
+            self._watch.claim()
+        self._identity = identity
+        self._is_first_step = True
+        return identity.start_run(self.venv, self._trial_reset if may_reset and identity.is_newly_loaded else None)
 
-    def _final_observations(self, infos: list[dict[str, Any]]) -> JointObservation:
+    def note_state(self) -> None:
+        """Before the run's identity is saved, tell it which of the env's values training has changed."""
+        if self._identity is not None and self._has_unnoted_steps:
+            self._has_unnoted_steps = False
+            self._identity.note_state(self.venv)
+
+    def pause(self, for_callback: bool = False) -> None:
+        """Call this before a user's code runs: at the end of a run, or before a callback."""
+        self._is_paused = True
+        if self._task is not None:
+            self._task_uses = self._task.sb3_marl_uses
+        elif self._watch is not None:
+            if not for_callback:
+                self.note_state()  # The user may change the env's settings, or close its workers, before saving.
+                self._watch.claim()
+            self._watch.remember(only_bookkeeping=for_callback)
+
+    def was_played_on(self) -> bool:
+        """Whether someone else has stepped, reset or seeded the env since ``pause``."""
+        if not self._is_paused:
+            return False
+        if self._task is not None:
+            return self._task_uses != self._task.sb3_marl_uses
+        return self._watch is not None and self._watch.was_played_on()
+
+    def _trial_reset(self) -> None:
+        """The seeds and options stay for the reset that starts the run."""
+        root = self.venv.unwrapped
+        seeds, options = root._seeds, root._options
+        self.reset()
+        root._seeds, root._options = seeds, options
+
+    def _terminal_observations(self, infos: Sequence[Info]) -> JointObservation:
         finals = [info["terminal_observation"] for info in infos]
         if isinstance(finals[0], dict):
             return self.read({key: np.array([final[key] for final in finals]) for key in finals[0]})
         return self.read(np.array(finals))
 
-    def _check(self, observation: JointObservation, timestep: int, masks: bool = True) -> None:
+    def _refuse_masks_in(self, infos: Sequence[Info]) -> None:
+        block = self.roster.blocks[0]
+        if any(loses_mask(block.action, block.observation.space, None, info) for info in infos):
+            raise needs_our_vec_env("the action masks in this env's info")
+
+    def _check(
+        self, timestep: int, observation: JointObservation, rewards: np.ndarray | None = None, masks: bool = True
+    ) -> None:
+        """Refuse numbers that are not finite in float32, and with ``masks`` an agent that has no allowed action."""
+        if rewards is not None:
+            is_finite = np.abs(rewards) <= _LARGEST_FLOAT32
+            if not all_set(is_finite):
+                env_index, row = np.argwhere(~is_finite)[0]
+                raise ValueError(
+                    f"The reward of agent {self.roster.agents[row]!r} at step {timestep} is {rewards[env_index, row]}. "
+                    "Make the env return finite numbers."
+                )
         self.roster.check_values(observation, f" at step {timestep}", masks)
         if self._reports_state and not np.isfinite(observation[STATE]).all():
             raise StateError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")

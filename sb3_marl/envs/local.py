@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from sb3_marl.envs.adapter import JointEnv
 from sb3_marl.envs.attributes import get_env_attr, set_env_attr, user_layers
-from sb3_marl.envs.settings import Reading, read_copy
+from sb3_marl.envs.settings import Reading, read_env
 
 
 class LocalVecEnv(DummyVecEnv):
@@ -50,7 +50,7 @@ class LocalVecEnv(DummyVecEnv):
         return results
 
     def read_settings(self, skipped: Collection[int], indices: VecEnvIndices = None) -> list[Reading]:
-        return [read_copy(env, skipped) for env in self._get_target_envs(indices)]
+        return [read_env(env, skipped) for env in self._get_target_envs(indices)]
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         if wrapper_class is Monitor:

@@ -13,9 +13,7 @@ import pettingzoo
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.envs.array_steps import ArrayMonitor
-from sb3_marl.envs.batched import BatchedTask
-from sb3_marl.envs.episode_monitor import EpisodeMonitor
+from sb3_marl.envs.batched import BatchedTask, monitored
 from sb3_marl.envs.forms.detect import as_team
 from sb3_marl.envs.forms.unsupported import OLD_GYM, refuse_foreign_vector_env
 from sb3_marl.envs.jaxmarl import make_jaxmarl_task
@@ -93,7 +91,7 @@ def make_vec_env(
     elif n_workers:
         raise ValueError("A batched task steps all of its copies in one process. Use n_workers=0.")
     else:
-        venv = _monitored(make_task(n_envs, **kwargs))
+        venv = monitored(make_task(n_envs, **kwargs))
     if monitor_folder is not None:
         venv = with_monitor_files(venv, monitor_folder)
     if seed is not None:
@@ -127,7 +125,7 @@ def _copies_of(
         return vectorize(lambda: source if wrap is None else wrap(source))
     if wrap is not None:
         raise wrapper_refused()
-    return EpisodeMonitor(VmasTask(source))
+    return monitored(VmasTask(source))
 
 
 def as_vec_env(env: Any) -> VecEnv:
@@ -173,12 +171,6 @@ def _batched(env: Any) -> Callable[..., BatchedTask] | None:
             return partial(make_jaxmarl_task, env.removeprefix("jaxmarl/"))
         env = _resolve(BATCHED_TASKS.get(env, env))
     return env if isinstance(env, type) and issubclass(env, BatchedTask) else None
-
-
-def _monitored(task: BatchedTask) -> EpisodeMonitor:
-    """A task that has a ``step`` or a ``step_wait`` of its own is stepped through that."""
-    steps_by_arrays = type(task).step_wait is BatchedTask.step_wait and type(task).step is BatchedTask.step
-    return ArrayMonitor(task) if steps_by_arrays else EpisodeMonitor(task)
 
 
 def _resolve(name: Any) -> Any:

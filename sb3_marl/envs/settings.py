@@ -28,7 +28,7 @@ from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.contract import layers_of
 from sb3_marl.envs.forms.base import env_layers
 from sb3_marl.envs.learned_reward import LearnedReward
-from sb3_marl.spaces.roster import Roster
+from sb3_marl.spaces.roster import Block, Roster
 
 #: Stands for the checksum of what cannot be read, such as a simulator that is written in C.
 UNREADABLE = -1
@@ -40,13 +40,14 @@ _MOST_ARRAY_ITEMS = 2**16
 #: Attributes and arguments that do not change what a step means.
 _IGNORED_NAMES = {"seed", "_seed", "_np_random_seed", "render_mode", "metadata"}
 _IGNORED_NAMES |= {"_seeds", "_options", "reset_infos", "num_envs", "class_attributes"}  # Those of any ``VecEnv``.
+_IGNORED_NAMES |= {"sb3_marl_uses", "_BatchedTask__blank"}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, th.Generator)
 #: Spaces are compared when a model gets its env.
-_IGNORED_TYPES = (*_GENERATORS, spaces.Space, Roster, logging.Logger, io.IOBase, types.ModuleType)
+_IGNORED_TYPES = (*_GENERATORS, spaces.Space, Roster, Block, logging.Logger, io.IOBase, types.ModuleType)
 #: Layers that only adapt or record, by the start of their module's name.
 _PASSIVE_LAYERS = (
     "sb3_marl.envs.adapter",
-    "sb3_marl.envs.array_steps",
+    "sb3_marl.envs.batched",
     "sb3_marl.envs.episode_monitor",
     "sb3_marl.envs.forms",
     "sb3_marl.envs.monitor_files",
@@ -65,12 +66,12 @@ class Reading(NamedTuple):
     """A checksum for each value in an env. Its key is a checksum too: that of the names which lead to it."""
 
     checksums: dict[int, int]
-    #: The keys of the values in a batched task that may follow from its number of copies.
-    per_copy: set[int]
+    #: The keys of the values in a batched task that may follow from its number of envs.
+    per_env: set[int]
 
 
 def read_settings(venv: VecEnv, skipped: Collection[int]) -> Reading:
-    """Read a ``VecEnv``, its wrappers and its first env copy.
+    """Read a ``VecEnv``, its wrappers and its first env.
 
     :param skipped: the keys of values to leave out, with all that they hold.
     """
@@ -78,16 +79,16 @@ def read_settings(venv: VecEnv, skipped: Collection[int]) -> Reading:
     if isinstance(root, BatchedTask):
         inner = _read([root], "env", skipped, root.num_envs)
     elif isinstance(root, DummyVecEnv):
-        inner = read_copy(root.envs[0], skipped)
-    elif hasattr(type(root), "read_settings"):  # Our workers read their own copies.
+        inner = read_env(root.envs[0], skipped)
+    elif hasattr(type(root), "read_settings"):  # Our workers read their own envs.
         inner = root.read_settings(skipped, 0)[0]
     else:
         inner = Reading({_checksum("env"): UNREADABLE}, set())
     outer = _read(wrappers, "wrappers", skipped, venv.num_envs)
-    return Reading(inner.checksums | outer.checksums, inner.per_copy | outer.per_copy)
+    return Reading(inner.checksums | outer.checksums, inner.per_env | outer.per_env)
 
 
-def read_copy(env: Any, skipped: Collection[int]) -> Reading:
+def read_env(env: Any, skipped: Collection[int]) -> Reading:
     layers = {id(layer): layer for layer in (*env_layers(env), *user_layers(env))}
     return _read(list(layers.values()), "env", skipped, n_envs=None)
 
@@ -117,7 +118,7 @@ def _read(layers: list[Any], name: str, skipped: Collection[int], n_envs: int | 
             continue
         reading.checksums[key] = _checksum(summary)
         if n_envs in _sizes(value):
-            reading.per_copy.add(key)
+            reading.per_env.add(key)
         if parts and id(value) not in seen:
             seen[id(value)] = value
             queue.extend(_keyed(parts, key))

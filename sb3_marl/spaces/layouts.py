@@ -160,12 +160,13 @@ class ObservationLayout:
         if not self.size and not self.image_shapes:
             raise ValueError("is empty. Give it at least one number, even a constant")
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
-        self._flat_shape = space.shape if isinstance(space, spaces.Box) and space.shape == (self.size,) else None
+        #: The shape of an observation that is a vector already, and needs no packing. None for other spaces.
+        self.flat_shape = space.shape if isinstance(space, spaces.Box) and space.shape == (self.size,) else None
 
     def is_packed(self, observation: Any) -> bool:
         """Whether this is one observation that is its own vector, as most are."""
         return (
-            type(observation) is np.ndarray and observation.shape == self._flat_shape and observation.dtype.kind == "f"
+            type(observation) is np.ndarray and observation.shape == self.flat_shape and observation.dtype.kind == "f"
         )
 
     def declared_part(self, observation: Any) -> Any:
@@ -265,6 +266,9 @@ class ActionLayout:
         self.choices = [slice(start, end) for start, end in pairwise([*self.offsets.tolist(), self.n_logits])]
         #: The index of each logit within its own choice.
         self.options = np.arange(self.n_logits) - self.offsets.repeat(self.categories)
+        is_flat = isinstance(space, spaces.Box) and len(space.shape) == 1 and np.issubdtype(space.dtype, np.floating)
+        #: The space, if it is a vector of floats. Unpacking such an action only clips it.
+        self.flat_box = space if isinstance(space, spaces.Box) and is_flat else None
         if not self.size:
             raise ValueError("is empty. An agent with nothing to choose can have Discrete(1)")
 

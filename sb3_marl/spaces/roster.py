@@ -11,7 +11,6 @@ from gymnasium import spaces
 
 from sb3_marl.spaces.layouts import MASK_KEY, VECTOR, ActionLayout, ObservationLayout, Shape
 from sb3_marl.spaces.masks import allowed_actions, other_mask_keys
-from sb3_marl.utils.flags import all_set
 from sb3_marl.utils.validation import listing, suggest
 
 AgentID = Hashable
@@ -27,6 +26,11 @@ STATE = "team.state"
 MEMBERS = "team.members"
 #: The id of the only agent of a Gymnasium env.
 SOLO_AGENT = "agent_0"
+
+
+def all_set(flags: np.ndarray | np.bool_) -> bool:
+    """``flags.all()``, which takes four times as long on the small arrays of a step."""
+    return bool(np.count_nonzero(flags) == flags.size)
 
 
 @contextmanager

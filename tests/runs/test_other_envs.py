@@ -5,8 +5,8 @@ import pytest
 from stable_baselines3.common.callbacks import EvalCallback
 
 from sb3_marl import GASIL, IPPO, MADDPG, load, make_vec_env
+from sb3_marl.envs.identity import EnvIdentity, Likeness
 from sb3_marl.tasks import BatchedTask, Role
-from sb3_marl.training.env_identity import EnvIdentity, Likeness
 from sb3_marl.wrappers import TeamReward
 from tests.games import UNIT, Game
 from tests.helpers import same_weights

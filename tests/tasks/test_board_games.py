@@ -131,7 +131,7 @@ def test_a_turn_that_is_nobodys_is_refused():
     env = make_vec_env(Countdown, env_kwargs={"passes_to_the_dead": True})
     env.reset()
     env.step(np.zeros((1, 3), int))
-    with pytest.raises(ValueError, match="names no living agent in copy 0"):
+    with pytest.raises(ValueError, match="names no living agent in env 0"):
         env.step(np.zeros((1, 3), int))
 
 

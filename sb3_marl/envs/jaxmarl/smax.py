@@ -11,7 +11,8 @@ import numpy as np
 from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO, SMAX, Scenario
 from PIL import Image, ImageDraw
 
-from sb3_marl.envs.array_steps import ArrayStep
+from sb3_marl.envs.batched import LazyInfos
+from sb3_marl.envs.contract import Step
 from sb3_marl.envs.jaxmarl.task import JaxMarlTask, View, make_env, stacked
 from sb3_marl.utils.validation import check_choice, check_count, check_keys
 
@@ -46,9 +47,11 @@ class SmaxTask(JaxMarlTask):
         allies_live, enemies_live = self._armies_live()
         return {"ally": ~(allies_live & enemies_live)[:, None]}
 
-    def _step_arrays(self) -> ArrayStep:
+    def _step_arrays(self) -> Step:
         step = super()._step_arrays()
-        return step._replace(successes=self._won)
+        assert isinstance(step.infos, LazyInfos)
+        step.infos.successes = self._won
+        return step
 
     def _armies_live(self) -> tuple[np.ndarray, np.ndarray]:
         """For each copy, whether any ally is alive, and whether any enemy is."""
