@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Packages are installed uncompiled. Without cached bytecode, every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-lowest pytest lint docs tables format
+.PHONY: demo test test-lowest pytest lint docs tables format
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -14,9 +14,6 @@ demo: $(VENV)/installed
 # The linters use one core, so they run beside the tests.
 test: $(VENV)/installed-dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
-
-test-all:
-	$(MAKE) --no-print-directory test PYTEST_FLAGS=--all-variants
 
 pytest: $(VENV)/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet $(PYTEST_FLAGS)

@@ -1,6 +1,13 @@
+"""Settings of the test process, and the fixtures that build and train small models."""
+
 import os
 
+import pytest
 import torch as th
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_marl import MADDPG, make_vec_env
+from sb3_marl.extend import OnPolicyLearner
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 # Tiny networks only lose time to threads, and the tests run side by side.
@@ -8,5 +15,44 @@ os.environ["OMP_NUM_THREADS"] = "1"
 th.set_num_threads(1)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all-variants", action="store_true", help="run the whole conformance suite for every algorithm")
+@pytest.fixture
+def algorithm():
+    """The class that ``make_model`` and ``solve`` build. The marks of ``tests/families.py`` choose others."""
+    return MADDPG
+
+
+@pytest.fixture
+def make_model(algorithm):
+    """Builds the algorithm small, so that a few dozen steps include updates.
+
+    ``replay`` and ``rollout`` hold settings for off-policy and for on-policy algorithms alone.
+    """
+
+    def make(env, policy="MlpPolicy", policy_kwargs=None, replay=None, rollout=None, **settings):
+        if issubclass(algorithm, OnPolicyLearner):
+            own = {"n_steps": 6, "n_epochs": 1, **(rollout or {})}
+        else:
+            own = {"buffer_size": 5000, "learning_starts": 10, **(replay or {})}
+        settings = {"batch_size": 16, "seed": 0, "device": "cpu"} | own | settings
+        return algorithm(policy, env, policy_kwargs={"net_arch": [16, 16], **(policy_kwargs or {})}, **settings)
+
+    return make
+
+
+@pytest.fixture
+def solve(make_model):
+    """Trains on a tiny game, with settings that need few updates."""
+
+    def train(env, updates=150, replay=None, rollout=None, **settings):
+        venv = make_vec_env(env, 8) if callable(env) else env
+        rounds = {"gradient_steps": 3, "learning_starts": 160, "tau": 0.5}
+        model = make_model(
+            venv,
+            replay=rounds | (replay or {}),
+            rollout={"n_steps": 4, "n_epochs": 10, **(rollout or {})},
+            **{"learning_rate": LinearSchedule(0.012, 0, 1), "batch_size": 128, "policy_kwargs": {"net_arch": [32]}}
+            | settings,
+        )
+        return model.learn(160 + updates * venv.num_envs // 3, log_interval=None)
+
+    return train

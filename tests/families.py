@@ -1,11 +1,12 @@
 """Every family with its main options, and a game that each of them can play."""
 
 import numpy as np
+import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 from sb3_marl import GASIL, IDQN, MADDPG, MAPPO, MASAC, MATD3, QMIX, VDN, CounterfactualMADDPG
 from sb3_marl.buffers import PrioritizedReplayBuffer
-from tests.games import UNIT, Game, noise
+from tests.games import THREE_LEVELS, UNIT, Game, noise
 from tests.samples import EVERY_LAYER, SCENE
 
 VECTOR = Box(-1, 1, (3,))
@@ -38,6 +39,22 @@ CASES = [
     (MAPPO, "MlpLstmPolicy", STATE, {"state_dependent_std": True}),
     (MAPPO, "EntityLstmPolicy", SHARED, {"v_network_spec": EVERY_LAYER}),
 ]
+
+
+def each_of(*algorithms):
+    """Run a test once for each of these classes, which the fixtures ``make_model`` and ``solve`` then build."""
+    return pytest.mark.parametrize("algorithm", algorithms, ids=lambda algorithm: algorithm.__name__)
+
+
+#: For code of the off-policy and of the on-policy base class.
+each_base = each_of(MADDPG, MAPPO)
+#: For code that differs by family: action heads, targets and mixers.
+each_family = each_of(MADDPG, MASAC, IDQN, QMIX, MAPPO)
+
+
+def action_for(algorithm):
+    """One value from -1 to 1: continuous if the algorithm takes that, and otherwise in three levels."""
+    return THREE_LEVELS if issubclass(algorithm, IDQN) else UNIT
 
 
 class Masked(Game):

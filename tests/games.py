@@ -8,9 +8,8 @@ from sb3_marl.tasks import BatchedTask, Role
 
 UNIT = spaces.Box(-1.0, 1.0, (1,))
 LINE = spaces.Box(-np.inf, np.inf, (1,))
-#: -1, 0 or 1, in an array like ``UNIT``'s. The conformance tests make it the default for Q-learners.
+#: -1, 0 or 1, in an array like ``UNIT``'s. Q-learners take it too.
 THREE_LEVELS = spaces.MultiDiscrete([3], start=[-1])
-DEFAULT_ACTION = UNIT
 
 
 class Game(ParallelEnv):
@@ -83,11 +82,12 @@ class Timetable(Game):
 
     :param movers: for each step, the one-letter ids of those who act.
     :param deaths: ``{agent: the step after which it terminates}``.
+    :param action: everyone's action space, unless ``spaces_by_agent`` is given.
     """
 
-    def __init__(self, movers, spaces_by_agent=None, deaths=None, has_turns=False, **script):
+    def __init__(self, movers, spaces_by_agent=None, deaths=None, has_turns=False, action=UNIT, **script):
         script = {"observe": clock, "pay": lambda game, agent: float(game.t), "terminal": True} | script
-        super().__init__(spaces_by_agent or team(*sorted(set("".join(movers)))), len(movers), **script)
+        super().__init__(spaces_by_agent or team(*sorted(set("".join(movers))), action=action), len(movers), **script)
         self.movers = movers
         self.deaths = deaths or {}
         self.metadata = {"name": "timetable", "has_turns": has_turns}
@@ -109,8 +109,8 @@ class Timetable(Game):
         return self._each(self.observe, living), self._each(self.pay, self.possible_agents), terminated, truncated, {}
 
 
-def team(*agents, observed=LINE, action=None):
-    return dict.fromkeys(agents, (observed, DEFAULT_ACTION if action is None else action))
+def team(*agents, observed=LINE, action=UNIT):
+    return dict.fromkeys(agents, (observed, action))
 
 
 def clock(game, agent):
@@ -125,7 +125,7 @@ def noise(game, agent):
 
 
 class Signalling(BatchedTask):
-    """Agent 0 sees one of three symbols and says a word. Both are paid if agent 1, on hearing it, names the symbol."""
+    """Agent 0 sees one of three symbols and says a word. The reward is 1 if agent 1 then names the symbol."""
 
     BLANK = 3
 

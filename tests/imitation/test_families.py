@@ -1,12 +1,13 @@
-"""Learning from demonstrations."""
+"""Each kind of model learns from demonstrations."""
 
 from functools import partial
 
 import numpy as np
 import pytest
 
-from sb3_marl import GASIL, IDQN, make_vec_env
+from sb3_marl import GASIL, IDQN, MADDPG, MAPPO, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
+from tests.families import action_for, each_family, each_of
 from tests.games import Game, one_shot, team
 from tests.helpers import ONE, act, finite
 from tests.helpers.training import n_updates
@@ -24,6 +25,7 @@ def assert_expert(model, seen):
     np.testing.assert_allclose(list(act(model, {"a": seen, "b": seen}).values()), [seen, -seen], atol=0.3)
 
 
+@each_of(MADDPG, GASIL, MAPPO)
 def test_demonstrations_of_3_and_7_steps_train(make_model, algorithm):
     demos = [{"a": (np.ones(length), np.zeros(length))} for length in (3, 7)]
     env = GAILRewardWrapper(Game(), demos, batch_size=8)
@@ -35,18 +37,24 @@ def test_demonstrations_of_3_and_7_steps_train(make_model, algorithm):
         assert n_updates(model)
 
 
-@pytest.mark.only("without GASIL")
-def test_gail_copies_a_script_although_the_hidden_reward_pays_for_the_opposite(solve, algorithm):
-    game = partial(one_shot, team("a", "b"), lambda game, agent: 100 * (game.actions["b"] - game.actions["a"])[0])
+@each_of(MADDPG, IDQN, MAPPO)
+def test_gail_copies_a_script_although_the_hidden_reward_favours_the_opposite(solve, algorithm):
+    game = partial(
+        one_shot,
+        team("a", "b", action=action_for(algorithm)),
+        lambda game, agent: 100 * (game.actions["b"] - game.actions["a"])[0],
+    )
     env = GAILRewardWrapper(make_vec_env(game, 8), record_demonstrations(expert, game, 2), learning_rate=0.01)
     assert_expert(
         solve(env, updates=105, replay={} if issubclass(algorithm, IDQN) else {"actor_learning_rate": 0.02}), ONE
     )
 
 
-def test_cloning_copies_a_script(make_model):
-    demos = record_demonstrations(expert, Game(observe=sign), 4, seed=0)
-    model = behavior_cloning(make_model(Game()), demos, gradient_steps=40, batch_size=16, learning_rate=0.02)
+@each_family
+def test_cloning_copies_a_script(make_model, algorithm):
+    spaces = team("a", "b", action=action_for(algorithm))
+    demos = record_demonstrations(expert, Game(spaces, observe=sign), 4, seed=0)
+    model = behavior_cloning(make_model(Game(spaces)), demos, gradient_steps=40, batch_size=16, learning_rate=0.02)
     assert_expert(model, ONE), assert_expert(model, -ONE)
     if model.extras == ("replay_buffer",):
         model.learning_starts = 30

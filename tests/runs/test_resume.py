@@ -13,13 +13,15 @@ from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.noise import OrnsteinUhlenbeckNoise
 from sb3_marl.wrappers import FixedAgents, TeamReward
-from tests.conformance.conftest import VARIANTS
-from tests.games import Game
+from tests.families import action_for, each_family
+from tests.games import Game, team
 from tests.helpers import same_weights
 from tests.helpers.training import n_updates
 from tests.processes import run_forked
 
 TOTAL, STOP = 90, 69
+
+
 SETTINGS = {
     "learning_rate": lambda progress: 0.01 * progress**2,
     "batch_size": 16,
@@ -27,12 +29,16 @@ SETTINGS = {
     "seed": 3,
     "device": "cpu",
 }
+
+
 REPLAY = {
     "action_noise": OrnsteinUhlenbeckNoise(0.4, decay=0.8),
     "buffer_size": 50,
     "learning_starts": 20,
     "train_freq": 2,
 }
+
+
 ROLLOUT = {"n_steps": 5, "n_epochs": 2, "sequence_length": 2}
 
 
@@ -48,7 +54,7 @@ def wrapped(algorithm):
 
 
 def elaborate(algorithm):
-    """Entities, an opponent with a memory, and a learned reward."""
+    """Entities, an opponent with an LSTM, and a learned reward."""
     rival = MAPPO("EntityLstmPolicy", spread(algorithm, entity_observations=True), seed=0, device="cpu")
     env = FixedAgents(spread(algorithm, entity_observations=True), {"agent_2": rival})
     if algorithm is GASIL:
@@ -58,21 +64,21 @@ def elaborate(algorithm):
     return GAILRewardWrapper(env, demos, discriminators="ensemble", batch_size=8, buffer_size=40, net_arch=[8])
 
 
-def remembered(algorithm):
+def with_lstm(algorithm):
     """The model gets an LSTM here."""
     return spread(algorithm)
 
 
-ENVS = spread, wrapped, elaborate, remembered
+ENVS = spread, wrapped, elaborate, with_lstm
 
 
 def build(algorithm, make_env):
     settings, policy = SETTINGS | (ROLLOUT if issubclass(algorithm, OnPolicyLearner) else REPLAY), "MlpPolicy"
     if make_env is elaborate and issubclass(algorithm, OnPolicyLearner):
         policy = "EntityLstmPolicy"
-    elif make_env in (elaborate, remembered) and not issubclass(algorithm, OnPolicyLearner):
+    elif make_env in (elaborate, with_lstm) and not issubclass(algorithm, OnPolicyLearner):
         settings["replay_buffer_class"] = PrioritizedReplayBuffer
-    if make_env is remembered and algorithm is not GASIL:
+    if make_env is with_lstm and algorithm is not GASIL:
         policy = "MlpLstmPolicy"
         settings["policy_kwargs"] = {"net_arch": [8], "lstm_hidden_size": 4}
         settings |= {} if issubclass(algorithm, OnPolicyLearner) else {"sequence_length": 4, "td_lambda": 0.5}
@@ -100,8 +106,8 @@ def finish_runs(folder, keys):
             model.learn(TOTAL - STOP, reset_num_timesteps=False).save(f"{name} resumed")
 
 
-def test_a_new_process_goes_on_bit_for_bit(tmp_path, pytestconfig):
-    keys = [key for key in ALGORITHMS if key not in VARIANTS or pytestconfig.getoption("all_variants")]
+def test_a_new_process_goes_on_bit_for_bit(tmp_path):
+    keys = ["maddpg", "counterfactualmaddpg", "gasil", "masac", "idqn", "qmix", "mappo"]
     unbroken = {f"{key} {env.__name__}": build(ALGORITHMS[key], env) for key in keys for env in ENVS}
     for name, model in unbroken.items():
         model.learn(TOTAL, SaveAt(tmp_path / name))
@@ -114,11 +120,12 @@ def test_a_new_process_goes_on_bit_for_bit(tmp_path, pytestconfig):
         assert [e["r"] for e in resumed.ep_info_buffer] == [e["r"] for e in model.ep_info_buffer]
 
 
-@pytest.mark.every_variant
+@each_family
 def test_on_any_env_optimisers_counters_noise_and_schedules_go_on(algorithm, tmp_path):
-    model = build(algorithm, lambda algorithm: Game()).learn(60)
+    spaces = team("a", "b", action=action_for(algorithm))
+    model = build(algorithm, lambda algorithm: Game(spaces)).learn(60)
     model.save(tmp_path / "model")
-    resumed = algorithm.load(tmp_path / "model", Game(), device="cpu")
+    resumed = algorithm.load(tmp_path / "model", Game(spaces), device="cpu")
     if not issubclass(algorithm, OnPolicyLearner):
         model.save_replay_buffer(tmp_path / "buffer")
         resumed.load_replay_buffer(tmp_path / "buffer")

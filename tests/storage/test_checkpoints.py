@@ -11,6 +11,7 @@ import pytest
 import sb3_marl
 from sb3_marl import CheckpointError
 from sb3_marl.algorithms import ALGORITHMS
+from tests.families import each_base
 from tests.games import UNIT, Game, clock, team
 from tests.helpers import ONE, act, rewrite, same_weights, weights
 
@@ -26,7 +27,7 @@ def saved(model, tmp_path):
     return tmp_path / "model.zip"
 
 
-@pytest.mark.every_variant
+@each_base
 def test_a_loaded_model_predicts_without_an_env_or_a_buffer(model, algorithm, saved):
     for loaded in (algorithm.load(saved), sb3_marl.load(saved)):
         assert type(loaded) is algorithm
@@ -37,6 +38,7 @@ def test_a_loaded_model_predicts_without_an_env_or_a_buffer(model, algorithm, sa
         loaded.learn(1)
 
 
+@each_base
 def test_actors_alone_act_the_same_and_can_train_again(model, algorithm, saved, tmp_path):
     model.save(tmp_path / "actors", exclude=["critic"])
     loaded = algorithm.load(tmp_path / "actors")
@@ -112,6 +114,7 @@ def test_an_env_with_other_agents_is_refused(algorithm, saved):
         algorithm.load(saved, Game(team("a") | team("b", observed=UNIT)))
 
 
+@each_base
 def test_parameters_move_between_models_whole_or_not_at_all(model, make_model, saved):
     for source in (model.get_parameters(), saved):
         other = make_model(Game(), seed=1)
@@ -124,7 +127,6 @@ def test_parameters_move_between_models_whole_or_not_at_all(model, make_model, s
     assert same_weights(wider, before)
 
 
-@pytest.mark.only("off-policy")
 def test_a_replay_buffer_is_saved_whole_and_only_fits_its_env(model, make_model, tmp_path):
     model.save_replay_buffer(tmp_path / "buffer")
     other = make_model(Game())

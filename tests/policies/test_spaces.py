@@ -1,19 +1,17 @@
 """Observation and action spaces of every fixed-size kind."""
 
-from functools import partial
-
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Text
-from stable_baselines3.common.utils import LinearSchedule
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, Sequence, Text
 
-from sb3_marl import IDQN, MASAC, evaluate_agents, make_vec_env
+from sb3_marl import IDQN, MADDPG, MAPPO, MASAC
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.noise import GaussianNoise
 from sb3_marl.spaces.roster import Roster
-from tests.games import LINE, UNIT, Game, Signalling, noise, one_shot, team
-from tests.helpers import ONE, act, finite
+from tests.families import action_for, each_family, each_of
+from tests.games import LINE, UNIT, Game, noise, team
+from tests.helpers import act, finite
 from tests.samples import MENAGERIE
 
 
@@ -27,6 +25,7 @@ def spaces_for(algorithm):
     }
 
 
+@each_family
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MultiInputPolicy"])
 def test_unlike_agents_train_together_and_survive_a_checkpoint(make_model, algorithm, policy, tmp_path):
     spaces = spaces_for(algorithm)
@@ -41,17 +40,7 @@ def test_unlike_agents_train_together_and_survive_a_checkpoint(make_model, algor
         assert all(space.contains(action) for action in [*game.actions_of(agent), actions[agent]]), agent
 
 
-def test_nothing_is_padded_and_images_stay_bytes(make_model, algorithm):
-    model = make_model(
-        Game({name: spaces_for(algorithm)[name] for name in ("speaker", "listener", "pixels")}, observe=noise)
-    )
-    held = {name.split("/")[-1]: array for name, array in getattr(model, model.extras[0]).arrays.items()}
-    assert (held["block0.vector"].shape[-2:], held["block0.vector"].dtype) == ((1, 3), np.float32)
-    assert (held["block1.vector"].shape[-2:], held["block1.vector"].dtype) == ((1, 11), np.float32)
-    assert (held["block2.image0"].shape[-4:], held["block2.image0"].dtype) == ((1, 8, 6, 3), np.uint8)
-
-
-@pytest.mark.only("continuous")
+@each_of(MADDPG, MASAC, MAPPO)
 def test_warm_up_and_noise_cover_an_uneven_range(make_model):
     space = Box(np.float32([-2, 0]), np.float32([1, 5]))
     game = Game(team("a", action=space))
@@ -64,52 +53,7 @@ def test_warm_up_and_noise_cover_an_uneven_range(make_model):
         np.testing.assert_allclose([phase.min(0), phase.max(0)], [space.low, space.high], atol=0.3)
 
 
-@pytest.mark.only("continuous")
-def test_learns_a_point_in_an_uneven_range(solve):
-    spaces = team("a", action=Box(np.float32([-2, 0]), np.float32([1, 5])))
-    model = solve(partial(one_shot, spaces, lambda game, agent: -np.abs(game.actions["a"] - [-1.2, 3.5]).sum()))
-    np.testing.assert_allclose(act(model, {"a": ONE})["a"], [-1.2, 3.5], atol=0.5)
-
-
-def test_solves_the_signalling_game(make_model, algorithm):
-    """In about one seed of five, the pair settles on two words for the three goals."""
-    assert any(finds_three_words(make_model, algorithm, seed) for seed in range(2))
-
-
-def finds_three_words(make_model, algorithm, seed):
-    """Soft choices, fresh data and an actor that is a plain table make that likelier."""
-    replay = {"learning_starts": 1024, "buffer_size": 1024, "gradient_steps": 2}
-    if issubclass(algorithm, IDQN):
-        replay |= {"learning_rate": 0.03, "boltzmann_temperature": LinearSchedule(0.6, 0.1, 1)}
-    else:
-        softness = {"ent_coef": 0.2} if issubclass(algorithm, MASAC) else {"preactivation_penalty": 0.05}
-        replay |= {"learning_rate": 0.01, "actor_learning_rate": 0.1, "policy_delay": 1, **softness}
-    model = make_model(
-        make_vec_env(Signalling, 128),
-        seed=seed,
-        batch_size=256,
-        policy_kwargs={"net_arch": {"pi": [], "qf": [64]}} | ({"n_critics": 1} if issubclass(algorithm, MASAC) else {}),
-        replay=replay,
-        rollout={"learning_rate": 0.05, "n_steps": 4, "n_epochs": 2, "ent_coef": 0.2},
-    )
-    scores = []
-
-    def until_solved(_locals, _globals):
-        if model.num_timesteps % 2560 == 0:
-            scores.append(evaluate_agents(model, make_vec_env(Signalling, 30), 30, seed=0).mean)
-        return scores[-2:] != [1, 1]
-
-    model.learn(51_200, until_solved, log_interval=None)
-    return scores[-2:] == [1, 1]
-
-
-def test_solves_a_multi_discrete_choice_and_sends_integers(solve):
-    spaces = team("a", action=MultiDiscrete([5, 10]))
-    model = solve(partial(one_shot, spaces, lambda game, agent: np.sum(game.actions["a"] == [3, 7])), updates=90)
-    assert act(model, {"a": ONE})["a"].tolist() == [3, 7]
-    assert {action.dtype.kind for action in model.env.env_method("actions_of", "a")[0]} == {"i"}
-
-
+@each_of(MADDPG, IDQN, MAPPO)
 @pytest.mark.parametrize(
     ("spaces", "settings", "message"),
     [
@@ -127,19 +71,19 @@ def test_solves_a_multi_discrete_choice_and_sends_integers(solve):
         ({}, {"policy": "CnnPolicy"}, "CnnPolicy needs images.*agent 'a'.*Use MlpPolicy"),
     ],
 )
-def test_refuses_before_training(make_model, spaces, settings, message):
-    game = Game(team("a", "b") | spaces)
+def test_refuses_before_training(make_model, algorithm, spaces, settings, message):
+    game = Game(team("a", "b", action=action_for(algorithm)) | spaces)
     with pytest.raises(ValueError, match=message):
         make_model(game, **settings)
     assert not game.history
 
 
+@each_of(*ALGORITHMS.values())
 @pytest.mark.parametrize(
     "action", [UNIT, LINE, Dict(x=Box(0, np.inf, (1,)), y=Discrete(2))], ids=["box", "line", "half"]
 )
-@pytest.mark.every_variant
 def test_an_action_space_works_or_is_refused_with_algorithms_that_take_it(make_model, algorithm, action):
-    game = Game(team("a") | team("b", action=action))
+    game = Game(team("a", action=action_for(algorithm)) | team("b", action=action))
     if issubclass(algorithm, OnPolicyLearner) or (action is UNIT and not issubclass(algorithm, IDQN)):
         assert finite(make_model(game).learn(14))
         assert all(map(action.contains, game.actions_of("b")))

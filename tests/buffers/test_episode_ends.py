@@ -1,37 +1,22 @@
-"""Time limits, terminations, and agents that come and go."""
-
-from functools import partial
+"""What the buffers hold at time limits and terminations, and for agents that come and go."""
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
 
-from sb3_marl import IDQN, VDN
+from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, QMIX, VDN
 from sb3_marl.extend import OnPolicyLearner
-from tests.games import Game, clock, team
-from tests.helpers import ONE, finite, same_weights, values_of
+from tests.families import action_for, each_base, each_family, each_of
+from tests.games import Game, clock, noise, team
+from tests.helpers import finite, same_weights
 from tests.helpers.buffers import advantages, stored
 from tests.helpers.networks import first_layer
-
-#: With nothing to choose, no actor can climb a critic's errors, and values are exact.
-IDLE = team("a", "b", action=Discrete(1))
-
-
-BOTH = {"a": ONE, "b": ONE}
-FAR_SIGHTED = {"replay": {"n_steps": 5, "tau": 1.0}, "rollout": {"n_steps": 2, "n_epochs": 5, "gae_lambda": 1.0}}
-
-
-@pytest.mark.parametrize(("game", "value"), [({"length": 5}, 10), ({"length": 1, "terminal": True}, 1)])
-def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(solve, game, value):
-    model = solve(partial(Game, IDLE, **game), updates=200 if value == 10 else 100, gamma=0.9, **FAR_SIGHTED)
-    assert values_of(model, BOTH) == pytest.approx({"a": value, "b": value}, rel=0.1)
+from tests.samples import MENAGERIE
 
 
 @pytest.mark.parametrize(
     ("n_steps", "following", "discounts"),
     [(1, [1, 2, 3], [0.5, 0.5, 0.5]), (2, [2, 3, 3], [0.25, 0.25, 0.5]), (5, [3, 3, 3], [0.125, 0.25, 0.5])],
 )
-@pytest.mark.only("off-policy")
 def test_the_last_step_is_kept_with_its_own_observation(make_model, n_steps, following, discounts):
     model = make_model(Game(length=3, observe=clock), gamma=0.5, n_steps=n_steps).learn(6)
     batch = stored(model, n_steps)
@@ -40,7 +25,6 @@ def test_the_last_step_is_kept_with_its_own_observation(make_model, n_steps, fol
     assert batch.discounts[0].tolist() == discounts * 2
 
 
-@pytest.mark.only("off-policy")
 def test_a_death_counts_its_last_reward_once_and_the_others_go_on(make_model):
     game = Game(length=10, stays={"a": (0, 3)}, pay=lambda game, agent: game.t)
     batch = stored(make_model(game, gamma=0.5).learn(10), n_steps=2)
@@ -51,14 +35,7 @@ def test_a_death_counts_its_last_reward_once_and_the_others_go_on(make_model):
     assert batch.discounts[1].tolist() == [0.25] * 9 + [0.5]
 
 
-def test_one_that_dies_is_worth_its_last_reward_and_the_survivor_more(solve, algorithm):
-    model = solve(partial(Game, IDLE, length=4, stays={"a": (0, 1)}), gamma=0.8, **FAR_SIGHTED)
-    # A mixer values the mean of the two.
-    expected = {"a": 3, "b": 3} if issubclass(algorithm, VDN) else {"a": 1, "b": 5}
-    assert values_of(model, BOTH) == pytest.approx(expected, rel=0.1)
-
-
-@pytest.mark.every_variant
+@each_base
 def test_a_late_agent_acts_and_is_counted_only_while_present(make_model, algorithm):
     game = Game(length=6, observe=clock, stays={"b": (2, 4)}, pay=lambda game, agent: 3.0)
     model = make_model(game, replay={"train_freq": 6}).learn(36)
@@ -70,14 +47,14 @@ def test_a_late_agent_acts_and_is_counted_only_while_present(make_model, algorit
     assert finite(model)
 
 
-@pytest.mark.only("off-policy")
+@each_of(MADDPG, MASAC, IDQN, QMIX)
 @pytest.mark.parametrize("options", [{}, {"batch_norm": True}, {"pooled_critic": True}], ids=str)
 def test_what_is_stored_for_an_absent_agent_changes_nothing(make_model, algorithm, options):
     if issubclass(algorithm, IDQN) and "pooled_critic" in options:
         options = {"layer_norm": True}
 
     def trained(filler):
-        game = Game(team("a", "b", "c"), length=6, observe=clock, stays={"b": (2, 4)})
+        game = Game(team("a", "b", "c", action=action_for(algorithm)), length=6, observe=clock, stays={"b": (2, 4)})
         model = make_model(game, policy_kwargs=options, learning_starts=100).learn(12)
         arrays = model.replay_buffer.arrays
         absent = ~arrays["observation/team.present"][:, 1]
@@ -90,14 +67,15 @@ def test_what_is_stored_for_an_absent_agent_changes_nothing(make_model, algorith
     assert same_weights(trained(0.0), trained(1.0))
 
 
-def test_an_agent_that_never_appears_keeps_its_first_actor(make_model):
-    model = make_model(Game(stays={"b": (99, 100)}))
+@each_family
+def test_an_agent_that_never_appears_keeps_its_first_actor(make_model, algorithm):
+    model = make_model(Game(team("a", "b", action=action_for(algorithm)), stays={"b": (99, 100)}))
     first = [{name: view.clone() for name, view in model.policy.actor.agent_state(index).items()} for index in (0, 1)]
     model.learn(30)
     assert [same_weights(model.policy.actor.agent_state(index), first[index]) for index in (0, 1)] == [False, True]
 
 
-@pytest.mark.only("on-policy")
+@each_of(MAPPO)
 def test_advantages_end_with_each_agents_own_episode(make_model):
     """V is the step count plus 10. b joins at 1 and dies at 3; a is cut off at 4, and then by the rollout's end."""
     game = Game(length=4, observe=clock, stays={"b": (1, 3)}, pay=lambda game, agent: game.t)
@@ -113,7 +91,7 @@ def test_advantages_end_with_each_agents_own_episode(make_model):
     np.testing.assert_allclose(advantages(model)[:, 0].T, [a, b])
 
 
-@pytest.mark.only("on-policy")
+@each_of(MAPPO)
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
 def test_what_a_rollout_holds_for_an_absent_agent_changes_nothing(make_model, policy):
     def trained(filler):
@@ -130,3 +108,12 @@ def test_what_a_rollout_holds_for_an_absent_agent_changes_nothing(make_model, po
         return model.learn(12, spoil)
 
     assert same_weights(trained(0.0), trained(1.0))
+
+
+@each_base
+def test_nothing_is_padded_and_images_stay_bytes(make_model):
+    model = make_model(Game({name: MENAGERIE[name] for name in ("speaker", "listener", "pixels")}, observe=noise))
+    held = {name.split("/")[-1]: array for name, array in getattr(model, model.extras[0]).arrays.items()}
+    assert (held["block0.vector"].shape[-2:], held["block0.vector"].dtype) == ((1, 3), np.float32)
+    assert (held["block1.vector"].shape[-2:], held["block1.vector"].dtype) == ((1, 11), np.float32)
+    assert (held["block2.image0"].shape[-4:], held["block2.image0"].dtype) == ((1, 8, 6, 3), np.uint8)

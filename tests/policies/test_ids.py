@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from tests.families import each_base
 from tests.games import Game, team
 from tests.helpers import ONE, act, same_weights
 
 TEXTS = ["agent_10", "agent_2", "a.b", "", "training", "é ✓", "x*[0]", "../up", 'line\nbreak,"', "team.present"]
 
 
+@each_base
 @pytest.mark.parametrize("ids", [[0, 1, 10], [1, "1"], [("red", 0), ("red", 1)], TEXTS], ids=repr)
 def test_ids_come_back_as_they_went_in(make_model, algorithm, ids, tmp_path):
     model = make_model(Game(team(*ids)), verbose=1).learn(20, log_interval=1)
@@ -33,6 +35,7 @@ class Reversed(Game):
         return tuple({agent: part[agent] for agent in sorted(part, reverse=True)} for part in results)
 
 
+@each_base
 def test_the_order_of_dicts_does_not_matter(make_model):
     script = {
         "spaces_by_agent": team(0, 1, 2),
@@ -45,6 +48,7 @@ def test_the_order_of_dicts_does_not_matter(make_model):
     np.testing.assert_equal(act(first, dict(reversed(observations.items()))), act(first, observations))
 
 
+@each_base
 def test_each_agent_acts_from_its_own_observation_alone(make_model):
     model = make_model(Game()).learn(20)
     alone = act(model, {"b": ONE * 2})

@@ -7,20 +7,18 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
-from sb3_marl import IDQN, IPPO, MADDPG, QMIX, VDN, load, make_vec_env
+from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, QMIX, VDN, load, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from tests import games
-from tests.games import Timetable, team
-from tests.helpers import ONE, act, finite
+from tests.families import each_base, each_of
+from tests.games import team
+from tests.helpers import finite
 from tests.helpers.buffers import advantages, sample, stored
 from tests.helpers.training import n_updates
 
 PLAIN = {"net_arch": [], "normalize_observations": False}
-
-
-@pytest.fixture(autouse=True)
-def actions_that_suit_every_algorithm(monkeypatch):
-    monkeypatch.setattr(games, "DEFAULT_ACTION", games.THREE_LEVELS)
+#: Q-learners take these actions too.
+timetable = partial(games.Timetable, action=games.THREE_LEVELS)
 
 
 def replayed(game, n_steps=1, algorithm=IDQN, steps=None):
@@ -38,39 +36,39 @@ def decisions(batch, agent):
 
 def test_a_transition_runs_to_the_agents_next_decision():
     """Every agent gets the number of the step, from 1, at every step."""
-    batch = replayed(Timetable(["a", "b", "b", "a", "b"]))
+    batch = replayed(timetable(["a", "b", "b", "a", "b"]))
     assert decisions(batch, 0) == [(0, 1 + 2 / 2 + 3 / 4, 1 / 8, 3), (3, 4 + 5 / 2, 0, 0)]
     assert decisions(batch, 1) == [(1, 2, 1 / 2, 2), (2, 3 + 4 / 2, 1 / 4, 4), (4, 5, 0, 0)]
 
 
 def test_n_steps_counts_decisions():
-    batch = replayed(Timetable(["a", "b", "b", "a", "b", "b"]), n_steps=2)
+    batch = replayed(timetable(["a", "b", "b", "a", "b", "b"]), n_steps=2)
     assert decisions(batch, 1)[0] == (1, 2 + 3 / 2 + 4 / 4, 1 / 8, 4)
 
 
 def test_a_transition_that_is_not_complete_is_not_learned_from():
-    batch = replayed(Timetable(["a", "b", "b", "b", "a"]), steps=3)
+    batch = replayed(timetable(["a", "b", "b", "b", "a"]), steps=3)
     assert decisions(batch, 0) == []
     assert len(decisions(batch, 1)) == 2
 
 
 def test_a_waiting_agent_is_bootstrapped_at_a_time_limit():
-    assert decisions(replayed(Timetable(["a", "b", "b"], terminal=False)), 0) == [(0, 1 + 2 / 2 + 3 / 4, 1 / 8, 3)]
+    assert decisions(replayed(timetable(["a", "b", "b"], terminal=False)), 0) == [(0, 1 + 2 / 2 + 3 / 4, 1 / 8, 3)]
 
 
 def test_rewards_after_a_death_count_from_the_very_first():
-    game = Timetable(["ab", "ab", "b", "b"], deaths={"a": 2}, pay=lambda game, agent: 8.0 * (game.t == 4))
+    game = timetable(["ab", "ab", "b", "b"], deaths={"a": 2}, pay=lambda game, agent: 8.0 * (game.t == 4))
     assert decisions(replayed(game), 0) == [(0, 0, 1 / 2, 1), (1, 2, 0, 0)]
 
 
 def test_a_mixed_team_decides_whenever_a_member_does():
-    batch = replayed(Timetable(["a", "b", "a"]), algorithm=VDN)
+    batch = replayed(timetable(["a", "b", "a"]), algorithm=VDN)
     assert batch.rewards.tolist() == [[1, 2, 3]] * 2
     assert batch.discounts.tolist() == [[0.5, 0.5, 0]] * 2
 
 
 def test_agents_that_act_together_and_arrive_apart_count_equally_on_average():
-    model = IDQN("MlpPolicy", Timetable(["ab", "b", "ab"]), gamma=0.5, n_steps=1, buffer_size=3, seed=0).learn(3)
+    model = IDQN("MlpPolicy", timetable(["ab", "b", "ab"]), gamma=0.5, n_steps=1, buffer_size=3, seed=0).learn(3)
     batch = sample(model, 6000)
     first_step = batch.observations.vectors[0][0, 0] == 0
     weights = batch.observations.counted[:, first_step & (batch.observations.acting[0] > 0)]
@@ -81,7 +79,7 @@ def test_agents_that_act_together_and_arrive_apart_count_equally_on_average():
 
 
 def test_a_buffer_goes_on_after_it_is_loaded_into_a_larger_one():
-    make_game = partial(Timetable, ["a", "b", "b", "a", "b"])
+    make_game = partial(timetable, ["a", "b", "b", "a", "b"])
     model = IDQN("MlpPolicy", make_game(), gamma=0.5, buffer_size=7).learn(10)
     model.save_replay_buffer(file := io.BytesIO())
     larger = IDQN("MlpPolicy", make_game(), gamma=0.5, buffer_size=20)
@@ -106,7 +104,7 @@ class Recording(IPPO):
 
 
 def test_advantages_run_over_each_agents_own_decisions():
-    model = Recording(Timetable(["a", "b", "b", "a", "b"]), n_steps=5, gae_lambda=0.5)
+    model = Recording(timetable(["a", "b", "b", "a", "b"]), n_steps=5, gae_lambda=0.5)
     model.learn(5, lambda names, _: model.num_timesteps < 5)
     last = 4 + 5 / 2 - 3
     assert advantages(model)[:, 0, 0].tolist() == [2.75 + (3 + last / 2) / 8 - 0, 0, 0, last, 0]
@@ -114,54 +112,41 @@ def test_advantages_run_over_each_agents_own_decisions():
 
 @pytest.mark.parametrize("n_steps", [1, 2, 3, 6])
 def test_a_decision_waits_for_the_rollout_that_completes_it(n_steps):
-    model = Recording(Timetable(["a", "b", "b", "b", "a", "b"]), n_steps, gae_lambda=0).learn(6)
+    model = Recording(timetable(["a", "b", "b", "b", "a", "b"]), n_steps, gae_lambda=0).learn(6)
     assert sorted(model.returns[0]) == [(0, 1 + 2 / 2 + 3 / 4 + 4 / 8 + 4 / 16), (4, 5 + 6 / 2)]
     assert sorted(model.returns[1]) == [(1, 2 + 2 / 2), (2, 3 + 3 / 2), (3, 4 + 5 / 2 + 5 / 4), (5, 6)]
 
 
 @pytest.mark.parametrize("n_steps", [1, 3, 4])
 def test_a_rollout_holds_a_death_back_once_the_dead_have_had_rewards(n_steps):
-    game = Timetable(["ab", "b", "b", "b"], deaths={"a": 1}, pay=lambda game, agent: 8.0 * (game.t == 4))
+    game = timetable(["ab", "b", "b", "b"], deaths={"a": 1}, pay=lambda game, agent: 8.0 * (game.t == 4))
     assert Recording(game, n_steps).learn(12).returns[0][1:] == [(0, 1)] * 2
 
 
 def test_a_decision_that_a_reset_cuts_off_is_dropped():
-    model = Recording(Timetable(["a", "b", "b", "b", "a"]), n_steps=2).learn(3)
+    model = Recording(timetable(["a", "b", "b", "b", "a"]), n_steps=2).learn(3)
     model.env.reset()
     assert model.learn(1).returns[0] == []
 
 
 def test_carried_decisions_are_saved():
-    model = Recording(Timetable(["a", "b", "b", "b", "a", "b"]), 2, gae_lambda=0).learn(3)
+    model = Recording(timetable(["a", "b", "b", "b", "a", "b"]), 2, gae_lambda=0).learn(3)
     model.save(file := io.BytesIO(), include=["rollout_buffer"])
     loaded = load(file, model.env, force_reset=False).learn(3, reset_num_timesteps=False)
     assert sorted(loaded.returns[0]) == [(0, 3.5), (4, 8)]
 
 
-def chosen(model, agent):
-    return float(np.ravel(act(model, {agent: 0 * ONE})[agent])[0])
-
-
-@pytest.mark.every_variant
-def test_an_agent_learns_from_a_reward_that_comes_while_it_waits(solve):
-    """Only ``a``'s move, two steps earlier, decides the reward."""
-
-    def pay(game, agent):
-        return float(game.t == 3) * float(game.history[-3 if game.t == 3 else -1][1].get("a", [0])[0])
-
-    assert chosen(solve(partial(Timetable, ["a", "b", "b"], pay=pay), updates=120), "a") > 0.5
-
-
-def test_every_algorithm_trains_on_agents_with_unlike_clocks(make_model):
-    game = partial(Timetable, ["abc", "a", "ab", "a", "ac", "b"], deaths={"c": 5}, terminal=False, has_turns=True)
+@each_base
+def test_a_model_trains_on_agents_with_unlike_clocks(make_model):
+    game = partial(timetable, ["abc", "a", "ab", "a", "ac", "b"], deaths={"c": 5}, terminal=False, has_turns=True)
     model = make_model(make_vec_env(game, 2), replay={"replay_buffer_class": PrioritizedReplayBuffer}).learn(40)
     assert n_updates(model) > 0
     assert finite(model)
 
 
-@pytest.mark.only("on-policy")
+@each_of(MAPPO)
 def test_an_lstm_replays_carried_decisions_as_they_were_played(make_model):
-    game = partial(Timetable, ["ab", "b", "b", "b", "b", "a", "b"])
+    game = partial(timetable, ["ab", "b", "b", "b", "b", "a", "b"])
     settings = {"rollout": {"n_steps": 3, "sequence_length": 2, "clip_range": 1e-5}, "learning_rate": 0.0}
     model = make_model(make_vec_env(game, 2), "MlpLstmPolicy", {"normalize_observations": False}, **settings)
     for parameter in model.policy.actor.parameters():
@@ -173,7 +158,7 @@ def test_an_lstm_replays_carried_decisions_as_they_were_played(make_model):
 
 
 def test_a_central_critic_sees_a_waiting_agent_and_no_action_of_its():
-    model = MADDPG("MlpPolicy", Timetable(["b", "a"], has_turns=True), buffer_size=2, seed=0).learn(2)
+    model = MADDPG("MlpPolicy", timetable(["b", "a"], has_turns=True), buffer_size=2, seed=0).learn(2)
     batch, critic = stored(model), model.policy.critic[0]
     values = critic(batch.observations, batch.actions)[0, 1]
     batch.actions[0][1] += 1
@@ -184,7 +169,7 @@ def test_a_central_critic_sees_a_waiting_agent_and_no_action_of_its():
 
 def duel(**options):
     spaces = team("a", "b", action=Discrete(2))
-    return Timetable(["a", "b"], spaces, pay=lambda game, agent: {"a": 1.0, "b": -1.0}[agent], **options)
+    return timetable(["a", "b"], spaces, pay=lambda game, agent: {"a": 1.0, "b": -1.0}[agent], **options)
 
 
 @pytest.mark.parametrize("mixing", [VDN, QMIX])

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 
-from sb3_marl import MASAC, load
+from sb3_marl import IDQN, MADDPG, MASAC, QMIX, load
+from tests.families import each_base, each_family, each_of
 from tests.games import LINE, Game, team
 from tests.helpers import ONE, act, finite
 
@@ -27,8 +28,8 @@ def masked_game(where, mask=allowed, **script):
     )
 
 
+@each_family
 @pytest.mark.parametrize("where", ["info", "observation"])
-@pytest.mark.every_variant
 def test_warm_up_exploration_and_predict_obey_masks(make_model, where):
     game = masked_game(where, stays={"b": (1, 3)})
     model = make_model(game, replay={"learning_starts": 30}).learn(60)
@@ -42,6 +43,7 @@ def test_warm_up_exploration_and_predict_obey_masks(make_model, where):
             assert model.predict({"a": observation}, deterministic=deterministic, action_masks=masks)[0] == {"a": only}
 
 
+@each_base
 def test_predict_refuses_a_forgotten_mask_also_after_loading(make_model, tmp_path):
     model = make_model(masked_game("info")).learn(12)
     model.save(tmp_path / "actors", exclude=["critic"])
@@ -53,9 +55,9 @@ def test_predict_refuses_a_forgotten_mask_also_after_loading(make_model, tmp_pat
     make_model(Game(team("a", action=Discrete(4)))).learn(12).predict({"a": ONE})
 
 
-@pytest.mark.only("off-policy")
+@each_of(MADDPG, MASAC, IDQN, QMIX)
 def test_targets_do_not_count_on_a_forbidden_action(solve, algorithm):
-    """Action 3 pays 1, but only the first step allows it. Without the mask, its value would be near 1 / (1 - 0.5)."""
+    """Only the first step allows action 3, whose reward is 1. Without the mask, its value would be 1 / (1 - 0.5)."""
 
     def mask(game, agent):
         return np.int8([1, 1, 1, game.t == 0])
@@ -68,6 +70,7 @@ def test_targets_do_not_count_on_a_forbidden_action(solve, algorithm):
     assert model.q_values({"a": ONE, "b": ONE}, {"a": 3, "b": 3})["a"] == pytest.approx(1.0, abs=0.2)
 
 
+@each_family
 def test_each_part_of_a_multi_discrete_action_has_its_mask(make_model):
     mask = (np.int8([0, 1]), np.int8([0, 0, 1]))
     game = Game(team("a", action=MultiDiscrete([2, 3])), inform=lambda game, agent: {"action_mask": mask})

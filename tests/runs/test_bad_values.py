@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 
 from sb3_marl import VDN
 from sb3_marl.extend import OnPolicyLearner
+from tests.families import action_for, each_base, each_family
 from tests.games import Game, team
 from tests.helpers import ONE, finite
 
@@ -16,6 +17,7 @@ def spoiled(good, bad):
     return lambda game, agent: bad if agent == "b" and len(game.history) == 23 else good
 
 
+@each_base
 @pytest.mark.parametrize(
     ("script", "message"),
     [
@@ -41,6 +43,7 @@ def test_a_bad_value_names_agent_and_step_and_loses_nothing(make_model, algorith
     assert finite(loaded.learn(8, reset_num_timesteps=False))
 
 
+@each_base
 @pytest.mark.parametrize(
     ("observations", "message"),
     [
@@ -55,8 +58,9 @@ def test_predict_refuses_bad_input(make_model, observations, message):
         make_model(Game()).predict(observations)
 
 
+@each_family
 def test_a_loss_that_overflows_is_not_applied(make_model, algorithm, tmp_path):
-    game = Game(pay=lambda game, agent: 1e30 if agent == "b" else 1)
+    game = Game(team("a", "b", action=action_for(algorithm)), pay=lambda game, agent: 1e30 if agent == "b" else 1)
     model = make_model(
         game,
         policy_kwargs={"normalize_values" if issubclass(algorithm, OnPolicyLearner) else "normalize_rewards": False},
@@ -69,6 +73,7 @@ def test_a_loss_that_overflows_is_not_applied(make_model, algorithm, tmp_path):
     assert finite(algorithm.load(tmp_path / "model"))
 
 
+@each_base
 def test_a_buffer_beyond_memory_is_refused_before_any_allocation(make_model):
     game = Game(team(*range(20), observed=Box(0, 255, (84, 84, 3), np.uint8)))
     tracemalloc.start()
@@ -82,6 +87,7 @@ def test_a_buffer_beyond_memory_is_refused_before_any_allocation(make_model):
         tracemalloc.stop()
 
 
+@each_base
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
