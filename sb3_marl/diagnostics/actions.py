@@ -11,7 +11,7 @@ from sb3_marl.spaces.roster import ACTING, Block, JointObservation, Roster
 
 #: In units in which the bounds are -1 and 1. The margin takes in a saturated actor that noise pulls off its bound.
 NEAR_BOUND = 0.9
-_MOST_COPIES = 16
+_MOST_ENVS = 16
 _STEPS_PER_REDUCTION = 64
 
 
@@ -26,7 +26,7 @@ class ActionStats:
 
     def add(self, observation: JointObservation, actions: np.ndarray) -> None:
         """:param actions: ``[envs, joint action]``, in the env's units."""
-        self._waiting.append([actions[:_MOST_COPIES], *(observation[key][:_MOST_COPIES] for key in self._keys)])
+        self._waiting.append([actions[:_MOST_ENVS], *(observation[key][:_MOST_COPIES] for key in self._keys)])
         if len(self._waiting) == _STEPS_PER_REDUCTION:
             self._reduce()
 

@@ -19,23 +19,21 @@ from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.groups import Group
 from sb3_marl.spaces.roster import ACTING, WAITING, JointObservation
-from sb3_marl.spaces.tensors import action_tensors
-from sb3_marl.utils.flags import any_set
 
 #: A probe follows the first env copies only.
-MOST_COPIES = 32
+MOST_ENVS = 32
 _NEGLIGIBLE_DISCOUNT = 0.01
 
-#: From ``[copies, agents]`` flags for the first env copies to those agents' values, in the same shape.
+#: From ``[envs, agents]`` flags for the first env copies to those agents' values, in the same shape.
 Values = Callable[[np.ndarray], np.ndarray]
 
 
 class Probe:
-    """All arrays are ``[copies, agents]``."""
+    """All arrays are ``[envs, agents]``."""
 
     def __init__(self, transition: Transition, values: Values, gamma: float, teams: Sequence[Group]) -> None:
         """:param teams: those whose value is that of their mean reward, until their last member ends."""
-        self.counted = transition.observation[ACTING][:MOST_COPIES].copy()
+        self.counted = transition.observation[ACTING][:MOST_ENVS].copy()
         self.predicted = np.array(values(self.counted), np.float64)
         self.realized = np.zeros(self.counted.shape)
         #: The return of the rewards' sizes, without the critics' help: after a time limit they go on as they were.
@@ -48,7 +46,7 @@ class Probe:
 
     def follow(self, transition: Transition, final_values: Values) -> None:
         step = transition.step
-        rewards = step.rewards[:MOST_COPIES]
+        rewards = step.rewards[:MOST_ENVS]
         if self._teams:
             rewards = rewards.copy()
             for team in self._teams:
@@ -57,31 +55,31 @@ class Probe:
         self.realized += earned
         self.size += np.abs(earned)
         self._discount *= self._gamma
-        if any_set(step.terminated) or any_set(step.truncated):
+        if np.count_nonzero(step.terminated) or np.count_nonzero(step.truncated):
             self._end_lives(transition, final_values)
         if self._discount < _NEGLIGIBLE_DISCOUNT:
             self.is_over = True
 
     def _end_lives(self, transition: Transition, final_values: Values) -> None:
         step = transition.step
-        terminated = step.terminated[:MOST_COPIES]
-        timed_out = step.truncated[:MOST_COPIES] & ~terminated
+        terminated = step.terminated[:MOST_ENVS]
+        timed_out = step.truncated[:MOST_ENVS] & ~terminated
         ends = terminated | timed_out
         is_cut = timed_out.copy()
         for team in self._teams:
-            alive = _alive(step.outcome)[:MOST_COPIES]
+            alive = _alive(step.outcome)[:MOST_ENVS]
             ends[:, team] = ~alive[:, team].any(axis=1, keepdims=True)
             is_cut[:, team] = timed_out[:, team].any(axis=1, keepdims=True)
         is_cut &= ends & self._is_open
-        if any_set(is_cut):
+        if np.count_nonzero(is_cut):
             self.realized[is_cut] += self._discount * final_values(timed_out)[is_cut]
             if self._discount < 1:
                 self.size[is_cut] /= 1 - self._discount
-        self._is_open &= ~(ends | step.dones[:MOST_COPIES, None])
-        self.is_over = not any_set(self._is_open)
+        self._is_open &= ~(ends | step.dones[:MOST_ENVS, None])
+        self.is_over = not np.count_nonzero(self._is_open)
 
 
-class ValueFigures(NamedTuple):
+class ValueMetrics(NamedTuple):
     """Means by agent, and the largest ``Probe.size``. NaN marks what no probe had."""
 
     predicted: np.ndarray
@@ -100,11 +98,11 @@ class RecentValues:
         self._realized.add(probe.realized, probe.counted)
         self._largest_return = float(np.fmax(self._largest_return, probe.size.max()))
 
-    def take(self) -> ValueFigures:
-        """The figures of the probes that have ended since the last call."""
-        figures = ValueFigures(self._predicted.take(), self._realized.take(), self._largest_return)
+    def take(self) -> ValueMetrics:
+        """The metrics of the probes that have ended since the last call."""
+        metrics = ValueMetrics(self._predicted.take(), self._realized.take(), self._largest_return)
         self._largest_return = np.nan
-        return figures
+        return metrics
 
 
 def q_values(
@@ -114,7 +112,7 @@ def q_values(
     rnn_state: tuple[np.ndarray, ...],
     asked: np.ndarray,
 ) -> np.ndarray:
-    """``[copies, agents]`` values for the first env copies.
+    """``[envs, agents]`` values for the first env copies.
 
     :param actions: with continuous values in [-1, 1]. None takes the actors' likeliest.
     :param rnn_state: that of all the policy's networks before this observation. Empty without LSTMs.
@@ -124,14 +122,11 @@ def q_values(
     observation[ACTING] = observation[ACTING] | asked
     # A user's network may draw from the global generator, which must not notice that anyone looked.
     # A user's algorithm may have no critics, or give them another form. Its run then goes on without values.
-    with th.no_grad(), th.random.fork_rng(devices=[]), suppress(Exception):
-        memory = None
-        if rnn_state:
-            memory = policy.recall((rnn_state[0][: len(asked)],), None, len(asked), policy.training_rnn_size)
-        chosen = policy.scaled_actions(observation, False, memory=memory) if actions is None else actions[: len(asked)]
-        normalized = policy.normalized(policy.tensors(observation))._replace(memory=memory)
-        values = policy.values(normalized, action_tensors(policy.roster, chosen, policy.device))
-        return np.asarray(policy.to_reward_units(values).cpu().numpy().T).reshape(asked.shape)
+    with th.random.fork_rng(devices=[]), suppress(Exception):
+        rnn_state = tuple(part[: len(asked)] for part in rnn_state)
+        if actions is None:
+            actions, _, _ = policy.act(observation, rnn_state, sample=False, with_critics=True)
+        return policy.action_values(observation, actions[: len(asked)], rnn_state).reshape(asked.shape)
     return np.full(asked.shape, np.nan)
 
 

@@ -94,83 +94,83 @@ def _holds_arrays(value: object) -> bool:
     return any(isinstance(member, np.ndarray | np.generic | th.Tensor | th.nn.Module) for member in members)
 
 
-def restored(acting: Any, state: Mapping[str, Any], device: th.device) -> Any:
-    """The value that ``state_of`` saved. Where it can, this fills in ``acting``, to which an optimiser may refer.
+def restored(current: Any, state: Mapping[str, Any], device: th.device) -> Any:
+    """The value that ``state_of`` saved. Where it can, this fills in ``current``, to which an optimiser may refer.
 
     :param device: for new tensors that were not on the CPU.
     """
     kind = state["kind"]
     if kind == "kept":
-        return acting
+        return current
     if kind == "value":
-        return acting if callable(acting) else _in_kind_of(acting, state["value"])
+        return current if callable(current) else _in_kind_of(current, state["value"])
     if kind == "tensor":
-        return _restored_tensor(acting, state, device)
+        return _restored_tensor(current, state, device)
     if kind == "dict":
-        own = acting if isinstance(acting, Mapping) else {}
+        own = current if isinstance(current, Mapping) else {}
         items = {key: restored(own.get(key), item, device) for key, item in state["items"].items()}
-        if not isinstance(acting, dict):
+        if not isinstance(current, dict):
             return items
-        return _filled(acting, items)
+        return _filled(current, items)
     if kind in _SEQUENCES:
-        return _restored_sequence(acting, state, device)
-    if acting is None and kind in _GENERATORS:
-        acting = _GENERATORS[kind]()
-    if acting is None:
+        return _restored_sequence(current, state, device)
+    if current is None and kind in _GENERATORS:
+        current = _GENERATORS[kind]()
+    if current is None:
         raise NotBuiltError
     if kind == "code":
-        return acting
+        return current
     if kind == "numpy generator":
-        acting.bit_generator.state = state["state"]
+        current.bit_generator.state = state["state"]
     elif kind == "numpy random state":
-        acting.set_state(state["state"])
+        current.set_state(state["state"])
     elif kind == "python generator":
-        acting.setstate(state["state"])
+        current.setstate(state["state"])
     elif kind == "torch generator":
-        acting.set_state(th.from_numpy(state["state"]))
+        current.set_state(th.from_numpy(state["state"]))
     elif kind == "state dict":
-        acting.load_state_dict(restored(copy.deepcopy(acting.state_dict()), state["state"], device))
-    elif _holds_arrays(acting):
+        current.load_state_dict(restored(copy.deepcopy(current.state_dict()), state["state"], device))
+    elif _holds_arrays(current):
         for name, item in state["items"].items():
-            vars(acting)[name] = restored(getattr(acting, name, None), item, device)
+            vars(current)[name] = restored(getattr(current, name, None), item, device)
     else:
         raise NotBuiltError
-    return acting
+    return current
 
 
-def _filled(acting: dict, items: Mapping[Any, Any]) -> dict:
+def _filled(current: dict, items: Mapping[Any, Any]) -> dict:
     """One item at a time: an ``OrderedDict`` must see each, and a ``Counter``'s ``update`` would add them up."""
-    acting.clear()
+    current.clear()
     for key, item in items.items():
-        acting[key] = item
-    return acting
+        current[key] = item
+    return current
 
 
-def _in_kind_of(acting: Any, value: Any) -> Any:
+def _in_kind_of(current: Any, value: Any) -> Any:
     """A file has only plain dicts and lists, where the constructor may have made a ``defaultdict`` or a set."""
-    if isinstance(acting, dict) and isinstance(value, dict):
-        return _filled(copy.copy(acting), value)
-    if isinstance(acting, set | frozenset) and isinstance(value, list):
-        return type(acting)(value)
+    if isinstance(current, dict) and isinstance(value, dict):
+        return _filled(copy.copy(current), value)
+    if isinstance(current, set | frozenset) and isinstance(value, list):
+        return type(current)(value)
     return value
 
 
-def _restored_tensor(acting: Any, state: Mapping[str, Any], device: th.device) -> th.Tensor:
+def _restored_tensor(current: Any, state: Mapping[str, Any], device: th.device) -> th.Tensor:
     tensor = th.empty(state["shape"], dtype=getattr(th, state["dtype"]))
     tensor.view(-1).view(th.uint8).copy_(th.from_numpy(state["bytes"]))
-    if not isinstance(acting, th.Tensor) or is_lazy(acting):
+    if not isinstance(current, th.Tensor) or is_lazy(current):
         return tensor if state["on_cpu"] else tensor.to(device)
-    if acting.requires_grad and acting.is_leaf:
-        acting.data = tensor.to(acting.device)
-        return acting
-    return tensor.to(acting.device)
+    if current.requires_grad and current.is_leaf:
+        current.data = tensor.to(current.device)
+        return current
+    return tensor.to(current.device)
 
 
-def _restored_sequence(acting: Any, state: Mapping[str, Any], device: th.device) -> Any:
-    own = dict(enumerate(acting)) if isinstance(acting, list | tuple | deque) else {}
+def _restored_sequence(current: Any, state: Mapping[str, Any], device: th.device) -> Any:
+    own = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
     items = [restored(own.get(index), item, device) for index, item in enumerate(state["items"])]
-    if isinstance(acting, list | deque):
-        acting.clear()
-        acting.extend(items)
-        return acting
-    return acting._make(items) if hasattr(acting, "_make") else _SEQUENCES[state["kind"]](items)
+    if isinstance(current, list | deque):
+        current.clear()
+        current.extend(items)
+        return current
+    return current._make(items) if hasattr(current, "_make") else _SEQUENCES[state["kind"]](items)

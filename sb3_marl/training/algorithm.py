@@ -14,8 +14,8 @@ from sb3_marl.training import checkpoints
 from sb3_marl.training.constructors import install_constructor
 from sb3_marl.training.model import Model
 from sb3_marl.training.sb3_hooks import warn_of_dead_hooks
-from sb3_marl.training.settings import settings_table
 from sb3_marl.training.summary import describe
+from sb3_marl.utils.settings import settings_table
 
 
 class MultiAgentAlgorithm(Model):

@@ -9,7 +9,7 @@ from functools import wraps
 from inspect import Parameter, Signature
 from typing import Any
 
-from sb3_marl.training.settings import Setting
+from sb3_marl.utils.settings import Setting
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 #: The only setting that may be passed by position, as in SB3.

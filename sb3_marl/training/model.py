@@ -13,10 +13,8 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import get_device
 from torch import nn
 
-from sb3_marl.backends.distributed.gradients import average_batch_norms, own_device
-from sb3_marl.backends.distributed.ranks import Ranks, updating_with
-from sb3_marl.backends.distributed.sync import start_together, stay_together
-from sb3_marl.backends.threads import threads_for
+from sb3_marl.backends.choice import choose_backend
+from sb3_marl.backends.distributed.ranks import Ranks, own_device, updating_with
 from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
@@ -30,11 +28,11 @@ from sb3_marl.training.env_identity import Likeness
 from sb3_marl.training.explorer import Explorer
 from sb3_marl.training.packing import Packing
 from sb3_marl.training.rebuilding import Blueprint, ConstructorCall, refuse_changed_settings
-from sb3_marl.training.settings import Setting, count, flag, number, optional, options, setting
 from sb3_marl.training.trainable import Trainable, forwarded
 from sb3_marl.training.trainer import Trainer
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
 from sb3_marl.utils.schedules import as_sb3_schedule, present_rate, storable_schedule
+from sb3_marl.utils.settings import Setting, count, flag, number, optional, options, setting
 from sb3_marl.utils.validation import check_choice, check_keys, without_sb3_defaults
 
 _Network = TypeVar("_Network", bound=nn.Module)
@@ -146,6 +144,7 @@ class Model(Trainable, Learner):
         if self.distributed:
             self.collector.ranks = Ranks.of_this_process(on_gpus=self.device.type == "cuda")
             self.device = own_device(self.device)
+        self.updater.backend = choose_backend(self, self.trainer.ranks)
         #: The number of env copies that its steps come from, and whether a trainer has said so, or only a checkpoint.
         self.n_envs = 0
         self.is_connected = False
@@ -174,7 +173,7 @@ class Model(Trainable, Learner):
         if _init_setup_model:
             self._setup_model()
             if not self._is_loaded:
-                start_together(self)
+                self.updater.backend.synchronize({"numbers of env copies": self.n_envs})
 
     # What an algorithm fills in.
 
@@ -225,15 +224,15 @@ class Model(Trainable, Learner):
         """Refuse bad settings, and bring the rest to their plain form. Extend it for rules that span several."""
         for name, entry in self.SETTINGS.items():
             setattr(self, name, entry.checked(name, getattr(self, name)))
-        if self.distributed and self.compile:
-            raise ValueError("A compiled update cannot wait for other ranks. Leave out compile or distributed.")
 
     def scheduled(self, value: float | Schedule) -> Any:
         """The present value of a setting that may be a function of the remaining progress.
 
         Within a compiled update, a schedule's value is a tensor without axes.
         """
-        return self.updater.changing(lambda: value(self._current_progress_remaining)) if callable(value) else value
+        return (
+            self.updater.backend.changing(lambda: value(self._current_progress_remaining)) if callable(value) else value
+        )
 
     # What a trainer calls, beside the methods of a ``Learner``.
 
@@ -312,15 +311,10 @@ class Model(Trainable, Learner):
         self.logger.record("train/learning_rate", learning_rate)
 
     def _follow_compile(self) -> None:
-        if not self.compile:
-            self.updater.compiler = None
-        elif self.updater.compiler is None:
-            from sb3_marl.backends.compiling.compiler import Compiler  # Importing torch's compiler takes seconds.
-
-            self.updater.compiler = Compiler(self)
+        if self.compile != self.updater.backend.compiles:
+            self.updater.backend = choose_backend(self, self.trainer.ranks)
 
     def _end_updates(self) -> None:
-        self.updater.end_round()
         for name, loss in self.updater.losses.items():
             self.logger.record("train/loss" if name == "policy" else f"train/{name}_loss", loss)
         self.logger.record("train/n_updates", self.updater.n_updates, exclude="tensorboard")
@@ -328,10 +322,8 @@ class Model(Trainable, Learner):
     @contextmanager
     def _updating(self, batch_size: int) -> Iterator[None]:
         """Around a round of updates, and the refreshing of statistics that goes with it."""
-        stay_together(self)
-        with threads_for(self.policy.training_cost * batch_size), updating_with(self.trainer.ranks):
+        with self.updater.backend.round(self.policy.training_cost * batch_size), updating_with(self.trainer.ranks):
             yield
-        average_batch_norms(self.trainer.ranks, self.policy)
 
     # Seeds.
 

@@ -12,7 +12,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import configure_logger
 
-from sb3_marl.backends.distributed.sync import start_together
 from sb3_marl.backends.threads import threads_for
 from sb3_marl.diagnostics.episodes import episodes_as_columns, episodes_from_columns, record_episodes
 from sb3_marl.diagnostics.tracker import Tracker
@@ -20,6 +19,7 @@ from sb3_marl.envs.contract import REWARDS
 from sb3_marl.envs.transition import EpisodeInfo, Transition
 from sb3_marl.training.collector import Collector, Learner
 from sb3_marl.training.step_callbacks import reads_locals
+from sb3_marl.training.updater import Updater
 from sb3_marl.utils.validation import check_count
 
 #: Ranks ask each other this often whether one of our own callbacks has stopped the run.
@@ -47,6 +47,8 @@ class TrainedModel(Protocol):
     """What a trainer asks of each of its models, beside what the collector asks of a ``Learner``."""
 
     trainer: "Trainer"
+    updater: Updater
+    n_envs: int
 
     def prepare_run(self) -> None: ...
 
@@ -111,7 +113,8 @@ class Trainer(Learner):
             finally:
                 self.collector.end_run()
             callback.on_training_end()
-        self.ranks.meet("finish training")
+        if not self.ranks.is_alone:
+            self.ranks.meet("finish training")
         if 0 < total_timesteps <= self.counters.num_timesteps:
             for model in self.models:
                 model.warn_if_untrained()
@@ -150,7 +153,7 @@ class Trainer(Learner):
             n_steps += 1
             rollout_has_ended = any(learner.update_is_due() for learner in collector.learners)
             may_stop = stops_at_once or rollout_has_ended or n_steps % _STEPS_BETWEEN_MEETINGS == 0
-            if may_stop and (wants_to_stop if ranks.world_size == 1 else ranks.any("go on training", wants_to_stop)):
+            if may_stop and (wants_to_stop if ranks.is_alone else ranks.any("go on training", wants_to_stop)):
                 return
             if rollout_has_ended:
                 self._update(callback)
@@ -212,7 +215,9 @@ class Trainer(Learner):
         self.counters.total_timesteps = self.counters.num_timesteps + n_timesteps
         self._logged_at = owner.log_counter()
         for model in self.models:
-            start_together(model)  # type: ignore[arg-type]
+            timesteps = [self.counters.num_timesteps, self.counters.total_timesteps]
+            must_be_equal = {"numbers of env copies": model.n_envs, "timesteps, so far or to take": timesteps}
+            model.updater.backend.synchronize(must_be_equal)
         if self.ranks.rank and not owner._custom_logger:
             owner._logger = Logger(folder=None, output_formats=[])
         elif not owner._custom_logger:

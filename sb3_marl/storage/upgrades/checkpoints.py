@@ -55,6 +55,8 @@ def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
         "lifetime_episodes": progress["episode_num"],
         "current_progress_remaining": 1.0,
         "n_rollouts": 0,
+        "actors_held_until": 0,
+        "targets_updated_at": 0,
         "history": {"rows": [], "warned_of": []},
         "env_identity": None,
         "learned_reward": None,
