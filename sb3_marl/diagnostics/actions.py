@@ -26,7 +26,7 @@ class ActionStats:
 
     def add(self, observation: JointObservation, actions: np.ndarray) -> None:
         """:param actions: ``[envs, joint action]``, in the env's units."""
-        self._waiting.append([actions[:_MOST_ENVS], *(observation[key][:_MOST_COPIES] for key in self._keys)])
+        self._waiting.append([actions[:_MOST_ENVS], *(observation[key][:_MOST_ENVS] for key in self._keys)])
         if len(self._waiting) == _STEPS_PER_REDUCTION:
             self._reduce()
 
