@@ -7,10 +7,6 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import Logger
 
-from sb3_marl.diagnostics.infos import Successes
-from sb3_marl.envs.array_steps import LazyInfos
-from sb3_marl.envs.contract import SUCCESS
-from sb3_marl.envs.driver import Step
 from sb3_marl.envs.transition import EpisodeInfo
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.utils.text import log_label
@@ -18,52 +14,6 @@ from sb3_marl.utils.text import log_label
 #: SB3's console table cuts keys at 36 characters, and fails if two become equal.
 _LONGEST_LABEL = 20
 _MOST_AGENTS_PRINTED = 12
-
-
-class RunningEpisodes:
-    """The episodes in progress, one per env copy."""
-
-    def __init__(self, n_envs: int, n_agents: int) -> None:
-        self.returns = np.zeros((n_envs, n_agents))
-        self.took_part = np.zeros((n_envs, n_agents), bool)
-        self.lengths = np.zeros(n_envs, np.int64)
-        self._successes = Successes()
-
-    def add(self, acting: np.ndarray, step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
-        """Count a step. Return the episodes that ended, in the env copies whose indices are ``ended``."""
-        self.returns += step.env_rewards
-        self.took_part |= acting
-        self.lengths += 1
-        if not isinstance(step.infos, LazyInfos):
-            for env_index, info in enumerate(step.infos):
-                self._successes.add(env_index, info)
-        if not len(ended):
-            return []
-        means = self.returns[ended].mean(axis=1).tolist()
-        lengths = self.lengths[ended].tolist()
-        by_agent = np.where(self.took_part[ended], self.returns[ended], np.nan)
-        reports = _reported(step, ended, self._successes)
-        episodes = [
-            {"r": mean, "l": length, **reported, "agents": returns}
-            for mean, length, reported, returns in zip(means, lengths, reports, by_agent, strict=True)
-        ]
-        self.returns[ended] = 0
-        self.took_part[ended] = False
-        self.lengths[ended] = 0
-        return episodes
-
-
-def _reported(step: Step, ended: np.ndarray, successes: Successes) -> list[EpisodeInfo]:
-    """What the infos say of the episodes. A monitor's figures win, as it sees rewards before wrappers do."""
-    if isinstance(step.infos, LazyInfos) and SUCCESS not in step.infos[ended[0]]:
-        # A bare batched task adds only the time, and building an info for each short game would cost more than playing.
-        return [{"t": step.infos[ended[0]]["episode"]["t"]}] * len(ended)
-    reported = []
-    for env_index in ended.tolist():
-        info = step.infos[env_index]
-        success = successes.end_episode(env_index, info)
-        reported.append(info.get("episode", {}) | ({} if success is None else {SUCCESS: success}))
-    return reported
 
 
 def episodes_as_columns(episodes: Sequence[EpisodeInfo]) -> dict[str, np.ndarray]:

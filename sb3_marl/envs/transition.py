@@ -1,10 +1,10 @@
-"""What a collector tells of each step."""
+"""What a collector hands its learners after each step."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_marl.envs.driver import Step
+from sb3_marl.envs.contract import Step
 from sb3_marl.spaces.roster import JointObservation
 
 #: An entry of SB3's ``ep_info_buffer``: the mean return ``r``, the length ``l``, and the returns of the ``agents``.
@@ -12,7 +12,7 @@ EpisodeInfo = dict[str, Any]
 
 
 class Transition(NamedTuple):
-    """One step of every env copy."""
+    """One step of all envs."""
 
     #: What the agents acted on.
     observation: JointObservation
@@ -20,8 +20,8 @@ class Transition(NamedTuple):
     actions: np.ndarray
     env_actions: np.ndarray
     step: Step
-    #: The env copies whose episodes have ended, and those episodes' returns and lengths.
+    #: The indices of the envs whose episodes have ended, and those episodes' returns and lengths.
     ended: np.ndarray
     episodes: list[EpisodeInfo]
-    #: The timesteps that this step adds to the run: the env copies of all ranks.
+    #: The timesteps that this step adds to the run: the envs of all ranks.
     n_timesteps: int

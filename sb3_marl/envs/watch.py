@@ -45,7 +45,7 @@ class EnvWatch:
         #: Those of them that went up by one, with their values before that step.
         self._step_counters: dict[_Attribute, int] = {}
         #: Groups of remembered values. A group whose values have all changed shows play.
-        self._remembered: list[_Values] | None = None
+        self._remembered: list[_Values] = []
 
     def claim(self) -> None:
         """Take the raw envs over, so that the watches of other ``VecEnv``s that hold them report play."""
@@ -84,13 +84,8 @@ class EnvWatch:
             if others and (not counters or any(self._read(c)[0] == self._step_counters[c] for c in counters)):
                 self._remembered.append({attribute: self._read(attribute) for attribute in others})
 
-    def forget(self) -> None:
-        self._remembered = None
-
     def was_played_on(self) -> bool:
         """Whether the env has been stepped, reset or seeded since ``remember``."""
-        if self._remembered is None:
-            return False
         if any(_CLAIMED_BY.get(key) is not self._root for key in self._raw_ids):
             return True
         return not all(self._has_unchanged_value(group) for group in self._remembered)

@@ -70,7 +70,7 @@ class Block:
 
     def actions_in(self, joint: np.ndarray) -> np.ndarray:
         """A ``[..., agents, action size]`` view of a joint action."""
-        return joint[..., self.columns].reshape(*joint.shape[:-1], len(self), self.action.size)
+        return joint[..., self.columns].reshape(*joint.shape[:-1], len(self.agents), self.action.size)
 
 
 class Roster:

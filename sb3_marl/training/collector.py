@@ -8,16 +8,17 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from sb3_marl.backends.distributed.ranks import ALONE, Ranks
-from sb3_marl.diagnostics.episodes import RunningEpisodes
+from sb3_marl.diagnostics.infos import Successes
+from sb3_marl.envs.batched import LazyInfos
+from sb3_marl.envs.contract import SUCCESS, Step
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.envs.transition import Transition
+from sb3_marl.envs.identity import EnvIdentity, Likeness
+from sb3_marl.envs.snapshots import restore_env, snapshot_env
+from sb3_marl.envs.transition import EpisodeInfo, Transition
 from sb3_marl.spaces.roster import ACTING, JointObservation
-from sb3_marl.training.env_identity import EnvIdentity, Likeness
-from sb3_marl.training.env_watch import EnvWatch
-from sb3_marl.training.snapshots import restore_env, snapshot_env
 
 _Model = TypeVar("_Model")
-#: Training is warned of when it has started new episodes this often, and none has reached its end.
+#: The user is warned after this many resets in a row with no episode finished in between.
 _MOST_FRUITLESS_STARTS = 5
 
 
@@ -36,11 +37,11 @@ class Learner(Protocol):
         return False
 
     def start_episodes(self, n_envs: int) -> None:
-        """Hear that all env copies are about to be reset, so the next steps do not continue the last ones."""
+        """Called before all envs are reset, so the next steps do not continue the last ones."""
         return
 
     def observe(self, transition: Transition) -> None:
-        """Hear what the actions led to."""
+        """Called after each step, with its results."""
         return
 
     def update_is_due(self) -> bool:
@@ -50,12 +51,58 @@ class Learner(Protocol):
         return
 
 
+class RunningEpisodes:
+    """The returns and lengths of the episodes in progress, one for each env."""
+
+    def __init__(self, n_envs: int, n_agents: int) -> None:
+        self.returns = np.zeros((n_envs, n_agents))
+        self.took_part = np.zeros((n_envs, n_agents), bool)
+        self.lengths = np.zeros(n_envs, np.int64)
+        #: What an exact resume restores, in place.
+        self.arrays: list[np.ndarray] = [self.returns, self.took_part, self.lengths]
+        self._successes = Successes()
+
+    def add(self, acting: np.ndarray, step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
+        """Count a step, and return the episodes that it has ended, in the envs whose indices are ``ended``."""
+        self.returns += step.env_rewards
+        self.took_part |= acting
+        self.lengths += 1
+        if not isinstance(step.infos, LazyInfos):
+            for env_index, info in enumerate(step.infos):
+                self._successes.add(env_index, info)
+        if not len(ended):
+            return []
+        means = self.returns[ended].mean(axis=1).tolist()
+        lengths = self.lengths[ended].tolist()
+        by_agent = np.where(self.took_part[ended], self.returns[ended], np.nan)
+        reports = self._reports(step, ended)
+        episodes = [
+            {"r": mean, "l": length, **report, "agents": returns}
+            for mean, length, report, returns in zip(means, lengths, reports, by_agent, strict=True)
+        ]
+        for array in self.arrays:
+            array[ended] = 0
+        return episodes
+
+    def _reports(self, step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
+        """What the infos say of the episodes. A monitor's return comes first, as it is from before any wrapper."""
+        if isinstance(step.infos, LazyInfos) and step.infos.successes is None:
+            # Only the time is new here, and an info for each short game would cost more than playing it.
+            return [{"t": step.infos[ended[0]]["episode"]["t"]}] * len(ended)
+        reports = []
+        for env_index in ended.tolist():
+            info = step.infos[env_index]
+            success = self._successes.end_episode(env_index, info)
+            reports.append(info.get("episode", {}) | ({} if success is None else {SUCCESS: success}))
+        return reports
+
+
 class Collector:
     """Steps an env for any number of learners, each of which acts for some of its agents.
 
     A loaded model's collector has no env at first. It keeps what was saved about the env until it gets one.
 
-    :param listeners: they hear of each step and reset before the learners do, and do not act.
+    :param listeners: they are told of each step and reset before the learners are, and do not act.
     """
 
     def __init__(
@@ -65,7 +112,7 @@ class Collector:
         self.listeners = list(listeners)
         self.driver: EnvDriver | None = None
         self.n_envs: int | None = None
-        #: In a distributed run, each rank has a collector with as many env copies, and all take as many steps.
+        #: In a distributed run, each rank has a collector with as many envs, and all take as many steps.
         self.ranks: Ranks = ALONE
         #: What the ``VecEnv`` last returned. None if the env must be reset before the next step.
         self.last_obs: Any = None
@@ -81,15 +128,12 @@ class Collector:
         #: The files that the running ``EvalCallback``s save their best models to. Those need no steps.
         self.best_model_paths: list[str] = []
         self._identity = EnvIdentity()
-        self._is_newly_loaded = False
-        self._is_training = False
-        self._watch: EnvWatch | None = None
         self._starts_since_an_end = 0
         if driver is not None:
             self.attach(driver)
 
     def attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
-        """:param force_reset: False goes on from the last observation, if the number of env copies allows."""
+        """:param force_reset: False goes on from the last observation, if the number of envs allows."""
         n_envs = driver.venv.num_envs
         if force_reset or n_envs != self.n_envs:
             self.last_obs = None
@@ -102,15 +146,13 @@ class Collector:
             self._saved_learned_reward = None
         self.driver = driver
         self.n_envs = n_envs
-        self._watch = None
         self._take_env()
         if self.last_obs is not None:
-            self.watch.claim()
-            self.watch.remember()
+            driver.pause()
 
     @property
     def step_size(self) -> int:
-        """The timesteps that one step adds: the env copies of all ranks."""
+        """The timesteps that one step adds: the envs of all ranks."""
         return self.attached_driver().venv.num_envs * self.ranks.world_size
 
     def attached_driver(self) -> EnvDriver:
@@ -124,9 +166,13 @@ class Collector:
         :param is_new_run: the caller does not expect to resume a saved run exactly.
         """
         self.timestep = timestep
-        venv = self._take_env().venv
-        self._drop_stale_observation()
-        likeness = self._compare_env()
+        driver = self._take_env()
+        venv = driver.venv
+        if driver.was_played_on():
+            self.last_obs = None
+        likeness = driver.start_run(self._identity, may_reset=self.last_obs is None)
+        # A default checkpoint is rank 0's, and the ranks must keep or drop their steps together.
+        likeness = Likeness(self.ranks.meet("start training", likeness)[0])
         is_from_other_env = [learner.review_steps(likeness) for learner in self.learners]
         seed = venv.unwrapped._seeds[0]
         if self.seed_offset and seed is not None:
@@ -134,7 +180,7 @@ class Collector:
         if (
             self.saved_env is not None
             and not any(is_from_other_env)
-            and restore_env(venv, self.episodes, self.saved_env)
+            and restore_env(venv, self.episodes.arrays, self.saved_env)
         ):
             self.last_obs = self.saved_env["observation"]
             if self.seed_offset and is_new_run:
@@ -147,58 +193,37 @@ class Collector:
                 stacklevel=4,
             )
         self.forget_saved_env()
-        self.watch.claim()
         if self.last_obs is None:
             self._start_training_episodes()
-        self.watch.remember(only_bookkeeping=True)
-
-    def _compare_env(self) -> Likeness:
-        may_reset = self._is_newly_loaded and self.last_obs is None
-        self._is_newly_loaded = False
-        likeness = self._identity.start_run(self.attached_driver().venv, self._trial_reset if may_reset else None)
-        # A default checkpoint is rank 0's, and the ranks must keep or drop their steps together.
-        return Likeness(self.ranks.meet("start training", likeness)[0])
-
-    def _trial_reset(self) -> None:
-        """The seeds and options stay for the reset that starts the run."""
-        driver = self.attached_driver()
-        root = driver.venv.unwrapped
-        seeds, options = root._seeds, root._options
-        driver.reset(self.timestep)
-        root._seeds, root._options = seeds, options
+        driver.pause(for_callback=True)
 
     def forget_saved_env(self) -> None:
         self.saved_env = None
         self.seed_offset = 0
 
-    @property
-    def watch(self) -> EnvWatch:
-        if self._watch is None:
-            self._watch = EnvWatch(self.attached_driver().venv)
-        return self._watch
-
     def reset(self) -> None:
-        """Start new episodes in all env copies."""
+        """Start new episodes in all envs."""
         driver = self._take_env()
+        self.last_obs = None
         for learner in (*self.listeners, *self.learners):
             learner.start_episodes(driver.venv.num_envs)
         self.saved_env = None
-        self.watch.claim()
         self.last_obs = driver.reset(self.timestep)
         self.episodes = RunningEpisodes(driver.venv.num_envs, len(driver.roster))
 
     def observation(self) -> JointObservation:
         """What the agents see now."""
-        driver = self.attached_driver()
+        driver = self.driver or self.attached_driver()
         if self.last_obs is None:
             self.reset()
         # A wrapper may write the next observation into the same arrays.
         return {key: array.copy() for key, array in driver.read(self.last_obs).items()}
 
     def step(self) -> Transition:
-        """Ask the learners for actions, step every env copy once, and tell the learners what came of it."""
-        driver = self.attached_driver()
+        """Ask the learners for actions, step all envs once, and give the learners the results."""
         observation = self.observation()
+        driver = self.driver
+        assert driver is not None
         actions = np.zeros((driver.venv.num_envs, driver.roster.action_size), np.float32)
         for learner in self.learners:
             learner.act(observation, actions)
@@ -219,37 +244,33 @@ class Collector:
         return transition
 
     def end_run(self) -> None:
-        self._note_env_state()
-        self._is_training = False
+        assert self.driver is not None
         self.best_model_paths = []
-        self._drop_stale_observation()
-        self.watch.remember()
+        if self.driver.was_played_on():
+            self.last_obs = None
+        self.driver.pause()
 
     def training_step(self, may_be_played_on: bool) -> Transition:
         """``step``, after new episodes have been started if the last ones cannot go on.
 
         :param may_be_played_on: a user's callback gets the env before the next step.
         """
-        self._drop_stale_observation()
-        self.watch.forget()
-        if self.last_obs is None:
+        assert self.driver is not None
+        if self.last_obs is None or self.driver.was_played_on():
             self._start_training_episodes()
         try:
-            transition = self.watch.study("step", self.step)
+            transition = self.step()
         except BaseException:
             self.last_obs = None  # The learners may have missed this step, so its episodes cannot go on.
             raise
         if len(transition.ended):
             self._starts_since_an_end = 0
-        if not self._is_training:
-            self._is_training = True
-            self._note_env_state()  # A counter of steps may be back at 0 when the run ends.
         if may_be_played_on:
-            self.watch.remember(only_bookkeeping=True)
+            self.driver.pause(for_callback=True)
         return transition
 
     def _start_training_episodes(self) -> None:
-        self.watch.study("reset", self.reset)
+        self.reset()
         self._starts_since_an_end += 1
         if self._starts_since_an_end == _MOST_FRUITLESS_STARTS:
             warnings.warn(
@@ -260,32 +281,22 @@ class Collector:
                 stacklevel=1,
             )
 
-    def _note_env_state(self) -> None:
-        """An env that is within a step, or has failed in one, may not answer."""
-        if self._is_training and self.last_obs is not None:
-            self._identity.note_state(self.attached_driver().venv)
-
-    def _is_stale(self) -> bool:
-        """Whether something else has played on the env since it gave ``last_obs``."""
-        return self._watch is not None and self._watch.was_played_on()
-
-    def _drop_stale_observation(self) -> None:
-        if self._is_stale():
-            self.last_obs = None
+    def _current_obs(self) -> Any:
+        """``last_obs``, or None if someone else has played on the env since."""
+        return None if self.driver is not None and self.driver.was_played_on() else self.last_obs
 
     def snapshot(self) -> dict[str, Any] | None:
         """The state of the episodes in progress, if the env is a batched task."""
-        if self.saved_env is None and self.driver is not None and self.last_obs is not None and not self._is_stale():
-            return snapshot_env(self.driver.venv, self.episodes, self.last_obs)
+        if self.saved_env is None and self.driver is not None and self._current_obs() is not None:
+            return snapshot_env(self.driver.venv, self.episodes.arrays, self.last_obs)
         return self.saved_env
 
     def copy_of_owner(self, model: _Model, memo: dict[int, Any]) -> _Model:
         """A deep copy of the model that this collector belongs to, with the same env and logger."""
-        shared = (self.driver, self._watch, vars(model)["env"], vars(model).get("_logger"))
+        shared = (self.driver, vars(model)["env"], vars(model).get("_logger"))
         memo.update({id(part): part for part in shared})
         twin = memo[id(model)] = object.__new__(type(model))
         vars(twin).update(copy.deepcopy(vars(model), memo))
-        memo[id(self)]._is_training = False
         memo[id(self)].leave_env()
         return twin
 
@@ -293,13 +304,13 @@ class Collector:
         """Let another collector use the env. A batched task's episodes go on later, and others start anew."""
         self.saved_env = copy.deepcopy(self.snapshot())
         self.last_obs = None
-        self._watch = None
 
     def state_dict(self) -> dict[str, Any]:
-        self._note_env_state()
+        if self.driver is not None:
+            self.driver.note_state()
         return {
             "env_identity": self._identity.state_dict(),
-            "last_observation": None if self._is_stale() else self.last_obs,
+            "last_observation": self._current_obs(),
             "n_envs": self.n_envs,
             "learned_reward": self._learned_reward_progress(),
             "starts_since_an_end": self._starts_since_an_end,
@@ -310,7 +321,6 @@ class Collector:
         self.n_envs = state["n_envs"]
         if state["env_identity"] is not None:
             self._identity.load_state_dict(state["env_identity"])
-            self._is_newly_loaded = True
         self._saved_learned_reward = state["learned_reward"]
         self._starts_since_an_end = state["starts_since_an_end"]
 
