@@ -135,7 +135,7 @@ class _Referee:
         repeats = _RepeatDetector(self._n_episodes)
         with closing(moves(policies, self._driver, self._n_episodes, self._deterministic, seed)) as played:
             for move in played:
-                returns[move.episodes] += move.step.rewards[move.copies]
+                returns[move.episodes] += move.step.rewards[move.env_indices]
                 repeats.add(move)
         rows_by_side = [[self._roster.index[agent] for agent in side] for side in self.sides]
         side_returns = np.column_stack([returns[:, rows].mean(axis=1) for rows in rows_by_side])
@@ -150,7 +150,7 @@ class _RepeatDetector:
 
     def add(self, move: Move) -> None:
         arrays = [*move.observation.values(), move.actions, move.step.rewards]
-        for env_index, episode in zip(move.copies, move.episodes, strict=True):
+        for env_index, episode in zip(move.env_indices, move.episodes, strict=True):
             self._hashes[episode] = hash((self._hashes[episode], *(array[env_index].tobytes() for array in arrays)))
 
     def all_alike(self) -> bool:

@@ -1,6 +1,7 @@
-"""What a learner needs to know of a wrapper that learns the reward."""
+"""All that the rest of the package knows of a wrapper that learns the reward, such as GAIL's."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,36 +9,54 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecCheckNan, VecEnv, VecEnvWrapper, VecMonitor, VecVideoRecorder
 
 from sb3_marl.envs.contract import layers_of
-from sb3_marl.spaces.roster import JointObservation
+from sb3_marl.spaces.roster import AgentID, JointObservation, Roster
 
-#: The key in ``info`` of what the env itself paid each agent.
+#: The key in ``info`` of the env's own reward for each agent.
 ENV_REWARDS = "agent_env_rewards"
+#: From a batch of observations, joint actions in [-1, 1] and the env's own rewards, to ``[batch, agents]`` rewards.
+RewardFunction = Callable[[JointObservation, np.ndarray, np.ndarray], np.ndarray]
 
 
 class LearnedReward(VecEnvWrapper):
-    """A wrapper whose reward changes as it learns. A replay buffer keeps the env's own, and asks anew per batch."""
+    """A wrapper whose reward changes as it learns. A replay buffer stores the env's own, and relabels each batch."""
 
     @abstractmethod
-    def _rewards(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
-        """``[batch, agents]``, for joint actions in [-1, 1]."""
+    def relabel(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
+        """The present ``RewardFunction``, for steps of the whole env."""
 
     @abstractmethod
-    def _record(self, logger: Logger) -> None: ...
+    def relabel_for(self, roster: Roster, sides: Sequence[tuple[AgentID, ...]]) -> RewardFunction:
+        """``relabel`` for the steps that one model stores while it plays these sides, as the agents of ``roster``.
+
+        :raise ValueError: if such steps do not determine the reward.
+        """
 
     @abstractmethod
-    def _get_progress(self) -> dict[str, Any]:
+    def record_metrics(self, logger: Logger) -> None:
+        """Log how its learning goes."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
         """What it has learned, for a model's checkpoint."""
 
     @abstractmethod
-    def _resume(self, progress: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint, unless this wrapper has learned something of its own."""
 
     @abstractmethod
-    def _running_arrays(self) -> list[np.ndarray]:
+    def running_arrays(self) -> list[np.ndarray]:
         """What else an exact resume must restore, in place."""
+
+    # The former names, until their callers have switched.
+    _rewards = property(lambda self: self.relabel)
+    _record = property(lambda self: self.record_metrics)
+    _get_progress = property(lambda self: self.state_dict)
+    _resume = property(lambda self: self.load_state_dict)
+    _running_arrays = property(lambda self: self.running_arrays)
 
 
 def learned_reward_of(venv: VecEnv) -> LearnedReward | None:
+    """The env's wrapper of this kind, if it has one. Only wrappers that change nothing may lie around it."""
     layers = layers_of(venv)
     for depth, layer in enumerate(layers):
         if isinstance(layer, LearnedReward):

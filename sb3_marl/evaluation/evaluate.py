@@ -54,8 +54,8 @@ class Evaluation:
         mean_over_agents = np.mean(list(self.returns.values()), axis=0)
         rows: list[list[str | float]] = []
         for name, returns in [*self.returns.items(), ("mean over agents", mean_over_agents)]:
-            figures = [returns.mean(), returns.std(), returns.min(), returns.max()]
-            rows.append([str(name), *(float(figure) for figure in figures)])
+            statistics = [returns.mean(), returns.std(), returns.min(), returns.max()]
+            rows.append([str(name), *(float(value) for value in statistics)])
         return ["agent", "return", "std", "min", "max"], rows
 
 
@@ -115,12 +115,12 @@ def play(
     n_finished = 0
     with closing(moves(model, driver, n_episodes, deterministic, seed, before_step)) as played:
         for move in played:
-            returns[move.episodes] += move.step.rewards[move.copies]
+            returns[move.episodes] += move.step.rewards[move.env_indices]
             lengths[move.episodes] += 1
             _note_successes(move, running_successes, successes)
             if most_steps is not None and lengths[move.episodes[0]] > most_steps:
                 raise ValueError(f"An episode has not ended after {most_steps:,} steps. Give the env a time limit.")
-            round_is_over = move.step.dones[move.copies].all()
+            round_is_over = move.step.dones[move.env_indices].all()
             if round_is_over:
                 n_finished = min(n_finished + venv.num_envs, n_episodes)
     by_agent = {agent: returns[:n_finished, index].copy() for agent, index in driver.roster.index.items()}
@@ -132,20 +132,20 @@ def _note_successes(move: "Move", running: Successes, successes: np.ndarray) -> 
     """Write the verdicts on the episodes that this move has ended into ``successes``."""
     infos = move.step.infos
     if not isinstance(infos, LazyInfos):  # A batched task's agents have no infos of their own.
-        for copy in move.copies.tolist():
-            running.add(copy, infos[copy])
-    ended = move.step.dones[move.copies]
-    for copy, episode in zip(move.copies[ended].tolist(), move.episodes[ended].tolist(), strict=True):
-        success = as_number(running.end_episode(copy, infos[copy]))
+        for env_index in move.env_indices.tolist():
+            running.add(env_index, infos[env_index])
+    ended = move.step.dones[move.env_indices]
+    for env_index, episode in zip(move.env_indices[ended].tolist(), move.episodes[ended].tolist(), strict=True):
+        success = as_number(running.end_episode(env_index, infos[env_index]))
         if success is not None:
             successes[episode] = success
 
 
 class Move(NamedTuple):
-    """Internal: one step of all copies."""
+    """Internal: one step of all env copies."""
 
-    #: The copies whose episodes count, and the numbers of those episodes.
-    copies: np.ndarray
+    #: The env copies whose episodes count, and the numbers of those episodes.
+    env_indices: np.ndarray
     episodes: np.ndarray
     observation: JointObservation
     #: In the env's units.

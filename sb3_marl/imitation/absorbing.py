@@ -24,20 +24,20 @@ _RATE_FLOOR = 1e-3
 class AbsorbingState:
     """Counts each group's steps and terminations.
 
-    :param memory: the learner's counts fade by a factor of e over this many joint steps.
+    :param horizon: the learner's counts fade by a factor of e over this many joint steps.
     """
 
-    def __init__(self, experts: ExpertSteps, groups: Sequence[Group], memory: int) -> None:
+    def __init__(self, experts: ExpertSteps, groups: Sequence[Group], horizon: int) -> None:
         group_of_agent = np.array(group_numbers(groups))
         self._same_group = (group_of_agent[:, None] == group_of_agent).astype(np.float64)
         self._expert_rates = self._rates(experts.terminations, experts.counts)
-        self._memory = memory
+        self._horizon = horizon
         #: The learner's terminations and steps, ``[2, agents]``.
         self.counts = np.zeros((2, len(group_of_agent)))
 
     def add(self, acted: np.ndarray, terminated: np.ndarray) -> None:
         """Count one step of every env copy, from ``[envs, agents]`` flags."""
-        self.counts *= math.exp(-len(acted) / self._memory)
+        self.counts *= math.exp(-len(acted) / self._horizon)
         self.counts += [terminated.sum(0), acted.sum(0)]
 
     def logits(self) -> np.ndarray:

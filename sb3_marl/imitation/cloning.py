@@ -9,18 +9,17 @@ import torch as th
 
 from sb3_marl.backends.adam import FusedAdam
 from sb3_marl.backends.threads import multiply_adds_per_sample, threads_for
-from sb3_marl.imitation.demonstrations import AgentSteps, Demonstrations, DemonstrationSource, as_demonstrations
-from sb3_marl.imitation.steps import ExpertSteps
-from sb3_marl.spaces.roster import JointObservation
+from sb3_marl.buffers.samplers import shuffled_episodes
+from sb3_marl.buffers.store import Arrays
+from sb3_marl.imitation.demonstrations import Demonstrations, DemonstrationSource, Episode, as_demonstrations
+from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
+from sb3_marl.players.lineup import SeveralModels, model_views
 from sb3_marl.spaces.tensors import Memory, action_tensors, observation_tensors
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.contest_protocol import Contest
 from sb3_marl.training.updater import HOLD_UPDATES, Loss, Updater
 from sb3_marl.utils.validation import check_count, check_number
 
-_Model = TypeVar("_Model", bound=MultiAgentAlgorithm)
-#: Observations, the experts' actions in [-1, 1], and the memory that an LSTM starts from.
-_Batch = tuple[JointObservation, np.ndarray, Memory | None]
+_Model = TypeVar("_Model", bound=MultiAgentAlgorithm | SeveralModels)
 
 
 def behavior_cloning(
@@ -37,7 +36,8 @@ def behavior_cloning(
     Actors that none of the demonstrated agents uses stay as they are. An LSTM reads each agent's episodes from
     their start, and is trained through the model's ``sequence_length`` steps at a time.
 
-    :param model: a model of any algorithm here.
+    :param model: a model of any algorithm here. In a ``League`` or ``MixedTeams``, each side's model clones the
+        agents that it plays.
     :param demonstrations: ``Demonstrations``, or the path of their file.
     :param gradient_steps: the number of Adam steps.
     :param batch_size: how many of each agent's demonstrated steps go into a batch.
@@ -45,77 +45,71 @@ def behavior_cloning(
     :param hold_updates: if ``learn`` follows, the actors wait for this many updates of the critics. An untrained
         critic would undo the cloning.
     """
-    if isinstance(model, Contest):
-        raise ValueError("behavior_cloning takes the model of one side. Pass contest.model_for(agent)[0].")
-    if not isinstance(model, MultiAgentAlgorithm):
+    if not isinstance(model, MultiAgentAlgorithm | SeveralModels):
         raise ValueError(f"behavior_cloning takes a model such as MADDPG(...), not a {type(model).__name__}.")
     gradient_steps = check_count("gradient_steps", gradient_steps)
     batch_size = check_count("batch_size", batch_size)
     learning_rate = check_number("learning_rate", learning_rate, above=True)
     hold_updates = check_count("hold_updates", hold_updates, 0)
+    demonstrations = as_demonstrations(demonstrations)
+    by_model = _split_by_model(model, demonstrations) if isinstance(model, SeveralModels) else [(model, demonstrations)]
+    # All demonstrations are checked before any model changes.
+    checked = [(own_model, ExpertSteps(own, own_model.roster)) for own_model, own in by_model]
+    for own_model, steps in checked:
+        _fit_actors(own_model, steps, gradient_steps, batch_size, learning_rate)
+        own_model._warm_start(hold_updates)
+    return model
+
+
+def _split_by_model(
+    contest: SeveralModels, demonstrations: Demonstrations
+) -> list[tuple[MultiAgentAlgorithm, Demonstrations]]:
+    """Each model's demonstrations, under its own ids. One that plays several sides gets the episodes of them all."""
+    for agent in demonstrations.agents:
+        contest.roster.locate(agent)  # This refuses an unknown one.
+    episodes: dict[MultiAgentAlgorithm, list[Episode]] = {}
+    for model, view in model_views(contest, contest.roster, demonstrations.agents):
+        ids = list(zip(view.sides[0], view.model_agents, strict=True))
+        for episode in demonstrations.episodes:
+            episodes.setdefault(model, []).append({own: episode[agent] for agent, own in ids if agent in episode})
+    return [(model, Demonstrations(own)) for model, own in episodes.items()]
+
+
+def _fit_actors(
+    model: MultiAgentAlgorithm, steps: ExpertSteps, gradient_steps: int, batch_size: int, learning_rate: float
+) -> None:
     policy = model.policy
     roster = model.roster
-    demonstrations = as_demonstrations(demonstrations)
-    steps = ExpertSteps(demonstrations, roster)
-    if policy.rnn_size:
-        batches = _sequences(model, steps, demonstrations, batch_size)
-    else:
-        batches = _steps(model, steps, batch_size)
-    policy.note_masks(steps.observation)
+    batches = _sequences(model, steps, batch_size) if policy.rnn_size else _steps(model, steps, batch_size)
+    policy.note_masks(steps.store.arrays)
     if policy.normalizer is not None:
-        policy.normalizer.update(steps.observation)
+        policy.normalizer.update(steps.store.arrays)
         policy.normalizer.refresh()
     updater = Updater(roster.agents)
     updater.add_optimizer("cloning", FusedAdam(policy.actor.parameters()), [policy.actor])
     with threads_for(multiply_adds_per_sample(policy.actor) * batch_size):
-        for step, (observation, actions, memory) in enumerate(islice(batches, gradient_steps)):
-            observations = policy.normalized(observation_tensors(roster, observation, model.device, memory=memory))
-            losses = policy.cloning_losses(observations, action_tensors(roster, actions, model.device))
+        for step, (batch, memory) in enumerate(islice(batches, gradient_steps)):
+            observations = policy.normalized(observation_tensors(roster, batch, model.device, memory=memory))
+            losses = policy.cloning_losses(observations, action_tensors(roster, batch[ACTIONS], model.device))
             updater.start_round(step, learning_rate * (1 - step / gradient_steps))
             updater.step("cloning", Loss(policy.actor.averaged(losses, observations)))
-    model._warm_start(hold_updates)
-    return model
 
 
-def _steps(model: MultiAgentAlgorithm, steps: ExpertSteps, batch_size: int) -> Iterator[_Batch]:
+def _steps(model: MultiAgentAlgorithm, steps: ExpertSteps, batch_size: int) -> Iterator[tuple[Arrays, None]]:
     while True:
-        yield *steps.sample(batch_size, model.rng), None
+        yield steps.sample(batch_size, model.rng), None
 
 
-def _sequences(
-    model: MultiAgentAlgorithm, steps: ExpertSteps, demonstrations: Demonstrations, batch_size: int
-) -> Iterator[_Batch]:
+def _sequences(model: MultiAgentAlgorithm, steps: ExpertSteps, batch_size: int) -> Iterator[tuple[Arrays, Memory]]:
     """Truncated backpropagation through time: each sequence goes on from the last batch's, and from its LSTM state."""
     length = min(model.sequence_length, batch_size)  # type: ignore[attr-defined]
     n_sequences = batch_size // length
     n_agents = len(model.roster)
-    lives = {entry["agent"]: _life_lengths(entry) for entry in demonstrations._by_agent()}
-    # An agent without demonstrations is absent, and any row will do for it.
-    lengths = [lives.get(agent, np.ones(1, int)) for agent in model.agents]
-    walks = [_walk(own_lengths, model.rng) for _ in range(n_sequences) for own_lengths in lengths]
+    walks = [shuffled_episodes(lengths, model.rng) for _ in range(n_sequences) for lengths in steps.life_lengths]
     state = th.zeros(n_agents, model.policy.rnn_size, n_sequences, device=model.device)
     while True:
         walked = np.array([list(islice(walk, length)) for walk in walks]).reshape(n_sequences, n_agents, length, 2)
         rows, starts = walked.T
         memory = Memory(state, th.as_tensor(starts.swapaxes(0, 1) > 0, device=model.device))
-        yield *steps.take(rows.swapaxes(1, 2).reshape(-1, n_agents)), memory
+        yield steps.take(rows.swapaxes(1, 2).reshape(-1, n_agents)), memory
         state = memory.after
-
-
-def _life_lengths(entry: AgentSteps) -> np.ndarray:
-    """An LSTM forgets when its episode ends, and when its agent terminates, even if it respawns."""
-    ends = np.union1d(entry["lengths"].cumsum(), 1 + np.flatnonzero(entry.get("terminated", [])))
-    return np.diff(ends[ends > 0], prepend=0)
-
-
-def _walk(lengths: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[int, bool]]:
-    """One agent's rows, in one random life after another, each with whether it starts that life."""
-    first_rows = lengths.cumsum() - lengths
-    life = rng.integers(len(lengths))
-    # The first life is cut short, so that walks through lives of one length are not all at the same step.
-    n_steps = 1 + rng.integers(lengths[life])
-    while True:
-        for step in range(n_steps):
-            yield first_rows[life] + step, step == 0
-        life = rng.integers(len(lengths))
-        n_steps = lengths[life]

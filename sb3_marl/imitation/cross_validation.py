@@ -1,7 +1,7 @@
 """Discriminators that count only as far as they hold up on episodes that they have not seen.
 
 A few demonstrations are easy to tell from a learner by what no agent controls, such as where the landmarks lie. A
-discriminator that does so pays nothing for skill in a new episode. So the episodes are split into two folds::
+discriminator that does so gives no reward for skill in a new episode. So the episodes are split into two folds::
 
                   fold 0's steps     fold 1's steps
     members 0     learn from them    are tested
@@ -9,7 +9,7 @@ discriminator that does so pays nothing for skill in a new episode. So the episo
 
     logit = bias + sum over members of weight * (the mean of its two copies' logits)
 
-The weights learn from the tests alone. This is known as stacking.
+The weights learn from the tests alone. This is stacked generalization, with two-fold cross-validation.
 
 Once the learner has picked up a skill, its latest steps no longer show that the skill matters, and chance differences
 from the demonstrations would take over the reward. So the members that see pairs of features mostly learn against the
@@ -23,6 +23,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.buffers.store import Arrays
 from sb3_marl.imitation.discriminator_trainer import (
     DiscriminatorTrainer,
     TrainerState,
@@ -30,23 +31,24 @@ from sb3_marl.imitation.discriminator_trainer import (
     make_discriminators,
 )
 from sb3_marl.imitation.member_weights import MemberWeights
-from sb3_marl.imitation.steps import ExpertSteps
+from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.networks.imitation_losses import NEUTRAL_LOGIT, discriminator_loss
 from sb3_marl.networks.losses import weighted
 from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.pair_discriminators import PairDiscriminators, Peers, TeamPairDiscriminators, blocks_as_groups
+from sb3_marl.players.views import Side
 from sb3_marl.spaces.groups import Group
 from sb3_marl.spaces.roster import JointObservation
 from sb3_marl.spaces.tensors import Observations, action_tensors, observation_tensors
 from sb3_marl.training.updater import Loss
+from sb3_marl.utils.validation import listing
 
 #: The learning rates of the pairs and of the weights, as multiples of the networks'. Both have far to move.
 _PAIR_RATE = 20
 _WEIGHT_RATE = 3
 #: Keeps a peak from growing without end where it parts the two sides.
 _HEIGHT_PENALTY = 3e-4
-#: The share of the buffer that keeps the learner's first steps for good, and the share of the pairs' batches from it.
-_EARLY_SHARE_OF_BUFFER = 0.1
+#: The share of the pairs' batches that is drawn from the learner's first steps.
 _EARLY_SHARE_OF_BATCH = 0.8
 #: How far one update moves the agents' neutral logits, which are moving averages.
 _NEUTRAL_RATE = 0.1
@@ -55,13 +57,15 @@ _NEUTRAL_RATE = 0.1
 class CrossValidatedTrainer(DiscriminatorTrainer):
     """Has a member for each pair of an agent's features, one for each pair over its peers, and one for its step."""
 
+    _first_steps_share = 0.1
+
     def _build_networks(self, groups: Sequence[Group], net_arch: Sequence[int], learning_rate: float) -> None:
         roster = self.roster
         experts = self.experts
         peers = Peers(roster, experts.has_peers)
         # Peers' features are compared, so they need the same units.
         self.team_normalizer = ObservationNormalizer(roster, blocks_as_groups(roster), with_state=False)
-        self.team_normalizer.update(experts.observation)
+        self.team_normalizer.update(experts.store.arrays)
         self.team_normalizer.refresh()
 
         #: For each fold: the agents' own pairs, and the teams' if anyone has peers.
@@ -95,19 +99,29 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
         fold = int(rng.integers(2))
         self._updater.timestep = timestep
         rows = self._mostly_early_rows(batch_size, rng)
-        observation, _ = self._joined(self.experts.sample(batch_size, rng, fold), rows)
-        self.normalizer.scale_ignored(observation)
-        self._update_pairs(fold, observation)
+        batch = self._joined(self.experts.sample(batch_size, rng, fold), rows)
+        self.normalizer.scale_ignored(batch)
+        self._update_pairs(fold, batch)
 
         rows = self._latest_rows(batch_size, rng)
-        observation, actions = self._joined(self.experts.sample(batch_size, rng, fold), rows)
-        self.normalizer.scale_ignored(observation)
-        self._update_whole(fold, observation, actions, rng)
+        batch = self._joined(self.experts.sample(batch_size, rng, fold), rows)
+        self.normalizer.scale_ignored(batch)
+        self._update_whole(fold, batch, rng)
+
+    def check_separable(self, sides: Sequence[Side]) -> None:
+        super().check_separable(sides)
+        for block in self.roster.blocks:
+            peers = [agent for agent in block.agents if self.experts.has_peers[self.roster.index[agent]]]
+            if len(self.pairs[0]) > 1 and any(0 < len(set(peers) & set(side)) < len(peers) for side in sides):
+                raise ValueError(
+                    f"GAIL's ensemble judges {listing(peers)} together, but each side's replay buffer holds only its "
+                    "own agents. Pass discriminators='whole' to GAILRewardWrapper, or use an on-policy algorithm."
+                )
 
     def get_state(self) -> TrainerState:
         """A run that goes on without its buffers needs the first steps too, since it will take no more like them."""
         state = super().get_state()
-        state["first_steps"] = {key: ring[: self._n_early_rows()].copy() for key, ring in self.recent.items()}
+        state["first_steps"] = {key: ring[: self._n_early_rows()].copy() for key, ring in self.recent.arrays.items()}
         state["neutral_logits"] = self.neutral_logits.cpu().numpy().copy()
         return state
 
@@ -115,8 +129,8 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
         super().set_state(state)
         self.neutral_logits.copy_(th.as_tensor(state.get("neutral_logits", NEUTRAL_LOGIT)))
         for key, steps in state["first_steps"].items():
-            kept = steps[: self.buffer_size]
-            self.recent[key][: len(kept)] = kept
+            kept = steps[: self.recent.capacity]
+            self.recent.arrays[key][: len(kept)] = kept
             self.n_written[...] = len(kept)
 
     def _update_pairs(self, fold: int, observation: JointObservation) -> None:
@@ -132,18 +146,16 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
             losses = losses + _HEIGHT_PENALTY * pairs.heights.square().sum(1)[pairs.group_of_agent]
         self._updater.step(f"pairs {fold}", Loss(weighted(losses, self._loss_weights(mask))))
 
-    def _update_whole(
-        self, fold: int, observation: JointObservation, actions: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        views = self._views(observation)
-        mask = self._loss_mask(observation)
+    def _update_whole(self, fold: int, batch: Arrays, rng: np.random.Generator) -> None:
+        views = self._views(batch)
+        mask = self._loss_mask(batch)
         with th.no_grad():
             held_out_pairs = self._pair_logits(1 - fold, views)
-            held_out_logits = self._whole_logits(1 - fold, views, actions)
+            held_out_logits = self._whole_logits(1 - fold, views, batch[ACTIONS])
             pair_logits = self.pair_weights.joint_logits(held_out_pairs, mask)
             self._update_neutral_logits(held_out_pairs, held_out_logits, mask)
         self._update_weights("discriminator weights", self.whole_weights, held_out_logits, mask, pair_logits)
-        self._updater.step(f"discriminator {fold}", self._mixup_loss(self.wholes[fold], observation, actions, rng))
+        self._updater.step(f"discriminator {fold}", self._mixup_loss(self.wholes[fold], batch, rng))
 
     def _update_neutral_logits(self, pair_logits: th.Tensor, whole_logits: th.Tensor, mask: th.Tensor) -> None:
         """Centre each agent's reward, so that its mean is an equal share of its peers' joint logit.
@@ -167,13 +179,8 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
         self._updater.step(name, Loss(weighted(losses, self._loss_weights(mask))))
         weights.drop_negative()
 
-    def _rows_to_write(self, step_numbers: np.ndarray) -> np.ndarray:
-        n_early = int(_EARLY_SHARE_OF_BUFFER * self.buffer_size)
-        in_ring = n_early + (step_numbers - n_early) % (self.buffer_size - n_early)
-        return np.where(step_numbers < n_early, step_numbers, in_ring)
-
     def _n_early_rows(self) -> int:
-        return min(int(_EARLY_SHARE_OF_BUFFER * self.buffer_size), int(self.n_written))
+        return min(self._n_first_rows, int(self.n_written))
 
     def _mostly_early_rows(self, batch_size: int, rng: np.random.Generator) -> np.ndarray:
         rows = self._latest_rows(batch_size, rng)

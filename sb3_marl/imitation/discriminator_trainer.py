@@ -8,7 +8,9 @@ import torch as th
 from torch import nn
 
 from sb3_marl.backends.adam import FusedAdam
-from sb3_marl.imitation.steps import ExpertSteps
+from sb3_marl.buffers.samplers import uniform
+from sb3_marl.buffers.store import Arrays, Store, columns_of
+from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.networks.discriminators import Discriminators
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.imitation_losses import NEUTRAL_LOGIT, discriminator_loss
@@ -16,16 +18,14 @@ from sb3_marl.networks.losses import group_weights, weighted
 from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.sizes import check_weights_fit, mlp_weights
 from sb3_marl.networks.stacks import EncoderFactory, index_buffer
+from sb3_marl.players.views import Side
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.roster import ACTING, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, observation_tensors
 from sb3_marl.training.updater import Loss, Updater
-from sb3_marl.utils.validation import format_bytes, total_memory
+from sb3_marl.utils.validation import listing
 
-_ACTIONS = "actions"
 _OPTIMIZER = "discriminator"
-#: A batch of observations, and of joint actions in [-1, 1].
-Steps = tuple[JointObservation, np.ndarray]
 
 
 class TrainerState(TypedDict):
@@ -51,6 +51,8 @@ class DiscriminatorTrainer(nn.Module):
     group_of_agent: th.Tensor
     #: ``[agents, 1]``: the logit that a learner gets if it cannot be told from its expert.
     neutral_logits: th.Tensor
+    #: The share of the buffer that keeps the learner's first steps for good.
+    _first_steps_share = 0.0
 
     def __init__(
         self,
@@ -65,28 +67,23 @@ class DiscriminatorTrainer(nn.Module):
         self.experts = experts
         self.roster = experts.roster
         self.device = device
-        self.buffer_size = buffer_size
         group_of_agent = np.array(group_numbers(groups))
         #: For each agent, whether its group has demonstrations.
         self.imitates = np.isin(group_of_agent, group_of_agent[experts.counts > 0])
         self._n_imitating_groups = len(set(group_of_agent[self.imitates]))
         self.normalizer = ObservationNormalizer(self.roster, groups, with_state=False)
-        self.normalizer.update(experts.observation)
+        self.normalizer.update(experts.store.arrays)
         self.normalizer.refresh()
         index_buffer(self, "group_of_agent", group_of_agent)
         self.register_buffer("neutral_logits", th.full((len(self.roster), 1), NEUTRAL_LOGIT), persistent=False)
         self._updater = Updater(self.roster.agents)
         self._build_networks(groups, net_arch, learning_rate)
 
-        examples = experts.observation | {_ACTIONS: experts.actions}
-        n_bytes = buffer_size * sum(array[0].nbytes for array in examples.values())
-        if n_bytes > total_memory():
-            raise ValueError(
-                f"The discriminators' {buffer_size:,} recent steps need {format_bytes(n_bytes)}, more than this "
-                "machine's memory. Lower GAILRewardWrapper's buffer_size."
-            )
-        #: A ring of the learner's latest steps, and how many have been written to it.
-        self.recent = {key: np.zeros((buffer_size, *a.shape[1:]), a.dtype) for key, a in examples.items()}
+        columns = columns_of(experts.store.arrays)
+        #: The learner's steps. The rows after its first steps are a ring.
+        self.recent = Store(buffer_size, columns, "The discriminators' buffer", "GAILRewardWrapper's buffer_size")
+        self._n_first_rows = int(self._first_steps_share * buffer_size)
+        #: How many steps have been added. It is an array, so that a checkpoint restores it.
         self.n_written = np.zeros((), np.int64)
 
     def _build_networks(self, groups: Sequence[Group], net_arch: Sequence[int], learning_rate: float) -> None:
@@ -102,26 +99,32 @@ class DiscriminatorTrainer(nn.Module):
         observations, block_actions = self._tensors(observation, actions)
         return self.discriminators.forward(observations, block_actions)
 
-    def remember(self, observation: JointObservation, actions: np.ndarray) -> None:
-        rows = self._rows_to_write(self.n_written + np.arange(len(actions)))
-        for key, ring in self.recent.items():
-            ring[rows] = actions if key == _ACTIONS else observation[key]
-        self.n_written += len(actions)
+    def check_separable(self, sides: Sequence[Side]) -> None:
+        """Refuse sides whose rewards do not follow from their own steps, or that are not rewarded alike."""
+        groups = {tuple(self.group_of_agent[[self.roster.index[agent] for agent in side]].tolist()) for side in sides}
+        if len(groups) > 1:
+            raise ValueError(
+                f"{listing(sides)} share a model, whose replay buffer does not tell them apart, but have discriminators "
+                "of their own. Pass discriminator_groups='shared' to GAILRewardWrapper, or share_seats=False."
+            )
+
+    def add(self, step: Arrays) -> None:
+        """Store one step of all env copies."""
+        numbers = self.n_written + np.arange(len(step[ACTIONS]))
+        n_first = self._n_first_rows
+        rows = np.where(numbers < n_first, numbers, n_first + (numbers - n_first) % (self.recent.capacity - n_first))
+        for key, column in self.recent.arrays.items():
+            column[rows] = step[key]
+        self.n_written += len(rows)
 
     def update(self, batch_size: int, rng: np.random.Generator, timestep: int) -> None:
         """Take one gradient step, on a batch of the experts' steps and a batch of the learner's."""
-        observation, actions = self._sample(batch_size, rng)
-        self.normalizer.scale_ignored(observation)
+        batch = self._sample(batch_size, rng)
+        self.normalizer.scale_ignored(batch)
         self._updater.timestep = timestep
-        self._updater.step(_OPTIMIZER, self._mixup_loss(self.discriminators, observation, actions, rng))
+        self._updater.step(_OPTIMIZER, self._mixup_loss(self.discriminators, batch, rng))
 
-    def _mixup_loss(
-        self,
-        discriminators: Discriminators,
-        observation: JointObservation,
-        actions: np.ndarray,
-        rng: np.random.Generator,
-    ) -> Loss:
+    def _mixup_loss(self, discriminators: Discriminators, batch: Arrays, rng: np.random.Generator) -> Loss:
         """The cross-entropy on a batch from ``_sample``, which this overwrites.
 
         A new learner differs from the experts in every way, and a plain classifier then gives it the same reward for
@@ -129,16 +132,14 @@ class DiscriminatorTrainer(nn.Module):
         of the other side, label and all (mixup: Zhang et al. 2018, arXiv 1710.09412). The reward then slopes towards
         the experts.
         """
-        batch_size = len(actions) // 2
+        batch_size = len(batch[ACTIONS]) // 2
         n_paired = batch_size // 2
         for block in self.roster.blocks:
             has_expert = self.experts.counts[block.rows] > 0
             for key in block.keys.values():
-                observation[key][batch_size : batch_size + n_paired, has_expert] = observation[key][
-                    :n_paired, has_expert
-                ]
-        observations, block_actions = self._tensors(observation, actions)
-        loss_mask = self._loss_mask(observation)
+                batch[key][batch_size : batch_size + n_paired, has_expert] = batch[key][:n_paired, has_expert]
+        observations, block_actions = self._tensors(batch, batch[ACTIONS])
+        loss_mask = self._loss_mask(batch)
 
         # Rolling by batch_size puts each step opposite its partner from the other side. Absent partners get no share.
         partner_shares = th.as_tensor(rng.uniform(0, 0.5, 2 * batch_size), dtype=th.float32, device=self.device)
@@ -158,9 +159,9 @@ class DiscriminatorTrainer(nn.Module):
     @th.no_grad()
     def measure(self, batch_size: int) -> dict[str, float]:
         """Return the loss and the accuracies, without mixup. This draws nothing from training's generator."""
-        observation, actions = self._sample(batch_size, np.random.default_rng(0))
-        logits = self.forward(observation, actions)
-        loss_mask = self._loss_mask(observation)
+        batch = self._sample(batch_size, np.random.default_rng(0))
+        logits = self.forward(batch, batch[ACTIONS])
+        loss_mask = self._loss_mask(batch)
         labels = expert_labels(logits)
         loss = weighted(discriminator_loss(logits, labels), self._loss_weights(loss_mask)).sum()
         is_correct = (logits > self.neutral_logits) == labels.bool()
@@ -175,21 +176,17 @@ class DiscriminatorTrainer(nn.Module):
             "learner_accuracy": accuracy(slice(batch_size, None)),
         }
 
-    def _sample(self, batch_size: int, rng: np.random.Generator) -> Steps:
+    def _sample(self, batch_size: int, rng: np.random.Generator) -> Arrays:
         """Return ``batch_size`` of the experts' steps, followed by as many of the learner's."""
         return self._joined(self.experts.sample(batch_size, rng), self._latest_rows(batch_size, rng))
 
-    def _joined(self, expert_steps: Steps, rows: np.ndarray) -> Steps:
+    def _joined(self, expert_steps: Arrays, rows: np.ndarray) -> Arrays:
         """Return the experts' steps, followed by these rows of the learner's."""
-        expert_obs, expert_actions = expert_steps
-        observation = {key: np.concatenate([expert_obs[key], self.recent[key][rows]]) for key in expert_obs}
-        return observation, np.concatenate([expert_actions, self.recent[_ACTIONS][rows]])
-
-    def _rows_to_write(self, step_numbers: np.ndarray) -> np.ndarray:
-        return step_numbers % self.buffer_size
+        learner_steps = self.recent.take(rows, expert_steps)
+        return {key: np.concatenate([expert_steps[key], learner_steps[key]]) for key in expert_steps}
 
     def _latest_rows(self, batch_size: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.integers(min(int(self.n_written), self.buffer_size), size=batch_size)
+        return uniform(min(int(self.n_written), self.recent.capacity), batch_size, rng)
 
     def _tensors(self, observation: JointObservation, actions: np.ndarray) -> tuple[Observations, list[th.Tensor]]:
         observations = self.normalizer.forward(observation_tensors(self.roster, observation, self.device))

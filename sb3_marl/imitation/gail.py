@@ -16,20 +16,22 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from sb3_marl.envs.contract import REWARDS
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward
+from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward, RewardFunction
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.imitation.absorbing import AbsorbingState
 from sb3_marl.imitation.cross_validation import CrossValidatedTrainer
 from sb3_marl.imitation.demonstrations import Demonstrations, DemonstrationSource, as_demonstrations
 from sb3_marl.imitation.discriminator_trainer import DiscriminatorTrainer
+from sb3_marl.imitation.ensemble_choice import needs_ensemble
 from sb3_marl.imitation.length_bias import LengthCheck
-from sb3_marl.imitation.scenery import needs_ensemble
-from sb3_marl.imitation.steps import ExpertSteps
+from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.networks.imitation_losses import imitation_reward
+from sb3_marl.players.views import AgentView, Side
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.groups import Groups, resolve_groups
-from sb3_marl.spaces.roster import ACTING, JointObservation
+from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.storage.archive import File, read_archive, write_archive
+from sb3_marl.storage.upgrades.imitation import upgraded_learned_reward
 from sb3_marl.storage.values import Decoder, Encoder
 from sb3_marl.utils.given_arguments import notes_given_arguments
 from sb3_marl.utils.schedules import storable_schedule
@@ -66,8 +68,8 @@ class GAILRewardWrapper(LearnedReward):
     :param vec_env: any env that an algorithm takes. Make this the outermost wrapper.
     :param demonstrations: ``Demonstrations``, or the path of their file.
     :param discriminators: ``"whole"`` is one network on the observation and action. ``"ensemble"`` adds small ones for
-        pairs of features, and weights all by how they do on held-out episodes. ``"auto"`` takes the second if the
-        demonstrated episodes differ in scenery, such as where the goals lie, and do not end early.
+        pairs of features, and weights all by how they do on held-out episodes. ``"auto"`` takes the second if each
+        demonstrated episode has a layout of its own, such as where the goals lie, and they do not end early.
     :param discriminator_groups: who shares a discriminator, written like ``policy_groups``.
     :param reward: ``"logit"`` is ``ln D - ln(1 - D)``; ``"absorbing"`` is that, corrected for terminations;
         ``"positive"`` is ``-ln(1 - D)``; ``"centered"`` is that less ``ln 2``, within [-0.5, 1.5]. None is
@@ -160,7 +162,7 @@ class GAILRewardWrapper(LearnedReward):
 
     def reset(self) -> VecEnvObs:
         self._episode_steps[:] = 0
-        return self._remember(self._driver.reset(self._n_steps))
+        return self._keep_observation(self._driver.reset(self._n_steps))
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = self._scale.from_env(self._driver.from_env(actions))
@@ -177,18 +179,18 @@ class GAILRewardWrapper(LearnedReward):
             self._length_check.add(self._episode_steps, ended, refuse=is_default)
         self._episode_steps[step.terminated | step.truncated] = 0
 
-        self._trainer.remember(self._last_obs, self._actions)
+        self._trainer.add(self._last_obs | {ACTIONS: self._actions})
         steps_per_update = self._settings.steps_per_update or max(self.num_envs, _FEWEST_STEPS_PER_UPDATE)
         updates_so_far = self._n_steps // steps_per_update
         self._n_steps += self.num_envs
         for _ in range(updates_so_far, self._n_steps // steps_per_update):
             self._trainer.update(self._settings.batch_size, self._rng, self._n_steps)
 
-        rewards = self._rewards(self._last_obs, self._actions, step.rewards)
+        rewards = self.relabel(self._last_obs, self._actions, step.rewards)
         for info, agent_rewards, env_rewards in zip(step.infos, rewards, step.rewards, strict=True):
             info[REWARDS] = agent_rewards
             info[ENV_REWARDS] = env_rewards
-        return self._remember(step.new_obs), rewards.mean(axis=1), step.dones, step.infos
+        return self._keep_observation(step.new_obs), rewards.mean(axis=1), step.dones, step.infos
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         if seed is not None and self._settings.seed is None and not self._n_steps:
@@ -196,18 +198,18 @@ class GAILRewardWrapper(LearnedReward):
         return super().seed(seed)
 
     def logging_callback(self) -> BaseCallback:
-        """For SB3's own algorithms: ``learn(callback=env.logging_callback())`` logs the discriminators' figures."""
+        """For SB3's own algorithms: ``learn(callback=env.logging_callback())`` logs the discriminators' metrics."""
         return _LoggingCallback(self)
 
     def save(self, path: File) -> None:
         """Write the settings, demonstrations and discriminators. A model's checkpoint holds the last by itself."""
         encoder = Encoder()
         trainer = self._trainer
-        recent = {key: ring[: int(trainer.n_written)] for key, ring in trainer.recent.items()}
+        recent = {key: ring[: int(trainer.n_written)] for key, ring in trainer.recent.arrays.items()}
         data = {
             "team": self._driver.roster,
             "agents": self._demonstrations._by_agent(),
-            "progress": self._get_progress(),
+            "progress": self.state_dict(),
             "recent": {"steps": recent, "n_written": int(trainer.n_written)},
         }
         write_archive(path, _KIND, encoder.encode(data), encoder.arrays, {})
@@ -218,18 +220,19 @@ class GAILRewardWrapper(LearnedReward):
         with read_archive(path, _KIND) as archive:
             data = Decoder(archive.array).decode(archive.data)
             demonstrations = Demonstrations._from_agents(data["agents"])
-        wrapper = cls(vec_env, demonstrations, device=device, **data["progress"]["settings"])
+            state = upgraded_learned_reward(data["progress"]) if archive.version == 1 else data["progress"]
+        wrapper = cls(vec_env, demonstrations, device=device, **state["settings"])
         difference = data["team"].difference(wrapper._driver.roster)
         if difference is not None:
             raise ValueError(f"The env does not fit these discriminators: {difference}. Build it as it was before.")
-        wrapper._resume(data["progress"])
+        wrapper.load_state_dict(state)
         for key, steps in data["recent"]["steps"].items():
-            wrapper._trainer.recent[key][: len(steps)] = steps
+            wrapper._trainer.recent.arrays[key][: len(steps)] = steps
         wrapper._trainer.n_written[...] = data["recent"]["n_written"]
         return wrapper
 
     @th.no_grad()
-    def _rewards(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
+    def relabel(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
         logits = self._trainer.forward(observation, actions)
         form = "logit" if self._settings.reward == "absorbing" else self._settings.reward
         imitation_rewards = imitation_reward(logits, form, self._trainer.neutral_logits).cpu().numpy().T
@@ -237,6 +240,20 @@ class GAILRewardWrapper(LearnedReward):
             imitation_rewards = imitation_rewards - self._absorbing.logits()
         mixed = np.where(observation[ACTING], imitation_rewards, 0) + self._env_reward_weight() * env_rewards
         return np.where(self._trainer.imitates, mixed, env_rewards).astype(np.float32)
+
+    def relabel_for(self, roster: Roster, sides: Sequence[Side]) -> RewardFunction:
+        whole = self._driver.roster
+        self._trainer.check_separable(sides)
+        # The reverse of the model's view. The agents outside its first side are absent.
+        view = AgentView(roster, [roster.agents], whole, sides[0])
+
+        def relabel(observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
+            all_rewards = np.zeros((len(actions), len(whole)), env_rewards.dtype)
+            all_rewards[:, view.model_indices] = env_rewards
+            seen = view.observation(observation, with_state=False)
+            return self.relabel(seen, view.actions(actions), all_rewards)[:, view.model_indices]
+
+        return relabel
 
     def _corrects_lengths(self) -> bool:
         return self._settings.reward == "absorbing" and self._experts.knows_terminations
@@ -249,12 +266,12 @@ class GAILRewardWrapper(LearnedReward):
         progress_remaining = max(0.0, 1 - self._n_steps / self._settings.schedule_steps)
         return weight(progress_remaining)
 
-    def _record(self, logger: Logger) -> None:
+    def record_metrics(self, logger: Logger) -> None:
         if self._trainer.n_written:
             for name, value in self._trainer.measure(self._settings.batch_size).items():
                 logger.record(f"gail/{name}", value)
 
-    def _get_progress(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {
             _DISCRIMINATORS: self._trainer.get_state(),
             "settings": vars(self._settings),
@@ -263,28 +280,26 @@ class GAILRewardWrapper(LearnedReward):
             "rng": self._rng.bit_generator.state,
         }
 
-    def _resume(self, progress: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._n_steps:
             return
-        self._follow_saved(progress["settings"])
-        self._trainer.set_state(progress[_DISCRIMINATORS])
-        self._absorbing.counts[...] = progress.get("terminations", 0)
-        self._n_steps = progress["n_steps"]
-        self._rng.bit_generator.state = progress["rng"]
-
-    def _follow_saved(self, saved: dict[str, Any]) -> None:
-        """What the caller left open stays as the saved run had it, even if a new run would choose otherwise."""
-        saved = {"discriminators": "whole"} | saved  # The first release had no other kind.
-        self._settings = replace(self._settings, **{name: saved[name] for name in self._left_open & saved.keys()})
+        # The settings that the caller left open stay as the saved run had them, even if a new run would differ.
+        saved = {"discriminators": "whole"} | state["settings"]
+        self._settings = replace(self._settings, **{name: saved[name] for name in self._left_open})
         self._build_trainer(self._settings.seed)
+        self._trainer.set_state(state[_DISCRIMINATORS])
+        self._absorbing.counts[...] = state.get("terminations", 0)
+        self._n_steps = state["n_steps"]
+        self._rng.bit_generator.state = state["rng"]
 
-    def _running_arrays(self) -> list[np.ndarray]:
-        return [*self._last_obs.values(), self._episode_steps, *self._trainer.recent.values(), self._trainer.n_written]
+    def running_arrays(self) -> list[np.ndarray]:
+        trainer = self._trainer
+        return [*self._last_obs.values(), self._episode_steps, *trainer.recent.arrays.values(), trainer.n_written]
 
     def _build_trainer(self, seed: int | None) -> None:
         self._rng = np.random.default_rng(None if seed is None else [seed, 1])
         groups = resolve_groups(self._driver.roster, self._settings.discriminator_groups, "discriminator_groups")
-        self._absorbing = AbsorbingState(self._experts, groups, memory=self._settings.buffer_size)
+        self._absorbing = AbsorbingState(self._experts, groups, horizon=self._settings.buffer_size)
         # Initial weights are drawn from torch's global generator, which the user's own code must find unchanged.
         with th.random.fork_rng(devices=[]):
             th.default_generator.manual_seed(int(self._rng.integers(2**62)))
@@ -298,7 +313,7 @@ class GAILRewardWrapper(LearnedReward):
                 device=self._device,
             )
 
-    def _remember(self, observation: VecEnvObs) -> VecEnvObs:
+    def _keep_observation(self, observation: VecEnvObs) -> VecEnvObs:
         """Keep a copy of ``observation``, to pair it with the next actions."""
         for key, array in self._driver.read(observation).items():
             self._last_obs[key][...] = array
@@ -311,7 +326,7 @@ class _LoggingCallback(BaseCallback):
         self._wrapper = wrapper
 
     def _on_rollout_end(self) -> None:
-        self._wrapper._record(self.logger)
+        self._wrapper.record_metrics(self.logger)
 
     def _on_step(self) -> bool:
         return True

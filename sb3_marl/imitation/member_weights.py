@@ -44,7 +44,7 @@ class MemberWeights(nn.Module):
         """``[agents, batch]``: the logit of all peers' steps together, where ``mask`` is set.
 
         A team member sees more steps than an own one does. Against a single agent's members, it would win for that
-        reason alone, and pay everyone for what the best peer does.
+        reason alone, and reward everyone for what the best peer does.
         """
         own, team = (self.weight[self.group_of_agent] * logits).split(self._split, dim=1)
         return self.peers.total((own.sum(1) + self.bias[self.group_of_agent]) * mask) + team.sum(1)

@@ -47,7 +47,7 @@ def record_demonstrations(
         roster = driver.roster
         recorded = list(roster.agents) if agents is None else select(roster.agents, agents, "agents")
         for move in moves(policy, driver, n_episodes, deterministic, seed):
-            for env_index, episode in zip(move.copies, move.episodes, strict=True):
+            for env_index, episode in zip(move.env_indices, move.episodes, strict=True):
                 observation = {key: array[env_index] for key, array in move.observation.items()}
                 terminated = move.step.terminated[env_index].copy()
                 episodes[episode].append(_Step(observation, move.actions[env_index], terminated))
@@ -64,12 +64,12 @@ def _by_agent(roster: Roster, agents: list[AgentID], steps: list[_Step]) -> Epis
     for agent in agents:
         rows = np.flatnonzero(stacked[ACTING][:, roster.index[agent]])
         if len(rows):
-            block, seat = roster.locate(agent)
+            block, index_in_block = roster.locate(agent)
             actions = block.action.unpack(joint_actions[rows, roster.columns_of(agent)])
             episode[agent] = Trajectory(
                 roster.unpack(stacked, agent, rows),
                 actions,
-                action_masks=stacked[block.mask_key][rows, seat] if block.mask_key else None,
+                action_masks=stacked[block.mask_key][rows, index_in_block] if block.mask_key else None,
                 # An agent that waits for its turn may end some steps after its last action.
                 terminated=np.logical_or.reduceat(terminated[:, roster.index[agent]], rows),
             )

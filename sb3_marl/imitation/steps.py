@@ -5,20 +5,24 @@ import warnings
 import numpy as np
 from gymnasium import spaces
 
+from sb3_marl.buffers.store import Arrays, Store
 from sb3_marl.imitation.demonstrations import AgentSteps, Demonstrations, Nested
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.layouts import ActionLayout
-from sb3_marl.spaces.roster import ACTING, STATE, AgentID, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, STATE, AgentID, Roster
 from sb3_marl.utils.validation import suggest
 
+#: The column of joint actions, in [-1, 1]. The other columns are those of a joint observation.
+ACTIONS = "actions"
 #: Steps that are this far apart count as independent.
-_STEPS_TO_FORGET = 25
+_STEPS_TO_DECORRELATE = 25
 
 
 class ExpertSteps:
-    """The experts' steps, as ``[rows, agents, ...]`` arrays.
+    """The experts' steps, in a ``Store`` whose columns are ``[rows, agents, ...]``.
 
-    Each agent's steps fill its column from the top, so only peers' entries in one row come from the same timestep.
+    Each agent's steps fill its entries from the first row on. So a row's entries come from the same timestep only for
+    peers: agents with equal spaces that acted at the same steps.
     """
 
     #: The two halves of the demonstrations, which take an agent's episodes in turn.
@@ -34,59 +38,58 @@ class ExpertSteps:
         self.knows_terminations = all("terminated" in entry for entry in entries)
         #: For each agent, its steps in each episode that it took part in.
         self.episode_lengths = [np.zeros(0, np.int64)] * len(roster)
+        #: For each agent, its steps in each life, which a termination ends too. Without any, it has the first row.
+        self.life_lengths = [np.ones(1, np.int64)] * len(roster)
         #: For each fold, each agent's rows.
         self._fold_rows = [[np.zeros(1, np.int64)] * len(roster) for _ in self.FOLDS]
         longest = np.max([entry["lengths"] for entry in entries], axis=0)
         #: About how many independent samples the steps are worth: one for each episode, and more for a long one.
-        self.n_independent = float(np.maximum(longest[longest > 0] / _STEPS_TO_FORGET, 1).sum())
+        self.n_independent = float(np.maximum(longest[longest > 0] / _STEPS_TO_DECORRELATE, 1).sum())
         n_rows = max(int(entry["lengths"].sum()) for entry in entries)
-        self.observation = {key: array for key, array in roster.blank((n_rows,)).items() if key != STATE}
+        columns = {key: array for key, array in roster.blank((n_rows,)).items() if key != STATE}
         scale = ActionScale(roster)
         joint_actions = np.tile(scale.centre.astype(np.float32), (n_rows, 1))
         for entry in entries:
             try:
-                self._fill_column(entry, joint_actions)
+                self._write_agent(entry, columns, joint_actions)
             except ValueError as error:
                 raise ValueError(
                     f"The demonstrations do not fit the env. {error} Arrays have the steps as their first axis. "
                     "Record in an env with the same arguments and wrappers."
                 ) from None
-        roster.check_values(self.observation, " in the demonstrations", masks=False)
+        roster.check_values(columns, " in the demonstrations", masks=False)
         #: For each agent, whether others with its spaces acted at all its steps, and at no others.
         self.has_peers = _find_peers(entries, roster)
-        self.actions = scale.from_env(joint_actions)
+        self.store = Store.of(columns | {ACTIONS: scale.from_env(joint_actions)})
         action_sizes = [block.action.size for block in roster.blocks for _ in block.agents]
         self._agent_of_column = np.repeat(np.arange(len(roster)), action_sizes)
 
-    def sample(
-        self, batch_size: int, rng: np.random.Generator, fold: int | None = None
-    ) -> tuple[JointObservation, np.ndarray]:
-        """Return observations, and actions in [-1, 1]. Agents without demonstrations are absent."""
+    def sample(self, batch_size: int, rng: np.random.Generator, fold: int | None = None) -> Arrays:
+        """A batch of all columns, from one fold or from both. Agents without demonstrations are absent."""
         if fold is None:
             return self.take((rng.random((batch_size, len(self.roster))) * self.counts).astype(np.int64))
         # All agents go equally far into their own rows, which takes peers to the same timestep.
         shares = rng.random(batch_size)
         return self.take(np.transpose([rows[(shares * len(rows)).astype(np.int64)] for rows in self._fold_rows[fold]]))
 
-    def take(self, rows: np.ndarray) -> tuple[JointObservation, np.ndarray]:
-        """What ``sample`` returns, for these ``[batch, agents]`` rows."""
-        observation = {ACTING: np.tile(self.counts > 0, (len(rows), 1))}
+    def take(self, rows: np.ndarray) -> Arrays:
+        """``Store.take`` with rows of its own for each agent, as ``[batch, agents]``."""
+        columns = self.store.arrays
+        batch = {ACTING: np.tile(self.counts > 0, (len(rows), 1))}
         for block in self.roster.blocks:
-            keys = list(block.keys.values())
-            if block.mask_key:
-                keys.append(block.mask_key)
-            for key in keys:
-                observation[key] = self.observation[key][rows[:, block.rows], np.arange(len(block))]
-        return observation, np.take_along_axis(self.actions, rows[:, self._agent_of_column], axis=0)
+            for key in filter(None, (*block.keys.values(), block.mask_key)):
+                batch[key] = columns[key][rows[:, block.rows], np.arange(len(block))]
+        return batch | {ACTIONS: np.take_along_axis(columns[ACTIONS], rows[:, self._agent_of_column], axis=0)}
 
-    def _fill_column(self, entry: AgentSteps, joint_actions: np.ndarray) -> None:
+    def _write_agent(self, entry: AgentSteps, columns: Arrays, joint_actions: np.ndarray) -> None:
         roster = self.roster
         agent = entry["agent"]
         if agent not in roster.index:
             raise ValueError(f"It has no agent {agent!r}. {suggest(agent, roster.agents)}")
+        index = roster.index[agent]
         block, _ = roster.locate(agent)
         count = int(entry["lengths"].sum())
-        own_rows = {key: array[:count] for key, array in self.observation.items()}
+        own_rows = {key: array[:count] for key, array in columns.items()}
         masks = entry.get("action_masks")
         if masks is not None and not block.mask_key:
             raise ValueError(f"Agent {agent!r} has action masks, but no discrete action.")
@@ -95,13 +98,15 @@ class ExpertSteps:
         joint_actions[:count, roster.columns_of(agent)] = _packed(block.action, actions, count, agent)
         if masks is not None:
             _check_allowed(block.action, joint_actions[:count, roster.columns_of(agent)], masks, agent)
-        self.observation[ACTING][:count, roster.index[agent]] = True
-        self.counts[roster.index[agent]] = count
-        self.terminations[roster.index[agent]] = np.sum(entry.get("terminated", 0))
+        columns[ACTING][:count, index] = True
+        terminal_rows = np.flatnonzero(entry.get("terminated", []))
         lengths = entry["lengths"][entry["lengths"] > 0]
-        self.episode_lengths[roster.index[agent]] = lengths
+        self.counts[index] = count
+        self.terminations[index] = len(terminal_rows)
+        self.episode_lengths[index] = lengths
+        self.life_lengths[index] = np.diff(np.union1d(lengths.cumsum(), terminal_rows + 1), prepend=0)
         for fold in self.FOLDS:
-            self._fold_rows[fold][roster.index[agent]] = _rows_of_fold(lengths, fold)
+            self._fold_rows[fold][index] = _rows_of_fold(lengths, fold)
 
 
 def _find_peers(entries: list[AgentSteps], roster: Roster) -> np.ndarray:

@@ -23,7 +23,6 @@ from sb3_marl import (
     load,
     make_vec_env,
 )
-from sb3_marl.imitation import behavior_cloning
 from sb3_marl.wrappers import FixedAgents
 from tests.games import LINE, UNIT, Game, Timetable, clock, one_shot, team
 from tests.helpers import ONE, act, capture_logs, rewrite, same_weights
@@ -140,7 +139,6 @@ def test_logs_and_callbacks(tmp_path):
         (lambda: League(IPPO("MlpPolicy", tag()), tag()), "must be a class, such as IPPO"),
         (lambda: mixed(MAPPO).model_for("agent_0")[0].set_env(FixedAgents(tag(), {"adv*": "random"})), "was one side"),
         (lambda: export_onnx(mixed(), "unwritten"), "Name the agent"),
-        (lambda: behavior_cloning(mixed(), "unread"), "model_for"),
         (lambda: mixed().model_for("agent_0")[0].learn(1), "one side of a League or of MixedTeams"),
     ],
 )

@@ -16,15 +16,15 @@ def gail_steps(wrapper):
 
 
 def expert_actions(wrapper):
-    return wrapper._experts.actions
+    return wrapper._experts.store.arrays["actions"]
 
 
 def learner_actions(wrapper, batch_size):
     """The learner's half of a batch for an ensemble's pairs."""
     rows = wrapper._trainer._mostly_early_rows(batch_size, np.random.default_rng(0))
-    return wrapper._trainer.recent["actions"][rows].ravel()
+    return wrapper._trainer.recent.arrays["actions"][rows].ravel()
 
 
 def expert_fold(wrapper, fold):
     """The actions in one fold of the demonstrations."""
-    return set(wrapper._experts.sample(200, np.random.default_rng(0), fold)[1].ravel().tolist())
+    return set(wrapper._experts.sample(200, np.random.default_rng(0), fold)["actions"].ravel().tolist())

@@ -73,7 +73,7 @@ def test_peers_are_drawn_from_one_timestep_and_agents_with_other_lengths_are_no_
         episode = {"a": (np.ones(4), np.arange(4) / 4), "b": (np.ones(b_length), np.arange(b_length) / 4)}
         return gail_trainer(GAILRewardWrapper(Game(dict.fromkeys("ab", (LINE, UNIT))), [episode] * 2)).experts
 
-    actions = experts(4).sample(50, np.random.default_rng(0), fold=0)[1]
+    actions = experts(4).sample(50, np.random.default_rng(0), fold=0)["actions"]
     assert {tuple(row) for row in actions.tolist()} == {(step / 4, step / 4) for step in range(4)}
     assert experts(4).has_peers.tolist() == [True, True]
     assert experts(3).has_peers.tolist() == [False, False]
@@ -91,11 +91,11 @@ def test_folds_take_whole_episodes_in_turn_and_share_a_lone_one():
 
 
 def test_features_that_only_tell_the_demonstrated_episodes_apart_lose_their_weight():
-    """Experts keep features 0 and 1 near 0. Features 2 and 3 are scenery, which is the same throughout an episode."""
+    """Experts keep features 0 and 1 near 0. Features 2 and 3 are the layout, which is the same throughout an episode."""
     rng = np.random.default_rng(0)
-    sceneries = [(1, 1), (-1, -1), (1, 1.2), (-1, -1.2)]
+    layouts = [(1, 1), (-1, -1), (1, 1.2), (-1, -1.2)]
     errors = rng.normal(size=(4, 20, 2)) * np.geomspace(1.5, 0.01, 20)[:, None]
-    demos = [{"a": (np.c_[own, [scenery] * 20], np.zeros(20))} for own, scenery in zip(errors, sceneries, strict=True)]
+    demos = [{"a": (np.c_[own, [layout] * 20], np.zeros(20))} for own, layout in zip(errors, layouts, strict=True)]
 
     def game():
         return Game({"a": (vectors(4), UNIT)}, observe=lambda game, agent: rng.normal(size=4).astype(np.float32))
@@ -104,9 +104,9 @@ def test_features_that_only_tell_the_demonstrated_episodes_apart_lose_their_weig
     env.reset()
     for _ in range(120):
         env.step(np.zeros((16, 1)))
-    skill, _, scenery = gail_trainer(env).pair_weights.weight.flatten().tolist()
+    skill, _, layout = gail_trainer(env).pair_weights.weight.flatten().tolist()
     assert skill > 0.3
-    assert 0 <= scenery < 0.05
+    assert 0 <= layout < 0.05
 
 
 def test_the_learners_first_steps_outlast_the_buffer_and_fill_most_of_the_pairs_batches():
@@ -143,8 +143,8 @@ def test_auto_takes_the_ensemble_where_episodes_differ_from_their_start_on(episo
 )
 def test_auto_takes_one_network_for_experts_that_end_their_episodes_early(lengths, terminates, kind):
     demos = [
-        {"a": Trajectory(np.full(length, scenery), np.zeros(length), terminated=[False] * (length - 1) + [terminates])}
-        for scenery, length in enumerate(lengths)
+        {"a": Trajectory(np.full(length, layout), np.zeros(length), terminated=[False] * (length - 1) + [terminates])}
+        for layout, length in enumerate(lengths)
     ]
     assert GAILRewardWrapper(Game({"a": (LINE, UNIT)}), demos, buffer_size=8).discriminators == kind
 
@@ -168,12 +168,12 @@ def test_a_run_keeps_the_settings_that_the_caller_leaves_open_and_its_first_step
 
     env = wrapped(reward="positive", steps_per_update=5)
     model = IDDPG("MlpPolicy", env, buffer_size=100).learn(20)
-    first_actions = gail_trainer(env).recent["actions"][:4].tolist()
+    first_actions = gail_trainer(env).recent.arrays["actions"][:4].tolist()
     for _ in range(2):
         model.save(tmp_path / "model")
         env = wrapped()
         model = IDDPG.load(tmp_path / "model", env).learn(8, reset_num_timesteps=False)
-    assert gail_trainer(env).recent["actions"][:4].tolist() == first_actions
+    assert gail_trainer(env).recent.arrays["actions"][:4].tolist() == first_actions
 
 
 def test_the_demonstrations_count_once_for_each_episode_with_steps_and_more_for_a_long_one():

@@ -1,7 +1,7 @@
 """Tells whether demonstrations call for an ensemble: whether they differ in ways that no agent controls.
 
 A discriminator learns a few episodes by heart. That does no harm if episodes start alike, as a runner's do: the
-learner can retrace them, and is paid for it. If each has goals of its own, no new episode can look like them.
+learner can retrace them, and is rewarded for it. If each has goals of its own, no new episode can look like them.
 """
 
 import numpy as np
@@ -15,23 +15,23 @@ _BETWEEN_EPISODES = 0.25
 
 
 def needs_ensemble(experts: ExpertSteps) -> bool:
-    """Pairs learn where the experts stay. Experts that end an episode by arriving stay nowhere, and mislead them."""
+    """The pairs reward staying where the experts stay, which misleads if experts end an episode by arriving."""
     lengths_differ = np.array([len(set(lengths.tolist())) > 1 for lengths in experts.episode_lengths])
     ends_early = np.any(lengths_differ & (experts.terminations > 0))
-    return not ends_early and _has_scenery(experts)
+    return not ends_early and _has_layout(experts)
 
 
-def _has_scenery(experts: ExpertSteps) -> bool:
-    """Whether a demonstrated agent that can have pairs sees a feature that is drawn for each episode, and lasts."""
+def _has_layout(experts: ExpertSteps) -> bool:
+    """Whether an agent that can have pairs observes a feature that is drawn anew for each episode, and then stays."""
     for block in filter(has_pairs, experts.roster.blocks):
-        vectors = experts.observation[block.keys[VECTOR]]
-        for seat, lengths in enumerate(experts.episode_lengths[block.rows]):
-            if len(lengths) > 1 and _is_scenery(vectors[: lengths.sum(), seat], lengths).any():
+        vectors = experts.store.arrays[block.keys[VECTOR]]
+        for index_in_block, lengths in enumerate(experts.episode_lengths[block.rows]):
+            if len(lengths) > 1 and _is_layout(vectors[: lengths.sum(), index_in_block], lengths).any():
                 return True
     return False
 
 
-def _is_scenery(features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _is_layout(features: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """One flag for each column of ``[steps, features]``. Episodes of these lengths follow one another."""
     features = features.astype(np.float64)
     first_rows = lengths.cumsum() - lengths
