@@ -11,9 +11,9 @@ from sb3_marl.policies.actor_module import ActorModule
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.storage.archive import File
 from sb3_marl.training import checkpoints
-from sb3_marl.training.constructors import install_constructor
 from sb3_marl.training.model import Model
-from sb3_marl.training.sb3_hooks import warn_of_dead_hooks
+from sb3_marl.training.subclasses.constructors import install_constructor
+from sb3_marl.training.subclasses.sb3_hooks import warn_of_dead_hooks
 from sb3_marl.training.summary import describe
 from sb3_marl.utils.settings import settings_table
 

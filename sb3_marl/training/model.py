@@ -4,6 +4,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -22,12 +23,13 @@ from sb3_marl.envs.learned_reward import LearnedReward
 from sb3_marl.policies.base import MultiAgentPolicy, Sharing
 from sb3_marl.spaces.groups import Group, Groups, Scope, resolve_groups, resolve_scopes
 from sb3_marl.spaces.roster import SOLO_AGENT, Roster
-from sb3_marl.training import additions, env_fit
+from sb3_marl.storage.values import Encoder
+from sb3_marl.training import env_fit
 from sb3_marl.training.collector import Learner, Transition
 from sb3_marl.training.env_identity import Likeness
 from sb3_marl.training.explorer import Explorer
 from sb3_marl.training.packing import Packing
-from sb3_marl.training.rebuilding import Blueprint, ConstructorCall, refuse_changed_settings
+from sb3_marl.training.subclasses.additions import Additions
 from sb3_marl.training.trainable import Trainable, forwarded
 from sb3_marl.training.trainer import Trainer
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
@@ -37,6 +39,19 @@ from sb3_marl.utils.validation import check_choice, check_keys, without_sb3_defa
 
 _Network = TypeVar("_Network", bound=nn.Module)
 _NOT_GIVEN: Any = object()
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Stands in for the env when a saved model is built again.
+
+    It carries the settings past a subclass's constructor, which may not take all of them.
+    """
+
+    roster: Roster
+    policy: Any
+    settings: Mapping[str, Any]
+    actors_only: bool = False
 
 
 class Model(Trainable, Learner):
@@ -162,7 +177,7 @@ class Model(Trainable, Learner):
         self._seed_generators(int(np.random.SeedSequence(self.seed).generate_state(1)[0]))
         self._logger = Logger(folder=None, output_formats=[])  # Until a run sets one up.
         self._init_parts()
-        self._constructor_call = ConstructorCall(own_attributes=set(vars(self)) - subclass_attributes)
+        self.additions = Additions(self, library_attributes=set(vars(self)) - subclass_attributes)
 
         if isinstance(env, Blueprint | Roster):
             self._adopt(env if isinstance(env, Roster) else env.roster)
@@ -246,7 +261,12 @@ class Model(Trainable, Learner):
         """Check the settings as they are now, and build what training needs."""
         self.check_settings()
         self._setup_training()
-        refuse_changed_settings(self, self._built_from)
+        for name, value in self._built_from.items():
+            if Encoder().encode(getattr(self, name)) != Encoder().encode(value):
+                raise ValueError(
+                    f"{name} has changed since the model was built from it, which has no effect. "
+                    f"Set it back to {value!r}, or build a new model."
+                )
         self._follow_compile()
 
     @property
@@ -384,11 +404,6 @@ class Model(Trainable, Learner):
 
     # Building.
 
-    def _constructed(self, arguments: dict[str, Any]) -> None:
-        """Called when the outermost constructor has returned."""
-        self._constructor_call.finish(self, arguments)
-        self._constructor_call.first_states = additions.first_states(self)
-
     def _get_policy_from_name(self, policy_name: str) -> Any:
         check_choice("policy", policy_name, self.policy_aliases)
         return self.policy_aliases[policy_name]
@@ -440,7 +455,7 @@ class Model(Trainable, Learner):
             self.build_networks()
             self._build_statistics()
             self.policy.to(self.device).start_training()
-            additions.restore_states(self)
+            self.additions.restore_built()
 
     @abstractmethod
     def _build_statistics(self) -> None:

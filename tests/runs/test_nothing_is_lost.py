@@ -136,7 +136,8 @@ def test_a_parent_that_opens_a_subclasss_file_saves_it_whole(monkeypatch):
     model = build(Curious, spread(), width=70).learn(30)
     file = saved(model)
     with monkeypatch.context() as hidden:
-        hidden.setattr("sb3_marl.training.checkpoints.find_subclass", lambda *_: None)
+        for module in ("classes", "unopened"):
+            hidden.setattr(f"sb3_marl.training.subclasses.{module}.find_subclass", lambda *_: None)
         with pytest.warns(UserWarning, match="opens as a plain MADDPG"):
             file = saved(MADDPG.load(file))
         assert type(load(file)) is MADDPG

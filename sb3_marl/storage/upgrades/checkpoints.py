@@ -48,6 +48,24 @@ def upgraded_weights(saved: Mapping[str, th.Tensor], expected: Collection[str]) 
     return complete
 
 
+def upgrade_checkpoint(data: dict[str, Any]) -> None:
+    """Bring the JSON of a version 1 checkpoint to the current layout, in place."""
+    values = data.get("subclass", {}).pop("attributes", {})
+    data["attributes"] = {name: {"kind": "value", "value": value} for name, value in values.items()}
+    data.update(masked_agents=[], first_checksums={}, unopened_subclass=None)
+    for part in (data, *data.get("other_ranks", ())):
+        part["progress"] = part["progress"] and upgraded_progress(part["progress"])
+        part["recent"] = None
+        part.setdefault("statistics", {})
+
+
+def upgrade_steps(saved: dict[str, Any]) -> None:
+    """The same for the steps in its decoded entries."""
+    rollout = saved["extras"].get("rollout_buffer", {}).get("buffer")
+    if rollout is not None:
+        rollout["last_outcome"] = _last_outcome(saved["progress"], saved["team"])
+
+
 def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
     """A model's or a contest's counters and parts, with the entries that version 1 lacks."""
     lacking = {
@@ -69,7 +87,7 @@ def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
     return lacking | dict(progress)
 
 
-def last_outcome(progress: Mapping[str, Any], roster: Roster) -> JointObservation | None:
+def _last_outcome(progress: Mapping[str, Any], roster: Roster) -> JointObservation | None:
     """What followed a saved rollout's last step. Version 1 only has that as the env's last observation."""
     observation = progress["last_observation"]
     if observation is None:

@@ -17,7 +17,7 @@ _POSITIONAL_SETTING = "learning_rate"
 
 
 def install_constructor(cls: type[Any], base: type, table: Mapping[str, Setting]) -> None:
-    """Wrap ``cls.__init__``. Once the outermost constructor has returned, the model's ``_constructed`` is called.
+    """Wrap ``cls.__init__``. Once the outermost constructor has returned, the model's ``additions`` hear of it.
 
     :param base: the class whose constructor takes the settings in ``table``.
     """
@@ -32,7 +32,7 @@ def install_constructor(cls: type[Any], base: type, table: Mapping[str, Setting]
         else:
             own(self, *args, **kwargs)
         if type(self) is cls:
-            self._constructed(dict(zip(signature.parameters, args, strict=False)) | kwargs)
+            self.additions.note_construction(dict(zip(signature.parameters, args, strict=False)) | kwargs)
 
     this = Parameter("self", Parameter.POSITIONAL_ONLY)
     constructor.__signature__ = signature.replace(parameters=[this, *signature.parameters.values()])  # type: ignore[attr-defined]
