@@ -51,7 +51,7 @@ def test_what_is_derived_follows_an_argument_that_load_changes():
 
 def test_a_class_that_is_not_imported_is_named(tmp_path):
     subclass = {"module": "elsewhere", "name": "Unknown", "given_settings": [], "attributes": {}}
-    file = rewrite(saved(Bonus("MlpPolicy", Game(), **SMALL)), tmp_path / "model.zip", {"subclass": subclass})
+    file = rewrite(saved(Bonus("MlpPolicy", Game(), **SMALL)), tmp_path / "model.zip", data)
     with pytest.raises(CheckpointError, match="class elsewhere.Unknown.*Import that class"):
         load(file)
     with pytest.warns(UserWarning, match="opens as a plain MADDPG.*elsewhere.Unknown"):
@@ -60,8 +60,8 @@ def test_a_class_that_is_not_imported_is_named(tmp_path):
 
 def test_a_file_cannot_replace_a_method_or_a_part(tmp_path):
     attributes = {"predict": 1, "updater": 2, "policy": 3, "note": 4}
-    subclass = {"module": __name__, "name": "Bonus", "given_settings": [], "attributes": attributes}
-    loaded = load(rewrite(saved(Bonus("MlpPolicy", Game(), **SMALL)), tmp_path / "model.zip", {"subclass": subclass}))
+    data = {"attributes": {name: {"kind": "value", "value": value} for name, value in attributes.items()}}
+    loaded = load(rewrite(saved(Bonus("MlpPolicy", Game(), **SMALL)), tmp_path / "model.zip", data))
     assert (loaded.note, loaded.updater.n_updates, list(loaded.predict({"a": ONE})[0])) == (4, 0, ["a"])
 
 

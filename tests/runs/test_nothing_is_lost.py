@@ -171,12 +171,12 @@ def test_none_of_the_librarys_own_parts_pass_for_a_subclasss(algorithm):
     model = build(type("Plain", (algorithm,), {}), spread()).learn(20)
     with zipfile.ZipFile(saved(model)) as file:
         data = json.loads(file.read("data"))
-    assert data["attribute_states"] == data["subclass"]["attributes"] == {}
+    assert data["attributes"] == data["first_checksums"] == {}
 
 
 def test_a_files_states_cannot_replace_a_method_or_a_part(tmp_path):
     states = {name: {"kind": "list", "items": []} for name in ("predict", "updater", "policy", "gamma", "note")}
-    loaded = load(rewrite(saved(build(MADDPG, Game())), tmp_path / "model.zip", {"attribute_states": states}))
+    loaded = load(rewrite(saved(build(MADDPG, Game())), tmp_path / "model.zip", {"attributes": states}))
     assert [name for name in states if getattr(loaded, name) == []] == ["note"]
 
 

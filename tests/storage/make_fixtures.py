@@ -1,6 +1,6 @@
 """Writes the files of the current format version: ``python -m tests.storage.make_fixtures``.
 
-Run it once for each new version. Files of released versions are never written again.
+Run it when a new version is released, and add that to ``RELEASED_VERSIONS``. Its files are never written again.
 """
 
 import json
@@ -35,6 +35,7 @@ from tests.helpers import act
 from tests.helpers.buffers import sample, stored
 from tests.storage.make_run_fixtures import write_runs
 
+RELEASED_VERSIONS = [1]
 FOLDER = Path(__file__).parent / "fixtures"
 SMALL = {"buffer_size": 24, "learning_starts": 8, "batch_size": 8, "seed": 0, "device": "cpu"}
 

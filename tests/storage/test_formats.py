@@ -6,7 +6,6 @@ import pytest
 
 from sb3_marl import IDQN, load
 from sb3_marl.imitation import Demonstrations, GAILRewardWrapper
-from sb3_marl.storage.archive import FORMAT_VERSION
 from tests.helpers import ONE, act, finite
 from tests.helpers.buffers import stored
 from tests.helpers.contests import pool_of
@@ -15,6 +14,7 @@ from tests.helpers.networks import first_layer
 from tests.helpers.training import n_updates
 from tests.storage.make_fixtures import (
     FOLDER,
+    RELEASED_VERSIONS,
     answers,
     board,
     first_answers,
@@ -29,7 +29,7 @@ from tests.storage.make_fixtures import (
 )
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=RELEASED_VERSIONS)
 def folder(request):
     return FOLDER / f"v{request.param}"
 

@@ -9,12 +9,11 @@ from sb3_marl import IDDPG, load
 from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder, timesteps_in
 from sb3_marl.imitation import GAILRewardWrapper
-from sb3_marl.storage.archive import FORMAT_VERSION
 from tests.helpers import finite, same_weights, weights
 from tests.helpers.buffers import stored
 from tests.helpers.imitation import gail_steps
 from tests.helpers.training import n_updates
-from tests.storage.make_fixtures import FOLDER
+from tests.storage.make_fixtures import FOLDER, RELEASED_VERSIONS
 from tests.storage.make_run_fixtures import (
     COMMAND_STEPS,
     MODELS,
@@ -31,7 +30,7 @@ from tests.storage.make_run_fixtures import (
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=RELEASED_VERSIONS)
 def folder(request):
     return FOLDER / f"v{request.param}"
 

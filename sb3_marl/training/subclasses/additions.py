@@ -28,7 +28,7 @@ States = dict[str, Any]
 
 
 class Additions:
-    """:param library_attributes: the names of the model's attributes that are the library's, and saved in other ways."""
+    """:param library_attributes: the names of the library's own attributes, which are saved in other ways."""
 
     def __init__(self, model: Any, library_attributes: set[str]) -> None:
         self._model = model
@@ -38,7 +38,7 @@ class Additions:
         self.given_settings: list[str] = []
         #: For each attribute, the checksums of its parts as the constructor left them.
         self.first_checksums: dict[str, Any] = {}
-        #: From a checkpoint: the states of attributes that have not been built, and all of a subclass that is not imported.
+        #: From a checkpoint: attributes that have not been built, and all of a subclass that is not imported.
         self.unrestored: States = {}
         self.unopened_subclass: dict[str, Any] | None = None
 
@@ -70,7 +70,7 @@ class Additions:
         self.restore_built()
 
     def restore_built(self) -> None:
-        """Restore the states that have an object to go into. A model of only actors builds some when it first trains."""
+        """Restore the states that have an object to go into. A model of only actors builds some later."""
         model = self._model
         for name, state in list(self.unrestored.items()):
             try:

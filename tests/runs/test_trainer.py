@@ -1,0 +1,70 @@
+"""A model needs no env, and a trainer can run it from stored steps alone."""
+
+import io
+
+import numpy as np
+import pytest
+from stable_baselines3.common.callbacks import ConvertCallback
+
+from sb3_marl import IPPO, MADDPG, make_vec_env
+from sb3_marl.diagnostics.actions import ActionStats
+from tests.games import Game
+from tests.helpers import ONE, act, capture_logs
+from tests.helpers.training import n_updates
+
+SMALL = {"batch_size": 64, "buffer_size": 400, "seed": 0, "policy_kwargs": {"net_arch": [32]}}
+
+
+def aiming():
+    """The best action is 0.5."""
+    return make_vec_env(lambda: Game(length=1, pay=lambda game, agent: -abs(game.actions[agent][0] - 0.5)), 4)
+
+
+def callback_of(model, function=None):
+    callback = ConvertCallback(function)
+    callback.init_callback(model)
+    return callback
+
+
+@pytest.fixture
+def without_env():
+    """A new model that holds another's random steps."""
+    source = MADDPG("MlpPolicy", aiming(), learning_starts=999, **SMALL).learn(400)
+    file = io.BytesIO()
+    source.save_replay_buffer(file)
+    model = MADDPG("MlpPolicy", source.roster, 0.01, **SMALL)
+    model.load_replay_buffer(file)
+    return model
+
+
+def test_a_model_without_an_env_learns_from_stored_steps(without_env):
+    model = without_env
+    logs = capture_logs(model)
+    assert abs(act(model, {"a": ONE})["a"] - 0.5) > 0.3
+    model.trainer.run_offline(150, callback_of(model), log_interval=50)
+    assert act(model, {"a": ONE})["a"] == pytest.approx(0.5, abs=0.15)
+    assert (model.get_env(), n_updates(model), logs["time/total_timesteps"]) == (None, 150, 150)
+
+
+def test_a_callback_stops_an_offline_run_and_the_model_goes_on_online(without_env):
+    model = without_env
+    model.trainer.run_offline(150, callback_of(model, lambda *_: model.num_timesteps < 3))
+    assert n_updates(model) == 3
+    model.set_env(aiming())
+    assert model.learn(8).num_timesteps == 8
+
+
+def test_an_on_policy_model_refuses_to_learn_offline():
+    model = IPPO("MlpPolicy", Game())
+    with pytest.raises(ValueError, match="own fresh steps"):
+        model.trainer.run_offline(1, callback_of(model))
+
+
+def test_metrics_are_only_gathered_for_logs_that_are_read(monkeypatch):
+    gathered = []
+    monkeypatch.setattr(ActionStats, "add", lambda self, observation, actions: gathered.append(np.copy(actions)))
+    model = MADDPG("MlpPolicy", Game(), **SMALL).learn(20)
+    assert not gathered
+    capture_logs(model)
+    model.learn(20)
+    assert gathered
