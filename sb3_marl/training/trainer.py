@@ -115,7 +115,7 @@ class Trainer(Learner):
             callback.on_training_end()
         if not self.ranks.is_alone:
             self.ranks.meet("finish training")
-        if 0 < total_timesteps <= self.counters.num_timesteps:
+        if self.timesteps_at_start < total_timesteps <= self.counters.num_timesteps:
             for model in self.models:
                 model.warn_if_untrained()
 

@@ -51,7 +51,7 @@ def test_what_is_derived_follows_an_argument_that_load_changes():
 
 def test_a_class_that_is_not_imported_is_named(tmp_path):
     subclass = {"module": "elsewhere", "name": "Unknown", "given_settings": [], "attributes": {}}
-    file = rewrite(saved(Bonus("MlpPolicy", Game(), **SMALL)), tmp_path / "model.zip", data)
+    file = rewrite(saved(Bonus("MlpPolicy", Game(), **SMALL)), tmp_path / "model.zip", {"subclass": subclass})
     with pytest.raises(CheckpointError, match="class elsewhere.Unknown.*Import that class"):
         load(file)
     with pytest.warns(UserWarning, match="opens as a plain MADDPG.*elsewhere.Unknown"):

@@ -32,7 +32,7 @@ def without_env():
     source = MADDPG("MlpPolicy", aiming(), learning_starts=999, **SMALL).learn(400)
     file = io.BytesIO()
     source.save_replay_buffer(file)
-    model = MADDPG("MlpPolicy", source.roster, 0.01, **SMALL)
+    model = MADDPG("MlpPolicy", source.roster, 0.01, gamma=0, preactivation_penalty=0, **SMALL)
     model.load_replay_buffer(file)
     return model
 
