@@ -21,7 +21,7 @@ class Tournament:
     #: The number of games won, and of games drawn.
     wins: np.ndarray
     draws: np.ndarray
-    #: The mean return of the player's agents in an episode, over both seats.
+    #: The mean return of the player's agents in an episode, over both sides.
     returns: np.ndarray
     #: By name, on the Elo scale, with a mean of 0.
     ratings: dict[str, float]

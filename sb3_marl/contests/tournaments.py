@@ -26,7 +26,7 @@ Lineup = dict[Side, object]
 
 
 class _Leg(NamedTuple):
-    """The episodes of two players in one seating."""
+    """The episodes of two players, each on one side."""
 
     #: ``[episodes, sides]``: the mean return of each side's agents.
     returns: np.ndarray
@@ -53,15 +53,15 @@ def tournament(
     deterministic: bool = False,
     seed: int | None = None,
 ) -> Tournament:
-    """Let every pair of players meet in both seats, and rate them. The side with the higher return wins a game.
+    """Let every pair of players meet on both sides, and rate them. The side with the higher return wins a game.
 
     :param players: ``{name: player}``. A player is a model, a checkpoint's path, ``"random"``, or a function from
         ``{agent: observation}`` to ``{agent: action}``; or a dict of those by agent or pattern.
     :param env: anything that an algorithm takes as its env, with two sides. Many copies make it faster.
-    :param n_episodes: episodes for each pair, half of them in each seating. An odd number is rounded up.
+    :param n_episodes: episodes for each pair, half of them with sides swapped. An odd number is rounded up.
     :param sides: written like ``policy_groups``. By default each role is a side, or each agent if there is one role.
-    :param paired: a game is two episodes from the same start, with seats swapped, and the higher total return wins.
-        That is fair to sides that are paid on different scales. By default it is on if the sides' spaces differ,
+    :param paired: a game is two episodes from the same start, with sides swapped, and the higher total return wins.
+        That is fair to sides whose rewards have different scales. By default it is on if the sides' spaces differ,
         or if one side would win every game.
     :param deterministic: models take their likeliest actions. Two such players may repeat one game.
     :param seed: makes the results repeat.
@@ -143,7 +143,7 @@ class _Referee:
 
 
 class _RepeatDetector:
-    """Keeps a running hash of what was seen, done and paid in each episode."""
+    """Keeps a running hash of each episode's observations, actions and rewards."""
 
     def __init__(self, n_episodes: int) -> None:
         self._hashes = [0] * n_episodes
@@ -191,7 +191,7 @@ def _result(names: list[str], matches: Sequence[_Match], sides: list[Side], pair
     side_outcomes = _outcomes(all_returns[:, 0], all_returns[:, 1])
     if not side_outcomes.any() and np.ptp(all_returns) > 0:
         raise ValueError(
-            "Both sides were paid the same in every episode, so they play together and nobody can win. "
+            "Both sides got the same reward in every episode, so they play together and nobody can win. "
             "Compare the players with evaluate_agents."
         )
 
@@ -249,11 +249,11 @@ def _notes(
 ) -> list[str]:
     notes = []
     if paired:
-        notes.append("A game is two episodes from one start, with seats swapped. The higher total return wins it.")
+        notes.append("A game is two episodes from one start, with sides swapped. The higher total return wins it.")
     elif abs(side_outcomes.sum()) == len(side_outcomes):
         winner = sides[0] if side_outcomes[0] > 0 else sides[1]
         notes.append(
-            f"The side of {listing(winner)} won every game, whoever played it. If the sides are paid on different "
+            f"The side of {listing(winner)} won every game, whoever played it. If the sides' rewards have different "
             "scales, pass paired=True (--paired)."
         )
     if repeating:

@@ -104,8 +104,8 @@ class DiscriminatorTrainer(nn.Module):
         groups = {tuple(self.group_of_agent[[self.roster.index[agent] for agent in side]].tolist()) for side in sides}
         if len(groups) > 1:
             raise ValueError(
-                f"{listing(sides)} share a model, whose replay buffer does not tell them apart, but have discriminators "
-                "of their own. Pass discriminator_groups='shared' to GAILRewardWrapper, or share_seats=False."
+                f"{listing(sides)} share a model, whose replay buffer does not tell them apart, but have their own "
+                "discriminators. Pass discriminator_groups='shared' to GAILRewardWrapper, or share_seats=False."
             )
 
     def add(self, step: Arrays) -> None:

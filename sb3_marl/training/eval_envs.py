@@ -32,7 +32,7 @@ def warn_if_endless(episode_length: int) -> None:
 
 
 class EndlessEpisodeWarning(VecEnvWrapper):
-    """Warns of an episode that does not seem to end. A model that trains on the same env hears of each reset."""
+    """Warns of an episode that does not seem to end. A reset tells a model that trains on this env to start new episodes."""
 
     def __init__(self, venv: VecEnv) -> None:
         super().__init__(venv)
@@ -81,19 +81,19 @@ class AgainstRandom(VecEnvWrapper):
         self._side_in_play = np.zeros(self.num_envs, int)
         self._round_returns = np.zeros(self.num_envs)
         self._round_lengths = np.zeros(self.num_envs, int)
-        self._shown: Any = self.venv.reset()
-        return self._shown
+        self._observation: Any = self.venv.reset()
+        return self._observation
 
     def step_async(self, actions: np.ndarray) -> None:
         if self.opposed_sides:
             roster = self._joint_roster
-            drawn = random_actions(roster, roster.latest(self._shown), self.num_envs, self._opponent_rng)
+            drawn = random_actions(roster, roster.latest(self._observation), self.num_envs, self._opponent_rng)
             mixed = np.where(self._own_columns[self._side_in_play], actions, self._action_scale.to_env(drawn))
             actions = roster.cast_actions(mixed)
         self.venv.step_async(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        self._shown, rewards, dones, inner_infos = self.venv.step_wait()
+        self._observation, rewards, dones, inner_infos = self.venv.step_wait()
         infos = [dict(info) for info in inner_infos]
         if self.opposed_sides:
             for info, side in zip(infos, self._side_in_play, strict=True):
@@ -105,12 +105,12 @@ class AgainstRandom(VecEnvWrapper):
 
         n_sides = max(len(self._own_agents), 1)
         self._side_in_play = (self._side_in_play + dones) % n_sides
-        for copy in np.flatnonzero(dones & (self._side_in_play == 0)):
-            length = round(self._round_lengths[copy] / n_sides)
-            infos[copy].setdefault("episode", {"r": float(self._round_returns[copy]), "l": length})
-            self._round_returns[copy] = 0
-            self._round_lengths[copy] = 0
-        return self._shown, rewards, dones, infos
+        for env_index in np.flatnonzero(dones & (self._side_in_play == 0)):
+            length = round(self._round_lengths[env_index] / n_sides)
+            infos[env_index].setdefault("episode", {"r": float(self._round_returns[env_index]), "l": length})
+            self._round_returns[env_index] = 0
+            self._round_lengths[env_index] = 0
+        return self._observation, rewards, dones, infos
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         """``evaluate_policy`` only goes by ``info["episode"]`` if the env has a monitor."""

@@ -18,13 +18,13 @@ Sides: TypeAlias = tuple[tuple[AgentID, ...], ...]
 
 #: Returns cancel if their sum is at most this share of one side's, which leaves room for a small cost of each step.
 _LARGEST_SUM = 0.2
-#: Episodes, and the most steps that they may take.
+#: For the model's play and for random play: the number of episodes, and the most steps that they may take together.
 _MODEL_PLAY = (4, 2000)
 _RANDOM_PLAY = (40, 10_000)
 
 
 class OpposedSides:
-    """A few episodes of the model show that most envs are not zero-sum. Only otherwise are random ones played too.
+    """Finds the sides of a zero-sum game, from a few episodes of the model and, if their returns cancel, random ones.
 
     :param before_step: is called before each step of the env.
     """

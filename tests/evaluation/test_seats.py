@@ -97,11 +97,11 @@ def test_a_model_is_asked_only_where_its_agent_moves():
     assert min(map(len, asked)) < 8
 
 
-def test_an_lstm_that_plays_both_seats_remembers_only_each_seats_own_turns():
+def test_an_lstm_that_plays_both_seats_keeps_a_state_for_each():
     env = make_vec_env("batched/connect_four", 3)
     model = IPPO("MlpLstmPolicy", env, seed=0)
     for parameter in model.policy.parameters():
-        parameter.data *= 4  # So that the memory decides the move.
+        parameter.data *= 4  # So that the RNN state decides the move.
     policies = {"player_*": (model, "player_0")}
     for episode in record_demonstrations(policies, env, 6, seed=0).episodes:
         for observations, actions in episode.values():
@@ -147,7 +147,7 @@ def test_the_learner_waits_while_a_fixed_agent_moves():
     assert observation["block0.mask"].sum() == 8
 
 
-def test_a_run_against_a_pool_with_memory_and_chance_resumes_exactly(tmp_path):
+def test_a_run_against_a_pool_with_an_lstm_and_chance_resumes_exactly(tmp_path):
     snapshot = IPPO("MlpLstmPolicy", make_vec_env("batched/tictactoe"), seed=3)
 
     def env():

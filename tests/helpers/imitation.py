@@ -1,5 +1,7 @@
 """The insides of the imitation that tests reach."""
 
+from dataclasses import replace
+
 import numpy as np
 
 
@@ -9,6 +11,15 @@ def gail_trainer(wrapper):
 
 def gail_loss(wrapper, batch_size):
     return wrapper._trainer.measure(batch_size)["loss"]
+
+
+def rewards_in_form(wrapper, form, observation, actions):
+    """The rewards of these steps if the wrapper had been given ``reward=form``. None keeps its own."""
+    settings = wrapper._settings
+    wrapper._settings = replace(settings, reward=form or settings.reward)
+    rewards = wrapper.relabel(observation, actions, np.zeros(observation["team.present"].shape))
+    wrapper._settings = settings
+    return rewards
 
 
 def gail_steps(wrapper):

@@ -9,7 +9,7 @@ import pytest
 from sb3_marl import IDQN, evaluate_agents, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, Trajectory, record_demonstrations
 from tests.games import Game, noise, team
-from tests.helpers.imitation import gail_trainer
+from tests.helpers.imitation import gail_trainer, rewards_in_form
 from tests.imitation.verdicts import fix_verdict
 
 FROZEN = {"steps_per_update": 1000, "buffer_size": 10**6}
@@ -29,7 +29,7 @@ def last_rewards(env, n_steps):
 
 
 @pytest.mark.filterwarnings("error")
-def test_each_step_pays_its_logit_less_that_of_the_absorbing_state():
+def test_each_steps_reward_is_its_logit_less_that_of_the_absorbing_state():
     """The learner terminates once in 4 steps. Expert a does so once in 2, and expert b never."""
     demos = [{"a": shown(2, True), "b": shown(5, False)}]
 
@@ -59,10 +59,8 @@ def test_a_saved_wrapper_remembers_the_learners_terminations(tmp_path):
     assert last_rewards(loaded, 1)[0] == pytest.approx(math.log(3) - math.log(0.501 / 0.201), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("kind", "reward"), [("whole", None), ("whole", "logit"), ("whole", "centered"), ("ensemble", None)]
-)
-def test_a_learner_that_is_the_expert_earns_nothing_and_so_gains_nothing_by_ending(kind, reward):
+@pytest.mark.parametrize(("kind", "forms"), [("whole", [None, "logit", "centered"]), ("ensemble", [None])])
+def test_a_learner_that_is_the_expert_earns_nothing_and_so_gains_nothing_by_ending(kind, forms):
     """Both sides see noise and act at random."""
 
     def game():
@@ -71,12 +69,16 @@ def test_a_learner_that_is_the_expert_earns_nothing_and_so_gains_nothing_by_endi
     rng = np.random.default_rng(0)
     demos = [{agent: (rng.integers(2, size=(50, 2)), rng.uniform(-1, 1, 50)) for agent in "ab"} for _ in range(40)]
     settings = {"net_arch": [4], "learning_rate": 0.005, "steps_per_update": 2, "seed": 0}
-    env = GAILRewardWrapper(make_vec_env(game, 4, seed=0), demos, discriminators=kind, reward=reward, **settings)
+    env = GAILRewardWrapper(make_vec_env(game, 4, seed=0), demos, discriminators=kind, **settings)
     if kind == "ensemble":
         # The loss cannot see that the peers' biases differ.
         gail_trainer(env).pair_weights.bias.data[:, 0] += gail_trainer(env).pair_weights.bias.new_tensor([1, -1])
     env.reset()
-    rewards = [env.step(rng.uniform(-1, 1, (4, 2)))[3][0]["agent_rewards"] for _ in range(80)]
+    rewards = []
+    for _ in range(80):
+        actions = rng.uniform(-1, 1, (4, 2)).astype(np.float32)
+        observation = env.step(actions)[0]
+        rewards.append([rewards_in_form(env, form, observation, actions)[0] for form in forms])
     np.testing.assert_allclose(np.mean(rewards[40:], axis=0), 0, atol=0.05)
 
 

@@ -91,7 +91,7 @@ def test_folds_take_whole_episodes_in_turn_and_share_a_lone_one():
 
 
 def test_features_that_only_tell_the_demonstrated_episodes_apart_lose_their_weight():
-    """Experts keep features 0 and 1 near 0. Features 2 and 3 are the layout, which is the same throughout an episode."""
+    """Experts keep features 0 and 1 near 0. Features 2 and 3 are the layout, which lasts for an episode."""
     rng = np.random.default_rng(0)
     layouts = [(1, 1), (-1, -1), (1, 1.2), (-1, -1.2)]
     errors = rng.normal(size=(4, 20, 2)) * np.geomspace(1.5, 0.01, 20)[:, None]

@@ -1,4 +1,4 @@
-"""The reward that ``GAILRewardWrapper`` pays, and what learners make of it."""
+"""The reward of ``GAILRewardWrapper``, and what learners make of it."""
 
 import math
 from functools import partial
@@ -66,7 +66,7 @@ def test_one_members_demonstrations_teach_its_group():
     assert paid[0] + 0.5 < paid[1]
 
 
-def test_a_batch_is_paid_by_todays_discriminator_at_each_of_its_steps():
+def test_a_batch_is_rewarded_by_todays_discriminator_at_each_of_its_steps():
     env = GAILRewardWrapper(Game(length=2, observe=clock), [{"a": (np.arange(2), np.zeros(2))}], reward="centered")
     model = MADDPG("MlpPolicy", env, gamma=0.5, n_steps=2, **SMALL).learn(10)
     for probability, each in ((0.75, math.log(2)), (0.01, -0.5)):
@@ -107,7 +107,7 @@ def test_a_saved_wrapper_goes_on_as_it_would_have(kind, tmp_path):
 
 
 class Mirror(gymnasium.Env):
-    """Pays for naming the bit that it shows."""
+    """Rewards naming the bit that it shows."""
 
     observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
 
@@ -120,7 +120,7 @@ class Mirror(gymnasium.Env):
         return np.float32([0]), float(action == self.bit), True, False, {}
 
 
-def test_sb3s_ppo_learns_to_copy_an_expert_who_does_what_the_env_does_not_pay():
+def test_sb3s_ppo_learns_to_copy_an_expert_who_does_what_the_env_does_not_reward():
     demos = record_demonstrations(lambda seen: {"agent_0": 1 - int(seen["agent_0"][0])}, Mirror, 20, seed=0)
     env = GAILRewardWrapper(make_vec_env(Mirror, 8), demos)
     model = PPO("MlpPolicy", env, 0.01, n_steps=16, n_epochs=2, seed=0, device="cpu")
