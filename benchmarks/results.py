@@ -37,7 +37,7 @@ def measure(job: Job) -> dict[str, float]:
     env = make_vec_env(job.run.env if is_original else REAL.get(job.run.env, job.run.env), 20, env_kwargs=env_kwargs)
     returns, last = np.zeros((2, N_EPISODES, len((model := load(job.folder.model)).agents)))
     for move in moves(model, EnvDriver(env), N_EPISODES, True, FIRST_SCORING_SEED):
-        last[move.episodes] = move.step.rewards[move.copies]
+        last[move.episodes] = move.step.rewards[move.env_indices]
         returns[move.episodes] += last[move.episodes]
     match job.run.env:
         case "batched/simple_speaker_listener":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import Logger
 
-from sb3_marl.envs.array_steps import LazyInfos
+from sb3_marl.envs.batched import LazyInfos
 from sb3_marl.envs.contract import INFOS, SUCCESS
 from sb3_marl.utils.text import log_label
 

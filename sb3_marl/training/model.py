@@ -19,14 +19,14 @@ from sb3_marl.backends.distributed.ranks import Ranks, own_device, updating_with
 from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.envs.learned_reward import LearnedReward
+from sb3_marl.envs.identity import Likeness
+from sb3_marl.envs.learned_reward import RewardFunction
 from sb3_marl.policies.base import MultiAgentPolicy, Sharing
 from sb3_marl.spaces.groups import Group, Groups, Scope, resolve_groups, resolve_scopes
 from sb3_marl.spaces.roster import SOLO_AGENT, Roster
 from sb3_marl.storage.values import Encoder
 from sb3_marl.training import env_fit
 from sb3_marl.training.collector import Learner, Transition
-from sb3_marl.training.env_identity import Likeness
 from sb3_marl.training.explorer import Explorer
 from sb3_marl.training.packing import Packing
 from sb3_marl.training.subclasses.additions import Additions
@@ -110,6 +110,10 @@ class Model(Trainable, Learner):
     default_scope: ClassVar[str] = "all"
     #: Entries of ``policy_kwargs`` whose defaults differ from the policy's own.
     default_policy_kwargs: ClassVar[Mapping[str, Any]] = {}
+    #: Whether a scope of ``"all"`` says what a critic reads. In a contest, that critic also reads the other sides.
+    scope_is_critic_input: ClassVar[bool] = True
+    #: Whether it updates so rarely that a contest should write its logs only after this model's updates.
+    sets_log_pace: ClassVar[bool] = False
     #: The table of settings, filled in for each subclass.
     SETTINGS: ClassVar[dict[str, Setting]]
     #: What a class among the saved settings must derive from, by setting.
@@ -164,7 +168,8 @@ class Model(Trainable, Learner):
         self.n_envs = 0
         self.is_connected = False
         #: What gives the rewards to learn from, if not the env itself.
-        self.learned_reward: LearnedReward | None = None
+        self.relabel: RewardFunction | None = None
+        self.learned_reward: Any = None
         self._built_from: dict[str, Any] = {}
         self._is_loaded = isinstance(env, Blueprint)
         self._actors_only = isinstance(env, Blueprint) and env.actors_only
@@ -251,10 +256,10 @@ class Model(Trainable, Learner):
 
     # What a trainer calls, beside the methods of a ``Learner``.
 
-    def connect(self, n_envs: int, learned_reward: LearnedReward | None = None) -> None:
+    def connect(self, n_envs: int, relabel: RewardFunction | None = None) -> None:
         """Hear where the steps will come from."""
         self.n_envs = n_envs
-        self.learned_reward = learned_reward
+        self.relabel = relabel
         self.is_connected = True
 
     def prepare_run(self) -> None:
@@ -429,7 +434,8 @@ class Model(Trainable, Learner):
 
     def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
         super()._attach(driver, force_reset)
-        self.connect(driver.venv.num_envs, driver.learned_reward)
+        self.learned_reward = driver.learned_reward
+        self.connect(self.n_envs, None if driver.learned_reward is None else driver.learned_reward.relabel)
 
     def _setup_model(self) -> None:
         """Build the actors, and then what training needs."""

@@ -102,6 +102,9 @@ class Trainable(BaseAlgorithm):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy shares the logger and the env, since few envs can be copied."""
+        driver = self.trainer.collector.driver
+        if driver is not None:
+            memo[id(driver.learned_reward)] = driver.learned_reward
         return self.trainer.collector.copy_of_owner(self, memo)
 
     # What the trainer asks.

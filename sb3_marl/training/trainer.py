@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -82,10 +82,19 @@ class Trainer(Learner):
         #: The latest episodes, and the successes among them.
         self.episodes: deque[EpisodeInfo] = deque()
         self.successes: deque[Any] = deque()
+        #: Whether a contest's trainer runs this one's model.
+        self.is_enlisted = False
         self.log_interval: int | None = None
         self.start_time = 0
         self.timesteps_at_start = 0
         self._logged_at = 0
+
+    def enlist(self, models: Sequence[TrainedModel]) -> None:
+        """Run the models of a contest. They count their steps, and follow their schedules, by this run."""
+        self.models = list(models)
+        for model in models:
+            model.trainer.counters = self.counters
+            model.trainer.is_enlisted = True
 
     def restart(self, stats_window_size: int) -> None:
         """Forget the last run's counts and metrics."""
@@ -98,6 +107,10 @@ class Trainer(Learner):
 
     def start(self, n_timesteps: int, is_new_run: bool, log_name: str) -> None:
         """Get ready for ``run``. Unlike in SB3, the episodes in progress and their noise go on."""
+        if self.is_enlisted:
+            if self.collector.driver is None:
+                raise ValueError("This model is one side of a League or of MixedTeams. Call learn() on that.")
+            self.counters = replace(self.counters)  # It has been given an env of its own, so this run is its own.
         driver = self.collector.attached_driver()
         self._start_models(check_count("total_timesteps", n_timesteps, 0), is_new_run, log_name)
         driver.report_state(any(model.reads_env_state() for model in self.models))
@@ -242,7 +255,7 @@ class Trainer(Learner):
             self.tracker.record(logger)
             driver = self.collector.driver
             if driver is not None and driver.learned_reward is not None:
-                driver.learned_reward._record(logger)
+                driver.learned_reward.record_metrics(logger)
             seconds = max(time.time_ns() - self.start_time, 1) / 1e9
             logger.record("time/fps", int((num_timesteps - self.timesteps_at_start) / seconds))
             logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")

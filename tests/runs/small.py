@@ -38,4 +38,4 @@ def kept_episodes(model):
 
 def discriminators_of(model):
     """What the ``GAILRewardWrapper`` around the model's env has learned."""
-    return model.env._get_progress()
+    return model.env.state_dict()

@@ -4,11 +4,12 @@ import io
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 from stable_baselines3.common.callbacks import ConvertCallback
 
-from sb3_marl import IPPO, MADDPG, make_vec_env
+from sb3_marl import IDQN, IPPO, make_vec_env
 from sb3_marl.diagnostics.actions import ActionStats
-from tests.games import Game
+from tests.games import Game, team
 from tests.helpers import ONE, act, capture_logs
 from tests.helpers.training import n_updates
 
@@ -16,8 +17,8 @@ SMALL = {"batch_size": 64, "buffer_size": 400, "seed": 0, "policy_kwargs": {"net
 
 
 def aiming():
-    """The best action is 0.5."""
-    return make_vec_env(lambda: Game(length=1, pay=lambda game, agent: -abs(game.actions[agent][0] - 0.5)), 4)
+    """The best action is 3."""
+    return make_vec_env(lambda: Game(team("a", action=Discrete(5)), 1, pay=lambda game, _: game.actions["a"] == 3), 4)
 
 
 def callback_of(model, function=None):
@@ -29,10 +30,10 @@ def callback_of(model, function=None):
 @pytest.fixture
 def without_env():
     """A new model that holds another's random steps."""
-    source = MADDPG("MlpPolicy", aiming(), learning_starts=999, **SMALL).learn(400)
+    source = IDQN("MlpPolicy", aiming(), learning_starts=999, **SMALL).learn(400)
     file = io.BytesIO()
     source.save_replay_buffer(file)
-    model = MADDPG("MlpPolicy", source.roster, 0.01, gamma=0, preactivation_penalty=0, **SMALL)
+    model = IDQN("MlpPolicy", source.roster, 0.01, gamma=0, **SMALL)
     model.load_replay_buffer(file)
     return model
 
@@ -40,10 +41,10 @@ def without_env():
 def test_a_model_without_an_env_learns_from_stored_steps(without_env):
     model = without_env
     logs = capture_logs(model)
-    assert abs(act(model, {"a": ONE})["a"] - 0.5) > 0.3
-    model.trainer.run_offline(150, callback_of(model), log_interval=50)
-    assert act(model, {"a": ONE})["a"] == pytest.approx(0.5, abs=0.15)
-    assert (model.get_env(), n_updates(model), logs["time/total_timesteps"]) == (None, 150, 150)
+    assert act(model, {"a": ONE})["a"] != 3
+    model.trainer.run_offline(60, callback_of(model), log_interval=20)
+    assert act(model, {"a": ONE})["a"] == 3
+    assert (model.get_env(), n_updates(model), logs["time/total_timesteps"]) == (None, 60, 60)
 
 
 def test_a_callback_stops_an_offline_run_and_the_model_goes_on_online(without_env):
@@ -63,7 +64,7 @@ def test_an_on_policy_model_refuses_to_learn_offline():
 def test_metrics_are_only_gathered_for_logs_that_are_read(monkeypatch):
     gathered = []
     monkeypatch.setattr(ActionStats, "add", lambda self, observation, actions: gathered.append(np.copy(actions)))
-    model = MADDPG("MlpPolicy", Game(), **SMALL).learn(20)
+    model = IDQN("MlpPolicy", aiming(), **SMALL).learn(20)
     assert not gathered
     capture_logs(model)
     model.learn(20)

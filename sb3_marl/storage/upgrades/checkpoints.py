@@ -10,6 +10,8 @@ from typing import Any
 import torch as th
 
 from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, JointObservation, Roster
+from sb3_marl.storage.upgrades.imitation import upgraded_learned_reward
+from sb3_marl.storage.upgrades.players import upgraded_env_snapshot
 
 #: An algorithm's settings, by name.
 FORMER_SETTINGS: dict[str, Any] = {}
@@ -61,9 +63,14 @@ def upgrade_checkpoint(data: dict[str, Any]) -> None:
 
 def upgrade_steps(saved: dict[str, Any]) -> None:
     """The same for the steps in its decoded entries."""
+    progress = saved["progress"]
+    if progress is not None:
+        progress["learned_reward"] = upgraded_learned_reward(progress["learned_reward"])
+    for state in saved["extras"].values():
+        state["env"] = upgraded_env_snapshot(state["env"])
     rollout = saved["extras"].get("rollout_buffer", {}).get("buffer")
     if rollout is not None:
-        rollout["last_outcome"] = _last_outcome(saved["progress"], saved["team"])
+        rollout["last_outcome"] = _last_outcome(progress, saved["team"])
 
 
 def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
