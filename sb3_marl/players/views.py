@@ -93,7 +93,7 @@ class AgentView:
         n_envs = len(whole[ACTING])
         if self._has_env_layout:
             rows = slice(None) if len(env_indices) == n_envs else env_indices
-            seen = {route.key: whole[route.key][rows] for route in self._routes}
+            seen = {key: array[rows] for key, array in whole.items() if key != STATE}
             return seen | {key: seen[key] & self._is_shown for key in (ACTING, WAITING) if key in seen}
         sides, rows = np.divmod(env_indices, n_envs)
         return self._assemble([whole[route.env_key][rows[:, None], route.env_indices[sides]] for route in self._routes])

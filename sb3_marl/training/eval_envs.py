@@ -12,9 +12,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from sb3_marl.envs.contract import REWARDS, layers_of, roster_of
 from sb3_marl.envs.reward_wrappers import ScoreBy
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
+from sb3_marl.envs.watch import EnvWatch
 from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.training.action_noise import random_actions
-from sb3_marl.training.env_watch import EnvWatch
 from sb3_marl.training.opposed_sides import Sides
 
 _LONG_EPISODE = 10_000
@@ -32,7 +32,7 @@ def warn_if_endless(episode_length: int) -> None:
 
 
 class EndlessEpisodeWarning(VecEnvWrapper):
-    """Warns of an episode that does not seem to end. A reset tells a model that trains on this env to start new episodes."""
+    """Warns of an episode that does not seem to end. Its resets also end those of a model that trains on this env."""
 
     def __init__(self, venv: VecEnv) -> None:
         super().__init__(venv)

@@ -5,7 +5,7 @@ from gymnasium.spaces import Discrete
 
 from sb3_marl.players.views import AgentView
 from sb3_marl.spaces.roster import ACTING, STATE, WAITING, Roster
-from tests.games import team
+from tests.games import UNIT, team
 
 #: Two env copies, with two stacked frames. Agent "c" has ended in the second.
 WHOLE = Roster(team("a", "b", "c", action=Discrete(2)), n_frames=2, has_turns=True)
@@ -41,3 +41,9 @@ def test_a_models_agents_that_play_nobody_are_absent():
         seen = AgentView(WHOLE, [("a",)], WHOLE, (model_agent,)).observation_at(OBSERVATION, np.arange(2))
         assert seen[ACTING].tolist() == acting
         assert seen["block0.vector"][:, WHOLE.index[model_agent]].tolist() == [[1, 2], [7, 8]]
+
+
+def test_a_view_of_one_block_has_the_arrays_of_the_others_too():
+    whole = Roster(team("a") | team("b", observed=UNIT))
+    seen = AgentView(whole, [("a",)], whole, ("a",)).observation_at(whole.blank((1,)), np.arange(1))
+    assert seen.keys() == whole.fields.keys()
