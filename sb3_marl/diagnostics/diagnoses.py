@@ -42,7 +42,7 @@ _IDLE_SHARE = 0.1
 
 class Diagnosis(NamedTuple):
     name: str
-    #: What was seen, with figures, and what to try.
+    #: What was seen, with numbers, and what to try.
     finding: str
     advice: str
 

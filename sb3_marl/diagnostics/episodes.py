@@ -1,4 +1,4 @@
-"""Each agent's return, episode by episode, and its place in the logs."""
+"""Finished episodes, in the logs and in checkpoints."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -54,9 +54,8 @@ def record_episodes(
     if episodes:
         logger.record("rollout/ep_rew_mean", np.mean([episode["r"] for episode in episodes]).item())
         logger.record("rollout/ep_len_mean", np.mean([episode["l"] for episode in episodes]).item())
-        logger.record(
-            "rollout/ep_rew_sum", float(np.nansum([episode["agents"] for episode in episodes]) / len(episodes))
-        )
+        sum_over_agents = np.nansum([episode["agents"] for episode in episodes]) / len(episodes)
+        logger.record("rollout/ep_rew_sum", sum_over_agents.item())
         record_per_agent(logger, "rollout/ep_rew", log_labels(agents), mean_returns(episodes))
     if successes:
         logger.record("rollout/success_rate", np.mean(successes).item())

@@ -17,7 +17,7 @@ REALIZED = "values/realized"
 
 @dataclass(frozen=True)
 class History:
-    #: ``timesteps`` and logged figures, under the names of ``progress.csv``. NaN marks a missing one.
+    #: ``timesteps`` and logged metrics, under the names of ``progress.csv``. NaN marks a missing one.
     columns: Mapping[str, np.ndarray]
     #: The agents play against themselves, so their returns do not measure their skill.
     is_self_play: bool = False

@@ -1,6 +1,5 @@
 """A model: the settings, networks and stored steps of one algorithm. It learns, and a ``Trainer`` runs it."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import Schedule
-from stable_baselines3.common.utils import get_device
 from torch import nn
 
 from sb3_marl.backends.choice import choose_backend
@@ -22,20 +20,19 @@ from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
 from sb3_marl.policies.base import MultiAgentPolicy, Sharing
-from sb3_marl.spaces.groups import Group, Groups, Scope, resolve_groups, resolve_scopes
+from sb3_marl.spaces.groups import Group, resolve_groups, resolve_scopes
 from sb3_marl.spaces.roster import SOLO_AGENT, Roster
-from sb3_marl.storage.values import Encoder
 from sb3_marl.training import env_fit
 from sb3_marl.training.collector import Learner, Transition
 from sb3_marl.training.explorer import Explorer
+from sb3_marl.training.model_settings import ModelSettings
 from sb3_marl.training.packing import Packing
 from sb3_marl.training.subclasses.additions import Additions
-from sb3_marl.training.trainable import Trainable, forwarded
+from sb3_marl.training.trainable import forwarded
 from sb3_marl.training.trainer import Trainer
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
-from sb3_marl.utils.schedules import as_sb3_schedule, present_rate, storable_schedule
-from sb3_marl.utils.settings import Setting, count, flag, number, optional, options, setting
-from sb3_marl.utils.validation import check_choice, check_keys, without_sb3_defaults
+from sb3_marl.utils.schedules import present_rate
+from sb3_marl.utils.validation import check_keys, without_sb3_defaults
 
 _Network = TypeVar("_Network", bound=nn.Module)
 _NOT_GIVEN: Any = object()
@@ -54,72 +51,21 @@ class Blueprint:
     actors_only: bool = False
 
 
-class Model(Trainable, Learner):
+class Model(ModelSettings, Learner):
     """A model needs only a ``Roster``. Steps come from whichever trainer runs it: its own, or a contest's.
 
     Its ``policy`` has all networks, its ``explorer`` keeps what acting in training needs, and its ``updater`` steps the
     weights. All of training's randomness comes from ``rng`` and ``generator``, so other models cannot disturb it.
     """
 
-    learning_rate: float | Schedule = setting(
-        1e-3,
-        "A number, or a function of the remaining progress (from 1 to 0). A default may decay; a number that you give "
-        "never does.",
-        storable_schedule,
-    )
-    batch_size: int = setting(256, "Joint steps per update. All agents learn from the same ones.", count())
-    gamma: float = setting(
-        0.95, "The discount. Raise it to 0.99 if rewards come long after their cause.", number(high=1.0)
-    )
-    max_grad_norm: float | None = setting(
-        None, "Clips each network's gradient to this norm, on its own.", optional(number(above=True))
-    )
-    policy_groups: Groups = setting(
-        "independent",
-        'Who shares an actor: `"independent"`, `"shared"`, `"by_role"`, or a dict such as '
-        '`{"hunters": ["adversary_*"]}`, whose unlisted agents are independent.',
-        fixed_by="networks",
-    )
-    critic_groups: Groups | None = setting(
-        None, "Who shares a critic. None follows `policy_groups`.", fixed_by="networks"
-    )
-    critic_scope: Scope | None = setting(
-        None,
-        'Whom a critic sees: `"all"`, `"role"`, `"self"`, `"state"`, or a dict of those by agent. None is `"all"`, '
-        'or `"self"` in the independent algorithms.',
-        fixed_by="networks",
-    )
-    policy_kwargs: dict[str, Any] = setting(
-        None, "The networks' options, such as `net_arch`.", options, fixed_by="networks"
-    )
-    stats_window_size: int = setting(100, "Episodes that logged returns average over.", count())
-    tensorboard_log: str | None = setting(None, "A folder for TensorBoard logs.")
-    verbose: int = setting(0, "1 prints the logs.")
-    seed: int | None = setting(None, "Seeds the model, its env and the global generators.", optional(count(0)))
-    device: th.device = setting(
-        "auto", 'Where the networks go: `"cpu"`, `"cuda"`, `"mps"` or `"auto"`.', lambda _, device: get_device(device)
-    )
-    compile: bool = setting(
-        False, "Runs each update as one compiled graph, which pays in runs of more than a few minutes.", flag
-    )
-    distributed: bool = setting(
-        False, "Under `torchrun`, the processes train this one model together.", flag, fixed_by="networks"
-    )
-
     #: The scope of the agents for which ``critic_scope`` names none.
     default_scope: ClassVar[str] = "all"
-    #: Entries of ``policy_kwargs`` whose defaults differ from the policy's own.
-    default_policy_kwargs: ClassVar[Mapping[str, Any]] = {}
     #: Whether a scope of ``"all"`` says what a critic reads. In a contest, that critic also reads the other sides.
     scope_is_critic_input: ClassVar[bool] = True
     #: Whether it updates so rarely that a contest should write its logs only after this model's updates.
     sets_log_pace: ClassVar[bool] = False
-    #: The table of settings, filled in for each subclass.
-    SETTINGS: ClassVar[dict[str, Setting]]
     #: What a class among the saved settings must derive from, by setting.
     _class_bases: ClassVar[dict[str, type]] = {"policy": MultiAgentPolicy}
-    #: SB3's arguments that we lack, with the values that ask for what we do anyway.
-    _sb3_defaults: ClassVar[dict[str, Any]] = {}
     #: Whether its losses also work on a ``PackedRoster``. A subclass does not inherit this.
     _can_pack: ClassVar[bool] = False
 
@@ -170,7 +116,6 @@ class Model(Trainable, Learner):
         #: What gives the rewards to learn from, if not the env itself.
         self.relabel: RewardFunction | None = None
         self.learned_reward: Any = None
-        self._built_from: dict[str, Any] = {}
         self._is_loaded = isinstance(env, Blueprint)
         self._actors_only = isinstance(env, Blueprint) and env.actors_only
         #: Whether the stored steps are a default checkpoint's, whose env no run has compared with its own yet.
@@ -240,19 +185,14 @@ class Model(Trainable, Learner):
         """A frozen copy of ``network``, which ``self.updater.update_targets()`` moves towards it."""
         return self.updater.add_target(network.to(self.device), shared=[self.roster, *self.roster.blocks])
 
-    def check_settings(self) -> None:
-        """Refuse bad settings, and bring the rest to their plain form. Extend it for rules that span several."""
-        for name, entry in self.SETTINGS.items():
-            setattr(self, name, entry.checked(name, getattr(self, name)))
-
     def scheduled(self, value: float | Schedule) -> Any:
         """The present value of a setting that may be a function of the remaining progress.
 
         Within a compiled update, a schedule's value is a tensor without axes.
         """
-        return (
-            self.updater.backend.changing(lambda: value(self._current_progress_remaining)) if callable(value) else value
-        )
+        if not callable(value):
+            return value
+        return self.updater.backend.changing(lambda: value(self._current_progress_remaining))
 
     # What a trainer calls, beside the methods of a ``Learner``.
 
@@ -266,12 +206,7 @@ class Model(Trainable, Learner):
         """Check the settings as they are now, and build what training needs."""
         self.check_settings()
         self._setup_training()
-        for name, value in self._built_from.items():
-            if Encoder().encode(getattr(self, name)) != Encoder().encode(value):
-                raise ValueError(
-                    f"{name} has changed since the model was built from it, which has no effect. "
-                    f"Set it back to {value!r}, or build a new model."
-                )
+        self._refuse_changed_settings()
         self._follow_compile()
 
     @property
@@ -325,6 +260,28 @@ class Model(Trainable, Learner):
 
     # Rounds of updates.
 
+    @contextmanager
+    def round_of_updates(self, batch_size: int) -> Iterator[None]:
+        """Around some updates, and the refreshing of statistics that goes with them.
+
+        The updater gets the settings as they are now, since schedules and callbacks change them.
+        """
+        updater = self.updater
+        if self.learning_rate is not self._scheduled_rate:
+            self._follow_learning_rate()
+        if self.compile != updater.backend.compiles:
+            updater.backend = choose_backend(self, self.trainer.ranks)
+        learning_rate = present_rate(self.lr_schedule, self._current_progress_remaining, updater.n_updates)
+        actor_rate = getattr(self, "actor_learning_rate", None)
+        updater.max_grad_norm = self.max_grad_norm
+        updater.start_round(self._lifetime_timesteps, learning_rate, actor_rate and self.scheduled(actor_rate))
+        with updater.backend.round(self.policy.training_cost * batch_size), updating_with(self.trainer.ranks):
+            yield
+        self.logger.record("train/learning_rate", learning_rate)
+        for name, loss in updater.losses.items():
+            self.logger.record("train/loss" if name == "policy" else f"train/{name}_loss", loss)
+        self.logger.record("train/n_updates", updater.n_updates, exclude="tensorboard")
+
     def _start_updates(self, actor_learning_rate: float | Schedule | None = None) -> None:
         """Hand the updater the settings as they are now, since schedules and callbacks change them."""
         self._follow_learning_rate()
@@ -368,50 +325,10 @@ class Model(Trainable, Learner):
         self.rng = np.random.default_rng(numpy_seed)
         self.generator.manual_seed(int(torch_seed.generate_state(1)[0]))  # In place: compiled updates draw from it.
 
-    # Settings.
-
-    def _take_settings(self, policy: str | type[MultiAgentPolicy], given: Mapping[str, Any]) -> None:
-        defaults: dict[str, Any] = {name: entry.default for name, entry in self.SETTINGS.items()}
-        values = {**defaults, **self._dependent_defaults({**defaults, **given}), **given}
-        self._init_sb3(policy, values["device"], values["verbose"])
-        if not (isinstance(self.policy_class, type) and issubclass(self.policy_class, MultiAgentPolicy)):
-            raise ValueError(f"policy must be one of {list(self.policy_aliases)}, not {self.policy_class!r}.")
-        for name, value in values.items():
-            setattr(self, name, value)
-        self._scheduled_rate: object = None
-        self.check_settings()
-        self.policy_kwargs = {**self.default_policy_kwargs, **self.policy_kwargs}
-        self._follow_learning_rate()
-
-    @abstractmethod
-    def _init_sb3(self, policy: Any, device: th.device | str, verbose: int) -> None:
-        """Run SB3's constructor, without an env: it would check that against a single agent's rules."""
+    # Building.
 
     def _init_parts(self) -> None:
         """Set the attributes that need neither an env nor networks."""
-
-    @classmethod
-    def _dependent_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults that depend on other settings."""
-        return {}
-
-    def _fix_settings(self, part: str) -> None:
-        """Keep a copy of the settings that ``part`` was built from, to tell when the user changes one in vain."""
-        for name, entry in self.SETTINGS.items():
-            if entry.fixed_by == part:
-                self._built_from[name] = copy.deepcopy(getattr(self, name))
-
-    def _follow_learning_rate(self) -> None:
-        """SB3's users change the rate through either attribute, so only a new ``learning_rate`` resets the schedule."""
-        if self.learning_rate is not self._scheduled_rate:
-            self.learning_rate = self._scheduled_rate = storable_schedule("learning_rate", self.learning_rate)
-            self.lr_schedule = as_sb3_schedule(self.learning_rate)
-
-    # Building.
-
-    def _get_policy_from_name(self, policy_name: str) -> Any:
-        check_choice("policy", policy_name, self.policy_aliases)
-        return self.policy_aliases[policy_name]
 
     def check_roster(self, roster: Roster) -> None:
         """Internal: refuse an env that this model cannot act in."""
