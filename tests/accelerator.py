@@ -75,7 +75,7 @@ def place(tensor, on_device):
     return tensor
 
 
-def graph_on_device(module):
+def graph_on_device(module, inputs):
     """A graph that was traced here names the CPU where one from a real device would name that."""
     for node in module.graph.nodes:
         if "device" in node.kwargs:

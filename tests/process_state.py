@@ -14,7 +14,6 @@ import tempfile
 import threading
 import warnings
 from contextlib import contextmanager
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -102,8 +101,8 @@ def make_calls(folder):
     with unchanged("The import", settings, generators, helpers):
         import sb3_marl
         from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
-    from sb3_marl.backends.compiling import backends
     from tests.games import Game, team
+    from tests.helpers.backends import without_kernels
 
     def spread():
         return sb3_marl.make_vec_env("batched/simple_spread", 2, seed=0, env_kwargs={"max_cycles": 4})
@@ -128,7 +127,7 @@ def make_calls(folder):
             sb3_marl.load(f"{folder}/model")
     with (
         unchanged("Tracing", settings, generators, helpers),
-        mock.patch.object(backends, "compiled", lambda module, inputs: module),
+        without_kernels(),
     ):
         compiled.learn(4)
     with unchanged("Cloning or evaluating", settings, generators, helpers):

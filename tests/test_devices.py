@@ -13,13 +13,13 @@ import stable_baselines3
 import torch as th
 
 from sb3_marl import ITD3, MADDPG, MAPPO, MASAC, QMIX, load, make_vec_env
-from sb3_marl.backends.compiling import backends
 from sb3_marl.buffers import on_device
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.spaces.layouts import leaves_of, nest
 from tests.accelerator import Accelerator, graph_on_device
 from tests.families import CASES, STATE, Masked
 from tests.helpers import act, capture_logs, finite, same_weights, weights
+from tests.helpers.backends import without_kernels
 from tests.helpers.buffers import sample
 from tests.storage.make_fixtures import FOLDER, answers
 
@@ -161,9 +161,8 @@ def test_a_replay_buffer_on_the_device_gives_the_same_batches(accelerator, polic
 @pytest.mark.parametrize("algorithm", [MADDPG, MASAC, QMIX])
 def test_compiled_updates_neither_wait_for_the_device_nor_upload_noise_or_observations(algorithm, monkeypatch):
     monkeypatch.setattr(on_device, "free_memory", lambda device: 2**30)
-    monkeypatch.setattr(backends, "compiled", lambda module, inputs: graph_on_device(module))
     transfers = []
-    with Accelerator() as running, warnings.catch_warnings(action="error"):
+    with Accelerator() as running, without_kernels(graph_on_device), warnings.catch_warnings(action="error"):
         env = make_vec_env("batched/simple_spread")
         model = build(algorithm, "MlpPolicy", env, running.device, {"compile": True, "gradient_steps": 0}).learn(20)
         monkeypatch.setattr(th, "Generator", running.new_generator)

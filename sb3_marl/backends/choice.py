@@ -11,6 +11,7 @@ def choose_backend(model: Learner, ranks: Ranks) -> UpdateBackend:
     if not model.compile:
         return UpdateBackend(model.updater) if ranks.is_alone else DistributedBackend(model, ranks)
     # Importing torch's compiler takes seconds.
+    from sb3_marl.backends.compiling.on_ranks import CompiledDistributedBackend
     from sb3_marl.backends.compiling.updates import CompiledBackend
 
-    return CompiledBackend(model)
+    return CompiledBackend(model) if ranks.is_alone else CompiledDistributedBackend(model, ranks)

@@ -23,6 +23,11 @@ class Trained(NamedTuple):
     #: The loss is a sum over this many groups of agents. The logs show their mean.
     n_groups: int
 
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """Those that are not frozen."""
+        return [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
+
 
 class UpdaterState(Protocol):
     timestep: int

@@ -120,10 +120,6 @@ class Updater:
         self.backend.run(update, batch)
         return self.metrics
 
-    def end_round(self) -> None:
-        if self.backend.compiles:
-            self.backend.end_round()
-
     @property
     def compiler(self) -> Any:
         return self.backend if self.backend.compiles else None
@@ -132,9 +128,6 @@ class Updater:
     def compiler(self, backend: Any) -> None:
         if backend is not None or self.backend.compiles:
             self.backend = backend or UpdateBackend(self)
-
-    def changing(self, value: Callable[[], float]) -> float | th.Tensor:
-        return self.backend.changing(value)
 
     def every(self, n_updates: int) -> bool:
         """True in one update out of ``n_updates``."""
@@ -176,10 +169,9 @@ class Updater:
 
         total = self.backend.backward(trained, total)
         norm = self.backend.check_finite(trained, total, loss.sizes)
-        max_norm = self.backend.ask(lambda: self.max_grad_norm)
         # No network's norm is larger than that of all together.
-        if max_norm is not None and norm > max_norm:
-            clip_gradients(trained.networks, max_norm)
+        if self.max_grad_norm is not None and norm > self.max_grad_norm:
+            clip_gradients(trained.networks, self.max_grad_norm)
         self.backend.step_optimizer(trained.optimizer)
 
     def update_targets(self, tau: float | None = None) -> None:
@@ -199,8 +191,8 @@ class Updater:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self.n_updates = state["n_updates"]
-        self.actors_held_until = state.get("actors_held_until", 0)
-        self.targets_updated_at = state.get("targets_updated_at", 0)
+        self.actors_held_until = state["actors_held_until"]
+        self.targets_updated_at = state["targets_updated_at"]
 
     def not_finite(self, name: str, loss_sizes: th.Tensor) -> FloatingPointError:
         sizes = loss_sizes.nan_to_num(math.inf)

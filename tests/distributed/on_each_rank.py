@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import sys
+import warnings
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
@@ -20,11 +21,13 @@ from sb3_marl import GASIL, HAPPO, IDDPG, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.backends.distributed.rendezvous import connect
 from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from sb3_marl.cli import main
 from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.spaces.layouts import VECTOR
 from tests.games import UNIT, Game, Timetable, team
 from tests.helpers import same_weights, weights
+from tests.helpers.backends import n_graphs, without_kernels
 from tests.helpers.networks import first_layer
 from tests.learner.test_packing import Road
 from tests.storage.make_fixtures import FOLDER
@@ -134,6 +137,58 @@ def check_unlike_episodes_keep_the_ranks_in_step():
         model.learn(60)
         assert not same_weights(before, model)
         assert equal_on_all_ranks(model), algorithm
+
+
+@without_kernels()
+def check_compiled_ranks_learn_what_each_sees_half_of():
+    """Rank 0 only ever sees -1, where action 0 is rewarded. Rank 1 only sees 1, where action 2 is."""
+    rank = dist.get_rank()
+    for algorithm, settings in [(IDQN, QUICK | {"gradient_steps": 1}), (IPPO, QUICK_PPO | {"n_steps": 16})]:
+        game = Game(
+            team("a", action=Discrete(3)),
+            length=1,
+            observe=lambda game, agent: np.float32([2 * rank - 1]),
+            pay=lambda game, agent: float(game.actions[agent] == 2 * rank),
+        )
+        model = algorithm("MlpPolicy", game, 0.03, distributed=True, compile=True, seed=0, **settings)
+        with warnings.catch_warnings(action="error"):
+            model.learn(256)
+        actions, _ = model.predict({"a": np.float32([[-1], [1]])}, deterministic=True)
+        assert actions["a"].tolist() == [0, 2], algorithm
+        assert n_graphs(model)
+        assert equal_on_all_ranks(model)
+
+
+@without_kernels()
+def check_compiled_ranks_make_the_eager_updates():
+    """Midway, rank 1 alone has to trace again, and later it alone cannot compile."""
+    is_second = dist.get_rank() == 1
+
+    def change_the_layout(model):
+        weight = first_layer(model.policy.actor).weight
+        weight.data = weight.data.mT.contiguous().mT
+
+    def trained(algorithm, compile, settings):
+        options = {"policy_kwargs": TINY | {"optimizer_kwargs": {"eps": 1e-2}}, "policy_groups": "shared"}
+        env = game_of(dist.get_rank(), algorithm)
+        model = algorithm("MlpPolicy", env, 0.03, distributed=True, compile=compile, seed=0, **settings | options)
+        with warnings.catch_warnings(action="error"):
+            return model.learn(48, ChangeAt(32, change_the_layout if is_second else id))
+
+    for algorithm, settings in [
+        (MADDPG, QUICK | {"gradient_steps": 1, "max_grad_norm": 0.1}),
+        (MAPPO, QUICK_PPO | {"n_steps": 8, "n_epochs": 6, "target_kl": 1e-3}),
+    ]:
+        eager, compiled = (trained(algorithm, compile, settings) for compile in (False, True))
+        assert compiled.updater.n_updates == eager.updater.n_updates < 18
+        th.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-4)
+        assert n_graphs(compiled) == 1 + is_second
+        assert equal_on_all_ranks(compiled)
+
+    if is_second:
+        first_layer(compiled.policy.actor).weight.register_hook(th.clone)
+    with pytest.warns(UserWarning, match="has a hook" if is_second else "another rank has no graph"):
+        assert equal_on_all_ranks(compiled.learn(16))
 
 
 def check_each_rank_has_its_own_episodes_and_noise():
@@ -279,6 +334,16 @@ def check_a_setting_changed_on_one_rank_is_refused():
         assert equal_on_all_ranks(model)
 
 
+def train_command(folder):
+    settings = ["n_envs:4", "n_steps:25", "batch_size:50", "n_epochs:1"]
+    train = ["train", "--algo", "mappo", "--env", "batched/simple_reference", "--seed", "0", "-n", "8000"]
+    return [*train, "-f", str(folder), "--save-freq", "1000", "--eval-freq", "4000", "-params", *settings]
+
+
+def check_the_command_trains():
+    assert main(train_command("unbroken")) == 0
+
+
 def check_a_users_group_needs_no_backend_for_the_cpu():
     """A group that only takes GPU tensors, as NCCL's does."""
     place = {"rank": dist.get_rank(), "world_size": 2}
@@ -339,6 +404,6 @@ if __name__ == "__main__":
     folder.mkdir()
     with chdir(folder):
         for name, check in list(globals().items()):
-            if name.startswith("check_"):
+            if name.startswith("check_") and all(word in name for word in sys.argv[2:]):
                 check()
                 print(f"passed: {name}", flush=True)

@@ -8,7 +8,7 @@ import pytest
 import torch as th
 
 from sb3_marl import MADDPG, MAPPO, load, make_vec_env
-from sb3_marl.backends.distributed.gradients import own_device
+from sb3_marl.backends.distributed.ranks import own_device
 from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder, timesteps_in
 from tests.distributed import on_each_rank
@@ -17,11 +17,16 @@ from tests.games import Game
 from tests.helpers import ROOT, same_weights, weights
 
 
-def test_two_ranks_and_then_their_files_in_one_process(tmp_path, monkeypatch):
+def test_two_ranks(tmp_path, monkeypatch):
+    """Starting ranks takes seconds, so the later parts use the files of this one launch."""
     output = finished(torchrun("-m", on_each_rank.__name__, tmp_path))
     assert output.count("passed: ") == 2 * sum(name.startswith("check_") for name in vars(on_each_rank))
     assert [path.name for path in (tmp_path / "rank_1").iterdir()] == ["plain.zip"]
+    assert_the_command_goes_on_exactly_after_a_rank_is_killed(tmp_path)
+    assert_the_files_go_on_in_one_process(tmp_path, monkeypatch)
 
+
+def assert_the_files_go_on_in_one_process(tmp_path, monkeypatch):
     # A scheduler may set these for jobs that have nothing to do with each other.
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -33,15 +38,8 @@ def test_two_ranks_and_then_their_files_in_one_process(tmp_path, monkeypatch):
         assert not same_weights(before, model)
 
 
-def test_the_command_goes_on_exactly_after_a_rank_is_killed(tmp_path):
-    def launch(folder):
-        settings = ["n_envs:4", "n_steps:25", "batch_size:50", "n_epochs:1"]
-        train = ["train", "--algo", "mappo", "--env", "batched/simple_reference", "--seed", 0, "-n", 12_000]
-        flags = ["-f", folder, "--save-freq", 1000, "--eval-freq", 4000, "-params", *settings]
-        return torchrun("--max-restarts", 1, "-m", "sb3_marl", *train, *flags)
-
-    finished(launch(tmp_path / "unbroken"))
-    process = launch(tmp_path / "killed")
+def assert_the_command_goes_on_exactly_after_a_rank_is_killed(tmp_path):
+    process = torchrun("--max-restarts", 1, "-m", "sb3_marl", *on_each_rank.train_command(tmp_path / "killed"))
     while process.poll() is None and not list(tmp_path.glob("killed/*/*/checkpoint.zip")):
         time.sleep(0.01)
     ranks = psutil.Process(process.pid).children()
@@ -50,20 +48,18 @@ def test_the_command_goes_on_exactly_after_a_rank_is_killed(tmp_path):
 
     assert output.count("2 ranks, each with 4 env copies") == 2
     assert not any(rank.is_running() for rank in ranks)
-    (unbroken,) = RunFolder.within(tmp_path / "unbroken")
+    (unbroken,) = RunFolder.within(tmp_path / "rank_0" / "unbroken")
     (killed,) = RunFolder.within(tmp_path / "killed")
     assert same_weights(load(unbroken.model), load(killed.model))
-    assert timesteps_in(killed.model) == 12_000
+    assert timesteps_in(killed.model) == 8000
     assert killed.evaluations.read_bytes() == unbroken.evaluations.read_bytes()
-    assert main(["train", "--resume", str(killed.path), "-n", "12400"]) == 0
-    assert timesteps_in(killed.model) == 12_400
+    assert main(["train", "--resume", str(killed.path), "-n", "8400"]) == 0
+    assert timesteps_in(killed.model) == 8400
 
 
 def test_what_cannot_be_distributed_is_refused(monkeypatch, capsys):
     with pytest.raises(ValueError, match="needs a launcher.*torchrun --nproc-per-node"):
         MAPPO("MlpPolicy", Game(), distributed=True)
-    with pytest.raises(ValueError, match="Leave out compile or distributed"):
-        MADDPG("MlpPolicy", Game(), distributed=True, compile=True)
     assert main(["train", "--env", "batched/simple_spread", "-params", "distributed:true"]) == 1
     assert "start sb3-marl train with torchrun" in capsys.readouterr().err
 

@@ -1,12 +1,42 @@
 """The insides of the backends that tests reach."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch as th
 
 from sb3_marl.backends import threads
+from sb3_marl.backends.distributed.ranks import Ranks
 
 
 def n_graphs(model):
-    return model.updater.compiler.n_graphs
+    """Those of the model's updates."""
+    by_function = model.updater.backend.graphs.by_function
+    return sum(len(graphs) for key, forms in by_function.items() if key != "acting" for graphs in forms.values())
+
+
+@contextmanager
+def without_kernels(build=lambda module, inputs: module):
+    """Building kernels takes half a minute, so a graph runs as it was traced, with torch's own operators."""
+    with (
+        mock.patch("sb3_marl.backends.compiling.kernels.compiled", build),
+        mock.patch("sb3_marl.backends.compiling.graph.FASTER_FORMS", {}),
+    ):
+        yield
+
+
+class _RanksWithATwin(Ranks):
+    def meet(self, topic, value=0):
+        return [value, value]
+
+    def _send(self, collective, tensor, *arguments):
+        if collective is th.distributed.all_reduce:
+            tensor.mul_(2)
+
+
+def with_a_twin_rank():
+    """``distributed=True`` then needs no second process: the other rank's messages are copies of this one's."""
+    return mock.patch.object(Ranks, "of_this_process", return_value=_RanksWithATwin(0, 2))
 
 
 def pretend_torch_chose(monkeypatch, n_threads):

@@ -6,6 +6,7 @@ Building kernels takes half a minute, so most tests run the traced graph as it i
 import copy
 import random
 import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -15,13 +16,12 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from examples.facmac import FACMAC
 from sb3_marl import HAPPO, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_env
-from sb3_marl.backends.compiling import backends
 from sb3_marl.backends.compiling.faster_forms import bmm, tanh
 from sb3_marl.extend import Loss, setting
 from tests import process_state
 from tests.families import CASES, Masked
-from tests.helpers import capture_logs, finite, run_python, same_weights, weights
-from tests.helpers.backends import n_graphs
+from tests.helpers import capture_logs, finite, same_weights, weights
+from tests.helpers.backends import n_graphs, with_a_twin_rank, without_kernels
 from tests.helpers.networks import first_layer
 from tests.helpers.training import n_updates
 from tests.learner.changes import Change
@@ -33,9 +33,9 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def without_kernels(request, monkeypatch):
-    if "built" not in request.keywords:
-        monkeypatch.setattr(backends, "compiled", lambda module, inputs: module)
+def kernels_only_if_marked(request):
+    with nullcontext() if "built" in request.keywords else without_kernels():
+        yield
 
 
 def build(algorithm, env, policy="MlpPolicy", options=None, **settings):
@@ -93,15 +93,17 @@ def test_built_kernels_agree_for_td3():
 
 
 @pytest.mark.built
-def test_built_kernels_agree_for_ppo_with_schedules_an_anchor_and_early_stops():
+def test_built_kernels_agree_for_ppo_with_schedules_an_anchor_early_stops_and_another_rank():
     schedule = LinearSchedule(0.3, 0.1, 1)
     settings = {"ent_coef": schedule, "clip_range": schedule, "anchor_coef": schedule, "anchor_tau": 0.3, "n_epochs": 9}
+    settings["distributed"] = True
 
     def make_model(compile):
         env = Masked(IPPO, "MlpPolicy")
         return build(IPPO, env, options={"net_arch": [8]}, target_kl=0.01, compile=compile, **settings)
 
-    model = assert_agree(make_model)
+    with with_a_twin_rank():
+        model = assert_agree(make_model, n_steps=48)
     assert n_graphs(model) == 1
     assert n_updates(model) < 3 * 9
 
@@ -136,10 +138,11 @@ def test_a_setting_that_a_callback_changes_takes_effect():
     assert n_graphs(model) == 1
 
 
-def test_a_setting_that_never_settles_is_named():
+@pytest.mark.parametrize("name", ["preactivation_penalty", "max_grad_norm"])
+def test_a_setting_that_never_settles_is_named(name):
     model = build(MADDPG, spread(), compile=True)
-    with pytest.warns(UserWarning, match="uncompiled, because it reads preactivation_penalty, which keeps changing"):
-        model.learn(24, Change(lambda model: setattr(model, "preactivation_penalty", model.num_timesteps)))
+    with pytest.warns(UserWarning, match=f"uncompiled, because it reads {name}, which keeps changing"):
+        model.learn(24, Change(lambda model: setattr(model, name, model.num_timesteps)))
 
 
 def at_step_16(change):
@@ -247,7 +250,7 @@ class WithArguments(IPPO):
 
 def test_arguments_that_never_settle_end_the_compiling():
     with pytest.warns(UserWarning, match="uncompiled, because its arguments keep changing"):
-        build(WithArguments, spread(), compile=True).learn(32)
+        build(WithArguments, spread(), options={"net_arch": []}, n_epochs=10, compile=True).learn(8)
 
 
 class Drawing(MADDPG):
@@ -285,18 +288,13 @@ def test_what_cannot_be_traced_warns_once_and_runs_as_without_compile(algorithm,
     assert same_weights(model, build(algorithm, spread(), options=options).learn(24))
 
 
+@pytest.mark.built
 def test_without_a_compiler_it_warns_and_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
-    program = """
-import sys, sb3_marl
-sys.stderr = sys.stdout
-model = sb3_marl.IPPO("MlpPolicy", "batched/simple_spread", n_steps=8, compile=True, device="cpu").learn(16)
-print(model.updater.n_updates, "updates")
-"""
-    output = run_python("-c", program)
-    assert output.count("The update runs uncompiled") == 1
-    assert "C++ compiler" in output
-    assert "10 updates" in output
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (str(tmp_path / "missing"),))
+    with pytest.warns(UserWarning, match=r"The update runs uncompiled, because .* C\+\+ compiler") as caught:
+        model = build(IPPO, spread(), options={"net_arch": []}, compile=True).learn(16)
+    assert (len(caught), n_updates(model)) == (1, 4)
 
 
 def test_a_step_that_is_not_finite_changes_nothing():

@@ -19,12 +19,11 @@ from gymnasium.spaces import Discrete
 from torch import nn
 
 from sb3_marl import IDQN, IPPO
-from sb3_marl.backends.compiling import backends
-from sb3_marl.backends.compiling.conditions import Conditions
-from sb3_marl.backends.compiling.errors import NotCompilableError
+from sb3_marl.backends.compiling import NotCompilableError
+from sb3_marl.backends.compiling.snapshot import snapshot_of_run
 from tests.games import Game, clock, team
 from tests.helpers import weights
-from tests.helpers.backends import n_graphs
+from tests.helpers.backends import n_graphs, without_kernels
 from tests.learner.changes import Change
 
 pytestmark = pytest.mark.filterwarnings("error:The update runs uncompiled")
@@ -64,18 +63,16 @@ COUNTER = itertools.count()
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr(backends, "compiled", lambda module, inputs: module)
     monkeypatch.setitem(globals(), "CONFIG", Config())
     monkeypatch.setitem(globals(), "SCALE", 1.0)
     monkeypatch.setattr(Config, "shared", 1.0)
     monkeypatch.setenv("SCALE_OF_THE_LOSS", "1")
+    with without_kernels():
+        yield
 
 
-def conditions_of(read):
-    conditions = Conditions(SimpleNamespace(policy=nn.Module(), SETTINGS={}), read)
-    with conditions.recording_reads():
-        read()
-    return conditions
+def snapshot_of(read):
+    return snapshot_of_run(SimpleNamespace(policy=nn.Module(), updater=None, SETTINGS={}), read, read)
 
 
 def scale_of(settings):
@@ -134,29 +131,29 @@ READS = {
 
 @pytest.mark.parametrize(("read", "change"), READS.values(), ids=READS)
 def test_a_change_of_what_was_read_is_noticed(read, change):
-    conditions = conditions_of(read)
-    assert conditions.hold()
+    snapshot = snapshot_of(read)
+    assert not snapshot.changed()
     change()
-    assert not conditions.hold()
-    assert not conditions.hold()
+    assert snapshot.changed()
+    assert snapshot.changed()
 
 
 def test_what_a_partial_holds_is_watched():
-    conditions = conditions_of(partial(scale_of, CONFIG))
+    snapshot = snapshot_of(partial(scale_of, CONFIG))
     set_scale()
-    assert conditions.changed_names() == ["scale"]
+    assert snapshot.changed() == "scale"
 
 
 def test_equal_values_and_unread_ones_keep_the_graph():
-    conditions = conditions_of(lambda: CONFIG.scale * CONFIG.nested["levels"][0].scale * CONFIG.tensor)
+    snapshot = snapshot_of(lambda: CONFIG.scale * CONFIG.nested["levels"][0].scale * CONFIG.tensor)
     CONFIG.unread += 1
     CONFIG.added = 1
     CONFIG.scale = float("1")
     CONFIG.tensor.fill_(2.0)  # It is an input of the graph.
     CONFIG.nested = {"levels": list(CONFIG.nested["levels"])}
-    assert conditions.hold()
+    assert not snapshot.changed()
     CONFIG.nested["levels"].clear()
-    assert conditions.changed_names() == ["nested"]
+    assert snapshot.changed() == "nested"
 
 
 @pytest.mark.parametrize(
@@ -169,22 +166,24 @@ def test_equal_values_and_unread_ones_keep_the_graph():
 )
 def test_what_cannot_be_watched_is_refused(read, cause):
     with pytest.raises(NotCompilableError, match=cause):
-        conditions_of(read)
+        snapshot_of(read)
 
 
 def test_a_draw_from_a_generator_of_the_users_is_good_for_one_update():
-    assert conditions_of(lambda: CONFIG.rng.random()).changed_names() == ["rng"]
+    assert snapshot_of(lambda: CONFIG.rng.random()).changed() == "rng"
 
 
 def test_recording_patches_no_class_and_gives_back_a_debuggers_hook():
     def debugger(frame, event, argument):
         return None
 
+    def read():
+        assert nn.Module.__getattribute__ is object.__getattribute__
+
     before = sys.gettrace()
     sys.settrace(debugger)
     try:
-        with Conditions(SimpleNamespace(policy=nn.Module(), SETTINGS={}), print).recording_reads():
-            assert nn.Module.__getattribute__ is object.__getattribute__
+        snapshot_of(read)
         assert sys.gettrace() is debugger
     finally:
         sys.settrace(before)

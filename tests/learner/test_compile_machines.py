@@ -15,12 +15,11 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
 from sb3_marl import IDQN, IPPO
-from sb3_marl.backends.compiling import backends
-from sb3_marl.backends.compiling.errors import NotCompilableError
+from sb3_marl.backends.compiling import NotCompilableError, kernels
 from tests.accelerator import Accelerator, graph_on_device
 from tests.games import Game, clock, team
 from tests.helpers import same_weights, weights
-from tests.helpers.backends import n_graphs
+from tests.helpers.backends import n_graphs, without_kernels
 from tests.helpers.training import n_updates
 
 pytestmark = pytest.mark.filterwarnings("error:The update runs uncompiled")
@@ -54,18 +53,17 @@ def test_a_cuda_graph_is_captured_and_replayed_on_the_models_gpu(monkeypatch):
     monkeypatch.setattr(th.cuda, "graph", graph)
     monkeypatch.setattr(th.cuda, "Stream", lambda device: f"a stream on {device}")
     monkeypatch.setattr(th.cuda, "CUDAGraph", lambda: mock.Mock(replay=lambda: events.append(("replay", current[-1]))))
-    function = backends.CudaGraph(lambda inputs: [inputs], second_gpu)
+    function = kernels.CudaGraph(lambda inputs: [inputs], second_gpu)
     inputs = th.ones(1)
     for _ in range(2):
         function(inputs)
     assert events == [("capture", second_gpu, "a stream on cuda:1"), ("replay", second_gpu)]
 
 
-def test_adamw_compiles_on_a_device_also_after_plain_steps(monkeypatch):
+def test_adamw_compiles_on_a_device_also_after_plain_steps():
     """torch's AdamW keeps its count of steps on the CPU."""
-    monkeypatch.setattr(backends, "compiled", lambda module, inputs: graph_on_device(module))
     options = {"optimizer_class": th.optim.AdamW}
-    with Accelerator() as running:
+    with Accelerator() as running, without_kernels(graph_on_device):
         model = tiny(options=options, device=running.device).learn(6)
         for model.compile in (True, False):
             model.learn(2, reset_num_timesteps=False)
@@ -89,8 +87,8 @@ def test_no_generator_reaches_the_tracer(monkeypatch):
 
     monkeypatch.setattr(PythonKeyTracer, "create_arg", as_in_older_versions)
     compiled = mock.Mock(side_effect=lambda module, inputs: module)
-    monkeypatch.setattr(backends, "compiled", compiled)
-    tiny(IPPO, compile=True, n_steps=100, device="cpu").learn(1, lambda *_: False)
+    with without_kernels(compiled):
+        tiny(IPPO, compile=True, n_steps=100, device="cpu").learn(1, lambda *_: False)
     assert compiled.call_count == 1
 
 
@@ -102,7 +100,7 @@ def build(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())  # As torch does, when it is imported.
     monkeypatch.setattr(th._inductor, "compile", lambda module, inputs, options: (Path(cache_dir()), options))
-    return lambda: backends.compiled(fx.symbolic_trace(th.nn.Identity()), [])
+    return lambda: kernels.compiled(fx.symbolic_trace(th.nn.Identity()), [])
 
 
 @posix_only
@@ -137,10 +135,10 @@ def compile_until_ctrl_c(module, inputs):
 
 
 @pytest.fixture
-def ctrl_c(monkeypatch):
-    monkeypatch.setattr(backends, "compiled", compile_until_ctrl_c)
+def ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
+    with without_kernels(compile_until_ctrl_c):
+        yield
     signal.signal(signal.SIGINT, before)
 
 

@@ -6,17 +6,16 @@ from typing import Any
 import torch as th
 
 from sb3_marl.backends.adam import FusedAdam
+from sb3_marl.backends.compiling import NotCompilableError
 
 _STATE_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
 
-def is_supported(optimizer: th.optim.Optimizer) -> bool:
-    is_unusual = any(group.get("amsgrad") or group.get("maximize") for group in optimizer.param_groups)
-    return type(optimizer) in (FusedAdam, th.optim.Adam, th.optim.AdamW) and not is_unusual
-
-
 def state_tensors(optimizer: th.optim.Optimizer) -> Iterator[th.Tensor]:
     """torch makes a weight's state at its first step. A graph needs it before."""
+    is_unusual = any(group.get("amsgrad") or group.get("maximize") for group in optimizer.param_groups)
+    if is_unusual or type(optimizer) not in (FusedAdam, th.optim.Adam, th.optim.AdamW):
+        raise NotCompilableError(f"its optimiser, {type(optimizer).__name__}, is no plain Adam or AdamW")
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             state = optimizer.state[parameter]
@@ -34,6 +33,10 @@ def options_of(optimizer: th.optim.Optimizer) -> list[tuple[Any, ...]]:
     """All that a graph takes as fixed."""
     keys = ("betas", "eps", "weight_decay", "decoupled_weight_decay")
     return [tuple(group[key] for key in keys) for group in optimizer.param_groups]
+
+
+def rate_of(optimizer: th.optim.Optimizer, group: int) -> float:
+    return float(optimizer.param_groups[group]["lr"])
 
 
 @th.no_grad()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from sb3_marl.backends.compiling.errors import NotCompilableError
+from sb3_marl.backends.compiling import NotCompilableError
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 

@@ -13,6 +13,7 @@ from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any
 
+import torch as th
 from torch.utils._python_dispatch import TorchDispatchMode
 
 #: Their globals and classes are taken never to change. Any other package's code counts as the user's.
@@ -21,7 +22,7 @@ _LIBRARIES = frozenset(
 )
 #: The modules of those libraries that read the attributes of a model and its layers.
 _READERS = ("sb3_marl.", "stable_baselines3.", "torch.nn.modules.")
-#: The graph does not hold what these read: the ``Recorder`` and the ``Compiler`` account for it themselves.
+#: What these read reaches a graph in other ways: as its inputs, or as the answers of the updater.
 _MACHINERY = ("sb3_marl.backends.", "sb3_marl.training.updater")
 #: What these call has no part in the result, such as a log's handler or a module that is being imported.
 _ASIDES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "weakref"})
@@ -52,7 +53,6 @@ class Reads:
         #: Whether the user's code computes names of attributes, and whether it opens a file.
         self.uses_reflection = False
         self.opens_files = False
-        self.is_paused = False
         self._before_new_code = before_new_code
         # By id, since equal code may have other globals.
         self._seen: dict[int, CodeType] = {}
@@ -65,7 +65,8 @@ class Reads:
         self._outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
         sys.settrace(self._hear_call)
         try:
-            with _DeafWithinOperators():
+            # In a thread of its own, the backward pass of a user's autograd function would go unheard.
+            with th.autograd.set_multithreading_enabled(False), _DeafWithinOperators():
                 yield
         finally:
             sys.settrace(before)
@@ -74,7 +75,7 @@ class Reads:
     def _hear_call(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code
         key = id(code)
-        if key in self._seen or self.is_paused:
+        if key in self._seen:
             return
         module = _module_of(frame)
         if is_standard(module):

@@ -3,19 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
-from stable_baselines3.common.callbacks import ProgressBarCallback
-from torch import nn
 
 from sb3_marl.backends.distributed.ranks import Ranks, own_device  # noqa: F401
 from sb3_marl.buffers.sequences import LOSS_MASK, Sequences
 from sb3_marl.spaces.roster import ACTING
-from sb3_marl.training.step_callbacks import BlindCallback
-
-
-def average_batch_norms(ranks: Ranks, policy: nn.Module) -> None:
-    if not ranks.is_alone:
-        buffers = policy.named_buffers()
-        ranks.average_in_place([buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))])
 
 
 def padded_alike(ranks: Ranks, sequences: Sequences) -> Sequences:
@@ -40,16 +31,3 @@ def noting_presence(ranks: Ranks, sequences: Sequences) -> Ranks:
         return ranks
     all_acting = LOSS_MASK not in sequences.steps and bool(sequences.steps[ACTING].all())
     return replace(ranks, all_acting=ranks.all("update", all_acting))
-
-
-class AllRanksProgressBar(ProgressBarCallback, BlindCallback):
-    """SB3's bar counts the steps of this process's env alone."""
-
-    def _on_training_start(self) -> None:
-        super()._on_training_start()
-        self._counted = self.model.num_timesteps
-
-    def _on_step(self) -> bool:
-        self.pbar.update(self.num_timesteps - self._counted)
-        self._counted = self.num_timesteps
-        return True

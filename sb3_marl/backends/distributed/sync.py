@@ -23,28 +23,6 @@ _OWN_SETTINGS = ("seed", "device", "verbose", "tensorboard_log")
 _STEP_OPTIONS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "alpha", "amsgrad")
 
 
-def start_together(model: Any) -> None:
-    if not model.collector.ranks.is_alone:
-        from sb3_marl.backends.choice import choose_backend
-
-        if not hasattr(model.updater.backend, "_processes"):
-            model.updater.backend = choose_backend(model, model.collector.ranks)
-        model.updater.backend.synchronize(
-            {
-                "numbers of env copies": model.n_envs,
-                "timesteps, so far or to take": [model.num_timesteps, model._total_timesteps],
-            }
-        )
-
-
-def stay_together(model: Any) -> None:
-    if not model.collector.ranks.is_alone:
-        if not hasattr(model.updater.backend, "_processes"):
-            start_together(model)
-        with model.updater.backend.round(0):
-            pass
-
-
 def step_options(model: Learner) -> dict[str, object]:
     """The optimisers' learning rates and other options, for ``must_be_equal``."""
     return {

@@ -92,7 +92,7 @@ class DistributedBackend(UpdateBackend):
     def backward(self, trained: Trained, loss: th.Tensor) -> th.Tensor:
         """Losses divide by the mean number of samples on a rank. So the plain mean counts every sample alike."""
         super().backward(trained, loss)
-        parameters = [p for group in trained.optimizer.param_groups for p in group["params"] if p.requires_grad]
+        parameters = trained.parameters
         gradients = [th.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         has_gradient = loss.new_tensor([p.grad is not None for p in parameters])
         is_stepped = loss.new_tensor([name == trained.name for name in self.updater.optimizers])

@@ -1,0 +1,213 @@
+"""The key of a graph: the Python values that the traced code may have read, such as settings and users' numbers.
+
+A snapshot starts at the model and at the globals of the user's functions. From each object it goes on to the attributes
+whose names that code mentions, and from each container to all its items.
+"""
+
+import pickle
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Set
+from datetime import date
+from functools import cached_property, partial
+from itertools import zip_longest
+from numbers import Number
+from operator import call, getitem, is_
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_marl.backends.compiling import NotCompilableError
+from sb3_marl.backends.compiling.reads import Reads, is_library, is_standard
+from sb3_marl.backends.protocols import Learner
+
+_PLAIN = (Number, np.generic, str, bytes, type(None), range, slice, th.dtype, th.device)
+_MUTABLE = (np.ndarray, set, np.random.Generator, np.random.RandomState, random.Random)
+#: The attributes through which a module, a function, a method, a property or a partial holds values.
+_ALWAYS = {"_modules", "__closure__", "cell_contents", "__defaults__", "__kwdefaults__", "__self__", "__func__"}
+_ALWAYS |= {"fget", "func", "args", "keywords"}
+#: These lead from any object to all of the process.
+_NEVER = {"__dict__", "__class__", "__globals__", "__builtins__", "__weakref__"}
+#: These attributes of a policy's layers are set in each pass, before they are read.
+_SET_IN_EACH_PASS = {"training", "auxiliary"}
+_MOST_VALUES = 200_000
+
+
+def snapshot_of_run(model: Learner, function: Callable, run: Callable[[], object]) -> "Snapshot":
+    """Call ``run``, and take a snapshot of what it has read.
+
+    :param function: the function within ``run`` that matters. It may be bound to other objects than the model.
+    """
+    earlier: list[Snapshot] = []
+    reads = Reads(before_new_code=lambda: earlier.append(Snapshot(model, function, reads)))
+    with reads.recording():
+        run()
+    snapshot = Snapshot(model, function, reads)
+    if snapshot.refusal or reads.opens_files:
+        raise NotCompilableError(snapshot.refusal or "it opens a file")
+    snapshot.side_effect = next(filter(None, map(Snapshot.changed, earlier)), None)
+    return snapshot
+
+
+class Snapshot:
+    def __init__(self, model: Learner, function: Callable, reads: Reads) -> None:
+        #: The name of a value that the traced code has itself changed. A graph would leave that step out.
+        self.side_effect: str | None = None
+        #: Why no snapshot can tell that the code would do the same again.
+        self.refusal: str | None = None
+        self._model = model
+        self._function = function
+        # torch's many tables of hooks would be most of a snapshot. ``Hooks`` watches those that matter.
+        names = (reads.attributes | _ALWAYS) - _NEVER
+        self._names = {name for name in names if not (name.startswith("_") and "_hook" in name)}
+        self._variables = list(reads.variables)
+        self._uses_reflection = reads.uses_reflection
+        self._walk()
+        self._first_values = self._values
+
+    def changed(self) -> str | None:
+        """The name of a value that has changed. Usually none has, which takes some 50 nanoseconds a value to see."""
+        if self.side_effect or (self._values is self._first_values and self._has_same_objects()):
+            return self.side_effect
+        # An object may have been replaced by an equal one, as ``learn`` does with the settings.
+        self._walk()
+        for before, now in zip_longest(self._first_values, self._values):
+            if before != now:
+                return str((before or now)[0])
+        self._first_values = self._values
+        return None
+
+    def _has_same_objects(self) -> bool:
+        try:
+            is_same = all(map(is_, map(call, self._object_readers), self._objects))
+        except LookupError:
+            return False
+        return is_same and list(map(call, self._content_readers)) == self._contents
+
+    def _walk(self) -> None:
+        #: Every value that was met, with the name of the variable or attribute that led to it.
+        self._values: list[tuple[str, object]] = []
+        #: For the quick check: functions that must return the same object again, and others an equal value.
+        self._object_readers: list[Callable[[], object]] = []
+        self._objects: list[object] = []
+        self._content_readers: list[Callable[[], object]] = []
+        self._visited: dict[int, object] = {}
+        self._layers = {id(layer) for layer in self._model.policy.modules()}
+        self._visit("the model", self._model)
+        self._visit("the policy", self._model.policy)
+        self._visit("the updater", self._model.updater)
+        self._visit("the update", self._function)
+        for namespace, names in self._variables:
+            self._visit_namespace(namespace, names)
+        self._contents = list(map(call, self._content_readers))
+
+    def _follow(self, name: str, read: Callable[[], object]) -> None:
+        self._object_readers.append(read)
+        self._objects.append(read())
+        self._visit(name, self._objects[-1])
+
+    def _visit(self, name: str, value: object) -> None:
+        self._values.append((name, _comparable(value)))
+        # Tensors and torch's generators feed the graph's inputs, so the graph follows their contents.
+        if isinstance(value, (*_PLAIN, th.Tensor, th.Generator)) or id(value) in self._visited:
+            return
+        self._visited[id(value)] = value
+        if len(self._values) > _MOST_VALUES:
+            self.refusal = f"it reads {name}, among more Python values than can be checked for each update"
+        elif isinstance(value, Iterator) or _is_a_clock(value):
+            self.refusal = f"it reads {name}, which may give another value each time"
+        elif isinstance(value, _MUTABLE):
+            self._content_readers.append(partial(_comparable, value))
+        elif not (isinstance(value, ModuleType | type | FunctionType | BuiltinFunctionType) and _is_librarys(value)):
+            self._visit_items(name, value)
+            self._visit_attributes(value)
+
+    def _visit_namespace(self, namespace: Any, names: Set[str]) -> None:
+        self._content_readers.append(namespace.__len__)
+        for name in sorted(key for key in namespace if key in names):
+            self._follow(name, partial(getitem, namespace, name))
+
+    def _visit_items(self, name: str, container: object) -> None:
+        if isinstance(container, tuple):
+            for item in container:
+                self._visit(name, item)
+        elif isinstance(container, dict | list | deque):
+            self._content_readers.append(container.__len__)
+            for key in container if isinstance(container, dict) else range(len(container)):
+                self._values.append((name, _comparable(key)))
+                self._follow(name, partial(getitem, container, key))
+
+    def _visit_attributes(self, owner: object) -> None:
+        is_class = isinstance(owner, type)
+        classes = owner.__mro__[1:] if isinstance(owner, type) else type(owner).__mro__
+        names = self._names_of(owner)
+        if is_class or any("__dict__" in vars(cls) for cls in classes):
+            self._visit_namespace(vars(owner), names)
+        for cls in classes:
+            if not _is_librarys(cls):
+                self._visit(cls.__name__, cls)
+            # Slots, and the attributes of types that are written in C.
+            for name in [] if is_class else sorted(names & vars(cls).keys()):
+                if isinstance(vars(cls)[name], MemberDescriptorType | GetSetDescriptorType):
+                    self._follow(name, partial(_slot, owner, name))
+
+    def _names_of(self, owner: Any) -> Set[str]:
+        if owner is self._model:
+            return self._names | (owner.SETTINGS.keys() if self._uses_reflection else set())
+        if owner is self._model.updater:  # All else that an update gets from it goes through the backend.
+            return {"max_grad_norm"} | self._names & {"n_updates", "timestep"}
+        names = self._names - _caches_of(owner)
+        if self._uses_reflection and _is_the_users(owner):
+            spelled_out = vars(owner) if isinstance(owner, type) else object.__dir__(owner)
+            names |= {name for name in spelled_out if not name.startswith("__")}
+        return names - _SET_IN_EACH_PASS if id(owner) in self._layers else names
+
+
+def _comparable(value: object) -> object:
+    """Numbers, strings, arrays, sets and generators count by value, containers by their items, and all else by id."""
+    if isinstance(value, _PLAIN):
+        return type(value), repr(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    if isinstance(value, set | frozenset):
+        return frozenset(value)
+    if isinstance(value, _MUTABLE):
+        return pickle.dumps(value)  # A generator's state, to compare. It is never loaded.
+    if isinstance(value, list | tuple | dict | deque):
+        return type(value), len(value)
+    return id(value), value  # Holding the object keeps its id from being reused. Its own ``==`` is never reached.
+
+
+def _caches_of(owner: object) -> set[str]:
+    """Our own objects fill these when an eager pass first needs them, with what they could compute again."""
+    if not type(owner).__module__.startswith("sb3_marl."):
+        return set()
+    attributes = (item for cls in type(owner).__mro__ for item in vars(cls).items())
+    named_so = (name for name in getattr(owner, "__dict__", ()) if name.endswith(("_cache", "_full_weights")))
+    return {*named_so, *(name for name, value in attributes if isinstance(value, cached_property))}
+
+
+def _slot(owner: object, name: str) -> object:
+    try:
+        return getattr(owner, name)
+    except (AttributeError, ValueError):  # It is empty.
+        return None
+
+
+def _is_librarys(value: Any) -> bool:
+    return is_library(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+
+
+def _is_the_users(owner: object) -> bool:
+    """A ``SimpleNamespace`` is, but no module or class of Python's own."""
+    if isinstance(owner, ModuleType | type):
+        return not is_standard(owner.__name__ if isinstance(owner, ModuleType) else owner.__module__)
+    return not _is_librarys(type(owner))
+
+
+def _is_a_clock(value: object) -> bool:
+    is_of_time = isinstance(value, BuiltinFunctionType) and value.__self__ is time
+    return is_of_time or (isinstance(value, type) and issubclass(value, date))
