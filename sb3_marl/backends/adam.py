@@ -6,7 +6,12 @@ from typing import Any
 import torch as th
 from torch.optim.optimizer import ParamsT
 
+from sb3_marl.utils.declines import Declines
+
+#: torch's optimisers import this module on first use, which takes seconds. A fork server can do so for its children.
+LAZY_IMPORT_OF_OPTIMIZERS = "torch._dynamo"
 _ONE = th.tensor(1.0)
+_declines = Declines()
 
 
 class FusedAdam(th.optim.Adam):
@@ -24,8 +29,11 @@ class FusedAdam(th.optim.Adam):
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         states = [self.state.get(parameter, {}) for parameter in parameters]
         unusual = closure or len(self.param_groups) > 1 or group["amsgrad"] or group["decoupled_weight_decay"]
-        if unusual or not states or not all(states) or not parameters[0].is_cpu:
+        if unusual or not group["params"][0].is_cpu:
+            _declines.log("Adam takes torch's slower step, because it has unusual options or is not on the CPU.")
             return super().step(closure)
+        if not (states and all(states)):  # torch makes a weight's state at its first step.
+            return super().step()
         steps = [state["step"] for state in states]
         with th.no_grad():
             th._foreach_add_(steps, _ONE, alpha=1.0)

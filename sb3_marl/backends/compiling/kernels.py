@@ -12,7 +12,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from sb3_marl.backends.compiling.cache import may_precompile_headers, private_cache
+from sb3_marl.utils.declines import Declines
 
+_declines = Declines()
 Function = Callable[..., Sequence[th.Tensor]]
 
 _OPTIONS = {
@@ -31,7 +33,10 @@ def compiled(module: fx.GraphModule, inputs: Sequence[th.Tensor]) -> Function:
     # Given real tensors, Inductor would keep only the machine code, and generate its source again in every run.
     fake_mode = FakeTensorMode(shape_env=ShapeEnv())
     examples = [fake_mode.from_tensor(tensor.detach(), static_shapes=True) for tensor in inputs]
-    options = _OPTIONS if may_precompile_headers() else _OPTIONS | {"cpp_cache_precompile_headers": False}
+    options = _OPTIONS
+    if not may_precompile_headers():
+        _declines.log("Kernels are built without precompiled headers, because torch's own cache is not private.")
+        options = _OPTIONS | {"cpp_cache_precompile_headers": False}
     with private_cache(), th.no_grad(), _leaving_the_process_alone():
         return torch._inductor.compile(module, [*examples], options)
 
@@ -84,6 +89,6 @@ class CudaGraph:
                 self._outputs = self._function(*inputs)
         except RuntimeError as error:
             self._can_capture = False
-            warnings.warn(f"The compiled update runs without CUDA graphs, because of: {error}", stacklevel=2)
+            _declines.warn(f"The compiled update runs without CUDA graphs, because of: {error}")
         else:
             self._addresses = addresses

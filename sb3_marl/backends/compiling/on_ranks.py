@@ -11,6 +11,7 @@ from sb3_marl.backends.distributed.ranks import Ranks
 from sb3_marl.backends.distributed.updates import DistributedBackend, GroupTotals, with_ranks
 from sb3_marl.backends.protocols import Learner, Trained
 from sb3_marl.backends.updates import Batch
+from sb3_marl.utils.declines import Declines
 
 
 @th.library.custom_op("sb3_marl::all_reduce", mutates_args=())
@@ -79,6 +80,8 @@ class CompiledDistributedBackend(CompiledBackend, DistributedBackend):
     def __init__(self, model: Learner, processes: Ranks) -> None:
         DistributedBackend.__init__(self, model, processes)
         CompiledBackend.__init__(self, model)
+        if model.device.type == "cuda":
+            Declines().log("Compiled updates run without CUDA graphs, because ranks send messages within them.")
 
     def _is_agreed(self, graph: UpdateGraph | None) -> bool:
         signature = graph.traced.signature if isinstance(graph, _GraphOnRanks) else "no graph"

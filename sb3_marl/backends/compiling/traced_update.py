@@ -91,6 +91,7 @@ class UpdateGraph(Graph):
 
     def build_kernels(self, state: Sequence[th.Tensor]) -> None:
         super().build_kernels(state)
+        # A CUDA graph cannot hold messages between ranks.
         if self._model.device.type == "cuda" and self._function is not self.module and self.traced.ranks is None:
             self._function = kernels.CudaGraph(self._function, self._model.device)
 

@@ -9,6 +9,8 @@ from weakref import WeakKeyDictionary
 import torch as th
 from torch import distributed as dist
 
+from sb3_marl.utils.declines import Declines
+
 _SECONDS_BETWEEN_ANSWERS = 0.01
 #: For each default group, the group that carries its CPU tensors.
 _cpu_groups: "WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup | None]" = WeakKeyDictionary()
@@ -23,6 +25,8 @@ def connect(on_gpus: bool) -> None:
     # Machines may differ, and all ranks must choose alike.
     store.set(f"takes NCCL/{rank}", str(on_gpus and _can_use_nccl()))
     all_take_nccl = all(store.get(f"takes NCCL/{other}") == b"True" for other in range(world_size))
+    if on_gpus and not all_take_nccl:
+        Declines().log("The ranks send by gloo, because a machine lacks NCCL, or a GPU for each of its ranks.")
     backend = "cpu:gloo,cuda:nccl" if all_take_nccl else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     atexit.register(_disconnect)
