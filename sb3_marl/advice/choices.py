@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
 from sb3_marl.advice.profiles import Profile
 from sb3_marl.networks.entities.nodes import hidden_sets
@@ -13,6 +12,7 @@ from sb3_marl.spaces.action_scale import bounded
 from sb3_marl.spaces.groups import Group, role_of
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.training.off_policy import TRANSITIONS_PER_UPDATE
+from sb3_marl.utils.validation import usable_cores
 
 #: Rewards are sparse if a smaller share of the steps has any.
 _SPARSE = 0.25
@@ -192,7 +192,7 @@ def _copies(situation: Situation) -> Choice:
         n_envs = _FAST_COPIES if situation.is_fast else _BATCHED_COPIES
         return Choice({"n_envs": n_envs, "n_workers": 0}, f"{speed} One call steps all copies, so more cost little.")
     # One core is the learner's.
-    n_workers = min(_n_cores() - 1, _MOST_WORKERS)
+    n_workers = min(usable_cores() - 1, _MOST_WORKERS)
     if seconds > _SLOW_STEP and n_workers > 1:
         settings = {"n_envs": n_workers * _COPIES_PER_WORKER, "n_workers": n_workers}
         return Choice(settings, f"{speed} That is slow enough for worker processes to pay, on the spare cores.")
@@ -269,9 +269,3 @@ def _has_entities(roster: Roster) -> bool:
 
 def _has_images(roster: Roster) -> bool:
     return any(block.observation.image_shapes for block in roster.blocks)
-
-
-def _n_cores() -> int:
-    """Those that this process may use. macOS cannot restrict them."""
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1

@@ -2,29 +2,24 @@
 
 import argparse
 import re
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-from sb3_marl.backends.threads import set_threads
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_marl.envs.contract import roster_of
 from sb3_marl.experiments.tables import Table
+from sb3_marl.spaces.groups import select
+from sb3_marl.spaces.roster import AgentID
 from sb3_marl.utils.validation import check_count
 from sb3_marl.zoo.settings import parse_value
 
 ENV_HELP = "a batched task, a PettingZoo or Gymnasium id, or module:callable"
 ALGO_HELP = "a name, module:Class, league or mixed (default: maddpg)"
-#: What ``add_subparsers`` returns. argparse has no public name for it.
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
-def add_command(
-    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int], has_env: bool = True
-) -> argparse.ArgumentParser:
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=run, imports=[])
-    if has_env:
-        add_pairs(parser, "--env-kwargs", help="arguments for the env, such as N:5")
-    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
-    return parser
+def add_env_flags(parser: argparse.ArgumentParser, remark: str = "", required: bool = False) -> None:
+    parser.add_argument("--env", required=required, help=f"{ENV_HELP}{remark}")
+    add_pairs(parser, "--env-kwargs", help="arguments for the env, such as N:5")
 
 
 def add_import_flag(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +62,7 @@ def add_baseline_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_table_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--csv", metavar="FILE", help="write the figures to this file too")
+    parser.add_argument("--csv", metavar="FILE", help="write the table to this file too")
     parser.add_argument("--json", metavar="FILE", help="the same as JSON")
 
 
@@ -85,8 +80,13 @@ def _device(text: str) -> str:
     return text
 
 
-def use_threads(args: argparse.Namespace) -> None:
-    set_threads(args.num_threads)
+def side_named(pattern: str, env: VecEnv, flag: str) -> tuple[list[AgentID], list[AgentID]]:
+    """The agents that a flag names, and the others."""
+    agents = roster_of(env).agents
+    side = list(select(agents, pattern, flag))
+    if len(side) == len(agents):
+        raise ValueError(f"{flag} names every agent. Name one side, and the others are the second.")
+    return side, [agent for agent in agents if agent not in side]
 
 
 def check_trusted(recorded_env: str, given_env: str | None) -> None:

@@ -10,44 +10,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.cli.arguments import (
-    Commands,
-    add_baseline_flags,
-    add_command,
-    add_playing_flags,
-    add_table_flags,
-    use_threads,
-    write_table,
-)
+from sb3_marl.cli.arguments import add_baseline_flags, add_playing_flags, add_table_flags, side_named, write_table
 from sb3_marl.cli.models import Saved, add_model_flags, find_models
 from sb3_marl.contests.league import League
-from sb3_marl.envs.contract import roster_of
-from sb3_marl.evaluation.evaluate import Evaluation, copies_for, evaluate_agents
+from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
 from sb3_marl.experiments.baselines import Baseline, find_baselines
 from sb3_marl.experiments.pooling import env_variant
-from sb3_marl.experiments.scores import Scores, score_model, sides_of, summary
+from sb3_marl.experiments.scores import Scores, plain_returns, score_model, sides_of, summary
 from sb3_marl.experiments.tables import Table
-from sb3_marl.spaces.groups import select
 from sb3_marl.training.opposed_sides import Sides
 from sb3_marl.utils.text import printable
 
 
-class _Setup(NamedTuple):
-    """Models with equal setups share their baselines' scores."""
+class _Team(NamedTuple):
+    """A model or a baseline that has played."""
 
-    env: str
-    env_kwargs: dict[str, Any]
-    sides: Sides
-
-
-class _BaselineResult(NamedTuple):
-    name: str
-    setup: _Setup
+    scores: Scores
     result: Evaluation
 
+    def record(self) -> dict[str, Any]:
+        """Its entry in the JSON."""
+        successes = self.result.successes.tolist()
+        return self.scores._asdict() | ({"successes": successes} if successes else {})
 
-def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "eval", "Score one team, or compare many runs.", evaluate)
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, several=True)
     add_playing_flags(parser, n_episodes=100)
     parser.add_argument(
@@ -57,8 +44,7 @@ def add_commands(commands: Commands) -> None:
     add_table_flags(parser)
 
 
-def evaluate(args: argparse.Namespace) -> int:
-    use_threads(args)
+def main(args: argparse.Namespace) -> int:
     if args.cross_play and args.baselines:
         raise ValueError("--cross-play compares models with each other. Score --baseline in a command of its own.")
     baselines = find_baselines(args.baselines, with_random=not args.no_random)
@@ -76,131 +62,99 @@ def evaluate(args: argparse.Namespace) -> int:
         write_table(table, args)
         return 0
 
-    results, baseline_results = _score(models, baselines, args)
-    runs = [
-        Scores.of(result, saved.name, saved.algo, saved.env_name(args), saved.variant, saved.seed)
-        for saved, result in zip(models, results, strict=True)
-    ]
-    baseline_scores = _named(baseline_results)
+    runs, others = _score(models, baselines, args)
     # Programs read the table and the files, so those gain rows only on request.
-    if len(runs) > 1:
-        table = summary(runs + baseline_scores if args.baselines else runs)
-        print(table, flush=True)
-    elif args.baselines:
-        teams = [(entry.name, entry.result) for entry in baseline_results]
-        table = _side_by_side([(models[0].algo or models[0].name, results[0]), *teams])
-        print(table, flush=True)
+    shown = runs + others if args.baselines else runs
+    if len(shown) == 1:
+        table = Table(*runs[0].result._rows())
+        print(runs[0].result, flush=True)  # It ends with its success rate.
     else:
-        table = Table(*results[0]._rows())
-        print(results[0], flush=True)
-    if not args.baselines:
-        _mention(baseline_scores)
-    records = [_record(run, result) for run, result in zip(runs, results, strict=True)]
-    baseline_records = [
-        _record(run, entry.result) for run, entry in zip(baseline_scores, baseline_results, strict=True)
-    ]
-    if args.baselines or len(runs) > 1:  # A single team's table ends with its rate.
-        _mention_successes(records + baseline_records)
-    write_table(table, args, runs=records, baselines=baseline_records)
+        table = summary([team.scores for team in shown]) if len(runs) > 1 else _side_by_side(shown)
+        print(table, flush=True)
+    for scores, _ in [] if args.baselines else others:
+        env = printable(f"{scores.env} {scores.variant}".strip())
+        print(f"A random team on the same episodes of {env}: {scores}", file=sys.stderr)
+    for scores, result in runs + others:
+        if len(shown) > 1 and result.success_rate is not None:
+            print(f"Success rate of {printable(scores.run)}: {result.success_rate:.2%}", file=sys.stderr)
+    write_table(table, args, runs=[team.record() for team in runs], baselines=[team.record() for team in others])
     return 0
 
 
-def _record(scores: Scores, result: Evaluation) -> dict[str, Any]:
-    """A team's entry in the JSON."""
-    return vars(scores) | ({"successes": result.successes.tolist()} if len(result.successes) else {})
+def _score(models: list[Saved], baselines: list[Baseline], args: argparse.Namespace) -> tuple[list[_Team], list[_Team]]:
+    """The models' results, and the baselines'.
 
-
-def _mention_successes(records: list[dict[str, Any]]) -> None:
-    for record in records:
-        if "successes" in record:
-            print(f"Success rate of {printable(record['run'])}: {np.mean(record['successes']):.2%}", file=sys.stderr)
-
-
-def _score(
-    models: list[Saved], baselines: list[Baseline], args: argparse.Namespace
-) -> tuple[list[Evaluation], list[_BaselineResult]]:
-    """Baselines play in the env of their setup's first model, since a simulator may not start twice."""
-    results = []
-    baseline_results = []
+    Baselines play once for each env, ``env_kwargs`` and sides, in a model's env, since a simulator may not start twice.
+    """
+    runs = []
+    others = []
     setups = []
     for saved in models:
-        with closing(saved.make_env(args, copies_for(saved.env_name(args), args.episodes))) as env:
-            model = saved.model(args, args.device, env)
-            setup = _Setup(saved.env_name(args), saved.all_env_kwargs(args), sides_of(model, env, args.seed))
-            due = [] if setup in setups else baselines
-            setups.append(setup)
-            if setup.sides:
+        with closing(saved.make_env(args.episodes)) as env:
+            model = saved.load(env)
+            sides = sides_of(model, env, args.seed)
+            if sides:
                 cause = "is a league" if isinstance(model, League) else "is in a zero-sum game"
                 print(f"{saved.name} {cause}, so it plays each side against random agents.", file=sys.stderr)
+            setup = (saved.env_name, saved.all_env_kwargs, sides)
+            due = [] if setup in setups else baselines
+            setups.append(setup)
 
             # A rule that fails does so before the model has played. What was not asked for cannot disturb the model.
-            baseline_results += _score_baselines([b for b in due if b.is_asked], setup, env, args)
+            others += _score_baselines([b for b in due if b.is_asked], saved, models, env, sides)
             started = time.monotonic()
-            results.append(score_model(model, env, args.episodes, args.seed, not args.stochastic, setup.sides))
+            result = score_model(model, env, args.episodes, args.seed, not args.stochastic, sides)
             seconds = time.monotonic() - started
-            baseline_results += _score_baselines([b for b in due if not b.is_asked], setup, env, args, 2 * seconds)
-    return results, baseline_results
+            others += _score_baselines([b for b in due if not b.is_asked], saved, models, env, sides, 2 * seconds)
+        scores = Scores(saved.name, saved.algo, saved.env_name, saved.variant, saved.seed, plain_returns(result))
+        runs.append(_Team(scores, result))
+    return runs, others
 
 
 def _score_baselines(
-    baselines: list[Baseline], setup: _Setup, env: VecEnv, args: argparse.Namespace, extra_seconds: float = 0.0
-) -> list[_BaselineResult]:
-    scored = []
+    baselines: list[Baseline], host: Saved, models: list[Saved], env: VecEnv, sides: Sides, extra_seconds: float = 0.0
+) -> list[_Team]:
+    """They play in the env of the model ``host``. Their variant says how that differs from the other models' envs."""
+    all_kwargs = [saved.all_env_kwargs for saved in models if saved.env_name == host.env_name]
+    variant = f"{env_variant(host.all_env_kwargs, all_kwargs)} {'against random' if sides else ''}".strip()
+    teams = []
     for baseline in baselines:
-        with baseline.playing(setup.env, extra_seconds) as before_step:
-            result = baseline.score(env, args.episodes, args.seed, before_step, setup.sides)
-            scored.append(_BaselineResult(baseline.name, setup, result))
-    return scored
+        with baseline.playing(host.env_name, extra_seconds) as before_step:
+            result = baseline.score(env, host.args.episodes, host.args.seed, before_step, sides)
+            scores = Scores(baseline.name, baseline.name, host.env_name, variant, None, plain_returns(result))
+            teams.append(_Team(scores, result))
+    return teams
 
 
-def _named(baseline_results: list[_BaselineResult]) -> list[Scores]:
-    """A baseline's variant says which form of its env it has played in."""
-    scores = []
-    for name, setup, result in baseline_results:
-        all_kwargs = [other.setup.env_kwargs for other in baseline_results if other.setup.env == setup.env]
-        variant = env_variant(setup.env_kwargs, all_kwargs)
-        if setup.sides:
-            variant = f"{variant} against random".strip()
-        scores.append(Scores.of(result, name, name, setup.env, variant, None))
-    return scores
-
-
-def _side_by_side(teams: list[tuple[str, Evaluation]]) -> Table:
+def _side_by_side(teams: list[_Team]) -> Table:
     """The table of one team, for several."""
     rows = []
-    for name, result in teams:
+    lengths = []
+    for scores, result in teams:
+        name = scores.algo or scores.run
         header, own_rows = result._rows()
         rows += [[name, *row] for row in own_rows]
-    lengths = ", ".join(f"{result.lengths.mean():.1f} for {printable(name)}" for name, result in teams)
-    return Table(["algo", *header], rows, f"{len(result.lengths)} episodes each. Steps on average: {lengths}")
-
-
-def _mention(random_scores: list[Scores]) -> None:
-    for scores in random_scores:
-        env = printable(f"{scores.env} {scores.variant}".strip())
-        returns = ", ".join(f"{printable(role)} {score:.2f}" for role, score in scores.by_role().items())
-        print(f"A random team on the same episodes of {env}: {returns}", file=sys.stderr)
+        lengths.append(f"{result.lengths.mean():.1f} for {printable(name)}")
+    note = f"{len(result.lengths)} episodes each. Steps on average: {', '.join(lengths)}"
+    return Table(["algo", *header], rows, note)
 
 
 def _cross_play(models: list[Saved], args: argparse.Namespace) -> Table:
     first = models[0]
     for saved in models:
-        if saved.env_name(args) != first.env_name(args) or saved.env_kwargs != first.env_kwargs:
+        if saved.env_name != first.env_name or saved.env_kwargs != first.env_kwargs:
             raise ValueError(
                 f"{first.name} and {saved.name} are of different envs. Choose the runs of one, with --env."
             )
 
     rows = []
-    with closing(first.make_env(args, copies_for(first.env_name(args), args.episodes))) as env:
-        agents = roster_of(env).agents
-        side = select(agents, args.cross_play, "--cross-play")
-        if len(side) == len(agents):
-            raise ValueError("--cross-play names every agent. Name one side, and leave the others to the second model.")
-        loaded = [saved.model(args, args.device, env) for saved in models]
+    with closing(first.make_env(args.episodes)) as env:
+        side, rest = side_named(args.cross_play, env, "--cross-play")
+        loaded = [saved.load(env) for saved in models]
         for number, (saved, own) in enumerate(zip(models, loaded, strict=True), 1):
             means = []
             for other in loaded:
-                policies = {agent: own if agent in side else other for agent in agents}
+                policies = dict.fromkeys(side, own) | dict.fromkeys(rest, other)
                 result = evaluate_agents(policies, env, args.episodes, not args.stochastic, args.seed)
                 means.append(float(np.mean([result.returns[agent] for agent in side])))
             rows.append([number, saved.name, saved.variant, *means])

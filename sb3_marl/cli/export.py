@@ -2,15 +2,14 @@
 
 import argparse
 
-from sb3_marl.cli.arguments import Commands, add_command
 from sb3_marl.cli.models import add_model_flags, find_model
 from sb3_marl.experiments.folders import folder_name
 from sb3_marl.export import export_onnx
 
 
-def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "export", "Write one agent's actor as an ONNX file.", export, has_env=False)
-    add_model_flags(parser)
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser, plays=False)
+    parser.set_defaults(device="cpu")
     parser.add_argument("--agent", help="its id; a team of one needs none")
     parser.add_argument(
         "--action-mask",
@@ -20,8 +19,8 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="default: the agent's id, with .onnx")
 
 
-def export(args: argparse.Namespace) -> int:
-    model = find_model(args).model(args, "cpu")
+def main(args: argparse.Namespace) -> int:
+    model = find_model(args).load()
     # An id may be a number or a tuple, which the flag can only give as text. A model of SB3 has no agents.
     agents_by_text = {str(agent): agent for agent in getattr(model, "agents", ())}
     agent = agents_by_text.get(args.agent, args.agent)

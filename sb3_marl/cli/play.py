@@ -10,7 +10,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.cli.arguments import Commands, add_command, add_compute_flags, count, optional_count, use_threads
+from sb3_marl.cli.arguments import (
+    add_compute_flags,
+    count,
+    optional_count,
+)
 from sb3_marl.cli.models import Saved, add_model_flags, find_model
 from sb3_marl.cli.views import View, view_of
 from sb3_marl.envs.contract import roster_of
@@ -18,16 +22,14 @@ from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.players.controllers import Controller, sampling_from
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster
 from sb3_marl.training.collector import Collector, Learner
-from sb3_marl.utils.text import printable
-from sb3_marl.utils.typed_text import shortened
+from sb3_marl.utils.text import printable, shortened
 from sb3_marl.utils.validation import listing
 
 _SEAT_WORDS = ("first", "second")
 _QUIT_WORDS = ("q", "quit", "exit")
 
 
-def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "play", "Play a game in the terminal, against a model or the zoo's player.", play)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, default_algo="league")
     parser.add_argument("--seat", default="first", help="your agent: first, second or its id (default: first)")
     parser.add_argument("--episodes", type=count, default=1, help="games to play (default: 1)")
@@ -38,19 +40,18 @@ def add_commands(commands: Commands) -> None:
     add_compute_flags(parser, "cpu")
 
 
-def play(args: argparse.Namespace) -> int:
-    use_threads(args)
+def main(args: argparse.Namespace) -> int:
     if not (args.model or args.env):
         raise ValueError("Name a game, such as --env connect_four, or a run's folder.")
     saved = find_model(args)
-    with closing(_make_env(saved, args)) as env:
+    with closing(_make_env(saved)) as env:
         roster = roster_of(env)
         seat = _find_seat(roster, args.seat)
         view = view_of(env, seat)
         # Where something is hidden, a player that always takes its likeliest move is easy to read.
         deterministic = args.deterministic or (view.is_public and not args.stochastic)
         others = [agent for agent in roster.agents if agent != seat]
-        opponent = Controller(saved.model(args, args.device, env), roster, others, deterministic, n_envs=1)
+        opponent = Controller(saved.load(env), roster, others, deterministic, n_envs=1)
         person = _Person(roster, view)
         driver = EnvDriver(env)
         driver.report_waiting(False)
@@ -151,13 +152,13 @@ def _ask(names: Mapping[int, str]) -> int:
         print(f"{shortened(repr(text), 40)} is not a legal move.\n{menu}")
 
 
-def _make_env(saved: Saved, args: argparse.Namespace) -> VecEnv:
+def _make_env(saved: Saved) -> VecEnv:
     """One copy, which renders as text if it can."""
-    env = saved.make_env(args)
+    env = saved.make_env()
     if env.render_mode == "ansi" or "ansi" not in env.unwrapped.metadata.get("render_modes", ()):
         return env
     env.close()
-    return saved.make_env(args, render_mode="ansi")
+    return saved.make_env(render_mode="ansi")
 
 
 def _find_seat(roster: Roster, text: str) -> AgentID:

@@ -9,26 +9,27 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import load
-from sb3_marl.cli.arguments import ENV_HELP, Commands, add_command, add_import_flag, check_trusted, count, parse_pairs
+from sb3_marl.cli.arguments import (
+    add_env_flags,
+    add_import_flag,
+    check_trusted,
+    count,
+)
 from sb3_marl.diagnostics.diagnoses import diagnose
-from sb3_marl.envs.make import make_vec_env
-from sb3_marl.evaluation.evaluate import copies_for
 from sb3_marl.experiments.folders import RunFolder
-from sb3_marl.experiments.histories import BASELINE_EPISODES, read_history, with_random_team, with_stand_ins
-from sb3_marl.experiments.pooling import env_kwargs_of, runs_within
+from sb3_marl.experiments.histories import BASELINE_EPISODES, is_empty, read_history, with_random_team, with_stand_ins
+from sb3_marl.experiments.pooling import runs_within
 from sb3_marl.experiments.report.film import film_of
 from sb3_marl.experiments.report.page import report_page
-from sb3_marl.utils.files import replacing
-from sb3_marl.utils.text import printable
-from sb3_marl.utils.typed_text import shortened
-from sb3_marl.zoo.settings import MAX_MESSAGE
+from sb3_marl.experiments.scores import scoring_env
+from sb3_marl.utils.files import write_file
+from sb3_marl.utils.text import MAX_MESSAGE, printable, shortened
 
 
-def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "report", "Write one HTML page on a run, with what is going wrong in it.", report)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", help="a run's folder")
     parser.add_argument("-o", "--output", metavar="FILE", help="default: report.html in that folder")
-    parser.add_argument("--env", help=f"{ENV_HELP}; default: the run's, unless that imports code")
+    add_env_flags(parser, "; default: the run's, unless that imports code")
     parser.add_argument(
         "--episodes",
         type=lambda text: count(text, 2),
@@ -38,19 +39,17 @@ def add_commands(commands: Commands) -> None:
     add_import_flag(parser)
 
 
-def report(args: argparse.Namespace) -> int:
+def main(args: argparse.Namespace) -> int:
     folder = _one_run(args.folder)
     output = _output_path(args.output, folder)
-    arguments = folder.arguments()
-    settings = folder.settings()
     history = read_history(folder)
-    env_name = args.env or str(arguments["env"])
-    env_kwargs = env_kwargs_of(folder) | parse_pairs(args.env_kwargs, "--env-kwargs")
+    env_name = args.env or str(folder.arguments()["env"])
+    env_kwargs = folder.env_kwargs() | args.env_kwargs
     left_out: list[str] = []
 
-    def make_env(n_envs: int, **more_kwargs: Any) -> closing[VecEnv]:
+    def make_env(n_episodes: int, **more_kwargs: Any) -> closing[VecEnv]:
         check_trusted(env_name, args.env)
-        return closing(make_vec_env(env_name, n_envs, env_kwargs=env_kwargs | more_kwargs))
+        return closing(scoring_env(env_name, n_episodes, env_kwargs | more_kwargs))
 
     @contextmanager
     def optional(part: str) -> Iterator[None]:
@@ -63,22 +62,21 @@ def report(args: argparse.Namespace) -> int:
             left_out.append(f"Left out: {part}. {shortened(str(error) or type(error).__name__, MAX_MESSAGE)}")
 
     # An env that has never ended an episode in training might not end one now.
-    if len(history.columns["timesteps"]) or len(history.evaluations):
-        with optional("a random team's return"), make_env(copies_for(env_name, args.episodes)) as env:
+    if not is_empty(history):
+        with optional("a random team's return"), make_env(args.episodes) as env:
             history = with_random_team(history, env, args.episodes)
     model = None
     with optional("the film, and the search for idle agents"):
         model = _latest_model(folder)
     if model is not None and history.random_returns is not None:
-        with optional("the search for idle agents"), make_env(copies_for(env_name, args.episodes)) as env:
+        with optional("the search for idle agents"), make_env(args.episodes) as env:
             history = with_stand_ins(history, model, env, args.episodes)
     film = None
     if model is not None:
         with optional("the film"), make_env(1, render_mode="rgb_array") as env:
             film = film_of(model, env)
 
-    with replacing(output) as file:
-        file.write(report_page(history, arguments, settings, film, left_out).encode(errors="replace"))
+    write_file(output, report_page(folder, history, film, left_out))
     for line in [*diagnose(history), *left_out]:
         print(printable(line))
     print(f"Wrote {output}")

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from sb3_marl.advice.recommendation import Recommendation, recommend
-from sb3_marl.cli.arguments import add_import_flag, add_pairs, parse_pairs
+from sb3_marl.cli.arguments import add_import_flag, add_pairs, optional_count
 from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.runs import DEFAULT_TIMESTEPS
 from sb3_marl.experiments.settings_files import checked_run, read_settings
@@ -13,6 +13,8 @@ from sb3_marl.zoo.settings import with_changes
 
 
 def add_settings_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps of a run, in all")
+    parser.add_argument("-f", "--log-folder", default="logs", help="where runs go (default: logs)")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("-conf", "--conf-file", help="a YAML file of settings, in place of the tuned ones")
     source.add_argument("--preset", help="a published system's settings, in place of the tuned ones")
@@ -24,8 +26,7 @@ def chosen_settings(
     args: argparse.Namespace, algo: str, env: str, base: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     """Apply the flags to the first of these that exists: a file or a preset, ``base``, the tuned settings."""
-    changes = parse_pairs(args.hyperparams, "--hyperparams")
-    tuned = method_of(algo).tuned_settings(env, changes)
+    tuned = method_of(algo).tuned_settings(env, args.hyperparams)
     if args.conf_file or args.preset:
         settings = preset_settings(args.preset) if args.preset else read_settings(args.conf_file, algo, env)
         # The tuned env_kwargs define the task, so they stay unless the file has its own.
@@ -48,8 +49,8 @@ def recommendation(args: argparse.Namespace) -> Recommendation:
 
 
 def _with_flags(settings: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    settings = with_changes(settings, parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
-    settings = with_changes(settings, {"env_kwargs": parse_pairs(args.env_kwargs, "--env-kwargs")}, "--env-kwargs")
+    settings = with_changes(settings, args.hyperparams, "--hyperparams")
+    settings = with_changes(settings, {"env_kwargs": args.env_kwargs}, "--env-kwargs")
     if args.n_timesteps is not None:
         settings["n_timesteps"] = args.n_timesteps
     return settings

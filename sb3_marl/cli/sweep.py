@@ -8,18 +8,22 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from sb3_marl.cli.arguments import Commands, add_command, add_compute_flags, add_import_flag, count
+from sb3_marl.cli.arguments import (
+    add_compute_flags,
+    add_import_flag,
+    count,
+)
 from sb3_marl.experiments.cluster import on_cluster
 from sb3_marl.experiments.jobs import Ended, Job, jobs_in
 from sb3_marl.experiments.logs import say, warning_if_unwritable
-from sb3_marl.experiments.processes import in_processes, usable_cores
+from sb3_marl.experiments.processes import in_processes
 from sb3_marl.experiments.scores import Scores, summary
 from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.experiments.sweep_files import read_sweep
+from sb3_marl.utils.validation import usable_cores
 
 
-def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "sweep", "Train and score every run of a YAML file.", sweep, has_env=False)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="algorithms, envs, seeds and settings")
     parser.add_argument("-f", "--log-folder", default="logs", help="where runs go (default: logs)")
     where = parser.add_mutually_exclusive_group()
@@ -30,7 +34,7 @@ def add_commands(commands: Commands) -> None:
     add_compute_flags(parser, "cpu")
 
 
-def sweep(args: argparse.Namespace) -> int:
+def main(args: argparse.Namespace) -> int:
     runs = read_sweep(args.file, on_this_machine=not args.scheduler)
     n_threads = args.num_threads or 1  # The runs share the cores among them.
     jobs = jobs_in(runs, args.log_folder, args.episodes, args.device, n_threads)
@@ -57,7 +61,7 @@ def _summarize(scores: list[Scores], csv_path: Path) -> None:
         say(f"Wrote {csv_path}")
     json_path = csv_path.with_suffix(".json")
     with warning_if_unwritable(json_path):
-        table.write_json(json_path, runs=[vars(run) for run in scores])
+        table.write_json(json_path, runs=[run._asdict() for run in scores])
         say(f"Wrote {json_path}")
 
 

@@ -6,42 +6,36 @@ from dataclasses import replace
 from pathlib import Path
 
 from sb3_marl.cli.arguments import (
-    ENV_HELP,
-    Commands,
-    add_command,
     add_compute_flags,
+    add_env_flags,
     add_import_flag,
     add_table_flags,
     count,
     optional_count,
-    use_threads,
+    side_named,
     write_table,
 )
 from sb3_marl.cli.models import Saved, at_paths, of_zoo
 from sb3_marl.contests import tournaments
-from sb3_marl.envs.contract import roster_of
-from sb3_marl.evaluation.evaluate import copies_for
 from sb3_marl.experiments.tables import Table
-from sb3_marl.spaces.groups import select
 from sb3_marl.utils.figures import figure_path
 
 
-def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "tournament", "Let every pair of players meet, and rate them.", tournament)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "players",
         nargs="+",
         metavar="[NAME=]PLAYER",
         help="a checkpoint, a run's folder, a log folder, random, zoo or zoo/ALGO",
     )
-    parser.add_argument("--env", help=f"{ENV_HELP}; default: that of the runs")
-    parser.add_argument("--episodes", type=count, default=200, help="for each pair, in both seatings (default: 200)")
+    add_env_flags(parser, "; default: that of the runs")
+    parser.add_argument("--episodes", type=count, default=200, help="for each pair, on both sides (default: 200)")
     parser.add_argument("--seed", type=optional_count, default=0, help="default: 0")
     parser.add_argument("--side", metavar="AGENTS", help="one side, such as 'red_*'; the other agents are the second")
     parser.add_argument(
         "--paired",
         action=argparse.BooleanOptionalAction,
-        help="a game is two episodes with seats swapped (default: for unlike or one-sided games)",
+        help="a game is two episodes with the sides swapped (default: for unlike or one-sided games)",
     )
     parser.add_argument("--deterministic", action="store_true", help="take the likeliest actions, and not samples")
     parser.add_argument("--load-best", action="store_true", help="each run's best model of --eval-freq, not its last")
@@ -52,22 +46,15 @@ def add_commands(commands: Commands) -> None:
     parser.set_defaults(algo=None, vec_normalize=None)
 
 
-def tournament(args: argparse.Namespace) -> int:
-    use_threads(args)
+def main(args: argparse.Namespace) -> int:
     if args.output:
         figure_path(args.output)  # What would prevent the drawing is reported before the games.
     entrants = _find_players(args)
     host = _host(entrants, args)
-    with closing(host.make_env(args, copies_for(host.env_name(args), (args.episodes + 1) // 2))) as env:
-        sides = None
-        if args.side:
-            agents = roster_of(env).agents
-            side = select(agents, args.side, "--side")
-            if len(side) == len(agents):
-                raise ValueError("--side names every agent. Name one side, and the others are the second.")
-            sides = {"first": side, "second": [agent for agent in agents if agent not in side]}
+    with closing(host.make_env((args.episodes + 1) // 2)) as env:
+        sides = dict(zip(("first", "second"), side_named(args.side, env, "--side"), strict=True)) if args.side else None
         result = tournaments.tournament(
-            {saved.name: saved.model(args, args.device, env) for saved in entrants},
+            {saved.name: saved.load(env) for saved in entrants},
             env,
             args.episodes,
             sides=sides,
@@ -108,7 +95,7 @@ def _players_at(source: str, args: argparse.Namespace) -> list[Saved]:
     if folder == "zoo" and not (Path(source).exists() or Path(f"{source}.zip").exists()):
         if not args.env:
             raise ValueError(f"The player {source} needs to know its game. Add --env.")
-        return [replace(of_zoo(algo.lower() or None, args.env), name=source)]
+        return [replace(of_zoo(args, algo.lower() or None), name=source)]
     return at_paths([source], args)
 
 

@@ -7,14 +7,11 @@ from dataclasses import fields, replace
 from sb3_marl.algorithms import AUTO, algorithm_key
 from sb3_marl.cli.arguments import (
     ALGO_HELP,
-    ENV_HELP,
-    Commands,
-    add_command,
     add_compute_flags,
+    add_env_flags,
     check_trusted,
     count,
     optional_count,
-    use_threads,
 )
 from sb3_marl.cli.settings import add_settings_flags, chosen_settings, recommendation
 from sb3_marl.experiments import runs
@@ -26,15 +23,12 @@ from sb3_marl.experiments.runs import Options, Plan, Run
 from sb3_marl.experiments.user_algorithms import import_named
 
 
-def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "train", "Train a team, with tuned settings where there are any.", train)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--algo", type=algorithm_key, help=f"auto, which chooses one and its settings for the env, or {ALGO_HELP}"
     )
-    parser.add_argument("--env", help=ENV_HELP)
+    add_env_flags(parser)
     parser.add_argument("--seed", type=optional_count, help="default: a random one, which is recorded")
-    parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps to train for, in all")
-    parser.add_argument("-f", "--log-folder", default="logs", help="where runs go (default: logs)")
     add_settings_flags(parser)
     parser.add_argument(
         "--resume", nargs="?", const="", metavar="RUN", help="go on with this run folder, or with the latest that fits"
@@ -49,8 +43,7 @@ def add_commands(commands: Commands) -> None:
     add_compute_flags(parser, "auto")
 
 
-def train(args: argparse.Namespace) -> int:
-    use_threads(args)
+def main(args: argparse.Namespace) -> int:
     args.launch = launch_id(vars(args)) if has_other_ranks() else None
     options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
     if not (args.env or args.resume):

@@ -7,14 +7,10 @@ from pathlib import Path
 from sb3_marl.algorithms import algorithm_key
 from sb3_marl.cli.arguments import (
     ALGO_HELP,
-    ENV_HELP,
-    Commands,
-    add_command,
     add_compute_flags,
+    add_env_flags,
     count,
     optional_count,
-    parse_pairs,
-    use_threads,
 )
 from sb3_marl.cli.settings import add_settings_flags, chosen_settings
 from sb3_marl.experiments.folders import folder_name
@@ -25,13 +21,10 @@ from sb3_marl.experiments.tuning import Search, Study
 from sb3_marl.zoo.settings import plain_settings
 
 
-def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "tune", "Search for settings with Optuna, and write the best to a file.", tune)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--algo", type=algorithm_key, default="maddpg", help=ALGO_HELP)
-    parser.add_argument("--env", required=True, help=ENV_HELP)
+    add_env_flags(parser, required=True)
     parser.add_argument("--seed", type=optional_count, default=0, help="seeds the search and its trials (default: 0)")
-    parser.add_argument("-n", "--n-timesteps", type=optional_count, help="joint steps of a trial")
-    parser.add_argument("-f", "--log-folder", default="logs", help="where the study goes (default: logs)")
     add_settings_flags(parser)
     parser.add_argument("--space", metavar="FILE", help="the settings to search, in place of the usual ones")
     parser.add_argument("--score-by", metavar="AGENTS", help="raise these agents' return, and not the mean of all")
@@ -43,11 +36,10 @@ def add_commands(commands: Commands) -> None:
     add_compute_flags(parser, "auto")
 
 
-def tune(args: argparse.Namespace) -> int:
-    use_threads(args)
+def main(args: argparse.Namespace) -> int:
     run = Run(args.algo, args.env, args.seed or 0, chosen_settings(args, args.algo, args.env))
     space = read_space(args.space) if args.space else default_space(args.algo, run.settings)
-    fixed = plain_settings(parse_pairs(args.hyperparams, "--hyperparams"), "--hyperparams")
+    fixed = plain_settings(args.hyperparams, "--hyperparams")
     space = {key: dimension for key, dimension in space.items() if key not in fixed}
     search = Search(run, space, args.n_evaluations, args.eval_episodes, args.score_by)
     folder = Path(

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pkgutil import resolve_name
 from typing import NamedTuple
@@ -10,23 +10,15 @@ from typing import NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.evaluation.evaluate import Evaluation, play
-from sb3_marl.experiments.scores import each_side_against_random
-from sb3_marl.players.controllers import RANDOM, make_controllers, sampling_from
-from sb3_marl.training.collector import Collector
-from sb3_marl.training.eval_envs import warn_if_endless
+from sb3_marl.evaluation.evaluate import Evaluation
+from sb3_marl.experiments.scores import BeforeStep, score_model
+from sb3_marl.players.controllers import RANDOM
 from sb3_marl.training.opposed_sides import OpposedSides, Sides
-from sb3_marl.utils.text import printable
-from sb3_marl.utils.typed_text import shortened
-from sb3_marl.zoo.settings import MAX_MESSAGE
+from sb3_marl.utils.text import MAX_MESSAGE, printable, shortened
 
 RANDOM_NAME = "random"
-#: How long a team that nobody asked for may play in one env. Random actions may never end an episode.
+#: How long the random team may play in one env, unless the user has asked for it. Random actions may never end an episode.
 SECONDS_UNASKED = 10.0
-
-#: It is called before each step of an env.
-BeforeStep = Callable[[], bool]
 
 
 class Baseline(NamedTuple):
@@ -63,34 +55,17 @@ class Baseline(NamedTuple):
     def score(
         self, env: VecEnv, n_episodes: int, seed: int | None, before_step: BeforeStep, sides: Sides = ()
     ) -> Evaluation:
-        """On the episodes of ``score_model``.
-
-        :param sides: those that the model plays against random agents. A baseline then does so too.
-        """
-        if sides:
-            return each_side_against_random(self.policy, sides, env, n_episodes, seed, before_step)
-        return play(self.policy, env, n_episodes, True, seed, before_step)
+        """:param sides: those that the model plays against random agents. A baseline then does so too."""
+        return score_model(self.policy, env, n_episodes, seed, True, sides, before_step)
 
     def evaluation_return(self, env: VecEnv, n_episodes: int, seed: int, before_step: BeforeStep) -> float:
-        """The mean over agents, on the episodes of ``--eval-freq``: one copy is seeded once, and then plays on."""
-        driver = EnvDriver(env)
-        driver.report_waiting(False)
-        collector = Collector(make_controllers(self.policy, driver.roster, True, n_envs=1), driver)
-        env.seed(seed)
-        collector.reset()
-        returns = np.zeros((n_episodes, len(driver.roster)))
-        n_finished = 0
-        episode_length = 0
-        with sampling_from(seed):
-            while n_finished < n_episodes and before_step():
-                step = collector.step().step
-                returns[n_finished] += step.rewards[0]
-                n_finished += int(step.dones[0])
-                episode_length = 0 if step.dones[0] else episode_length + 1
-                warn_if_endless(episode_length)
-        # In a zero-sum game the runs were scored against random agents. A random team has met those already.
-        sides = None if self.policy is RANDOM else OpposedSides(env, before_step).for_returns(returns)
-        return self.score(env, n_episodes, seed, before_step, sides).mean if sides else float(returns.mean())
+        """The mean over agents, as ``--eval-freq`` would score it."""
+        result = self.score(env, n_episodes, seed, before_step)
+        if self.policy is RANDOM:
+            return result.mean
+        # In a zero-sum game the runs were scored against random agents, and so must a rule be.
+        sides = OpposedSides(env, before_step).for_returns(np.array(list(result.returns.values())).T)
+        return self.score(env, n_episodes, seed, before_step, sides).mean if sides else result.mean
 
 
 def find_baselines(names: Sequence[str], with_random: bool) -> list[Baseline]:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 from sb3_marl.backends.threads import restoring_threads
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.jobs import Ended, Events, Job
-from sb3_marl.experiments.logs import write_log
-from sb3_marl.utils.files import replacing
+from sb3_marl.experiments.logs import warning_if_unwritable
+from sb3_marl.utils.files import write_file
 from sb3_marl.utils.validation import import_extra
 
 if TYPE_CHECKING:
@@ -77,19 +77,15 @@ def _collect(job: Job, future: "Future") -> Ended:
         return ended
     folder = job.folder
     try:
-        _write(folder.model, files)
+        write_file(folder.model, files[folder.model.name])
         folder.checkpoint.unlink(missing_ok=True)
         if folder.progress.name in files:
-            write_log(folder.progress, files[folder.progress.name].decode())
-        _write(folder.scores, files)  # Last, because it marks the run as finished.
+            with warning_if_unwritable(folder.progress):
+                write_file(folder.progress, files[folder.progress.name])
+        write_file(folder.scores, files[folder.scores.name])  # Last, because it marks the run as finished.
     except OSError as error:
         return Ended(f"{type(error).__name__}: {error}")
     return ended
-
-
-def _write(path: Path, files: dict[str, bytes]) -> None:
-    with replacing(path) as file:
-        file.write(files[path.name])
 
 
 def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:

@@ -1,25 +1,25 @@
-"""Learning curves, from the runs' progress and evaluation files to means and intervals over seeds."""
+"""Learning curves, from the runs' histories to means and intervals over seeds."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
 from sb3_marl.diagnostics.episodes import log_labels
-from sb3_marl.evaluation.evaluate import Evaluation
+from sb3_marl.diagnostics.history import History
+from sb3_marl.experiments.baselines import Baseline
 from sb3_marl.experiments.folders import RunFolder
-from sb3_marl.experiments.histories import read_evaluations, read_progress
+from sb3_marl.experiments.histories import is_empty, read_progress, with_evaluations
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
-from sb3_marl.experiments.pooling import variants_of
-from sb3_marl.experiments.scores import roles
-from sb3_marl.experiments.tables import Table
+from sb3_marl.experiments.pooling import env_variant, variants_of
+from sb3_marl.experiments.scores import EVAL_SEED_OFFSET, BeforeStep, roles, scoring_env
 
 TRAINING = "training"
 EVALUATION = "evaluation"
 
 _N_POINTS = 100
-_AGENT_PREFIX = "ep_rew/"
 _TEAM = "all agents"
 
 
@@ -30,9 +30,7 @@ class PlottedRun(NamedTuple):
     env: str
     algo: str
     variant: str
-    #: From ``read_progress`` and ``read_evaluations``. One of the two may be empty.
-    progress: dict[str, np.ndarray]
-    evaluations: dict[str, np.ndarray]
+    history: History
 
 
 class Panel(NamedTuple):
@@ -44,6 +42,8 @@ class Panel(NamedTuple):
 
 
 class Curve(NamedTuple):
+    """The interquartile mean of the return, over runs that differ only in their seeds."""
+
     panel: Panel
     algo: str
     variant: str
@@ -53,103 +53,95 @@ class Curve(NamedTuple):
     #: ``[2, points]``; None for one run.
     interval: np.ndarray | None
 
+    @property
+    def name(self) -> str:
+        return f"{self.algo} {self.variant}".rstrip()
+
 
 def read_runs(folders: Sequence[RunFolder]) -> list[PlottedRun]:
     runs = []
     for folder, variant in variants_of(folders).items():
-        progress = read_progress(folder, needed=("seconds", "ep_rew_mean"))
-        evaluations = _evaluations_if_readable(folder)
-        if not (progress or evaluations):
+        history = read_progress(folder, needed=("seconds", "ep_rew_mean"))
+        try:
+            history = with_evaluations(history, folder)
+        except ValueError:  # The training curve does not need them.
+            print(f"Leaving out {folder.evaluations}, which is not as sb3-marl train wrote it.", file=sys.stderr)
+        if is_empty(history):
             print(f"Leaving out {folder.path}, which has recorded no returns.", file=sys.stderr)
             continue
         arguments = folder.arguments()
-        runs.append(PlottedRun(folder, str(arguments["env"]), str(arguments["algo"]), variant, progress, evaluations))
+        runs.append(PlottedRun(folder, str(arguments["env"]), str(arguments["algo"]), variant, history))
     return runs
 
 
-def training_curves(runs: Sequence[PlottedRun], x_axis: str, by: str) -> list[Curve]:
-    lines = []
+def baseline_runs(
+    baseline: Baseline, runs: Sequence[PlottedRun], n_episodes: int, before_step: BeforeStep
+) -> Iterator[PlottedRun]:
+    """The baseline's returns as runs of one point: one for each ``env_kwargs`` among these runs of one env."""
+    name = runs[0].env
+    all_kwargs = [run.folder.env_kwargs() for run in runs]
+    for index, kwargs in enumerate(all_kwargs):
+        if kwargs in all_kwargs[:index]:
+            continue
+        # A run is evaluated on a few episodes of its own, whose luck shifts its whole curve. The line shares that luck.
+        episode_sets = {
+            (run.history.evaluations.shape[1], run.folder.arguments()["seed"] + EVAL_SEED_OFFSET)
+            for run, own in zip(runs, all_kwargs, strict=True)
+            if own == kwargs and len(run.history.evaluations)
+        }
+        with closing(scoring_env(name, n_episodes, kwargs)) as env:
+            result = baseline.score(env, n_episodes, 0, before_step)
+            means = [baseline.evaluation_return(env, count, seed, before_step) for count, seed in sorted(episode_sets)]
+        columns = {"timesteps": np.zeros(1), "ep_rew_mean": np.array([result.mean])}
+        for label, returns in zip(log_labels(list(result.returns)), result.returns.values(), strict=True):
+            columns[f"ep_rew/{label}"] = returns.mean(keepdims=True)
+        evaluations = np.array([[interquartile_mean(np.array(means))]]) if means else np.zeros((0, 0))
+        history = History(columns, evaluation_timesteps=np.zeros(len(evaluations)), evaluations=evaluations)
+        yield runs[index]._replace(algo=baseline.name, variant=env_variant(kwargs, all_kwargs), history=history)
+
+
+def shares_reward(history: History) -> bool:
+    """Whether all agents have had equal returns throughout."""
+    returns = list(history.by_agent("ep_rew").values())
+    return all(np.array_equal(own, returns[0], equal_nan=True) for own in returns)
+
+
+def curves_of(runs: Sequence[PlottedRun], x_axis: str, by: str) -> list[Curve]:
+    """:param by: whose training returns get a curve: those of the ``"team"``, each ``"role"`` or each ``"agent"``."""
+    groups: dict[tuple[Panel, str, str], list[np.ndarray]] = {}
     for run in runs:
-        if run.progress:
-            x = run.progress["timesteps" if x_axis == "steps" else "seconds"]
-            for agents, returns in returns_by(by, run.progress).items():
-                lines.append((run, Panel(run.env, agents, TRAINING), np.stack([x, returns])))
-    return _curves(lines)
+        for panel, x, returns in _series(run, x_axis, by):
+            points = np.stack([x, returns])
+            known = ~np.isnan(points).any(axis=0)
+            if known.any():
+                groups.setdefault((panel, run.algo, run.variant), []).append(points[:, known])
+    curves = [Curve(*key, len(group), *_pooled(group)) for key, group in groups.items()]
+    return sorted(curves, key=lambda curve: (curve.panel.env, curve.panel.phase == EVALUATION))
 
 
-def evaluation_curves(runs: Sequence[PlottedRun], x_axis: str) -> list[Curve]:
-    """An evaluation records the mean over agents, and no time. Its seconds are read off the run's progress."""
-    lines = []
-    for run in runs:
-        if run.evaluations and (x_axis == "steps" or run.progress):
-            x = run.evaluations["timesteps"]
-            if x_axis == "seconds":
-                x = np.interp(x, [0, *run.progress["timesteps"]], [0, *run.progress["seconds"]])
-            returns = run.evaluations["results"].mean(axis=1)
-            lines.append((run, evaluation_panel(run.env), np.stack([x, returns])))
-    return _curves(lines)
+def _series(run: PlottedRun, x_axis: str, by: str) -> Iterator[tuple[Panel, np.ndarray, np.ndarray]]:
+    """A run's x values and returns, for each panel."""
+    history = run.history
+    timesteps = history.columns["timesteps"]
+    if len(timesteps):
+        x = timesteps if x_axis == "steps" else history.columns["seconds"]
+        for agents, returns in _returns_by(by, history).items():
+            yield Panel(run.env, agents, TRAINING), x, returns
+    if len(history.evaluations) and (x_axis == "steps" or len(timesteps)):
+        x = history.evaluation_timesteps
+        if x_axis == "seconds":  # An evaluation records no time, so that is read off the run's progress.
+            x = np.interp(x, [0, *timesteps], [0, *history.columns["seconds"]])
+        yield Panel(run.env, _TEAM, EVALUATION), x, history.evaluations.mean(axis=1)
 
 
-def evaluation_panel(env: str) -> Panel:
-    return Panel(env, _TEAM, EVALUATION)
-
-
-def shares_reward(runs: Sequence[PlottedRun]) -> bool:
-    """Whether all agents of each run have had equal returns throughout."""
-    for run in runs:
-        returns = list(returns_by("agent", run.progress).values())
-        if not all(np.array_equal(own, returns[0], equal_nan=True) for own in returns):
-            return False
-    return True
-
-
-def as_progress(result: Evaluation) -> dict[str, np.ndarray]:
-    """A result's mean returns, as the columns of a ``progress.csv`` with one row."""
-    columns = {"ep_rew_mean": np.array([result.mean])}
-    for label, returns in zip(log_labels(list(result.returns)), result.returns.values(), strict=True):
-        columns[_AGENT_PREFIX + label] = returns.mean(keepdims=True)
-    return columns
-
-
-def points(curves: Sequence[Curve], x_axis: str) -> Table:
-    rows = []
-    for curve in curves:
-        names = [curve.panel.env, curve.panel.agents, curve.algo, curve.variant, curve.n_runs]
-        for index in range(len(curve.x)):
-            interval = [None, None] if curve.interval is None else curve.interval[:, index].tolist()
-            rows.append([*names, float(curve.x[index]), float(curve.iqm[index]), *interval])
-    return Table(["env", "agents", "algo", "variant", "runs", x_axis, "iqm", "low", "high"], rows)
-
-
-def _evaluations_if_readable(folder: RunFolder) -> dict[str, np.ndarray]:
-    """The run's training curve does not need them."""
-    try:
-        return read_evaluations(folder)
-    except ValueError:
-        print(f"Leaving out {folder.evaluations}, which is not as sb3-marl train wrote it.", file=sys.stderr)
-        return {}
-
-
-def returns_by(by: str, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The returns of the ``"team"``, of each ``"role"`` or of each ``"agent"``, from a progress file's columns."""
+def _returns_by(by: str, history: History) -> dict[str, np.ndarray]:
     if by == "team":
-        return {_TEAM: columns["ep_rew_mean"]}
-    by_agent = {name.removeprefix(_AGENT_PREFIX): y for name, y in columns.items() if name.startswith(_AGENT_PREFIX)}
+        return {_TEAM: history.columns["ep_rew_mean"]}
+    by_agent = history.by_agent("ep_rew")
     if by == "agent":
         return by_agent
     members = {role: np.ma.masked_invalid([by_agent[a] for a in agents]) for role, agents in roles(by_agent).items()}
     return {role: returns.mean(axis=0).filled(np.nan) for role, returns in members.items()}
-
-
-def _curves(lines: list[tuple[PlottedRun, Panel, np.ndarray]]) -> list[Curve]:
-    """:param lines: each has a run's x values and returns, as ``[2, points]``."""
-    groups: dict[tuple[Panel, str, str], list[np.ndarray]] = {}
-    for run, panel, line in lines:
-        known = ~np.isnan(line).any(axis=0)
-        if known.any():
-            groups.setdefault((panel, run.algo, run.variant), []).append(line[:, known])
-    curves = [Curve(*key, len(group), *_pooled(group)) for key, group in groups.items()]
-    return sorted(curves, key=lambda curve: curve.panel.env)
 
 
 def _pooled(lines: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

@@ -1,38 +1,44 @@
 """The evaluations of ``--eval-freq``, which a resumed run continues as if it had never stopped."""
 
 import zipfile
+import zlib
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import load
-from sb3_marl.callbacks import AgentReturns
+from sb3_marl.diagnostics.episodes import log_labels, record_per_agent
+from sb3_marl.evaluation.evaluate import Evaluation
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import say, warn_once, warning_if_unwritable
 from sb3_marl.experiments.methods import Model
 from sb3_marl.experiments.scores import score_model
 from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.storage.archive import CheckpointError
-from sb3_marl.training.eval_envs import EndlessEpisodeWarning
 from sb3_marl.training.opposed_sides import OpposedSides, Sides
 from sb3_marl.training.step_callbacks import BlindCallback
-from sb3_marl.utils.files import replacing
+from sb3_marl.utils.files import backup_path, replacing
 
 
-class _Result(NamedTuple):
-    """One evaluation. The fields are the arrays of SB3's ``evaluations.npz``."""
+def read_evaluations(path: Path) -> list[dict[str, Any]]:
+    """A row of SB3's ``evaluations.npz`` for each evaluation.
 
-    timesteps: int
-    results: list[float]
-    ep_lengths: list[int]
-    #: Empty unless the env or its agents report ``is_success``.
-    successes: list[float]
+    It has ``timesteps``, and each episode's ``results``, ``ep_lengths`` and, if the env reports them, ``successes``.
+    """
+    if not path.is_file():
+        return []
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            arrays = {name: file[name] for name in ("ep_lengths", "successes") if name in file}
+            arrays["timesteps"] = file["timesteps"].astype(int).ravel()
+            arrays["results"] = file["results"].astype(float).reshape(len(arrays["timesteps"]), -1)
+        rows = [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+    except (OSError, EOFError, ValueError, TypeError, KeyError, zipfile.BadZipFile, zlib.error):
+        raise ValueError(f"{path} is not as sb3-marl train wrote it. Restore it, or remove it.") from None
+    return rows if arrays["results"].size else []
 
 
 class EvaluationAbandoned(Exception):
@@ -57,19 +63,18 @@ class Evaluations(BlindCallback):
         self._every = every
         self._n_episodes = n_episodes
         self._signals = signals
-        self._agent_returns = AgentReturns(env)
         self._opposed = OpposedSides(env, self._go_on_unless_signalled)
-        #: Those of the last evaluation.
+        #: The opposed sides in the last evaluation.
         self._sides: Sides = ()
-        self._results: list[_Result] = []
+        self._rows: list[dict[str, Any]] = []
         self._best_mean = -np.inf
 
     def _on_training_start(self) -> None:
-        self._results = self._earlier_results()
+        self._rows = self._earlier_rows()
         # If this is abandoned, ``learn`` ends before it takes a step, and the next resume tries again.
         self._best_mean = self._score_of_best_model()
         # The run may have stopped during an evaluation.
-        if self._is_due() and self.num_timesteps not in [result.timesteps for result in self._results]:
+        if self._is_due() and self.num_timesteps not in [row["timesteps"] for row in self._rows]:
             self._evaluate()
 
     def _on_step(self) -> bool:
@@ -85,66 +90,52 @@ class Evaluations(BlindCallback):
 
     def _evaluate(self) -> None:
         result = self._play(self.model)
-        self._report(result)
-        mean = float(np.mean(result.results))
-        # The model comes before the log, because an evaluation that is in the log is not repeated.
+        returns = np.mean(list(result.returns.values()), axis=0)
+        self._report(result, returns)
+        # The model is saved before the log, because an evaluation that is in the log is not repeated.
         # Many models win every game against random agents, and the latest of them has trained the longest.
-        if mean > self._best_mean or (self._sides and mean == self._best_mean):
+        if result.mean > self._best_mean or (self._sides and result.mean == self._best_mean):
             if self.verbose:
                 say("New best mean reward!")
             with warning_if_unwritable(self._folder.best_model):
                 self.model.save(self._folder.best_model, exclude=self.model.extras)
-                self._best_mean = mean
-        self._results.append(result)
-        self._write_results()
+                self._best_mean = result.mean
+        row = {"timesteps": self.num_timesteps, "results": returns, "ep_lengths": result.lengths}
+        if len(result.successes) == self._n_episodes:
+            row["successes"] = result.successes
+        self._rows.append(row)
+        names = [name for name in row if all(name in other for other in self._rows)]
+        columns: dict[str, Any] = {name: [other[name] for other in self._rows] for name in names}
+        with warning_if_unwritable(self._folder.evaluations), replacing(self._folder.evaluations) as file:
+            np.savez(file, **columns)
 
-    def _play(self, model: BaseAlgorithm) -> _Result:
-        self._agent_returns.clear()
+    def _play(self, model: object) -> Evaluation:
         self._env.seed(self._seed)
         sides = self._opposed.for_model(model)
         if sides != self._sides:  # Any earlier scores were those of self-play.
             self._sides = sides
             self._best_mean = -np.inf
-        if sides:
-            return self._play_against_random(model)
-
-        def after_step(locals_: dict[str, Any], _: dict[str, Any]) -> None:
-            self._go_on_unless_signalled()
-            self._agent_returns.add_step(locals_)
-
-        self._env.seed(self._seed)
-        returns, lengths = evaluate_policy(
-            model, EndlessEpisodeWarning(self._env), self._n_episodes, callback=after_step, return_episode_rewards=True
-        )
-        successes = self._agent_returns.successes
-        return _Result(self.num_timesteps, np.ravel(returns).tolist(), np.ravel(lengths).tolist(), successes)
-
-    def _play_against_random(self, model: BaseAlgorithm) -> _Result:
-        scores = score_model(
-            model, self._env, self._n_episodes, self._seed, sides=self._sides, before_step=self._go_on_unless_signalled
-        )
-        returns = np.mean(list(scores.returns.values()), axis=0)
-        return _Result(self.num_timesteps, returns.tolist(), scores.lengths.tolist(), [])
+        return score_model(model, self._env, self._n_episodes, self._seed, True, sides, self._go_on_unless_signalled)
 
     def _go_on_unless_signalled(self) -> bool:
         if self._signals.received is not None:
             raise EvaluationAbandoned
         return True
 
-    def _report(self, result: _Result) -> None:
-        mean = float(np.mean(result.results))
-        mean_length = float(np.mean(result.ep_lengths))
+    def _report(self, result: Evaluation, returns: np.ndarray) -> None:
+        """:param returns: each episode's mean over agents."""
         if self.verbose:
-            say(f"Eval num_timesteps={result.timesteps}, episode_reward={mean:.2f} +/- {np.std(result.results):.2f}")
-            say(f"Episode length: {mean_length:.2f} +/- {np.std(result.ep_lengths):.2f}")
-        self.logger.record("eval/mean_reward", mean)
-        self.logger.record("eval/mean_ep_length", mean_length)
-        self._agent_returns.record(self.logger)
-        if result.successes:
-            self.logger.record("eval/success_rate", np.mean(result.successes))
+            say(f"Eval num_timesteps={self.num_timesteps}, episode_reward={result.mean:.2f} +/- {returns.std():.2f}")
+            say(f"Episode length: {result.lengths.mean():.2f} +/- {result.lengths.std():.2f}")
+        self.logger.record("eval/mean_reward", result.mean)
+        self.logger.record("eval/mean_ep_length", float(result.lengths.mean()))
+        by_agent = np.mean(list(result.returns.values()), axis=1)
+        record_per_agent(self.logger, "eval/ep_rew", log_labels(list(result.returns)), by_agent)
+        if result.success_rate is not None:
+            self.logger.record("eval/success_rate", result.success_rate)
             if self.verbose:
-                say(f"Success rate: {np.mean(result.successes):.2%}")
-        self.logger.dump(result.timesteps)
+                say(f"Success rate: {result.success_rate:.2%}")
+        self.logger.dump(self.num_timesteps)
 
     def _score_of_best_model(self) -> float:
         """The best model plays again, because the log may lack its score, or have it for other episodes."""
@@ -155,37 +146,23 @@ class Evaluations(BlindCallback):
         except CheckpointError:
             _set_aside(self._folder.best_model, "cannot be opened")
             return -np.inf
-        return float(np.mean(self._play(best_model).results))
+        return self._play(best_model).mean
 
-    def _earlier_results(self) -> list[_Result]:
+    def _earlier_rows(self) -> list[dict[str, Any]]:
         path = self._folder.evaluations
-        if not path.is_file():
-            return []
         try:
-            with np.load(path) as arrays:
-                columns = {name: arrays[name].tolist() for name in arrays}
-            columns.setdefault("successes", [[]] * len(columns["timesteps"]))
-            results = [_Result(*row) for row in zip(*(columns[name] for name in _Result._fields), strict=True)]
-        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+            rows = read_evaluations(path)
+        except ValueError:
             _set_aside(path, "cannot be read")
             return []
-        if any(len(result.results) != self._n_episodes for result in results):
+        if any(len(row["results"]) != self._n_episodes for row in rows):
             _set_aside(path, "holds evaluations of another number of episodes")
             return []
         # A killed run may have evaluated more than it had saved.
-        return [result for result in results if result.timesteps <= self.num_timesteps]
-
-    def _write_results(self) -> None:
-        columns: dict[str, Any] = {name: [getattr(r, name) for r in self._results] for name in _Result._fields}
-        if any(len(successes) != self._n_episodes for successes in columns["successes"]):
-            del columns["successes"]
-        with warning_if_unwritable(self._folder.evaluations), replacing(self._folder.evaluations) as file:
-            np.savez(file, **columns)
+        return [row for row in rows if row["timesteps"] <= self.num_timesteps]
 
 
 def _set_aside(path: Path, cause: str) -> None:
     """Rename a file that would otherwise be written over."""
-    names = (path.with_name(f"{path.name}.old{number}") for number in count(1))
-    kept = next(name for name in names if not name.exists())
-    path.rename(kept)
-    warn_once(f"{path} {cause}. It is kept as {kept.name}, and a new one is started.")
+    backup = path.rename(backup_path(path))
+    warn_once(f"{path} {cause}. It is kept as {backup.name}, and a new one is started.")

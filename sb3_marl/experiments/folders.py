@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 
 from sb3_marl.storage.archive import CheckpointError, open_zip
-from sb3_marl.utils.files import replacing
+from sb3_marl.utils.files import write_file
 from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.utils.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import plain_settings
@@ -34,39 +34,46 @@ def timesteps_in(path: Path) -> int | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class RunFolder:
     path: Path
     #: The env's ``folder_name``.
     name: str
 
+    def __post_init__(self) -> None:
+        self.model = self.path / f"{self.name}.zip"
+        self.best_model = self.path / "best_model.zip"
+        #: The model with its buffer, for ``--resume``.
+        self.checkpoint = self.path / "checkpoint.zip"
+        self.progress = self.path / "progress.csv"
+        self.evaluations = self.path / "evaluations.npz"
+        #: A sweep writes it last, so it marks a finished run.
+        self.scores = self.path / "scores.json"
+        self.error = self.path / "error.txt"
+
     @classmethod
     def create(cls, log_folder: str | Path, algo: str, env: str) -> "RunFolder":
         """Make the folder with the next free number, also when several runs start at once."""
-        number = max(cls.existing(log_folder, algo, env), default=0) + 1
+        parent = Path(log_folder, folder_name(algo))
+        parent.mkdir(parents=True, exist_ok=True)
+        number = max(cls.existing(log_folder, algo, env), default=0)
         while True:
-            path = Path(log_folder, folder_name(algo), f"{folder_name(env)}_{number}")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
+            number += 1
+            path = parent / f"{folder_name(env)}_{number}"
+            with suppress(FileExistsError):
                 path.mkdir()
-            except FileExistsError:
-                number += 1
-            else:
                 return cls(path, folder_name(env))
 
     @classmethod
     def existing(cls, log_folder: str | Path, algo: str, env: str) -> dict[int, "RunFolder"]:
         """The runs of an algorithm on an env, by number, in ascending order."""
         name = folder_name(env)
-        parent = Path(log_folder, folder_name(algo))
-        if not parent.is_dir():
-            return {}
         runs = {}
-        for path in parent.iterdir():
-            match = re.fullmatch(rf"{re.escape(name)}_(\d+)", path.name)
-            if match:
-                runs[int(match[1])] = cls(path, name)
-        return {number: runs[number] for number in sorted(runs)}
+        for path in Path(log_folder, folder_name(algo)).glob(f"{name}_*"):
+            number = path.name.removeprefix(f"{name}_")
+            if number.isdecimal():
+                runs[int(number)] = cls(path, name)
+        return dict(sorted(runs.items()))
 
     @classmethod
     def at(cls, path: str | Path) -> "RunFolder | None":
@@ -79,36 +86,6 @@ class RunFolder:
         """The runs in a log folder, or in one algorithm's part of it."""
         files = list(Path(path).glob("*/*/args.yml")) or list(Path(path).glob("*/*/*/args.yml"))
         return [cls(file.parents[1], file.parent.name) for file in sorted(files, key=_natural_order)]
-
-    @property
-    def model(self) -> Path:
-        return self.path / f"{self.name}.zip"
-
-    @property
-    def best_model(self) -> Path:
-        return self.path / "best_model.zip"
-
-    @property
-    def checkpoint(self) -> Path:
-        """The model with its replay buffer, for ``--resume``."""
-        return self.path / "checkpoint.zip"
-
-    @property
-    def progress(self) -> Path:
-        return self.path / "progress.csv"
-
-    @property
-    def evaluations(self) -> Path:
-        return self.path / "evaluations.npz"
-
-    @property
-    def scores(self) -> Path:
-        """A sweep writes it last, so it marks a finished run."""
-        return self.path / "scores.json"
-
-    @property
-    def error(self) -> Path:
-        return self.path / "error.txt"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -146,9 +123,8 @@ class RunFolder:
         return progress is None or bool(progress["num_timesteps"] >= self.settings().get("n_timesteps", 0))
 
     def describe(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:
-        for name, content in (("config.yml", settings), ("args.yml", arguments)):
-            with replacing(self.path / self.name / name) as file:
-                file.write(to_yaml(content).encode())
+        write_file(self.path / self.name / "config.yml", to_yaml(settings))
+        write_file(self.path / self.name / "args.yml", to_yaml(arguments))
 
     def arguments(self) -> dict[str, Any]:
         """``algo``, ``env`` and ``seed``, and the flags that a resumed run keeps."""
@@ -161,3 +137,7 @@ class RunFolder:
     def settings(self) -> dict[str, Any]:
         path = self.path / self.name / "config.yml"
         return plain_settings(read_yaml(path), str(path))
+
+    def env_kwargs(self) -> dict[str, Any]:
+        """They are among the settings, or in a run of RL Zoo among the arguments."""
+        return self.settings().get("env_kwargs") or self.arguments().get("env_kwargs") or {}

@@ -1,5 +1,6 @@
 """One run of a sweep, wherever it is carried out."""
 
+import json
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
@@ -9,12 +10,13 @@ from pathlib import Path
 from sb3_marl.algorithms import load, register_algorithm
 from sb3_marl.backends.threads import set_threads
 from sb3_marl.experiments.folders import RunFolder
-from sb3_marl.experiments.logs import write_log
+from sb3_marl.experiments.logs import warning_if_unwritable
 from sb3_marl.experiments.runs import Options, Run, resume
-from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores, score_model
+from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores, plain_returns, score_model
 from sb3_marl.experiments.user_algorithms import registered_among
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.step_callbacks import BlindCallback
+from sb3_marl.utils.files import write_file
 from sb3_marl.utils.text import printable
 
 _REPORTS_PER_RUN = 50
@@ -65,7 +67,7 @@ class Job:
             with closing(run.make_scoring_env(self.n_episodes)) as env:
                 model = load(folder.model, device=self.device)
                 result = score_model(model, env, self.n_episodes, seed=FIRST_SCORING_SEED)
-            Scores.of(result, str(folder.path), run.algo, run.env, run.variant, run.seed).write(folder)
+            write_file(folder.scores, json.dumps(plain_returns(result)))
         except (Exception, SystemExit) as error:
             return Ended(f"{type(error).__name__}: {error}", traceback.format_exc())
         return Ended()
@@ -76,9 +78,9 @@ class Job:
         name = printable(f"{run.algo} {run.variant}".rstrip() + f" on {run.env}, seed {run.seed}")
         if ended.error is None:
             self.folder.error.unlink(missing_ok=True)
-            scores = Scores.read(self.folder).by_role()
-            return f"{name}: " + ", ".join(f"{printable(role)} {score:.2f}" for role, score in scores.items())
-        write_log(self.folder.error, ended.details or ended.error)
+            return f"{name}: {Scores.read(self.folder)}"
+        with warning_if_unwritable(self.folder.error):
+            write_file(self.folder.error, ended.details or ended.error)
         return f"{name} FAILED, see {self.folder.error}: {printable(ended.error)}"
 
 

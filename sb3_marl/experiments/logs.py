@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ from stable_baselines3.common.utils import configure_logger
 
 from sb3_marl.diagnostics.episodes import log_labels, mean_returns
 from sb3_marl.diagnostics.infos import as_number
-from sb3_marl.experiments.progress_files import Progress, Row, read_progress_file
+from sb3_marl.experiments.progress_files import Row, as_csv, read_progress_file
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.training.step_callbacks import BlindCallback
-from sb3_marl.utils.files import keep_copy, replacing
+from sb3_marl.utils.files import backup_path, write_file
 
 _POINTS_ON_CURVE = 100
 _POINTS_PER_PRINTED_LINE = 10
@@ -47,39 +48,33 @@ def warning_if_unwritable(path: str | Path) -> Iterator[None]:
         warn_once(f"Cannot write {path}: {error.strerror or error}. Going on without it.")
 
 
-def write_log(path: Path, text: str) -> None:
-    with warning_if_unwritable(path), replacing(path) as file:
-        file.write(text.encode(errors="replace"))
-
-
 def tensorboard_logger(folder: str | None, name: str, is_new_run: bool) -> Logger:
     """The logger that ``learn`` would make, except that a failure to write only warns."""
     if folder is not None:
         with warning_if_unwritable(folder):
             logger = configure_logger(0, folder, name, reset_num_timesteps=is_new_run)
-            return Logger(logger.dir, [_UntilItFails(logger, folder)])
+            return Logger(logger.dir, [_UntilItFails(writer, folder) for writer in logger.output_formats])
     return Logger(None, [])
 
 
 class _UntilItFails(KVWriter):
-    """TensorBoard's writer does not recover from an error, so it is not asked again."""
+    """TensorBoard's writer does not recover from an error, so it is not called again after one."""
 
-    def __init__(self, logger: Logger, folder: str) -> None:
-        self._writers = list(logger.output_formats)
+    def __init__(self, writer: KVWriter, folder: str) -> None:
+        self._writer: KVWriter | None = writer
         self._folder = folder
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
-        working = []
-        for writer in self._writers:
+        writer, self._writer = self._writer, None
+        if writer is not None:
             with warning_if_unwritable(self._folder):
                 writer.write(key_values, key_excluded, step)
-                working.append(writer)
-        self._writers = working
+                self._writer = writer
 
     def close(self) -> None:
-        for writer in self._writers:
+        if self._writer is not None:
             with warning_if_unwritable(self._folder):
-                writer.close()
+                self._writer.close()
 
 
 def _column_name(key: str) -> str:
@@ -87,7 +82,7 @@ def _column_name(key: str) -> str:
     return re.sub(r"[^\w./#-]", "_", key)
 
 
-class _LatestFigures(KVWriter):
+class _LatestMetrics(KVWriter):
     """Keeps the numbers that a logger writes."""
 
     def __init__(self) -> None:
@@ -103,8 +98,8 @@ class _LatestFigures(KVWriter):
         return
 
 
-class Curve(BlindCallback):
-    """Writes the training returns and the other logs to a CSV file and SB3's logger, at every hundredth of the run.
+class ProgressLog(BlindCallback):
+    """Writes the training returns and the other logs to ``progress.csv``, at every hundredth of the run.
 
     The whole file is written again when a new column appears, and after a failed write, so no row stays missing.
     """
@@ -116,25 +111,27 @@ class Curve(BlindCallback):
         self._path = path
         self._total = total_timesteps
         self._return_columns = ["ep_rew_mean", *(f"ep_rew/{label}" for label in log_labels(agents))]
-        self._columns = ["timesteps", "seconds", *self._return_columns]
         self._rows: list[Row] = []
-        self._figures = _LatestFigures()
-        self._file_is_current = False
+        self._metrics = _LatestMetrics()
+        #: The file's header, or None while the file lacks a row.
+        self._written_columns: list[str] | None = None
 
     def take_over_earlier_rows(self, num_timesteps: int) -> None:
         """Go on from the file's rows up to this step. A killed run may have recorded more than it had saved."""
-        earlier = read_progress_file(self._path)
-        kept = [row for row in earlier.rows if row["timesteps"] <= num_timesteps]
-        is_edited = bool(earlier.columns) and earlier.as_csv() != self._path.read_bytes()
-        if is_edited or (earlier.rows and not kept):
-            warn_once(f"{self._path} is written anew. The earlier file is kept as {keep_copy(self._path).name}.")
-        for row in kept:
-            self._add_row({_column_name(column): row[column] for column in earlier.columns})
+        columns = read_progress_file(self._path)
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        kept = [row for row in rows if row["timesteps"] <= num_timesteps]
+        is_edited = bool(columns) and as_csv(columns, rows) != self._path.read_bytes()
+        if is_edited or (rows and not kept):
+            backup = backup_path(self._path)
+            write_file(backup, self._path.read_bytes())
+            warn_once(f"{self._path} is written anew. The earlier file is kept as {backup.name}.")
+        self._rows = [{_column_name(name): value for name, value in row.items()} for row in kept]
 
     def _on_training_start(self) -> None:
         self._started = time.monotonic() - np.nanmax([0, *(row.get("seconds", 0) for row in self._rows)])
         self._point = self._current_point()
-        self.logger.output_formats.append(self._figures)
+        self.logger.output_formats.append(self._metrics)
         self._write()
 
     def _on_step(self) -> bool:
@@ -147,33 +144,25 @@ class Curve(BlindCallback):
         returns = zip(self._return_columns, (mean, *mean_returns(episodes)), strict=True)
         row = {"timesteps": self.num_timesteps, "seconds": seconds, **dict(returns)}
         self.model.dump_logs()
-        self._add_row(self._figures.cells | row)
-        self._figures.cells.clear()
+        self._rows.append(self._metrics.cells | row)
+        self._metrics.cells.clear()
         self._write()
         if self.verbose and point // _POINTS_PER_PRINTED_LINE > self._point // _POINTS_PER_PRINTED_LINE:
             say(f"{self.num_timesteps:>11,} steps {seconds:6.0f} s   return while exploring {mean:9.2f}")
         self._point = point
         return True
 
-    def _add_row(self, row: Row) -> None:
-        self._rows.append(row)
-        columns = list(dict.fromkeys([*self._columns, *row]))
-        if columns != self._columns:
-            self._columns = columns
-            self._file_is_current = False
-
     def _write(self) -> None:
-        progress = Progress(self._columns, self._rows)
-        lacks_only_last_row = self._file_is_current
-        self._file_is_current = False
+        columns = list(dict.fromkeys(chain(("timesteps", "seconds"), self._return_columns, *self._rows)))
+        lacks_only_last_row = columns == self._written_columns
+        self._written_columns = None
         with warning_if_unwritable(self._path):
             if lacks_only_last_row:
                 with self._path.open("ab") as log:
-                    log.write(progress.line(self._rows[-1]))
+                    log.write(as_csv(columns, self._rows[-1:], with_header=False))
             else:
-                with replacing(self._path) as file:
-                    file.write(progress.as_csv())
-            self._file_is_current = True
+                write_file(self._path, as_csv(columns, self._rows))
+            self._written_columns = columns
 
     def _current_point(self) -> int:
         return min(self.num_timesteps, self._total) * _POINTS_ON_CURVE // max(self._total, 1)

@@ -1,28 +1,24 @@
-"""Draws learning curves."""
+"""Draws the learning curves of ``sb3-marl plot``."""
 
 import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from matplotlib.axes import Axes
 
 from sb3_marl.experiments.baselines import RANDOM_NAME
 from sb3_marl.experiments.curves import EVALUATION, TRAINING, Curve
-from sb3_marl.experiments.levels import Level
-from sb3_marl.utils.figures import new_figure, save_figure
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.lines import Line2D
+from sb3_marl.utils.figures import Line, new_figure, save_figure
 
 _MOST_PANELS = 36
 _MOST_COLUMNS = 3
-_N_COLORS = 10
+_N_COLOURS = 10
 _LABEL_WIDTH = 48
 _INCHES_PER_LABEL_LINE = 0.18
 _LINE_STYLES = ("-", "--", ":", "-.")
-_RULE_COLORS = ("black", "darkmagenta", "darkgoldenrod", "teal")
-_LEVEL_STYLES = ("--", ":", "-.", (0, (8, 2)))
+_RULE_COLOURS = ("black", "darkmagenta", "darkgoldenrod", "teal")
+_BASELINE_STYLES: tuple[str | tuple[int, tuple[int, int]], ...] = ("--", ":", "-.", (0, (8, 2)))
 _Y_LABELS = {TRAINING: "return while exploring", EVALUATION: "return in evaluation"}
 
 
@@ -32,66 +28,50 @@ def check_panels(curves: Sequence[Curve]) -> None:
         raise ValueError(f"That makes {n_panels} panels, of {_MOST_PANELS} at most. Use --by team, or --env.")
 
 
-def draw(curves: Sequence[Curve], levels: Sequence[Level], x_axis: str, path: Path) -> None:
-    """An algorithm and variant has one colour in all panels, and so has a baseline."""
+def draw(curves: Sequence[Curve], baselines: Sequence[Curve], x_axis: str, path: Path) -> None:
+    """:param baselines: curves of one point, which are drawn as horizontal lines."""
     panels = list(dict.fromkeys(curve.panel for curve in curves))
     n_columns = min(len(panels), _MOST_COLUMNS)
     n_rows = math.ceil(len(panels) / _MOST_COLUMNS)
     figure = new_figure(1 + 4.2 * n_columns, 3.4 * n_rows)
-
-    methods = list(dict.fromkeys((curve.algo, curve.variant) for curve in curves))
-    legend_lines = 0
+    legend_height = 0
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(n_rows, n_columns, place, xlabel=x_axis, ylabel=_Y_LABELS[panel.phase])
         axes.set_title(f"{panel.env}: {panel.agents}", parse_math=False, fontsize="medium")
-        lines = []
-        labels = []
-        for curve in curves:
-            if curve.panel == panel:
-                lines.append(_line(axes, curve, methods.index((curve.algo, curve.variant))))
-                labels.append(_label(curve))
-        for level in levels:
-            if level.panel == panel:
-                lines.append(_horizontal_line(axes, level, levels))
-                labels.append(f"{level.name} {level.variant}".rstrip())
-        legend_lines = max(legend_lines, _add_legend(axes, lines, labels))
+        lines = [_line(curve, curves) for curve in curves if curve.panel == panel]
+        lines += [_horizontal_line(baseline, baselines) for baseline in baselines if baseline.panel == panel]
+        legend_height = max(legend_height, _draw_with_legend(axes, lines))
         axes.ticklabel_format(axis="x", style="sci", scilimits=(0, 4))
         axes.grid(alpha=0.3)
-    figure.set_figheight(figure.get_figheight() + n_rows * legend_lines * _INCHES_PER_LABEL_LINE)
+    figure.set_figheight(figure.get_figheight() + n_rows * legend_height * _INCHES_PER_LABEL_LINE)
     save_figure(figure, path)
 
 
-def _add_legend(axes: "Axes", lines: list["Line2D"], labels: list[str]) -> int:
-    """It goes below the panel, where it hides no line. Returns its number of text lines."""
-    labels = [textwrap.fill(label, _LABEL_WIDTH) for label in labels]
+def _draw_with_legend(axes: Axes, lines: list[Line]) -> int:
+    """The legend goes below the panel, where it hides no line. Returns its number of text lines."""
+    handles = [line.draw(axes) for line in lines]
+    labels = [textwrap.fill(line.label, _LABEL_WIDTH) for line in lines]
     # The labels are set afterwards, since matplotlib hides one that starts with "_", and reads "$" as maths.
     legend = axes.legend(
-        lines, ["."] * len(lines), fontsize="small", loc="upper left", bbox_to_anchor=(0, -0.18), frameon=False
+        handles, ["."] * len(lines), fontsize="small", loc="upper left", bbox_to_anchor=(0, -0.18), frameon=False
     )
     for text, label in zip(legend.texts, labels, strict=True):
         text.set(text=label, parse_math=False)
     return sum(label.count("\n") + 1 for label in labels)
 
 
-def _label(curve: Curve) -> str:
-    name = f"{curve.algo} {curve.variant}".rstrip()
-    return f"{name} ({curve.n_runs} runs)" if curve.n_runs > 1 else name
+def _line(curve: Curve, curves: Sequence[Curve]) -> Line:
+    """An algorithm and variant has one colour in all panels."""
+    number = list(dict.fromkeys(other.name for other in curves)).index(curve.name)
+    style = _LINE_STYLES[number // _N_COLOURS % len(_LINE_STYLES)]
+    label = f"{curve.name} ({curve.n_runs} runs)" if curve.n_runs > 1 else curve.name
+    return Line(label, curve.x, curve.iqm, f"C{number % _N_COLOURS}", style, curve.interval)
 
 
-def _line(axes: "Axes", curve: Curve, number: int) -> "Line2D":
-    color = f"C{number % _N_COLORS}"
-    style = _LINE_STYLES[number // _N_COLORS % len(_LINE_STYLES)]
-    if curve.interval is not None:
-        low, high = curve.interval
-        axes.fill_between(curve.x, low, high, color=color, alpha=0.2, linewidth=0)
-    marker = "." if len(curve.x) == 1 else ""
-    return axes.plot(curve.x, curve.iqm, color=color, linestyle=style, marker=marker)[0]
-
-
-def _horizontal_line(axes: "Axes", level: Level, levels: Sequence[Level]) -> "Line2D":
-    """The colour tells the baseline, and the dashes tell the form of the env."""
-    rules = list(dict.fromkeys(other.name for other in levels if other.name != RANDOM_NAME))
-    variants = list(dict.fromkeys(other.variant for other in levels if other.panel.env == level.panel.env))
-    color = "gray" if level.name == RANDOM_NAME else _RULE_COLORS[rules.index(level.name) % len(_RULE_COLORS)]
-    style = _LEVEL_STYLES[variants.index(level.variant) % len(_LEVEL_STYLES)]
-    return axes.axhline(level.value, color=color, linestyle=style, linewidth=1.2)
+def _horizontal_line(baseline: Curve, baselines: Sequence[Curve]) -> Line:
+    """The colour tells the baseline, and the dashes tell the env's arguments."""
+    rules = list(dict.fromkeys(other.algo for other in baselines if other.algo != RANDOM_NAME))
+    variants = list(dict.fromkeys(other.variant for other in baselines if other.panel.env == baseline.panel.env))
+    colour = "gray" if baseline.algo == RANDOM_NAME else _RULE_COLOURS[rules.index(baseline.algo) % len(_RULE_COLOURS)]
+    style = _BASELINE_STYLES[variants.index(baseline.variant) % len(_BASELINE_STYLES)]
+    return Line(baseline.name, None, baseline.iqm, colour, style)

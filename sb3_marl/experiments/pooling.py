@@ -1,4 +1,4 @@
-"""Which runs are seeds of the same thing, and what that is called."""
+"""Groups the runs that differ only in their seeds, and names each group by its settings."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -52,13 +52,8 @@ def variants_of(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:
     return {folder: variants[folder] for folder in folders if folder in variants}
 
 
-def env_kwargs_of(folder: RunFolder) -> dict[str, Any]:
-    """RL Zoo keeps them among a run's arguments."""
-    return folder.settings().get("env_kwargs") or folder.arguments().get("env_kwargs") or {}
-
-
 def env_variant(env_kwargs: Mapping[str, Any], all_kwargs: Sequence[Mapping[str, Any]]) -> str:
-    """The arguments that tell this form of an env from its others."""
+    """A label of the arguments in which these ``env_kwargs`` differ from others of that env."""
     keys = {key for other in all_kwargs for key in (*other, *env_kwargs) if other.get(key) != env_kwargs.get(key)}
     return " ".join(setting_label(key, env_kwargs.get(key, "default")) for key in sorted(keys))
 

@@ -1,7 +1,6 @@
 """Carries out jobs on this machine, each in a process of its own, so that one's crash is not another's."""
 
 import multiprocessing
-import os
 import signal
 import threading
 import time
@@ -17,10 +16,6 @@ from sb3_marl.experiments.jobs import Ended, Events, Job
 
 #: Enough to end an update and save. A job whose env is stuck takes a few, unless native code holds Python's lock.
 _SECONDS_TO_STOP = 30.0
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_processes(jobs: Sequence[Job], n_at_once: int) -> Events:

@@ -4,11 +4,13 @@ import csv
 import io
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
-from sb3_marl.utils.typed_text import PASTED_CHARACTERS, decode_text, shortened
+import numpy as np
+
+from sb3_marl.utils.text import shortened
+from sb3_marl.utils.typed_text import PASTED_CHARACTERS, decode_text
 
 #: A row's numbers, by column. NaN marks a missing one.
 Row = dict[str, float]
@@ -32,60 +34,49 @@ def _number_pattern(decimal_mark: str, group_mark: str) -> re.Pattern[str]:
 _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
-class Progress(NamedTuple):
-    columns: list[str]
-    #: In the order of their timesteps.
-    rows: list[Row]
-
-    def as_csv(self) -> bytes:
-        return f"{','.join(self.columns)}\n".encode() + b"".join(map(self.line, self.rows))
-
-    def line(self, row: Mapping[str, float]) -> bytes:
-        cells = [format(row.get(column, math.nan), _FORMATS.get(column, ".6g")) for column in self.columns]
-        return f"{','.join(cells)}\n".encode()
+def as_csv(columns: Collection[str], rows: Iterable[Row], with_header: bool = True) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, restval="nan", lineterminator="\n")
+    if with_header:
+        writer.writeheader()
+    writer.writerows({name: format(value, _FORMATS.get(name, ".6g")) for name, value in row.items()} for row in rows)
+    return text.getvalue().encode()
 
 
-def read_progress_file(path: Path, needed: Collection[str] = ()) -> Progress:
-    """Columns without a name, and a user's columns of text, are left out. A missing file has no rows.
+def read_progress_file(path: Path, needed: Collection[str] = ()) -> dict[str, np.ndarray]:
+    """The columns of numbers, in the order of their timesteps. A missing file has none.
 
     :param needed: the columns that it must have, beside ``timesteps``.
     """
     try:
         text = decode_text(path.read_bytes()) if path.is_file() else ""
         if not text.strip():
-            return Progress([], [])
+            return {}
         cells = _read_cells(text.translate(PASTED_CHARACTERS))
         for column in needed:
             if column not in cells:
                 raise ValueError(f"it has no column {column!r}. Give that column its name back")
-        numbers = _read_numbers(cells)
-        rows = _in_order(list(cells["timesteps"]), numbers)
+        return _in_order(list(cells["timesteps"]), _read_numbers(cells))
     except (ValueError, csv.Error) as error:
         raise ValueError(f"Cannot read {path}: {error}. Or move the file away, to go on without it.") from None
-    return Progress(list(numbers), rows)
 
 
-def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The number and the cells of each line that is neither blank nor a comment."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        stripped = [cell.strip() for cell in cells]
-        if any(stripped) and not (stripped[0].startswith("#") and stripped[0].lower() not in _MISSING):
-            yield reader.line_num, stripped
-
-
-def _from_the_header_on(text: str) -> list[tuple[int, list[str]]]:
-    """The delimiter is the one that makes a cell of ``timesteps``. Lines above that cell are a title."""
-    for delimiter in _DELIMITERS:
-        lines = list(_lines(text, delimiter))
-        for index, (_, cells) in enumerate(lines):
-            if "timesteps" in map(str.lower, cells):
-                return lines[index:]
+def _lines_from_header(text: str) -> list[tuple[int, list[str]]]:
+    """The number and the cells of each line, without a title above the header, blank lines and comments."""
+    for delimiter in _DELIMITERS:  # The right one makes a cell of ``timesteps``.
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        lines: list[tuple[int, list[str]]] = []
+        for cells in ([cell.strip() for cell in row] for row in reader):
+            is_content = any(cells) and (not cells[0].startswith("#") or cells[0].lower() in _MISSING)
+            if is_content and (lines or "timesteps" in map(str.lower, cells)):
+                lines.append((reader.line_num, cells))
+        if lines:
+            return lines
     raise ValueError("no line names the column 'timesteps'. Put back the header that sb3-marl train wrote")
 
 
 def _read_cells(text: str) -> dict[str, _Cells]:
-    (_, header), *lines = _from_the_header_on(text)
+    (_, header), *lines = _lines_from_header(text)
     lines = [(number, cells) for number, cells in lines if cells != header]
     if "timesteps" not in header:  # Otherwise the case is kept, as it may be that of an agent's id.
         header = [name.lower() for name in header]
@@ -105,41 +96,27 @@ def _read_cells(text: str) -> dict[str, _Cells]:
     return {header[place]: {number: cells[place] for number, cells in lines} for place in places}
 
 
-def _read_numbers(cells: Mapping[str, _Cells]) -> dict[str, list[float]]:
+def _read_numbers(cells: Mapping[str, _Cells]) -> dict[str, np.ndarray]:
     """A cell such as 0.25 tells its column's decimal mark. A column without one, such as 1,600, follows the others."""
     readings = {column: _readings(column, texts) for column, texts in cells.items()}
-    known_marks = {mark for by_mark in readings.values() if len(by_mark) == 1 for mark in by_mark}
+    known_marks = [mark for mark in _NUMBERS if any(by_mark.keys() == {mark} for by_mark in readings.values())]
     numbers = {}
     for column, by_mark in readings.items():
         if len(by_mark) == 2 and len(known_marks) == 1:
-            (mark,) = known_marks
-            numbers[column] = by_mark[mark]
+            numbers[column] = by_mark[known_marks[0]]
         elif by_mark:
-            first, *others = by_mark.values()
-            for other in others:
-                _refuse_two_meanings(cells[column], first, other)
-            numbers[column] = first
+            numbers[column] = _only_meaning(cells[column], list(by_mark.values()))
     return numbers
 
 
-def _readings(column: str, cells: _Cells) -> dict[str, list[float]]:
+def _readings(column: str, cells: _Cells) -> dict[str, np.ndarray]:
     """The column's numbers, for each decimal mark that all of its cells allow."""
-    readings = {}
-    bad_lines = []
-    for mark in _NUMBERS:
-        numbers: list[float] = []
-        for line, cell in cells.items():
-            number = _number(cell.lower(), mark)
-            if number is None:
-                bad_lines.append(line)
-                break
-            numbers.append(number)
-        else:
-            readings[mark] = numbers
+    parsed = {mark: [_number(cell.lower(), mark) for cell in cells.values()] for mark in _NUMBERS}
+    readings = {mark: np.array(numbers, float) for mark, numbers in parsed.items() if None not in numbers}
     # Any other column may be a user's notes.
     is_logged = column in ("timesteps", "seconds", "ep_rew_mean") or "/" in column
     if is_logged and not readings:
-        line = max(bad_lines)
+        line = list(cells)[max(numbers.index(None) for numbers in parsed.values())]
         raise ValueError(
             f"line {line} has {shortened(cells[line])!r} under {shortened(column)!r}, which is not a number like the "
             "others there. Write numbers as -1234.5, and leave the cell of a missing one empty"
@@ -147,13 +124,14 @@ def _readings(column: str, cells: _Cells) -> dict[str, list[float]]:
     return readings
 
 
-def _refuse_two_meanings(cells: _Cells, first: list[float], second: list[float]) -> None:
-    for (line, cell), one, other in zip(cells.items(), first, second, strict=True):
-        if not _same(one, other):
+def _only_meaning(cells: _Cells, readings: list[np.ndarray]) -> np.ndarray:
+    for (line, cell), one, other in zip(cells.items(), readings[0], readings[-1], strict=True):
+        if one != other and not math.isnan(one):
             raise ValueError(
                 f"{cell!r} on line {line} could be {one:g} or {other:g}. Save all numbers with a decimal point, and "
                 "without separators for thousands"
             )
+    return readings[0]
 
 
 def _number(cell: str, decimal_mark: str) -> float | None:
@@ -167,19 +145,15 @@ def _number(cell: str, decimal_mark: str) -> float | None:
     return float(without_groups.replace(",", "."))
 
 
-def _same(first: float, second: float) -> bool:
-    return first == second or (math.isnan(first) and math.isnan(second))
-
-
-def _in_order(lines: list[int], numbers: Mapping[str, list[float]]) -> list[Row]:
-    """The rows, sorted by timesteps, without those that repeat another."""
-    rows: dict[float, tuple[int, Row]] = {}
-    for line, values in zip(lines, zip(*numbers.values(), strict=True), strict=True):
-        row = dict(zip(numbers, values, strict=True))
-        timesteps = row["timesteps"]
+def _in_order(lines: list[int], columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Sort the rows by timesteps, and drop those that repeat another."""
+    table = np.column_stack(list(columns.values()))
+    first_rows: dict[float, int] = {}
+    for row, (line, timesteps) in enumerate(zip(lines, columns["timesteps"].tolist(), strict=True)):
         if not (timesteps.is_integer() and timesteps >= 0):
             raise ValueError(f"line {line} has no whole number under 'timesteps'. Write one, or delete the line")
-        first_line, first_row = rows.setdefault(timesteps, (line, row))
-        if not all(map(_same, values, first_row.values())):
-            raise ValueError(f"lines {first_line} and {line} differ, but both are for step {timesteps:.0f}. Keep one")
-    return [rows[timesteps][1] for timesteps in sorted(rows)]
+        first = first_rows.setdefault(timesteps, row)
+        if not np.array_equal(table[row], table[first], equal_nan=True):
+            raise ValueError(f"lines {lines[first]} and {line} differ, but both are for step {timesteps:.0f}. Keep one")
+    order = [first_rows[timesteps] for timesteps in sorted(first_rows)]
+    return {name: column[order] for name, column in columns.items()}

@@ -12,12 +12,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.backends.distributed.ranks import ALONE, RankError, Ranks
 from sb3_marl.envs.make import make_vec_env
-from sb3_marl.evaluation.evaluate import copies_for
 from sb3_marl.experiments.evaluations import EvaluationAbandoned, Evaluations
 from sb3_marl.experiments.folders import RunFolder
-from sb3_marl.experiments.logs import Curve, say, tensorboard_logger, warn_once
+from sb3_marl.experiments.logs import ProgressLog, say, tensorboard_logger, warn_once
 from sb3_marl.experiments.methods import FLAGS, Method, Model, method_of
 from sb3_marl.experiments.saving import Saver, load_latest
+from sb3_marl.experiments.scores import EVAL_SEED_OFFSET, scoring_env
 from sb3_marl.experiments.signals import StopOnSignal, StopSignals
 from sb3_marl.experiments.user_algorithms import check_imported, modules_of
 from sb3_marl.utils.validation import check_count, check_keys
@@ -26,8 +26,6 @@ from sb3_marl.utils.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import fingerprint
 
 DEFAULT_TIMESTEPS = 100_000
-#: Keeps the evaluation env's episodes apart from those of the training copies, which start at the seed.
-EVAL_SEED_OFFSET = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -55,8 +53,7 @@ class Run:
         arguments = folder.arguments()
         algo = str(arguments["algo"])
         settings = folder.settings()
-        for name in method_of(algo).algorithm_names(settings):
-            check_imported(name)
+        check_imported(method_of(algo).algorithm_names(settings))
         variant = str(arguments.get("variant", ""))
         return cls(algo, str(arguments["env"]), arguments["seed"], settings, variant)
 
@@ -64,16 +61,8 @@ class Run:
     def method(self) -> Method:
         return method_of(self.algo)
 
-    def check_values(self) -> None:
-        """Refuse bad settings, as far as that needs no env."""
-        self.method.check_values(self.settings)
-
     def algorithm_names(self) -> list[str]:
         return self.method.algorithm_names(self.settings)
-
-    def import_flags(self) -> list[str]:
-        """What another command needs, to find this run's algorithms."""
-        return [word for module in modules_of(self.algorithm_names()) for word in ("--import", module)]
 
     def identity(self) -> str:
         """Equal for runs that give the same result, in whatever order their settings are written."""
@@ -99,12 +88,8 @@ class Run:
 
     def make_scoring_env(self, n_episodes: int) -> VecEnv:
         """An env beside the training one. It too gets a worker, since some simulators allow one copy per process."""
-        return make_vec_env(
-            self.env,
-            n_envs=copies_for(self.env, n_episodes),
-            env_kwargs=self.settings.get("env_kwargs"),
-            n_workers=min(self.settings.get("n_workers", 0), 1),
-        )
+        n_workers = min(self.settings.get("n_workers", 0), 1)
+        return scoring_env(self.env, n_episodes, self.settings.get("env_kwargs"), n_workers)
 
 
 @dataclass(frozen=True)
@@ -130,7 +115,7 @@ class Options:
         return ALONE if self.launch is None else Ranks.of_this_process(get_device(self.device).type == "cuda")
 
     def lasting(self) -> dict[str, Any]:
-        """What a resumed run keeps, where it differs from the default."""
+        """The options that a resumed run keeps, where they differ from the default."""
         names = ("save_freq", "save_replay_buffer", "eval_freq", "eval_episodes")
         return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Options, name)}
 
@@ -157,8 +142,7 @@ class Plan(NamedTuple):
     @classmethod
     def receive(cls, options: Options) -> "Plan":
         message = parse_yaml(options.ranks().bytes_of_first("start a run", b"").decode(), "Rank 0's plan")
-        for name in method_of(message["run"]["algo"]).algorithm_names(message["run"]["settings"]):
-            check_imported(name)
+        check_imported(method_of(message["run"]["algo"]).algorithm_names(message["run"]["settings"]))
         return cls(Run(**message["run"]), replace(options, save_freq=message["save_freq"]), message["loads"])
 
 
@@ -190,7 +174,9 @@ def new_model(run: Run, env: VecEnv, options: Options) -> Model:
 
 
 def how_to_resume(run: Run, folder: RunFolder) -> str:
-    command = ["sb3-marl", "train", "--env", run.env, "--resume", str(folder.path), *run.import_flags()]
+    command = ["sb3-marl", "train", "--env", run.env, "--resume", str(folder.path)]
+    for module in modules_of(run.algorithm_names()):
+        command += ["--import", module]
     return f"Stopped and saved. To go on: {shlex.join(command)}"
 
 
@@ -200,8 +186,8 @@ def _train(
     total = run.n_timesteps
     saver = Saver(model, folder, total, options.save_freq)
     ranks = model.collector.ranks
-    curve = Curve(folder.progress, total, model.agents, 0 if options.progress_bar else options.verbose)
-    curve.take_over_earlier_rows(model.num_timesteps)
+    progress = ProgressLog(folder.progress, total, model.agents, 0 if options.progress_bar else options.verbose)
+    progress.take_over_earlier_rows(model.num_timesteps)
 
     def save_without_the_env() -> None:
         if ranks.is_alone:  # The others would not answer, and the last checkpoint holds their buffers.
@@ -219,9 +205,9 @@ def _train(
         is_new = model.num_timesteps == 0
         logger = tensorboard_logger(options.tensorboard_log, model.algorithm_name, is_new)
         model.set_logger(stack.enter_context(closing(logger)))
-        callbacks: list[BaseCallback] = [curve]
+        callbacks: list[BaseCallback] = [progress]
         if options.eval_freq:
-            env = stack.enter_context(closing(run.make_scoring_env(1)))
+            env = stack.enter_context(closing(run.make_scoring_env(options.eval_episodes)))
             seed = run.seed + EVAL_SEED_OFFSET
             callbacks.append(
                 Evaluations(env, seed, folder, options.eval_freq, options.eval_episodes, signals, options.verbose)

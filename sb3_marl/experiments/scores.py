@@ -1,16 +1,16 @@
-"""What runs scored, and the summary over their seeds."""
+"""How a model is scored, what runs have scored, and the summary over their seeds."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.contests.league import League
 from sb3_marl.envs.contract import roster_of
-from sb3_marl.evaluation.evaluate import Evaluation, play
+from sb3_marl.envs.make import make_vec_env
+from sb3_marl.evaluation.evaluate import Evaluation, copies_for, play
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.tables import Table
@@ -18,16 +18,20 @@ from sb3_marl.players.controllers import RANDOM
 from sb3_marl.spaces.groups import role_of
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.training.opposed_sides import OpposedSides, Sides
-from sb3_marl.utils.files import replacing
+from sb3_marl.utils.text import printable
 from sb3_marl.utils.validation import listing
 
 #: Sweeps and the zoo score the episodes from this reset seed on, which tuning does not see.
 FIRST_SCORING_SEED = 10_000
+#: Keeps the episodes of evaluations apart from those of the training copies, which start at the run's seed.
+EVAL_SEED_OFFSET = 1_000_000
+
+#: It is called before each step of an env, and may raise an exception to end the episodes early.
+BeforeStep = Callable[[], bool]
 
 
-@dataclass(frozen=True)
-class Scores:
-    """The returns of one run's model."""
+class Scores(NamedTuple):
+    """The returns of one run's model, or of a baseline."""
 
     run: str
     algo: str
@@ -38,23 +42,26 @@ class Scores:
     returns: dict[str, list[float]]
 
     @classmethod
-    def of(cls, result: Evaluation, run: str, algo: str, env: str, variant: str, seed: int | None) -> Self:
-        returns = {str(agent): values.tolist() for agent, values in result.returns.items()}
-        return cls(run, algo, env, variant, seed, returns)
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> Self:
+    def read(cls, folder: RunFolder) -> "Scores":
         arguments = folder.arguments()
         returns = json.loads(folder.scores.read_bytes())
         variant = arguments.get("variant", "")
         return cls(str(folder.path), arguments["algo"], arguments["env"], variant, arguments["seed"], returns)
 
-    def write(self, folder: RunFolder) -> None:
-        with replacing(folder.scores) as file:
-            file.write(json.dumps(self.returns).encode())
-
     def by_role(self) -> dict[str, float]:
         return {role: float(np.mean([self.returns[a] for a in agents])) for role, agents in roles(self.returns).items()}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{printable(role)} {score:.2f}" for role, score in self.by_role().items())
+
+
+def plain_returns(result: Evaluation) -> dict[str, list[float]]:
+    return {str(agent): returns.tolist() for agent, returns in result.returns.items()}
+
+
+def scoring_env(name: str, n_episodes: int, env_kwargs: Mapping[str, Any] | None, n_workers: int = 0) -> VecEnv:
+    """An env to play these episodes in. A batched task gets a copy for each, up to a limit."""
+    return make_vec_env(name, copies_for(name, n_episodes), env_kwargs=env_kwargs, n_workers=n_workers)
 
 
 def score_model(
@@ -64,9 +71,9 @@ def score_model(
     seed: int | None,
     deterministic: bool = True,
     sides: Sides | None = None,
-    before_step: Callable[[], bool] = lambda: True,
+    before_step: BeforeStep = lambda: True,
 ) -> Evaluation:
-    """Each agent's returns. Opposed sides play against random agents, since their mean against each other is fixed.
+    """Each agent's returns. In a zero-sum game, the model takes each side in turn against random agents.
 
     :param deterministic: a league samples its actions anyway, as it has in training.
     :param sides: those of ``sides_of``, if they are known already.
@@ -74,10 +81,22 @@ def score_model(
     sides = sides_of(model, env, seed) if sides is None else sides
     if not sides:
         return play(model, env, n_episodes, deterministic, seed, before_step)
+    agents = roster_of(env).agents
     if isinstance(model, League):
-        _check_agents(model, env)
         deterministic = False
-    return each_side_against_random(model, sides, env, n_episodes, seed, before_step, deterministic)
+        if set(agents) != set(model.agents):
+            raise ValueError(
+                f"This env's agents are {listing(agents)}, and the league's {listing(model.agents)}. Build the env as "
+                "it was built for training, or use sb3-marl tournament, which can give a league other agents."
+            )
+    returns: dict[AgentID, np.ndarray] = {}
+    lengths = []
+    for side in sides:
+        others = tuple(agent for agent in agents if agent not in side)
+        result = play({side: model, others: RANDOM}, env, n_episodes, deterministic, seed, before_step)
+        returns |= {agent: result.returns[agent] for agent in side}
+        lengths.append(result.lengths)
+    return Evaluation({agent: returns[agent] for agent in agents}, np.mean(lengths, axis=0).round().astype(int))
 
 
 def sides_of(model: object, env: VecEnv, seed: int | None) -> Sides:
@@ -85,36 +104,6 @@ def sides_of(model: object, env: VecEnv, seed: int | None) -> Sides:
     if seed is not None:
         env.seed(seed)
     return OpposedSides(env).for_model(model)
-
-
-def _check_agents(league: League, env: VecEnv) -> None:
-    agents = roster_of(env).agents
-    if set(agents) != set(league.agents):
-        raise ValueError(
-            f"This env's agents are {listing(agents)}, and the league's {listing(league.agents)}. Build the env as it "
-            "was built for training, or use sb3-marl tournament, which can seat a league anew."
-        )
-
-
-def each_side_against_random(
-    policy: object,
-    sides: Sides,
-    env: VecEnv,
-    n_episodes: int,
-    seed: int | None,
-    before_step: Callable[[], bool],
-    deterministic: bool = False,
-) -> Evaluation:
-    """The policy takes each side in turn, for ``n_episodes``."""
-    agents = roster_of(env).agents
-    returns: dict[AgentID, np.ndarray] = {}
-    lengths = []
-    for side in sides:
-        others = tuple(agent for agent in agents if agent not in side)
-        result = play({side: policy, others: RANDOM}, env, n_episodes, deterministic, seed, before_step)
-        returns |= {agent: result.returns[agent] for agent in side}
-        lengths.append(result.lengths)
-    return Evaluation({agent: returns[agent] for agent in agents}, np.mean(lengths, axis=0).round().astype(int))
 
 
 def roles(agents: Iterable[str]) -> dict[str, list[str]]:

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sb3_marl.experiments.methods import method_of
-from sb3_marl.utils.typed_text import shortened
 from sb3_marl.utils.validation import check_flag, check_keys, check_number
 from sb3_marl.utils.yaml_reader import read_yaml
-from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings
+from sb3_marl.zoo.settings import plain_settings
 
 if TYPE_CHECKING:
     from optuna import Trial
@@ -60,7 +59,7 @@ def read_space(path: str | Path) -> Space:
     try:
         return {str(key): _dimension(key, written) for key, written in space.items()}
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {shortened(error, MAX_MESSAGE)}") from None
+        raise ValueError(f"{path}: {error}") from None
 
 
 def _dimension(key: str, written: object) -> Dimension:

@@ -10,10 +10,11 @@ from sb3_marl.envs.make import check_env_name
 from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.runs import Run
 from sb3_marl.utils.spelling import misspelt_name
-from sb3_marl.utils.typed_text import HOW_TO_WRITE_NUMBERS, shortened
+from sb3_marl.utils.text import shortened
+from sb3_marl.utils.typed_text import HOW_TO_WRITE_NUMBERS
 from sb3_marl.utils.validation import check_count, format_bytes, listing, suggest, total_memory
 from sb3_marl.utils.yaml_reader import read_yaml, reused_keys
-from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings, warn_of_quoted_values
+from sb3_marl.zoo.settings import plain_settings, warn_of_quoted_values
 
 #: No env's copy takes less memory than this, once its steps are stored.
 _LEAST_BYTES_PER_COPY = 1000
@@ -33,15 +34,10 @@ def read_settings(path: str | Path, algo: str, env: str) -> dict[str, Any]:
 
 def checked_run(algo: str, env: str, settings: dict[str, Any], variant: str = "") -> Run:
     """A run with seed 0, whose settings have passed every check that needs no env."""
-    try:
-        _check_single_numbers(algo, settings)
-        _check_n_envs(settings.get("n_envs", 1))
-        run = Run(algo, env, 0, settings, variant)
-        run.check_values()
-    except (ValueError, TypeError) as error:
-        # The checks quote the value that they refuse, and a file's value can be of any length.
-        error.args = (shortened(error, MAX_MESSAGE),)
-        raise
+    _check_single_numbers(algo, settings)
+    _check_n_envs(settings.get("n_envs", 1))
+    run = Run(algo, env, 0, settings, variant)
+    run.method.check_values(settings)
     return run
 
 
@@ -70,8 +66,7 @@ def _block_for(env: str, content: Mapping[Any, Any], known_keys: list[str], path
     if chosen is None:
         only_blocks = all(isinstance(block, Mapping) and key not in known_keys for key, block in content.items())
         if content and only_blocks:
-            nearest = shortened(suggest(env, content), MAX_MESSAGE)
-            raise ValueError(f"{path} has no settings for {env!r}. {nearest} Or name a block 'default'.")
+            raise ValueError(f"{path} has no settings for {env!r}. {suggest(env, content)} Or name a block 'default'.")
         return content
 
     others = {shortened(key): value for key, value in content.items() if key not in (chosen, "default")}

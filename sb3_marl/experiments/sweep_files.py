@@ -12,10 +12,9 @@ from sb3_marl.envs.make import check_env_name
 from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.runs import Run
 from sb3_marl.experiments.settings_files import checked_run
-from sb3_marl.utils.typed_text import shortened
 from sb3_marl.utils.validation import check_count, check_keys
 from sb3_marl.utils.yaml_reader import read_yaml
-from sb3_marl.zoo.settings import MAX_MESSAGE, plain_settings, setting_label, with_changes
+from sb3_marl.zoo.settings import plain_settings, setting_label, with_changes
 
 MAX_RUNS = 10_000
 #: The limit for the settings of a block's runs, together. Every run holds its own copy.
@@ -40,7 +39,7 @@ def read_sweep(path: str | Path, on_this_machine: bool) -> list[Run]:
                 runs.setdefault(run.identity(), replace(run, variant=variant))
         except (ValueError, TypeError) as error:
             place = f"{path}, block {number}" if len(blocks) > 1 else path
-            raise ValueError(f"{place}: {shortened(error, MAX_MESSAGE)}") from None
+            raise ValueError(f"{place}: {error}") from None
 
     identities: dict[tuple[str, str, str], str] = {}
     for run in runs.values():

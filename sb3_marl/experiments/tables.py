@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sb3_marl.utils.files import replacing
+from sb3_marl.utils.files import write_file
 from sb3_marl.utils.text import format_table
 
 #: A spreadsheet runs a cell that starts with one of these.
@@ -18,7 +18,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 class Table:
     header: list[str]
     rows: list[list[Any]]
-    #: What the figures mean, for the screen.
+    #: What the numbers mean, for the screen.
     note: str = ""
 
     def __str__(self) -> str:
@@ -34,13 +34,10 @@ class Table:
     def write_csv(self, path: str | Path) -> None:
         text = io.StringIO()
         csv.writer(text).writerows([_as_text(cell) for cell in row] for row in (self.header, *self.rows))
-        with replacing(Path(path)) as file:
-            file.write(text.getvalue().encode())
+        write_file(path, text.getvalue())
 
     def write_json(self, path: str | Path, **details: Any) -> None:
-        content = {"table": self.records(), **details}
-        with replacing(Path(path)) as file:
-            file.write(json.dumps(content, indent=1).encode())
+        write_file(path, json.dumps({"table": self.records(), **details}, indent=1))
 
 
 def _as_text(cell: object) -> object:

@@ -13,12 +13,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.experiments.logs import say, warning_if_unwritable
-from sb3_marl.experiments.runs import EVAL_SEED_OFFSET, Options, Run, new_model
-from sb3_marl.experiments.scores import score_model
+from sb3_marl.experiments.runs import Options, Run, new_model
+from sb3_marl.experiments.scores import EVAL_SEED_OFFSET, score_model
 from sb3_marl.experiments.search_spaces import Space, corners, suggested
 from sb3_marl.spaces.groups import select
 from sb3_marl.training.step_callbacks import BlindCallback
-from sb3_marl.utils.files import replacing
+from sb3_marl.utils.files import write_file
 from sb3_marl.utils.validation import import_extra
 from sb3_marl.utils.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import with_changes
@@ -138,8 +138,7 @@ class Study:
     def _write_best(self) -> bool:
         if not self._study.get_trials(deepcopy=False, states=[self._optuna.trial.TrialState.COMPLETE]):
             return False
-        with replacing(self.best_file) as file:
-            file.write(self._study.best_trial.user_attrs["settings"].encode())
+        write_file(self.best_file, self._study.best_trial.user_attrs["settings"])
         return True
 
 

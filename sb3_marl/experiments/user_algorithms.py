@@ -23,21 +23,22 @@ def import_path(algo: str) -> str | None:
     return None
 
 
-def check_imported(algo: str) -> None:
-    """Refuse a name from a run's folder, if finding its algorithm would import anything."""
-    path = import_path(algo)
-    if path is None:
-        return
-    module_name, _, class_path = path.rpartition(":")
-    found: object = sys.modules.get(module_name)
-    for name in class_path.split("."):
-        # Unlike getattr, this cannot make a package import a part of itself on demand.
-        found = getattr(found, "__dict__", {}).get(name)
-    if found is None:
-        raise ValueError(
-            f"This run's algorithm is {algo!r}, which imports code. If you trust it, add "
-            f"--import {shlex.quote(module_name)}."
-        )
+def check_imported(algos: Iterable[str]) -> None:
+    """Refuse the names from a run's folder, if finding their algorithms would import anything."""
+    for algo in algos:
+        path = import_path(algo)
+        if path is None:
+            continue
+        module_name, _, class_path = path.rpartition(":")
+        found: object = sys.modules.get(module_name)
+        for name in class_path.split("."):
+            # Unlike getattr, this cannot make a package import a part of itself on demand.
+            found = getattr(found, "__dict__", {}).get(name)
+        if found is None:
+            raise ValueError(
+                f"This run's algorithm is {algo!r}, which imports code. If you trust it, add "
+                f"--import {shlex.quote(module_name)}."
+            )
 
 
 def import_named(algo: str | None) -> None:

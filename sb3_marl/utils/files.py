@@ -1,4 +1,4 @@
-"""Replaces a file in one step, and keeps a copy of one that is about to be replaced."""
+"""Atomic writes of files."""
 
 import glob
 import os
@@ -39,17 +39,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
-def keep_copy(path: Path) -> Path:
-    """Copy ``name.csv`` to ``name.old1.csv``, or to the next number that is free. Returns the copy's path."""
-    copies = (path.with_name(f"{path.stem}.old{number}{path.suffix}") for number in count(1))
-    copy = next(copy for copy in copies if not os.path.lexists(copy))
-    with path.open("rb") as source, replacing(copy) as target:
-        shutil.copyfileobj(source, target)
-    return copy
+def write_file(path: str | Path, content: str | bytes) -> None:
+    """Replace the file in one step. Text is written as UTF-8."""
+    with replacing(Path(path)) as file:
+        file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+def backup_path(path: Path) -> Path:
+    """``name.old1.csv`` for ``name.csv``, or the next number that is free."""
+    paths = (path.with_name(f"{path.stem}.old{number}{path.suffix}") for number in count(1))
+    return next(backup for backup in paths if not os.path.lexists(backup))
 
 
 def _remove_leftovers(folder: Path, prefix: str) -> None:
-    """A killed process cannot clean up after itself."""
+    """Delete the temporary files of processes that were killed while they wrote."""
     for leftover in folder.glob(f"{glob.escape(prefix)}*.*.partial"):
         process_id = leftover.name.split(".")[-3]
         if process_id.isdecimal() and not psutil.pid_exists(int(process_id)):

@@ -1,22 +1,32 @@
 """Plain-text tables, and users' text made safe to show. Internal."""
 
+import io
 import re
+import sys
 from collections.abc import Sequence
 from numbers import Real
+
+from rich.console import Console
+from rich.rule import Rule
+from rich.table import Table
+from rich.text import Text
+
+#: The most characters of an error message. It may quote a user's file, whose values can be of any length.
+MAX_MESSAGE = 600
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Lay out a table. Columns of numbers are aligned to the right, and fractions have two decimals."""
-    is_numeric = [any(isinstance(row[column], Real) for row in rows) for column in range(len(header))]
-    table = [[_text(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    lines = []
-    for row in table:
-        columns = zip(row, widths, is_numeric, strict=True)
-        cells = [cell.rjust(width) if numeric else cell.ljust(width) for cell, width, numeric in columns]
-        lines.append("  ".join(cells).rstrip())
-    return "\n".join(lines)
+    table = Table(box=None, pad_edge=False)
+    for column, name in enumerate(header):
+        is_numeric = any(isinstance(row[column], Real) for row in rows)
+        table.add_column(_cell(name), justify="right" if is_numeric else "left")
+    table.add_row(*(Rule(characters="-") for _ in header))
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    output = io.StringIO()
+    Console(file=output, width=sys.maxsize, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
 def printable(value: object) -> str:
@@ -25,12 +35,21 @@ def printable(value: object) -> str:
     return text if text.isprintable() else repr(text)
 
 
+def shortened(text: object, limit: int = 80) -> str:
+    """Cut the middle out of a long text. A message names the cause at its start, and the fix at its end."""
+    text = str(text)
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
 def log_label(name: object, longest: int) -> str:
     """A name that is safe in a CSV header, a console table and a TensorBoard tag. Two names may give the same."""
     return re.sub(r"[^\w.-]", "_", str(name))[:longest]
 
 
-def _text(cell: object) -> str:
-    if cell is None:
-        return ""
-    return f"{cell:.2f}" if isinstance(cell, float) else printable(cell)
+def _cell(value: object) -> Text:
+    """As ``Text``, a user's brackets are not read as rich's markup."""
+    if value is None:
+        return Text()
+    return Text(f"{value:.2f}" if isinstance(value, float) else printable(value))

@@ -5,6 +5,8 @@ import re
 
 import charset_normalizer
 
+from sb3_marl.utils.text import shortened
+
 #: Web pages and word processors put these characters in place of the plain ones.
 PASTED_CHARACTERS = str.maketrans({"\N{NO-BREAK SPACE}": " ", "\N{MINUS SIGN}": "-"})
 #: Digits with commas and no spaces between them: the list in ``[64,64]``, or the number in ``[1,000, 5,000]``.
@@ -38,11 +40,3 @@ def check_commas(text: str, position: int) -> None:
             f"{shortened(run[0])} could be one number or several. {HOW_TO_WRITE_NUMBERS}, "
             "and lists with a space after each comma"
         )
-
-
-def shortened(text: object, limit: int = 80) -> str:
-    """Cut the middle out of a long text. A message names the cause at its start, and the fix at its end."""
-    text = str(text)
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from pathlib import Path
@@ -85,10 +86,13 @@ def check_number(name: str, value: object, low: float = 0.0, high: float = math.
     raise ValueError(f"{name} must be a finite number{bounds}, not {value!r}.")
 
 
-def keyword_defaults(cls: type) -> dict[str, Any]:
-    """Return the optional constructor arguments of ``cls``, with those that it passes on through ``**kwargs``."""
+def keyword_defaults(cls: type, below: type = object) -> dict[str, Any]:
+    """Return the optional constructor arguments of ``cls``, with those that it passes on through ``**kwargs``.
+
+    :param below: a base class to which nothing is passed on.
+    """
     defaults: dict[str, Any] = {}
-    for base in cls.__mro__:
+    for base in cls.__mro__[: cls.__mro__.index(below)]:
         constructor: Callable[..., None] | None = vars(base).get("__init__")
         if constructor is None:
             continue
@@ -108,6 +112,11 @@ def import_extra(module: str, extra: str, needed_by: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"{needed_by} needs {module}. Install it with: pip install 'sb3_marl[{extra}]'") from error
+
+
+def usable_cores() -> int:
+    """The number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def total_memory() -> int:

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from sb3_marl.utils.typed_text import PASTED_CHARACTERS, check_commas, decode_text, shortened
+from sb3_marl.utils.text import shortened
+from sb3_marl.utils.typed_text import PASTED_CHARACTERS, check_commas, decode_text
 
 MAX_BYTES = 2**20
 MAX_NESTING = 32
@@ -18,6 +20,9 @@ TAG = "tag:yaml.org,2002:"
 #: One of these comes before each value of a list or a mapping.
 _SEPARATOR = re.compile(r"[,\[{]|[-:]\s")
 _INDENT_OR_TAB = re.compile(r"(?m)(^[ \t]++(?=[^\s#]))|\t")
+#: How a token changes the depth of brackets, and that of indented blocks.
+_BRACKETS = {"[": 1, "{": 1, "]": -1, "}": -1}
+_BLOCKS = {"<block sequence start>": 1, "<block mapping start>": 1, "<block end>": -1}
 
 _DIGITS = r"\d+(?:_\d+)*"
 #: YAML 1.1 reads ``1e-3`` as text, ``010`` as 8 and ``1:30`` as 90. These patterns read values as people mean them.
@@ -39,49 +44,6 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    def __init__(self, text: str) -> None:
-        # The scanner reads a tidied copy, and turns to the text as it was written within quotes. Tidying replaces one
-        # character by one, so a position means the same in both. Tabs that indent stay, since their width is unknown.
-        tidied = _INDENT_OR_TAB.sub(lambda match: match[1] or " ", text.translate(PASTED_CHARACTERS))
-        super().__init__(tidied)
-        self._tidied = self.buffer
-        self._as_written = text + "\0"
-        self._depth = 0
-
-    def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
-        self.buffer = self._as_written
-        token = super().scan_flow_scalar(style)
-        self.buffer = self._tidied
-        return token
-
-    def scan_block_scalar(self, style: str) -> yaml.ScalarToken:
-        self.buffer = self._as_written
-        token = super().scan_block_scalar(style)
-        self.buffer = self._tidied
-        return token
-
-    def fetch_plain(self) -> None:
-        if self.flow_level:  # A comma only separates values within brackets.
-            try:
-                check_commas(self._tidied, self.pointer)
-            except ValueError as error:
-                raise yaml.MarkedYAMLError(problem=str(error), problem_mark=self.get_mark()) from None
-        super().fetch_plain()
-
-    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        self._depth += 1
-        if self._depth > MAX_NESTING:
-            raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-    def fetch_flow_collection_start(self, token_class: type[yaml.Token]) -> None:
-        # The scanner runs ahead of the composer, and slows down with every bracket that is open.
-        if self.flow_level > MAX_NESTING:
-            raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
-        super().fetch_flow_collection_start(token_class)
-
 
 for _resolver in PLAIN_VALUES:
     _Loader.add_implicit_resolver(*_resolver)
@@ -99,19 +61,9 @@ def read_yaml(path: str | Path) -> Any:
 
 
 def reused_keys(path: str | Path) -> set[str]:
-    """The keys at the top of a file that ``read_yaml`` takes, whose values an alias uses elsewhere."""
-    root = _Loader(_read_text(path).rstrip("\x1a")).get_single_node()
-    assert isinstance(root, yaml.MappingNode)
-    # An alias is the very node that its anchor names.
-    n_uses: Counter[yaml.Node] = Counter()
-    unseen: list[yaml.Node] = [root]
-    while unseen:
-        node = unseen.pop()
-        n_uses[node] += 1
-        if isinstance(node, yaml.MappingNode):
-            unseen += [part for pair in node.value for part in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            unseen += node.value
+    """The top-level keys whose values an alias uses elsewhere. The file must have passed ``read_yaml``."""
+    root = yaml.compose(_tidied(_read_text(path)), _Loader)
+    n_uses = Counter(_expanded_nodes(root))
     return {str(key.value) for key, value in root.value if n_uses[value] > 1}
 
 
@@ -129,11 +81,13 @@ def _read_text(path: str | Path) -> str:
 def parse_yaml(text: str, source: str) -> Any:
     try:
         check_separators(text)
-        loader = _Loader(text.rstrip("\x1a"))  # Windows' copy command ends a file with this character.
+        loader = _Loader(_tidied(text))
         root = loader.get_single_node()
         if root is None:
             return None
-        _check_nodes(root)
+        for node in _expanded_nodes(root):
+            if isinstance(node, yaml.MappingNode):
+                _check_keys(node)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -160,16 +114,40 @@ def check_separators(text: str) -> None:
         raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
 
 
-def _check_nodes(root: yaml.Node) -> None:
-    """Walk the document level by level, and so visit a node once for every alias of it."""
+def _tidied(text: str) -> str:
+    """Replace tabs and pasted characters outside of quotes. Refuse deep nesting, and numbers with commas in them."""
+    text = text.rstrip("\x1a")  # Windows' copy command ends a file with this character.
+    # One character replaces one, so a position means the same in both texts. Tabs that indent stay, and are refused.
+    tidied = _INDENT_OR_TAB.sub(lambda match: match[1] or " ", text.translate(PASTED_CHARACTERS))
+    characters = list(tidied)
+    n_brackets = 0
+    n_blocks = 0
+    for token in yaml.scan(tidied, _Loader):
+        n_brackets += _BRACKETS.get(token.id, 0)
+        n_blocks += _BLOCKS.get(token.id, 0)
+        if n_brackets + n_blocks > MAX_NESTING:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+        span = slice(token.start_mark.index, token.end_mark.index)
+        if isinstance(token, yaml.ScalarToken) and not token.plain:
+            characters[span] = text[span]
+        elif isinstance(token, yaml.ScalarToken) and n_brackets:  # A comma only separates values within brackets.
+            try:
+                check_commas(tidied, span.start)
+            except ValueError as error:
+                raise yaml.MarkedYAMLError(problem=str(error), problem_mark=token.start_mark) from None
+    return "".join(characters)
+
+
+def _expanded_nodes(root: yaml.Node) -> Iterator[yaml.Node]:
+    """Walk the document breadth first, within the limits. A node comes once more for every alias of it."""
     level = [root]
     n_values = 0
     n_characters = 0
     for _ in range(MAX_NESTING + 1):
         children: list[yaml.Node] = []
         for node in level:
+            yield node
             if isinstance(node, yaml.MappingNode):
-                _check_keys(node)
                 children += [part for pair in node.value for part in pair]
             elif isinstance(node, yaml.SequenceNode):
                 children += node.value

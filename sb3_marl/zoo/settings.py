@@ -14,7 +14,8 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_marl import buffers
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.tasks import ConnectFourLines, SpreadDistances
-from sb3_marl.utils.typed_text import COMMA_RUN, HOW_TO_WRITE_NUMBERS, PASTED_CHARACTERS, check_commas, shortened
+from sb3_marl.utils.text import shortened
+from sb3_marl.utils.typed_text import COMMA_RUN, HOW_TO_WRITE_NUMBERS, PASTED_CHARACTERS, check_commas
 from sb3_marl.utils.validation import check_choice, check_keys, check_number, keyword_defaults, suggest
 from sb3_marl.utils.yaml_reader import MAX_BYTES, check_separators, parse_yaml
 
@@ -22,8 +23,6 @@ from sb3_marl.utils.yaml_reader import MAX_BYTES, check_separators, parse_yaml
 RUN_KEYS = ("policy", "n_timesteps", "n_envs", "n_workers", "env_kwargs")
 #: RL Zoo's way to set the noise.
 NOISE_KEYS = ("noise_type", "noise_std")
-#: The most characters of a message that quotes a user's settings.
-MAX_MESSAGE = 600
 
 #: No setting is text that starts like a container or a number.
 _QUOTED_VALUE = re.compile(r"\s*(dict\(|[(\[{]|[-\N{MINUS SIGN}]?\.?\d)")

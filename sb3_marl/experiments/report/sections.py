@@ -1,4 +1,4 @@
-"""Which charts a run's history gives, and what they mean."""
+"""Which charts a run's history gives, for each section of the page."""
 
 import re
 from collections.abc import Mapping
@@ -9,138 +9,108 @@ import numpy as np
 
 from sb3_marl.diagnostics.history import PREDICTED, REALIZED, RETURN, RETURNS, History
 from sb3_marl.diagnostics.trends import standard_error
-from sb3_marl.experiments.report.charts import BLACK, COLOURS, GREY, Line, chart
+from sb3_marl.utils.figures import Line
 
+#: Okabe and Ito's colours, which readers with a colour weakness can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+GREY = "#777777"
+_BLACK = "#1c1c1c"
+#: Larger values are left out, since an axis that spans them would overflow.
+_LARGEST = 1e300
 _ACTION_TITLES = {
     "at_bound": "Share of continuous actions at a bound",
     "std": "Spread of continuous actions (std)",
     "commonest": "Share of the commonest choice",
 }
-#: Figures of updates that are neither by agent nor a mere count.
+#: The metrics of updates, except those by agent and the count of updates.
 _OF_UPDATES = re.compile(r"(train|gail|pool)(\.[^/]*)?/(?!n_updates$)[^/]+|rollout(\.[^/]*)?/exploration_rate")
 
 
-class Section(NamedTuple):
+class Chart(NamedTuple):
     title: str
-    #: How to read the charts, and what to say if there are none.
-    guide: str
-    if_empty: str
-    #: As HTML.
-    charts: list[str]
+    lines: list[Line]
+    #: Values that the vertical axis must include.
+    y_range: tuple[float, ...] = ()
 
 
-def sections_of(history: History) -> list[Section]:
-    charts = _Charts(history)
-    n_agents = len(history.by_agent("ep_rew"))
-    only_some = f" Only the first {len(COLOURS)} of {n_agents} agents are drawn." if n_agents > len(COLOURS) else ""
-    sections = [
-        Section(
-            "Returns",
-            "Over timesteps. Training returns include exploration. Bands are two standard errors, and equal lines "
-            f"hide each other.{only_some}",
-            "No episode has been recorded.",
-            charts.returns(),
-        ),
-        Section(
-            "Values and the returns that followed",
-            "For a sample of decisions, in the env's units, and discounted. The lines should meet. After a time limit, "
-            f"the critic's own value stands in for the rest of the return.{only_some}",
-            "This run has recorded no values.",
-            charts.values(),
-        ),
-        Section(
-            "Actions",
-            f"As taken in training, exploration included. Continuous ones are scaled to [-1, 1].{only_some}",
-            "This run has recorded no action statistics.",
-            charts.actions(),
-        ),
-        Section(
-            "The env's own numbers",
-            "Means of the numbers in the agents' infos.",
-            "This run has recorded no numbers from the agents' infos.",
-            [charts.of_column(name, name.removeprefix("env/")) for name in history.columns if name.startswith("env/")],
-        ),
-        Section(
-            "Losses and updates",
-            "Under the names of the logs. A loss need not fall while a team learns, since its data keeps changing.",
-            "This run has recorded no losses.",
-            charts.updates(),
-        ),
-    ]
-    return [section._replace(charts=[figure for figure in section.charts if figure]) for section in sections]
-
-
-class _Charts:
-    """All of a page's charts have the same horizontal axis."""
+class Charts:
+    """Each public method gives the charts of one section. A chart without a point is left out."""
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._timesteps = history.columns["timesteps"]
-        self._last = max(self._timesteps.max(initial=0), history.evaluation_timesteps.max(initial=0))
 
-    def of_column(self, name: str, title: str, y_range: tuple[float, ...] = ()) -> str:
-        column = self._history.columns.get(name)
-        return "" if column is None else chart(title, [Line("", self._timesteps, column)], self._last, y_range)
-
-    def returns(self) -> list[str]:
+    def returns(self) -> list[Chart]:
         history = self._history
-        means = {"ep_rew_mean": ("last 100 episodes", BLACK), RETURN: ("since the last point", COLOURS[0])}
-        training = [
-            Line(label, self._timesteps, history.columns[name], colour)
-            for name, (label, colour) in means.items()
-            if name in history.columns
-        ]
+        training = self._line("last 100 episodes", history.columns.get("ep_rew_mean"), _BLACK)
+        training += self._line("since the last point", history.columns.get(RETURN))
+        label = "against random players" if history.is_self_play else "without exploration"
+        evaluation = _mean_line(label, history.evaluation_timesteps, history.evaluations)
         by_agent = history.by_agent(RETURNS) or history.by_agent("ep_rew")
         agents_differ = len({column.tobytes() for column in by_agent.values()}) > 1
-        return [
-            self._beside_random("Training, mean over agents", training),
-            self._evaluations(),
-            chart("Training, by agent", self._by_agent(by_agent), self._last) if agents_differ else "",
-            self.of_column("recent/success_rate", "Success rate in training", (0, 1)),
-            self.of_column("rollout/ep_len_mean", "Length of the last 100 episodes", (0,)),
-        ]
+        return _with_lines(
+            Chart("Training, mean over agents", self._beside_random(training)),
+            Chart("Evaluation, mean over agents", self._beside_random(evaluation)),
+            Chart("Training, by agent", self._by_agent(by_agent) if agents_differ else []),
+            self._of_column("recent/success_rate", "Success rate in training", (0, 1)),
+            self._of_column("rollout/ep_len_mean", "Length of the last 100 episodes", (0,)),
+        )
 
-    def values(self) -> list[str]:
+    def values(self) -> list[Chart]:
         realized = self._history.by_agent(REALIZED)
-        charts = []
-        for agent, predicted in islice(self._history.by_agent(PREDICTED).items(), len(COLOURS)):
-            lines = [Line("value", self._timesteps, predicted)]
-            if agent in realized:
-                lines.insert(0, Line("return that followed", self._timesteps, realized[agent], COLOURS[1]))
-            charts.append(chart(agent, lines, self._last))
-        return charts
+        charts = [
+            Chart(agent, self._line("return that followed", realized.get(agent), COLOURS[1]) + self._line("value", own))
+            for agent, own in islice(self._history.by_agent(PREDICTED).items(), len(COLOURS))
+        ]
+        return _with_lines(*charts)
 
-    def actions(self) -> list[str]:
-        return [
-            chart(title, self._by_agent(self._history.by_agent(f"actions/{name}")), self._last, (0, 1))
+    def actions(self) -> list[Chart]:
+        charts = [
+            Chart(title, self._by_agent(self._history.by_agent(f"actions/{name}")), (0, 1))
             for name, title in _ACTION_TITLES.items()
         ]
+        return _with_lines(*charts)
 
-    def updates(self) -> list[str]:
-        names = [name for name in self._history.columns if _OF_UPDATES.fullmatch(name)]
-        return [self.of_column(name, name) for name in sorted(names, key=lambda name: ("loss" not in name, name))]
+    def infos(self) -> list[Chart]:
+        names = [name for name in self._history.columns if name.startswith("env/")]
+        return _with_lines(*(self._of_column(name, name.removeprefix("env/")) for name in names))
 
-    def _evaluations(self) -> str:
-        history = self._history
-        means = np.array([returns.mean() for returns in history.evaluations])
-        errors = np.array([2 * standard_error(returns) for returns in history.evaluations])
-        label = "against random players" if history.is_self_play else "without exploration"
-        line = Line(label, history.evaluation_timesteps, means, error=errors)
-        return self._beside_random("Evaluation, mean over agents", [line])
+    def updates(self) -> list[Chart]:
+        names = sorted(filter(_OF_UPDATES.fullmatch, self._history.columns), key=lambda n: ("loss" not in n, n))
+        return _with_lines(*(self._of_column(name, name) for name in names))
 
-    def _beside_random(self, title: str, lines: list[Line]) -> str:
-        random_returns = self._history.random_returns
-        if random_returns is not None and any(len(line.x) for line in lines):
-            level = np.full(2, random_returns.mean())
-            error = np.full(2, 2 * standard_error(random_returns))
-            lines = [*lines, Line("random team", np.array([0, self._last]), level, GREY, is_dashed=True, error=error)]
-        return chart(title, lines, self._last)
+    def _of_column(self, name: str, title: str, y_range: tuple[float, ...] = ()) -> Chart:
+        return Chart(title, self._line("", self._history.columns.get(name)), y_range)
+
+    def _line(self, label: str, column: np.ndarray | None, colour: str = COLOURS[0]) -> list[Line]:
+        """A line through the column's known values, or none if it has none."""
+        if column is None:
+            return []
+        known = np.abs(column) < _LARGEST
+        return [Line(label, self._history.columns["timesteps"][known], column[known], colour)] if known.any() else []
 
     def _by_agent(self, columns: Mapping[str, np.ndarray]) -> list[Line]:
         """An agent has one colour throughout the page."""
         agents = dict.fromkeys([*self._history.by_agent("ep_rew"), *columns])
-        return [
-            Line(agent, self._timesteps, columns[agent], colour)
-            for agent, colour in zip(agents, COLOURS, strict=False)
-            if agent in columns
-        ]
+        colours = zip(agents, COLOURS, strict=False)
+        return [line for agent, colour in colours for line in self._line(agent, columns.get(agent), colour)]
+
+    def _beside_random(self, lines: list[Line]) -> list[Line]:
+        if self._history.random_returns is None or not lines:
+            return lines
+        random_team = _mean_line("random team", np.zeros(1), self._history.random_returns[None])
+        return lines + [line._replace(x=None, colour=GREY, style="--") for line in random_team]
+
+
+def _mean_line(label: str, timesteps: np.ndarray, returns: np.ndarray) -> list[Line]:
+    """The mean of ``[points, episodes]`` returns, with a band of two standard errors. None if no point is known."""
+    known = (np.abs(returns) < _LARGEST).all(axis=1)
+    if not known.any():
+        return []
+    means = returns[known].mean(axis=1)
+    errors = np.array([2 * standard_error(episodes) for episodes in returns[known]])
+    errors = np.where(errors < _LARGEST, errors, 0)
+    return [Line(label, timesteps[known], means, COLOURS[0], band=np.stack([means - errors, means + errors]))]
+
+
+def _with_lines(*charts: Chart) -> list[Chart]:
+    return [chart for chart in charts if chart.lines]
