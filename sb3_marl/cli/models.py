@@ -19,7 +19,7 @@ from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.pooling import runs_within, variants_of
 from sb3_marl.experiments.scores import scoring_env
 from sb3_marl.experiments.user_algorithms import check_imported, import_named
-from sb3_marl.players.controllers import RANDOM
+from sb3_marl.players.lineup import RANDOM
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.zoo.teams import envs_of, path_of, task_for, without_library
 

@@ -19,7 +19,8 @@ from sb3_marl.cli.models import Saved, add_model_flags, find_model
 from sb3_marl.cli.views import View, view_of
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.players.controllers import Controller, sampling_from
+from sb3_marl.players.lineup import players_for
+from sb3_marl.players.policies import sampling_from
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster
 from sb3_marl.training.collector import Collector, Learner
 from sb3_marl.utils.text import printable, shortened
@@ -51,11 +52,11 @@ def main(args: argparse.Namespace) -> int:
         # Where something is hidden, a player that always takes its likeliest move is easy to read.
         deterministic = args.deterministic or (view.is_public and not args.stochastic)
         others = [agent for agent in roster.agents if agent != seat]
-        opponent = Controller(saved.load(env), roster, others, deterministic, n_envs=1)
+        opponents = players_for(saved.load(env), roster, others, deterministic, n_envs=1)
         person = _Person(roster, view)
         driver = EnvDriver(env)
         driver.report_waiting(False)
-        collector = Collector([person, opponent, _Announcer(roster, view)], driver)
+        collector = Collector([person, *opponents, _Announcer(roster, view)], driver)
 
         print(f"You are {printable(seat)}. Type a move and Enter, or q to quit.")
         seed = secrets.randbelow(2**31) if args.seed is None else args.seed

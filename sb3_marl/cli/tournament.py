@@ -52,7 +52,10 @@ def main(args: argparse.Namespace) -> int:
     entrants = _find_players(args)
     host = _host(entrants, args)
     with closing(host.make_env((args.episodes + 1) // 2)) as env:
-        sides = dict(zip(("first", "second"), side_named(args.side, env, "--side"), strict=True)) if args.side else None
+        sides = None
+        if args.side:
+            first, second = side_named(args.side, env, "--side")
+            sides = {"first": first, "second": second}
         result = tournaments.tournament(
             {saved.name: saved.load(env) for saved in entrants},
             env,

@@ -16,7 +16,7 @@ from sb3_marl.experiments.evaluations import read_evaluations
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.progress_files import read_progress_file
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED
-from sb3_marl.players.controllers import RANDOM
+from sb3_marl.players.lineup import RANDOM
 
 BASELINE_EPISODES = 100
 #: The most agents that are tested for being idle. Each test costs ``BASELINE_EPISODES``, and one idle agent is enough.

@@ -14,7 +14,7 @@ from sb3_marl.evaluation.evaluate import Evaluation, copies_for, play
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.tables import Table
-from sb3_marl.players.controllers import RANDOM
+from sb3_marl.players.lineup import RANDOM
 from sb3_marl.spaces.groups import role_of
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.training.opposed_sides import OpposedSides, Sides

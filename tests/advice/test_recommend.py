@@ -4,7 +4,6 @@ import dataclasses
 from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 from gymnasium import spaces
 
@@ -122,7 +121,7 @@ def test_observations_are_standardised_unless_all_are_flags(period, is_normalize
     ],
 )
 def test_copies_workers_and_updates_follow_the_speed(seconds, n_cores, batched, expected, monkeypatch):
-    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda process: range(n_cores), raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(n_cores), raising=False)
     settings = settings_at(seconds, game(), batched)
     assert (settings["n_envs"], settings["n_workers"], settings["gradient_steps"]) == expected
 

@@ -93,7 +93,7 @@ def test_both_names_of_ddpg_share_their_runs(tmp_path):
 
 def test_check_fails_only_on_errors(capsys):
     assert main(["check", "--env", "tests.games:Game"]) == 0
-    assert main(["check", "--env", "tests.conformance.test_vector_envs:FourValues"]) == 1
+    assert main(["check", "--env", "tests.envs.test_vector_envs:FourValues"]) == 1
     assert "error: The env's step() returned 4 values" in capsys.readouterr().out
 
 

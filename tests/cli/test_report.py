@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from gymnasium import spaces
+from matplotlib.figure import Figure
 from PIL import Image
 
 from sb3_marl import make_vec_env
@@ -16,15 +17,14 @@ from sb3_marl.cli import main
 from sb3_marl.diagnostics.history import History
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.histories import with_random_team, with_stand_ins
-from sb3_marl.experiments.report.charts import Line, chart
+from sb3_marl.experiments.report.page import report_page
 from tests.games import Game, team
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-HOSTILE = "\"'></svg></title><script>alert(1)</script><img src=x onerror=alert(2)>"
+HOSTILE = "\"'></svg></title><script>alert(1)</script><img src=x onerror=alert(2)>$\\nonsense${{ 7 * 7 }}"
 ENV = f"{__name__}:Painted"
 OUR_TAGS = "html head meta title style body h1 h2 h3 p div figure figcaption span i img table tr th td"
-OUR_SVG_TAGS = "svg path text polyline polygon circle"
 
 
 class Painted(Game):
@@ -60,15 +60,18 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         attrs = dict(attrs)
-        assert tag in f"{OUR_TAGS} {OUR_SVG_TAGS}".split()
+        assert tag in OUR_TAGS.split()
         assert not [name for name in attrs if name.startswith("on") or "href" in name]
-        assert not re.search("nan|inf", attrs.get("points", ""))
-        if tag == "svg":
-            self.charts.append(attrs["aria-label"])
-        if tag == "img":
-            kind, content = attrs["src"].split(",")
-            assert kind == "data:image/gif;base64"
+        if tag != "img":
+            return
+        kind, content = attrs["src"].split(",")
+        if kind == "data:image/gif;base64":
             self.films.append(Image.open(io.BytesIO(base64.b64decode(content))))
+        else:
+            assert kind == "data:image/svg+xml;base64"
+            assert re.search(rb"<svg.*<path", base64.b64decode(content), re.DOTALL)
+            assert not re.search(rb"script|\bnan\b|\binf\b", base64.b64decode(content))
+            self.charts.append(attrs["alt"])
 
     def handle_data(self, data):
         self.text += data
@@ -87,6 +90,14 @@ def run(trained, tmp_path):
     return RunFolder.at(shutil.copytree(trained.path, tmp_path / "run"))
 
 
+@pytest.fixture
+def brief_run(run):
+    """Each chart takes time to draw."""
+    run.progress.write_text("timesteps,ep_rew_mean,rollout/ep_len_mean,train/value_loss\n120,5,5,1\n")
+    run.evaluations.unlink()
+    return run
+
+
 def report(run, *flags):
     assert main(["report", str(run.path), "--episodes", "2", *flags]) == 0
     return Page(run.path / "report.html")
@@ -102,23 +113,23 @@ def test_the_page_has_every_part(run):
     assert [film.n_frames for film in page.films] == [15]
 
 
-def test_an_env_that_imports_code_is_only_built_on_request(run, monkeypatch):
+def test_an_env_that_imports_code_is_only_built_on_request(brief_run, monkeypatch):
     monkeypatch.setattr(Painted, "__init__", lambda *args, **kwargs: pytest.fail("The env was built."))
-    page = report(run)
+    page = report(brief_run)
     assert "If you trust it, pass it as --env" in page.text
     assert "train/value_loss" in page.charts
     assert not page.films
 
 
-def test_a_failure_to_render_only_costs_the_film(run):
-    page = report(run, "--env", ENV, "--env-kwargs", "failure:no paint")
+def test_a_failure_to_render_only_costs_the_film(brief_run):
+    page = report(brief_run, "--env", ENV, "--env-kwargs", "failure:no paint")
     assert "Left out: the film. no paint" in page.text
     assert "random team" in page.text
 
 
-def test_an_episode_that_does_not_end_only_costs_the_random_team(run, monkeypatch):
+def test_an_episode_that_does_not_end_only_costs_the_random_team(brief_run, monkeypatch):
     monkeypatch.setattr("sb3_marl.experiments.histories._STEPS_ALWAYS_ALLOWED", 1)
-    page = report(run, "--env", f"{__name__}:Endless")
+    page = report(brief_run, "--env", f"{__name__}:Endless")
     # The run's own episodes have 5 steps.
     assert "Left out: a random team's return. An episode has not ended after 50 steps" in page.text
     assert "train/value_loss" in page.charts
@@ -188,15 +199,24 @@ def test_a_stand_in_plays_only_for_the_agent_that_never_varies():
     assert {agent: values.mean() for agent, values in gains.items()} == pytest.approx({"a": -1.25}, abs=0.2)
 
 
-def test_a_chart_puts_points_and_ticks_at_the_same_places():
-    svg = chart("", [Line("", np.array([0, 500, 1000.0]), np.array([0, np.nan, 10]))], last_timestep=1000)
-    points = re.search(r'polyline points="([^"]+)"', svg)[1]
-    height_of = {label: y for y, label in re.findall(r'"M\d+ ([\d.]+)H[^<]*<text[^>]*>(\w+)', svg)}
-    place_of = {label: x for x, label in re.findall(r'x="([\d.]+)"[^>]*"middle">(\w+)', svg)}
-    assert points == f"{place_of['0']},{height_of['0']} {place_of['1k']},{height_of['10']}"
-    assert float(height_of["10"]) < float(height_of["0"])
+def test_a_chart_skips_missing_points_and_has_a_band_of_two_standard_errors(run, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *args, **kwargs: drawn.extend(figure.axes))
+    columns = {"timesteps": np.array([0, 500, 1000.0]), "rollout/ep_len_mean": np.array([8, np.nan, 10])}
+    history = History(columns, evaluation_timesteps=np.array([2000.0]), evaluations=np.array([[1.0, 5.0]]))
+    report_page(run, history, None, [])
+    evaluations, lengths = drawn
+    # The standard error of 1 and 5 is 2.
+    assert evaluations.lines[0].get_xydata().tolist() == [[2000, 3]]
+    assert evaluations.dataLim.intervaly.tolist() == pytest.approx([-1, 7])
+    assert lengths.lines[0].get_xydata().tolist() == [[0, 8], [1000, 10]]
+    assert lengths.get_ylim()[0] <= 0
+    assert [label.get_text() for label in lengths.get_xticklabels()] == ["0", "500", "1k", "1.5k", "2k"]
 
 
-@pytest.mark.parametrize("values", [[0, 0], [7, 7], [1e-320, 0], [-9e299, 9e299], [1e9, 1e9 + 1e-6], [np.inf, 1]])
-def test_a_chart_takes_flat_tiny_and_huge_values(values):
-    assert not re.search("nan|inf", chart("", [Line("", np.array([1.0, 2.0]), np.array(values, float))], 2))
+def test_a_chart_takes_flat_tiny_and_huge_values(run):
+    values = [[0, 0], [7, 7], [1e-320, 0], [-9e299, 9e299], [1e9, 1e9 + 1e-6], [np.inf, 1]]
+    columns = {f"env/{number}": np.array(pair, float) for number, pair in enumerate(values)}
+    page = report_page(run, History({"timesteps": np.array([1.0, 2.0]), **columns}), None, [])
+    (run.path / "report.html").write_text(page, "utf-8")
+    assert Page(run.path / "report.html").charts == list("012345")

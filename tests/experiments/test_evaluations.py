@@ -38,10 +38,10 @@ def unbroken(request, tmp_path_factory):
     return RunFolder.within(folder)[0]
 
 
-# There are two steps of training, then six of an evaluation, and so on.
+# There are two steps of training, then three of an evaluation, and so on.
 @pytest.mark.parametrize(
     ("how", "at_steps"),
-    [("signal", [25]), ("signal", [28]), ("signal", [28, 36]), ("kill", [33])],
+    [("signal", [16]), ("signal", [19]), ("signal", [19, 24]), ("kill", [21])],
     ids=["between evaluations", "in an evaluation", "in the same one twice", "killed with a later evaluation logged"],
 )
 def test_evaluations_and_best_model_are_those_of_the_unbroken_run(how, at_steps, unbroken, tmp_path, monkeypatch):
@@ -87,7 +87,7 @@ def test_a_file_that_a_resumed_run_cannot_go_on_with_is_kept(name, is_damaged, t
         path.write_bytes(path.read_bytes()[:-30])
     before = path.read_bytes()
     assert train(tmp_path, "mappo", "-n", "16", "--resume", "--eval-episodes", "2" if is_damaged else "3") == 0
-    assert path.with_name(f"{name}.old1").read_bytes() == before != path.read_bytes()
+    assert path.with_name(name.replace(".", ".old1.")).read_bytes() == before != path.read_bytes()
 
 
 def test_the_evaluation_env_gets_a_process_of_its_own_too(tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ TABLE = pd.read_csv(io.StringIO(CLEAN))
 def read(tmp_path):
     def read(content):
         (tmp_path / "progress.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_progress(RunFolder(tmp_path, "env"), needed=["ep_rew_mean"])
+        return read_progress(RunFolder(tmp_path, "env"), needed=["ep_rew_mean"]).columns
 
     return read
 

@@ -122,16 +122,15 @@ def test_one_teams_figures_as_files(logs, tmp_path):
 @pytest.mark.parametrize(
     ("module", "extra", "command"),
     [
-        ("matplotlib.figure", "plot", "plot LOGS"),
         ("onnx", "onnx", "export --agent agent_0"),
         ("imageio_ffmpeg", "video", "enjoy --mp4 film.mp4"),
         ("optuna", "tune", "tune --env Pendulum-v1"),
         ("distributed", "dask", "sweep sweep.yml --scheduler tcp://127.0.0.1:1"),
     ],
 )
-def test_a_missing_extra_gives_the_line_that_installs_it(module, extra, command, logs, tmp_path, monkeypatch, capsys):
+def test_a_missing_extra_gives_the_line_that_installs_it(module, extra, command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
     (tmp_path / "sweep.yml").write_text("{algos: ddpg, envs: Pendulum-v1, seeds: [0]}")
-    assert main([str(logs) if word == "LOGS" else word for word in command.split()]) == 1
+    assert main(command.split()) == 1
     assert f"pip install 'sb3_marl[{extra}]'" in capsys.readouterr().err

@@ -73,7 +73,14 @@ def test_a_checkpoint_that_has_filled_the_disk_gives_way_to_the_model(roomy, dis
 
 def test_a_model_that_its_folder_does_not_take_is_saved_elsewhere(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(RunFolder, "model", property(lambda run: run.progress / "no folder" / "model.zip"))
+    create = RunFolder.create
+
+    def create_with_a_folder_for_the_model(*args):
+        run = create(*args)
+        run.model.mkdir()
+        return run
+
+    monkeypatch.setattr(RunFolder, "create", create_with_a_folder_for_the_model)
     assert train(tmp_path / "logs") == 1
     assert load(re.search(r"saved as (\S+) instead", capsys.readouterr().err)[1]).num_timesteps == 600
 

@@ -1,1 +1,0 @@
-from tests.envs.test_vector_envs import FourValues  # noqa: F401
