@@ -1,205 +1,284 @@
-"""Saves and loads a league or mixed teams. Each side's own file lies within the contest's, as an array of bytes."""
+"""Saves and loads a league or mixed teams. Each model's own file lies within the contest's, as an array of bytes."""
 
 import io
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.utils import get_system_info
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl import algorithms
+from sb3_marl.backends.distributed.files import checkpoint_for, file_of_first, gathering, own_part
+from sb3_marl.backends.distributed.ranks import ALONE, is_under_torchrun
+from sb3_marl.contests.contest import RUN_SETTINGS, Contest
 from sb3_marl.contests.side_learner import SideLearner
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, reporting_damage, write_archive
-from sb3_marl.storage.upgrades.checkpoints import upgraded_progress
+from sb3_marl.storage.upgrades.contests import upgraded_contest
 from sb3_marl.storage.values import Decoder, Encoder
 from sb3_marl.training.added_state import NotBuiltError, restored, state_of
-from sb3_marl.training.checkpoints import class_to_build
-from sb3_marl.training.off_policy import OffPolicyLearner
-from sb3_marl.training.rebuilding import is_built_in
+from sb3_marl.training.checkpoints import as_names
+from sb3_marl.training.subclasses.classes import class_to_build, is_built_in
 from sb3_marl.utils.validation import check_choice, listing
 
-if TYPE_CHECKING:
-    from sb3_marl.contests.contest import Contest
-
-_Contest = TypeVar("_Contest", bound="Contest")
-#: ``include`` and ``exclude`` take the names that the sides' own ``save`` takes too.
+#: ``include`` and ``exclude`` take the names that the models' own ``save`` takes too.
 _BUFFER_NAMES = ("buffers", "replay_buffer", "rollout_buffer")
+#: The library's attributes that may be set only after the constructor.
+_LATE_ATTRIBUTES = {"_library_attributes", "_logger", "n_envs"}
 
 
-def save(contest: "Contest", path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
-    exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
-    include = [include] if isinstance(include, str) else list(include or ())
-    attributes = contest._subclass_attributes()
-    for name in exclude:
-        check_choice("exclude", name, ["critic", *_BUFFER_NAMES, *attributes])
-    for name in include:
-        check_choice("include", name, _BUFFER_NAMES)
-    actors_only = "critic" in exclude
-    is_best_model = path in contest.collector.best_model_paths
-    without_steps = not include and (actors_only or is_best_model or bool(set(exclude) & set(_BUFFER_NAMES)))
+class SavableContest(Contest):
+    """A contest, with SB3's methods for files and parameters."""
 
-    sides = []
-    for side in contest.sides:
-        model = side.model
-        own_exclude = ["critic"] if actors_only else model.extras if without_steps else ()
-        file = _as_bytes(model.save, own_exclude, model.extras if include else None)
-        sides.append({"seats": side.view.seats, "checkpoint": file})
-    parts = {id(contest), *(id(side.model) for side in contest.sides)}
-    states = {name: state_of(value, parts) for name, value in attributes.items() if name not in exclude}
-    data = {
-        "algorithm": contest.algorithm_name,
-        "team": contest.roster,
-        "settings": {name: getattr(contest, name) for name in ("seed", "verbose", "tensorboard_log")},
-        "contest_settings": contest._own_settings(),
-        "sides": sides,
-        "progress": None if actors_only else contest._get_progress(),
-        "env": None if without_steps else contest.collector.snapshot(),
-        "attributes": {name: state or {"kind": "code"} for name, state in states.items()},
-    }
-    cls = type(contest)
-    if not is_built_in(cls):
-        data["subclass"] = {"module": cls.__module__, "name": cls.__qualname__}
-    encoder = Encoder()
-    write_archive(path, "checkpoint", encoder.encode(data), encoder.arrays, {})
+    extras = ("buffers",)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        algorithms.CONTESTS.setdefault(cls.algorithm_name, cls)
 
-def load(
-    cls: type[_Contest],
-    path: File,
-    device: th.device | str,
-    custom_objects: Mapping[str, Any],
-    changes: Mapping[str, Any],
-) -> _Contest:
-    """A contest without an env. No constructor of a subclass runs, so all of its attributes come from the file."""
-    with read_archive(path, "checkpoint") as archive:
-        cls = class_to_build(cls, archive.data)  # type: ignore[type-var]
-        with reporting_damage("checkpoint"):
-            data = Decoder(archive.array).decode(dict(archive.data))
-            if archive.version == 1 and data["progress"] is not None:
-                data["progress"] = upgraded_progress(data["progress"])
-        return _restored(cls, data, device, custom_objects, changes)
+    # What a kind of contest fills in.
 
+    def _own_settings(self) -> dict[str, Any]:
+        return {}
 
-def _restored(
-    cls: type[_Contest],
-    data: dict[str, Any],
-    device: th.device | str,
-    custom_objects: Mapping[str, Any],
-    changes: Mapping[str, Any],
-) -> _Contest:
-    replacements = {**custom_objects, **changes}
+    def _finish(self, early_attributes: Iterable[str]) -> None:
+        """The last step of a constructor or of ``load``. A subclass takes its ``_own_settings`` as keywords.
 
-    def with_replacements(saved: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: replacements.get(name, value) for name, value in saved.items()}
+        :param early_attributes: those that a user's subclass had set before the first step.
+        """
+        self._enlist()
+        self._library_attributes = (vars(self).keys() - early_attributes) | _LATE_ATTRIBUTES
 
-    settings = with_replacements(data["settings"])
-    own_settings = with_replacements(cls._former_settings | data["contest_settings"])
-    attributes = data.get("attributes", {})
-    own_names = {*settings, *own_settings, *attributes}
-    side_objects = {name: value for name, value in custom_objects.items() if name not in own_names}
-    side_changes = {name: value for name, value in changes.items() if name not in own_names}
+    def _get_progress(self) -> dict[str, Any]:
+        return self.trainer.state_dict()
 
-    contest = cls.__new__(cls)
-    contest._start(device=device, **settings)
-    contest._adopt(data["team"])
-    for saved in data["sides"]:
-        if "seed" in replacements:
-            side_changes["seed"] = contest._side_settings({})["seed"]
-        file = io.BytesIO(saved["checkpoint"].data)
-        model = algorithms.load(file, None, device, custom_objects=side_objects, **side_changes)
-        contest._add_side(SideLearner.for_model(model, contest.roster, saved["seats"]))
-    contest._take_own_settings(**own_settings)
-    if data["progress"] is not None:
-        contest._set_progress(data["progress"])
-    if replacements.get("seed") is None:
-        contest.collector.saved_env = data["env"]
-    contest._built()
-    _restore_attributes(contest, attributes, replacements)
-    return contest
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
+        self.trainer.load_state_dict(progress)
 
+    # Checkpoints.
 
-def _restore_attributes(contest: "Contest", states: Mapping[str, Any], replacements: Mapping[str, Any]) -> None:
-    """A module's weights go into the module that the user has passed under its name."""
-    cls = type(contest)
-    library_class = next(base for base in cls.__mro__ if is_built_in(base))
-    missing = []
-    for name, state in states.items():
-        # A file may set data, but never replace a method or a part.
-        if name in contest._library_attributes or hasattr(library_class, name) or callable(getattr(cls, name, None)):
-            continue
-        if name in replacements and state["kind"] in ("code", "value"):
-            vars(contest)[name] = replacements[name]
-            continue
-        try:
-            vars(contest)[name] = restored(replacements.get(name), state, contest.device)
-        except NotBuiltError:
-            missing.append(name)
-    if missing:
-        warnings.warn(
-            f"A checkpoint holds no code, so this {cls.__name__} lacks {listing(missing)}. Pass new objects to load() "
-            "in custom_objects, and they get any saved weights.",
-            stacklevel=5,
+    def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """Write one checkpoint with all sides. If that fails, a previous file at ``path`` stays whole.
+
+        In a distributed run only rank 0 writes. With ``include``, it writes every rank's steps, so all must call this.
+
+        :param exclude: ``["critic"]`` keeps only what ``predict`` needs. ``["buffers"]`` leaves out the latest steps.
+        :param include: ``["buffers"]`` adds the sides' whole replay buffers, and not only their newest steps.
+        """
+        exclude = as_names(exclude)
+        include = as_names(include)
+        added = vars(self).keys() - {*self._library_attributes, *self._excluded_save_params()}
+        for name in exclude:
+            check_choice("exclude", name, ["critic", *_BUFFER_NAMES, *sorted(added)])
+        for name in include:
+            check_choice("include", name, _BUFFER_NAMES)
+        actors_only = "critic" in exclude
+        is_best_model = path in self.collector.best_model_paths
+        without_steps = not include and (actors_only or is_best_model or bool(set(exclude) & set(_BUFFER_NAMES)))
+
+        sides = []
+        for learner in self.learners:
+            model = learner.model
+            own_exclude = ["critic"] if actors_only else model.extras if without_steps else ()
+            file = _as_bytes(model.save, own_exclude, model.extras if include else None)
+            sides.append({"agents": learner.view.sides, "checkpoint": file})
+        parts = {id(self), *(id(learner.model) for learner in self.learners)}
+        states = {name: state_of(value, parts) for name, value in vars(self).items() if name in added - set(exclude)}
+        data = {
+            "algorithm": self.algorithm_name,
+            "team": self.roster,
+            "settings": {name: getattr(self, name) for name in RUN_SETTINGS if name != "device"},
+            "contest_settings": self._own_settings(),
+            "sides": sides,
+            "attributes": {name: state or {"kind": "code"} for name, state in states.items()},
+        }
+        if not is_built_in(type(self)):
+            data["subclass"] = {"module": type(self).__module__, "name": type(self).__qualname__}
+        own = {
+            "progress": None if actors_only else self._get_progress(),
+            "env": None if without_steps else self.collector.snapshot(),
+        }
+        with gathering(self.trainer.ranks if include else ALONE, own) as others:
+            self._write(path, "checkpoint", data | own | others)
+
+    @classmethod
+    def load(
+        cls,
+        path: File,
+        env: Any = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """As ``MADDPG.load``. Settings in ``kwargs`` that are not this class's own change those of every side."""
+        custom_objects = dict(custom_objects or {})
+        path = checkpoint_for(path, device, custom_objects | kwargs)
+        if env is None or not is_under_torchrun():
+            custom_objects.setdefault("distributed", False)
+        with read_archive(path, "checkpoint") as archive:
+            contest = object.__new__(class_to_build(cls, archive.data))
+            with reporting_damage("checkpoint"):
+                data = Decoder(archive.array).decode(dict(archive.data))
+            contest._restore(upgraded_contest(data) if archive.version == 1 else data, device, custom_objects, kwargs)
+        if print_system_info:
+            get_system_info()
+        # Each load then goes on with other episodes, and not with the run's first ones again.
+        collector = contest.collector
+        if contest.seed is None:
+            collector.seed_offset = contest._lifetime_timesteps
+        if env is not None:
+            contest.set_env(env, force_reset)
+            venv: VecEnv = collector.attached_driver().venv
+            if contest.seed is not None and collector.last_obs is None:
+                venv.seed(contest._env_seed(contest.seed + contest._lifetime_timesteps))
+            elif contest.trainer.ranks.rank and collector.last_obs is None and collector.saved_env is None:
+                venv.seed(int(contest.learners[0].model.rng.integers(2**31)))
+        return contest
+
+    def _restore(
+        self, data: dict[str, Any], device: th.device | str, custom_objects: dict[str, Any], changes: dict[str, Any]
+    ) -> None:
+        """No constructor of a subclass runs, so all of its attributes come from the file."""
+        replacements = custom_objects | changes
+        settings, own_settings = (
+            {name: replacements.get(name, value) for name, value in data[key].items()}
+            for key in ("settings", "contest_settings")
         )
+        self._start(data["team"], device=device, **settings)
+        own_names = {*settings, *own_settings, *data["attributes"]}
+        model_objects = {name: value for name, value in custom_objects.items() if name not in own_names}
+        model_changes = {name: value for name, value in changes.items() if name not in own_names}
+        model_changes["distributed"] = self.distributed
+        for saved in data["sides"]:
+            if "seed" in replacements:
+                model_changes["seed"] = self._next_seed()
+            file = io.BytesIO(saved["checkpoint"].data)
+            model = algorithms.load(file, None, device, custom_objects=model_objects, **model_changes)
+            self.learners.append(SideLearner(model, self.roster, saved["agents"]))
+        self._finish((), **own_settings)
 
+        part, is_borrowed = own_part(data, self.trainer.ranks.rank)
+        if part["progress"] is not None:
+            self._set_progress(part["progress"])
+        if is_borrowed:
+            self._leave_borrowed_run()
+        elif replacements.get("seed") is None:
+            self.collector.saved_env = part["env"]
+        self._restore_attributes(data["attributes"], replacements)
 
-def set_parameters(contest: "Contest", source: File | Mapping[str, Any], exact_match: bool) -> None:
-    sides = {side.name: side for side in contest.sides}
-    parameters = source if isinstance(source, Mapping) else _saved_parameters(contest, source)
-    for name in parameters:
-        check_choice("A side's name", name, sides)
-    missing = [name for name in sides if name not in parameters]
-    if exact_match and missing:
-        raise ValueError(
-            f"The parameters lack the side of {listing(missing)}. To keep its own, pass exact_match=False."
-        )
-    before = contest.get_parameters()
-    try:
-        for name, own in parameters.items():
-            sides[name].model.set_parameters(own, exact_match)
-    except ValueError:
-        for name, own in before.items():
-            sides[name].model.set_parameters(own)
-        raise
+    def _leave_borrowed_run(self) -> None:
+        """A rank that has loaded another's progress, for lack of its own, must not repeat that one's episodes."""
+        self.collector.last_obs = None
 
-
-def _saved_parameters(contest: "Contest", path: File) -> dict[str, Any]:
-    """Each side gets the model that plays its seats in the file, where that may have played further seats."""
-    saved = type(contest).load(path, device="cpu")
-    parameters = {}
-    for side in contest.sides:
-        models = {saved.model_for(seat[0])[0] for seat in side.view.seats}
-        if len(models) > 1:
-            raise ValueError(
-                f"The file has a model for each of {listing(side.view.seats)}, which share one here. "
-                "Build the league with share_seats=False."
+    def _restore_attributes(self, states: Mapping[str, Any], replacements: Mapping[str, Any]) -> None:
+        """A module's weights go into the module that the user has passed under its name."""
+        cls = type(self)
+        library_class = next(base for base in cls.__mro__ if is_built_in(base))
+        missing = []
+        for name, state in states.items():
+            # A file may set data, but never replace a method or a part.
+            if name in self._library_attributes or hasattr(library_class, name) or callable(getattr(cls, name, None)):
+                continue
+            if name in replacements and state["kind"] in ("code", "value"):
+                vars(self)[name] = replacements[name]
+                continue
+            try:
+                vars(self)[name] = restored(replacements.get(name), state, self.device)
+            except NotBuiltError:
+                missing.append(name)
+        if missing:
+            warnings.warn(
+                f"A checkpoint holds no code, so this {cls.__name__} lacks {listing(missing)}. Pass new objects to "
+                "load() in custom_objects, and they get any saved weights.",
+                stacklevel=4,
             )
-        parameters[side.name] = models.pop().get_parameters()
-    return parameters
 
+    def _write(self, path: File, kind: str, data: Mapping[str, Any]) -> None:
+        if self.trainer.ranks.rank == 0:
+            encoder = Encoder()
+            write_archive(path, kind, encoder.encode(data), encoder.arrays, {})
 
-def save_replay_buffers(contest: "Contest", path: File) -> None:
-    files = {name: _as_bytes(model.save_replay_buffer) for name, model in _off_policy_models(contest).items()}
-    encoder = Encoder()
-    write_archive(path, "replay buffer", encoder.encode({"sides": files}), encoder.arrays, {})
+    # Parameters.
 
+    def get_parameters(self) -> dict[str, dict]:
+        """Each side's ``get_parameters``, under the id of its first agent."""
+        return {learner.name: learner.model.get_parameters() for learner in self.learners}
 
-def load_replay_buffers(contest: "Contest", path: File) -> None:
-    models = _off_policy_models(contest)
-    with read_archive(path, "replay buffer") as archive:
-        if set(archive.data.get("sides", ())) != set(models):
-            raise CheckpointError(f"it does not hold a buffer for each of the sides of {listing(models)}")
-        with reporting_damage("replay buffer"):
-            files = {name: file.data for name, file in Decoder(archive.array).decode(archive.data["sides"]).items()}
-    for name, model in models.items():
-        model.load_replay_buffer(io.BytesIO(files[name]))
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """Take over parameters from ``get_parameters`` or from a checkpoint. If they do not fit, nothing changes."""
+        models = {learner.name: learner.model for learner in self.learners}
+        is_dict = isinstance(load_path_or_dict, Mapping)
+        parameters = load_path_or_dict if is_dict else self._saved_parameters(load_path_or_dict)
+        for name in parameters:
+            check_choice("A side's name", name, models)
+        missing = [name for name in models if name not in parameters]
+        if exact_match and missing:
+            raise ValueError(
+                f"The parameters lack the side of {listing(missing)}. To keep its own, pass exact_match=False."
+            )
+        before = self.get_parameters()
+        try:
+            for name, own in parameters.items():
+                models[name].set_parameters(own, exact_match)
+        except ValueError:
+            for name, own in before.items():
+                models[name].set_parameters(own)
+            raise
 
+    def _saved_parameters(self, path: File) -> dict[str, Any]:
+        """Each model gets the parameters of the one that plays its sides in the file, where that may play more."""
+        saved = type(self).load(path, device="cpu")
+        parameters = {}
+        for learner in self.learners:
+            models = {saved.model_for(side[0])[0] for side in learner.view.sides}
+            if len(models) > 1:
+                raise ValueError(
+                    f"The file has a model for each of {listing(learner.view.sides)}, which share one here. "
+                    "Build the league with share_sides=False."
+                )
+            parameters[learner.name] = models.pop().get_parameters()
+        return parameters
 
-def _off_policy_models(contest: "Contest") -> dict[str, OffPolicyLearner]:
-    models = {side.name: side.model for side in contest.sides if isinstance(side.model, OffPolicyLearner)}
-    if not models:
-        raise ValueError("No side has a replay buffer: all learn on-policy. save() keeps their unfinished rollouts.")
-    return models
+    # Replay buffers.
+
+    @property
+    def replay_buffer(self) -> dict[str, Any] | None:
+        """Each off-policy side's buffer, under the id of its first agent. None if no side has one."""
+        buffers = {learner.name: getattr(learner.model, "replay_buffer", None) for learner in self.learners}
+        return {name: buffer for name, buffer in buffers.items() if buffer is not None} or None
+
+    def save_replay_buffer(self, path: File) -> None:
+        """Write the buffers of all off-policy sides to one file."""
+        files = {name: _as_bytes(model.save_replay_buffer) for name, model in self._models_with_replay().items()}
+        try:
+            self._write(path, "replay buffer", {"sides": files})
+        finally:
+            self.trainer.ranks.meet("save a buffer")  # No rank goes on before the file is there.
+
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
+        """Give each off-policy side its buffer from ``save_replay_buffer``."""
+        models = self._models_with_replay()
+        with read_archive(file_of_first(self.trainer.ranks, path, "replay buffer"), "replay buffer") as archive:
+            if set(archive.data.get("sides", ())) != set(models):
+                raise CheckpointError(f"it does not hold a buffer for each of the sides of {listing(models)}")
+            with reporting_damage("replay buffer"):
+                files = {name: file.data for name, file in Decoder(archive.array).decode(archive.data["sides"]).items()}
+        for name, model in models.items():
+            model.load_replay_buffer(io.BytesIO(files[name]))
+
+    def _models_with_replay(self) -> dict[str, Any]:
+        models = {learner.name: learner.model for learner in self.learners if "replay_buffer" in learner.model.extras}
+        if not models:
+            raise ValueError(
+                "No side has a replay buffer: all learn on-policy. save() keeps their unfinished rollouts."
+            )
+        return models
 
 
 def _as_bytes(write: Callable[..., None], *arguments: Any) -> np.ndarray:

@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch as th
-from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_marl.contests.contest import Contest
-from sb3_marl.contests.side_learner import SideLearner
+from sb3_marl.contests.checkpoints import SavableContest
 from sb3_marl.spaces.groups import per_agent
 from sb3_marl.utils.validation import listing
 
 
-class MixedTeams(Contest):
+class MixedTeams(SavableContest):
     """Each side learns with an algorithm and settings of its own, and all learn from the same steps.
 
     :param teams: ``{id or pattern: algorithm}``, or ``(algorithm, settings)`` in place of an algorithm. A key may also
@@ -22,6 +20,7 @@ class MixedTeams(Contest):
     :param verbose: 1 prints the logs.
     :param tensorboard_log: a folder for TensorBoard logs.
     :param device: where the networks go.
+    :param distributed: under ``torchrun``, the processes train all sides together.
     """
 
     algorithm_name = "MixedTeams"
@@ -35,11 +34,12 @@ class MixedTeams(Contest):
         verbose: int = 0,
         tensorboard_log: str | None = None,
         device: th.device | str = "auto",
+        distributed: bool = False,
     ) -> None:
         if not isinstance(teams, Mapping) or not teams:
             raise ValueError(f"teams must be a dict such as {{'adversary_*': MADDPG, 'agent_*': IPPO}}, not {teams!r}.")
-        self._start(seed, verbose, tensorboard_log, device)
-        self._first_env(env)
+        early_attributes = set(vars(self))
+        self._start(env, seed, verbose, tensorboard_log, device, distributed)
         pattern_of = per_agent(self.roster.agents, {pattern: pattern for pattern in teams}, "teams")
         left_out = [agent for agent in self.roster.agents if agent not in pattern_of]
         if left_out:
@@ -49,17 +49,9 @@ class MixedTeams(Contest):
         for pattern, entry in teams.items():
             algorithm, settings = _algorithm_and_settings(pattern, entry)
             side = tuple(agent for agent in self.roster.agents if pattern_of[agent] == pattern)
-            self._add_side(
-                SideLearner.build(algorithm, self._side_settings(settings), self.roster, [side], self.n_envs)
-            )
-        BaseAlgorithm.set_random_seed(self, self.seed)  # The sides have their seeds.
-        self._built()
-
-    def _own_settings(self) -> dict[str, Any]:
-        return {}
-
-    def _take_own_settings(self, **settings: Any) -> None:
-        return
+            self._add_model(algorithm, settings, [side])
+        self._finish(early_attributes)
+        self._seed_run(self.seed)
 
 
 def _algorithm_and_settings(pattern: object, entry: Any) -> tuple[Any, Mapping[str, Any]]:

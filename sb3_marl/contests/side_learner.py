@@ -1,117 +1,82 @@
 """Lets an ordinary model learn as one side of an env that a contest's collector steps."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.logger import KVWriter, Logger
 
-from sb3_marl.algorithms import GASIL, IDQN, check_algorithm_class, find_algorithm
-from sb3_marl.buffers.episodes import EpisodeBuffer
-from sb3_marl.contests.sides import Side, SideView
-from sb3_marl.envs.driver import Step
+from sb3_marl.envs.contract import Step
+from sb3_marl.envs.driver import EnvDriver
+from sb3_marl.envs.identity import Likeness
+from sb3_marl.envs.transition import Transition
+from sb3_marl.players.views import AgentView, Side
 from sb3_marl.spaces.roster import ACTING, STATE, WAITING, JointObservation, Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.collector import Learner, Transition
-from sb3_marl.training.env_identity import Likeness
-from sb3_marl.training.off_policy import OffPolicyLearner
-from sb3_marl.training.on_policy import OnPolicyLearner
+from sb3_marl.training.collector import Learner
+from sb3_marl.utils.declines import Declines
 
 
 class SideLearner(Learner):
-    """The model sees only its side's agents, and only in the seats that it controls."""
+    """Cuts each step down to the agents of the ``sides`` that one model plays. That is one, unless they share it."""
 
-    def __init__(self, model: MultiAgentAlgorithm, view: SideView) -> None:
+    def __init__(self, model: MultiAgentAlgorithm, roster: Roster, sides: Sequence[Side]) -> None:
         self.model = model
-        self.view = view
+        self.view = AgentView(roster, sides, model.roster)
+        #: The id of its first agent.
+        self.name = str(sides[0][0])
         #: For each env copy of the view, whether the model plays there. A league's snapshots play in the others.
-        self.controls = np.ones(0, bool)
-        #: The view of the step in progress, and the seats that the model controlled in it.
+        self.in_charge = np.ones(0, bool)
+        #: Whether the model stores the env's own rewards, and asks a learned reward anew for each batch.
+        self._relabels = False
+        #: Why its replayed steps cannot get a learned reward's present value, if so.
+        self.why_not_relabeled: str | None = None
+        self._declines = Declines()
+        #: The step in progress: what the model saw, where it was in charge, and what it chose.
         self._observation: JointObservation = {}
-        self._controlled = self.controls
+        self._was_in_charge = self.in_charge
         self._actions = np.zeros(0, np.float32)
+        model.set_logger(Logger(None, []))
 
-    @classmethod
-    def build(
-        cls, algorithm: Any, settings: Mapping[str, Any], roster: Roster, seats: Sequence[Side], n_envs: int
-    ) -> "SideLearner":
-        """:param settings: the algorithm's, which may name a ``policy``."""
-        algorithm = algorithm_class(algorithm)
-        settings = dict(settings)
-        if settings.get("distributed"):
-            raise ValueError("Leagues and mixed teams train in one process. Leave distributed out, and use n_workers.")
-        policy = settings.pop("policy", "MlpPolicy")
-        view = SideView(roster, seats, sees_others=_critics_see_others(algorithm, settings))
-        learner = cls(algorithm(policy, view.roster, **settings), view)
-        learner.attach(n_envs)
-        learner.model.prepare_run()
-        return learner
-
-    @classmethod
-    def for_model(cls, model: MultiAgentAlgorithm, roster: Roster, seats: Sequence[Side]) -> "SideLearner":
-        """Seat a model that exists already."""
-        return cls(model, SideView(roster, seats, model.roster.state_is_others, model.roster.agents))
-
-    @property
-    def name(self) -> str:
-        """The id of its first agent."""
-        return str(self.view.seats[0][0])
-
-    @property
-    def buffer_bytes(self) -> int:
-        """The size that the model's buffer grows to, if that has been built."""
-        rollout_buffer = getattr(self.model, "rollout_buffer", None)
-        if rollout_buffer is not None:
-            return sum(array.nbytes for array in rollout_buffer.arrays.values())
-        replay_buffer = getattr(self.model, "replay_buffer", None)
-        return 0 if replay_buffer is None else int(replay_buffer.n_bytes)
-
-    def one_for_each_seat(self, roster: Roster) -> list["SideLearner"]:
-        """The first seat keeps the model, and each other gets a copy with its own seed. All buffers start empty."""
-        model = self.model
-        # The stored steps mix the seats.
-        if isinstance(model, OnPolicyLearner):
-            model._buffer().clear()
-        elif isinstance(model, OffPolicyLearner):
-            model.replay_buffer = None
-        if isinstance(model, GASIL):
-            model._episode_buffer = EpisodeBuffer(len(model.roster), model.n_best_episodes, model.n_recent_episodes)
-        learners = [self.for_model(model, roster, self.view.seats[:1])]
-        for seat in self.view.seats[1:]:
-            twin = copy.deepcopy(model)
-            twin._seed_generators(int(model.rng.integers(2**31)))
-            learners.append(self.for_model(twin, roster, [seat]))
-        return learners
-
-    def attach(self, n_envs: int) -> None:
-        n_copies = n_envs * len(self.view.seats)
-        self.model.connect(n_copies)
-        if len(self.controls) != n_copies:
-            self.controls = np.ones(n_copies, bool)
+    def connect(self, driver: EnvDriver) -> None:
+        """Tell the model where its steps will come from."""
+        relabel = None
+        self.why_not_relabeled = None
+        if driver.learned_reward is not None and "replay_buffer" in self.model.extras:
+            try:
+                relabel = driver.learned_reward.relabel_for(self.view.roster, self.view.sides)
+            except ValueError as reason:
+                self.why_not_relabeled = str(reason)
+        self._relabels = relabel is not None
+        n_copies = driver.venv.num_envs * len(self.view.sides)
+        self.model.connect(n_copies, relabel)
+        if len(self.in_charge) != n_copies:
+            self.in_charge = np.ones(n_copies, bool)
 
     def review_steps(self, likeness: Likeness) -> bool:
         return self.model.review_steps(likeness)
 
     def start_episodes(self, n_envs: int) -> None:
         self.model.trainer.tracker.break_episodes()
-        self.model.start_episodes(n_envs * len(self.view.seats))
+        self.model.start_episodes(n_envs * len(self.view.sides))
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
-        self._observation = self._seen(observation, self.controls)
-        self._controlled = self.controls.copy()
-        self._actions = np.zeros((len(self.controls), self.view.roster.action_size), np.float32)
+        if self.why_not_relabeled:
+            self._declines.warn(f"Replayed steps keep the learned reward of their time. {self.why_not_relabeled}")
+        self._was_in_charge = self.in_charge
+        self._observation = self._seen(observation)
+        self._actions = np.zeros((len(self.in_charge), self.view.roster.action_size), np.float32)
         self.model.act(self._observation, self._actions)
-        copies = np.flatnonzero(self.controls)
-        self.view.write_actions(actions, copies, self._actions[copies])
+        env_indices = self.in_charge.nonzero()[0]
+        self.view.write_actions(actions, env_indices, self._actions[env_indices])
 
     def observe(self, transition: Transition) -> None:
         view = self.view
         step = transition.step
-        controlled = self._controlled[:, None]
-        rewards = view.by_agent(step.rewards) * controlled
-        dones = view.for_each_seat(step.dones)
-        outcome = self._seen(step.outcome, self._controlled)
+        in_charge = self._was_in_charge[:, None]
+        rewards = view.by_agent(step.rewards) * in_charge
+        dones = view.for_each_side(step.dones)
+        outcome = self._seen(step.outcome)
         own_step = Step(
             new_obs=outcome,
             mean_rewards=rewards.mean(axis=1),
@@ -119,19 +84,16 @@ class SideLearner(Learner):
             infos=(),
             outcome=outcome,
             rewards=rewards,
-            terminated=view.by_agent(step.terminated) & controlled,
-            truncated=view.by_agent(step.truncated) & controlled,
-            env_rewards=rewards,
+            terminated=view.by_agent(step.terminated) & in_charge,
+            truncated=view.by_agent(step.truncated) & in_charge,
+            env_rewards=view.by_agent(step.env_rewards) * in_charge if self._relabels else rewards,
         )
         # The contest logs the episodes, so the model gets none.
         own = transition._replace(
-            observation=self._observation,
-            actions=self._actions,
-            step=own_step,
-            ended=np.flatnonzero(dones),
-            episodes=[],
+            observation=self._observation, actions=self._actions, step=own_step, ended=dones.nonzero()[0], episodes=[]
         )
-        self.model.trainer.tracker.observe(own)
+        if self.model.trainer.ranks.rank == 0:
+            self.model.trainer.tracker.observe(own)
         self.model.observe(own)
 
     def update_is_due(self) -> bool:
@@ -140,14 +102,15 @@ class SideLearner(Learner):
     def update_if_due(self) -> None:
         self.model.update_if_due()
 
-    def _seen(self, whole: JointObservation, controlled: np.ndarray) -> JointObservation:
+    def _seen(self, whole: JointObservation) -> JointObservation:
+        """The model's observation. Where a snapshot plays, its agents are absent, so nothing is learned there."""
         reads_state = self.model.policy.sharing.uses_state
         seen = self.view.observation(whole, with_state=reads_state)
         if not reads_state and self.view.roster.state_size:
-            seen[STATE] = np.zeros((len(controlled), self.view.roster.state_size), np.float32)
+            seen[STATE] = np.zeros((len(seen[ACTING]), *self.view.roster.fields[STATE][0]), np.float32)
         for key in (ACTING, WAITING):
             if key in seen:
-                seen[key] &= controlled[:, None]
+                seen[key] &= self._was_in_charge[:, None]
         return seen
 
 
@@ -158,7 +121,7 @@ class SideOutput(KVWriter):
         self._logger = logger
         self._label = label
 
-    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+    def write(self, key_values: dict[str, Any], key_excluded: Mapping[str, tuple[str, ...]], step: int = 0) -> None:
         for key, value in key_values.items():
             section, _, name = key.partition("/")
             if section != "time":
@@ -166,19 +129,3 @@ class SideOutput(KVWriter):
 
     def close(self) -> None:
         return
-
-
-def algorithm_class(algorithm: Any) -> type[MultiAgentAlgorithm]:
-    """:param algorithm: a class, or a name as ``--algo`` takes it."""
-    if isinstance(algorithm, str):
-        return find_algorithm(algorithm)
-    check_algorithm_class(algorithm, "A side's algorithm")
-    return algorithm
-
-
-def _critics_see_others(algorithm: type[MultiAgentAlgorithm], settings: Mapping[str, Any]) -> bool:
-    """A critic whose scope is ``"all"`` reads the other sides' observations too, unless it has no input for them."""
-    scope = settings.get("critic_scope") or algorithm.default_scope
-    scopes = {algorithm.default_scope, *scope.values()} if isinstance(scope, Mapping) else {scope}
-    is_pooled = (settings.get("policy_kwargs") or {}).get("pooled_critic")
-    return "all" in scopes and "state" not in scopes and not is_pooled and not issubclass(algorithm, IDQN)

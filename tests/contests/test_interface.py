@@ -55,12 +55,12 @@ def test_a_rate_of_0_stops_learning():
 
 
 def test_a_setting_that_can_no_longer_change_is_refused():
-    league = League(IPPO, board(), share_seats=False, **ROLLOUT)
-    with pytest.raises(AttributeError, match="share_seats"):
-        league.share_seats = True
+    league = League(IPPO, board(), share_sides=False, **ROLLOUT)
+    with pytest.raises(AttributeError, match="share_sides"):
+        league.share_sides = True
     league.save(file := io.BytesIO())
     with pytest.raises(ValueError, match="cannot be merged"):
-        load(file, share_seats=True)
+        load(file, share_sides=True)
     league.critic_scope = "all"
     with pytest.raises(ValueError, match="critic_scope has changed"):
         league.learn(8)
@@ -112,12 +112,12 @@ def test_parameters_that_do_not_fit_one_side_change_no_side():
     assert all(map(same_weights, models(teams), models(mixed())))
 
 
-def test_a_shared_models_file_fits_a_league_with_a_model_for_each_seat_but_not_the_reverse(tmp_path):
+def test_a_shared_models_file_fits_a_league_with_a_model_for_each_side_but_not_the_reverse(tmp_path):
     shared = League(IPPO, board(), **ROLLOUT)
-    apart = League(IPPO, board(), share_seats=False, **ROLLOUT)
+    apart = League(IPPO, board(), share_sides=False, **ROLLOUT)
     shared.save(tmp_path / "shared")
     apart.save(tmp_path / "apart")
-    with pytest.raises(ValueError, match="share_seats=False"):
+    with pytest.raises(ValueError, match="share_sides=False"):
         shared.set_parameters(tmp_path / "apart")
     apart.set_parameters(tmp_path / "shared")
     assert all(map(same_weights, models(apart), models(shared)))

@@ -37,7 +37,7 @@ def models(league):
     return list({id(league.model_for(agent)[0]): league.model_for(agent)[0] for agent in league.agents}.values())
 
 
-def test_like_seats_share_a_model_and_unlike_roles_have_one_each():
+def test_like_sides_share_a_model_and_unlike_roles_have_one_each():
     league = League(IPPO, board(), **ROLLOUT)
     assert league.model_for("player_2") == (league.model_for("player_1")[0], "player_1")
     assert [model.agents for model in models(League(IPPO, tag(), **ROLLOUT))] == [
@@ -64,7 +64,7 @@ def test_one_model_plays_either_of_two_teams():
 
     agents = team("red_0", "red_1", "blue_0", "blue_1", action=Discrete(2))
     game = partial(Game, agents, length=1, observe=lambda game, agent: ONE * int(agent[-1]), pay=pay)
-    settings = ROLLOUT | {"policy_groups": {"both": "blue_*"}, "learning_rate": 0.02, "share_seats": True}
+    settings = ROLLOUT | {"policy_groups": {"both": "blue_*"}, "learning_rate": 0.02, "share_sides": True}
     league = League(MAPPO, make_vec_env(game, 8), seed=0, snapshot_interval=128, **settings).learn(640)
     assert league.model_for("blue_1") == (models(league)[0], "red_1")
     assert models(league)[0].policy.sharing.actors == [(0, 1)]
@@ -80,7 +80,7 @@ def test_a_run_that_is_too_short_for_an_update_says_so(recwarn):
     assert not recwarn
 
 
-def test_the_learner_learns_only_from_its_own_seats_and_meets_its_snapshots():
+def test_the_learner_learns_only_from_its_own_sides_and_meets_its_snapshots():
     """The snapshot always plays 0, and the learner 1. The higher move wins."""
 
     def pay(game, agent):
@@ -93,7 +93,7 @@ def test_the_learner_learns_only_from_its_own_seats_and_meets_its_snapshots():
         return games[-1]
 
     greedy = {"learning_starts": 0, "gradient_steps": 0, "exploration_initial_eps": 0, "exploration_final_eps": 0}
-    matches = {"share_seats": True, "self_play": 0.5, "snapshot_interval": 8}
+    matches = {"share_sides": True, "self_play": 0.5, "snapshot_interval": 8}
     league = League(IDQN, make_vec_env(make_game, 8), seed=0, buffer_size=2000, **matches, **greedy)
     layer = last_layer(league.model_for("a_0")[0].policy.actor)
     make_constant(layer, [1.0, 0.0])
@@ -164,7 +164,7 @@ def test_a_run_resumes_bit_for_bit(algorithm, make_env, settings):
     assert all(map(same_weights, models(resumed), models(unbroken)))
 
 
-def test_a_league_learns_both_seats_of_a_game_of_turns():
+def test_a_league_learns_both_sides_of_a_game_of_turns():
     """The first mover wins with 1, unless the second then plays 0. Each sees the number of the step."""
 
     def pay(game, agent):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.callbacks import CheckpointCallback
-from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_marl import (
     IDQN,
@@ -132,7 +131,7 @@ def test_logs_and_callbacks(tmp_path):
         (lambda: MixedTeams({"*": IDQN, "agent_0": IDQN}, tag()), "names agent 'agent_0' twice"),
         (lambda: MixedTeams({"*": (IDQN, 0.1)}, tag()), "with a dict of settings"),
         (lambda: MixedTeams({"*": dict}, tag()), "must be a subclass of"),
-        (lambda: MixedTeams({"*": IDQN}, VecFrameStack(tag(), 2)), "cannot take a VecFrameStack"),
+        (lambda: MixedTeams({"*": (IDQN, {"distributed": True})}, tag()), "Pass distributed to MixedTeams itself"),
         (lambda: League(IPPO, "CartPole-v1"), "several agents"),
         (lambda: League(IPPO, tag(), sides="shared"), "nobody to play against"),
         (lambda: League(IPPO, tag(), pool_size=0), "pool_size"),

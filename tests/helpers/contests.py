@@ -2,4 +2,4 @@
 
 
 def pool_of(league):
-    return league._matchmaker.populations[0].pool
+    return league._matchmaker.pools[0]

@@ -1,7 +1,7 @@
-"""Checks that the agents' observations show which seat they are in.
+"""Checks that the agents' observations show which side they are on.
 
-A model that plays several seats is not told which one it acts for. That does no harm where the observation shows it,
-as a board does by the number of each player's pieces. Elsewhere, seats with opposite goals would get one policy.
+A model that plays several sides is not told which one it acts for. That does no harm where the observation shows it,
+as a board does by the number of each player's pieces. Elsewhere, sides with opposite goals would get one policy.
 """
 
 from collections.abc import Mapping
@@ -9,40 +9,41 @@ from typing import Any
 
 import numpy as np
 
-from sb3_marl.contests.sides import SideView
+from sb3_marl.players.views import AgentView
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, JointObservation
 
-#: The largest error allowed in a predicted one-hot seat.
+#: The largest error allowed in a predicted one-hot side.
 _TOLERANCE = 0.25
-#: A larger change of the weights would read the seat from differences that are too small for a network to learn from.
+#: A larger change of the weights would read the side from differences that are too small for a network to learn from.
 _LARGEST_CORRECTION = 100.0
 #: Noise in n features fits any n labels, so a fit that keeps needing corrections has found no rule.
 _MOST_CORRECTIONS = 1000
 
 
-class SeatCheck:
-    """Looks for a linear function from an observation to its seat that fits every decision so far.
+class SideCheck:
+    """Looks for a linear function from an observation to its side that fits every decision so far.
 
-    In a team, each place has its own function. Images are not read.
+    In a team, each member has its own function. Images are not read.
     """
 
-    def __init__(self, roster: Roster, view: SideView) -> None:
-        self._roster = roster
+    def __init__(self, view: AgentView) -> None:
         self._view = view
-        self._fits = [_LinearFit(roster.locate(agent)[0].observation.size, len(view.seats)) for agent in view.seats[0]]
+        sizes = [view.whole.locate(agent)[0].observation.size for agent in view.sides[0]]
+        self._fits = [_LinearFit(size, len(view.sides)) for size in sizes]
         #: False for good, once there is no such function.
-        self.passes = all(roster.locate(agent)[0].observation.size for agent in view.seats[0])
+        self.passes = all(sizes)
 
     def add(self, observation: JointObservation) -> None:
         """Take in the decisions of one step."""
-        for seat, target in zip(self._view.seats, np.eye(len(self._view.seats)), strict=True):
-            for agent, fit in zip(seat, self._fits, strict=True):
+        roster = self._view.whole
+        for side, target in zip(self._view.sides, np.eye(len(self._view.sides)), strict=True):
+            for agent, fit in zip(side, self._fits, strict=True):
                 if not self.passes:
                     return
-                block, place = self._roster.locate(agent)
-                acting = observation[ACTING][:, self._roster.index[agent]]
-                self.passes = fit.extend(observation[block.keys[VECTOR]][acting, place], target)
+                block, index_in_block = roster.locate(agent)
+                acting = observation[ACTING][:, roster.index[agent]]
+                self.passes = fit.extend(observation[block.keys[VECTOR]][acting, index_in_block], target)
 
     def state_dict(self) -> dict[str, Any]:
         return {"passes": self.passes, "fits": [{"weights": fit.weights, "basis": fit.basis} for fit in self._fits]}
@@ -55,7 +56,7 @@ class SeatCheck:
 
 
 class _LinearFit:
-    """The smallest weights that give the exact target for every input that they have got wrong before."""
+    """Online minimum-norm interpolation: the smallest weights that are exact on each input they once got wrong."""
 
     def __init__(self, n_inputs: int, n_outputs: int) -> None:
         #: The last row is the bias.

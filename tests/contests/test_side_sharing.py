@@ -66,8 +66,8 @@ def test_so_do_roles_that_take_turns(algorithm, settings, observe, observed):
         assert (played.actions_of("a"), played.actions_of("b")) == ([1], [0])
 
 
-def test_seats_part_once_their_observations_stop_showing_them_also_after_a_load():
-    """Each agent sees a flag for its seat, except in the last round."""
+def test_sides_part_once_their_observations_stop_showing_them_also_after_a_load():
+    """Each agent sees a flag for its side, except in the last round."""
     game = tug_by_turns(lambda game, agent: ONE * (agent == "b" and game.t < 18), rounds=10)
     league = League(IPPO, make_vec_env(game, 2), snapshot_interval=8, self_play=0.3, **ROLLOUT).learn(36)
     assert shares(league)
@@ -81,7 +81,7 @@ def test_seats_part_once_their_observations_stop_showing_them_also_after_a_load(
     assert not same_weights(*(league.model_for(agent)[0] for agent in "ab"))
 
 
-def test_after_the_seats_part_neither_replays_the_others_steps():
+def test_after_the_sides_part_neither_replays_the_others_steps():
     game = tug_by_turns(lambda game, agent: ONE * (agent == "b" and game.t < 18), rounds=10)
     league = League(IDQN, game(), **REPLAY | {"learning_starts": 400}).learn(40)
     for agent, sign in [("a", 1), ("b", -1)]:
@@ -90,33 +90,33 @@ def test_after_the_seats_part_neither_replays_the_others_steps():
 
 
 def test_nor_does_gasil_imitate_the_episodes_from_before():
-    hides_seat = []
-    game = tug_by_turns(lambda game, agent: ONE * (agent == "b" and not hides_seat), rounds=10)
+    hides_side = []
+    game = tug_by_turns(lambda game, agent: ONE * (agent == "b" and not hides_side), rounds=10)
     league = League(GASIL, game(), **REPLAY | {"learning_starts": 400}).learn(24)
     assert shares(league)
     assert episode_buffer(league.model_for("a")[0]).best
-    hides_seat.append(True)
+    hides_side.append(True)
     league.learn(16, reset_num_timesteps=False)
     assert not shares(league)
     assert not any(episode_buffer(league.model_for(agent)[0]).best for agent in "ab")
 
 
 @pytest.mark.parametrize("game", ["batched/tictactoe", "batched/connect_four"])
-def test_a_board_shows_the_seat_so_its_players_go_on_sharing(game):
+def test_a_board_shows_the_side_so_its_players_go_on_sharing(game):
     assert shares(League(IPPO, make_vec_env(game, 64), n_steps=64, batch_size=4096, n_epochs=1, seed=0).learn(4096))
 
 
 def test_the_user_can_decide():
-    assert shares(League(IPPO, tug_by_turns(lambda game, agent: ONE)(), share_seats=True, **ROLLOUT).learn(16))
-    assert not shares(League(IPPO, "batched/tictactoe", share_seats=False))
-    with pytest.raises(ValueError, match="share_seats must be True or False"):
-        League(IPPO, "batched/tictactoe", share_seats="no")
+    assert shares(League(IPPO, tug_by_turns(lambda game, agent: ONE)(), share_sides=True, **ROLLOUT).learn(16))
+    assert not shares(League(IPPO, "batched/tictactoe", share_sides=False))
+    with pytest.raises(ValueError, match="share_sides must be True or False"):
+        League(IPPO, "batched/tictactoe", share_sides="no")
 
 
-def test_seats_with_different_settings_do_not_share():
+def test_sides_with_different_settings_do_not_share():
     scopes = {"player_1": "self", "player_2": "all"}
     league = League(IPPO, "batched/tictactoe", critic_scope=scopes)
     assert [league.model_for(agent)[0].policy.sharing.uses_state for agent in scopes] == [False, True]
     assert shares(League(IPPO, "batched/tictactoe", critic_scope=dict.fromkeys(scopes, "all")))
     with pytest.raises(ValueError, match="cannot share a model"):
-        League(IPPO, "batched/tictactoe", critic_scope=scopes, share_seats=True)
+        League(IPPO, "batched/tictactoe", critic_scope=scopes, share_sides=True)
