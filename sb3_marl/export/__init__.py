@@ -6,16 +6,16 @@ from pathlib import Path
 from sb3_marl.algorithms import load
 from sb3_marl.export.onnx_files import FlatActor, to_onnx
 from sb3_marl.export.sb3_actors import SB3ActorModule
+from sb3_marl.players.lineup import SeveralModels
 from sb3_marl.spaces.roster import SOLO_AGENT, AgentID
 from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.contest_protocol import Contest
 from sb3_marl.utils.files import replacing
 from sb3_marl.utils.validation import check_flag, listing
 
 
 def export_onnx(
-    model: MultiAgentAlgorithm | Contest | SB3Model | str | os.PathLike,
+    model: MultiAgentAlgorithm | SeveralModels | SB3Model | str | os.PathLike,
     path: str | os.PathLike,
     agent: AgentID = None,
     *,
@@ -34,7 +34,7 @@ def export_onnx(
         check_flag("action_mask", action_mask)
     if isinstance(model, str | os.PathLike):
         model = load(model, device="cpu")
-    if isinstance(model, Contest):
+    if isinstance(model, SeveralModels):
         if agent is None:
             raise ValueError(f"Name the agent to export (--agent): one of {listing(model.roster.agents)}.")
         model, agent = model.model_for(agent)

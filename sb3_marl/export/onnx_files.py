@@ -9,7 +9,7 @@ from typing import Any
 
 import torch as th
 from torch import nn
-from torch.distributions import Distribution
+from torch.distributions import Bernoulli, Distribution
 
 from sb3_marl.export.sb3_actors import SB3ActorModule
 from sb3_marl.policies.actor_module import ActorModule, torch_dtype
@@ -116,7 +116,11 @@ def to_onnx(actor: FlatActor) -> bytes:
 @contextmanager
 def _unchecked_distributions() -> Iterator[None]:
     """SB3's stochastic policies build distributions, whose checks of their arguments branch on the data."""
-    checked_before = Distribution._validate_args
+    try:
+        Bernoulli(probs=2.0)  # torch has no public way to read the setting.
+        checked_before = False
+    except ValueError:
+        checked_before = True
     Distribution.set_default_validate_args(False)
     try:
         yield

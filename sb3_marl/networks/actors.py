@@ -7,9 +7,9 @@ import torch as th
 from torch import nn
 
 from sb3_marl.networks.custom import CustomModules, ModuleSpec
-from sb3_marl.networks.heads import Head
-from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear
-from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork, index_buffer
+from sb3_marl.networks.heads import GaussianHead, Head
+from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, index_buffer
+from sb3_marl.networks.stacks import AgentNetworks, Encoded, EncoderFactory, StackNetwork
 from sb3_marl.spaces.groups import Group, Stack, make_stacks
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
@@ -37,48 +37,52 @@ class ActorStack(StackNetwork):
     ) -> None:
         super().__init__(stack, encoder_factory, style)
         layout = self.block.action
-        n_outputs = layout.width + layout.n_continuous if head.state_dependent_std else layout.width
+        log_std_init = head.log_std_init if isinstance(head, GaussianHead) else None
+        outputs_log_stds = isinstance(head, GaussianHead) and head.state_dependent_std
+        n_outputs = layout.width + layout.n_continuous if outputs_log_stds else layout.width
         # An encoder may supply some of the outputs itself, entity by entity.
         supplied = np.zeros(0, int) if self.encoder is None else self.encoder.action_places
         own = np.setdiff1d(np.arange(n_outputs), supplied)
         index_buffer(self, "order", np.argsort(np.concatenate([own, supplied])), n_outputs)
 
-        is_log_std = own >= layout.width
+        # The first value of each of the MLP's outputs that is a log standard deviation, and NaN for the others.
+        first_log_stds = th.tensor(np.where(own >= layout.width, log_std_init or 0.0, np.nan), dtype=th.float32)
         indexed = indexed and self.n_members > 1
         self.member: MemberBias | None = None
         if isinstance(hidden, ModuleSpec):
-            self._build_custom(hidden, is_log_std, indexed, head)
+            self._build_custom(hidden, first_log_stds, indexed)
         else:
-            self._build_mlp(hidden, style, is_log_std, indexed, head)
+            self._build_mlp(hidden, style, first_log_stds, indexed, head.small)
         self.log_std = None
-        if head.log_std_init is not None and not head.state_dependent_std and layout.n_continuous:
-            self.log_std = nn.Parameter(th.full((self.n_slots, layout.n_continuous, 1), head.log_std_init))
+        if log_std_init is not None and not outputs_log_stds and layout.n_continuous:
+            self.log_std = nn.Parameter(th.full((self.n_slots, layout.n_continuous, 1), log_std_init))
 
-    def run(self, observations: Observations, training: bool) -> tuple[th.Tensor, th.Tensor]:
-        """The ``[agents, outputs, batch]`` outputs, and the features that they come from."""
-        features, supplied = self.encode(observations, training)
-        batch_norm_mask = self.batch_norm_mask(observations, training)
-        outputs = self.decode(self.fold(features), supplied, training, batch_norm_mask, self.members_in(observations))
+    def forward(self, observations: Observations, encoded: Encoded, training: bool = False) -> th.Tensor:
+        """The ``[agents, outputs, batch]`` outputs of this stack's agents."""
+        batch_size = encoded.features.shape[2]
+        labels = self.sample_labels(observations, training)
+        outputs = self.decode(self.fold(encoded.features), encoded.supplied, batch_size, training, *labels)
         if self.log_std is not None:
             outputs = th.cat([outputs, self.log_std.expand(-1, -1, outputs.shape[2])], dim=1)
-        return self.unfold(outputs), features
+        return self.unfold(outputs, batch_size)
 
     def decode(
         self,
         features: th.Tensor,
         supplied: th.Tensor | None,
+        batch_size: int,
         training: bool = False,
         batch_norm_mask: th.Tensor | None = None,
         members: th.Tensor | None = None,
     ) -> th.Tensor:
         """The outputs that depend on the observation, from the results of ``encode``. All of these are folded."""
         if self.custom is None:
-            hidden = self.first.forward(features)
+            hidden = self.first(features)
             if self.member is not None:
-                hidden = self.member(hidden, features.shape[2] // self.n_members, members)
-            outputs = self.rest.forward(hidden, batch_norm_mask)
+                hidden = self.member(hidden, batch_size, members)
+            outputs = self.rest(hidden, batch_norm_mask)
         else:
-            outputs = self.custom(features, training)
+            outputs = self.custom(features, training, members)
             if self.output_offset is not None:
                 outputs = outputs + self.output_offset
         if supplied is None:
@@ -87,27 +91,25 @@ class ActorStack(StackNetwork):
         return outputs if self.order is None else outputs.index_select(1, self.order)
 
     def _build_mlp(
-        self, hidden: Sequence[int], style: LayerStyle, is_log_std: np.ndarray, indexed: bool, head: Head
+        self, hidden: Sequence[int], style: LayerStyle, first_log_stds: th.Tensor, indexed: bool, small: bool
     ) -> None:
-        widths = [*hidden, len(is_log_std)]
+        widths = [*hidden, len(first_log_stds)]
         self.first = StackedLinear(self.n_slots, self.n_features, widths[0], hidden=bool(hidden))
         if indexed:
             self.member = MemberBias(self.n_slots, self.n_members, widths[0], self.n_features)
         self.rest = StackedLayers(self.n_slots, widths, style)
         last = self.rest.linears[-1] if hidden else self.first
         assert isinstance(last, StackedLinear)
-        if head.small:
+        if small:
             last.start_small()
-        if head.log_std_init is not None and head.state_dependent_std:
-            last.bias.data[:, is_log_std] = head.log_std_init
+        is_log_std = ~first_log_stds.isnan()
+        last.bias.data[:, is_log_std, 0] = first_log_stds[is_log_std]
 
-    def _build_custom(self, spec: ModuleSpec, is_log_std: np.ndarray, indexed: bool, head: Head) -> None:
+    def _build_custom(self, spec: ModuleSpec, first_log_stds: th.Tensor, indexed: bool) -> None:
         n_members = self.n_members if indexed else None
-        self.custom = CustomModules(spec, self.n_slots, self.n_features, len(is_log_std), n_members)
+        self.custom = CustomModules(spec, self.n_slots, self.n_features, len(first_log_stds), n_members)
         # The module's weights are the user's to initialise, so ``log_std_init`` is added to what it returns.
-        offset = None
-        if head.log_std_init is not None and is_log_std.any():
-            offset = th.tensor(np.where(is_log_std, head.log_std_init, 0.0)[:, None], dtype=th.float32)
+        offset = None if first_log_stds.isnan().all() else first_log_stds.nan_to_num()[:, None]
         self.register_buffer("output_offset", offset, persistent=False)
 
 
@@ -133,14 +135,15 @@ class Actors(AgentNetworks[ActorStack]):
         stacks = make_stacks(roster, groups, shape_of=tuple if separate else len)
         super().__init__(roster, [ActorStack(stack, hidden, encoder_factory, style, indexed, head) for stack in stacks])
 
-    def forward(self, observations: Observations, training: bool = False) -> list[th.Tensor]:
-        """The outputs: per block, ``[agents, outputs, batch]``."""
-        return self.by_block([network.run(observations, training)[0] for network in self.networks])
+    def forward(
+        self, observations: Observations, training: bool = False, encoded: Sequence[Encoded] | None = None
+    ) -> list[th.Tensor]:
+        """The outputs: per block, ``[agents, outputs, batch]``.
 
-    def run(self, observations: Observations, training: bool = False) -> tuple[list[th.Tensor], list[th.Tensor]]:
-        """The outputs, and the features that they come from."""
-        outputs, features = zip(*(network.run(observations, training) for network in self.networks), strict=True)
-        return self.by_block(outputs), self.by_block(features)
+        :param encoded: internal: the result of ``encode``, for a caller that needs the features or the RNN state too.
+        """
+        by_stack = zip(self.networks, encoded or self.encode(observations, training), strict=True)
+        return self.by_block([network(observations, part, training) for network, part in by_stack], observations)
 
     def feature_widths(self) -> dict[int, int]:
         """The width of an actor's features, by the index of its block."""
@@ -149,11 +152,11 @@ class Actors(AgentNetworks[ActorStack]):
     def copy_for(self, index: int) -> ActorStack:
         """A copy of one agent's actor, as a stack of one slot with one member."""
         network, slot, member = self.locate(index)
-        twin = network.copy_of_slot(slot, index)
-        if twin.member is not None:
+        single = network.copy_of_slot(slot, index)
+        if single.member is not None:
             # For a single member, the member's bias is just more of the first layer's.
-            twin.first.bias = nn.Parameter((twin.first.bias + twin.member.bias[:, :, member]).detach())
-            twin.member = None
-        if twin.custom is not None and twin.custom.member_codes is not None:
-            twin.custom.member_codes = twin.custom.member_codes[member : member + 1].clone()
-        return twin
+            single.first.bias = nn.Parameter((single.first.bias + single.member.bias[:, :, member]).detach())
+            single.member = None
+        if single.custom is not None and single.custom.member_codes is not None:
+            single.custom.member_codes = single.custom.member_codes[member : member + 1].clone()
+        return single

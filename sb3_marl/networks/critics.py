@@ -3,14 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch as th
 
 from sb3_marl.networks.custom import CustomModules, ModuleSpec
-from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
-from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork, index_buffer, join, take_rows
+from sb3_marl.networks.layers import (
+    LayerStyle,
+    MemberBias,
+    StackedLayers,
+    StackedLinear,
+    index_buffer,
+    join,
+    uniform_parameter,
+)
+from sb3_marl.networks.stacks import AgentNetworks, Encoded, EncoderFactory, StackNetwork
 from sb3_marl.spaces.groups import CriticScope, Group, Stack, make_stacks
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
@@ -24,8 +32,17 @@ class Critics(AgentNetworks[_Network], ABC):
     _encoder_factory: EncoderFactory
 
     @abstractmethod
-    def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
-        """Each agent's value of the joint action."""
+    def forward(
+        self,
+        observations: Observations,
+        actions: list[th.Tensor],
+        training: bool = False,
+        encoded: Sequence[Encoded] | None = None,
+    ) -> th.Tensor:
+        """Each agent's value of the joint action.
+
+        :param encoded: internal: the result of ``encode``, for a caller that needs the RNN state too.
+        """
 
     @abstractmethod
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
@@ -34,8 +51,16 @@ class Critics(AgentNetworks[_Network], ABC):
         The gradient that reaches an agent's entry of ``own`` comes from its own value only.
         """
 
-    def _values(self, by_stack: Sequence[th.Tensor]) -> th.Tensor:
-        return join(self.by_block(by_stack)).squeeze(1)
+    def _taken(self, observations: Observations, actions: list[th.Tensor]) -> list[th.Tensor]:
+        """The actions as a critic reads them. An agent that does not act has none."""
+        if self._encoder_factory.picks:
+            actions = self._encoder_factory.described(observations, actions)
+        return actions if observations.all_acting else self._masked(actions, observations.acting, observations)
+
+    def _masked(self, by_block: list[th.Tensor], flags: th.Tensor, observations: Observations) -> list[th.Tensor]:
+        """Zeros in place of the samples whose ``[all agents, batch]`` flags are 0."""
+        rows = observations.rows_of(self.roster.blocks)
+        return [tensor * flags[own_rows, None] for tensor, own_rows in zip(by_block, rows, strict=False)]
 
 
 class JointRows:
@@ -79,21 +104,43 @@ class JointRows:
         return np.arange(self.n_rows - count, self.n_rows)
 
 
-class ConcatStack(StackNetwork):
-    """The critics of one stack, which read rows of the joint input. A subclass has the layers."""
+class CriticInputs(NamedTuple):
+    """Each is ``[rows, batch]`` if a stack's agents have one scope, and else ``[slots, rows, members * batch]``."""
 
-    #: The rows of the joint input that the first layer reads.
+    first: th.Tensor
+    #: With ``late_actions``, the actions, which are then no part of ``first``.
+    late: th.Tensor | None
+
+
+class ConcatStack(StackNetwork):
+    """The critics of one stack, which read rows of the joint input. A subclass has the layers.
+
+    Its ``forward(inputs, observations, training, change=None)`` gives ``[agents, 1, batch]`` values. With a ``change``,
+    each is the agent's value once its own action, and no other, has moved by its row of that.
+    """
+
+    #: The rows of the joint input that the first layer reads. None is all of them.
     first_rows: th.Tensor | None
+    #: With ``late_actions``, the actions' rows of the joint input.
+    late_rows: th.Tensor
     #: ``[slots, 1, members * action width]``: where each member's own action enters the layer that takes the actions.
     own_columns: th.Tensor
+    late_actions = False
 
-    def values(self, joint: th.Tensor, observations: Observations, training: bool) -> th.Tensor:
-        """``[agents, 1, batch]``"""
-        raise NotImplementedError
+    def read(self, joint: th.Tensor) -> CriticInputs:
+        """This stack's part of the joint input."""
+        first = joint if self.first_rows is None else joint.index_select(0, self.first_rows)
+        late = joint.index_select(0, self.late_rows) if self.late_actions else None
+        if self.has_common_scope:
+            return CriticInputs(first, late)
+        shape = self.n_slots, -1, self.n_members * joint.shape[1]
+        return CriticInputs(first.view(shape), None if late is None else late.view(shape))
 
-    def values_after_change(self, joint: th.Tensor, change: th.Tensor, observations: Observations) -> th.Tensor:
-        """``[agents, 1, batch]``: each agent's value once its own action, and no other, has moved by its ``change``."""
-        raise NotImplementedError
+    def read_own(self, features: list[th.Tensor], actions: list[th.Tensor], observations: Observations) -> CriticInputs:
+        """What ``read`` gives if each critic sees only its own agent. This way needs no row for every agent."""
+        parts = [by_block[self.block.index] for by_block in (features, actions) if by_block]
+        folded = [self.fold(self.select(part, observations)) for part in parts]
+        return CriticInputs(*folded) if self.late_actions else CriticInputs(join(folded, dim=1), None)
 
     def _find_rows(self, rows: JointRows, scopes: Sequence[CriticScope], late_actions: bool) -> tuple[int, np.ndarray]:
         """Set ``first_rows`` and ``own_columns``. Returns the first layer's width of input, and the actions' rows."""
@@ -119,11 +166,6 @@ class ConcatStack(StackNetwork):
             by_slot = rows_by_scope.reshape(self.n_slots, self.n_members, -1)
             index_buffer(self, name, by_slot.transpose(0, 2, 1).ravel())
 
-    def _read(self, joint: th.Tensor, rows: th.Tensor | None) -> th.Tensor:
-        """``[rows, batch]`` if the agents have a common scope, and else ``[slots, rows, members * batch]``."""
-        taken = take_rows(joint, rows)
-        return taken if self.has_common_scope else taken.view(self.n_slots, -1, self.n_members * joint.shape[1])
-
 
 class MlpCriticStack(ConcatStack):
     """The built-in critics.
@@ -135,9 +177,6 @@ class MlpCriticStack(ConcatStack):
 
     ``W x`` is one product for all agents, and needs no gradient. Only the narrow second product is differentiated.
     """
-
-    #: With ``late_actions``, the actions' rows of the joint input.
-    late_rows: th.Tensor | None
 
     def connect(
         self,
@@ -153,7 +192,7 @@ class MlpCriticStack(ConcatStack):
         """
         n_inputs, action_rows = self._find_rows(rows, scopes, late_actions)
         widths = [*hidden, 1]
-        self._late_actions = late_actions
+        self.late_actions = late_actions
         self.first = StackedLinear(self.n_slots, n_inputs, widths[0], hidden=bool(hidden))
         self.member = MemberBias(self.n_slots, self.n_members, widths[0], n_inputs) if self.n_members > 1 else None
         if late_actions:
@@ -165,36 +204,39 @@ class MlpCriticStack(ConcatStack):
             )
         self.rest = StackedLayers(self.n_slots, widths[1:] if late_actions else widths, style)
 
-    def values(self, joint: th.Tensor, observations: Observations, training: bool) -> th.Tensor:
-        batch_norm_mask = self.batch_norm_mask(observations, training)
-        hidden = self._up_to_actions(joint, observations, batch_norm_mask)
-        return self.unfold(self.rest.forward(hidden, batch_norm_mask))
+    def forward(
+        self, inputs: CriticInputs, observations: Observations, training: bool, change: th.Tensor | None = None
+    ) -> th.Tensor:
+        batch_size = observations.acting.shape[1]
+        batch_norm_mask, members = self.sample_labels(observations, training)
+        if change is None:
+            hidden = self._up_to_actions(inputs, batch_size, batch_norm_mask, members)
+            return self.unfold(self.rest(hidden, batch_norm_mask), batch_size)
 
-    def values_after_change(self, joint: th.Tensor, change: th.Tensor, observations: Observations) -> th.Tensor:
         with th.no_grad():
             # Detached, because autograd would copy a view that is changed in place.
-            hidden = self._up_to_actions(joint, observations, None).detach()
-        weight = (self.action_weight if self._late_actions else self.first.weight).detach()
-        own_weight = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
+            hidden = self._up_to_actions(inputs, batch_size, None, members).detach()
+        weight = (self.action_weight if self.late_actions else self.first.weight).detach()
         if self.n_members == 1:
-            hidden = hidden.baddbmm_(own_weight, change)
-        else:
-            by_agent = own_weight.unflatten(2, (self.n_members, -1)).transpose(1, 2).flatten(0, 1)
-            hidden = hidden + self.fold(by_agent @ change)
-        return self.unfold(self.rest.forward(hidden))
+            own_weight = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
+            return self.rest(hidden.baddbmm_(own_weight, change))
+        n_rows = len(change) // self.n_slots
+        own_columns = self.own_columns[..., : n_rows * change.shape[1]]
+        own_weight = weight.gather(2, own_columns.expand(-1, weight.shape[1], -1))
+        by_agent = own_weight.unflatten(2, (n_rows, -1)).transpose(1, 2).flatten(0, 1)
+        return self.unfold(self.rest(hidden + self.fold(by_agent @ change)), batch_size)
 
     def _up_to_actions(
-        self, joint: th.Tensor, observations: Observations, batch_norm_mask: th.Tensor | None
+        self, inputs: CriticInputs, batch_size: int, batch_norm_mask: th.Tensor | None, members: th.Tensor | None
     ) -> th.Tensor:
         """The pre-activations of the layer that takes the actions."""
-        batch_size = joint.shape[1]
-        hidden = self.first.forward(self._read(joint, self.first_rows))
+        hidden = self.first(inputs.first)
         if self.member is not None:
-            hidden = self.member(hidden, batch_size, self.members_in(observations))
-        if not self._late_actions:
+            hidden = self.member(hidden, batch_size, members)
+        if inputs.late is None:
             return hidden
         hidden = self.before_actions(hidden, batch_norm_mask)
-        from_actions = self.action_weight @ self._read(joint, self.late_rows)
+        from_actions = self.action_weight @ inputs.late
         return (hidden.unflatten(2, (-1, batch_size)) + from_actions.unflatten(2, (-1, batch_size))).flatten(2)
 
 
@@ -209,17 +251,19 @@ class CustomCriticStack(ConcatStack):
         n_members = self.n_members if self.n_members > 1 else None
         self.custom = CustomModules(spec, self.n_slots, n_inputs, 1, n_members)
 
-    def values(self, joint: th.Tensor, observations: Observations, training: bool) -> th.Tensor:
-        return self.unfold(self.custom(self._folded_inputs(joint), training))
-
-    def values_after_change(self, joint: th.Tensor, change: th.Tensor, observations: Observations) -> th.Tensor:
-        own_rows = self.own_columns.view(len(change), -1, 1).expand_as(change)
-        inputs = self.unfold(self._folded_inputs(joint)).scatter_add(1, own_rows, change)
-        return self.unfold(self.custom(self.fold(inputs), training=False))
-
-    def _folded_inputs(self, joint: th.Tensor) -> th.Tensor:
-        inputs = self._read(joint, self.first_rows)
-        return inputs.repeat(1, self.n_members).expand(self.n_slots, -1, -1) if self.has_common_scope else inputs
+    def forward(
+        self, inputs: CriticInputs, observations: Observations, training: bool, change: th.Tensor | None = None
+    ) -> th.Tensor:
+        batch_size = observations.acting.shape[1]
+        _, members = self.sample_labels(observations, training)
+        folded = inputs.first
+        if folded.dim() == 2:
+            folded = folded.repeat(1, self.n_members).expand(self.n_slots, -1, -1)
+        if change is not None:
+            own_columns = self.own_columns[..., : len(change) // self.n_slots * change.shape[1]]
+            own_rows = own_columns.reshape(len(change), -1, 1).expand_as(change)
+            folded = self.fold(self.unfold(folded, batch_size).scatter_add(1, own_rows, change))
+        return self.unfold(self.custom(folded, training, members), batch_size)
 
 
 class ConcatCritics(Critics[ConcatStack]):
@@ -245,6 +289,7 @@ class ConcatCritics(Critics[ConcatStack]):
         networks = [stack_class(stack, encoder_factory, style) for stack in stacks]
         super().__init__(roster, networks)
         self._encoder_factory = encoder_factory
+        self.scopes = scopes
         self._uses_state = any(scope.uses_state for scope in scopes)
 
         n_features = {network.block.index: network.n_features for network in networks}
@@ -258,36 +303,47 @@ class ConcatCritics(Critics[ConcatStack]):
                 assert isinstance(network, MlpCriticStack)
                 network.connect(rows, scopes, hidden, style, late_actions)
 
-    def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
-        joint = self._joint_input(observations, self._encoder_factory.described(observations, actions), training)
-        return self._values([network.values(joint, observations, training) for network in self.networks])
+    def forward(
+        self,
+        observations: Observations,
+        actions: list[th.Tensor],
+        training: bool = False,
+        encoded: Sequence[Encoded] | None = None,
+    ) -> th.Tensor:
+        by_stack = self._inputs(observations, actions, encoded or self.encode(observations, training))
+        values = [network(inputs, observations, training) for network, inputs in by_stack]
+        return join(self.by_block(values, observations)).squeeze(1)
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
-        actions = self._encoder_factory.described(observations, actions)
-        own = self._encoder_factory.described(observations, own)
         with th.no_grad():
-            joint = self._joint_input(observations, actions, training=False)
+            by_stack = self._inputs(observations, actions, self.encode(observations))
+        if self._encoder_factory.picks:
+            actions = self._encoder_factory.described(observations, actions)
+            own = self._encoder_factory.described(observations, own)
         changes = [new - old for new, old in zip(own, actions, strict=True)]
         values = []
-        for network in self.networks:
-            change = network.select(changes[network.block.index])
-            values.append(network.values_after_change(joint, change, observations))
-        return self._values(values)
+        for network, inputs in by_stack:
+            change = network.select(changes[network.block.index], observations)
+            values.append(network(inputs, observations, False, change))
+        return join(self.by_block(values, observations)).squeeze(1)
 
-    def _joint_input(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
-        """The matrix that ``JointRows`` describes, with zeros for absent agents."""
-        features = self.by_block([network.features(observations, training) for network in self.networks])
+    def _inputs(
+        self, observations: Observations, actions: list[th.Tensor], encoded: Sequence[Encoded]
+    ) -> list[tuple[ConcatStack, CriticInputs]]:
+        """Each stack, with its part of the matrix that ``JointRows`` describes. Absent agents are zeros there."""
+        actions = self._taken(observations, actions)
+        features = self.by_block([part.features for part in encoded], observations)
         if not observations.all_acting:
-            # An agent that waits for its turn shows its observation, and has no action.
-            alive = [observations.alive[block.rows, None] for block in self.roster.blocks]
-            acting = [observations.acting[block.rows, None] for block in self.roster.blocks]
-            features = [tensor * flags for tensor, flags in zip(features, alive, strict=True)]
-            actions = [tensor * flags for tensor, flags in zip(actions, acting, strict=False)]
+            # An agent that waits for its turn shows its observation, though it has no action.
+            features = self._masked(features, observations.alive, observations)
+        if observations.packing is not None:
+            return [(network, network.read_own(features, actions, observations)) for network in self.networks]
         # The flags mark absence and not presence, so that they are 0 in an env that nobody leaves.
         observed = [tensor.flatten(0, 1) for tensor in features] + [observations.absent]
         if self._uses_state and observations.state is not None:
             observed.append(observations.state[0])
-        return th.cat(observed + [tensor.flatten(0, 1) for tensor in actions])
+        joint = th.cat(observed + [tensor.flatten(0, 1) for tensor in actions])
+        return [(network, network.read(joint)) for network in self.networks]
 
 
 def _stacks_by_scope(roster: Roster, groups: Sequence[Group], scopes: Sequence[CriticScope]) -> list[Stack]:

@@ -64,15 +64,20 @@ class CustomModules(nn.Module):
         self.slots = nn.ModuleList(spec.build(n_inputs + (n_members or 0), n_outputs) for _ in range(n_slots))
         self.register_buffer("member_codes", th.eye(n_members) if n_members else None, persistent=False)
 
-    def forward(self, inputs: th.Tensor, training: bool) -> th.Tensor:
-        """From ``[slots, inputs, members * batch]`` to ``[slots, outputs, members * batch]``."""
-        codes = []
-        if self.member_codes is not None:
-            batch_size = inputs.shape[2] // len(self.member_codes)
-            codes.append(self.member_codes[:, None].expand(-1, batch_size, -1).flatten(0, 1))
+    def forward(self, inputs: th.Tensor, training: bool, members: th.Tensor | None = None) -> th.Tensor:
+        """From ``[slots, inputs, members * batch]`` to ``[slots, outputs, members * batch]``.
+
+        :param members: as ``MemberBias`` takes them.
+        """
+        codes = self.member_codes
+        if codes is not None and members is not None:
+            codes = codes[members[:, 0]]
+        elif codes is not None:
+            batch_size = inputs.shape[2] // len(codes)
+            codes = codes[:, None].expand(-1, batch_size, -1).flatten(0, 1).expand(len(self.slots), -1, -1)
         outputs = []
         for slot, module in enumerate(self.slots):
             # The module gets a contiguous copy, which it may view in any shape, or overwrite.
-            rows = th.cat([inputs[slot].T, *codes], dim=1)
+            rows = th.cat([inputs[slot].T] if codes is None else [inputs[slot].T, codes[slot]], dim=1)
             outputs.append(module.train(training)(rows).T)
         return th.stack(outputs)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch as th
 from torch import nn
 
-from sb3_marl.networks.layers import LayerStyle, StackedLayers, StackedLinear
-from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork, join
+from sb3_marl.networks.layers import LayerStyle, StackedLayers, StackedLinear, join
+from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork
 from sb3_marl.spaces.groups import Group, Stack, make_stacks
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
@@ -25,8 +25,9 @@ class DiscriminatorStack(StackNetwork):
         self.rest = StackedLayers(self.n_slots, widths, _STYLE)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
-        inputs = th.cat([self.features(observations, training), self.select(actions[self.block.index])], dim=1)
-        return self.unfold(self.rest.forward(self.first.forward(self.fold(inputs))))
+        features = self.encode(observations, training).features
+        inputs = th.cat([features, self.select(actions[self.block.index], observations)], dim=1)
+        return self.unfold(self.rest(self.first(self.fold(inputs))), inputs.shape[2])
 
 
 class Discriminators(AgentNetworks[DiscriminatorStack]):
@@ -42,5 +43,5 @@ class Discriminators(AgentNetworks[DiscriminatorStack]):
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
         """The logit of being an expert's step, ``[agents, batch]``."""
         actions = self._encoder_factory.described(observations, actions)
-        logits = [network.forward(observations, actions, training) for network in self.networks]
-        return join(self.by_block(logits)).squeeze(1)
+        logits = [network(observations, actions, training) for network in self.networks]
+        return join(self.by_block(logits, observations)).squeeze(1)

@@ -1,110 +1,285 @@
-"""From an actor's outputs to actions: tanh for continuous values, Gumbel-softmax for choices."""
+"""Heads, which turn an actor's outputs into actions. Every action that the package takes is chosen by one.
 
+A head has no weights, and works on one block at a time. Its tensors are ``[agents, entries, batch]``:
+
+=============== ====================================================================================
+outputs         the continuous values, then each choice's logits, then any log standard deviations
+mask            True for the logits that are allowed; None if all are
+actions to take the continuous values, then the index of each choice
+for a critic    the continuous values, then each choice one-hot, or as a Gumbel-softmax sample
+=============== ====================================================================================
+"""
+
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch as th
+from torch.nn import functional
 
-from sb3_marl.networks.layers import MASKED
-from sb3_marl.networks.stacks import join
+from sb3_marl.networks.layers import MASKED, join
 from sb3_marl.spaces.layouts import ActionLayout
+from sb3_marl.spaces.roster import Roster
+from sb3_marl.spaces.tensors import Observations
+
+LOG_STD_RANGE = -20.0, 2.0
+HALF_LOG_TAU = math.log(math.tau) / 2
+#: A critic is only trained at one-hot actions, so its slope there says nothing. Below a temperature of 1, the gradient
+#: of a nearly certain choice comes from the samples between two options, and so from the difference of their values.
+_GUMBEL_TEMPERATURE = 0.3
+
+
+class Exploration(NamedTuple):
+    """How a ``QHead`` samples."""
+
+    #: The chance of a uniformly random allowed action.
+    epsilon: float = 0.0
+    #: With a number, Boltzmann exploration takes the place of that: ``softmax(Q / temperature)``.
+    temperature: float | None = None
+
+
+GREEDY = Exploration()
 
 
 @dataclass(frozen=True)
 class Head:
-    """How an actor ends.
+    """DDPG's head: tanh for continuous values, which get no noise here, and a categorical distribution for each choice.
 
-    :param log_std_init: with a number, a log standard deviation for each continuous value follows the logits.
-    :param state_dependent_std: those are outputs, and not parameters. Either way they start at that number.
-    :param small: the last layer starts near zero.
+    :param small: the actor's last layer starts near zero.
+    :param squash: continuous values pass through tanh.
     """
 
-    log_std_init: float | None = None
-    state_dependent_std: bool = False
     small: bool = False
+    squash: bool = True
+
+    def mode(self, layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None) -> th.Tensor:
+        """The likeliest actions to take."""
+        return self._to_take(layout, outputs[:, : layout.n_continuous], _scores(layout, outputs, mask))
+
+    def sample(
+        self,
+        layout: ActionLayout,
+        outputs: th.Tensor,
+        mask: th.Tensor | None,
+        generator: th.Generator | None = None,
+        exploration: Exploration = GREEDY,
+    ) -> th.Tensor:
+        """Random actions to take."""
+        scores = _scores(layout, outputs, mask, sample=True, generator=generator)
+        return self._to_take(layout, outputs[:, : layout.n_continuous], scores)
+
+    def log_prob(
+        self,
+        layout: ActionLayout,
+        outputs: th.Tensor,
+        mask: th.Tensor | None,
+        actions: th.Tensor,
+        exploration: Exploration = GREEDY,
+    ) -> th.Tensor:
+        """``[agents, batch]``: the log probability that ``sample`` makes the choices in these actions to take."""
+        log_probs = th.zeros_like(outputs[:, 0])
+        for column, logits in enumerate(_scores(layout, outputs, mask), layout.n_continuous):
+            log_probs = log_probs + logits.log_softmax(1).gather(1, actions[:, column, None].long())[:, 0]
+        return log_probs
+
+    def for_critics(
+        self,
+        layout: ActionLayout,
+        outputs: th.Tensor,
+        mask: th.Tensor | None,
+        sample: bool = False,
+        generator: th.Generator | None = None,
+        relaxed: bool = False,
+    ) -> th.Tensor:
+        """Actions for a critic, with the likeliest or with sampled choices. The continuous values are the tanh.
+
+        :param relaxed: Gumbel-softmax samples (Jang et al. 2017), which can be differentiated. A critic is only trained
+            at one-hot actions, so its slope there says little about the other options. Soft samples measure the slope
+            all the way between them, which straight-through ones do not.
+        """
+        if not layout.categories:
+            return outputs.tanh()
+        scores = _scores(layout, outputs, mask, sample, generator)
+        values = [outputs[:, : layout.n_continuous].tanh()] if layout.n_continuous else []
+        return join(values + [score.softmax(1) if relaxed else _one_hot_of_largest(score) for score in scores], dim=1)
+
+    def cloning_losses(
+        self, layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, actions: th.Tensor
+    ) -> th.Tensor:
+        """``[agents, batch]``: the squared error of the continuous values, plus the choices' cross-entropy.
+
+        :param actions: the expert's, as for a critic.
+        """
+        wanted, chosen = actions.split([layout.n_continuous, layout.n_logits], dim=1)
+        values = outputs[:, : layout.n_continuous]
+        losses = ((values.tanh() if self.squash else values) - wanted).square().sum(1)
+        if not layout.categories:
+            return losses
+        # A forbidden action says nothing of the expert's taste. One that it took anyway must stay possible.
+        scores = _scores(layout, outputs, None if mask is None else mask | (chosen > 0))
+        return losses - (th.cat([logits.log_softmax(1) for logits in scores], dim=1) * chosen).sum(1)
+
+    def _to_take(self, layout: ActionLayout, values: th.Tensor, scores: tuple[th.Tensor, ...]) -> th.Tensor:
+        parts = [values.tanh() if self.squash else values] if layout.n_continuous else []
+        return join(parts + [score.max(1, keepdim=True).indices.float() for score in scores], dim=1)
 
 
-def choice_scores(
-    layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, sample: bool, generator: th.Generator | None
-) -> tuple[th.Tensor, ...]:
-    """Masked logits for each choice. With Gumbel noise added, their largest is a sample of the softmax."""
-    logits = outputs[:, layout.n_continuous :]
-    if sample:
-        uniform = th.rand(logits.shape, generator=generator).to(logits.device).clamp_(min=1e-20)
-        logits = logits - uniform.log_().neg_().log_()
-    if mask is not None:
-        logits = th.where(mask, logits, MASKED)
-    return logits.split(layout.categories, dim=1)
+@dataclass(frozen=True)
+class GaussianHead(Head):
+    """A normal distribution for the continuous values, which SAC squashes and PPO does not.
 
-
-def packed_actions(
-    layout: ActionLayout,
-    outputs: th.Tensor,
-    mask: th.Tensor | None,
-    sample: bool = False,
-    generator: th.Generator | None = None,
-) -> th.Tensor:
-    """Actions to take, ``[agents, size, batch]``: values in [-1, 1], then the index of each choice."""
-    if not layout.categories:
-        return outputs.tanh()
-    choices = [score.max(1, keepdim=True).indices for score in choice_scores(layout, outputs, mask, sample, generator)]
-    return th.cat([outputs[:, : layout.n_continuous].tanh(), *choices], dim=1)
-
-
-def relaxed_actions(
-    layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, generator: th.Generator
-) -> th.Tensor:
-    """Actions to differentiate a critic at, ``[agents, width, batch]``, with a Gumbel-softmax sample for each choice.
-
-    A critic is only trained at one-hot actions, so its slope there says little about the other choices. Soft samples
-    measure the slope all the way between them, which straight-through ones do not.
+    :param log_std_init: the first value of its log standard deviations.
+    :param state_dependent_std: those are outputs of the actor's MLP, and not parameters.
     """
-    if not layout.categories:
-        return outputs.tanh()
-    scores = choice_scores(layout, outputs, mask, sample=True, generator=generator)
-    return _with_values(layout, outputs, [score.softmax(1) for score in scores])
+
+    small: bool = True
+    log_std_init: float = -0.5
+    state_dependent_std: bool = False
+
+    def sample(
+        self,
+        layout: ActionLayout,
+        outputs: th.Tensor,
+        mask: th.Tensor | None,
+        generator: th.Generator | None = None,
+        exploration: Exploration = GREEDY,
+    ) -> th.Tensor:
+        values = outputs[:, : layout.n_continuous]
+        if layout.n_continuous:
+            noise = th.randn(values.shape, generator=generator).to(values.device)
+            values = values + outputs[:, layout.width :].clamp(*LOG_STD_RANGE).exp() * noise
+        return self._to_take(layout, values, _scores(layout, outputs, mask, sample=True, generator=generator))
+
+    def log_prob(
+        self,
+        layout: ActionLayout,
+        outputs: th.Tensor,
+        mask: th.Tensor | None,
+        actions: th.Tensor,
+        exploration: Exploration = GREEDY,
+    ) -> th.Tensor:
+        """With the density of the continuous values, which must not have been squashed."""
+        parts = [actions[:, : layout.n_continuous]] if layout.n_continuous else []
+        for column, n_options in enumerate(layout.categories, layout.n_continuous):
+            parts.append((actions[:, column, None] == th.arange(n_options, device=actions.device)[:, None]).float())
+        return Distribution(layout, outputs, mask).log_prob(join(parts, dim=1))
 
 
-def sampled_actions(
-    layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, generator: th.Generator
-) -> th.Tensor:
-    """Actions to ask a critic about, ``[agents, width, batch]``, with a one-hot sample for each choice."""
-    return _one_hot_actions(layout, outputs, mask, sample=True, generator=generator)
+@dataclass(frozen=True)
+class QHead(Head):
+    """The outputs are action values. Its mode is greedy, and it samples as an ``Exploration`` says."""
+
+    def sample(
+        self,
+        layout: ActionLayout,
+        outputs: th.Tensor,
+        mask: th.Tensor | None,
+        generator: th.Generator | None = None,
+        exploration: Exploration = GREEDY,
+    ) -> th.Tensor:
+        if exploration.temperature:
+            return super().sample(layout, outputs / exploration.temperature, mask, generator)
+        # With the chance epsilon, random numbers stand in for the values, so any allowed action may be best.
+        n_agents, n_options, batch_size = outputs.shape
+        draws = th.rand(n_agents, 1 + n_options, batch_size, generator=generator).to(outputs.device)
+        return self.mode(layout, th.where(draws[:, :1] < exploration.epsilon, draws[:, 1:], outputs), mask)
+
+    def log_prob(
+        self,
+        layout: ActionLayout,
+        outputs: th.Tensor,
+        mask: th.Tensor | None,
+        actions: th.Tensor,
+        exploration: Exploration = GREEDY,
+    ) -> th.Tensor:
+        if exploration.temperature:
+            return super().log_prob(layout, outputs / exploration.temperature, mask, actions)
+        uniform = super().log_prob(layout, th.zeros_like(outputs), mask, actions).exp()
+        is_greedy = (actions == self.mode(layout, outputs, mask)).all(1)
+        return (exploration.epsilon * uniform + (1 - exploration.epsilon) * is_greedy).log()
 
 
-def greedy_actions(
-    layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, generator: th.Generator | None = None
-) -> th.Tensor:
-    """Actions to ask a critic about, ``[agents, width, batch]``, with the likeliest option of each choice one-hot."""
-    return _one_hot_actions(layout, outputs, mask, sample=False, generator=None)
+class Distribution:
+    """The distribution that a ``GaussianHead`` samples from, with what losses need of it.
+
+    Log probabilities, entropies and divergences add up an action's entries, and are ``[agents, batch]``.
+    """
+
+    def __init__(self, layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None) -> None:
+        self.layout = layout
+        self._outputs = outputs
+        self._mask = mask
+        if layout.n_continuous:
+            self.means = outputs[:, : layout.n_continuous]
+            self.log_stds = outputs[:, layout.width :].clamp(*LOG_STD_RANGE)
+        if layout.categories:
+            logits = outputs[:, layout.n_continuous : layout.width] if layout.n_continuous else outputs
+            if mask is not None:
+                logits = th.where(mask, logits, MASKED)
+            parts = logits.split(layout.categories, dim=1) if len(layout.categories) > 1 else [logits]
+            self.log_probabilities = join([part.log_softmax(1) for part in parts], dim=1)
+
+    def log_prob(self, actions: th.Tensor) -> th.Tensor:
+        """The log probability of actions whose values are not squashed, and whose choices are one-hot."""
+        n_continuous = self.layout.n_continuous
+        terms = []
+        if n_continuous:
+            deviations = (actions[:, :n_continuous] - self.means) * (-self.log_stds).exp()
+            terms.append(-0.5 * deviations.square() - self.log_stds - HALF_LOG_TAU)
+        if self.layout.categories:
+            terms.append(self.log_probabilities * (actions[:, n_continuous:] if n_continuous else actions))
+        return join(terms, dim=1).sum(1)
+
+    def entropy(self) -> th.Tensor:
+        terms = [self.log_stds + (0.5 + HALF_LOG_TAU)] if self.layout.n_continuous else []
+        if self.layout.categories:
+            terms.append(-self.log_probabilities.exp() * self.log_probabilities)
+        return join(terms, dim=1).sum(1)
+
+    def kl_divergence(self, other: "Distribution") -> th.Tensor:
+        """``KL(self || other)``"""
+        terms = []
+        if self.layout.n_continuous:
+            log_ratios = self.log_stds - other.log_stds
+            distances = (self.means - other.means) * (-other.log_stds).exp()
+            terms.append(((2 * log_ratios).exp() + distances.square() - 1) / 2 - log_ratios)
+        if self.layout.categories:
+            terms.append(self.log_probabilities.exp() * (self.log_probabilities - other.log_probabilities))
+        return join(terms, dim=1).sum(1)
+
+    def saturation(self, rare_share: float) -> th.Tensor:
+        """The sum of squares by which allowed options' log probabilities lie below ``log(rare_share / options)``."""
+        if not self.layout.categories:
+            return th.zeros_like(self.means[:, 0])
+        floor = math.log(rare_share / max(self.layout.categories))
+        shortfalls = (floor - self.log_probabilities).relu()
+        if self._mask is not None:
+            shortfalls = th.where(self._mask, shortfalls, 0.0)
+        return shortfalls.square().sum(1)
+
+    def squashed_sample(self, generator: th.Generator, relaxed: bool) -> tuple[th.Tensor, th.Tensor]:
+        """SAC's actions for a critic, and their entropy: exact for choices, and estimated after the tanh.
+
+        :param relaxed: Gumbel-softmax samples, which can be differentiated, in place of one-hot ones.
+        """
+        actions = []
+        entropies = [-self.log_probabilities.exp() * self.log_probabilities] if self.layout.categories else []
+        if self.layout.n_continuous:
+            noise = th.randn(self.means.shape, generator=generator).to(self.means.device)
+            values = self.means + self.log_stds.exp() * noise
+            # This is log(1 - tanh(x)^2), the logarithm of tanh's slope, in a form that stays finite.
+            log_slope = 2 * (math.log(2) - values - functional.softplus(-2 * values))
+            actions.append(values.tanh())
+            entropies.append(self.log_stds + log_slope + (0.5 * noise.square() + HALF_LOG_TAU))
+        for score in _scores(self.layout, self._outputs, self._mask, sample=True, generator=generator):
+            actions.append((score / _GUMBEL_TEMPERATURE).softmax(1) if relaxed else _one_hot_of_largest(score))
+        return join(actions, dim=1), join(entropies, dim=1).sum(1)
 
 
-def one_hot_of_largest(scores: th.Tensor) -> th.Tensor:
-    """A 1 at the largest of ``[agents, options, batch]`` scores, and 0 at the other options."""
-    return th.zeros_like(scores).scatter_(1, scores.max(1, keepdim=True).indices, 1.0)
-
-
-def cloning_losses(layout: ActionLayout, values: th.Tensor, logits: th.Tensor, actions: th.Tensor) -> th.Tensor:
-    """``[agents, batch]``: the squared error of the continuous values, plus the cross-entropy of the choices."""
-    wanted, chosen = actions.split([layout.n_continuous, layout.n_logits], dim=1)
-    losses = (values - wanted).square().sum(1)
-    if not layout.categories:
-        return losses
-    log_probabilities = th.cat([part.log_softmax(1) for part in logits.split(layout.categories, dim=1)], dim=1)
-    return losses - (log_probabilities * chosen).sum(1)
-
-
-def _one_hot_actions(
-    layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, sample: bool, generator: th.Generator | None
-) -> th.Tensor:
-    if not layout.categories:
-        return outputs.tanh()
-    scores = choice_scores(layout, outputs, mask, sample, generator)
-    return _with_values(layout, outputs, [one_hot_of_largest(score) for score in scores])
-
-
-def _with_values(layout: ActionLayout, outputs: th.Tensor, choices: list[th.Tensor]) -> th.Tensor:
-    values = [outputs[:, : layout.n_continuous].tanh()] if layout.n_continuous else []
-    return join(values + choices, dim=1)
+def distributions_of(roster: Roster, outputs: list[th.Tensor], observations: Observations) -> list[Distribution]:
+    """Each block's distribution, under its action mask."""
+    by_block = zip(roster.blocks, outputs, observations.masks, strict=True)
+    return [Distribution(block.action, output, mask) for block, output, mask in by_block]
 
 
 def smoothed(
@@ -117,6 +292,24 @@ def smoothed(
     return th.cat([(values + noise).clamp_(-1.0, 1.0), choices], dim=1)
 
 
-def squared_outputs(outputs: list[th.Tensor]) -> th.Tensor:
-    """``[agents, batch]``: the mean square of an actor's outputs. As a penalty, it keeps tanh and softmax soft."""
-    return join([output.square().mean(1) for output in outputs])
+def _scores(
+    layout: ActionLayout,
+    outputs: th.Tensor,
+    mask: th.Tensor | None,
+    sample: bool = False,
+    generator: th.Generator | None = None,
+) -> tuple[th.Tensor, ...]:
+    """Each choice's masked logits. ``sample`` adds Gumbel noise, after which the largest is a sample of the softmax."""
+    if not layout.categories:
+        return ()
+    logits = outputs[:, layout.n_continuous : layout.width]
+    if sample:
+        uniform = th.rand(logits.shape, generator=generator).to(logits.device).clamp_(min=1e-20)
+        logits = logits - uniform.log_().neg_().log_()
+    if mask is not None:
+        logits = th.where(mask, logits, MASKED)
+    return logits.split(layout.categories, dim=1) if len(layout.categories) > 1 else (logits,)
+
+
+def _one_hot_of_largest(scores: th.Tensor) -> th.Tensor:
+    return th.zeros_like(scores).scatter_(1, scores.max(1, keepdim=True).indices, 1.0)

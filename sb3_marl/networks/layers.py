@@ -1,13 +1,11 @@
-"""Layers that hold one network per slot, and map ``[slots, features, batch]`` to the same.
-
-Inner modules are called as ``module.forward(...)``: at these sizes, the hook machinery costs as much as a layer.
-"""
+"""Layers that hold one network per slot, and map ``[slots, features, batch]`` to the same."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch as th
 from torch import nn
 
@@ -18,6 +16,20 @@ from sb3_marl.utils.validation import check_flag
 MASKED = -1e30
 EPSILON = 1e-5
 _BATCH_NORM_MOMENTUM = 0.1
+#: ReLU may overwrite the results that have these gradient nodes: they are no views, and autograd does not keep them.
+_SAFE_TO_OVERWRITE = frozenset({"BaddbmmBackward0", "AddBackward0", "AddcmulBackward0"})
+
+
+def index_buffer(module: nn.Module, name: str, indices: Sequence | np.ndarray, total: int | None = None) -> None:
+    """Register indices that follow the module's device, or None if they would select all of ``total`` in order."""
+    selects_all = total is not None and np.array_equal(indices, np.arange(total))
+    buffer = None if selects_all else th.as_tensor(np.asarray(indices, np.int64))
+    module.register_buffer(name, buffer, persistent=False)
+
+
+def join(tensors: Sequence[th.Tensor], dim: int = 0) -> th.Tensor:
+    """``th.cat`` without the copy when there is only one."""
+    return tensors[0] if len(tensors) == 1 else th.cat(list(tensors), dim)
 
 
 @dataclass(frozen=True)
@@ -92,7 +104,7 @@ class MemberBias(nn.Module):
     def forward(self, inputs: th.Tensor, batch_size: int, members: th.Tensor | None = None) -> th.Tensor:
         """``inputs`` has a batch for each member, or one for all.
 
-        :param members: ``[slots, 1, lanes * batch]``: whose each sample is, if members take turns in lanes.
+        :param members: in a packed batch, ``[slots, 1, rows * batch]``: the member that each sample is from.
         """
         if members is not None:
             return inputs + self.bias.squeeze(3).gather(2, members.expand_as(inputs))
@@ -147,11 +159,6 @@ class StackedBatchNorm(nn.Module):
         return th.addcmul(self.bias, inputs - mean, self.weight * (var + EPSILON).rsqrt())
 
 
-def relu(inputs: th.Tensor) -> th.Tensor:
-    """ReLU in place, which keeps the data in the cache, unless autograd would then have to copy a view."""
-    return inputs.relu() if inputs.requires_grad and inputs._is_view() else inputs.relu_()
-
-
 class StackedLayers(nn.Module):
     """What follows a first linear layer: for each further width, a norm, the activation and a linear layer.
 
@@ -172,9 +179,8 @@ class StackedLayers(nn.Module):
         ]
         self.norms = nn.ModuleList(norms)
         self.linears = nn.ModuleList(linears)
-        self.activation: Callable[[th.Tensor], th.Tensor] = (
-            relu if style.activation_fn is nn.ReLU else style.activation_fn()
-        )
+        #: None is ReLU, which runs in place where it can. That keeps the data in the cache.
+        self.activation = None if style.activation_fn is nn.ReLU else style.activation_fn()
         #: For each hidden width, its norm and the linear layer after it. A list is quicker to walk than modules are.
         self.steps = [
             (norms[depth] if norms else None, linears[depth] if depth < len(linears) else None)
@@ -187,7 +193,12 @@ class StackedLayers(nn.Module):
         for norm, linear in self.steps:
             if norm is not None:
                 hidden = norm(hidden, batch_norm_mask)
-            hidden = activation(hidden)
+            if activation is not None:
+                hidden = activation(hidden)
+            elif hidden.grad_fn is None or hidden.grad_fn.name() in _SAFE_TO_OVERWRITE:
+                hidden = hidden.relu_()
+            else:
+                hidden = hidden.relu()
             if linear is not None:
-                hidden = linear.forward(hidden)
+                hidden = linear(hidden)
         return hidden

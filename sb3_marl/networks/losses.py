@@ -1,12 +1,35 @@
 """Targets and losses, as pure functions of ``[agents, batch]`` tensors. Internal."""
 
 import math
+from collections.abc import Callable
+from typing import Protocol
 
 import torch as th
 from torch.nn import functional
 
-from sb3_marl.backends.distributed.ranks import updating_ranks
-from sb3_marl.spaces.tensors import Trace
+from sb3_marl.networks.layers import join
+from sb3_marl.spaces.tensors import Observations, Trace
+from sb3_marl.utils.rank_totals import RankTotals
+
+#: Stands in for ``1 - discount`` where nothing is discounted. The bounds on values are then far beyond any value.
+_TINY = 1e-12
+
+
+class Transitions(Protocol):
+    """What targets read from an off-policy ``Batch``, which describes these fields."""
+
+    @property
+    def observations(self) -> Observations: ...
+    @property
+    def next_observations(self) -> Observations: ...
+    @property
+    def rewards(self) -> th.Tensor: ...
+    @property
+    def discounts(self) -> th.Tensor: ...
+    @property
+    def trace(self) -> Trace | None: ...
+    @property
+    def value_bounds(self) -> th.Tensor | None: ...
 
 
 def _check_shapes(**tensors: th.Tensor) -> None:
@@ -31,12 +54,30 @@ def lambda_returns(targets: th.Tensor, discounts: th.Tensor, next_values: th.Ten
     weights = trace.weights * discounts
     returns = targets - weights * next_values
     successors = trace.successors
-    # Throughout, G = returns + weights * G[successors]. Each round puts that into itself, and reaches twice as far.
+    # A parallel scan by pointer doubling. G = returns + weights * G[successors] holds before and after each round.
     for _ in range((trace.length - 1).bit_length()):
         returns = returns + weights * returns[:, successors]
         weights = weights * weights[:, successors]
         successors = successors[successors]
     return returns
+
+
+def horizon(gamma: float) -> float:
+    """``1 / (1 - gamma)``: the value of a reward of 1 at every step."""
+    return 1 / max(1 - gamma, _TINY)
+
+
+def bounded_values(values: th.Tensor, batch: Transitions, margin: float | th.Tensor = 0.0) -> th.Tensor:
+    """Values at ``batch.next_observations``, clipped to the range that the rewards so far allow.
+
+    :param margin: widens that range on both sides, for values that hold more than rewards, such as SAC's entropy.
+    """
+    if batch.value_bounds is None:
+        return values
+    # A batch may hold rewards that the env never gave, such as a bonus for curiosity. Each could be repeated for ever.
+    repeated = batch.rewards * batch.observations.counted / (1 - batch.discounts).clamp_(min=_TINY)
+    low, high = th.aminmax(th.cat([batch.value_bounds, repeated.flatten()]))
+    return values.clamp(low - margin, high + margin)
 
 
 def td_loss(values: th.Tensor, targets: th.Tensor, kind: str = "mse") -> th.Tensor:
@@ -46,29 +87,41 @@ def td_loss(values: th.Tensor, targets: th.Tensor, kind: str = "mse") -> th.Tens
     return loss(values, targets, reduction="none")
 
 
-def group_weights(acting: th.Tensor, group_of_agent: th.Tensor) -> th.Tensor:
-    """Weights that add up to 1 over the samples in which a group's members are present.
+def chosen_values(q_values: list[th.Tensor], actions: list[th.Tensor]) -> th.Tensor:
+    """``Q(s, a)`` as ``[agents, batch]``, from each block's values of all options and its one-hot actions."""
+    return join([(values * one_hot).sum(1) for values, one_hot in zip(q_values, actions, strict=True)])
+
+
+def squared_outputs(outputs: list[th.Tensor]) -> th.Tensor:
+    """``[agents, batch]``: the mean square of an actor's outputs. As a penalty, it keeps tanh and softmax soft."""
+    return join([output.square().mean(1) for output in outputs])
+
+
+def group_sums(
+    per_agent: th.Tensor, group_of_agent: th.Tensor, over_ranks: Callable[[th.Tensor], th.Tensor] | None = None
+) -> th.Tensor:
+    """Each agent's row, replaced by the sum over its group.
+
+    :param over_ranks: in a distributed run, the ``sum`` or the ``mean`` of ``Observations.ranks``.
+    """
+    by_group = th.zeros_like(per_agent).index_add_(0, group_of_agent, per_agent)
+    return (by_group if over_ranks is None else over_ranks(by_group))[group_of_agent]
+
+
+def group_weights(counted: th.Tensor, group_of_agent: th.Tensor, ranks: RankTotals | None = None) -> th.Tensor:
+    """Weights that add up to 1 over the samples of each group that count.
 
     A loss summed with them is a mean within each group and a sum over groups, so a network's gradient does not
     depend on how many others there are. In a distributed run, they add up to 1 on average over the ranks.
     """
-    counts = acting.sum(1)
-    totals = th.zeros_like(counts).index_add_(0, group_of_agent, counts)
-    ranks = updating_ranks()
-    if not ranks.is_alone:
-        # Ranks have the same groups, but packed rosters give them different numbers of rows.
-        totals = ranks.mean(totals[: int(group_of_agent.max()) + 1])
-    return acting / totals.masked_fill_(totals == 0, 1.0)[group_of_agent, None]
+    totals = group_sums(counted.sum(1, keepdim=True), group_of_agent, None if ranks is None else ranks.mean)
+    return counted / totals.masked_fill_(totals == 0, 1.0)
 
 
-def weighted(losses: th.Tensor, weights: th.Tensor) -> th.Tensor:
-    _check_shapes(losses=losses, weights=weights)
-    return losses * weights
-
-
-def with_importance(weights: th.Tensor, importance: th.Tensor | None) -> th.Tensor:
+def weighted(losses: th.Tensor, weights: th.Tensor, importance: th.Tensor | None = None) -> th.Tensor:
     """:param importance: prioritized replay's ``[batch]`` weights, which are the same for all agents."""
-    return weights if importance is None else weighted(weights, importance.expand_as(weights))
+    _check_shapes(losses=losses, weights=weights)
+    return losses * (weights if importance is None else weights * importance.expand_as(weights))
 
 
 def return_bound_loss(values: th.Tensor, bounds: th.Tensor) -> th.Tensor:
@@ -79,22 +132,23 @@ def return_bound_loss(values: th.Tensor, bounds: th.Tensor) -> th.Tensor:
 
 
 def standardized(
-    values: th.Tensor, acting: th.Tensor, group_of_agent: th.Tensor, min_deviation: th.Tensor
+    values: th.Tensor,
+    acting: th.Tensor,
+    group_of_agent: th.Tensor,
+    min_deviation: th.Tensor,
+    ranks: RankTotals | None = None,
 ) -> th.Tensor:
-    """To mean 0 and deviation 1 over a group's present samples, along the last axis. A lone one keeps its sign.
+    """To mean 0 and deviation 1 over a group's acting samples, along the last axis. A lone one keeps its sign.
 
     :param min_deviation: values that vary less are divided by this, and so stay small. It must be above 0.
     """
     _check_shapes(values=values, acting=acting)
-
-    def group_sums(tensor: th.Tensor) -> th.Tensor:
-        sums = updating_ranks().sum(tensor.sum(-1, keepdim=True))
-        return th.zeros_like(sums).index_add_(0, group_of_agent, sums)[group_of_agent]
-
-    count = group_sums(acting)
-    mean = group_sums(values * acting) / count.clamp(min=1)
+    over_ranks = None if ranks is None else ranks.sum
+    count = group_sums(acting.sum(-1, keepdim=True), group_of_agent, over_ranks)
+    mean = group_sums((values * acting).sum(-1, keepdim=True), group_of_agent, over_ranks) / count.clamp(min=1)
     centred = values - mean
-    deviation = (group_sums(centred.square() * acting) / (count - 1).clamp(min=1)).sqrt()
+    squares = group_sums((centred.square() * acting).sum(-1, keepdim=True), group_of_agent, over_ranks)
+    deviation = (squares / (count - 1).clamp(min=1)).sqrt()
     # Values that differ by rounding alone all become 0. The threshold is relative, so that units do not matter.
     deviation = th.where(deviation > 1e-6 * mean.abs(), deviation, math.inf)
     deviation = th.where(count > 1, deviation, values.abs())
@@ -108,21 +162,21 @@ def clipped_surrogate_loss(ratios: th.Tensor, advantages: th.Tensor, clip_range:
     return (costs * ratios).clamp_min(costs - clip_range * costs.abs())
 
 
-def probability_leak_loss(ratios: th.Tensor, counted: th.Tensor, group_of_agent: th.Tensor) -> th.Tensor:
+def probability_leak_loss(ratios: th.Tensor, observations: Observations, group_of_agent: th.Tensor) -> th.Tensor:
     """Pulls back the probability that an actor has moved from the actions in the batch to actions that are not in it.
 
     The ratios of sampled actions average 1, up to sampling error. They fall below that when an action that was too rare
     to be sampled becomes likely, which the clipped surrogate cannot see. The leak is the part of that fall beyond two
     standard errors, and this loss has the gradient of ``leak² / 2``, with the standard error held fixed.
+
+    :param group_of_agent: the actors' attribute of that name.
     """
+    counted = observations.counted
     _check_shapes(ratios=ratios, counted=counted)
     falls = (1 - ratios.detach()) * counted
     sums = th.stack([counted, falls, falls.square()], dim=1).sum(2)
-    by_group = th.zeros_like(sums).index_add_(0, group_of_agent, sums)
-    ranks = updating_ranks()
-    if not ranks.is_alone:
-        by_group = ranks.sum(by_group[: int(group_of_agent.max()) + 1])
-    count, total, squares = by_group[group_of_agent].unbind(1)
+    over_ranks = None if observations.ranks is None else observations.ranks.sum
+    count, total, squares = group_sums(sums, observations.for_rows(group_of_agent), over_ranks).unbind(1)
     # The standard error is taken about 0, so that a few samples never show a leak.
     leak = (total - 2 * squares.sqrt()).relu() / count.clamp(min=1)
     return leak[:, None] * (1 - ratios)

@@ -6,11 +6,11 @@ import torch as th
 from torch import nn
 from torch.nn import functional
 
-from sb3_marl.networks.losses import group_weights, lambda_returns, td_target, weighted, with_importance
-from sb3_marl.networks.stacks import index_buffer
+from sb3_marl.networks.layers import index_buffer
+from sb3_marl.networks.losses import Transitions, group_weights, lambda_returns, td_target, weighted
 from sb3_marl.spaces.groups import CriticScope, group_numbers
 from sb3_marl.spaces.roster import Roster
-from sb3_marl.spaces.tensors import Batch, Observations
+from sb3_marl.spaces.tensors import Observations
 
 
 def teams_of(scopes: Sequence[CriticScope]) -> list[CriticScope]:
@@ -27,8 +27,12 @@ def teams_of(scopes: Sequence[CriticScope]) -> list[CriticScope]:
 class SumMixers(nn.Module):
     """VDN (Sunehag et al. 2018). Values are ``[all agents, batch]``: each agent gets that of its own team."""
 
+    takes_packed_batches = True
     team_of_agent: th.Tensor
+    #: ``[all agents, teams]``, one-hot
     membership: th.Tensor
+    #: ``[all agents, 1]``
+    team_sizes: th.Tensor
 
     def __init__(self, scopes: Sequence[CriticScope]) -> None:
         super().__init__()
@@ -36,30 +40,32 @@ class SumMixers(nn.Module):
         self.teams = [scope.agents for scope in scopes]
         numbers = group_numbers(self.teams)
         index_buffer(self, "team_of_agent", numbers)
-        self.register_buffer("membership", functional.one_hot(th.tensor(numbers)).T.float(), persistent=False)
+        self.register_buffer("membership", functional.one_hot(th.tensor(numbers)).float(), persistent=False)
+        self.register_buffer("team_sizes", self.membership.sum(0)[numbers, None], persistent=False)
 
     def forward(self, values: th.Tensor, features: list[th.Tensor], observations: Observations) -> th.Tensor:
-        return self.team_sums(values * observations.acting)
+        return self.team_sums(values * observations.acting, observations)
 
-    def team_target(self, batch: Batch, next_values: th.Tensor) -> th.Tensor:
+    def team_target(self, batch: Transitions, next_values: th.Tensor) -> th.Tensor:
         """The TD target of each agent's team, which earns its members' mean reward, and goes on while any of them does.
 
         :param next_values: mixed already.
         """
+        observations = batch.observations
         going_on = th.where(batch.discounts > 0, batch.next_observations.acting, 0.0)
-        discounts = self.team_sums(batch.discounts * going_on) / self.team_sums(going_on).clamp(min=1)
-        targets = td_target(self.team_means(batch.rewards), discounts, next_values)
+        n_going_on = self.team_sums(going_on, observations)
+        discounts = self.team_sums(batch.discounts * going_on, observations) / n_going_on.clamp(min=1)
+        rewards = self.team_sums(batch.rewards, observations) / observations.for_rows(self.team_sizes)
+        targets = td_target(rewards, discounts, next_values)
         return lambda_returns(targets, discounts, next_values, batch.trace)
 
     def averaged(self, losses: th.Tensor, observations: Observations, importance: th.Tensor | None = None) -> th.Tensor:
         """``[agents, batch]`` losses, weighted so that their sum is a mean within each team."""
-        return weighted(losses, with_importance(group_weights(observations.counted, self.team_of_agent), importance))
+        weights = group_weights(observations.counted, observations.for_rows(self.team_of_agent), observations.ranks)
+        return weighted(losses, weights, importance)
 
-    def team_sums(self, values: th.Tensor) -> th.Tensor:
-        return (self.membership @ values)[self.team_of_agent]
-
-    def team_means(self, values: th.Tensor) -> th.Tensor:
-        return self.team_sums(values) / self.membership.sum(1, keepdim=True)[self.team_of_agent]
+    def team_sums(self, values: th.Tensor, observations: Observations) -> th.Tensor:
+        return (observations.for_rows(self.membership).T @ values)[observations.for_rows(self.team_of_agent)]
 
     def clip_gradients(self, max_norm: float) -> None:
         """A sum has no weights."""
@@ -92,6 +98,9 @@ class _Hypernetwork(nn.Module):
 
 class MonotonicMixers(SumMixers):
     """QMIX (Rashid et al. 2018). It reads the state, or the features that the members' Q-networks have made."""
+
+    #: It has weights for each agent.
+    takes_packed_batches = False
 
     def __init__(
         self, scopes: Sequence[CriticScope], roster: Roster, feature_widths: dict[int, int], width: int

@@ -1,14 +1,12 @@
 """Running statistics that live in the policy, so that they are saved and deployed with it."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.backends.distributed.ranks import updating_ranks
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import ACTING, STATE, Block, JointObservation, Roster
@@ -27,12 +25,8 @@ def _inverse_deviation(variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
     return 1 / np.sqrt(np.where(variance > noise * noise, variance, np.inf))
 
 
-def _standardize(values: th.Tensor, shift: th.Tensor, scale: th.Tensor, limit: float) -> th.Tensor:
-    return (values - shift).mul_(scale).clamp_(-limit, limit)
-
-
 class Moments(nn.Module):
-    """Sums over what each agent saw while present, pooled within its group.
+    """The running mean and deviation of the values that each agent has had while it acted, pooled within its group.
 
     ``shift`` and ``scale`` (``[agents, features, 1]``) start as 0 and 1, and ``update`` leaves them alone.
     A feature that has not varied has no known unit, and any scale but 0 would make its unit matter. So it is
@@ -44,22 +38,30 @@ class Moments(nn.Module):
     :param centred: False only divides by the root mean square, which keeps a reward's sign.
     """
 
-    sums: th.Tensor
     shift: th.Tensor
     scale: th.Tensor
+    #: Set if several columns of a value share the statistics of one feature.
+    feature_of_column: th.Tensor | None
+    takes_packed_batches = True
     #: Normalised values are clipped to this size.
     limit = 10.0
     #: The first release gave every variance below the first number the second as its scale.
     _old_floor = (1e-8, 1.0)
+    #: The least variance that a feature is taken to have.
+    _variance_floor = 0.0
 
     def __init__(self, group_of_agent: Sequence[int], measured: np.ndarray, centred: bool = True) -> None:
         super().__init__()
         shape = (len(group_of_agent), len(measured))
         self.centred = centred
         # The count, the sum and the sum of squares. In float64 they stay more precise than their float32 inputs.
-        self.register_buffer("sums", th.zeros(*shape, 3, dtype=th.float64))
+        # They are no buffer, so that they stay on the CPU: NumPy updates them, and Apple's GPUs have no float64.
+        self.sums = th.zeros(*shape, 3, dtype=th.float64)
+        self.register_state_dict_post_hook(_save_sums)
+        self.register_load_state_dict_pre_hook(_load_sums)
         self.register_buffer("shift", th.zeros(*shape, 1))
         self.register_buffer("scale", th.ones(*shape, 1))
+        self.register_buffer("feature_of_column", None, persistent=False)
         self._measured = measured[:, None]
         self._group = np.unique(group_of_agent, return_inverse=True)[1]
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
@@ -81,13 +83,10 @@ class Moments(nn.Module):
 
         :param only_blind: do so only for the agents that ignore all their features.
         """
-        self._add_waiting()
-        # Only the ratios of the sums matter, so their mean over the ranks stands for their total.
-        updating_ranks().average_in_place([self.sums])
         count, mean, variance = self._statistics()
         old_shift = self.shift.cpu().numpy()
         old_scale = self.scale.cpu().numpy()
-        scale = self._scale_for(variance, mean)
+        scale = _inverse_deviation(np.maximum(variance, self._variance_floor), mean)
 
         # Weights that were trained for a scale keep it: when rounding in long sums hides a small spread, and when a
         # checkpoint's scale comes from the old floor. A shift of 0 means that there has been no refresh.
@@ -124,25 +123,41 @@ class Moments(nn.Module):
         _, _, variance = self._statistics()
         return np.sqrt(np.maximum(variance[..., 0], 0.0))
 
-    def by_column(self) -> tuple[th.Tensor, th.Tensor]:
-        """The shift and the scale of each entry of a value."""
-        return self.shift, self.scale
+    def forward(self, values: th.Tensor, agents: th.Tensor | None = None) -> th.Tensor:
+        """Standardised ``[agents, features, batch]`` values.
 
-    def forward(self, values: th.Tensor) -> th.Tensor:
-        shift, scale = self.by_column()
-        return _standardize(values, shift, scale, self.limit)
+        :param agents: whose statistics each row takes, if the rows are not one for each agent.
+        """
+        shift = self.shift
+        scale = self.scale
+        if agents is not None and len(agents) != len(shift):
+            shift = shift[agents]
+            scale = scale[agents]
+        if self.feature_of_column is not None:
+            shift = shift.index_select(1, self.feature_of_column)
+            scale = scale.index_select(1, self.feature_of_column)
+        return (values - shift).mul_(scale).clamp_(-self.limit, self.limit)
 
-    def unnormalized(self, values: th.Tensor) -> th.Tensor:
-        """``[agents, batch]`` values of a lone feature, in the env's units. An ignored feature is its constant."""
-        scale = self.scale[:, 0]
-        return self.shift[:, 0] + values / scale.masked_fill(scale == 0, math.inf)
+    def units(self, observations: Observations | None = None) -> tuple[th.Tensor, th.Tensor]:
+        """The ``[agents, 1]`` shift and scale of a lone feature, for the rows of these observations if packed."""
+        if observations is None:
+            return self.shift[:, 0], self.scale[:, 0]
+        return observations.for_rows(self.shift[:, 0]), observations.for_rows(self.scale[:, 0])
+
+    def copy_for(self, agent: int) -> "Moments":
+        """A copy of one agent's statistics."""
+        own = Moments([0], self._measured[:, 0], self.centred)
+        own.load_state_dict({name: tensor[agent : agent + 1] for name, tensor in self.state_dict().items()})
+        own.feature_of_column = None if self.feature_of_column is None else self.feature_of_column.clone()
+        own.limit = self.limit
+        return own
 
     def _add_waiting(self) -> None:
         if not any(len(values) for values, _ in self._waiting):
             return
         values, acting = map(np.concatenate, zip(*self._waiting, strict=True))
         self._waiting.clear()
-        # 1, x and x², where present.
+        # 1, x and x², where the agent acts.
         powers = np.empty((len(values), 3, *values.shape[1:]))
         powers[:, 0] = acting[..., None]
         np.multiply(values, powers[:, 0], out=powers[:, 1])
@@ -151,14 +166,6 @@ class Moments(nn.Module):
         sums = self.sums.numpy().transpose(2, 0, 1)
         powers[0] += sums
         sums[...] = powers.sum(0)
-
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._add_waiting()
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._add_waiting()
-        super()._load_from_state_dict(*args, **kwargs)
 
     def _statistics(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The count, the mean and the variance of each agent's group, ``[agents, features, 1]`` each."""
@@ -177,12 +184,26 @@ class Moments(nn.Module):
         np.add.at(by_group, self._group, by_agent)
         return np.asarray(by_group[self._group])
 
-    def _scale_for(self, variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
-        return _inverse_deviation(variance, mean)
 
-    def _apply(self, fn: Callable[[th.Tensor], th.Tensor], recurse: bool = True) -> Self:
-        """``to(device)`` leaves the sums on the CPU: NumPy keeps them, and Apple's GPUs have no float64."""
-        return super()._apply(lambda tensor: tensor if tensor is self.sums else fn(tensor), recurse)
+def _save_sums(moments: Moments, state: dict[str, Any], prefix: str, _metadata: object) -> None:
+    moments._add_waiting()
+    state[f"{prefix}sums"] = moments.sums
+    for name in ("shift", "scale"):  # These follow the sums, as in saved files.
+        state[prefix + name] = state.pop(prefix + name)
+
+
+def _load_sums(
+    moments: Moments, state: dict[str, Any], prefix: str, _metadata: object, _strict: bool, *problems: list[str]
+) -> None:
+    missing_keys, _, errors = problems
+    moments._add_waiting()
+    sums = state.pop(f"{prefix}sums", None)
+    if sums is None:
+        missing_keys.append(f"{prefix}sums")
+    elif sums.shape != moments.sums.shape:
+        errors.append(f"size mismatch for {prefix}sums: {tuple(sums.shape)}, not {tuple(moments.sums.shape)}.")
+    else:
+        moments.sums.copy_(sums)
 
 
 class SharedMoments(Moments):
@@ -191,19 +212,14 @@ class SharedMoments(Moments):
     :param feature_of_column: a label for each column. Columns with the label 0 are left alone.
     """
 
-    feature_of_column: th.Tensor
-
     def __init__(self, group_of_agent: Sequence[int], feature_of_column: np.ndarray) -> None:
         labels = np.union1d([0], feature_of_column)
         super().__init__(group_of_agent, labels > 0)
         self._features = np.searchsorted(labels, feature_of_column)
-        self.register_buffer("feature_of_column", th.tensor(self._features, dtype=th.int64), persistent=False)
+        self.feature_of_column = th.tensor(self._features, dtype=th.int64)
 
     def update(self, values: np.ndarray, acting: np.ndarray) -> None:
         self._add_columns(values, np.broadcast_to(acting[..., None], values.shape))
-
-    def by_column(self) -> tuple[th.Tensor, th.Tensor]:
-        return self.shift.index_select(1, self.feature_of_column), self.scale.index_select(1, self.feature_of_column)
 
     def _add_columns(self, values: np.ndarray, counted: np.ndarray) -> None:
         """Add ``[batch, agents, columns]`` values, where ``counted``, of the same shape, is set."""
@@ -214,26 +230,6 @@ class SharedMoments(Moments):
         self.sums.add_(th.from_numpy(sums))
 
 
-class Standardize(nn.Module):
-    """A copy of one agent's shift and scale, for ``[batch, features]`` values.
-
-    :param row: the agent's place in ``moments``.
-    """
-
-    shift: th.Tensor
-    scale: th.Tensor
-
-    def __init__(self, moments: Moments, row: int) -> None:
-        super().__init__()
-        shift, scale = moments.by_column()
-        self.register_buffer("shift", shift[row, :, 0].clone())
-        self.register_buffer("scale", scale[row, :, 0].clone())
-        self.limit = moments.limit
-
-    def forward(self, values: th.Tensor) -> th.Tensor:
-        return _standardize(values, self.shift, self.scale, self.limit)
-
-
 def plain_moments(group_of_agent: Sequence[int], block: Block) -> Moments:
     """Statistics for each measured entry of the block's observations on its own."""
     return Moments(group_of_agent, block.observation.measured)
@@ -241,6 +237,8 @@ def plain_moments(group_of_agent: Sequence[int], block: Block) -> Moments:
 
 class ObservationNormalizer(nn.Module):
     """Standardises Box observations, and the state. Agents that share an actor share statistics."""
+
+    takes_packed_batches = True
 
     def __init__(
         self,
@@ -256,6 +254,7 @@ class ObservationNormalizer(nn.Module):
         self.moments = [make_moments(numbers[block.rows], block) for block in roster.blocks]
         self.blocks = nn.ModuleList(self.moments)
         self.state = Moments([0], np.ones(roster.state_size * roster.n_frames, bool)) if with_state else None
+        self._all_moments = self.moments if self.state is None else [*self.moments, self.state]
 
     def update(self, observation: JointObservation) -> None:
         acting = observation[ACTING]
@@ -266,11 +265,11 @@ class ObservationNormalizer(nn.Module):
             self.state.update(observation[STATE][:, None], np.ones_like(acting[:, :1]))
 
     def refresh(self, only_blind: bool = False) -> None:
-        for moments in self._all_moments():
+        for moments in self._all_moments:
             moments.refresh(only_blind)
 
     def ignore_unseen(self) -> None:
-        for moments in self._all_moments():
+        for moments in self._all_moments:
             moments.ignore_unseen()
 
     def scale_ignored(self, observation: JointObservation) -> None:
@@ -279,11 +278,11 @@ class ObservationNormalizer(nn.Module):
                 moments.scale_ignored(observation[block.keys[VECTOR]], observation[ACTING][:, block.rows])
 
     def forward(self, observations: Observations) -> Observations:
-        vectors = [moments.forward(raw) for moments, raw in zip(self.moments, observations.vectors, strict=True)]
+        packing = observations.packing
+        agents = [None] * len(self.moments) if packing is None else packing.agents_in_block
+        by_block = zip(self.moments, observations.vectors, agents, strict=True)
+        vectors = [moments(raw, own_agents) for moments, raw, own_agents in by_block]
         state = observations.state
         if self.state is not None and state is not None:
             state = self.state(state)
         return observations._replace(vectors=vectors, state=state)
-
-    def _all_moments(self) -> list[Moments]:
-        return self.moments if self.state is None else [*self.moments, self.state]

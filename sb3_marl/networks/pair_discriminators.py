@@ -7,7 +7,7 @@ import torch as th
 from torch import nn
 from torch.nn import functional
 
-from sb3_marl.networks.stacks import index_buffer, join
+from sb3_marl.networks.layers import index_buffer, join
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.roster import Block, Roster
 from sb3_marl.spaces.tensors import Observations

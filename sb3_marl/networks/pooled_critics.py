@@ -5,8 +5,16 @@ from collections.abc import Sequence
 import torch as th
 
 from sb3_marl.networks.critics import Critics
-from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, uniform_parameter
-from sb3_marl.networks.stacks import EncoderFactory, StackNetwork, index_buffer, join, take_rows
+from sb3_marl.networks.layers import (
+    LayerStyle,
+    MemberBias,
+    StackedLayers,
+    StackedLinear,
+    index_buffer,
+    join,
+    uniform_parameter,
+)
+from sb3_marl.networks.stacks import Encoded, EncoderFactory, StackNetwork
 from sb3_marl.spaces.groups import CriticScope, Group, Stack, make_stacks
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
@@ -38,27 +46,27 @@ class PooledStack(StackNetwork):
         self.rest = StackedLayers(self.n_slots, head, style)
 
     def embed(
-        self,
-        features: th.Tensor,
-        actions: list[th.Tensor],
-        observations: Observations,
-        batch_norm_mask: th.Tensor | None = None,
+        self, features: th.Tensor, actions: list[th.Tensor], observations: Observations, training: bool = False
     ) -> th.Tensor:
         """Each agent's embedding of its own features and action: ``[slots, embedding, members * batch]``."""
-        inputs = [features, self.select(actions[self.block.index])] if actions else [features]
+        batch_norm_mask, members = self.sample_labels(observations, training)
+        inputs = [features, self.select(actions[self.block.index], observations)] if actions else [features]
         hidden = self.first(join([self.fold(part) for part in inputs], dim=1))
         if self.member is not None:
-            hidden = self.member(hidden, features.shape[2], self.members_in(observations))
+            hidden = self.member(hidden, features.shape[2], members)
         return self.embedder(hidden, batch_norm_mask)
 
-    def value(self, own: th.Tensor, others: th.Tensor, batch_norm_mask: th.Tensor | None = None) -> th.Tensor:
+    def forward(
+        self, own: th.Tensor, others: th.Tensor, observations: Observations, training: bool = False
+    ) -> th.Tensor:
         """``[agents, 1, batch]`` values.
 
         :param own: the result of ``embed``.
         :param others: the mean embedding of each agent's others, ``[all agents, embedding, batch]``.
         """
-        hidden = th.baddbmm(self.own(own), self.others_weight, self.fold(self.select(others[self.block.rows])))
-        return self.unfold(self.rest(hidden, batch_norm_mask))
+        batch_norm_mask, _ = self.sample_labels(observations, training)
+        hidden = th.baddbmm(self.own(own), self.others_weight, self.fold(self.select_from_all(others, observations)))
+        return self.unfold(self.rest(hidden, batch_norm_mask), others.shape[2])
 
 
 class PooledCritics(Critics[PooledStack]):
@@ -66,6 +74,8 @@ class PooledCritics(Critics[PooledStack]):
 
     #: A pool is a distinct scope of several agents. Its embeddings are summed once, for all who see it.
     pool_of_agent: th.Tensor
+    #: ``[all agents, pools]``: 1 for the pools that an agent is in.
+    is_in_pool: th.Tensor
     sees_others: th.Tensor
 
     def __init__(
@@ -88,53 +98,61 @@ class PooledCritics(Critics[PooledStack]):
         super().__init__(roster, [PooledStack(stack, hidden, encoder_factory, style, with_actions) for stack in stacks])
         self._encoder_factory = encoder_factory
         pools = list(dict.fromkeys(scope for scope in scopes if len(scope.agents) > 1)) or [scopes[0]]
-        self._n_pools = len(pools)
+        is_in_pool = th.zeros(len(roster), len(pools))
         for number, pool in enumerate(pools):
-            index_buffer(self, f"pool_{number}", pool.agents, len(roster))
+            is_in_pool[list(pool.agents), number] = 1
+        self.register_buffer("is_in_pool", is_in_pool, persistent=False)
+        self._is_one_pool = len(pools) == 1 and len(pools[0].agents) == len(roster)
         index_buffer(self, "pool_of_agent", [pools.index(scope) if scope in pools else 0 for scope in scopes])
         sees_others = th.tensor([len(scope.agents) > 1 for scope in scopes])
         self.register_buffer("sees_others", sees_others[:, None, None], persistent=False)
 
-    def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
+    def forward(
+        self,
+        observations: Observations,
+        actions: list[th.Tensor],
+        training: bool = False,
+        encoded: Sequence[Encoded] | None = None,
+    ) -> th.Tensor:
         actions = self._taken(observations, actions)
-        masks = [network.batch_norm_mask(observations, training) for network in self.networks]
-        embeddings = [
-            network.embed(network.features(observations, training), actions, observations, mask)
-            for network, mask in zip(self.networks, masks, strict=True)
-        ]
+        by_stack = zip(self.networks, encoded or self.encode(observations, training), strict=True)
+        embeddings = [network.embed(part.features, actions, observations, training) for network, part in by_stack]
         others = self._mean_of_others(embeddings, observations)
-        parts = zip(self.networks, embeddings, masks, strict=True)
-        return self._values([network.value(embedding, others, mask) for network, embedding, mask in parts])
+        return self._values(embeddings, others, observations, training)
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
         actions = self._taken(observations, actions)
-        own = self._encoder_factory.described(observations, own)
+        if self._encoder_factory.picks:
+            own = self._encoder_factory.described(observations, own)
         with th.no_grad():
-            features = [(network, network.features(observations)) for network in self.networks]
-            embeddings = [network.embed(seen, actions, observations) for network, seen in features]
+            by_stack = list(zip(self.networks, self.encode(observations), strict=True))
+            embeddings = [network.embed(part.features, actions, observations) for network, part in by_stack]
             others = self._mean_of_others(embeddings, observations)
-        values = [network.value(network.embed(seen, own, observations), others) for network, seen in features]
-        return self._values(values)
+        own_embeddings = [network.embed(part.features, own, observations) for network, part in by_stack]
+        return self._values(own_embeddings, others, observations, training=False)
 
-    def _taken(self, observations: Observations, actions: list[th.Tensor]) -> list[th.Tensor]:
-        """The actions as a critic reads them. An agent that waits for its turn has none."""
-        actions = self._encoder_factory.described(observations, actions)
-        if observations.all_acting:
-            return actions
-        by_block = zip(self.roster.blocks, actions, strict=False)
-        return [action * observations.acting[block.rows, None] for block, action in by_block]
+    def _values(
+        self, embeddings: list[th.Tensor], others: th.Tensor, observations: Observations, training: bool
+    ) -> th.Tensor:
+        by_stack = zip(self.networks, embeddings, strict=True)
+        values = [network(own, others, observations, training) for network, own in by_stack]
+        return join(self.by_block(values, observations)).squeeze(1)
 
     def _mean_of_others(self, embeddings: list[th.Tensor], observations: Observations) -> th.Tensor:
         """For each agent, the mean over the others in its scope that are alive; 0 if there are none."""
         alive = observations.alive[:, None]
-        by_stack = [network.unfold(folded) for network, folded in zip(self.networks, embeddings, strict=True)]
-        by_agent = join(self.by_block(by_stack))
+        by_stack = zip(self.networks, embeddings, strict=True)
+        unfolded = [network.unfold(folded, alive.shape[2]) for network, folded in by_stack]
+        by_agent = join(self.by_block(unfolded, observations))
         if not observations.all_acting:
             by_agent = by_agent * alive
-        n_others = self._scope_sums(alive) - alive
-        return (self._scope_sums(by_agent) - by_agent) * (self.sees_others / n_others.clamp(min=1))
+        n_others = self._pool_sums(alive, observations) - alive
+        shares = observations.for_rows(self.sees_others) / n_others.clamp(min=1)
+        return (self._pool_sums(by_agent, observations) - by_agent) * shares
 
-    def _scope_sums(self, values: th.Tensor) -> th.Tensor:
-        """For each agent, the sum over its pool. With a single pool, that is one row for all."""
-        sums = [take_rows(values, self._buffers[f"pool_{n}"]).sum(0, keepdim=True) for n in range(self._n_pools)]
-        return sums[0] if self._n_pools == 1 else th.cat(sums)[self.pool_of_agent]
+    def _pool_sums(self, values: th.Tensor, observations: Observations) -> th.Tensor:
+        """For each agent, the sum over its pool. If everyone is in one pool, that is one row for all."""
+        if self._is_one_pool:
+            return values.sum(0, keepdim=True)
+        sums = observations.for_rows(self.is_in_pool).T @ values.flatten(1)
+        return sums.unflatten(1, values.shape[1:])[observations.for_rows(self.pool_of_agent)]

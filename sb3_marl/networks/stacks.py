@@ -6,26 +6,22 @@ The package's docstring draws stacks, slots and folding.
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
+from functools import cached_property, lru_cache
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.backends.distributed.ranks import ALONE, updating_ranks, updating_with
 from sb3_marl.networks.custom import CustomModules
-from sb3_marl.networks.entities.layers import Context
+from sb3_marl.networks.entities.graph import Graph
 from sb3_marl.networks.entities.picks import Pick
 from sb3_marl.networks.extractors import extractor_input
-from sb3_marl.networks.layers import LayerStyle
-from sb3_marl.networks.losses import group_weights, weighted, with_importance
+from sb3_marl.networks.layers import LayerStyle, index_buffer, join
+from sb3_marl.networks.losses import group_weights, weighted
 from sb3_marl.spaces.groups import Stack, group_numbers
 from sb3_marl.spaces.roster import Block, Roster
-from sb3_marl.spaces.tensors import Memory, Observations, ObservationSequence, take_samples
-
-if TYPE_CHECKING:
-    from sb3_marl.networks.entities.graph import Graph
+from sb3_marl.spaces.tensors import Memory, Observations, RnnSequence, take_samples
 
 #: The lists that hold an ordinary torch module for each slot, and what one agent's weights call that module.
 _MODULE_LISTS = {"extractors.": "extractor.", "custom.slots.": "custom."}
@@ -35,9 +31,9 @@ class EncoderFactory(NamedTuple):
     """How a network gets its features from an observation. With none of these, the observation is flattened."""
 
     #: Builds one slot's SB3 features extractor, or returns None if the block has none.
-    make_extractor: Callable[[Block], nn.Module | None] = lambda block: None
+    make_extractor: Callable[[Block], nn.Module | None] | None = None
     #: Builds the stacked ``Graph`` that comes next, for inputs of a given width.
-    make_encoder: Callable[[Stack, int], "Graph"] | None = None
+    make_encoder: Callable[[Stack, int], Graph] | None = None
     #: By block, the width of features that another network makes, and that arrive in place of the vectors.
     borrowed: Mapping[int, int] | None = None
     #: By block, the parts of an action that are about entities.
@@ -49,8 +45,6 @@ class EncoderFactory(NamedTuple):
 
     def described(self, observations: Observations, actions: list[th.Tensor]) -> list[th.Tensor]:
         """The actions, with the features of the entities that they pick."""
-        if not self.picks:
-            return actions
         described = []
         for index, action in enumerate(actions):
             picked = [pick.describe(observations.vectors[index], action) for pick in self.picks.get(index, ())]
@@ -58,28 +52,23 @@ class EncoderFactory(NamedTuple):
         return described
 
 
-def index_buffer(module: nn.Module, name: str, indices: Sequence | np.ndarray, total: int | None = None) -> None:
-    """Register indices that follow the module's device, or None if they would select all of ``total`` in order."""
-    selects_all = total is not None and np.array_equal(indices, np.arange(total))
-    buffer = None if selects_all else th.as_tensor(np.asarray(indices, np.int64))
-    module.register_buffer(name, buffer, persistent=False)
+class Encoded(NamedTuple):
+    """What the encoders of one stack make of a batch."""
 
-
-def take_rows(tensor: th.Tensor, rows: th.Tensor | None) -> th.Tensor:
-    """The rows that an ``index_buffer`` names."""
-    return tensor if rows is None else tensor.index_select(0, rows)
-
-
-def join(tensors: Sequence[th.Tensor], dim: int = 0) -> th.Tensor:
-    """``th.cat`` without the copy when there is only one."""
-    return tensors[0] if len(tensors) == 1 else th.cat(list(tensors), dim)
+    #: ``[agents, features, batch]``
+    features: th.Tensor
+    #: The outputs of an actor that the encoder supplies itself, folded.
+    supplied: th.Tensor | None = None
+    #: ``[agents, size, sequences]``: the RNN state after the last step. A replayed sequence leaves none.
+    next_state: th.Tensor | None = None
 
 
 class StackNetwork(nn.Module):
     """The networks of one stack, as far as their features. Subclasses add the layers that follow.
 
     Every weight has the slot as its first axis, except those of ordinary torch modules (features extractors, and a
-    user's actors or critics), of which there is a list with one for each slot.
+    user's actors or critics), of which there is a list with one for each slot. A batch may hold any number of rows for
+    each slot: all of its members, or fewer if the batch is packed.
     """
 
     #: Where this stack's agents are within their block.
@@ -94,7 +83,8 @@ class StackNetwork(nn.Module):
         self._batch_norm = style.batch_norm
         index_buffer(self, "rows_in_block", np.array(stack.agents) - self.block.rows.start, len(self.block))
 
-        extractors = [encoder_factory.make_extractor(self.block) for _ in stack.groups]
+        make_extractor = encoder_factory.make_extractor
+        extractors = [make_extractor(self.block) for _ in stack.groups] if make_extractor else []
         self.extractors = nn.ModuleList(extractor for extractor in extractors if extractor is not None)
         self._has_extractors = len(self.extractors) > 0
         layout = self.block.observation
@@ -107,80 +97,85 @@ class StackNetwork(nn.Module):
         if encoder_factory.make_encoder is not None:
             self.encoder = encoder_factory.make_encoder(stack, self.n_features)
             self.n_features = self.encoder.n_features
-        #: Where its LSTMs' state begins, in a memory that holds the state of other networks too.
-        self.memory_start = 0
+        #: The width of one agent's RNN state, and where it begins in an array that holds other networks' states too.
+        self.rnn_size = 0 if self.encoder is None else self.encoder.rnn_size
+        self.rnn_start = 0
         #: A user's modules, if a subclass runs those in place of its own layers.
         self.custom: CustomModules | None = None
         #: The encoder's auxiliary losses of the last training pass, with the observations of that pass.
         self.auxiliary: tuple[th.Tensor, Observations] | None = None
 
-    @property
-    def rnn_size(self) -> int:
-        """The width of one agent's LSTM state, or 0."""
-        return 0 if self.encoder is None else self.encoder.rnn_size
+    def select(self, of_block: th.Tensor, observations: Observations) -> th.Tensor:
+        """This stack's rows out of its block's, slot by slot."""
+        packing = observations.packing
+        rows = self.rows_in_block if packing is None else packing.by_group[self.block.index]
+        return of_block if rows is None else of_block.index_select(0, rows)
 
-    def select(self, per_agent: th.Tensor) -> th.Tensor:
-        """This stack's agents out of the block's, slot by slot."""
-        return take_rows(per_agent, self.rows_in_block)
+    def select_from_all(self, of_all: th.Tensor, observations: Observations) -> th.Tensor:
+        """This stack's rows out of all agents', slot by slot."""
+        packing = observations.packing
+        rows = self.block.rows if packing is None else packing.blocks[self.block.index]
+        return self.select(of_all[rows], observations)
 
     def fold(self, per_agent: th.Tensor) -> th.Tensor:
         """``[agents, features, batch]`` to ``[slots, features, members * batch]``."""
         if self.n_members == 1:
             return per_agent
         if self.n_slots == 1:
-            return per_agent.transpose(0, 1).reshape(1, per_agent.shape[1], self.n_members * per_agent.shape[2])
-        return per_agent.unflatten(0, (self.n_slots, self.n_members)).transpose(1, 2).flatten(2)
+            n_rows, width, batch_size = per_agent.shape
+            return per_agent.transpose(0, 1).reshape(1, width, n_rows * batch_size)
+        return per_agent.unflatten(0, (self.n_slots, -1)).transpose(1, 2).flatten(2)
 
-    def unfold(self, per_slot: th.Tensor) -> th.Tensor:
+    def unfold(self, per_slot: th.Tensor, batch_size: int) -> th.Tensor:
         """The inverse of ``fold``."""
         if self.n_members == 1:
             return per_slot
         if self.n_slots == 1:
-            return per_slot.reshape(-1, self.n_members, per_slot.shape[2] // self.n_members).transpose(0, 1)
-        return per_slot.unflatten(2, (self.n_members, -1)).transpose(1, 2).flatten(0, 1)
+            return per_slot.reshape(per_slot.shape[1], -1, batch_size).transpose(0, 1)
+        return per_slot.unflatten(2, (-1, batch_size)).transpose(1, 2).flatten(0, 1)
 
-    def features(self, observations: Observations, training: bool = False) -> th.Tensor:
-        """``[agents, features, batch]`` for this stack's agents."""
-        return self.encode(observations, training)[0]
+    def encode(self, observations: Observations, training: bool = False) -> Encoded:
+        """The features of this stack's agents. An LSTM reads ``observations.sequence``."""
+        sequence = (observations.sequence or observations.memory) if self.rnn_size else None
+        steps = observations if sequence is None or sequence.observations is None else sequence.observations
+        features = self.select(steps.vectors[self.block.index], observations)
+        images = steps.images[self.block.index]
+        if images or self._has_extractors:
+            own_images = {name: self.select(image, observations) for name, image in images.items()}
+            features = self.extract(features, own_images, training)
+        if self.encoder is None:
+            return Encoded(features)
 
-    def encode(self, observations: Observations, training: bool) -> tuple[th.Tensor, th.Tensor | None]:
-        """The features, and any of an actor's outputs that the encoder supplies. Only the latter are folded."""
-        encoder = self.encoder
-        history = (
-            observations.memory if self.rnn_size and isinstance(observations.memory, ObservationSequence) else None
-        )
-        read = observations if history is None else history.observations
-        vectors = self.select(read.vectors[self.block.index])
-        images = {name: self.select(image) for name, image in read.images[self.block.index].items()}
-        inputs = self.extract(vectors, images, training)
-        if encoder is None:
-            return inputs, None
+        folded, acting = (None, None) if sequence is None else self._fold_sequence(sequence, steps)
+        outputs = self.encoder(self.fold(features), folded, acting)
+        next_state = None
+        if sequence is not None and outputs.next_state is not None:
+            next_state = self.unfold(outputs.next_state.detach(), sequence.state.shape[2])
+            if isinstance(sequence, Memory):
+                sequence.after[self.stack.agents, self.rnn_start : self.rnn_start + self.rnn_size] = next_state
 
-        def of_samples(folded: th.Tensor) -> th.Tensor:
-            if history is None:
-                return folded
-            return take_samples(folded.unflatten(2, (self.n_members, -1)), history.places).flatten(2)
+        def of_samples(per_step: th.Tensor) -> th.Tensor:
+            if sequence is None or sequence.places is None:
+                return per_step
+            return take_samples(per_step.unflatten(2, (-1, features.shape[2])), sequence.places).flatten(2)
 
-        inputs = self.fold(inputs)
-        context = Context(inputs)
-        agents = self.stack.agents
-        memory = observations.memory
-        own_state = slice(self.memory_start, self.memory_start + encoder.rnn_size)
-        if encoder.rnn_size:
-            assert memory is not None
-            context.state = self.fold(memory.state[agents, own_state]).unflatten(2, (self.n_members, -1))
-            shape = (self.n_slots, 1, self.n_members, *memory.starts.shape[1:])
-            context.starts = memory.starts[agents].reshape(shape)
-            context.acting = (read.acting[agents] > 0).view(shape)
-            context.burn_in = None if history is None else history.burn_in
-        features, supplied = encoder.forward(inputs, context)
-        if isinstance(memory, Memory) and encoder.rnn_size:
-            next_state = th.cat(context.next_state, dim=1).detach()
-            memory.after[agents, own_state] = self.unfold(next_state.flatten(2))
-        if training and context.losses:
-            losses = self.unfold(of_samples(th.stack(context.losses).sum(0))).squeeze(1)
-            self.auxiliary = (losses, observations)
-        return self.unfold(of_samples(features)), None if supplied is None else of_samples(supplied)
+        batch_size = observations.acting.shape[1]
+        if training and outputs.auxiliary_loss is not None:
+            self.auxiliary = self.unfold(of_samples(outputs.auxiliary_loss), batch_size).squeeze(1), observations
+        supplied = None if outputs.supplied is None else of_samples(outputs.supplied)
+        return Encoded(self.unfold(of_samples(outputs.features), batch_size), supplied, next_state)
+
+    def _fold_sequence(self, sequence: RnnSequence, steps: Observations) -> tuple[RnnSequence, th.Tensor | None]:
+        """This stack's part of a sequence, and where its agents act, as ``Lstm`` takes them."""
+        own_state = sequence.state[:, self.rnn_start : self.rnn_start + self.rnn_size]
+        state = self.fold(self.select_from_all(own_state, steps))
+        if sequence.starts is None and steps.all_acting:
+            return RnnSequence(state), None
+        n_sequences = own_state.shape[2]
+        shape = self.n_slots, 1, state.shape[2] // n_sequences, -1, n_sequences
+        acting = (self.select_from_all(steps.acting, steps) > 0).view(shape)
+        starts = None if sequence.starts is None else self.select_from_all(sequence.starts, steps).reshape(shape)
+        return RnnSequence(state, starts, burn_in=sequence.burn_in), acting
 
     def extract(self, vectors: th.Tensor, images: Mapping[str, th.Tensor], training: bool) -> th.Tensor:
         """``[agents, features, batch]``: the features extractors' outputs, or else the flattened observations.
@@ -192,28 +187,30 @@ class StackNetwork(nn.Module):
             return vectors
         if not self._has_extractors:
             return th.cat([vectors, *(image.flatten(2).mT / 255.0 for image in images.values())], dim=1)
+        n_rows = vectors.shape[0] // self.n_slots
         outputs = []
         for slot, extractor in enumerate(self.extractors):
-            members = slice(slot * self.n_members, (slot + 1) * self.n_members)
+            members = slice(slot * n_rows, (slot + 1) * n_rows)
             inputs = extractor_input(
                 self.block.observation,
                 vectors[members].mT.flatten(0, 1),
                 {name: image[members].flatten(0, 1) for name, image in images.items()},
             )
-            outputs.append(extractor.train(training)(inputs).unflatten(0, (self.n_members, -1)).mT)
+            outputs.append(extractor.train(training)(inputs).unflatten(0, (n_rows, -1)).mT)
         return th.cat(outputs)
 
-    def batch_norm_mask(self, observations: Observations, training: bool) -> th.Tensor | None:
-        """``[slots, 1, members * batch]``: the samples that BatchNorm learns its statistics from, if it learns any."""
-        if not (training and self._batch_norm):
-            return None
-        return self.fold(self.select(observations.acting[self.block.rows, None]))
+    def sample_labels(self, observations: Observations, training: bool) -> tuple[th.Tensor | None, th.Tensor | None]:
+        """What layers need to know of each sample, as ``[slots, 1, members * batch]``.
 
-    def members_in(self, observations: Observations) -> th.Tensor | None:
-        """For a packed roster, what ``MemberBias`` needs."""
-        if observations.members is None:
-            return None
-        return self.fold(self.select(observations.members[self.block.rows, None]))
+        :return: the samples that BatchNorm takes its statistics from, if it takes any; and in a packed batch, the
+            member that each sample is from.
+        """
+        batch_norm_mask = members = None
+        if training and self._batch_norm:
+            batch_norm_mask = self.fold(self.select_from_all(observations.acting[:, None], observations))
+        if observations.members is not None:
+            members = self.fold(self.select_from_all(observations.members[:, None], observations))
+        return batch_norm_mask, members
 
     def slot_state(self, slot: int) -> dict[str, th.Tensor]:
         """Views of one slot's weights, under names that do not depend on the slot."""
@@ -235,27 +232,27 @@ class StackNetwork(nn.Module):
             if _is_stacked(name):
                 part = tensor.detach()[slot : slot + 1].clone()
                 memo[id(tensor)] = nn.Parameter(part) if isinstance(tensor, nn.Parameter) else part
-        for modules in self._module_lists():
+        for modules in self._module_lists:
             memo[id(modules)] = copy.deepcopy(modules[slot : slot + 1])
 
         # What training has left on the stack stays behind.
         template = copy.copy(self)
-        for name in ("optimizer", "_all_parameters", "_stacked_parameters"):
+        for name in ("optimizer", "_all_parameters", "_stacked_parameters", "_module_lists"):
             vars(template).pop(name, None)
         template.auxiliary = None
         template.stack = Stack(self.block, ((agent,),))
         template.n_slots = 1
         template.n_members = 1
-        twin = copy.deepcopy(template, memo)
-        twin.rows_in_block = None
-        return twin
+        single = copy.deepcopy(template, memo)
+        single.rows_in_block = None
+        return single
 
     def clip_gradients(self, max_norm: float) -> None:
         """Clip each slot on its own, so that one agent's large gradient does not shrink another's."""
         stacked = [p.grad.view(self.n_slots, -1) for p in self._stacked_parameters if p.grad is not None]
         of_modules = [
             (slot, [p.grad for p in module.parameters() if p.grad is not None])
-            for modules in self._module_lists()
+            for modules in self._module_lists
             for slot, module in enumerate(modules)
         ]
         squares = th.zeros(self.n_slots, device=self._all_parameters[0].device)
@@ -264,12 +261,14 @@ class StackNetwork(nn.Module):
         for slot, gradients in of_modules:
             squares[slot] += sum(gradient.square().sum() for gradient in gradients)
         factors = (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1.0)
-        if stacked:
-            th._foreach_mul_(stacked, [factors[:, None]] * len(stacked))
+        by_slot = factors[:, None]
+        for gradient in stacked:
+            gradient.mul_(by_slot)
         for slot, gradients in of_modules:
             for gradient in gradients:
                 gradient.mul_(factors[slot])
 
+    @cached_property
     def _module_lists(self) -> list[nn.ModuleList]:
         return [self.extractors] if self.custom is None else [self.extractors, self.custom.slots]
 
@@ -294,7 +293,9 @@ _Network = TypeVar("_Network", bound=StackNetwork)
 class AgentNetworks(nn.Module, Generic[_Network]):
     """One kind of network (the actors, say) for the whole roster, as a list of stacks."""
 
+    #: The number of each agent's group.
     group_of_agent: th.Tensor
+    takes_packed_batches = True
 
     def __init__(self, roster: Roster, networks: Sequence[_Network]) -> None:
         super().__init__()
@@ -304,23 +305,51 @@ class AgentNetworks(nn.Module, Generic[_Network]):
         self.networks = tuple(networks)
         self.n_groups = sum(network.n_slots for network in networks)
         self.rnn_size = max(network.rnn_size for network in networks)
-        #: The loss weights of the last batch in which everyone was present.
-        self._full_weights = th.empty(0)
+        #: Whether each agent's network reads nothing of another agent, given its own inputs. An encoder or a layer
+        #: that does, as one that passes messages, says so with a class attribute ``decentralized = False``.
+        self.decentralized = all(getattr(module, "decentralized", True) for module in self.modules())
         groups = [group for network in networks for group in network.stack.groups]
-        index_buffer(self, "group_of_agent", group_numbers(groups))
+        numbers = group_numbers(groups)
+        index_buffer(self, "group_of_agent", numbers)
+        self._group_sizes = tuple(len(groups[number]) for number in numbers)
+        #: For each block, its stacks, and the order that sorts their agents as the roster does.
         self.stacks_of_block = []
         for block in roster.blocks:
-            numbers = [number for number, network in enumerate(networks) if network.block is block]
-            agents = [agent for number in numbers for agent in networks[number].stack.agents]
-            self.stacks_of_block.append(numbers)
+            own = [number for number, network in enumerate(networks) if network.block is block]
+            agents = [agent for number in own for agent in networks[number].stack.agents]
+            self.stacks_of_block.append(own)
             index_buffer(self, f"order_{block.index}", np.argsort(agents), len(block))
+        in_stacks = [agent for network in networks for agent in network.stack.agents]
+        self.stacks_are_blocks = len(networks) == len(roster.blocks) and in_stacks == sorted(in_stacks)
 
-    def by_block(self, by_stack: Sequence[th.Tensor]) -> list[th.Tensor]:
-        """Regroup one ``[agents, ...]`` tensor per stack into one per block, in the roster's order."""
-        return [
-            take_rows(join([by_stack[number] for number in numbers]), self._buffers[f"order_{block}"])
-            for block, numbers in enumerate(self.stacks_of_block)
-        ]
+    def encode(self, observations: Observations, training: bool = False) -> list[Encoded]:
+        """Run the encoders alone. ``forward`` can go on from the result, which has an entry for each stack."""
+        return [network.encode(observations, training) for network in self.networks]
+
+    def features(self, encoded: Sequence[Encoded], observations: Observations) -> list[th.Tensor]:
+        """Per block, the ``[agents, features, batch]`` features within the result of ``encode``."""
+        return self.by_block([part.features for part in encoded], observations)
+
+    def next_state(self, encoded: Sequence[Encoded], observations: Observations) -> th.Tensor:
+        """The ``[all agents, size, sequences]`` RNN state within the result of ``encode``."""
+        states = [part.next_state for part in encoded if part.next_state is not None]
+        return join(self.by_block(states, observations))
+
+    def by_block(self, by_stack: Sequence[th.Tensor], observations: Observations) -> list[th.Tensor]:
+        """Regroup one ``[agents, ...]`` tensor per stack into one per block, in the order of the batch's rows."""
+        if self.stacks_are_blocks:
+            return list(by_stack)
+        packing = observations.packing
+        by_block = []
+        for block, numbers in enumerate(self.stacks_of_block):
+            joined = join([by_stack[number] for number in numbers])
+            order = getattr(self, f"order_{block}") if packing is None else packing.by_row[block]
+            by_block.append(joined if order is None else joined.index_select(0, order))
+        return by_block
+
+    def groups_in(self, observations: Observations) -> th.Tensor:
+        """The number of each row's group: ``group_of_agent``, for a batch that may be packed."""
+        return observations.for_rows(self.group_of_agent)
 
     def locate(self, index: int) -> tuple[_Network, int, int]:
         """The stack that serves an agent, its slot there, and its place among that slot's members."""
@@ -333,24 +362,18 @@ class AgentNetworks(nn.Module, Generic[_Network]):
         network, slot, _ = self.locate(index)
         return network.slot_state(slot)
 
-    def loss_weights(self, observations: Observations) -> th.Tensor:
-        """``[agents, batch]`` weights that make a summed loss a mean within each group."""
-        acting = observations.acting
-        ranks = updating_ranks()
-        all_acting = observations.all_acting and (ranks.is_alone or ranks.all_acting)
-        if observations.loss_mask is not None or not all_acting:
-            return group_weights(observations.counted, self.group_of_agent)
-        if self._full_weights.shape != acting.shape or self._full_weights.device != acting.device:
-            with updating_with(ALONE):  # Every rank has these same counts.
-                self._full_weights = group_weights(acting, self.group_of_agent)
-        return self._full_weights
-
     def averaged(self, losses: th.Tensor, observations: Observations, importance: th.Tensor | None = None) -> th.Tensor:
         """``[agents, batch]`` losses, weighted so that their sum is each group's mean over the samples that count.
 
         :param importance: ``[batch]`` weights from prioritized replay.
         """
-        return weighted(losses, with_importance(self.loss_weights(observations), importance))
+        ranks = observations.ranks
+        all_count = observations.all_acting and (ranks is None or ranks.all_acting) and observations.loss_mask is None
+        if all_count and observations.packing is None:
+            weights = _equal_weights(self._group_sizes, observations.acting.shape[1], losses.device)
+        else:
+            weights = group_weights(observations.counted, self.groups_in(observations), ranks)
+        return weighted(losses, weights, importance)
 
     def take_auxiliary_losses(self) -> list[th.Tensor]:
         """The encoders' auxiliary losses from the last training pass, as one weighted total per stack."""
@@ -359,9 +382,21 @@ class AgentNetworks(nn.Module, Generic[_Network]):
             if network.auxiliary is not None:
                 losses, observations = network.auxiliary
                 network.auxiliary = None
-                totals.append((losses * self.loss_weights(observations)[network.stack.agents]).sum())
+                weights = group_weights(observations.counted, self.groups_in(observations), observations.ranks)
+                totals.append((losses * network.select_from_all(weights, observations)).sum())
         return totals
 
     def clip_gradients(self, max_norm: float) -> None:
         for network in self.networks:
             network.clip_gradients(max_norm)
+
+
+@lru_cache(maxsize=16)
+def _equal_weights(group_sizes: tuple[int, ...], batch_size: int, device: th.device) -> th.Tensor:
+    """The result of ``group_weights`` if every sample counts.
+
+    :param group_sizes: the size of each agent's group.
+    """
+    with th.inference_mode(False):
+        n_samples = th.tensor(group_sizes, device=device)[:, None] * batch_size
+        return th.ones(len(group_sizes), batch_size, device=device) / n_samples

@@ -3,10 +3,11 @@
 import torch as th
 from torch import nn
 
+from sb3_marl.networks.losses import Transitions
 from sb3_marl.networks.mixers import MonotonicMixers, SumMixers
 from sb3_marl.spaces.groups import CriticScope, Groups, partition
 from sb3_marl.spaces.roster import Roster
-from sb3_marl.spaces.tensors import Batch, Observations
+from sb3_marl.spaces.tensors import Observations
 from sb3_marl.utils.validation import check_choice, check_count
 
 
@@ -36,7 +37,7 @@ class TeamMixer(nn.Module):
         """Each team's value, from those of its members that act."""
         return self.mixers(values, observations.vectors, observations)
 
-    def td_target(self, batch: Batch, next_values: th.Tensor) -> th.Tensor:
+    def td_target(self, batch: Transitions, next_values: th.Tensor) -> th.Tensor:
         """The TD target of each team, which goes on while any of its members does.
 
         :param next_values: the teams' values at ``batch.next_observations``, mixed already.

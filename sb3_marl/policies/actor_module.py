@@ -9,14 +9,13 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_marl.networks.entities.hiding import BlankHidden
-from sb3_marl.networks.entities.layers import Context, without_hidden
-from sb3_marl.networks.layers import MASKED
-from sb3_marl.networks.normalizers import Standardize
-from sb3_marl.networks.stacks import index_buffer, join
+from sb3_marl.networks.entities.layers import without_hidden
+from sb3_marl.networks.layers import index_buffer, join
+from sb3_marl.policies.agent_weights import require_decentralized
 from sb3_marl.policies.base import MultiAgentPolicy
-from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.layouts import MASK_KEY, Leaf, nest
 from sb3_marl.spaces.roster import AgentID
+from sb3_marl.spaces.tensors import ActionScale, RnnSequence
 from sb3_marl.utils.validation import listing
 
 #: A batch from a space: a tensor, or for a Dict or a Tuple, a dict or a tuple of those.
@@ -32,6 +31,7 @@ class ActorModule(nn.Module):
 
     def __init__(self, policy: MultiAgentPolicy, agent: AgentID = None) -> None:
         super().__init__()
+        require_decentralized(policy)
         roster = policy.roster
         if agent is None and len(roster) > 1:
             raise ValueError(f"Name the agent to export: one of {listing(roster.agents)}.")
@@ -46,6 +46,7 @@ class ActorModule(nn.Module):
 
         self.network = policy.acting_actor.copy_for(roster.index[self.agent])
         self.network.log_std = None
+        self.head = policy.head
         layout = self.network.block.observation
         #: The spaces of one observation and of one action.
         self.observation_space = layout.space
@@ -59,7 +60,7 @@ class ActorModule(nn.Module):
         self.to_vectors = nn.ModuleList(OneHot(leaf) if leaf.is_one_hot else Flatten() for leaf in layout.leaves)
         self.standardize = None
         if policy.normalizer is not None and layout.size:
-            self.standardize = Standardize(policy.normalizer.moments[block.index], row)
+            self.standardize = policy.normalizer.moments[block.index].copy_for(row)
         self.blank_hidden = None if policy.blank_hidden is None else BlankHidden(layout)
         self.to_actions = _action_modules(policy, self.agent)
         self.to(policy.device).requires_grad_().eval()
@@ -82,7 +83,7 @@ class ActorModule(nn.Module):
                 f"Agent {self.agent!r} was trained with action masks, so without one its action may be illegal. "
                 "Pass the env's mask as action_mask=..., or a mask of ones to allow everything."
             )
-        vector, images, observed_mask = self._read(observation)
+        vectors, images, observed_mask = self._read(observation)
         if action_mask is not None:
             n_logits = self.network.block.action.n_logits
             if not n_logits:
@@ -90,33 +91,29 @@ class ActorModule(nn.Module):
             _check_batch("action_mask", action_mask, (n_logits,))
         mask = observed_mask if action_mask is None else action_mask.bool()
 
-        # From here on, tensors are [1 agent, features, batch].
-        vectors = vector.T[None]
-        features = self.network.extract(vectors, {name: image[None] for name, image in images.items()}, training=False)
-        supplied = None
-        context = Context(features)
+        batch_size = vectors.shape[2]
+        sequence = None
         if self.state_size:
-            state = vector.new_zeros(vector.shape[0], self.state_size) if state is None else state
+            state = vectors.new_zeros(batch_size, self.state_size) if state is None else state
             _check_batch("state", state, (self.state_size,))
-            context.state = state.T[None]
+            sequence = RnnSequence(state.T[None])
+
+        features = self.network.extract(vectors, images, training=False)
+        supplied = next_state = None
         if self.network.encoder is not None:
-            features, supplied = self.network.encoder(features, context)
-        outputs = self.network.decode(features, supplied)[0].T
+            features, supplied, next_state, _ = self.network.encoder(features, sequence)
+        outputs = self.network.decode(features, supplied, batch_size)
 
         layout = self.network.block.action
+        mask = None if mask is None else mask.T[None]
         if self._choice_flags is not None:
-            given = None if mask is None else mask.T[None]
-            mask = without_hidden(vectors, self._choice_flags, layout.categories, given)[0].T
-        values = outputs[:, : layout.n_continuous]
-        logits = outputs[:, layout.n_continuous : layout.width]
-        if mask is not None:
-            logits = th.where(mask, logits, MASKED)
-        parts = [to_action(values, logits) for to_action in self.to_actions]
-        actions = nest(self.action_space, iter(parts))
-        return (actions, join(context.next_state, dim=1)[0].T) if self.state_size else actions
+            mask = without_hidden(vectors, self._choice_flags, layout.categories, mask)
+        chosen = self.head.mode(layout, outputs, mask)[0].T
+        actions = nest(self.action_space, iter([to_action(chosen) for to_action in self.to_actions]))
+        return actions if next_state is None else (actions, next_state[0].T)
 
     def _read(self, observation: Tensors) -> tuple[th.Tensor, dict[str, th.Tensor], th.Tensor | None]:
-        """The normalised vector, the images with their channels first, and the observation's own action mask."""
+        """The normalised vector and the images, as a stack of one agent takes them, and the observation's own mask."""
         block = self.network.block
         layout = block.observation
         parts = []
@@ -133,10 +130,11 @@ class ActorModule(nn.Module):
             if layout.has_mask and leaf.path[0] == MASK_KEY and block.action.categories:
                 masks.append(_as_rows(tensor).bool())
         raw = join(parts, dim=1) if parts else tensor.new_zeros(tensor.shape[0], 0, dtype=th.float32)
-        vector = raw if self.standardize is None else self.standardize(raw)
+        raw = raw.T[None]
+        vectors = raw if self.standardize is None else self.standardize(raw)
         if self.blank_hidden is not None:
-            vector = self.blank_hidden(vector.T[None], raw.T[None])[0].T
-        return vector, images, join(masks, dim=1) if masks else None
+            vectors = self.blank_hidden(vectors, raw)
+        return vectors, {name: image[None] for name, image in images.items()}, join(masks, dim=1) if masks else None
 
 
 class Flatten(nn.Module):
@@ -167,9 +165,8 @@ class OneHot(nn.Module):
 class BoxAction(nn.Module):
     """One Box of an action, in the env's units.
 
-    :param columns: its part of the actor's continuous values.
+    :param columns: its part of the action that the head has chosen.
     :param scale: ``[4, entries]``: the low and high bounds, the centre, and half the range.
-    :param squash: whether the values pass through tanh first.
     """
 
     low: th.Tensor
@@ -177,44 +174,39 @@ class BoxAction(nn.Module):
     centre: th.Tensor
     half_range: th.Tensor
 
-    def __init__(self, leaf: Leaf, columns: slice, scale: np.ndarray, squash: bool) -> None:
+    def __init__(self, leaf: Leaf, columns: slice, scale: np.ndarray) -> None:
         super().__init__()
         self.columns = columns
-        self.squash = squash
         self.shape = leaf.shape
         self.dtype = torch_dtype(leaf)
         for name, row in zip(("low", "high", "centre", "half_range"), scale, strict=True):
             self.register_buffer(name, th.tensor(row).float(), persistent=False)
 
-    def forward(self, values: th.Tensor, logits: th.Tensor) -> th.Tensor:
-        values = values[:, self.columns]
-        if self.squash:
-            values = values.tanh()
-        values = (values * self.half_range + self.centre).maximum(self.low).minimum(self.high)
+    def forward(self, chosen: th.Tensor) -> th.Tensor:
+        values = (chosen[:, self.columns] * self.half_range + self.centre).maximum(self.low).minimum(self.high)
         if not self.dtype.is_floating_point:
             values = values.round()
         return _as_shape(values, self.shape).to(self.dtype)
 
 
 class DiscreteAction(nn.Module):
-    """One Discrete, MultiDiscrete or MultiBinary of an action: the likeliest option of each of its choices.
+    """One Discrete, MultiDiscrete or MultiBinary of an action.
 
-    :param start: where its logits start.
+    :param columns: its part of the action that the head has chosen.
     """
 
     #: The lowest option of each choice, unless all of those are 0.
     first: th.Tensor | None
 
-    def __init__(self, leaf: Leaf, start: int) -> None:
+    def __init__(self, leaf: Leaf, columns: slice) -> None:
         super().__init__()
-        ends = start + np.cumsum(leaf.categories)
-        self.columns = [slice(int(end - count), int(end)) for end, count in zip(ends, leaf.categories, strict=True)]
+        self.columns = columns
         self.shape = leaf.shape
         self.dtype = torch_dtype(leaf)
         self.register_buffer("first", th.tensor(leaf.first) if leaf.first.any() else None, persistent=False)
 
-    def forward(self, values: th.Tensor, logits: th.Tensor) -> th.Tensor:
-        choices = join([logits[:, columns].argmax(1, keepdim=True) for columns in self.columns], dim=1)
+    def forward(self, chosen: th.Tensor) -> th.Tensor:
+        choices = chosen[:, self.columns].long()
         if self.first is not None:
             choices = choices + self.first
         return _as_shape(choices, self.shape).to(self.dtype)
@@ -243,15 +235,16 @@ def _action_modules(policy: MultiAgentPolicy, agent: AgentID) -> nn.ModuleList:
     rows = np.stack([scale.low, scale.high, scale.centre, scale.reach])[:, policy.roster.columns_of(agent)]
     modules = nn.ModuleList()
     next_value = 0
-    next_logit = 0
+    next_choice = block.action.n_continuous
     for leaf in block.action.leaves:
         if leaf.is_box:
             columns = slice(next_value, next_value + leaf.space.low.size)
-            modules.append(BoxAction(leaf, columns, rows[:, columns], policy.squash_output))
+            modules.append(BoxAction(leaf, columns, rows[:, columns]))
             next_value = columns.stop
         else:
-            modules.append(DiscreteAction(leaf, next_logit))
-            next_logit += int(leaf.categories.sum())
+            columns = slice(next_choice, next_choice + len(leaf.categories))
+            modules.append(DiscreteAction(leaf, columns))
+            next_choice = columns.stop
     return modules
 
 

@@ -52,7 +52,17 @@ def _twins_state(twins: Iterable[Critics], index: int) -> Weights:
     return weights
 
 
+def require_decentralized(policy: MultiAgentPolicy) -> None:
+    if not policy.actor.decentralized:
+        raise ValueError(
+            "This model's actors are not decentralized: each reads from other agents, so none can be saved or exported "
+            "alone. Use model.save(path, exclude=['critic']) for the whole team."
+        )
+
+
 def save_agent(policy: MultiAgentPolicy, path: File, agent: AgentID, network: str) -> None:
+    if network == "actor":
+        require_decentralized(policy)
     state = {name: tensor.clone() for name, tensor in agent_weights(policy, agent, network)[0].items()}
     data = {"network": network, "needs_mask": network == "actor" and agent in policy.masked_agents}
     write_archive(path, "network", data, {}, {"network": state})

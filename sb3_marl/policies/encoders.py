@@ -1,206 +1,156 @@
-"""What the entity and LSTM policies put before an algorithm's own networks. Each is mixed into a family's policy."""
+"""Encoders: how a policy normalises its observations, and what makes features of them for the actors and the critics.
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+A policy's name picks its encoder. An encoder has no weights. It builds those that go into each stack of networks.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
+from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.entities.graph import Graph
-from sb3_marl.networks.entities.layers import without_hidden
-from sb3_marl.networks.entities.moments import EntityMoments
-from sb3_marl.networks.entities.nodes import Input, Node, input_nodes
-from sb3_marl.networks.entities.specs import default_spec
-from sb3_marl.networks.heads import Head
-from sb3_marl.networks.layers import StackedBatchNorm, StackedLayerNorm
-from sb3_marl.networks.normalizers import Moments
-from sb3_marl.networks.stacks import EncoderFactory, StackNetwork
-from sb3_marl.policies.base import MultiAgentPolicy, NetArch, Sharing
-from sb3_marl.spaces.groups import Stack, select
-from sb3_marl.spaces.roster import Block, JointObservation, Roster, agent_context
+from sb3_marl.networks.entities.hiding import BlankHidden, visibility_columns
+from sb3_marl.networks.entities.nodes import Input, Node
+from sb3_marl.networks.extractors import ImageExtractor, RawMoments, extractor_space
+from sb3_marl.networks.grids import GridExtractor, GridMoments, find_grids
+from sb3_marl.networks.normalizers import Moments, plain_moments
+from sb3_marl.networks.stacks import EncoderFactory
+from sb3_marl.spaces.groups import Stack
+from sb3_marl.spaces.roster import Block, Roster
 from sb3_marl.spaces.tensors import Observations
-from sb3_marl.utils.validation import check_count, check_flag, check_number
+from sb3_marl.utils.settings import count, flag, optional, options, setting, settings_table
+from sb3_marl.utils.validation import check_subclass
 
 
-class WithLstm(MultiAgentPolicy):
-    """Gives each actor and each critic a memory: a dense layer and an LSTM, before the layers of ``net_arch``.
+def _check_extractor_class(name: str, value: object) -> object:
+    check_subclass(name, value, BaseFeaturesExtractor)
+    return value
 
-    :param lstm_hidden_size: The width of the LSTM in each actor and each critic, and of the dense layer before it.
+
+class Encoder:
+    """Flattens the observation, or runs a user's features extractor. Its settings are among the ``policy_kwargs``.
+
+    :param policy_options: the values of all ``policy_kwargs``.
     """
+
+    #: What becomes of images: flattened, or run through a CNN where there are any, or required.
+    images: ClassVar[Literal["flatten", "cnn", "required"]] = "flatten"
+    #: Whether it obeys entities' masks, with weights that also fit other numbers of them.
+    reads_entities: ClassVar[bool] = False
+    #: Whether the critics will have an LSTM although the actors may have none.
+    has_critic_lstm = False
+
+    normalize_observations: bool | None = setting(
+        None,
+        "Standardises Box observations with running statistics, which are saved with the model. None does so too, "
+        "except that a `features_extractor_class` gets them raw, as in SB3.",
+        optional(flag),
+    )
+    blank_hidden_entities: bool = setting(
+        True, "A policy that flattens its observations gets zeros for the entities that a `<set>_mask` hides.", flag
+    )
+    features_extractor_class: type[BaseFeaturesExtractor] | None = setting(
+        None,
+        "An SB3 features extractor. Each actor and each critic gets one of its own.",
+        optional(_check_extractor_class),
+    )
+    features_extractor_kwargs: dict[str, Any] = setting(
+        None, "The features extractor's arguments, such as `cnn_output_dim` for the built-in CNNs.", options
+    )
+
+    def __init__(self, roster: Roster, policy_options: Mapping[str, Any]) -> None:
+        self.roster = roster
+        for name in settings_table(type(self)):
+            setattr(self, name, policy_options[name])
+        has_images = any(block.observation.image_shapes for block in roster.blocks)
+        # Beside an image, a grid is flattened: saved weights depend on that.
+        self._reads_grids = self.images == "required" and not (self.features_extractor_class or has_images)
+        if self._reads_grids and not any(find_grids(block.observation) for block in roster.blocks):
+            name = "CnnLstmPolicy" if "lstm_hidden_size" in policy_options else "CnnPolicy"
+            raise ValueError(
+                f"{name} needs images or grids (a Box with two or three axes), but agent "
+                f"{roster.agents[0]!r} observes {roster.blocks[0].observation.frame.space}. Use MlpPolicy or "
+                "MlpLstmPolicy, or pass a features_extractor_class."
+            )
+
+    def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
+        """The running statistics of one block's observations."""
+        if self.features_extractor_class and self.normalize_observations is None:
+            return RawMoments(group_of_agent, block.observation)
+        if self._reads_grids and find_grids(block.observation):
+            return GridMoments(group_of_agent, block.observation, self.features_extractor_kwargs.get("channels_first"))
+        return plain_moments(group_of_agent, block)
+
+    def make_blanks(self) -> nn.ModuleList | None:
+        """For each block, what blanks its hidden entities. None if there are none, or the networks read the masks."""
+        if not self.blank_hidden_entities or self.reads_entities or self.features_extractor_class:
+            return None
+        if not any((visibility_columns(block.observation) >= 0).any() for block in self.roster.blocks):
+            return None
+        return nn.ModuleList(BlankHidden(block.observation) for block in self.roster.blocks)
+
+    def for_actors(self) -> EncoderFactory:
+        return EncoderFactory(self._make_extractor)
+
+    def for_critics(self, actors: Actors, recurrent: bool = True) -> EncoderFactory:
+        """:param recurrent: False leaves out any LSTM, for a network that judges single steps."""
+        return self.for_actors() if recurrent else EncoderFactory(self._make_extractor)
+
+    def action_masks(self, observations: Observations) -> list[th.Tensor | None]:
+        """The action masks of raw observations, with any limits that the encoder adds."""
+        return observations.masks
+
+    def prepare_training(self, networks: Mapping[str, nn.Module]) -> None:
+        """Called once the ``"actor"`` and any ``"critic"`` networks are built."""
+
+    def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
+        """What an optimiser of ``network`` gets."""
+        return [{"params": list(network.parameters())}]
+
+    def _make_extractor(self, block: Block) -> nn.Module | None:
+        if self._reads_grids and find_grids(block.observation):
+            return GridExtractor(block.observation, **self.features_extractor_kwargs)
+        if self.features_extractor_class is None and (self.images == "flatten" or not block.observation.image_shapes):
+            return None
+        extractor_class = self.features_extractor_class or ImageExtractor
+        return extractor_class(extractor_space(block.observation), **self.features_extractor_kwargs)
+
+
+class MultiInputEncoder(Encoder):
+    """A CNN for each image, if there are any."""
+
+    images = "cnn"
+
+
+class CnnEncoder(Encoder):
+    """A CNN for each image or grid, of which there must be one."""
+
+    images = "required"
+
+
+class LstmEncoder(Encoder):
+    """A dense layer and an LSTM in each actor and each critic, after any CNNs and before the layers of ``net_arch``."""
 
     images: ClassVar[Literal["flatten", "cnn", "required"]] = "cnn"
 
-    def __init__(self, roster: Roster, sharing: Sharing, *, lstm_hidden_size: int = 64, **kwargs: Any) -> None:
-        self._lstm_size = check_count("lstm_hidden_size", lstm_hidden_size)
-        super().__init__(roster, sharing, **kwargs)
+    lstm_hidden_size: int = setting(
+        64, "The width of the LSTM in each actor and each critic, and of the dense layer before it.", count()
+    )
 
-    def encoder_factory(self, kind: str) -> EncoderFactory:
-        def make(stack: Stack, width: int) -> Graph:
-            spec = [{"type": "dense", "units": self._lstm_size}, {"type": "lstm", "units": self._lstm_size}]
-            inputs = {"main": Input(Node(width), columns=slice(None), padding=np.zeros(0))}
-            return Graph(spec, stack.n_slots, inputs, action=None, argument="the LSTM")
+    def for_actors(self) -> EncoderFactory:
+        return EncoderFactory(self._make_extractor, self._make_lstm)
 
-        return EncoderFactory(self.make_extractor, make)
-
-
-class WithEntities(MultiAgentPolicy):
-    """Reads observations that hold sets of entities, whatever their order and number.
-
-    :param net_arch: The widths of the hidden layers that follow the entity layers: a list, or
-        ``{"pi": [...], "qf": [...]}`` for actors and critics apart.
-    :param embedding_size: The width of an entity's embedding in the default entity layers.
-    :param network_spec: The actors' entity layers, as a list of dicts. None builds them from the spaces.
-    :param v_network_spec: The critics' entity layers, as a list of dicts. None builds them from the spaces.
-    :param omniscient_critic: Critics also see the entities that a mask hides from the actors, though never padding.
-    :param variance_floor: The least variance that normalisation takes an input to have, in the env's units.
-    :param weight_decay: An L2 penalty on the layers' kernels, and not on biases or norms.
-    :param freeze: Names or patterns of the layers that do not learn, such as ``"actor/embed_*"``.
-    :param train_only: Names or patterns of the only layers that learn, such as ``"*/head"``.
-    """
-
-    reads_entities = True
-    _lstm_size: int | None = None
-
-    def __init__(
-        self,
-        roster: Roster,
-        sharing: Sharing,
-        *,
-        net_arch: NetArch | None = {"pi": (), "qf": (64,)},  # noqa: B006 (never changed; checkpoints record the default)
-        embedding_size: int = 32,
-        network_spec: Sequence[Mapping[str, Any]] | None = None,
-        v_network_spec: Sequence[Mapping[str, Any]] | None = None,
-        omniscient_critic: bool = True,
-        variance_floor: float = 0.0,
-        weight_decay: float = 0.0,
-        freeze: Sequence[str] | str | None = None,
-        train_only: Sequence[str] | str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        check_flag("omniscient_critic", omniscient_critic)
-        if kwargs.get("features_extractor_class") is not None:
-            raise ValueError("An entity policy takes no features_extractor_class. Describe it in network_spec.")
-        if kwargs.get("share_features_extractor") and v_network_spec is not None:
-            raise ValueError(
-                "With share_features_extractor, critics read the output of network_spec, and v_network_spec would go "
-                "unused. Set one of the two to its default."
-            )
-        if roster.n_frames > 1:
-            raise ValueError("VecFrameStack flattens the entities. Remove it; EntityLstmPolicy has a memory.")
-        for block in roster.blocks:
-            with agent_context("observation space", block.agents[0]):
-                input_nodes(block.observation)
-        self._embedding_size = check_count("embedding_size", embedding_size)
-        self._omniscient = omniscient_critic
-        self._variance_floor = check_number("variance_floor", variance_floor)
-        self._specs = {"network_spec": network_spec, "v_network_spec": v_network_spec}
-        self._weight_decay = check_number("weight_decay", weight_decay)
-        self._freeze = freeze
-        self._train_only = train_only
-        super().__init__(roster, sharing, net_arch=net_arch, **kwargs)
-        self._choice_flags = {block: graph.choice_flags() for block, graph in self._actor_graphs().items()}
-
-    def encoder_factory(self, kind: str) -> EncoderFactory:
-        def make(stack: Stack, width: int) -> Graph:
-            is_actor = kind == "actor"
-            argument = "network_spec" if is_actor else "v_network_spec"
-            action = stack.block.action if is_actor else None
-            inputs = input_nodes(stack.block.observation, omniscient=self._omniscient and not is_actor)
-            spec = self._specs[argument]
-            if spec is None:
-                spec = default_spec(inputs, action, self._embedding_size, self._lstm_size)
-            graph = Graph(spec, stack.n_slots, inputs, action, f"{argument} for agent {stack.block.agents[0]!r}")
-            if is_actor and self._lstm_size and not graph.rnn_size:
-                raise ValueError("EntityLstmPolicy's network_spec has no lstm layer. Add one, or use EntityPolicy.")
-            return graph
-
-        if kind == "actor":
-            return EncoderFactory(make_encoder=make)
-        picks = {block: graph.picks for block, graph in self._actor_graphs().items() if graph.picks}
-        return EncoderFactory(make_encoder=make, picks=picks)
-
-    @property
-    def has_lstms(self) -> bool:
-        spec = self._specs["v_network_spec"]
-        layers = spec if isinstance(spec, list | tuple) else ()
-        return super().has_lstms or any(isinstance(layer, Mapping) and layer.get("type") == "lstm" for layer in layers)
-
-    def head(self) -> Head:
-        return replace(super().head(), small=True)
-
-    def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
-        return EntityMoments(group_of_agent, block.observation, self._variance_floor)
-
-    def normalized(self, observations: Observations) -> Observations:
-        """The normalised observations, whose masks also forbid picking a hidden entity."""
-        masks = [self._mask(block, observations) for block in self.roster.blocks]
-        return super().normalized(observations)._replace(masks=masks)
-
-    def with_own_masks(self, observation: JointObservation) -> JointObservation:
-        masked = dict(observation)
-        masks = self.normalized(self.tensors(observation)).masks
-        for block, mask in zip(self.roster.blocks, masks, strict=True):
-            if block.mask_key and mask is not None:
-                masked[block.mask_key] = mask.permute(2, 0, 1).cpu().numpy()
-        return masked
-
-    def start_training(self) -> None:
-        super().start_training()
-        layers = list(self._named_layers())
-        names = list(dict.fromkeys(name for name, _ in layers))
-        frozen = set(select(names, self._freeze, "freeze", "layer") if self._freeze else ())
-        if self._train_only is not None:
-            frozen |= set(names) - set(select(names, self._train_only, "train_only", "layer"))
-        for name, parameter in layers:
-            parameter.requires_grad_(name not in frozen)
-
-    def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
-        kernels = []
-        rest = []
-        for module in network.modules():
-            for name, parameter in module.named_parameters(recurse=False):
-                # The weights of torch's own norms, in a user's module, have one axis.
-                is_norm = isinstance(module, StackedLayerNorm | StackedBatchNorm) or parameter.dim() == 1
-                if name.endswith("weight") and not is_norm:
-                    kernels.append(parameter)
-                else:
-                    rest.append(parameter)
-        if not self._weight_decay:
-            return [{"params": kernels + rest}]
-        return [{"params": kernels, "weight_decay": self._weight_decay}, {"params": rest}]
-
-    def _actor_graphs(self) -> dict[int, Graph]:
-        """An actor's encoder for each block, by the block's index. Within a block they differ in weights only."""
-        return {network.block.index: network.encoder for network in self.actor.networks if network.encoder}
-
-    def _named_layers(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Each parameter, as ``actor/<layer>`` or ``critic/<layer>``. What follows the spec is the layer ``head``."""
-        for kind in ("actor", "critic"):
-            for network in getattr(self, kind, nn.Module()).modules():
-                if not isinstance(network, StackNetwork):
-                    continue
-                names = [wiring.name for wiring in network.encoder.wiring] if network.encoder else []
-                for path, parameter in network.named_parameters():
-                    # An encoder's parameter has the path encoder.layers.<number>.<name>.
-                    layer = names[int(path.split(".")[2])] if path.startswith("encoder.") else "head"
-                    yield f"{kind}/{layer}", parameter
-
-    def _mask(self, block: Block, observations: Observations) -> th.Tensor | None:
-        mask = observations.masks[block.index]
-        flags = self._choice_flags[block.index]
-        if flags is None:
-            return mask
-        return without_hidden(observations.vectors[block.index], flags, block.action.categories, mask)
+    def _make_lstm(self, stack: Stack, width: int) -> Graph:
+        spec = [{"type": "dense", "units": self.lstm_hidden_size}, {"type": "lstm", "units": self.lstm_hidden_size}]
+        inputs = {"main": Input(Node(width), columns=slice(None), padding=np.zeros(0))}
+        return Graph(spec, stack.n_slots, inputs, action=None, argument="the LSTM")
 
 
-class WithEntitiesAndLstm(WithEntities):
-    """An entity policy with a memory.
+class CnnLstmEncoder(LstmEncoder):
+    """As ``LstmEncoder``, with an image or a grid required."""
 
-    :param lstm_hidden_size: The width of the LSTM that ends the default entity layers.
-    """
-
-    def __init__(self, roster: Roster, sharing: Sharing, *, lstm_hidden_size: int = 64, **kwargs: Any) -> None:
-        self._lstm_size = check_count("lstm_hidden_size", lstm_hidden_size)
-        super().__init__(roster, sharing, **kwargs)
+    images = "required"

@@ -1,10 +1,9 @@
 """A user's observations on their way to the networks, and the answers on their way back."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 
 from sb3_marl.spaces.masks import allowed_actions
@@ -19,7 +18,6 @@ from sb3_marl.spaces.roster import (
     numbered_agents,
     split_masks,
 )
-from sb3_marl.spaces.tensors import Memory, batch_last
 from sb3_marl.utils.validation import listing
 
 _PASS_THE_FIRST = "reset() returns (observations, infos): pass the first."
@@ -90,6 +88,28 @@ class PredictInput:
             raise ValueError(f"The critics read the env's state. Pass global_state=env.state(), of {size} numbers.")
         self.observation[STATE] = np.reshape(global_state, shape).astype(np.float32)
 
+    def rnn_state(self, state: object, episode_start: Any, sizes: Sequence[int]) -> tuple[np.ndarray, ...]:
+        """SB3's ``state`` and ``episode_start`` as an RNN state, with zeros where an episode starts.
+
+        :param sizes: the widths of its arrays. ``state`` may have further arrays after those.
+        """
+        n_envs = len(self.observation[ACTING])
+        shapes = [(n_envs, len(self.roster), size) for size in sizes]
+        if state is None:
+            state = tuple(np.zeros(shape, np.float32) for shape in shapes)
+        if not (isinstance(state, tuple) and [np.shape(part) for part in state[: len(shapes)]] == shapes):
+            raise ValueError(
+                "state must be None, or what the last call of this method returned for as many observations."
+            )
+        starts = np.zeros((n_envs, len(self.roster), 1), bool)
+        flags_by_agent = episode_start if isinstance(episode_start, Mapping) else {}
+        for agent, flags in flags_by_agent.items():
+            self.roster.locate(agent)
+            starts[:, self.roster.index[agent], 0] = _start_flags(flags, n_envs)
+        if not isinstance(episode_start, Mapping | None):
+            starts[:] = _start_flags(episode_start, n_envs)[:, None, None]
+        return tuple(np.where(starts, np.float32(0), part) for part in state[: len(shapes)])
+
     def actions(self, joint: np.ndarray) -> Any:
         """The user's form of ``[batch, joint action]``, which is in the env's units."""
         roster = self.roster
@@ -150,28 +170,11 @@ def by_agent(roster: Roster, value: Any, name: str) -> Mapping[Any, Any]:
     return {} if value is None else value
 
 
-def memory_from(
-    roster: Roster, state: object, episode_start: Any, shape: tuple[int, int, int], part: int, device: th.device
-) -> Memory:
-    """The LSTMs' memory for one step, from SB3's ``state`` and ``episode_start``.
-
-    :param shape: ``(env copies, agents, size)``, which ``state[part]`` must have.
-    """
-    if state is None:
-        held = batch_last(np.zeros(shape), device)
-    elif isinstance(state, tuple) and len(state) > part and np.shape(state[part]) == shape:
-        held = batch_last(state[part], device)
-    else:
-        raise ValueError("state must be None, or what the last call of this method returned for as many observations.")
-    if isinstance(episode_start, Mapping):
-        for agent, flags in episode_start.items():
-            roster.locate(agent)
-            held[roster.index[agent]].masked_fill_(th.as_tensor(np.ravel(flags) != 0, device=device), 0.0)
-    n_copies = shape[0]
-    starts = np.zeros(1) if isinstance(episode_start, Mapping | None) else np.ravel(episode_start)
-    if len(starts) not in (1, n_copies):
-        raise ValueError(f"episode_start has {len(starts)} flags, for {n_copies} env copies. Pass one for each.")
-    return Memory(held, th.as_tensor(starts != 0, device=device).expand(len(roster), 1, n_copies))
+def _start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
+    flags = np.ravel(episode_start) != 0
+    if len(flags) not in (1, n_envs):
+        raise ValueError(f"episode_start has {len(flags)} flags, for {n_envs} env copies. Pass one for each.")
+    return np.asarray(flags)
 
 
 def _masks_by_agent(roster: Roster, masks: Any) -> Mapping[Any, Any]:

@@ -8,19 +8,18 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.backends.rollouts import Choice, Request, RnnState
 from sb3_marl.backends.threads import threads_for
 from sb3_marl.networks.actors import Actors
-from sb3_marl.networks.critics import ConcatCritics, Critics
-from sb3_marl.networks.custom import module_spec
+from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.normalizers import Moments
-from sb3_marl.networks.pooled_critics import PooledCritics
 from sb3_marl.networks.stacks import AgentNetworks
-from sb3_marl.policies.base import MultiAgentPolicy, Sharing
+from sb3_marl.policies.base import CRITIC_CLASS, CRITIC_KWARGS, POOLED_CRITIC, ActorPass, MultiAgentPolicy
 from sb3_marl.policies.inputs import PredictInput, by_agent
-from sb3_marl.spaces.groups import CriticScope, Group, group_numbers
+from sb3_marl.spaces.groups import CriticScope, Group, Sharing, group_numbers
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster, agent_context
-from sb3_marl.spaces.tensors import Memory, Observations, action_tensors, observation_tensors
-from sb3_marl.utils.validation import check_count, check_flag
+from sb3_marl.spaces.tensors import Observations, RnnSequence, action_tensors, batch_last
+from sb3_marl.utils.settings import count, flag, setting
 
 #: From normalised observations and actions to ``[agents, batch]`` in the critics' units.
 ValueFunction = Callable[[Observations, list[th.Tensor]], th.Tensor]
@@ -30,27 +29,20 @@ _Networks = TypeVar("_Networks", bound=AgentNetworks)
 class ValuePolicy(MultiAgentPolicy):
     """A policy that learns the values of actions, in normalised units of reward.
 
-    :param batch_norm: Puts BatchNorm after each hidden layer. Acting and targets use its running statistics.
-    :param normalize_rewards: Learns values for rewards that are divided by their running root mean square.
+    In training, its RNN state is one array, with the states of all networks end to end in the order of their building.
+    A target network starts from the state of its online network.
     """
 
-    reward_moments: Moments | None
+    batch_norm: bool = setting(
+        False, "Puts BatchNorm after each hidden layer. Acting and targets use its running statistics.", flag
+    )
+    normalize_rewards: bool = setting(
+        True, "Learns values for rewards that are divided by their running root mean square.", flag
+    )
 
-    def __init__(
-        self,
-        roster: Roster,
-        sharing: Sharing,
-        *,
-        batch_norm: bool = False,
-        normalize_rewards: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        check_flag("normalize_rewards", normalize_rewards)
-        self._batch_norm = batch_norm
-        self.normalize_rewards = normalize_rewards
-        #: The networks with LSTMs, from the actors on. In training, their states lie end to end in one memory.
-        self._recurrent: list[AgentNetworks] = []
-        super().__init__(roster, sharing, **kwargs)
+    reward_moments: Moments | None
+    #: The networks with LSTMs, from the actors on.
+    _recurrent: tuple[AgentNetworks, ...] = ()
 
     @abstractmethod
     def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
@@ -60,128 +52,115 @@ class ValuePolicy(MultiAgentPolicy):
     def value_moments(self) -> Moments | None:
         return self.reward_moments
 
-    @property
-    def training_rnn_size(self) -> int:
-        """The width of one agent's state in all networks' LSTMs. A target network starts from its online one's."""
-        return sum(networks.rnn_size for networks in self._recurrent)
-
-    @property
-    def rnn_sizes(self) -> tuple[int, ...]:
-        return (self.training_rnn_size,) if self.training_rnn_size else ()
-
-    @th.no_grad()
-    def action_values(
-        self, observation: JointObservation, actions: np.ndarray, rnn_state: tuple[np.ndarray, ...]
-    ) -> np.ndarray:
-        memory = self.recall(rnn_state, None, len(actions), self.training_rnn_size) if rnn_state else None
-        normalized = self.normalized(self.tensors(observation))._replace(memory=memory)
-        values = self.values(normalized, action_tensors(self.roster, actions, self._device))
-        return self.to_reward_units(values).cpu().numpy().T
-
     def make_actors(self) -> Actors:
-        return self._with_place_in_memory(super().make_actors())
+        return self._with_rnn_state(super().make_actors())
 
-    @th.inference_mode()
-    def advance_other_lstms(self, observation: JointObservation, memory: Memory) -> None:
-        """Show a step to the LSTMs that acting does not run, such as the critics', so that replay has their state."""
-        others = [networks for networks in self._recurrent if networks is not self.actor]
-        if not others:
-            return
-        observations = self.normalized(observation_tensors(self.roster, observation, self._device, memory=memory))
-        for networks in others:
-            for network in networks.networks:
-                network.features(observations)
-
-    def _with_place_in_memory(self, networks: _Networks) -> _Networks:
+    def _with_rnn_state(self, networks: _Networks) -> _Networks:
+        """Give new networks the next part of the RNN state."""
         if networks.rnn_size:
+            start = sum(self.rnn_sizes)
             for network in networks.networks:
-                network.memory_start = self.training_rnn_size
-            self._recurrent.append(networks)
+                network.rnn_start = start
+            self._recurrent += (networks,)
+            self.rnn_sizes = (start + networks.rnn_size,)
         return networks
+
+    def run_critics(self, actors: ActorPass, rnn_state: tuple[th.Tensor, ...], request: Request) -> Choice:
+        """Show the step to the LSTMs that do not act, such as the critics', so that replay has their state."""
+        if not rnn_state:
+            return Choice(actors.actions, {}, ())
+        states = [] if actors.next_state is None else [actors.next_state]
+        for networks in self._recurrent[len(states) :]:
+            states.append(networks.next_state(networks.encode(actors.observations), actors.observations))
+        return Choice(actors.actions, {}, (th.cat(states, dim=1),))
 
     def build_reward_moments(self, equally_scaled: Sequence[Group]) -> None:
         """Add the rewards' running statistics, which the agents of each of these groups share."""
         groups = group_numbers(equally_scaled)
         self.reward_moments = Moments(groups, np.ones(1, bool), centred=False) if self.normalize_rewards else None
 
-    def to_critic_units(self, rewards: th.Tensor) -> th.Tensor:
-        return rewards if self.reward_moments is None else rewards * self.reward_moments.scale[:, 0]
-
     def refresh_statistics(self) -> None:
         for statistics in (self.normalizer, self.reward_moments):
             if statistics is not None:
                 statistics.refresh()
 
+    @th.no_grad()
+    def action_values(
+        self,
+        observation: JointObservation,
+        actions: np.ndarray,
+        rnn_state: RnnState,
+        value_function: ValueFunction | None = None,
+    ) -> np.ndarray:
+        """``[envs, agents]`` values in the env's reward units, of joint actions that are scaled to [-1, 1].
+
+        :param rnn_state: that of all networks, from before this observation.
+        :param value_function: in place of ``values``.
+        """
+        observations = self.normalized(self.tensors(observation))
+        if rnn_state:
+            observations = observations._replace(sequence=RnnSequence(batch_last(rnn_state[0], self.device)))
+        values = (value_function or self.values)(observations, action_tensors(self.roster, actions, self.device))
+        return self.to_reward_units(values).cpu().numpy().T
+
     def ask_critics(
-        self, value_function: ValueFunction, observations: Any, actions: Any, global_state: np.ndarray | None
+        self,
+        value_function: ValueFunction,
+        observations: Any,
+        actions: Any,
+        global_state: np.ndarray | None,
+        state: Any = None,
+        episode_start: Any = None,
     ) -> Any:
-        """Answer a user's ``{agent: observation}`` and ``{agent: action}`` with values in the env's reward units."""
+        """Answer a user's ``{agent: observation}`` and ``{agent: action}`` with values in the env's reward units.
+
+        :return: the values or, with an LSTM, ``(values, next state)``.
+        """
         self.require_critics()
-        if self.training_rnn_size:
-            raise ValueError(
-                "With an LSTM, a value depends on the whole episode so far, so one observation has none. Read the "
-                "values in the logs, such as train/q_mean, or use a policy without an LSTM."
-            )
         roster = self.roster
         inputs = PredictInput(roster, observations, must_act=False)
         chosen = by_agent(roster, actions, "actions")
         if not inputs.agents or set(inputs.agents) != set(chosen):
             raise ValueError(f"Got observations for {inputs.agents} and actions for {list(chosen)}. Pass both.")
-        if self.sharing.uses_state:
+        if self.uses_state:
             inputs.add_state(global_state)
         joint = np.zeros((len(inputs.observation[ACTING]), roster.action_size), np.float32)
         for agent, action in chosen.items():
             block, row = roster.locate(agent)
             with agent_context("action", agent):
                 block.actions_in(joint)[:, row] = block.action.pack(action, inputs.batch)
-        with th.no_grad(), threads_for(self.training_cost * len(joint)):
-            normalized = self.normalized(self.tensors(inputs.observation))
-            values = value_function(normalized, action_tensors(roster, self.scale_action(joint), self._device))
-        return inputs.numbers(self.to_reward_units(values).cpu().numpy())
+        rnn_state = inputs.rnn_state(state, episode_start, self.rnn_sizes) if self.rnn_sizes else ()
+        with threads_for(self.training_cost * len(joint)):
+            values = self.action_values(inputs.observation, self.scale_action(joint), rnn_state, value_function)
+        if not rnn_state:
+            return inputs.numbers(values.T)
+        _, _, next_state = self.act(inputs.observation, rnn_state, sample=False, with_critics=True)
+        return inputs.numbers(values.T), next_state
 
 
 class ActorCriticPolicy(ValuePolicy):
-    """Actors, and critics of the joint action.
+    """Actors, and critics of the joint action."""
 
-    :param n_critics: The number of critics per agent. Targets use the smallest of their values.
-    :param pooled_critic: Critics average embeddings of the agents in their scope, and do not concatenate them. Their
-        cost then grows linearly with the number of agents.
-    :param late_actions: The actions join a critic after its first hidden layer, as in the DDPG paper.
-    :param critic_class: A torch module of your own, in place of the critics' hidden and output layers. Each group gets
-        ``n_critics`` of them, built as ``critic_class(n_inputs, 1, **critic_kwargs)``.
-    :param critic_kwargs: Further arguments of ``critic_class``.
-    """
+    n_critics: int = setting(1, "The number of critics per agent. Targets use the smallest of their values.", count())
+    pooled_critic: bool = POOLED_CRITIC
+    late_actions: bool = setting(
+        False, "The actions join a critic after its first hidden layer, as in the DDPG paper.", flag
+    )
+    critic_class: type[nn.Module] | None = CRITIC_CLASS
+    critic_kwargs: dict[str, Any] | None = CRITIC_KWARGS
 
     #: ``nn.ModuleList``s of ``n_critics`` ``Critics`` each.
     critic: Any
     critic_target: Any
 
-    def __init__(
-        self,
-        roster: Roster,
-        sharing: Sharing,
-        *,
-        n_critics: int = 1,
-        pooled_critic: bool = False,
-        late_actions: bool = False,
-        critic_class: type[nn.Module] | None = None,
-        critic_kwargs: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.n_critics = check_count("n_critics", n_critics)
-        super().__init__(roster, sharing, **kwargs)
-        check_flag("pooled_critic", pooled_critic)
-        check_flag("late_actions", late_actions)
-        self._custom_critic = module_spec("critic", critic_class, critic_kwargs)
-        if self._custom_critic and (pooled_critic or late_actions):
-            raise ValueError("pooled_critic and late_actions shape the built-in critic. With critic_class, drop them.")
-        if late_actions and len(self.critic_widths) < 2:
+    def __init__(self, roster: Roster, sharing: Sharing, **given: Any) -> None:
+        super().__init__(roster, sharing, **given)
+        if self.late_actions and self.critic_class:
+            raise ValueError("late_actions shapes the built-in critic. With critic_class, drop it.")
+        if self.late_actions and len(self.critic_widths) < 2:
             raise ValueError("late_actions needs a critic with at least two hidden layers. Lengthen net_arch.")
-        if late_actions and pooled_critic:
+        if self.late_actions and self.pooled_critic:
             raise ValueError("pooled_critic embeds each observation with its action, so it excludes late_actions.")
-        self.pooled_critic = pooled_critic
-        self.late_actions = late_actions
-        self.concatenates_agents = not (pooled_critic or self._custom_critic)
 
     def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
         return self.critic[0](observations, actions)
@@ -192,13 +171,44 @@ class ActorCriticPolicy(ValuePolicy):
 
     def make_critic(self, scopes: Sequence[CriticScope]) -> Critics:
         """One new critic for each agent, which sees what that agent's entry of ``scopes`` says."""
-        groups = self.sharing.critics
-        encoder_factory = self.encoder_factory("critic")
-        critics: Critics
-        if self.pooled_critic:
-            critics = PooledCritics(self.roster, groups, scopes, self.critic_widths, encoder_factory, self._style)
-        else:
-            hidden = self._custom_critic or self.critic_widths
-            late_actions = self.late_actions
-            critics = ConcatCritics(self.roster, groups, scopes, hidden, encoder_factory, self._style, late_actions)
-        return self._with_place_in_memory(critics)
+        factory = self.encoder_factory("critic")
+        return self._with_rnn_state(
+            self._make_critic(scopes, factory, with_actions=True, late_actions=self.late_actions)
+        )
+
+
+class DeterministicPolicy(ActorCriticPolicy):
+    """Deterministic actors: tanh for continuous values, and a softmax for each choice.
+
+    The three methods that end in ``_actions`` turn an actor's outputs into actions for a critic: per block,
+    ``[agents, width, batch]``. They differ only for choices.
+    """
+
+    act_with_target: bool = setting(False, "Acts with the target actors, in training and in `predict`.", flag)
+
+    actor_target: Actors
+
+    @property
+    def acting_actor(self) -> Actors:
+        return self.actor_target if self.act_with_target and self.can_train else self.actor
+
+    def relaxed_actions(
+        self, outputs: list[th.Tensor], observations: Observations, noise: th.Generator
+    ) -> list[th.Tensor]:
+        """Gumbel-softmax samples, which can be differentiated."""
+        by_block = zip(self.roster.blocks, outputs, observations.masks, strict=True)
+        return [
+            self.head.for_critics(block.action, out, mask, True, noise, relaxed=True) for block, out, mask in by_block
+        ]
+
+    def sampled_actions(
+        self, outputs: list[th.Tensor], observations: Observations, noise: th.Generator
+    ) -> list[th.Tensor]:
+        """One-hot samples."""
+        by_block = zip(self.roster.blocks, outputs, observations.masks, strict=True)
+        return [self.head.for_critics(block.action, output, mask, True, noise) for block, output, mask in by_block]
+
+    def greedy_actions(self, outputs: list[th.Tensor], observations: Observations) -> list[th.Tensor]:
+        """The likeliest options, one-hot."""
+        by_block = zip(self.roster.blocks, outputs, observations.masks, strict=True)
+        return [self.head.for_critics(block.action, output, mask) for block, output, mask in by_block]

@@ -1,15 +1,14 @@
 """The policy of on-policy algorithms whose actors learn one after another."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch as th
 
-from sb3_marl.networks.distributions import Distribution
-from sb3_marl.policies.base import Sharing
-from sb3_marl.policies.on_policy import StochasticPolicy
+from sb3_marl.networks.heads import Distribution
+from sb3_marl.policies.on_policy import ACTORS, CRITICS, LstmInputs, StochasticPolicy, with_sequence
+from sb3_marl.spaces.groups import Sharing
 from sb3_marl.spaces.roster import Roster
-from sb3_marl.spaces.tensors import Memory, Observations
+from sb3_marl.spaces.tensors import Observations
 
 
 class SeparateActorsPolicy(StochasticPolicy):
@@ -20,8 +19,8 @@ class SeparateActorsPolicy(StochasticPolicy):
 
     separate_actors = True
 
-    def __init__(self, roster: Roster, sharing: Sharing, **kwargs: Any) -> None:
-        super().__init__(roster, sharing, **kwargs)
+    def __init__(self, roster: Roster, sharing: Sharing, **given: Any) -> None:
+        super().__init__(roster, sharing, **given)
         if self.share_features_extractor:
             raise ValueError(
                 "These actors learn one at a time, so the critics cannot train their features. "
@@ -29,11 +28,7 @@ class SeparateActorsPolicy(StochasticPolicy):
             )
 
     def assess_actor(
-        self,
-        group: int,
-        observations: Observations,
-        actions: list[th.Tensor],
-        lstm_inputs: Sequence[Sequence[th.Tensor]],
+        self, group: int, observations: Observations, actions: list[th.Tensor], lstm_inputs: LstmInputs
     ) -> tuple[th.Tensor, th.Tensor]:
         """Run one group's actor alone, over the parts of a minibatch.
 
@@ -42,20 +37,18 @@ class SeparateActorsPolicy(StochasticPolicy):
         """
         network = self.actor.networks[group]
         block = network.block
-        if lstm_inputs:
-            observations = observations._replace(memory=Memory(*lstm_inputs[0]))
-        outputs, _ = network.run(observations, training=th.is_grad_enabled())
+        observations = with_sequence(observations, lstm_inputs, ACTORS)
+        training = th.is_grad_enabled()
+        outputs = network(observations, network.encode(observations, training), training)
         mask = observations.masks[block.index]
-        distribution = Distribution(block.action, outputs, None if mask is None else network.select(mask))
+        distribution = Distribution(block.action, outputs, None if mask is None else network.select(mask, observations))
 
         log_probs = th.zeros_like(observations.acting)
-        log_probs[network.stack.agents] = distribution.log_prob(network.select(actions[block.index]))
+        log_probs[network.stack.agents] = distribution.log_prob(network.select(actions[block.index], observations))
         entropy = th.zeros_like(observations.acting)
         entropy[network.stack.agents] = distribution.entropy()
         return log_probs, entropy
 
-    def assess_critics(self, observations: Observations, lstm_inputs: Sequence[Sequence[th.Tensor]]) -> th.Tensor:
+    def assess_critics(self, observations: Observations, lstm_inputs: LstmInputs) -> th.Tensor:
         """Run the critics alone, over the parts of a minibatch: ``[agents, batch]`` values in their units."""
-        if lstm_inputs:
-            observations = observations._replace(memory=Memory(*lstm_inputs[1]))
-        return self.critic[0](observations, [], training=th.is_grad_enabled())
+        return self.critic[0](with_sequence(observations, lstm_inputs, CRITICS), [], training=th.is_grad_enabled())

@@ -119,6 +119,19 @@ class CriticScope:
         return self.keeps_observations or (len(self.agents) > 1 and not self.uses_state)
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """``policy_groups``, ``critic_groups`` and ``critic_scope``, resolved for a roster."""
+
+    actors: list[Group]
+    critics: list[Group]
+    scopes: list[CriticScope]
+
+    @property
+    def uses_state(self) -> bool:
+        return any(scope.uses_state for scope in self.scopes)
+
+
 def resolve_scopes(roster: Roster, scope: Scope, default: str) -> list[CriticScope]:
     """One scope per agent. Agents that a dict leaves out get the algorithm's ``default``."""
     named = per_agent(roster.agents, scope, "critic_scope") if isinstance(scope, Mapping) else {}

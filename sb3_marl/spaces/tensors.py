@@ -1,4 +1,4 @@
-"""The tensors that networks and losses work on. Internal.
+"""Observations and actions in the form that networks work on, and the way there from an env's arrays. Internal.
 
 The batch is always the last axis: ``[agents, features, batch]``. Joining agents' features is then a view and
 not a copy, and layers with few outputs (actions, values) run several times faster on a CPU.
@@ -12,13 +12,53 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, WAITING, JointObservation, Roster
+from sb3_marl.spaces.layouts import VECTOR, ActionLayout
+from sb3_marl.spaces.packed import PackedRoster
+from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, WAITING, Block, JointObservation, Roster
 from sb3_marl.utils.flags import all_set
+from sb3_marl.utils.rank_totals import RankTotals
 
 #: Small batches are drawn several at a time, which spares most of the calls, but should stay within the cache.
 BYTES_PER_DRAW = 2**21
 _CPU = th.device("cpu")
+#: Envs often write the largest float for "no bound".
+_AS_GOOD_AS_INFINITE = 1e30
+_ALL = slice(None)
+
+
+class RnnSequence(NamedTuple):
+    """What an LSTM needs besides its inputs. The steps lie one after another along the batch axis."""
+
+    #: ``[all agents, size, sequences]``: the RNN state before the first step.
+    state: th.Tensor
+    #: bool ``[all agents, steps, sequences]``: where an episode or an agent's next life starts. None is one step.
+    starts: th.Tensor | None = None
+    #: The steps, if they are not the batch's own samples, as in replay. The LSTM then reads these.
+    observations: "Observations | None" = None
+    #: ``[batch]``: where each sample of the batch is among those steps.
+    places: th.Tensor | None = None
+    #: In replay, how many first steps only refresh the state and pass no gradient (Kapturowski et al. 2019).
+    burn_in: int | None = None
+
+
+class PackedRows:
+    """Which group each row of a packed batch belongs to. Lists have one entry per block."""
+
+    def __init__(self, roster: PackedRoster, device: th.device) -> None:
+        #: Each block's rows.
+        self.blocks = [block.rows for block in roster.blocks]
+        #: For each row, a member of its group: as an index into the full roster, and into its block there.
+        self.agents = th.tensor([roster.full.index[agent] for agent in roster.agents], device=device)
+        by_block = zip(self.blocks, roster.full.blocks, strict=True)
+        self.agents_in_block = [self.agents[rows] - block.rows.start for rows, block in by_block]
+        #: A block's rows group by group, and the inverse of that order. None where the rows lie so already.
+        self.by_group: list[th.Tensor | None] = []
+        self.by_row: list[th.Tensor | None] = []
+        for rows in self.blocks:
+            order = [row - rows.start for group in roster.groups for row in group if rows.start <= row < rows.stop]
+            is_sorted = order == sorted(order)
+            self.by_group.append(None if is_sorted else th.tensor(order, device=device))
+            self.by_row.append(None if is_sorted else th.tensor(order, device=device).argsort())
 
 
 class Memory:
@@ -31,6 +71,7 @@ class Memory:
     def __init__(self, state: th.Tensor, starts: th.Tensor) -> None:
         self.state = state
         self.starts = starts
+        self.observations = self.places = self.burn_in = None
         #: The networks write their state from after the last step here.
         self.after = th.zeros_like(state)
 
@@ -71,15 +112,31 @@ class Observations(NamedTuple):
     #: ``[1, features, batch]``
     state: th.Tensor | None
     memory: Memory | ObservationSequence | None = None
-    #: ``[all agents, batch]``: how much each sample counts in the losses, if not once wherever its agent is present
+    #: ``[all agents, batch]``: how much each sample counts in the losses, if not once wherever its agent acts
     loss_mask: th.Tensor | None = None
-    #: For a packed roster, int64 ``[all lanes, batch]``: the number that each lane's agent has within its group
+    #: In a packed batch, int64 ``[rows, batch]``: the number that each row's agent has within its group
     members: th.Tensor | None = None
+    #: In a packed batch, what its rows are. Every "all agents" axis then has these rows, and not one per agent
+    packing: PackedRows | None = None
+    #: For networks with LSTMs
+    sequence: RnnSequence | None = None
+    #: In a distributed run, sums sample counts over all ranks
+    ranks: RankTotals | None = None
 
     @property
     def counted(self) -> th.Tensor:
         """``[all agents, batch]``: how much each sample counts in the losses."""
         return self.acting if self.loss_mask is None else self.loss_mask
+
+    def rows_of(self, blocks: Sequence[Block]) -> list[slice]:
+        """Where each of the policy's blocks is along an "all agents" axis of this batch."""
+        return [block.rows for block in blocks] if self.packing is None else self.packing.blocks
+
+    def for_rows(self, per_agent: th.Tensor) -> th.Tensor:
+        """One entry for each row of this batch, from one for each agent. A group's members must have equal entries."""
+        if self.packing is None or len(per_agent) == len(self.acting):
+            return per_agent
+        return per_agent[self.packing.agents]
 
 
 class ReturnBound(NamedTuple):
@@ -161,15 +218,24 @@ def to_device(array: np.ndarray, device: th.device) -> th.Tensor:
 
 
 def batch_last(array: np.ndarray | th.Tensor, device: th.device, dtype: type = np.float32) -> th.Tensor:
-    """:param array: a tensor is one that is on the device already."""
-    if isinstance(array, np.ndarray):
-        return to_device(np.array(array.transpose(*range(1, array.ndim), 0), dtype, order="C"), device)
-    return array.movedim(0, -1).contiguous()
+    """A tensor on the device, with the array's first axis as its last.
+
+    :param array: a tensor is one that is on the device already.
+    """
+    if not isinstance(array, np.ndarray):
+        return array.movedim(0, -1).contiguous()
+    moved = np.array(array.transpose(*range(1, array.ndim), 0), dtype, order="C")
+    return th.from_numpy(moved) if device == _CPU else to_device(moved, device)
 
 
 def observation_tensors(
     roster: Roster, observation: JointObservation, device: th.device, state: bool = False, memory: Memory | None = None
 ) -> Observations:
+    """A joint observation as raw tensors.
+
+    :param roster: the one that it is laid out for, which may be packed.
+    :param state: include the env's global state.
+    """
     acting = observation[ACTING]
     vectors = []
     images = []
@@ -187,21 +253,33 @@ def observation_tensors(
         )
         mask = observation[block.mask_key] if block.mask_key else None
         masks.append(None if mask is None or all_set(mask) else batch_last(mask, device, np.bool_))
-    state_tensor = batch_last(observation[STATE], device)[None] if state else None
-    # In an empty lane, any member will do.
-    members = batch_last(observation[MEMBERS], device).long().clamp_(min=0) if MEMBERS in observation else None
-    if all_set(acting):
-        ones, zeros = _all_acting(acting.shape, device)
-        return Observations(vectors, images, masks, ones, ones, zeros, True, state_tensor, memory, members=members)
-    flags = batch_last(acting, device)
-    alive = batch_last(acting | observation[WAITING], device) if WAITING in observation else flags
-    return Observations(vectors, images, masks, flags, alive, 1 - alive, False, state_tensor, memory, members=members)
+    all_acting = all_set(acting)
+    if all_acting:
+        flags, absent = _all_acting(acting.shape, device)
+        alive = flags
+    else:
+        flags = batch_last(acting, device)
+        alive = batch_last(acting | observation[WAITING], device) if WAITING in observation else flags
+        absent = 1 - alive
+    global_state = batch_last(observation[STATE], device)[None] if state else None
+    observations = Observations(vectors, images, masks, flags, alive, absent, all_acting, global_state, memory)
+    if MEMBERS not in observation:
+        return observations
+    # In an empty row, any member will do.
+    members = batch_last(observation[MEMBERS], device).long().clamp_(min=0)
+    return observations._replace(members=members, packing=_packed_rows(roster, device))
 
 
 @lru_cache(maxsize=16)
 def _all_acting(shape: tuple[int, ...], device: th.device) -> tuple[th.Tensor, th.Tensor]:
     with th.inference_mode(False):
         return th.ones(shape[::-1], device=device), th.zeros(shape[::-1], device=device)
+
+
+@lru_cache(maxsize=16)
+def _packed_rows(roster: PackedRoster, device: th.device) -> PackedRows:
+    with th.inference_mode(False):
+        return PackedRows(roster, device)
 
 
 def action_tensors(roster: Roster, actions: np.ndarray, device: th.device) -> list[th.Tensor]:
@@ -217,3 +295,37 @@ def action_tensors(roster: Roster, actions: np.ndarray, device: th.device) -> li
             packed = np.concatenate([values, one_hot], axis=-1) if layout.n_continuous else one_hot
         tensors.append(batch_last(packed, device))
     return tensors
+
+
+def bounded(layout: ActionLayout) -> np.ndarray:
+    """Which continuous entries have both bounds."""
+    return np.asarray(np.all(np.abs([layout.low, layout.high]) < _AS_GOOD_AS_INFINITE, axis=0))
+
+
+class ActionScale:
+    """Converts joint actions between the env's units and the [-1, 1] that networks work in.
+
+    ``action = centre + reach * scaled``. Choices, and values without both bounds, keep their units.
+    """
+
+    def __init__(self, roster: Roster) -> None:
+        columns = np.concatenate([np.tile(_columns(block.action), len(block)) for block in roster.blocks], axis=1)
+        self.low, self.high, self.centre, self.reach = columns
+        self._has_only_choices = not any(block.action.n_continuous for block in roster.blocks)
+
+    def to_env(self, scaled: np.ndarray, columns: slice = _ALL) -> np.ndarray:
+        """:param columns: the part of the joint action that ``scaled`` holds."""
+        if self._has_only_choices:
+            return scaled.astype(np.float32)
+        actions = self.centre[columns] + self.reach[columns] * scaled.astype(np.float64)
+        return np.minimum(np.maximum(actions, self.low[columns]), self.high[columns]).astype(np.float32)
+
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        return np.asarray((actions - self.centre) / np.where(self.reach > 0, self.reach, 1.0), np.float32)
+
+
+def _columns(layout: ActionLayout) -> np.ndarray:
+    """A column for each entry of one agent's action, with the rows low, high, centre and reach (half the range)."""
+    low, high = np.where(bounded(layout), [layout.low, layout.high], [[-1.0], [1.0]])
+    choices = np.array([[0, n - 1, 0, 1] for n in layout.categories]).reshape(-1, 4).T
+    return np.hstack([[layout.low, layout.high, (high + low) / 2, (high - low) / 2], choices])

@@ -7,6 +7,7 @@ import numpy as np
 import torch as th
 
 from sb3_marl.envs.driver import Step
+from sb3_marl.networks.heads import GREEDY
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.spaces.tensors import Memory
@@ -19,6 +20,8 @@ class Explorer:
     def __init__(self) -> None:
         #: Pretrained actors take the first steps themselves, in place of random actions.
         self.skips_warm_up = False
+        #: How a Q head samples now.
+        self.exploration = GREEDY
         self.noise: NoiseProcess | None = None
         #: The noise as it was saved, until the model has an env again.
         self._saved_noise: dict[str, Any] | None = None
@@ -39,8 +42,10 @@ class Explorer:
             # The LSTMs rest while the actions are random, since observations cannot be normalised yet.
             actions = random_actions(policy.roster, policy.with_own_masks(observation), len(observation[ACTING]), rng)
             return actions, {}, self.rnn_state
+        # A pretrained Q-network fills the buffer with its own play, and so explores as little as in ``predict``.
+        exploration = None if warming_up else self.exploration
         actions, extras, rnn_state = policy.act(
-            observation, self.rnn_state, sample=True, generator=generator, with_critics=True
+            observation, self.rnn_state, sample=True, generator=generator, with_critics=True, exploration=exploration
         )
         return actions if self.noise is None else self.noise.perturb(actions, rng), extras, rnn_state
 
@@ -54,10 +59,10 @@ class Explorer:
         memory: Memory | None = None,
     ) -> np.ndarray:
         """``[envs, joint action]``, with continuous values in [-1, 1]."""
-        if warming_up and not self.skips_warm_up:
-            return random_actions(policy.roster, policy.with_own_masks(observation), len(observation[ACTING]), rng)
-        actions = policy.scaled_actions(observation, sample=True, generator=generator, memory=memory)
-        return actions if self.noise is None else self.noise.perturb(actions, rng)
+        actions, _, state = self.act(policy, observation, rng, generator, warming_up)
+        if memory is not None:
+            memory.after = th.from_numpy(state[0]).permute(1, 2, 0)
+        return actions
 
     def use_noise(self, roster: Roster, action_noise: NoiseSetting, n_envs: int) -> None:
         """Follow the model's ``action_noise``, which its user may have replaced or edited since the last call."""

@@ -8,8 +8,7 @@ import torch as th
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import Critics
-from sb3_marl.networks.heads import squared_outputs
-from sb3_marl.networks.losses import td_loss
+from sb3_marl.networks.losses import squared_outputs, td_loss
 from sb3_marl.spaces.groups import CriticScope
 from sb3_marl.spaces.tensors import Batch, Observations
 from sb3_marl.training.updater import Loss
@@ -28,12 +27,19 @@ class CounterfactualMADDPG(MADDPG):
     worst_actor: Actors
     personal_critic: Critics
 
-    def credit(self, observations: Any, actions: Any, global_state: np.ndarray | None = None) -> Any:
+    def credit(
+        self,
+        observations: Any,
+        actions: Any,
+        global_state: np.ndarray | None = None,
+        state: Any = None,
+        episode_start: Any = None,
+    ) -> Any:
         """``{agent: Q(s, a) - Q(s, a with the agent's worst action)}``, in the env's reward units.
 
-        The arguments are those of ``q_values``.
+        The arguments are those of ``q_values``. With an LSTM, it also returns the next state, as that does.
         """
-        return self.policy.ask_critics(self.compute_credit, observations, actions, global_state)
+        return self.policy.ask_critics(self.compute_credit, observations, actions, global_state, state, episode_start)
 
     def build_networks(self) -> None:
         super().build_networks()

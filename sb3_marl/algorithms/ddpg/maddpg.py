@@ -6,16 +6,16 @@ from numbers import Real
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_marl.algorithms.ddpg.policies import POLICIES, MlpPolicy
 from sb3_marl.algorithms.ddpg.return_bound import bound_losses, with_return_bound
-from sb3_marl.networks.heads import smoothed, squared_outputs
-from sb3_marl.networks.losses import lambda_returns, td_loss, td_target
+from sb3_marl.networks.heads import smoothed
+from sb3_marl.networks.losses import bounded_values, lambda_returns, squared_outputs, td_loss, td_target
+from sb3_marl.policies.off_policy import DeterministicPolicy
+from sb3_marl.policies.variants import policy_variants
 from sb3_marl.spaces.tensors import Batch
 from sb3_marl.training.action_noise import DEFAULT_NOISE, NoiseSetting
 from sb3_marl.training.settings import count, number, one_of, optional, setting
 from sb3_marl.training.td_lambda import TdLambdaLearner
 from sb3_marl.training.updater import Loss
-from sb3_marl.training.value_bounds import bounded_values
 from sb3_marl.utils.schedules import DecayingRate, storable_schedule
 
 
@@ -34,8 +34,8 @@ class MADDPG(TdLambdaLearner):
 
     algorithm_name = "MADDPG"
     _can_pack = True
-    policy_aliases = POLICIES
-    policy: MlpPolicy
+    policy_aliases = policy_variants(DeterministicPolicy)
+    policy: DeterministicPolicy
 
     learning_rate: float | Schedule = DecayingRate(2e-3, halved_after=3000)
     gamma = 0.97
@@ -101,7 +101,8 @@ class MADDPG(TdLambdaLearner):
         targets = td_target(batch.rewards, batch.discounts, next_q_values)
         targets = lambda_returns(targets, batch.discounts, next_q_values, batch.trace)
         if self.target_clip is not None:
-            targets = policy.to_critic_units(policy.to_reward_units(targets).clamp(*self.target_clip))
+            clipped = policy.to_reward_units(targets, next_obs).clamp(*self.target_clip)
+            targets = policy.to_critic_units(clipped, next_obs)
         return targets
 
     def compute_critic_loss(self, batch: Batch, noise: th.Generator) -> Loss:

@@ -5,6 +5,7 @@ from functools import partial
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_marl.algorithms.ppo.mappo import LEAK_COEF
 from sb3_marl.networks.losses import clipped_surrogate_loss, probability_leak_loss, td_loss
 from sb3_marl.policies.separate_actors import SeparateActorsPolicy
 from sb3_marl.policies.variants import policy_variants
@@ -31,12 +32,7 @@ class HAPPO(OnPolicyLearner):
         0.2, "How far the probability ratio may move with any gain. A number or a schedule.", schedule
     )
     ent_coef: float = setting(0.01, "The weight of the entropy.", number())
-    leak_coef: float = setting(
-        100.0,
-        "The weight of a loss that keeps probability from leaking to actions that no sample has tried. 0 is plain PPO, "
-        "which can forget a solved task.",
-        number(),
-    )
+    leak_coef: float = LEAK_COEF
 
     def build_networks(self) -> None:
         policy = self.policy
@@ -74,8 +70,10 @@ class HAPPO(OnPolicyLearner):
         clip_range = self.scheduled(self.clip_range)
         surrogate = clipped_surrogate_loss(ratios, batch.advantages, clip_range)
         actor = self.policy.actor
-        leak = probability_leak_loss(ratios, batch.observations.counted, actor.group_of_agent)
-        terms = actor.averaged(surrogate + self.leak_coef * leak - self.ent_coef * entropy, batch.observations)
+        losses = surrogate
+        if self.leak_coef:
+            losses = losses + self.leak_coef * probability_leak_loss(ratios, batch.observations, actor.group_of_agent)
+        terms = actor.averaged(losses - self.ent_coef * entropy, batch.observations)
         metrics = {
             "policy_gradient_loss": surrogate,
             "entropy_loss": -entropy,

@@ -3,15 +3,23 @@
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_marl.algorithms.ppo.anchor import anchor_divergences
-from sb3_marl.algorithms.ppo.policies import POLICIES
-from sb3_marl.backends.distributed.ranks import updating_ranks
-from sb3_marl.networks.losses import clipped_surrogate_loss, probability_leak_loss, td_loss
+from sb3_marl.networks.heads import Distribution, distributions_of
+from sb3_marl.networks.layers import join
+from sb3_marl.networks.losses import clipped_surrogate_loss, group_sums, probability_leak_loss, td_loss
+from sb3_marl.policies.on_policy import ACTORS, StochasticPolicy, with_sequence
+from sb3_marl.policies.variants import policy_variants
 from sb3_marl.training.on_policy import OnPolicyLearner
 from sb3_marl.training.rollout import Minibatch
 from sb3_marl.training.settings import number, optional, setting
 from sb3_marl.training.updater import Loss
 from sb3_marl.utils.schedules import DecayingRate, storable_schedule
+
+LEAK_COEF = setting(
+    100.0,
+    "The weight of a loss that keeps probability from leaking to actions that no sample has tried. 0 is plain PPO, "
+    "which can forget a solved task.",
+    number(),
+)
 
 
 class MAPPO(OnPolicyLearner):
@@ -19,7 +27,8 @@ class MAPPO(OnPolicyLearner):
 
     algorithm_name = "MAPPO"
     _can_pack = True
-    policy_aliases = POLICIES
+    policy_aliases = policy_variants(StochasticPolicy)
+    policy: StochasticPolicy
 
     learning_rate: float | Schedule = DecayingRate(2e-3, halved_after=2000)
     gamma = 0.97
@@ -32,12 +41,7 @@ class MAPPO(OnPolicyLearner):
     ent_coef: float | Schedule = setting(  # type: ignore[assignment]
         0.005, "The weight of the entropy. A number or a schedule.", storable_schedule
     )
-    leak_coef: float = setting(
-        100.0,
-        "The weight of a loss that keeps probability from leaking to actions that no sample has tried. 0 is plain PPO, "
-        "which can forget a solved task.",
-        number(),
-    )
+    leak_coef: float = LEAK_COEF
     vf_coef: float = setting(0.5, "The weight of the critics' loss.", number())
     target_kl: float | None = setting(
         None, "Ends a round of updates once any actor has moved by 1.5 times this.", optional(number(above=True))
@@ -81,10 +85,13 @@ class MAPPO(OnPolicyLearner):
         ratios = log_ratios.exp()
         clip_range = self.scheduled(self.clip_range)
         surrogate = clipped_surrogate_loss(ratios, batch.advantages, clip_range)
-        leak = probability_leak_loss(ratios, observations.counted, policy.actor.group_of_agent)
-        actor_losses = surrogate + self.leak_coef * leak - self.scheduled(self.ent_coef) * entropy
+        actor_losses = surrogate
+        if self.leak_coef:
+            leak = probability_leak_loss(ratios, observations, policy.actor.group_of_agent)
+            actor_losses = actor_losses + self.leak_coef * leak
+        actor_losses = actor_losses - self.scheduled(self.ent_coef) * entropy
         if self.anchor_coef:
-            divergences = anchor_divergences(policy.actor_target, distributions, batch)
+            divergences = self._anchor_divergences(distributions, batch)
             actor_losses = actor_losses + self.scheduled(self.anchor_coef) * divergences
         actor_terms = policy.actor.averaged(actor_losses, observations)
 
@@ -104,12 +111,23 @@ class MAPPO(OnPolicyLearner):
         }
         return Loss(actor_terms + self.vf_coef * critic_terms, metrics)
 
+    def _anchor_divergences(self, distributions: list[Distribution], batch: Minibatch) -> th.Tensor:
+        """``[agents, batch]``: ``KL(actor || anchor)``, where an actor's anchor is a slowly following copy of it.
+
+        Plain self-play circles around an equilibrium where information is hidden. With a pull towards the anchor it
+        spirals in, as in magnetic mirror descent (Sokota et al. 2023, arXiv 2206.05825).
+        """
+        observations = with_sequence(batch.observations, batch.lstm_inputs, ACTORS)
+        with th.no_grad():
+            anchors = distributions_of(self.roster, self.policy.actor_target(observations), observations)
+        return join([own.kl_divergence(anchor) for own, anchor in zip(distributions, anchors, strict=True)])
+
     def _largest_divergence(self, batch: Minibatch, loss: Loss) -> th.Tensor:
         """The KL divergence of the actor that has moved the most."""
         actor = self.policy.actor
         by_agent = actor.averaged(loss.metrics["approx_kl"], batch.observations).sum(1)
-        by_agent = updating_ranks().mean(by_agent)
-        return th.zeros_like(by_agent).index_add_(0, actor.group_of_agent, by_agent).max()
+        ranks = batch.observations.ranks
+        return group_sums(by_agent, actor.groups_in(batch.observations), None if ranks is None else ranks.mean).max()
 
 
 class IPPO(MAPPO):

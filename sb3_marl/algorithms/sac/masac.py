@@ -6,15 +6,15 @@ from functools import reduce
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_marl.algorithms.sac.policies import POLICIES, MlpPolicy, Temperatures
+from sb3_marl.algorithms.sac.policies import SacPolicy, Temperatures
 from sb3_marl.backends.adam import FusedAdam
-from sb3_marl.networks.losses import lambda_returns, td_loss, td_target
-from sb3_marl.networks.stacks import join
+from sb3_marl.networks.layers import join
+from sb3_marl.networks.losses import bounded_values, horizon, lambda_returns, td_loss, td_target
+from sb3_marl.policies.variants import policy_variants
 from sb3_marl.spaces.tensors import Batch, Observations
 from sb3_marl.training.settings import count, number, one_of, optional, setting
 from sb3_marl.training.td_lambda import TdLambdaLearner
 from sb3_marl.training.updater import Loss
-from sb3_marl.training.value_bounds import bounded_values, horizon
 from sb3_marl.utils.schedules import DecayingRate, storable_schedule
 from sb3_marl.utils.validation import check_choice, check_number
 
@@ -49,8 +49,8 @@ class MASAC(TdLambdaLearner):
 
     algorithm_name = "MASAC"
     _can_pack = True
-    policy_aliases = POLICIES
-    policy: MlpPolicy
+    policy_aliases = policy_variants(SacPolicy)
+    policy: SacPolicy
 
     learning_rate: float | Schedule = DecayingRate(3e-3, halved_after=3000)
     gamma = 0.97
@@ -108,7 +108,7 @@ class MASAC(TdLambdaLearner):
         next_obs = batch.next_observations
         next_actions, entropy = self.policy.sample(self.policy.distributions(next_obs), noise)
         next_q_values = reduce(th.minimum, [critic(next_obs, next_actions) for critic in self.policy.critic_target])
-        entropy_bonus = self._temperatures() * entropy
+        entropy_bonus = self._temperatures(next_obs) * entropy
         largest_bonus = (entropy_bonus * batch.observations.counted).abs().max()
         next_q_values = bounded_values(next_q_values, batch, margin=largest_bonus * horizon(self.gamma))
         targets = td_target(batch.rewards, batch.discounts, next_q_values + entropy_bonus)
@@ -130,7 +130,7 @@ class MASAC(TdLambdaLearner):
         own_actions, entropy = policy.sample(distributions, noise, relaxed=True)
         other_actions = batch.actions if self.other_actions == "replay" else [a.detach() for a in own_actions]
         twin_q_values = [critic.with_own_actions(observations, other_actions, own_actions) for critic in policy.critic]
-        losses = -(reduce(th.minimum, twin_q_values) + self._temperatures() * entropy)
+        losses = -(reduce(th.minimum, twin_q_values) + self._temperatures(observations) * entropy)
         # A saturated softmax passes no gradient, so neither the critics nor a rising temperature could move it again.
         saturation = join([distribution.saturation(_RARE_SHARE) for distribution in distributions])
         losses = losses.add(saturation, alpha=self.saturation_penalty)
@@ -140,7 +140,9 @@ class MASAC(TdLambdaLearner):
         """A temperature rises while its actor's entropy is below the target."""
         observations = batch.observations
         target = self._automatic_target(observations) if isinstance(self.target_entropy, str) else self.target_entropy
-        return Loss(self.policy.actor.averaged(self.policy.temperature() * (entropy - target), observations))
+        return Loss(
+            self.policy.actor.averaged(self.policy.temperature(observations) * (entropy - target), observations)
+        )
 
     def dump_logs(self) -> None:
         if self.updater.n_updates:
@@ -149,18 +151,19 @@ class MASAC(TdLambdaLearner):
 
     def _automatic_target(self, observations: Observations) -> th.Tensor:
         targets = th.zeros_like(observations.acting)
-        for block, mask in zip(self.roster.blocks, observations.masks, strict=True):
+        blocks = self.roster.blocks
+        for block, rows, mask in zip(blocks, observations.rows_of(blocks), observations.masks, strict=True):
             layout = block.action
-            targets[block.rows] -= layout.n_continuous
+            targets[rows] -= layout.n_continuous
             if layout.categories:
                 allowed = th.ones(1, layout.n_logits, 1, device=self.device) if mask is None else mask
                 for choice in allowed.split(layout.categories, dim=1):
-                    targets[block.rows] += _SHARE_OF_LARGEST_ENTROPY * choice.sum(1).clamp(min=1).log()
+                    targets[rows] += _SHARE_OF_LARGEST_ENTROPY * choice.sum(1).clamp(min=1).log()
         return targets
 
-    def _temperatures(self) -> th.Tensor:
+    def _temperatures(self, observations: Observations | None = None) -> th.Tensor:
         """``[agents, 1]``"""
-        logarithms = self.policy.temperature().detach()
+        logarithms = self.policy.temperature(observations).detach()
         return logarithms.exp() if isinstance(self.ent_coef, str) else th.full_like(logarithms, self.ent_coef)
 
 

@@ -11,8 +11,9 @@ from torch import nn
 from sb3_marl.networks.entities.layers import LAYERS, AuxiliaryLoss, Context, Dense
 from sb3_marl.networks.entities.nodes import ALWAYS, Input, Node, action_parts
 from sb3_marl.networks.entities.picks import Pick
-from sb3_marl.networks.stacks import join
+from sb3_marl.networks.layers import join
 from sb3_marl.spaces.layouts import ActionLayout
+from sb3_marl.spaces.tensors import RnnSequence
 from sb3_marl.utils.validation import check_choice, check_keys, keyword_defaults, suggest
 
 MAIN = "main"
@@ -25,6 +26,17 @@ class Wiring(NamedTuple):
     name: str
     inputs: list[str]
     output: str
+
+
+class GraphOutputs(NamedTuple):
+    """All are ``[slots, width, batch]``. The optional ones are None if no layer gives them."""
+
+    features: th.Tensor
+    #: The outputs of an actor that layers supply.
+    supplied: th.Tensor | None
+    #: The state of all LSTMs after the last step, with one entry per sequence along the last axis.
+    next_state: th.Tensor | None
+    auxiliary_loss: th.Tensor | None
 
 
 class Graph(nn.Module):
@@ -73,8 +85,11 @@ class Graph(nn.Module):
         #: Where the supplied outputs go among an actor's.
         self.action_places = np.concatenate([np.zeros(0, int), *places])
 
-    def forward(self, observed: th.Tensor, context: Context) -> tuple[th.Tensor, th.Tensor | None]:
-        """The features, and the supplied outputs."""
+    def forward(
+        self, observed: th.Tensor, sequence: RnnSequence | None = None, acting: th.Tensor | None = None
+    ) -> GraphOutputs:
+        """``sequence`` and ``acting`` are as ``Lstm`` takes them, with the states of all LSTMs end to end."""
+        context = Context(observed)
         values = {}
         for name, entry in self.inputs.items():
             part = observed[:, entry.columns]
@@ -84,11 +99,27 @@ class Graph(nn.Module):
             if name in self._targets:
                 values[self._targets[name]] = part
             values[name] = context.masked(part, node)
+        next_states = []
+        state_start = 0
         for layer, wiring in zip(self.layers, self.wiring, strict=True):
-            values[wiring.output] = layer.forward(context, *(values[name] for name in wiring.inputs))
+            inputs = [values[name] for name in wiring.inputs]
+            if not layer.rnn_size:
+                values[wiring.output] = layer(context, *inputs)
+                continue
+            assert sequence is not None
+            own = sequence._replace(state=sequence.state[:, state_start : state_start + layer.rnn_size])
+            state_start += layer.rnn_size
+            values[wiring.output], next_state = layer(*inputs, own, acting)
+            if next_state is not None:
+                next_states.append(next_state)
         supplied = [context.masked(values[name], self._nodes[name]) for name in self.supplied]
         flat = [part if part.dim() == 3 else part.transpose(1, 2).flatten(1, 2) for part in supplied]
-        return values[MAIN], join(flat, dim=1) if flat else None
+        return GraphOutputs(
+            features=values[MAIN],
+            supplied=join(flat, dim=1) if flat else None,
+            next_state=join(next_states, dim=1) if next_states else None,
+            auxiliary_loss=th.stack(context.losses).sum(0) if context.losses else None,
+        )
 
     def choice_flags(self) -> np.ndarray | None:
         """For each logit, the columns of the observation that must be set for it to be chosen, if any must."""
@@ -144,7 +175,7 @@ class Graph(nn.Module):
         self.wiring.append(Wiring(str(entry.get("name", f"{entry['type']}_{number}")), inputs, output))
 
     def _target(self, name: str) -> str:
-        """The node that an auxiliary loss predicts. For an observation, that is a twin with its hidden entities."""
+        """The node that an auxiliary loss predicts. For an observation, that is a copy with its hidden entities."""
         if name not in self.inputs:
             return name
         entry = self.inputs[name]

@@ -29,6 +29,7 @@ def visibility_columns(layout: ObservationLayout) -> np.ndarray:
 class BlankHidden(nn.Module):
     """Puts zeros in place of the features of the entities that a ``<set>_mask`` hides."""
 
+    takes_packed_batches = True
     flag_columns: th.Tensor
     always_visible: th.Tensor
 

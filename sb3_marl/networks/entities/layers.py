@@ -15,6 +15,7 @@ from sb3_marl.networks.entities.attention import attention
 from sb3_marl.networks.entities.nodes import ALWAYS, Node, entities
 from sb3_marl.networks.layers import MASKED, StackedLayerNorm, StackedLinear, uniform_parameter
 from sb3_marl.networks.lstm_scan import lstm_scan
+from sb3_marl.spaces.tensors import RnnSequence
 from sb3_marl.utils.validation import check_choice, check_count, check_flag, check_number
 
 _ACTIVATIONS: dict[str | None, Callable[[th.Tensor], th.Tensor]] = {
@@ -27,7 +28,7 @@ _ACTIVATIONS: dict[str | None, Callable[[th.Tensor], th.Tensor]] = {
 
 
 class Context:
-    """What layers need besides their inputs, and what they leave besides their outputs, for one pass.
+    """What the layers of one pass share: which entities are visible, and the auxiliary losses so far.
 
     :param observed: the graph's input, which holds the entities' flags.
     """
@@ -35,17 +36,6 @@ class Context:
     def __init__(self, observed: th.Tensor) -> None:
         self._observed = observed
         self._visible: dict[int, th.Tensor] = {}
-        #: The state of all LSTMs, ``[slots, size, members, sequences]``, and each one's part of the next state.
-        self.state: th.Tensor | None = None
-        self.next_state: list[th.Tensor] = []
-        #: Where an episode starts, and where the agent acts: bool ``[slots, 1, members, steps, sequences]``.
-        #: Without these, the batch is a single step in which everyone acts, and the state is ``[slots, size, batch]``.
-        self.starts: th.Tensor | None = None
-        self.acting: th.Tensor | None = None
-        #: Only for sequences from a replay buffer, which leave no next state: how many first steps pass no gradient.
-        self.burn_in: int | None = None
-        #: How much of the state the LSTMs so far have read.
-        self.state_read = 0
         #: The auxiliary losses, each ``[slots, 1, batch]``.
         self.losses: list[th.Tensor] = []
 
@@ -88,8 +78,8 @@ def without_hidden(
 def _on_features(module: StackedLinear | StackedLayerNorm, values: th.Tensor) -> th.Tensor:
     """Apply a layer to a vector, or to each entity. Entities join the batch, so nothing passes between them."""
     if values.dim() == 3:
-        return module.forward(values)
-    return module.forward(values.flatten(2)).unflatten(2, values.shape[2:])
+        return module(values)
+    return module(values.flatten(2)).unflatten(2, values.shape[2:])
 
 
 def _on_a_diagonal(parts: list[np.ndarray]) -> np.ndarray:
@@ -113,7 +103,7 @@ class Layer(nn.Module):
     joins_inputs: ClassVar[bool] = False
     #: What it outputs.
     node: Node
-    #: The width of its recurrent state.
+    #: The width of its RNN state. A layer that has one is called as ``Lstm`` is.
     rnn_size = 0
 
 
@@ -182,7 +172,7 @@ class LayerNorm(Layer):
 
 
 class Lstm(Layer):
-    """An LSTM, whose state is zeroed where an episode starts, and held while its agent is absent."""
+    """An LSTM, whose state is zeroed where an episode starts, and held while its agent does not act."""
 
     def __init__(self, n_slots: int, node: Node, *, units: int = 64) -> None:
         super().__init__()
@@ -196,33 +186,36 @@ class Lstm(Layer):
         with th.no_grad():
             self.linear.bias[:, units : 2 * units] += 1  # The forget gate starts open.
 
-    def forward(self, context: Context, values: th.Tensor) -> th.Tensor:
-        assert context.state is not None
-        state = context.state[:, context.state_read : context.state_read + self.rnn_size]
-        context.state_read += self.rnn_size
-        if context.burn_in is not None:
-            return self._replay(context, values, state, context.burn_in)
-        from_inputs = self.linear.forward(values)
-        if context.starts is None or context.acting is None:
-            hidden, cell = self._step(from_inputs, state)
-            context.next_state.append(th.cat([hidden, cell], dim=1))
-            return hidden
+    def forward(
+        self, values: th.Tensor, sequence: RnnSequence, acting: th.Tensor | None = None
+    ) -> tuple[th.Tensor, th.Tensor | None]:
+        """The hidden state at each step, and the RNN state after the last. A replayed sequence leaves none.
+
+        :param sequence: folded, with a ``[slots, size, members * sequences]`` state, and ``starts`` like ``acting``.
+        :param acting: bool ``[slots, 1, members, steps, sequences]``. None is a single step in which everyone acts.
+        """
+        if acting is None:
+            hidden, cell = self._step(self.linear(values), sequence.state)
+            return hidden, th.cat([hidden, cell], dim=1)
+        starts = th.zeros_like(acting) if sequence.starts is None else sequence.starts
+        if sequence.burn_in is not None:
+            return self._replay(values, sequence.state, starts, acting, sequence.burn_in), None
 
         outputs = []
-        by_step = from_inputs.unflatten(2, context.acting.shape[2:]).unbind(3)
-        for from_input, starts, acting in zip(by_step, context.starts.unbind(3), context.acting.unbind(3), strict=True):
-            state = state.masked_fill(starts, 0.0)
+        state = sequence.state.unflatten(2, (acting.shape[2], -1))
+        by_step = self.linear(values).unflatten(2, acting.shape[2:]).unbind(3)
+        for from_input, is_start, acts in zip(by_step, starts.unbind(3), acting.unbind(3), strict=True):
+            state = state.masked_fill(is_start, 0.0)
             hidden, cell = self._step(from_input, state)
             outputs.append(hidden)
-            state = th.where(acting, th.cat([hidden, cell], dim=1), state)
-        context.next_state.append(state)
-        return th.stack(outputs, dim=3).flatten(2)
+            state = th.where(acts, th.cat([hidden, cell], dim=1), state)
+        return th.stack(outputs, dim=3).flatten(2), state.flatten(2)
 
-    def _replay(self, context: Context, values: th.Tensor, state: th.Tensor, burn_in: int) -> th.Tensor:
+    def _replay(
+        self, values: th.Tensor, state: th.Tensor, starts: th.Tensor, acting: th.Tensor, burn_in: int
+    ) -> th.Tensor:
         """What the loop in ``forward`` computes, but faster. Unlike that loop, it has no second derivative."""
-        assert context.starts is not None
-        assert context.acting is not None
-        n_members, _, n_sequences = shape = context.acting.shape[2:]
+        n_members, _, n_sequences = shape = acting.shape[2:]
 
         def steps_first(tensor: th.Tensor) -> th.Tensor:
             return tensor.movedim(3, 0).flatten(3)
@@ -230,9 +223,9 @@ class Lstm(Layer):
         hiddens = lstm_scan(
             inputs=steps_first(values.unflatten(2, shape)),
             weight=th.cat([self.linear.weight, self.recurrent_weight, self.linear.bias], dim=2),
-            state=state.flatten(2),
-            keeps=steps_first(~context.starts).float(),
-            acts=steps_first(context.acting).float(),
+            state=state,
+            keeps=steps_first(~starts).float(),
+            acts=steps_first(acting).float(),
             burn_in=burn_in,
         )
         return hiddens.unflatten(3, (n_members, n_sequences)).movedim(0, 3).flatten(2)

@@ -40,6 +40,3 @@ class EntityMoments(SharedMoments):
         visible = ((values[..., self._flags] > 0.5) | (self._flags == ALWAYS)).all(-1)
         self.sums.mul_(_DECAY)
         self._add_columns(values, acting[..., None] & visible)
-
-    def _scale_for(self, variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
-        return super()._scale_for(np.maximum(variance, self._variance_floor), mean)

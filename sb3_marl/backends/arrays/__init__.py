@@ -1,1 +1,0 @@
-"""Acting in NumPy, whose small operations cost a fraction of torch's."""
