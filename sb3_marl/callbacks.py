@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.diagnostics.episodes import log_labels, record_per_agent
@@ -64,7 +63,8 @@ class EvalCallback(callbacks.EvalCallback):
             verbose=verbose,
             warn=warn,
         )
-        self._agent_returns = AgentReturns(self.eval_env)
+        # A stock single-agent env has only the return that SB3 logs.
+        self._labels = log_labels(roster_of(self.eval_env).agents) if speaks_contract(self.eval_env) else []
 
     def _init_callback(self) -> None:
         if _roots(self.training_env) & _roots(self.eval_env):
@@ -75,70 +75,45 @@ class EvalCallback(callbacks.EvalCallback):
         super()._init_callback()
 
     def _on_step(self) -> bool:
-        self._agent_returns.clear()
+        #: Each agent's return in this evaluation: by env copy for running episodes, and for each finished one.
+        self._running_returns: dict[int, np.ndarray] = {}
+        self._finished_returns: list[np.ndarray] = []
+        self._running_successes = Successes()
+        self._successes: list[Any] = []
         best_before = self.best_mean_reward
         goes_on = super()._on_step()
-        is_tie = self._agent_returns.n_episodes > 0 and self.last_mean_reward == best_before == self.best_mean_reward
+        is_tie = self._finished_returns and self.last_mean_reward == best_before == self.best_mean_reward
         # Many models win every game against random agents, and the latest of them has trained the longest.
         if is_tie and getattr(self.eval_env, "opposed_sides", False) and self.best_model_save_path is not None:
             self.model.save(os.path.join(self.best_model_save_path, "best_model"))
         return goes_on
 
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
-        # This is SB3's only hook into an evaluation that runs before it writes the log.
-        self._agent_returns.add_step(locals_)
-        if not locals_["done"]:
-            return
-        self._agent_returns.record(self.logger)
-        successes = self._agent_returns.successes
-        if self.log_path is None or len(successes) == self.n_eval_episodes:
-            self._is_success_buffer = list(successes)
-        elif successes:
-            # SB3 saves all evaluations' successes as one array, and fails if their numbers differ.
-            self.logger.record("eval/success_rate", np.mean(successes))
-
-
-class AgentReturns:
-    """Sums each agent's rewards during SB3's ``evaluate_policy``, and notes the successes. Internal."""
-
-    def __init__(self, env: VecEnv) -> None:
-        self._labels = log_labels(roster_of(env).agents) if speaks_contract(env) else []
-        self.clear()
-
-    def clear(self) -> None:
-        self._running: dict[int, np.ndarray] = {}
-        self._finished: list[np.ndarray] = []
-        self._running_successes = Successes()
-        #: One for each finished episode that reported ``is_success``.
-        self.successes: list[Any] = []
-
-    @property
-    def n_episodes(self) -> int:
-        return len(self._finished)
-
-    def add_step(self, locals_: dict[str, Any]) -> None:
-        """Add a step's rewards to the returns.
-
-        :param locals_: what ``evaluate_policy`` passes to its callback, for one step of one env copy.
-        """
+        """SB3 calls this for each step of each env copy. It is the only hook that runs before the log is written."""
         env_index = locals_["i"]
         info = locals_["info"]
-        self._running_successes.add(env_index, info)
-        success = self._running_successes.end_episode(env_index, info) if locals_["done"] else None
-        if success is not None:
-            self.successes.append(success)
-        if not self._labels:  # A stock single-agent env has only the return that SB3 logs.
-            return
-        returns = self._running.pop(env_index, np.zeros(len(self._labels))) + info[REWARDS]
         # Where the model plays each side in turn, only the last of those episodes is reported.
-        if locals_["done"] and ("episode" in info or not locals_["is_monitor_wrapped"]):
-            self._finished.append(returns)
-        else:
-            self._running[env_index] = returns
+        is_reported = locals_["done"] and ("episode" in info or not locals_["is_monitor_wrapped"])
+        if self._labels:
+            self._add_rewards(env_index, info[REWARDS], is_reported)
+        self._running_successes.add(env_index, info)
+        if locals_["done"]:
+            self._add_success(self._running_successes.end_episode(env_index, info))
 
-    def record(self, logger: Logger) -> None:
-        if self._finished:
-            record_per_agent(logger, "eval/ep_rew", self._labels, np.mean(self._finished, axis=0))
+    def _add_rewards(self, env_index: int, rewards: np.ndarray, ends_return: bool) -> None:
+        self._running_returns[env_index] = self._running_returns.get(env_index, np.zeros(len(rewards))) + rewards
+        if ends_return:
+            self._finished_returns.append(self._running_returns.pop(env_index))
+            record_per_agent(self.logger, "eval/ep_rew", self._labels, np.mean(self._finished_returns, axis=0))
+
+    def _add_success(self, success: object) -> None:
+        if success is not None:
+            self._successes.append(success)
+        if self.log_path is None or len(self._successes) == self.n_eval_episodes:
+            self._is_success_buffer = list(self._successes)
+        elif self._successes:
+            # SB3 saves all evaluations' successes as one array, and fails if their numbers differ.
+            self.logger.record("eval/success_rate", np.mean(self._successes))
 
 
 def _roots(venv: VecEnv) -> set[int]:

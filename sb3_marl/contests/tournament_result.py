@@ -38,7 +38,7 @@ class Tournament:
         return self.wins.T
 
     def plot(self, path: str | Path) -> Path:
-        """Draw each player's share of the points against each other as a heat map. It needs the extra ``plot``.
+        """Draw each player's share of the points against each other as a heat map.
 
         :param path: a PNG, SVG or PDF file.
         :return: the file that was written.

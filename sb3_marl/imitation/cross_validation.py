@@ -127,7 +127,7 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
 
     def set_state(self, state: TrainerState) -> None:
         super().set_state(state)
-        self.neutral_logits.copy_(th.as_tensor(state.get("neutral_logits", NEUTRAL_LOGIT)))
+        self.neutral_logits.copy_(th.as_tensor(state["neutral_logits"]))
         for key, steps in state["first_steps"].items():
             kept = steps[: self.recent.capacity]
             self.recent.arrays[key][: len(kept)] = kept

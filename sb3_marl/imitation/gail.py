@@ -108,7 +108,7 @@ class GAILRewardWrapper(LearnedReward):
         device: th.device | str = "auto",
         **unknown: object,
     ) -> None:
-        check_keys(type(self).__name__, unknown, keyword_defaults(type(self)))
+        check_keys(type(self).__name__, unknown, keyword_defaults(type(self), below=LearnedReward))
         check_choice("discriminators", discriminators, ("auto", "whole", "ensemble"))
         if reward is not None:
             check_choice("reward", reward, ("absorbing", "logit", "centered", "positive"))
@@ -284,11 +284,10 @@ class GAILRewardWrapper(LearnedReward):
         if self._n_steps:
             return
         # The settings that the caller left open stay as the saved run had them, even if a new run would differ.
-        saved = {"discriminators": "whole"} | state["settings"]
-        self._settings = replace(self._settings, **{name: saved[name] for name in self._left_open})
+        self._settings = replace(self._settings, **{name: state["settings"][name] for name in self._left_open})
         self._build_trainer(self._settings.seed)
         self._trainer.set_state(state[_DISCRIMINATORS])
-        self._absorbing.counts[...] = state.get("terminations", 0)
+        self._absorbing.counts[...] = state["terminations"]
         self._n_steps = state["n_steps"]
         self._rng.bit_generator.state = state["rng"]
 

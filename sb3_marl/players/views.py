@@ -172,4 +172,6 @@ def _others_of(roster: Roster, side: Side) -> list[AgentID]:
 
 def _by_side(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """From ``[envs, entries, ...]`` to ``[sides * envs, chosen entries, ...]``, for ``[sides, chosen entries]``."""
+    if len(indices) == 1:
+        return array.take(indices[0], axis=1)
     return np.concatenate([array.take(chosen, axis=1) for chosen in indices])

@@ -1,5 +1,7 @@
 """Policies in other agents' seats, random play, pools, and all of those in games of turns."""
 
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -162,6 +164,19 @@ def test_a_run_against_a_pool_with_an_lstm_and_chance_resumes_exactly(tmp_path):
     first_half.save(tmp_path / "half", include=first_half.extras)
     resumed = load(tmp_path / "half", env()).learn(84, reset_num_timesteps=False)
     assert same_weights(resumed, unbroken)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_released_run_against_a_pool_goes_on_with_its_episodes():
+    """Release 0.2 wrote the file after 24 steps, and its next 36 ended these episodes."""
+
+    def first_free(observations, action_masks):
+        return {agent: int(mask.argmax()) for agent, mask in action_masks.items()}
+
+    env = FixedAgents(make_vec_env("batched/tictactoe", 3), {"player_1": ["random", first_free]})
+    model = load(Path(__file__).parents[1] / "storage/fixtures/players/pool.zip", env, device="cpu")
+    model.learn(36, reset_num_timesteps=False)
+    assert [episode["l"] for episode in model.ep_info_buffer] == [5, 5, 5, 5, 7, 9, 8, 5]
 
 
 def test_a_recurrent_model_of_sb3_contrib_keeps_its_state_through_each_episode():
