@@ -63,7 +63,7 @@ def test_only_promised_attributes_are_touched(module, algorithm):
     assert {node.attr for node in attributes} - promised - others - own - set(vars(algorithm)) == set()
 
     methods = {node.name for node in nodes(module, ast.FunctionDef)}
-    inherited = {*dir(algorithm.__base__), *dir(algorithm.policy_aliases["MlpPolicy"].__base__)}
+    inherited = {*dir(algorithm.__base__), *dir(algorithm.policy_aliases["MlpPolicy"].__mro__[2])}
     assert methods & inherited <= promised
 
 

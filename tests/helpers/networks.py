@@ -1,6 +1,12 @@
 """The insides of the networks that tests reach."""
 
+import numpy as np
 import torch as th
+
+from sb3_marl.spaces.layouts import VECTOR
+from sb3_marl.spaces.packed import PackedRoster
+from sb3_marl.spaces.roster import ACTING, MEMBERS
+from sb3_marl.spaces.tensors import RnnSequence, observation_tensors
 
 
 def critic_losses(model, batch):
@@ -60,6 +66,39 @@ def late_action_weights(critics):
 
 def encoder_of(networks):
     return networks.networks[0].encoder
+
+
+def encode_step(network, observations, rnn_state):
+    """One stack's features of a step, and the RNN state of all networks with that stack's part moved on."""
+    encoded = network.encode(observations._replace(sequence=RnnSequence(rnn_state)))
+    rnn_state = rnn_state.clone()
+    rnn_state[network.stack.agents, network.rnn_start : network.rnn_start + network.rnn_size] = encoded.next_state
+    return encoded.features, rnn_state
+
+
+def full_and_packed(policy, agents, acting, batch_size=3):
+    """The same random, normalised observations for the full roster, and with these agents in a packed one's rows.
+
+    :param acting: the rows whose agents act. All other agents are absent.
+    """
+    full = policy.roster
+    packed = PackedRoster(full, policy.sharing.actors)
+    indices = [full.index[agent] for agent in agents]
+    rng = np.random.default_rng(0)
+    of_full, of_packed = full.blank((batch_size,)), packed.blank((batch_size,))
+    for block, packed_block in zip(full.blocks, packed.blocks, strict=True):
+        key = block.keys[VECTOR]
+        of_full[key] = rng.normal(size=of_full[key].shape).astype(np.float32)
+        of_packed[key] = of_full[key][:, np.array(indices[packed_block.rows]) - block.rows.start]
+    of_full[ACTING][:] = np.isin(np.arange(len(full)), np.take(indices, acting))
+    of_packed[ACTING] = of_full[ACTING][:, indices]
+    members = [next(group.index(index) for group in policy.sharing.actors if index in group) for index in indices]
+    of_packed[MEMBERS] = np.tile(np.float32(members), (batch_size, 1))
+    state = th.randn(len(full), sum(policy.rnn_sizes), batch_size)
+    return [
+        policy.normalized(observation_tensors(roster, observation, policy.device))._replace(sequence=RnnSequence(own))
+        for roster, observation, own in ((full, of_full, state), (packed, of_packed, state[indices]))
+    ]
 
 
 def extractors_of(networks):

@@ -1,6 +1,7 @@
 """Plain MLPs act in NumPy. A hook on the actors makes them act in torch, which is the reference here."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -90,9 +91,10 @@ def test_decisions_are_torchs(algorithm, settings, policy_kwargs, monkeypatch):
     model = algorithm("MlpPolicy", game(), n_steps=8, n_epochs=1, policy_kwargs=policy_kwargs, device="cpu", **settings)
     observation = observations_of(with_random_weights(model), 20)
     observation["team.present"][::2, 2] = False
-    decisions = in_both_ways(model, lambda: model.policy.decide(observation, (), None, sample=True), monkeypatch)
+    ask = partial(model.policy.act, observation, (), sample=True, with_critics=True)
+    ours, torchs = ({"actions": actions, **extras} for actions, extras, _ in in_both_ways(model, ask, monkeypatch))
     for name in ("actions", "values", "log_probs"):
-        np.testing.assert_allclose(*(getattr(decision, name) for decision in decisions), rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(ours[name], torchs[name], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("env", ["batched/simple_spread", "batched/tictactoe"])
@@ -100,7 +102,8 @@ def test_values_of_states_and_of_turns_are_torchs(env, monkeypatch):
     scope = "state" if "spread" in env else "all"
     model = MAPPO("MlpPolicy", make_vec_env(env, 4), n_steps=2, n_epochs=1, critic_scope=scope, device="cpu")
     observation = with_random_weights(model).collector.observation()
-    values = in_both_ways(model, lambda: model.policy.decide(observation, (), None, sample=False).values, monkeypatch)
+    ask = partial(model.policy.act, observation, (), sample=False, with_critics=True)
+    values = [extras["values"] for _, extras, _ in in_both_ways(model, ask, monkeypatch)]
     np.testing.assert_allclose(*values, rtol=1e-3, atol=1e-3)
 
 

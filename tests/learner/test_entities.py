@@ -10,6 +10,7 @@ from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, load, make_vec_env
 from sb3_marl.networks.entities.attention import attention
 from sb3_marl.networks.entities.layers import CircularConvolution, Context, EntityPooling, Lstm, ResidualSelfAttention
 from sb3_marl.networks.entities.nodes import Node, entities
+from sb3_marl.spaces.tensors import RnnSequence
 from tests.games import UNIT, Game, noise, team
 from tests.helpers import act, finite, same_weights, weights
 from tests.helpers.networks import encoder_of, first_layer, make_constant
@@ -160,10 +161,10 @@ def test_attention_convolution_and_lstm_equal_torchs():
     ours, theirs = Lstm(1, Node(4), units=2), th.nn.LSTM(4, 2)
     theirs.weight_ih_l0.data, theirs.weight_hh_l0.data = ours.linear.weight[0], ours.recurrent_weight[0]
     theirs.bias_ih_l0.data, theirs.bias_hh_l0.data = ours.linear.bias[0, :, 0], th.zeros(8)
-    context.state, context.acting = th.randn(1, 4, 1, 5), th.ones(1, 1, 1, 3, 5, dtype=bool)
-    context.starts = th.tensor([True, False, True]).view(1, 1, 1, 3, 1)
+    sequence = RnnSequence(th.randn(1, 4, 5), starts=th.tensor([True, False, True]).view(1, 1, 1, 3, 1))
+    hiddens, _ = ours(values.flatten(2), sequence, acting=th.ones(1, 1, 1, 3, 5, dtype=bool))
     expected = th.cat([theirs(rows[:2])[0], theirs(rows[2:])[0]])
-    th.testing.assert_close(ours(context, values.flatten(2))[0].T, expected.flatten(0, 1))
+    th.testing.assert_close(hiddens[0].T, expected.flatten(0, 1))
 
 
 def test_statistics_are_shared_by_visible_entities_and_leave_masks_alone():

@@ -5,7 +5,7 @@ import torch as th
 from gymnasium.spaces import Dict, Discrete
 
 from sb3_marl import MATD3
-from sb3_marl.networks.heads import packed_actions, relaxed_actions, smoothed
+from sb3_marl.networks.heads import Head, smoothed
 from sb3_marl.networks.losses import group_weights, td_loss, td_target, weighted
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import UNIT
@@ -106,8 +106,8 @@ def test_gumbel_samples_follow_the_softmax_of_the_allowed_logits():
     layout, generator = ActionLayout(Discrete(3)), th.Generator().manual_seed(0)
     logits = th.tensor([1.0, 3.0, 50.0]).log().view(1, 3, 1).expand(-1, -1, 10_000)
     mask = th.tensor([True, True, False]).view(1, 3, 1)
-    relaxed = relaxed_actions(layout, logits, mask, generator)
+    relaxed = Head().for_critics(layout, logits, mask, True, generator, relaxed=True)
     th.testing.assert_close(relaxed[:, :2].sum(1), th.ones(1, 10_000))
-    for choices in (packed_actions(layout, logits, mask, True, generator), relaxed.argmax(1)):
+    for choices in (Head().sample(layout, logits, mask, generator), relaxed.argmax(1)):
         shares = choices.flatten().long().bincount(minlength=3) / 10_000
         assert shares.tolist() == pytest.approx([0.25, 0.75, 0], abs=0.015)

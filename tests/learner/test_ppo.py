@@ -13,7 +13,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_marl import IPPO, MAPPO, evaluate_agents, load, make_vec_env
-from sb3_marl.networks.distributions import Distribution
+from sb3_marl.extend import Observations
+from sb3_marl.networks.heads import Distribution
 from sb3_marl.networks.losses import probability_leak_loss, standardized
 from sb3_marl.spaces.layouts import ActionLayout
 from sb3_marl.tasks import BatchedTask, Role
@@ -301,6 +302,7 @@ def test_the_leak_on_paper():
     """
     ratios = th.tensor([[0.9] * 16 + [5], [0.9, 1.1] * 8 + [1]], requires_grad=True)
     counted = th.tensor([[1.0] * 16 + [0], [1] * 17])
-    losses = probability_leak_loss(ratios, counted, th.tensor([0, 1]))
+    observations = Observations([], [], [], counted, counted, 1 - counted, all_acting=False, state=None)
+    losses = probability_leak_loss(ratios, observations, th.tensor([0, 1]))
     (gradient,) = th.autograd.grad((losses * counted).sum(), ratios)
     assert gradient.flatten().tolist() == pytest.approx([-0.05] * 16 + [0] * 18)

@@ -9,7 +9,7 @@ import torch as th
 from gymnasium.spaces import Dict, Discrete
 
 from sb3_marl import ISAC, MASAC, make_vec_env
-from sb3_marl.networks.distributions import Distribution
+from sb3_marl.networks.heads import Distribution
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import UNIT, Game, one_shot, team
 from tests.helpers import ONE, capture_logs

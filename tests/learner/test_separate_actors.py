@@ -5,12 +5,12 @@ import io
 import numpy as np
 
 from sb3_marl import MAPPO
-from sb3_marl.algorithms.ppo.policies import MlpPolicy
+from sb3_marl.extend import StochasticPolicy
 from tests.games import Game, team
 from tests.helpers import ONE, act
 
 
-class SeparatePolicy(MlpPolicy):
+class SeparatePolicy(StochasticPolicy):
     separate_actors = True
 
 

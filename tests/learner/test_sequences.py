@@ -9,10 +9,9 @@ from torch import nn
 from sb3_marl import IDDPG, IDQN, ISAC, MASAC, VDN, CounterfactualMADDPG, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.networks.lstm_scan import lstm_scan
-from sb3_marl.spaces.tensors import Memory
 from tests.games import Game, Timetable, team
 from tests.helpers.buffers import priorities, sample
-from tests.helpers.networks import last_layer, make_constant, td_targets
+from tests.helpers.networks import encode_step, last_layer, make_constant, td_targets
 
 RAW = {"normalize_observations": False, "normalize_rewards": False}
 FROZEN = {"learning_rate": 0.0, "learning_starts": 0, "gradient_steps": 0, "seed": 0, "device": "cpu"}
@@ -85,14 +84,13 @@ class Eventful(Game):
 def features_in_play(model, network, lives):
     """``[agents, features, lives]``: each agent's features at the end of each life, one step at a time."""
     n_agents = len(model.agents)
-    state = th.zeros(n_agents, model.policy.training_rnn_size, len(lives))
+    state = th.zeros(n_agents, sum(model.policy.rnn_sizes), len(lives))
     blank = model.policy.tensors(model.roster.blank((len(lives),)))
     for steps_left in range(max(map(len, lives)), 0, -1):
         seen = th.tensor(np.array([life[-min(steps_left, len(life))] for life in lives])).T.expand(n_agents, -1, -1)
         has_begun = th.tensor([len(life) >= steps_left for life in lives]).float().expand(n_agents, -1)
-        memory = Memory(state, th.zeros(n_agents, 1, len(lives), dtype=th.bool))
-        features = network.features(blank._replace(vectors=[seen], acting=has_begun, memory=memory))
-        state = memory.after
+        step = blank._replace(vectors=[seen], acting=has_begun, all_acting=False)
+        features, state = encode_step(network, step, state)
     return features
 
 
@@ -120,7 +118,7 @@ def test_every_lstm_remembers_in_replay_what_it_did_in_play(algorithm, waits, se
 
     counted = batch.observations.counted > 0
     valued = counted & (batch.discounts > 0) & (batch.next_observations.acting > 0)
-    networks = [module for module in model.policy.modules() if hasattr(module, "memory_start")]
+    networks = [module for module in model.policy.modules() if hasattr(module, "rnn_start")]
     assert len(networks) == {IDQN: 2, VDN: 2, MASAC: 5, CounterfactualMADDPG: 6}[algorithm]
     for observations, matters in ((batch.observations, counted), (batch.next_observations, valued)):
         agents, samples = matters.nonzero().T
@@ -128,7 +126,9 @@ def test_every_lstm_remembers_in_replay_what_it_did_in_play(algorithm, waits, se
         own_lives = [lives[seen.tobytes()] for seen in observations.vectors[0][agents, :, samples].numpy()]
         for network in networks:
             expected = features_in_play(model, network, own_lives)[agents, :, th.arange(len(agents))]
-            th.testing.assert_close(network.features(observations)[agents, :, samples], expected, atol=1e-3, rtol=0)
+            th.testing.assert_close(
+                network.encode(observations).features[agents, :, samples], expected, atol=1e-3, rtol=0
+            )
 
 
 def test_first_and_last_steps_are_replayed_as_often_as_the_others():
