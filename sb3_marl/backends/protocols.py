@@ -57,9 +57,11 @@ class Learner(Protocol):
     compile: bool
     device: th.device
     roster: Roster
+    n_envs: int
 
     @property
-    def policy(self) -> nn.Module: ...
+    def policy(self) -> Any:
+        """A torch module that is also an ``ActingPolicy``, with a list of ``backends``."""
 
     @property
     def updater(self) -> UpdaterState: ...

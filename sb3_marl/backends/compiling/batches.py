@@ -12,7 +12,7 @@ from sb3_marl.spaces.tensors import Observations
 
 
 def general_form(batch: Any, roster: Roster, leaves: list[th.Tensor], constants: list[Any]) -> Any:
-    """The batch without the short cuts that it takes where all agents are present or all actions allowed.
+    """The batch without the short cuts that it takes where all agents act or all actions allowed.
 
     :param leaves: its tensors are appended here. A float becomes one, and a NumPy array is left out.
     :param constants: all else is appended here. A graph is built for these values alone.
@@ -50,10 +50,10 @@ def batch_sizes(batch: Any) -> set[int]:
 def _without_short_cuts(observations: Observations, roster: Roster) -> Observations:
     acting = observations.acting
     masks = [
-        _all_allowed(len(block), block.action.n_logits, acting.shape[1], acting.device)
+        _all_allowed(len(vectors), block.action.n_logits, acting.shape[1], acting.device)
         if mask is None and block.mask_key
         else mask
-        for block, mask in zip(roster.blocks, observations.masks, strict=True)
+        for block, vectors, mask in zip(roster.blocks, observations.vectors, observations.masks, strict=True)
     ]
     return observations._replace(masks=masks, all_acting=False, loss_mask=observations.counted)
 

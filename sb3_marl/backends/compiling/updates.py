@@ -1,6 +1,6 @@
 """The backend of ``compile=True``: it finds an update's graph, feeds it, and reports its results to the updater."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch as th
 
 from sb3_marl.backends.compiling import NotCompilableError, adam
+from sb3_marl.backends.compiling.acting import CompiledActing
 from sb3_marl.backends.compiling.batches import batch_sizes, general_form
 from sb3_marl.backends.compiling.graph import layouts_of
 from sb3_marl.backends.compiling.graphs import MOST_CHANGES, Graphs
@@ -36,6 +37,12 @@ class CompiledBackend(UpdateBackend):
     @cached_property
     def graphs(self) -> Graphs:
         return Graphs(self._model)
+
+    def synchronize(self, must_be_equal: Mapping[str, object]) -> None:
+        """Training is about to start, so this also has the policy ask the compiled acting first."""
+        super().synchronize(must_be_equal)
+        backends = self._model.policy.backends
+        backends[:] = [CompiledActing(self._model), *(one for one in backends if not isinstance(one, CompiledActing))]
 
     @contextmanager
     def round(self, multiply_adds: float) -> Iterator[None]:
