@@ -18,7 +18,7 @@ def has_other_ranks() -> bool:
 
 
 def launch_id(flags: Mapping[str, Any]) -> str:
-    """It names the torchrun process, which outlives its ranks, and the flags."""
+    """An id that stays the same over restarts: it is made of torchrun's process, and of the flags."""
     launcher = psutil.Process(os.getppid())
     plain_flags = sorted((name, str(value)) for name, value in flags.items() if not callable(value))
     return f"{launcher.pid}-{launcher.create_time():.0f}-{zlib.crc32(repr(plain_flags).encode())}"

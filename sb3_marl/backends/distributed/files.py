@@ -95,7 +95,7 @@ def _content_of(file: File, kind: str) -> bytes:
 
 
 def running_statistics(policy: nn.Module) -> dict[str, dict[str, np.ndarray]]:
-    """Between updates, each rank adds its own steps to these."""
+    """The normalisers' states. They differ between the ranks, since each adds its own steps between updates."""
     return {
         name: {key: tensor.cpu().numpy() for key, tensor in module.state_dict().items()}
         for name, module in policy.named_modules()

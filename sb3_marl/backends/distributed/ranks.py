@@ -26,7 +26,7 @@ class RankError(RuntimeError):
 
 
 def is_under_torchrun() -> bool:
-    """RANK and WORLD_SIZE would not tell: a scheduler may set them for jobs that have nothing to do with each other."""
+    """RANK and WORLD_SIZE are no proof of that, since a scheduler may set them for unrelated jobs."""
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
@@ -39,7 +39,7 @@ def own_device(device: th.device) -> th.device:
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among those that train one model. It connects at its first message."""
+    """This process's rank, and the collective operations of torch.distributed. It connects at its first message."""
 
     rank: int = 0
     world_size: int = 1
@@ -95,7 +95,7 @@ class Ranks:
         return len(set(self.meet(topic, zlib.crc32(text.encode())))) == 1
 
     def sum(self, tensor: th.Tensor) -> th.Tensor:
-        """No gradient flows through it."""
+        """An all-reduce into a new tensor. No gradient flows through it."""
         if self.is_alone:
             return tensor
         total = tensor.detach().clone(memory_format=th.contiguous_format)
@@ -107,7 +107,7 @@ class Ranks:
 
     @th.no_grad()
     def average_in_place(self, tensors: Sequence[th.Tensor]) -> None:
-        """Several tensors of one type and device, in one message."""
+        """Replace each tensor by its mean over the ranks, in one message. They must have one type and device."""
         if self.is_alone or not tensors:
             return
         joined = th.cat([tensor.flatten() for tensor in tensors])

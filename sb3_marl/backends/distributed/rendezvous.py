@@ -48,7 +48,10 @@ def _can_use_nccl() -> bool:
 
 
 def _offer_prefix(store: "dist.Store", world_size: int) -> str:
-    """torchrun's count of restarts would not do as a prefix, because each machine keeps its own."""
+    """Rank 0 draws a new prefix for the store's keys, and hands it to each other rank.
+
+    torchrun's count of restarts cannot serve as that prefix, because each machine keeps its own.
+    """
     prefix = secrets.token_hex(8)
     deadline = time.monotonic() + dist.constants.default_pg_timeout.total_seconds()
     for rank in range(1, world_size):
