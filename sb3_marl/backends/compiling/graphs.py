@@ -79,6 +79,7 @@ class Graphs:
         changes = {graph: name for graph in graphs if (name := graph.changed())}
         graphs[:] = [graph for graph in graphs if graph not in changes]
         for name in set(changes.values()):
+            self.declines.log(f"A graph is built anew, because {name} has changed.")
             self._n_changes[function, form, name] += 1
             if self._n_changes[function, form, name] >= MOST_CHANGES:
                 raise NotCompilableError(f"it reads {name}, which keeps changing. Pass a schedule, if it takes one")

@@ -22,7 +22,7 @@ _LIBRARIES = frozenset(
 )
 #: The modules of those libraries that read the attributes of a model and its layers.
 _READERS = ("sb3_marl.", "stable_baselines3.", "torch.nn.modules.")
-#: What these read reaches a graph in other ways: as its inputs, or as the answers of the updater.
+#: But for ``max_grad_norm``, what these read reaches a graph in other ways: as inputs, or as the updater's answers.
 _MACHINERY = ("sb3_marl.backends.", "sb3_marl.training.updater")
 #: What these call has no part in the result, such as a log's handler or a module that is being imported.
 _ASIDES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "weakref"})
@@ -87,7 +87,9 @@ class Reads:
                 self.opens_files |= "open" in code.co_names
         elif is_library(module):
             self._seen[key] = code
-            if module.startswith(_READERS) and not module.startswith(_MACHINERY):
+            if module.startswith(_MACHINERY):
+                self.attributes.update({"max_grad_norm"} & set(code.co_names))
+            elif module.startswith(_READERS):
                 self.attributes.update(code.co_names, [code.co_name])
         elif not self._is_aside(frame):
             self._seen[key] = code

@@ -158,7 +158,7 @@ class Snapshot:
         if owner is self._model:
             return self._names | (owner.SETTINGS.keys() if self._uses_reflection else set())
         if owner is self._model.updater:  # All else that an update gets from it goes through the backend.
-            return {"max_grad_norm"} | self._names & {"n_updates", "timestep"}
+            return self._names & {"max_grad_norm", "n_updates", "timestep"}
         names = self._names - _caches_of(owner)
         if self._uses_reflection and _is_the_users(owner):
             spelled_out = vars(owner) if isinstance(owner, type) else object.__dir__(owner)
@@ -186,8 +186,7 @@ def _caches_of(owner: object) -> set[str]:
     if not type(owner).__module__.startswith("sb3_marl."):
         return set()
     attributes = (item for cls in type(owner).__mro__ for item in vars(cls).items())
-    named_so = (name for name in getattr(owner, "__dict__", ()) if name.endswith(("_cache", "_full_weights")))
-    return {*named_so, *(name for name, value in attributes if isinstance(value, cached_property))}
+    return {name for name, value in attributes if isinstance(value, cached_property)}
 
 
 def _slot(owner: object, name: str) -> object:

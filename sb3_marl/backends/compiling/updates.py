@@ -130,7 +130,7 @@ class CompiledBackend(UpdateBackend):
             for module in self._model.policy.modules()
             for tensors in (module._parameters, module._buffers)
             for name, tensor in tensors.items()
-            if tensor is not None and tensor.dtype != th.float64
+            if tensor is not None
         ]
 
     def _read_results(self) -> None:

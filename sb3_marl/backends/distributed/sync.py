@@ -15,7 +15,6 @@ from torch import nn
 from sb3_marl.backends.distributed.files import from_message, to_message
 from sb3_marl.backends.distributed.ranks import Ranks
 from sb3_marl.backends.protocols import Learner
-from sb3_marl.networks.normalizers import Moments
 
 #: The settings that may differ from rank to rank.
 _OWN_SETTINGS = ("seed", "device", "verbose", "tensorboard_log")
@@ -68,12 +67,10 @@ def _plain_settings(model: Learner) -> dict[str, object]:
 
 
 def _shared_tensors(policy: nn.Module) -> list[th.Tensor]:
-    """All parameters and buffers but the normalisers' sums, to which each rank adds its own steps."""
-    layers = list(policy.modules())
-    own = {id(layer.sums) for layer in layers if isinstance(layer, Moments)}
+    """All parameters and buffers. The normalisers' sums, to which each rank adds its own steps, are neither."""
     # One walk over the layers. torch's ``parameters`` and ``buffers`` would each take their own, which is slow.
-    tensors = (tensor for layer in layers for tensor in (*layer._parameters.values(), *layer._buffers.values()))
-    return [tensor for tensor in tensors if tensor is not None and id(tensor) not in own]
+    tables = (table for layer in policy.modules() for table in (layer._parameters, layer._buffers))
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
 
 def checksum(tensors: list[th.Tensor]) -> int:
