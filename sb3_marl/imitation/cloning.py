@@ -14,7 +14,7 @@ from sb3_marl.buffers.store import Arrays
 from sb3_marl.imitation.demonstrations import Demonstrations, DemonstrationSource, Episode, as_demonstrations
 from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.players.lineup import SeveralModels, model_views
-from sb3_marl.spaces.tensors import Memory, action_tensors, observation_tensors
+from sb3_marl.spaces.tensors import RnnSequence, action_tensors, observation_tensors
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.updater import HOLD_UPDATES, Loss, Updater
 from sb3_marl.utils.validation import check_count, check_number
@@ -87,10 +87,19 @@ def _fit_actors(
         policy.normalizer.refresh()
     updater = Updater(roster.agents)
     updater.add_optimizer("cloning", FusedAdam(policy.actor.parameters()), [policy.actor])
+    rnn_state = None
     with threads_for(multiply_adds_per_sample(policy.actor) * batch_size):
-        for step, (batch, memory) in enumerate(islice(batches, gradient_steps)):
-            observations = policy.normalized(observation_tensors(roster, batch, model.device, memory=memory))
-            losses = policy.cloning_losses(observations, action_tensors(roster, batch[ACTIONS], model.device))
+        for step, (batch, starts) in enumerate(islice(batches, gradient_steps)):
+            observations = policy.normalized(observation_tensors(roster, batch, model.device))
+            if starts is not None:
+                if rnn_state is None:
+                    rnn_state = th.zeros(len(roster), policy.rnn_size, starts.shape[2], device=model.device)
+                observations = observations._replace(sequence=RnnSequence(rnn_state, starts))
+            encoded = policy.actor.encode(observations, training=True)
+            losses = policy.cloning_losses(observations, action_tensors(roster, batch[ACTIONS], model.device), encoded)
+            if starts is not None:
+                # Truncated backpropagation through time: the next batch goes on from this state, without its gradient.
+                rnn_state = policy.actor.next_state(encoded, observations).detach()
             updater.start_round(step, learning_rate * (1 - step / gradient_steps))
             updater.step("cloning", Loss(policy.actor.averaged(losses, observations)))
 
@@ -100,16 +109,14 @@ def _steps(model: MultiAgentAlgorithm, steps: ExpertSteps, batch_size: int) -> I
         yield steps.sample(batch_size, model.rng), None
 
 
-def _sequences(model: MultiAgentAlgorithm, steps: ExpertSteps, batch_size: int) -> Iterator[tuple[Arrays, Memory]]:
-    """Truncated backpropagation through time: each sequence goes on from the last batch's, and from its LSTM state."""
+def _sequences(model: MultiAgentAlgorithm, steps: ExpertSteps, batch_size: int) -> Iterator[tuple[Arrays, th.Tensor]]:
+    """Batches of sequences that continue the last ones, with ``[agents, steps, sequences]`` flags for new lives."""
     length = min(model.sequence_length, batch_size)  # type: ignore[attr-defined]
     n_sequences = batch_size // length
     n_agents = len(model.roster)
     walks = [shuffled_episodes(lengths, model.rng) for _ in range(n_sequences) for lengths in steps.life_lengths]
-    state = th.zeros(n_agents, model.policy.rnn_size, n_sequences, device=model.device)
     while True:
         walked = np.array([list(islice(walk, length)) for walk in walks]).reshape(n_sequences, n_agents, length, 2)
         rows, starts = walked.T
-        memory = Memory(state, th.as_tensor(starts.swapaxes(0, 1) > 0, device=model.device))
-        yield steps.take(rows.swapaxes(1, 2).reshape(-1, n_agents)), memory
-        state = memory.after
+        batch = steps.take(rows.swapaxes(1, 2).reshape(-1, n_agents))
+        yield batch, th.as_tensor(starts.swapaxes(0, 1) > 0, device=model.device)

@@ -14,10 +14,11 @@ from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.networks.discriminators import Discriminators
 from sb3_marl.networks.extractors import ImageExtractor, extractor_space
 from sb3_marl.networks.imitation_losses import NEUTRAL_LOGIT, discriminator_loss
+from sb3_marl.networks.layers import index_buffer
 from sb3_marl.networks.losses import group_weights, weighted
 from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.sizes import check_weights_fit, mlp_weights
-from sb3_marl.networks.stacks import EncoderFactory, index_buffer
+from sb3_marl.networks.stacks import EncoderFactory
 from sb3_marl.players.views import Side
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.roster import ACTING, Block, JointObservation, Roster
@@ -105,7 +106,7 @@ class DiscriminatorTrainer(nn.Module):
         if len(groups) > 1:
             raise ValueError(
                 f"{listing(sides)} share a model, whose replay buffer does not tell them apart, but have their own "
-                "discriminators. Pass discriminator_groups='shared' to GAILRewardWrapper, or share_seats=False."
+                "discriminators. Pass discriminator_groups='shared' to GAILRewardWrapper, or share_sides=False."
             )
 
     def add(self, step: Arrays) -> None:

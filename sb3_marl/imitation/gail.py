@@ -27,9 +27,9 @@ from sb3_marl.imitation.length_bias import LengthCheck
 from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.networks.imitation_losses import imitation_reward
 from sb3_marl.players.views import AgentView, Side
-from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.groups import Groups, resolve_groups
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
+from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.storage.archive import File, read_archive, write_archive
 from sb3_marl.storage.upgrades.imitation import upgraded_learned_reward
 from sb3_marl.storage.values import Decoder, Encoder

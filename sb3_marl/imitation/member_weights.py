@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch as th
 from torch import nn
 
+from sb3_marl.networks.layers import index_buffer
 from sb3_marl.networks.pair_discriminators import Peers
-from sb3_marl.networks.stacks import index_buffer
 from sb3_marl.spaces.groups import Group, group_numbers
 
 _FIRST_WEIGHT = 0.3

@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 from sb3_marl.buffers.store import Arrays, Store
 from sb3_marl.imitation.demonstrations import AgentSteps, Demonstrations, Nested
-from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.layouts import ActionLayout
 from sb3_marl.spaces.roster import ACTING, STATE, AgentID, Roster
+from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.utils.validation import suggest
 
 #: The column of joint actions, in [-1, 1]. The other columns are those of a joint observation.

@@ -13,7 +13,7 @@ from sb3_marl.envs.contract import REWARDS, layers_of, roster_of
 from sb3_marl.envs.reward_wrappers import ScoreBy
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.envs.watch import EnvWatch
-from sb3_marl.spaces.action_scale import ActionScale
+from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.action_noise import random_actions
 from sb3_marl.training.opposed_sides import Sides
 

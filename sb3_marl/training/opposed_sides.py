@@ -9,8 +9,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import without_learned_reward
-from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.roster import AgentID, JointObservation, Roster
+from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.action_noise import random_actions
 
 #: The agents of each side of a game.

@@ -31,7 +31,7 @@ def test_each_side_of_mixed_teams_clones_its_own_agents():
 
 
 def test_a_model_that_plays_both_sides_of_a_league_clones_both():
-    league = League(IPPO, Game(), share_seats=True, seed=0)
+    league = League(IPPO, Game(), share_sides=True, seed=0)
     behavior_cloning(league, [{"a": steps(1, 0.5), "b": steps(-1, -0.5)}], **QUICK)
     # Each agent is shown what only the other's expert has seen.
     assert list(act(league, {"a": -ONE, "b": ONE}).values()) == pytest.approx([-0.5, 0.5], abs=0.05)
