@@ -1,1 +1,1 @@
-"""From any supported env to a ``VecEnv`` of its copies. Internal."""
+"""From any supported env to a ``VecEnv`` of copies of it. Internal."""

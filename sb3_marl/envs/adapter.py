@@ -1,4 +1,4 @@
-"""One copy of a PettingZoo env as one Gymnasium env, which stock ``VecEnv`` classes can hold."""
+"""A PettingZoo env as one Gymnasium env, which stock ``VecEnv`` classes can hold."""
 
 import copy
 from collections.abc import Mapping
@@ -9,29 +9,26 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
-from sb3_marl.envs.attributes import get_env_attr, set_env_attr, user_layers
+from sb3_marl.envs.api_checks import checked_reset, checked_step, is_placeholder, options_argument, reward_number
 from sb3_marl.envs.contract import HAS_TURNS, INFOS, ROSTER, StateError, step_info
 from sb3_marl.envs.cycles import stepper_of
 from sb3_marl.envs.faulty_wrappers import refuse_faulty_wrappers
-from sb3_marl.envs.forms.aec import AECTurns, aec_adapter_of
+from sb3_marl.envs.forms.aec import AECAdapter, AECTurns
 from sb3_marl.envs.forms.masks import given_mask, legal_action
+from sb3_marl.envs.layers import (
+    find_layer,
+    get_env_attr,
+    set_env_attr,
+    unwrapped,
+    user_layers,
+)
 from sb3_marl.envs.lives import Ending, Lives
-from sb3_marl.envs.parallel import checked_reset, checked_step, options_argument
-from sb3_marl.envs.reward_values import is_placeholder, reward_number
 from sb3_marl.spaces.layouts import VECTOR, ActionLayout, ObservationLayout
 from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, STATE, WAITING, AgentID, JointObservation, Roster
 
 #: A ``VecEnv`` relies on the adapter's version of these, whatever the user's env calls by the same names.
-_ADAPTER_NAMES = (
-    "observation_space",
-    "action_space",
-    "reset",
-    "step",
-    "render",
-    "close",
-    "_report_state",
-    "_report_waiting",
-)
+_ADAPTER_NAMES = {"observation_space", "action_space", "reset", "step", "render", "close"}
+_ADAPTER_NAMES |= {"_report_state", "_report_waiting"}
 
 
 class JointEnv(gymnasium.Env):
@@ -41,7 +38,7 @@ class JointEnv(gymnasium.Env):
         refuse_faulty_wrappers(env)
         self.env = env
         self._stepper = stepper_of(env)
-        self._aec = aec_adapter_of(env)
+        self._aec = find_layer(env, AECAdapter)
         self._state_layout = _state_layout(env)
         agent_spaces = {agent: spaces_of(env, agent) for agent in env.possible_agents}
         self.metadata = dict(getattr(env, "metadata", {}))
@@ -53,7 +50,7 @@ class JointEnv(gymnasium.Env):
         self.render_mode = getattr(env, "render_mode", None)
         self._reports_state = False
         self._lives = Lives([])
-        #: An env may look up an action for everyone in ``env.agents``, so the dead among them get one.
+        #: An env may look up an action for everyone in ``env.agents``, so those that are done get one too.
         self._idle_actions: dict[AgentID, Any] = {}
         #: What the last step returned, and what each waiting agent last observed.
         self._last = self.roster.blank()
@@ -122,7 +119,7 @@ class JointEnv(gymnasium.Env):
 
     def close(self) -> None:
         # Closing an mpe2 env quits pygame for all the others, and it holds nothing else unless it has a window.
-        if self.render_mode == "human" or not type(_unwrapped(self.env)).__module__.startswith("mpe2."):
+        if self.render_mode == "human" or not type(unwrapped(self.env)).__module__.startswith("mpe2."):
             self.env.close()
 
     def get_wrapper_attr(self, name: str) -> Any:
@@ -168,7 +165,7 @@ class JointEnv(gymnasium.Env):
         self._lives.admit(observers, [agent for agent in players if agent in self.roster.index])
 
     def _rewards(self, rewards_by_agent: Mapping) -> list[float]:
-        """What the env paid each agent, whether or not it acted."""
+        """Each agent's reward, whether or not it acted."""
         when = self._when
         rewards = [0.0] * len(self.roster)
         for agent, index in self.roster.index.items():
@@ -261,10 +258,6 @@ def _require_dict(method: str, name: str, value: object) -> None:
         raise ValueError(f"The env's {method}() returned a {type(value).__name__} as {name}. Return a dict by agent.")
 
 
-def _unwrapped(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
-
-
 def spaces_of(env: Any, agent: AgentID) -> tuple[spaces.Space, spaces.Space]:
     try:
         return env.observation_space(agent), env.action_space(agent)
@@ -277,7 +270,7 @@ def spaces_of(env: Any, agent: AgentID) -> tuple[spaces.Space, spaces.Space]:
 
 def _state_layout(env: Any) -> ObservationLayout | None:
     """The layout of ``state()``. None if there is none or it is a picture, which would swamp every step."""
-    if getattr(type(_unwrapped(env)), "state", None) in (None, ParallelEnv.state, AECEnv.state):
+    if getattr(type(unwrapped(env)), "state", None) in (None, ParallelEnv.state, AECEnv.state):
         return None
     space = getattr(env, "state_space", None)
     if space is None:

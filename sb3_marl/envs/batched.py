@@ -21,6 +21,9 @@ from sb3_marl.spaces.masks import allowed_actions
 from sb3_marl.spaces.roster import ACTING, STATE, WAITING, Block, JointObservation, Roster, all_set
 from sb3_marl.utils.validation import check_choice, check_count
 
+#: The ``max_cycles`` of a task that ends by its own rules.
+NO_TIME_LIMIT = 2**62
+
 
 class Role(NamedTuple):
     """Some agents with equal spaces. Those of the role ``"hunter"`` are ``hunter_0``, ``hunter_1`` and so on."""
@@ -77,13 +80,13 @@ class LazyInfos(Sequence[Info]):
 
 
 class BatchedTask(VecEnv):
-    """A multi-agent env whose copies are the first axis of its arrays.
+    """A multi-agent env that holds ``n_envs`` copies of itself, along the first axis of its arrays.
 
     Write ``restart``, ``observe`` and ``advance``. Values go in and out as ``{role: array}``, with the axes
-    ``[copies, agents of the role, ...]``. Keep all that changes in NumPy attributes with one row per copy, and draw
+    ``[envs, agents of the role, ...]``. Keep all that changes in NumPy attributes with one row per env, and draw
     from ``self.rng``: a run on the task can then be resumed exactly.
 
-    :param n_envs: the number of copies.
+    :param n_envs: the number of envs.
     :param roles: the agents, by role.
     :param max_cycles: the time limit of an episode, in steps.
     :param state_size: the width of ``state()``, if the task has one.
@@ -152,7 +155,7 @@ class BatchedTask(VecEnv):
 
     @abstractmethod
     def restart(self, copies: np.ndarray) -> None:
-        """Begin a new episode in the copies with these indices."""
+        """Begin a new episode in the envs with these indices."""
 
     @abstractmethod
     def observe(self) -> Mapping[str, Any]:
@@ -160,7 +163,7 @@ class BatchedTask(VecEnv):
 
     @abstractmethod
     def advance(self, actions: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
-        """Take one step, and return each role's rewards: ``[copies, agents]``, or ``[copies, 1]`` if they are equal."""
+        """Take one step, and return each role's rewards: ``[envs, agents]``, or ``[envs, 1]`` if they are equal."""
 
     def terminated(self) -> Mapping[str, np.ndarray]:
         """Who has reached a true end, shaped like the rewards. Roles that are left out go on."""
@@ -171,15 +174,15 @@ class BatchedTask(VecEnv):
         raise NotImplementedError(f"{type(self).__name__} has turns, so it needs an acting() that says whose it is.")
 
     def state(self) -> np.ndarray:
-        """The global state, ``[copies, state_size]``."""
+        """The global state, ``[envs, state_size]``."""
         raise NotImplementedError(f"{type(self).__name__} has no state().")
 
     def draw(self, copy: int) -> np.ndarray:
-        """A picture of one copy, as uint8 ``[height, width, 3]``."""
+        """A picture of one env, as uint8 ``[height, width, 3]``."""
         raise NotImplementedError(f"{type(self).__name__} has no draw(), so it cannot be rendered.")
 
     def describe(self, copy: int) -> str:
-        """One copy as text for a terminal. In a game with hidden information, it shows what the mover may know."""
+        """One env as text for a terminal. In a game with hidden information, it shows what the mover may know."""
         raise NotImplementedError(f"{type(self).__name__} has no describe().")
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:

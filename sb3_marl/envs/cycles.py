@@ -14,24 +14,19 @@ _METHODS = frozenset({"step", "observe", "last"})
 
 
 class Cycle:
-    """Gives what the env's own ``step`` gives. That one observes each agent twice, and through every check."""
+    """Gives what the conversion's own ``step`` gives. That one observes each agent twice, and through every check.
 
-    def __init__(self, env: aec_to_parallel_wrapper) -> None:
-        self._outer = env
-        #: From the conversion down to the first layer that is no check.
-        self._layers: list[Any] = [env, env.aec_env]
-        while type(self._layers[-1]) in _CHECKS:
-            self._layers.append(self._layers[-1].env)
-        self._env = self._layers[-1]
-        # Any other ``observe`` may draw noise or empty an inbox, so it is called as often as PettingZoo calls it.
-        package = type(self._env).__module__.partition(".")[0]
-        self._observing_changes_nothing = package in ("mpe2", "pettingzoo") and self._env is self._env.unwrapped
+    :param layers: the conversion, the checks inside it, and the AEC env.
+    """
+
+    def __init__(self, layers: list[Any]) -> None:
+        self._layers = layers
 
     def step(self, actions: dict) -> tuple[dict, ...]:
         # A method can be patched on an object at any time, for example by ``set_attr``.
         if any(not _METHODS.isdisjoint(vars(layer)) for layer in self._layers):
-            return self._outer.step(actions)
-        env = self._env
+            return self._layers[0].step(actions)
+        env = self._layers[-1]
         rewards: dict[Any, Any] = defaultdict(int)
         for agent in env.agents:
             if agent != env.agent_selection:
@@ -39,8 +34,6 @@ class Cycle:
                     f"It is the turn of {env.agent_selection!r}, where {agent!r} should act. An AEC env only converts "
                     "to a parallel one if its agents act in the order of env.agents, and end after a whole cycle."
                 )
-            if not self._observing_changes_nothing:
-                env.observe(agent)
             env.step(actions[agent])
             for rewarded in env.agents:
                 rewards[rewarded] += env.rewards[rewarded]
@@ -50,11 +43,18 @@ class Cycle:
         observations = {agent: env.observe(agent) for agent in env.agents}
         while env.agents and (env.terminations[env.agent_selection] or env.truncations[env.agent_selection]):
             env.step(None)
-        self._outer.agents = env.agents
+        self._layers[0].agents = env.agents
         return observations, rewards, terminations, truncations, infos
 
 
 def stepper_of(env: Any) -> Any:
-    """What to call ``step`` on. A wrapped conversion is left alone, as is an env with its own ``last``."""
-    is_plain_conversion = type(env) is aec_to_parallel_wrapper and type(env.aec_env).last is AECEnv.last
-    return Cycle(env) if is_plain_conversion else env
+    """What to call ``step`` on. Only a bare conversion, with nothing but checks around its AEC env, gets a ``Cycle``.
+
+    A conversion only arrives bare if its AEC env is written for it, and so has an ``observe`` without side effects.
+    """
+    if type(env) is not aec_to_parallel_wrapper or type(env.aec_env).last is not AECEnv.last:
+        return env
+    layers = [env, env.aec_env]
+    while type(layers[-1]) in _CHECKS:
+        layers.append(layers[-1].env)
+    return Cycle(layers) if layers[-1] is layers[-1].unwrapped else env

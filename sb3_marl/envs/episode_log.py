@@ -4,13 +4,11 @@ import itertools
 import json
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 from stable_baselines3.common.monitor import Monitor
 
-#: An episode's return and length.
-Episode = tuple[float, int]
 _COLUMNS = "r,l,t"
 
 
@@ -32,10 +30,10 @@ class EpisodeLog:
         self._start = 0.0
         self._find_file()
 
-    def append(self, episodes: Sequence[Episode]) -> None:
-        if episodes:
+    def append(self, returns: Collection[float], lengths: Collection[int]) -> None:
+        if len(returns):
             now = time.time()
-            self._unwritten += [(total, length, now) for total, length in episodes]
+            self._unwritten += [(float(total), int(n), now) for total, n in zip(returns, lengths, strict=True)]
             self.flush()
 
     def flush(self) -> None:

@@ -19,7 +19,7 @@ class EpisodeMonitor(VecMonitor):
 
     def step_wait(self) -> VecEnvStepReturn:
         observation, rewards, dones, infos = super().step_wait()
-        for copy in dones.nonzero()[0].tolist():
-            episode = infos[copy]["episode"]
+        for env_index in dones.nonzero()[0].tolist():
+            episode = infos[env_index]["episode"]
             episode.update(r=float(episode["r"]), l=int(episode["l"]))
         return observation, rewards, dones, infos

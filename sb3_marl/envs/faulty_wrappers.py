@@ -7,7 +7,7 @@ from typing import Any
 
 from pettingzoo.utils.conversions import aec_to_parallel_wrapper
 
-from sb3_marl.envs.forms.base import env_layers
+from sb3_marl.envs.layers import env_layers
 
 #: AEC wrappers that update an agent's observation only when its turn comes. A parallel env observes all agents at the
 #: end of a cycle, when it is the first agent's turn. For each: how the user knows it, and what to call in its place.

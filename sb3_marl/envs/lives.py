@@ -1,4 +1,4 @@
-"""Who acts next, who waits, and whose life has ended."""
+"""Tracks which agents act next, which wait, and which have terminated or been truncated."""
 
 from collections.abc import Callable, Collection, Mapping
 from enum import Enum, auto
@@ -12,7 +12,7 @@ class Ending(Enum):
 
 
 class Lives:
-    """Follows one episode.
+    """The agents' lives in one episode. A life lasts until a termination or a truncation, and an agent may respawn.
 
     An agent that leaves ``env.agents`` without being reported as terminated or truncated is waiting.
 

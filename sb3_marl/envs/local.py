@@ -1,4 +1,4 @@
-"""Env copies in this process."""
+"""Envs in this process."""
 
 from collections.abc import Collection
 from typing import Any
@@ -9,7 +9,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from sb3_marl.envs.adapter import JointEnv
-from sb3_marl.envs.attributes import get_env_attr, set_env_attr, user_layers
+from sb3_marl.envs.layers import (
+    get_env_attr,
+    set_env_attr,
+    user_layers,
+)
 from sb3_marl.envs.settings import Reading, read_env
 
 
@@ -23,12 +27,12 @@ class LocalVecEnv(DummyVecEnv):
         if not isinstance(self.envs[0], JointEnv):
             return super().step_wait()
         results = []
-        for copy, (env, action) in enumerate(zip(self.envs, self.actions, strict=True)):
+        for env_index, (env, action) in enumerate(zip(self.envs, self.actions, strict=True)):
             observation, reward, terminated, truncated, info = env.step(action)
             info["TimeLimit.truncated"] = truncated
             if terminated or truncated:
                 info["terminal_observation"] = observation
-                observation, self.reset_infos[copy] = env.reset()
+                observation, self.reset_infos[env_index] = env.reset()
             results.append((observation, reward, terminated or truncated, info))
         observations, rewards, dones, infos = zip(*results, strict=True)
         stacked = {key: np.array([observation[key] for observation in observations]) for key in observations[0]}

@@ -1,6 +1,7 @@
 """From a name, a factory or an env to a ``VecEnv``."""
 
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from sb3_marl.envs.openspiel import make_game
 from sb3_marl.envs.vectorize import vectorize
 from sb3_marl.envs.vmas import VmasTask, is_vmas, make_scenario
 from sb3_marl.envs.wrapping import read_wrapper, wrapper_refused
-from sb3_marl.utils.validation import check_count, suggest
+from sb3_marl.utils.validation import check_count, check_keys, suggest
 
 _TEAM_PREFIX = "team/"
 
@@ -60,15 +61,15 @@ def make_vec_env(
     :param env: a function that returns an env of any supported form; a PettingZoo id (``"mpe/simple_spread-v4"``);
         a batched task, by name (``"batched/simple_spread"``) or class; a VMAS scenario
         (``"vmas/navigation"``); an OpenSpiel game (``"openspiel/kuhn_poker"``); an env of JaxMARL
-        (``"jaxmarl/3m"``); a Gymnasium id; ``"module:callable"``; or, for one copy, an env.
+        (``"jaxmarl/3m"``); a Gymnasium id; ``"module:callable"``; or, for one env, an env.
         ``"team/"`` before the name of a Gymnasium env applies ``as_team``.
-    :param n_envs: the number of copies.
-    :param seed: copy ``i`` starts from ``seed + i``.
+    :param n_envs: the number of envs.
+    :param seed: env ``i`` starts from ``seed + i``.
     :param env_kwargs: arguments for the env's constructor.
-    :param n_workers: processes that share the copies among them; 0 keeps them in this process.
+    :param n_workers: processes that share the envs among them; 0 keeps them in this process.
     :param monitor_dir: a folder for SB3's monitor files: ``monitor.csv`` for the mean over agents, and
         ``agents/<id>/monitor.csv`` for each agent. Rows are added to the files that are there.
-    :param wrapper_class: a class or function that wraps each copy, in the env's own API. Monitors see its rewards.
+    :param wrapper_class: a class or function that wraps each env, in the env's own API. Monitors see its rewards.
         A batched task cannot have one.
     :param wrapper_kwargs: arguments for ``wrapper_class``, after the env.
     """
@@ -85,7 +86,7 @@ def make_vec_env(
 
     make_task = _batched(env)
     if make_task is None:
-        venv = _copies_of(_resolve(env), n_envs, n_workers, kwargs, wrap)
+        venv = _vectorized(_resolve(env), n_envs, n_workers, kwargs, wrap)
     elif wrap is not None:
         raise wrapper_refused()
     elif n_workers:
@@ -109,7 +110,7 @@ def _monitor_folder(monitor_dir: object) -> Path:
     return folder
 
 
-def _copies_of(
+def _vectorized(
     source: Any, n_envs: int, n_workers: int, kwargs: dict[str, Any], wrap: Callable[[Any], Any] | None
 ) -> VecEnv:
     """:param source: a factory, or an env that is already built."""
@@ -129,13 +130,13 @@ def _copies_of(
 
 
 def as_vec_env(env: Any) -> VecEnv:
-    """A ``VecEnv`` as it is; anything else as one copy."""
+    """A ``VecEnv`` as it is; anything else as one env."""
     refuse_foreign_vector_env(env)
     return env if isinstance(env, VecEnv) else make_vec_env(env)
 
 
 def make_env(env: Any, env_kwargs: Mapping[str, Any] | None = None) -> Any:
-    """One copy, before any adapter."""
+    """One env, before any adapter."""
     make_task = _batched(env)
     if make_task is not None:
         return make_task(1, **env_kwargs or {})
@@ -151,7 +152,7 @@ def is_factory(source: Any) -> bool:
 
 
 def is_batched(env: Any) -> bool:
-    """Whether this name or class stands for a task that steps all of its copies at once."""
+    """Whether this name or class stands for a task that steps all of its envs at once."""
     return _batched(env) is not None
 
 
@@ -161,7 +162,7 @@ def check_env_name(name: str) -> None:
 
 
 def _batched(env: Any) -> Callable[..., BatchedTask] | None:
-    """What builds ``env`` from a number of copies, if it is a batched task."""
+    """What builds ``env`` from a number of envs, if it is a batched task."""
     if isinstance(env, str):
         if env.startswith("vmas/"):
             return partial(make_scenario, env.removeprefix("vmas/"))
@@ -170,7 +171,14 @@ def _batched(env: Any) -> Callable[..., BatchedTask] | None:
         if env.startswith("jaxmarl/"):
             return partial(make_jaxmarl_task, env.removeprefix("jaxmarl/"))
         env = _resolve(BATCHED_TASKS.get(env, env))
-    return env if isinstance(env, type) and issubclass(env, BatchedTask) else None
+    return partial(_make_task, env) if isinstance(env, type) and issubclass(env, BatchedTask) else None
+
+
+def _make_task(task_class: type[BatchedTask], n_envs: int, /, **kwargs: Any) -> BatchedTask:
+    parameters = inspect.signature(task_class.__init__).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        check_keys("This task", kwargs, list(parameters)[2:])
+    return task_class(n_envs, **kwargs)  # type: ignore[call-arg]
 
 
 def _resolve(name: Any) -> Any:

@@ -1,7 +1,7 @@
 """The files of ``monitor_dir``, in the format of SB3's ``Monitor``.
 
     monitor.csv                 the mean over agents
-    agents/<id>/monitor.csv     one agent's own figures
+    agents/<id>/monitor.csv     one agent's own returns
 
 SB3's ``load_results`` joins all monitor files of a folder, and does not look below it. So each file has a folder.
 """
@@ -10,14 +10,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, by_agent, roster_of
-from sb3_marl.envs.episode_log import Episode, EpisodeLog
+from sb3_marl.envs.episode_log import EpisodeLog
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation
 
@@ -31,7 +30,7 @@ def with_monitor_files(venv: VecEnv, folder: Path) -> VecEnv:
 
 
 class _SoloMonitor(VecEnvWrapper):
-    """One agent's figures are the team's, so it has one file."""
+    """One agent's return is the team's, so it has one file."""
 
     def __init__(self, venv: VecEnv, folder: Path) -> None:
         super().__init__(venv)
@@ -49,7 +48,7 @@ class _SoloMonitor(VecEnvWrapper):
         self._returns += rewards
         self._lengths += 1
         # A user's own Monitor would miss the episodes that a wrapper around it ends, and that wrapper's rewards.
-        self._file.append(list(zip(self._returns[dones].tolist(), self._lengths[dones].tolist(), strict=True)))
+        self._file.append(self._returns[dones], self._lengths[dones])
         self._returns[dones] = 0
         self._lengths[dones] = 0
         return observation, rewards, dones, infos
@@ -89,8 +88,11 @@ class _TeamMonitor(MultiAgentVecWrapper):
         self._took_part |= by_agent(infos, TERMINATED) | by_agent(infos, TRUNCATED) | (rewards != 0)
         ended = np.flatnonzero(dones)
         if len(ended):
-            self._team_file.append(_reported_episodes(dones, infos))
-            self._write_agents(ended)
+            reports = [infos[env_index]["episode"] for env_index in ended]
+            self._team_file.append([report["r"] for report in reports], [report["l"] for report in reports])
+            for row, file in enumerate(self._agent_files):
+                played = ended[self._took_part[ended, row]]
+                file.append(self._agent_returns[played, row], self._agent_lengths[played, row])
             self._forget(ended)
         return observation, mean_rewards, dones, infos
 
@@ -102,22 +104,10 @@ class _TeamMonitor(MultiAgentVecWrapper):
     def running_arrays(self) -> list[np.ndarray]:
         return [*super().running_arrays(), self._agent_returns, self._agent_lengths, self._took_part]
 
-    def _write_agents(self, ended: np.ndarray) -> None:
-        for index, file in enumerate(self._agent_files):
-            copies = ended[self._took_part[ended, index]]
-            returns = self._agent_returns[copies, index].tolist()
-            lengths = self._agent_lengths[copies, index].tolist()
-            file.append(list(zip(returns, lengths, strict=True)))
-
-    def _forget(self, copies: np.ndarray) -> None:
-        self._agent_returns[copies] = 0
-        self._agent_lengths[copies] = 0
-        self._took_part[copies] = False
-
-
-def _reported_episodes(dones: np.ndarray, infos: list[dict[str, Any]]) -> list[Episode]:
-    reports = [infos[copy]["episode"] for copy in np.flatnonzero(dones)]
-    return [(float(report["r"]), int(report["l"])) for report in reports]
+    def _forget(self, env_indices: np.ndarray) -> None:
+        self._agent_returns[env_indices] = 0
+        self._agent_lengths[env_indices] = 0
+        self._took_part[env_indices] = False
 
 
 def _folder_names(agents: Sequence[AgentID]) -> list[str]:

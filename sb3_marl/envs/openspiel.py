@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.envs.batched import BatchedTask, Role
+from sb3_marl.envs.batched import NO_TIME_LIMIT, BatchedTask, Role
 from sb3_marl.utils.validation import check_keys, import_extra, suggest
 
 if TYPE_CHECKING:
     from pyspiel import Game, State
 
-#: Every game ends by its own rules.
-_NO_TIME_LIMIT = 2**62
 #: What OpenSpiel takes from a player that has no move while the others move at once.
 _NO_ACTION = -1
 #: A game is played from tables if its whole tree is within both limits. Leduc poker has 9,457 states.
@@ -53,7 +51,7 @@ def _task_for(game: "Game", n_envs: int) -> BatchedTask:
 
 
 class Positions(NamedTuple):
-    """What the players see and have earned in some states. The first two axes are ``[states, players]``."""
+    """The players' observations, masks and returns in some states. The first two axes are ``[states, players]``."""
 
     tensors: np.ndarray
     masks: np.ndarray
@@ -86,13 +84,13 @@ class OpenSpielTask(BatchedTask):
             }
         )
         players = Role(game.num_players(), observation_space, spaces.Discrete(game.num_distinct_actions()))
-        super().__init__(n_envs, {"player": players}, _NO_TIME_LIMIT, has_turns=True)
-        #: What each player has been paid in this episode.
+        super().__init__(n_envs, {"player": players}, NO_TIME_LIMIT, has_turns=True)
+        #: Each player's return so far in this episode.
         self.returns = np.zeros((self.num_envs, game.num_players()))
 
     @abstractmethod
     def state_of(self, copy: int) -> "State":
-        """A clone of one copy's OpenSpiel state, for example for a search."""
+        """A clone of one env's OpenSpiel state, for example for a search."""
 
     def describe(self, copy: int) -> str:
         state = self.state_of(copy)
@@ -123,7 +121,7 @@ class OpenSpielTask(BatchedTask):
         tensors = tensors.reshape(*tensors.shape[:2], *self._tensor_shape)
         return {"player": {"observation": tensors, "action_mask": masks}}
 
-    def _pay_up_to(self, returns: np.ndarray) -> dict[str, np.ndarray]:
+    def _rewards_up_to(self, returns: np.ndarray) -> dict[str, np.ndarray]:
         """OpenSpiel's ``rewards()`` only covers the last move, which may be one of chance. Its returns cover all."""
         rewards = returns - self.returns
         self.returns[:] = returns
@@ -131,7 +129,7 @@ class OpenSpielTask(BatchedTask):
 
 
 class LiveGame(OpenSpielTask):
-    """Holds an OpenSpiel state for each copy."""
+    """Holds an OpenSpiel state for each env."""
 
     def __init__(self, n_envs: int, name: str, game: "Game") -> None:
         super().__init__(n_envs, name, game)
@@ -140,13 +138,13 @@ class LiveGame(OpenSpielTask):
 
     def restart(self, copies: np.ndarray) -> None:
         self.returns[copies] = 0
-        for copy in copies.tolist():
-            self._states[copy] = self.game.new_initial_state()
-            self._play_chance(copy)
-            while self._states[copy].is_terminal():
+        for env_index in copies.tolist():
+            self._states[env_index] = self.game.new_initial_state()
+            self._play_chance(env_index)
+            while self._states[env_index].is_terminal():
                 # Chance alone can end a game, as in blackjack, and such a game has no step to learn from.
-                self._states[copy] = self.game.new_initial_state()
-                self._play_chance(copy)
+                self._states[env_index] = self.game.new_initial_state()
+                self._play_chance(env_index)
 
     def acting(self) -> dict[str, np.ndarray]:
         return {"player": np.asarray(self._positions.masks.any(axis=2))}
@@ -157,14 +155,14 @@ class LiveGame(OpenSpielTask):
     def advance(self, actions: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         acting = self.acting()["player"]
         _refuse_illegal(actions["player"], self._positions.masks, acting)
-        for copy, moves in enumerate(np.where(acting, actions["player"], _NO_ACTION).tolist()):
-            state = self._states[copy]
+        for env_index, moves in enumerate(np.where(acting, actions["player"], _NO_ACTION).tolist()):
+            state = self._states[env_index]
             if state.is_simultaneous_node():
                 state.apply_actions(moves)
             else:
                 state.apply_action(moves[state.current_player()])
-            self._play_chance(copy)
-        return self._pay_up_to(self._positions.returns)
+            self._play_chance(env_index)
+        return self._rewards_up_to(self._positions.returns)
 
     def terminated(self) -> dict[str, np.ndarray]:
         return {"player": np.array([[state.is_terminal()] for state in self._states])}
@@ -172,11 +170,11 @@ class LiveGame(OpenSpielTask):
     def state_of(self, copy: int) -> "State":
         return self._states[copy].clone()
 
-    def _play_chance(self, copy: int) -> None:
-        state = self._states[copy]
+    def _play_chance(self, env_index: int) -> None:
+        state = self._states[env_index]
         while state.is_chance_node():
             state.apply_action(_pick(state.chance_outcomes(), self.rng.random()))
-        self._write(state, self._positions, copy)
+        self._write(state, self._positions, env_index)
 
     def _save_episodes(self) -> dict[str, Any] | None:
         saved = super()._save_episodes()
@@ -188,7 +186,7 @@ class LiveGame(OpenSpielTask):
         if not super()._restore_episodes(saved):
             return False
         # The moves are played again, because OpenSpiel's own way to read a saved state may unpickle it.
-        for copy, history in enumerate(saved["histories"]):
+        for env_index, history in enumerate(saved["histories"]):
             state = self.game.new_initial_state()
             moves = iter(history)
             for move in moves:
@@ -196,8 +194,8 @@ class LiveGame(OpenSpielTask):
                     state.apply_actions([move, *(next(moves) for _ in range(self.game.num_players() - 1))])
                 else:
                     state.apply_action(move)
-            self._states[copy] = state
-            self._write(state, self._positions, copy)
+            self._states[env_index] = state
+            self._write(state, self._positions, env_index)
         return True
 
 
@@ -216,7 +214,7 @@ class Tree(NamedTuple):
 
 
 class TabulatedGame(OpenSpielTask):
-    """A small game of turns. OpenSpiel is asked about each state once, and all copies then step by array look-ups.
+    """A small game of turns. OpenSpiel is asked about each state once, and all envs then step by array look-ups.
 
     :param states: all of the game's states, the root first.
     """
@@ -225,7 +223,7 @@ class TabulatedGame(OpenSpielTask):
         super().__init__(n_envs, name, game)
         self._states = tuple(states)
         self._tree = self._tabulate()
-        #: The number of each copy's state.
+        #: The number of each env's state.
         self.nodes = np.zeros(self.num_envs, np.int64)
 
     def restart(self, copies: np.ndarray) -> None:
@@ -248,7 +246,7 @@ class TabulatedGame(OpenSpielTask):
         _refuse_illegal(actions["player"], self._tree.positions.masks.take(self.nodes, axis=0), acting)
         self.nodes[:] = self._tree.children[self.nodes, actions["player"][acting]]
         self._play_chance(np.arange(self.num_envs))
-        return self._pay_up_to(self._tree.positions.returns.take(self.nodes, axis=0))
+        return self._rewards_up_to(self._tree.positions.returns.take(self.nodes, axis=0))
 
     def terminated(self) -> dict[str, np.ndarray]:
         return {"player": self._tree.is_terminal[self.nodes, None]}
@@ -256,15 +254,15 @@ class TabulatedGame(OpenSpielTask):
     def state_of(self, copy: int) -> "State":
         return self._states[self.nodes[copy]].clone()
 
-    def _play_chance(self, copies: np.ndarray) -> None:
+    def _play_chance(self, env_indices: np.ndarray) -> None:
         tree = self._tree
         while True:
-            copies = copies[tree.is_chance[self.nodes[copies]]]
-            if not len(copies):
+            env_indices = env_indices[tree.is_chance[self.nodes[env_indices]]]
+            if not len(env_indices):
                 return
-            nodes = self.nodes[copies]
-            outcomes = (self.rng.random((len(copies), 1)) < tree.cumulative_chances[nodes]).argmax(axis=1)
-            self.nodes[copies] = tree.children[nodes, outcomes]
+            nodes = self.nodes[env_indices]
+            outcomes = (self.rng.random((len(env_indices), 1)) < tree.cumulative_chances[nodes]).argmax(axis=1)
+            self.nodes[env_indices] = tree.children[nodes, outcomes]
 
     def _tabulate(self) -> Tree:
         states = self._states
@@ -326,14 +324,14 @@ def _pick(outcomes: list[tuple[int, float]], draw: float) -> int:
 
 def _refuse_illegal(actions: np.ndarray, masks: np.ndarray, acting: np.ndarray) -> None:
     """OpenSpiel does not check moves, and may crash on a forbidden one."""
-    copies, players = np.nonzero(acting)
-    moves = actions[copies, players]
+    env_indices, players = np.nonzero(acting)
+    moves = actions[env_indices, players]
     n_actions = masks.shape[-1]
-    is_legal = (moves >= 0) & (moves < n_actions) & masks[copies, players, moves % n_actions]
+    is_legal = (moves >= 0) & (moves < n_actions) & masks[env_indices, players, moves % n_actions]
     if not is_legal.all():
         first = is_legal.argmin()
-        allowed = np.flatnonzero(masks[copies[first], players[first]]).tolist()
+        allowed = np.flatnonzero(masks[env_indices[first], players[first]]).tolist()
         raise ValueError(
-            f"Agent 'player_{players[first]}' took the action {moves[first]} in copy {copies[first]}, where its action "
-            f"mask only allows {allowed}. Choose among the allowed actions."
+            f"Agent 'player_{players[first]}' took the action {moves[first]} in env {env_indices[first]}, where its "
+            f"action mask only allows {allowed}. Choose among the allowed actions."
         )

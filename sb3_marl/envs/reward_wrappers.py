@@ -1,4 +1,4 @@
-"""Wrappers that change who is paid, and whose reward counts as the score. ``sb3_marl.wrappers`` offers them."""
+"""Wrappers that share rewards, or choose whose reward is the score. ``sb3_marl.wrappers`` offers them."""
 
 from typing import Any
 
@@ -14,11 +14,11 @@ from sb3_marl.utils.validation import check_choice
 
 
 class TeamReward(MultiAgentVecWrapper):
-    """Pays the pooled reward of a team to each member that has taken part in the episode, even if it waits or is dead.
+    """Gives the pooled reward of a team to each member that has taken part in the episode, even if it waits or is dead.
 
     :param env: the env to wrap.
     :param teams: who pools rewards, written like ``policy_groups``. Their spaces may differ.
-    :param pool: ``"sum"``, or ``"mean"`` over the members that are alive or paid at this step.
+    :param pool: ``"sum"``, or ``"mean"`` over the members that are alive or get a reward at this step.
     """
 
     def __init__(self, env: Any, teams: Groups = "shared", pool: str = "mean") -> None:

@@ -1,4 +1,4 @@
-"""Reads what an env is made of: the classes, code and attributes of all its layers, as checksums.
+"""Fingerprints an env: a checksum for each class, function and attribute in all of its layers.
 
 An env does not say which of its attributes are settings and which are the state of an episode. So this reads both,
 and the caller tells them apart by what changes during play.
@@ -23,10 +23,11 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_marl.envs.attributes import user_layers
 from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.contract import layers_of
-from sb3_marl.envs.forms.base import env_layers
+from sb3_marl.envs.layers import (
+    all_layers,
+)
 from sb3_marl.envs.learned_reward import LearnedReward
 from sb3_marl.spaces.roster import Block, Roster
 
@@ -51,7 +52,6 @@ _PASSIVE_LAYERS = (
     "sb3_marl.envs.episode_monitor",
     "sb3_marl.envs.forms",
     "sb3_marl.envs.monitor_files",
-    "sb3_marl.envs.vectorize",
     "stable_baselines3.common.monitor",
     "stable_baselines3.common.vec_env.vec_monitor",
 )
@@ -89,8 +89,7 @@ def read_settings(venv: VecEnv, skipped: Collection[int]) -> Reading:
 
 
 def read_env(env: Any, skipped: Collection[int]) -> Reading:
-    layers = {id(layer): layer for layer in (*env_layers(env), *user_layers(env))}
-    return _read(list(layers.values()), "env", skipped, n_envs=None)
+    return _read(all_layers(env), "env", skipped, n_envs=None)
 
 
 def _read(layers: list[Any], name: str, skipped: Collection[int], n_envs: int | None) -> Reading:
@@ -129,7 +128,7 @@ def _read(layers: list[Any], name: str, skipped: Collection[int], n_envs: int | 
 
 
 def _has_noted_arguments(layer: object) -> bool:
-    """``EzPickle`` and ``gymnasium.make`` keep a constructor's arguments, which speak for what cannot be read."""
+    """``EzPickle`` and ``gymnasium.make`` keep a constructor's arguments, which stand in for what cannot be read."""
     attributes = getattr(layer, "__dict__", {})
     return "_ezpickle_kwargs" in attributes or isinstance(attributes.get("spec"), EnvSpec)
 

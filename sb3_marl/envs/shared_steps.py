@@ -13,14 +13,14 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, step_info
 from sb3_marl.spaces.roster import ACTING
 
-#: By env copy, the entries of its info that are not among the shared arrays. Most steps have none.
+#: By env, the entries of its info that are not among the shared arrays. Most steps have none.
 OtherInfos = dict[int, dict[str, Any]]
 _TIMED_OUT = "TimeLimit.truncated"
 _IN_EVERY_INFO = (REWARDS, TERMINATED, TRUNCATED, _TIMED_OUT)
 
 
 class SharedSteps:
-    """One record for each env copy: its joint action, and all that the step returns for it.
+    """One record for each env: its joint action, and all that the step returns for it.
 
     :param name: that of the memory to attach to. Without one, new memory is made.
     :raises OSError: if the system has too little shared memory.
@@ -48,31 +48,31 @@ class SharedSteps:
         self._observations = {key: records["observation"][key] for key in observation_space}
         self.actions = self._columns["action"]
 
-    def write(self, first_copy: int, result: VecEnvStepReturn) -> OtherInfos:
-        """Put in the results of a worker's env copies, and return what has no place here."""
+    def write(self, first_index: int, result: VecEnvStepReturn) -> OtherInfos:
+        """Put in the results of a worker's envs, and return what has no place here."""
         observations: Any = result[0]
         _, mean_rewards, dones, infos = result
-        copies = slice(first_copy, first_copy + len(infos))
+        env_indices = slice(first_index, first_index + len(infos))
         for key, column in self._observations.items():
-            column[copies] = observations[key]
-        self._columns["mean_reward"][copies] = mean_rewards
-        self._columns["done"][copies] = dones
+            column[env_indices] = observations[key]
+        self._columns["mean_reward"][env_indices] = mean_rewards
+        self._columns["done"][env_indices] = dones
         other_infos = {}
-        for copy, info in enumerate(infos, first_copy):
+        for env_index, info in enumerate(infos, first_index):
             for key in _IN_EVERY_INFO:
-                self._columns[key][copy] = info[key]
+                self._columns[key][env_index] = info[key]
             if len(info) > len(_IN_EVERY_INFO):
-                other_infos[copy] = {key: value for key, value in info.items() if key not in _IN_EVERY_INFO}
+                other_infos[env_index] = {key: value for key, value in info.items() if key not in _IN_EVERY_INFO}
         return other_infos
 
     def read(self, other_infos: Mapping[int, Mapping[str, Any]]) -> VecEnvStepReturn:
-        """The results of all env copies. They are copied out, since the next step overwrites them."""
+        """The results of all envs. They are copied out, since the next step overwrites them."""
         columns = self._columns
         infos = list(map(step_info, columns[REWARDS].copy(), columns[TERMINATED].copy(), columns[TRUNCATED].copy()))
-        for copy in np.flatnonzero(columns[_TIMED_OUT]).tolist():
-            infos[copy][_TIMED_OUT] = True
-        for copy, entries in other_infos.items():
-            infos[copy].update(entries)
+        for env_index in np.flatnonzero(columns[_TIMED_OUT]).tolist():
+            infos[env_index][_TIMED_OUT] = True
+        for env_index, entries in other_infos.items():
+            infos[env_index].update(entries)
         observations = {key: column.copy() for key, column in self._observations.items()}
         return observations, columns["mean_reward"].copy(), columns["done"].copy(), infos
 

@@ -43,8 +43,6 @@ def _wrappers_arrays(venv: VecEnv) -> list[np.ndarray]:
             arrays += [layer.episode_returns, layer.episode_lengths]
         elif isinstance(layer, VecFrameStack):
             arrays += [part.stacked_obs for part in layer.stacked_obs.sub_stacked_observations.values()]
-        elif isinstance(layer, MultiAgentVecWrapper):
+        elif isinstance(layer, MultiAgentVecWrapper | LearnedReward):
             arrays += layer.running_arrays()
-        elif isinstance(layer, LearnedReward):
-            arrays += layer._running_arrays()
     return arrays

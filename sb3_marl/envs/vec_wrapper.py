@@ -11,7 +11,7 @@ from sb3_marl.spaces.roster import JointObservation
 
 
 class MultiAgentVecWrapper(VecEnvWrapper):
-    """Remembers what the wrapped env last showed, and keeps ``info["episode"]`` true to the reward that it reports."""
+    """Keeps the wrapped env's last observation, and makes ``info["episode"]`` the sum of its own rewards."""
 
     #: Whether the ``VecEnv``'s reward is something other than the mean over agents.
     rescores = False
@@ -36,11 +36,11 @@ class MultiAgentVecWrapper(VecEnvWrapper):
     def scored(
         self, observation: JointObservation, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
     ) -> VecEnvStepReturn:
-        """The wrapper's result for this step, with ``info["episode"]`` summing these ``[copies]`` rewards."""
+        """The wrapper's result for this step, with ``info["episode"]`` summing these ``[envs]`` rewards."""
         self._returns += rewards
-        for copy in np.flatnonzero(dones):
-            if "episode" in infos[copy]:
-                infos[copy]["episode"] = {**infos[copy]["episode"], "r": float(self._returns[copy])}
+        for env_index in np.flatnonzero(dones):
+            if "episode" in infos[env_index]:
+                infos[env_index]["episode"] = {**infos[env_index]["episode"], "r": float(self._returns[env_index])}
         self._returns[dones] = 0
         return observation, rewards.astype(np.float32), dones, infos
 

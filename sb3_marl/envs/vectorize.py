@@ -24,12 +24,12 @@ from sb3_marl.envs.workers import WorkerVecEnv
 def vectorize(factory: Callable[[], Any], n_envs: int = 1, n_workers: int = 0) -> VecEnv:
     venv: VecEnv
     if n_workers:
-        venv = WorkerVecEnv(lambda: as_env_copy(factory()), n_envs, n_workers)
+        venv = WorkerVecEnv(lambda: as_gymnasium_env(factory()), n_envs, n_workers)
     else:
         envs = [factory() for _ in range(n_envs)]
         if len({id(innermost(env)) for env in envs}) < n_envs:
             raise ValueError("The env factory returned the same env twice. Make it build a new env at every call.")
-        venv = LocalVecEnv([partial(as_env_copy, env) for env in envs])
+        venv = LocalVecEnv([partial(as_gymnasium_env, env) for env in envs])
     if not speaks_contract(venv):
         return venv
     # This process warns, because a worker's warnings would not reach the user's filters.
@@ -39,15 +39,15 @@ def vectorize(factory: Callable[[], Any], n_envs: int = 1, n_workers: int = 0) -
     return EpisodeMonitor(venv)
 
 
-def as_env_copy(env: Any) -> gymnasium.Env:
-    """One env copy, as the Gymnasium env that a ``VecEnv`` holds."""
+def as_gymnasium_env(env: Any) -> gymnasium.Env:
+    """One env, as the Gymnasium env that a ``VecEnv`` holds."""
     refuse_foreign_vector_env(env)
     if isinstance(env, VecEnv):
         raise ValueError("The env factory returned a VecEnv. Return one env, or hand the VecEnv to the model directly.")
-    return env if isinstance(env, JointEnv) else env_copy_of(env, read_form(env))
+    return env if isinstance(env, JointEnv) else adapted(env, read_form(env))
 
 
-def env_copy_of(env: Any, form: Form) -> gymnasium.Env:
+def adapted(env: Any, form: Form) -> gymnasium.Env:
     """A plain single-agent env stays what it is in SB3."""
     if form.parallel_env is not None:
         return JointEnv(form.parallel_env, form.solo)

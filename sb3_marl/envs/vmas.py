@@ -9,11 +9,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_marl.envs.batched import BatchedTask, Role
+from sb3_marl.envs.batched import NO_TIME_LIMIT, BatchedTask, Role
 from sb3_marl.envs.generators import global_generators_kept
 from sb3_marl.utils.validation import check_choice, import_extra
-
-_NO_TIME_LIMIT = 2**62
 
 
 def is_vmas(env: Any) -> bool:
@@ -34,7 +32,7 @@ def make_scenario(
 
 
 class VmasTask(BatchedTask):
-    """One call steps all copies. Each agent is a role of its own, so that it keeps VMAS's name."""
+    """One call steps all envs. Each agent is a role of its own, so that it keeps VMAS's name."""
 
     def __init__(self, env: Any, render_mode: str | None = None) -> None:
         self.env = env
@@ -47,7 +45,7 @@ class VmasTask(BatchedTask):
             name: Role(1, _gymnasium_space(observation), _gymnasium_space(action))
             for name, observation, action in zip(self._names, observation_spaces, action_spaces, strict=True)
         }
-        super().__init__(env.num_envs, roles, env.max_steps or _NO_TIME_LIMIT, render_mode=render_mode)
+        super().__init__(env.num_envs, roles, env.max_steps or NO_TIME_LIMIT, render_mode=render_mode)
         self._observed: Any = None
 
     def restart(self, copies: np.ndarray) -> None:
@@ -56,7 +54,7 @@ class VmasTask(BatchedTask):
         if self.env.device.type == "cuda":
             with th.random.fork_rng(range(th.cuda.device_count())):
                 self.env.seed(seed)
-                self._reset_copies(copies)
+                self._reset_envs(copies)
         else:
             # ``env.seed`` would set these three states too, but also reseed every GPU for good.
             self.env.vmas_random_state[:] = [
@@ -64,14 +62,14 @@ class VmasTask(BatchedTask):
                 np.random.RandomState(seed).get_state(),
                 random.Random(seed).getstate(),
             ]
-            self._reset_copies(copies)
+            self._reset_envs(copies)
 
-    def _reset_copies(self, copies: np.ndarray) -> None:
-        if len(copies) == self.num_envs:
+    def _reset_envs(self, env_indices: np.ndarray) -> None:
+        if len(env_indices) == self.num_envs:
             self.env.reset(return_observations=False)
         else:
-            for copy in copies.tolist():
-                self.env.reset_at(copy, return_observations=False)
+            for env_index in env_indices.tolist():
+                self.env.reset_at(env_index, return_observations=False)
         self._observed = None
 
     def observe(self) -> dict[str, Any]:

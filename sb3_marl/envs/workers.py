@@ -1,4 +1,4 @@
-"""Env copies in worker processes, several to a worker."""
+"""Envs in worker processes, several to a worker."""
 
 import multiprocessing
 import os
@@ -39,7 +39,7 @@ class WorkerVecEnv(VecEnv):
     """Gives the same data as a ``DummyVecEnv``. A worker's error is raised here, with its traceback."""
 
     def __init__(self, factory: Callable[[], gymnasium.Env], n_envs: int, n_workers: int) -> None:
-        #: The indices of each worker's env copies.
+        #: The indices of each worker's envs.
         self._shares = [share.tolist() for share in np.array_split(np.arange(n_envs), n_workers)]
         try:
             cloudpickle.dumps(factory)
@@ -112,7 +112,7 @@ class WorkerVecEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         answers = self._receive()
         if self._shared is not None:
-            return self._shared.read({copy: info for answer in answers for copy, info in answer.items()})
+            return self._shared.read({env_index: info for answer in answers for env_index, info in answer.items()})
         observations, rewards, dones, infos = zip(*answers, strict=True)
         return _concatenate(observations), np.concatenate(rewards), np.concatenate(dones), sum(infos, [])
 
@@ -138,9 +138,9 @@ class WorkerVecEnv(VecEnv):
         return self._ask("read_settings", indices, skipped)
 
     def _ask(self, method: str, indices: VecEnvIndices, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a ``VecEnv`` method in the workers that hold these env copies, and return a result for each copy."""
-        all_copies: list[int] = sum(self._shares, [])
-        wanted = all_copies if indices is None else [all_copies[index] for index in self._get_indices(indices)]
+        """Call a ``VecEnv`` method in the workers that hold these envs, and return a result for each env."""
+        all_indices: list[int] = sum(self._shares, [])
+        wanted = all_indices if indices is None else [all_indices[index] for index in self._get_indices(indices)]
         asked = [[index for index in share if index in wanted] for share in self._shares]
         self._send(
             {
@@ -200,12 +200,12 @@ class WorkerVecEnv(VecEnv):
         return "died", f"died with exit code {process.exitcode}. Use n_workers=0 to debug the env in this process."
 
 
-class _Share:
-    """One worker's env copies. Its methods are the requests."""
+class _Worker:
+    """One worker's envs. Its methods are the requests."""
 
     venv: LocalVecEnv
     shared: SharedSteps | None = None
-    first_copy = 0
+    first_index = 0
 
     def build(self, factory: Callable[[], gymnasium.Env], n_envs: int) -> tuple:
         self.venv = LocalVecEnv([factory] * n_envs)
@@ -216,19 +216,19 @@ class _Share:
         self.venv._options = options
         return self.venv.reset()
 
-    def attach(self, name: str, n_envs: int, first_copy: int) -> None:
+    def attach(self, name: str, n_envs: int, first_index: int) -> None:
         assert isinstance(self.venv.observation_space, gymnasium.spaces.Dict)
         self.shared = SharedSteps(self.venv.observation_space, self.venv.action_space, n_envs, name)
-        self.first_copy = first_copy
+        self.first_index = first_index
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn | OtherInfos:
         result = self.venv.step(actions)
-        return result if self.shared is None else self.shared.write(self.first_copy, result)
+        return result if self.shared is None else self.shared.write(self.first_index, result)
 
     def shared_step(self) -> bytes:
         assert self.shared is not None
         # The env may keep its actions, so it gets a copy.
-        other_infos = self.step(self.shared.actions[self.first_copy :][: self.venv.num_envs].copy())
+        other_infos = self.step(self.shared.actions[self.first_index :][: self.venv.num_envs].copy())
         return cloudpickle.dumps(("ok", other_infos)) if other_infos else _SEE_SHARED_MEMORY
 
     def ask(self, method: str, indices: list[int], args: tuple, kwargs: dict) -> list:
@@ -241,7 +241,7 @@ def _serve(pipe: Connection) -> None:
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, signal.SIG_IGN)
     threading.Thread(target=_exit_when_orphaned, daemon=True).start()
-    share = _Share()
+    worker = _Worker()
     with suppress(EOFError, OSError):
         while True:
             _stay_awake(pipe)
@@ -249,11 +249,11 @@ def _serve(pipe: Connection) -> None:
             request = None
             try:
                 if message == _SEE_SHARED_MEMORY:
-                    answer = share.shared_step()
+                    answer = worker.shared_step()
                 else:
                     # Unpacking can fail too, when the factory needs a module that this process cannot import.
                     request, arguments = ForkingPickler.loads(message)
-                    answer = cloudpickle.dumps(("ok", getattr(share, request)(*arguments)))
+                    answer = cloudpickle.dumps(("ok", getattr(worker, request)(*arguments)))
             except Exception as error:
                 if request == "ask" and isinstance(error, AttributeError):
                     answer = cloudpickle.dumps(("no attribute", str(error)))
@@ -261,12 +261,12 @@ def _serve(pipe: Connection) -> None:
                     status = "refused" if isinstance(error, ValueError) else "failed"
                     answer = cloudpickle.dumps((status, f"failed: {error}\n\n{traceback.format_exc()}"))
             pipe.send_bytes(answer)
-    if hasattr(share, "venv"):
-        share.venv.close()
+    if hasattr(worker, "venv"):
+        worker.venv.close()
 
 
 def _stay_awake(pipe: Connection) -> None:
-    """Waking an idle core takes a good part of a step, so wait a moment for the next one. Others get the core first."""
+    """Busy-wait a moment for the next request, since waking an idle core takes a good part of a step."""
     if sys.platform != "win32":
         deadline = time.monotonic() + _SECONDS_AWAKE
         while time.monotonic() < deadline and not pipe.poll():
@@ -318,7 +318,8 @@ def kill_descendants(process_id: int) -> None:
 def _main_module_hidden() -> Iterator[None]:
     """Keep a spawned worker from running the user's script again, so that the script needs no ``__main__`` guard.
 
-    What the factory needs from the script travels by value, with cloudpickle.
+    What the factory needs from the script travels by value, with cloudpickle. loky starts processes this way too, but
+    it adds start methods to ``multiprocessing``, and its children cannot wait for their parent's end.
     """
     main = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")

@@ -18,7 +18,7 @@ _APIS = {
 
 
 def read_wrapper(wrapper_class: Any, wrapper_kwargs: object) -> Callable[[Any], Any] | None:
-    """The function that wraps one env copy, if there is a wrapper."""
+    """The function that wraps one env, if there is a wrapper."""
     if not isinstance(wrapper_kwargs, Mapping | None):
         raise ValueError(f"wrapper_kwargs must be a dict of arguments, not {wrapper_kwargs!r}.")
     if wrapper_class is None:

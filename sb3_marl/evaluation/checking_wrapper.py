@@ -7,10 +7,13 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from sb3_marl.envs.adapter import spaces_of
-from sb3_marl.envs.forms.aec import aec_adapter_of
+from sb3_marl.envs.api_checks import checked_reset, checked_step, is_placeholder, reward_number
+from sb3_marl.envs.forms.aec import AECAdapter
 from sb3_marl.envs.forms.aec_rewards import DISAGREEMENT
-from sb3_marl.envs.parallel import checked_reset, checked_step
-from sb3_marl.envs.reward_values import is_placeholder, reward_number
+from sb3_marl.envs.layers import (
+    EnvProxy,
+    find_layer,
+)
 from sb3_marl.spaces.roster import ACTING, AgentID, Roster
 
 
@@ -39,24 +42,20 @@ def check_spaces(env: ParallelEnv, findings: Findings) -> bool:
     return not findings.errors
 
 
-class CheckingWrapper:
+class CheckingWrapper(EnvProxy):
     """Stands in for the env, and passes everything on unchanged."""
 
     def __init__(self, env: ParallelEnv, findings: Findings) -> None:
-        self.env = env
+        super().__init__(env)
         self._findings = findings
-        self._aec = aec_adapter_of(env)
-        self.unwrapped = getattr(env, "unwrapped", env)
+        self._aec = find_layer(env, AECAdapter)
         self._roster = Roster({agent: spaces_of(env, agent) for agent in env.possible_agents})
         self._steps = 0
         #: The agents that have acted in this episode, and have not been reported as ended since.
         self._unreported: dict[AgentID, None] = {}
-        #: The step and the agent of the first missing reward. It is no fault where agents wait, and are paid later.
+        #: The step and the agent of the first missing reward. It is no fault where agents wait, and get it later.
         self._first_unrewarded: tuple[int, AgentID] | None = None
         self._agents_wait = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
 
     def reset(self, seed: int | None = None, **options: Any) -> tuple[Any, Any]:
         observations, infos = checked_reset(self.env, seed=seed, **options)

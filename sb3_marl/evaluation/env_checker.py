@@ -18,7 +18,7 @@ from sb3_marl.envs.forms.unsupported import refuse_foreign_vector_env
 from sb3_marl.envs.local import LocalVecEnv
 from sb3_marl.envs.make import make_env
 from sb3_marl.envs.openspiel import OpenSpielTask
-from sb3_marl.envs.vectorize import env_copy_of
+from sb3_marl.envs.vectorize import adapted
 from sb3_marl.evaluation.checking_wrapper import CheckingWrapper, Findings, check_spaces
 from sb3_marl.networks.grids import find_grids
 from sb3_marl.spaces.action_scale import ActionScale
@@ -99,7 +99,7 @@ def _open(env: Any, findings: Findings) -> tuple[str, EnvDriver | None]:
             if not check_spaces(form.parallel_env, findings):
                 return form_name, None
             form = form._replace(parallel_env=CheckingWrapper(form.parallel_env, findings))
-        venv = LocalVecEnv([partial(env_copy_of, env, form)])
+        venv = LocalVecEnv([partial(adapted, env, form)])
     driver = EnvDriver(venv)
     driver.report_state(True)
     driver.report_waiting(False)

@@ -107,6 +107,10 @@ def leaves_of(space: spaces.Space, path: Path = ()) -> list[Leaf]:
     if isinstance(space, spaces.MultiBinary):
         size = int(np.prod(space.shape))
         return [Leaf(path, space, np.full(size, 2), np.zeros(size, int))]
+    if type(space).__module__.startswith("gym."):
+        raise ValueError("comes from the old gym package. Build it with 'from gymnasium import spaces'")
+    if isinstance(space, list | tuple):
+        raise ValueError("is a list of spaces. For one agent per entry, put them in a spaces.Tuple")
     raise ValueError(
         f"holds {type(space).__name__}, which is not a fixed-size Gymnasium space. Encode it as "
         "Box, Discrete, MultiDiscrete or MultiBinary, alone or inside Dict and Tuple"
@@ -266,9 +270,9 @@ class ActionLayout:
         self.choices = [slice(start, end) for start, end in pairwise([*self.offsets.tolist(), self.n_logits])]
         #: The index of each logit within its own choice.
         self.options = np.arange(self.n_logits) - self.offsets.repeat(self.categories)
-        is_flat = isinstance(space, spaces.Box) and len(space.shape) == 1 and np.issubdtype(space.dtype, np.floating)
+        is_flat = len(boxes) == 1 and boxes[0] is space and len(boxes[0].shape) == 1 and boxes[0].dtype.kind == "f"
         #: The space, if it is a vector of floats. Unpacking such an action only clips it.
-        self.flat_box = space if isinstance(space, spaces.Box) and is_flat else None
+        self.flat_box = boxes[0] if is_flat else None
         if not self.size:
             raise ValueError("is empty. An agent with nothing to choose can have Discrete(1)")
 

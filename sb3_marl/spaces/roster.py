@@ -1,4 +1,4 @@
-"""Everyone in an env: the agents, their spaces, and the arrays that carry them through a ``VecEnv``. Internal."""
+"""An env's agents, their spaces, and the arrays that carry them through a ``VecEnv``. Internal."""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from sb3_marl.spaces.masks import allowed_actions, other_mask_keys
 from sb3_marl.utils.validation import listing, suggest
 
 AgentID = Hashable
-#: A flat dict of arrays. Each has an axis for env copies, then (except the state) one for agents.
+#: A flat dict of arrays. Each has an axis for envs, then (except the state) one for agents.
 JointObservation = dict[str, np.ndarray]
 
 #: Who chooses an action now.
@@ -22,7 +22,7 @@ ACTING = "team.present"
 #: Who is in the game without choosing now, and has an observation for critics to see. Only envs with turns have it.
 WAITING = "team.waiting"
 STATE = "team.state"
-#: Only a ``PackedRoster`` has it: who is in each lane.
+#: Only a ``PackedRoster`` has it: the agent at each packed index.
 MEMBERS = "team.members"
 #: The id of the only agent of a Gymnasium env.
 SOLO_AGENT = "agent_0"
@@ -35,7 +35,7 @@ def all_set(flags: np.ndarray | np.bool_) -> bool:
 
 @contextmanager
 def agent_context(what: str, agent: AgentID, when: str = "") -> Iterator[None]:
-    """Complete a layout's complaint ("has shape ...") with whose value it was."""
+    """Begin the message of a layout's error ("has shape ...") with whose value it was."""
     try:
         yield
     except ValueError as error:
@@ -111,7 +111,7 @@ class Roster:
             self.blocks = [replace(b, observation=b.observation.frame_stacked(n_frames)) for b in self.blocks]
         self.agents = tuple(agent for block in self.blocks for agent in block.agents)
         self.index = {agent: index for index, agent in enumerate(self.agents)}
-        self._seats = {agent: (block, seat) for block in self.blocks for seat, agent in enumerate(block.agents)}
+        self._places = {agent: (block, index) for block in self.blocks for index, agent in enumerate(block.agents)}
         self.action_size = self.blocks[-1].columns.stop
 
     def __len__(self) -> int:
@@ -119,14 +119,14 @@ class Roster:
 
     def locate(self, agent: AgentID) -> tuple[Block, int]:
         """The agent's block, and its position there."""
-        if agent not in self._seats:
+        if agent not in self._places:
             raise ValueError(f"Unknown agent {agent!r}. {suggest(agent, self.agents)}")
-        return self._seats[agent]
+        return self._places[agent]
 
     def columns_of(self, agent: AgentID) -> slice:
         """The agent's part of the joint action."""
-        block, seat = self.locate(agent)
-        start = block.columns.start + seat * block.action.size
+        block, index_in_block = self.locate(agent)
+        start = block.columns.start + index_in_block * block.action.size
         return slice(start, start + block.action.size)
 
     def columns_of_all(self, agents: Sequence[AgentID]) -> np.ndarray:
@@ -135,7 +135,7 @@ class Roster:
 
     @cached_property
     def fields(self) -> dict[str, tuple[Shape, type]]:
-        """The shape and dtype of each array of one env copy's observation."""
+        """The shape and dtype of each array of one env's observation."""
         fields: dict[str, tuple[Shape, type]] = {ACTING: ((len(self),), np.bool_)}
         if self.has_turns:
             fields[WAITING] = fields[ACTING]
@@ -169,7 +169,7 @@ class Roster:
             return spaces.Box(low.astype(np.float32), high.astype(np.float32))
 
     def blank(self, batch: Shape = ()) -> JointObservation:
-        """An observation with nobody present, and no action forbidden."""
+        """An observation in which nobody acts, and no action is forbidden."""
         blank: JointObservation = {key: np.zeros(batch + shape, dtype) for key, (shape, dtype) in self.fields.items()}
         for block in self.blocks:
             if block.mask_key:
@@ -190,9 +190,9 @@ class Roster:
 
         :param mask: a mask beside any that the observation holds. Without one, ``info`` may hold it.
         """
-        block, seat = self.locate(agent)
+        block, index_in_block = self.locate(agent)
         batch = into[ACTING].shape[:-1]
-        where = (slice(None), seat) if batch else seat
+        where = (slice(None), index_in_block) if batch else index_in_block
         try:
             is_packed = not batch and block.observation.is_packed(observation)
             fields = {VECTOR: observation} if is_packed else block.observation.pack(observation, batch)
@@ -211,10 +211,10 @@ class Roster:
             into[block.mask_key][where] = allowed
 
     def copy_observation(self, agent: AgentID, source: JointObservation, into: JointObservation) -> None:
-        """Copy one agent's observation, without its mask, between two joint observations of one env copy."""
-        block, seat = self.locate(agent)
+        """Copy one agent's observation, without its mask, between two joint observations of one env."""
+        block, index_in_block = self.locate(agent)
         for key in block.keys.values():
-            into[key][seat] = source[key][seat]
+            into[key][index_in_block] = source[key][index_in_block]
 
     def pack(
         self, observations: Mapping[Any, Any], masks: Mapping[Any, Any] | None = None
@@ -233,10 +233,11 @@ class Roster:
             packed[ACTING][..., self.index[agent]] = True
         return packed if batch else {key: array[None] for key, array in packed.items()}, batch
 
-    def unpack(self, observation: JointObservation, agent: AgentID, copies: Any = slice(None)) -> Any:
-        """One agent's observation as its env gave it, for one copy or several."""
-        block, seat = self.locate(agent)
-        return block.observation.unpack({field: observation[key][copies, seat] for field, key in block.keys.items()})
+    def unpack(self, observation: JointObservation, agent: AgentID, env_indices: Any = slice(None)) -> Any:
+        """One agent's observation as its env gave it, for one env or several."""
+        block, index_in_block = self.locate(agent)
+        fields = {field: observation[key][env_indices, index_in_block] for field, key in block.keys.items()}
+        return block.observation.unpack(fields)
 
     def cast_actions(self, joint: np.ndarray) -> np.ndarray:
         """Joint actions as ``action_space`` holds them: integers if nobody has a continuous one."""
@@ -251,7 +252,7 @@ class Roster:
         return actions
 
     def latest(self, observation: JointObservation) -> JointObservation:
-        """Drop the older frames of presence and masks, which ``VecFrameStack`` stacks with the rest."""
+        """Drop the older frames of the flags and masks, which ``VecFrameStack`` stacks with the rest."""
         if self.n_frames == 1:
             return observation
         # Observations keep all of their frames, because their shapes in ``fields`` are the stacked ones.
@@ -321,15 +322,6 @@ def numbered_agents(count: int) -> list[AgentID]:
     return [f"agent_{index}" for index in range(count)]
 
 
-def action_layouts(action_spaces: Mapping[AgentID, spaces.Space]) -> dict[AgentID, ActionLayout]:
-    layouts = {}
-    for agent, space in action_spaces.items():
-        with agent_context("action space", agent):
-            _refuse_foreign_space(space)
-            layouts[agent] = ActionLayout(space)
-    return layouts
-
-
 def split_masks(masks: Any, layouts: Mapping[AgentID, ActionLayout], source: str) -> Mapping[AgentID, Any]:
     """Each agent's action mask, from a dict, from one entry per agent, or from all flags joined as in sb3-contrib.
 
@@ -350,14 +342,6 @@ def split_masks(masks: Any, layouts: Mapping[AgentID, ActionLayout], source: str
     return dict(zip(layouts, np.split(flags, np.cumsum(sizes)[:-1]), strict=True))
 
 
-def _refuse_foreign_space(space: Any) -> None:
-    """The errors complete the sentence that ``agent_context`` begins."""
-    if type(space).__module__.startswith("gym."):
-        raise ValueError("comes from the old gym package. Build it with 'from gymnasium import spaces'")
-    if isinstance(space, list | tuple):
-        raise ValueError("is a list of spaces. For one agent per entry, put them in a spaces.Tuple")
-
-
 def _make_blocks(agent_spaces: Mapping[AgentID, tuple[spaces.Space, spaces.Space]]) -> list[Block]:
     kinds: list[tuple[Sequence[spaces.Space], list[AgentID]]] = []
     for agent, pair in agent_spaces.items():
@@ -373,10 +357,8 @@ def _make_blocks(agent_spaces: Mapping[AgentID, tuple[spaces.Space, spaces.Space
     column = 0
     for index, ((observation_space, action_space), agents) in enumerate(kinds):
         with agent_context("observation space", agents[0]):
-            _refuse_foreign_space(observation_space)
             observation = ObservationLayout(observation_space)
         with agent_context("action space", agents[0]):
-            _refuse_foreign_space(action_space)
             action = ActionLayout(action_space)
         rows = slice(row, row + len(agents))
         columns = slice(column, column + len(agents) * action.size)

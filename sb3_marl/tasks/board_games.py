@@ -3,14 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from itertools import product
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.tasks.drawing import draw_discs
-from sb3_marl.utils.validation import check_keys, keyword_defaults
 
 #: Who acts, by whose turn it is.
 _ACTING = np.eye(2, dtype=bool)
@@ -33,8 +32,7 @@ class InARow(BatchedTask):
     line_length: ClassVar[int]
     n_actions: ClassVar[int]
 
-    def __init__(self, n_envs: int, *, render_mode: str | None = None, **unknown: Any) -> None:
-        check_keys("This task", unknown, keyword_defaults(type(self)))
+    def __init__(self, n_envs: int, *, render_mode: str | None = None) -> None:
         observation_space = spaces.Dict(
             {
                 "observation": spaces.Box(0, 1, (*self.shape, 2), np.int8),
@@ -46,7 +44,7 @@ class InARow(BatchedTask):
         super().__init__(n_envs, {"player": players}, n_cells, render_mode=render_mode, has_turns=True)
         self._lines = _lines_through_cells(self.shape, self.line_length)
         self._lines.flags.writeable = False  # Only writeable arrays are saved with a run.
-        #: The board as each player sees it: ``[copies, players, cells, (own marks, the other's marks)]``.
+        #: The board as each player sees it: ``[envs, players, cells, (own marks, the other's marks)]``.
         self.views = np.zeros((self.num_envs, 2, n_cells, 2), np.int8)
         #: Each player's marks again, with a bit for each cell.
         self.bits = np.zeros((self.num_envs, 2), np.int64)
@@ -78,31 +76,31 @@ class InARow(BatchedTask):
         return {"player": {"observation": self.views.reshape(self.num_envs, 2, *self.shape, 2), "action_mask": masks}}
 
     def advance(self, actions: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        copies = np.arange(self.num_envs)
+        env_indices = np.arange(self.num_envs)
         movers = self.n_moves % 2
-        moves = actions["player"][copies, movers]
-        is_legal = (moves >= 0) & (moves < self.n_actions) & (self.room[copies, moves % self.n_actions] > 0)
+        moves = actions["player"][env_indices, movers]
+        is_legal = (moves >= 0) & (moves < self.n_actions) & (self.room[env_indices, moves % self.n_actions] > 0)
         rewards = np.zeros((self.num_envs, 2))
         if not is_legal.all():
             rewards[~is_legal, movers[~is_legal]] = -1
             self.is_over[~is_legal] = True
-            copies = copies[is_legal]
+            env_indices = env_indices[is_legal]
             movers = movers[is_legal]
             moves = moves[is_legal]
 
-        cells = self.cells_of(moves, self.room[copies, moves])
-        self.room[copies, moves] -= 1
-        self.n_moves[copies] += 1
-        self.views[copies, movers, cells, 0] = 1
-        self.views[copies, 1 - movers, cells, 1] = 1
-        bits = self.bits[copies, movers] | (1 << cells)
-        self.bits[copies, movers] = bits
+        cells = self.cells_of(moves, self.room[env_indices, moves])
+        self.room[env_indices, moves] -= 1
+        self.n_moves[env_indices] += 1
+        self.views[env_indices, movers, cells, 0] = 1
+        self.views[env_indices, 1 - movers, cells, 1] = 1
+        bits = self.bits[env_indices, movers] | (1 << cells)
+        self.bits[env_indices, movers] = bits
 
         lines = self._lines[cells]
         has_won = ((bits[:, None] & lines) == lines).any(axis=1)
-        rewards[copies[has_won], movers[has_won]] = 1
-        rewards[copies[has_won], 1 - movers[has_won]] = -1
-        self.is_over[copies] = has_won | (self.n_moves[copies] == self.max_cycles)
+        rewards[env_indices[has_won], movers[has_won]] = 1
+        rewards[env_indices[has_won], 1 - movers[has_won]] = -1
+        self.is_over[env_indices] = has_won | (self.n_moves[env_indices] == self.max_cycles)
         return {"player": rewards}
 
     def terminated(self) -> dict[str, np.ndarray]:
@@ -114,9 +112,9 @@ class InARow(BatchedTask):
         centres = np.stack([columns - columns.mean(), rows.mean() - rows], axis=1)
         return draw_discs(centres, np.full(owners.size, 0.45), _COLORS[owners.ravel()], max(owners.shape) / 2)
 
-    def _owners(self, copy: int) -> np.ndarray:
+    def _owners(self, env_index: int) -> np.ndarray:
         """For each cell, the player that has marked it, or ``_EMPTY``."""
-        marks = self.views[copy, 0]
+        marks = self.views[env_index, 0]
         return np.where(marks.any(axis=1), marks.argmax(axis=1), _EMPTY)
 
 
@@ -162,16 +160,21 @@ class ConnectFour(InARow):
         return "\n".join(" ".join(row) for row in rows)
 
 
-def _lines_through_cells(shape: tuple[int, int], length: int) -> np.ndarray:
-    """``[cells, lines]``: the winning lines through each cell, with a bit set for each of their cells."""
+def winning_lines(shape: tuple[int, int], length: int) -> list[list[int]]:
+    """The cells of each row, column and diagonal of this length. Cells are numbered row by row."""
     n_rows, n_columns = shape
-    lines: list[list[int]] = [[] for _ in range(n_rows * n_columns)]
+    lines = []
     for row, column, (down, right) in product(range(n_rows), range(n_columns), [(0, 1), (1, 0), (1, 1), (1, -1)]):
         places = [(row + step * down, column + step * right) for step in range(length)]
         if all(0 <= y < n_rows and 0 <= x < n_columns for y, x in places):
-            cells = [y * n_columns + x for y, x in places]
-            for cell in cells:
-                lines[cell].append(sum(1 << member for member in cells))
+            lines.append([y * n_columns + x for y, x in places])
+    return lines
+
+
+def _lines_through_cells(shape: tuple[int, int], length: int) -> np.ndarray:
+    """``[cells, lines]``: the winning lines through each cell, with a bit set for each of their cells."""
+    bits = {sum(1 << cell for cell in line) for line in winning_lines(shape, length)}
+    lines = [[line for line in bits if line >> cell & 1] for cell in range(shape[0] * shape[1])]
     # A cell with fewer lines than others repeats some, so that all fit in one array.
     width = max(map(len, lines))
     return np.array([np.resize(np.array(own, np.int64), width) for own in lines])

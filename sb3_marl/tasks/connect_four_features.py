@@ -4,10 +4,11 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
+from sb3_marl.tasks.board_games import winning_lines
+
 _N_ROWS = 6
 _N_COLUMNS = 7
 _N_CELLS = _N_ROWS * _N_COLUMNS
-_DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1))
 #: One number tells a line's contents: its own discs, plus 5 for each of the opponent's.
 _CODES_OF_OPEN_LINES = (2, 3, 10, 15)
 
@@ -29,7 +30,9 @@ class ConnectFourLines(BaseFeaturesExtractor):
             raise ValueError(f"ConnectFourLines reads a board of shape (6, 7, 2), but got {observation_space}.")
         n_kinds = len(_CODES_OF_OPEN_LINES)
         super().__init__(observation_space, (2 + n_kinds) * _N_CELLS + 2 * n_kinds * _N_COLUMNS)
-        self.register_buffer("lines", _lines_of_four(), persistent=False)
+        cells = th.tensor(winning_lines((_N_ROWS, _N_COLUMNS), 4))
+        # ``[69 lines, 42 cells]``: 1 where a line runs through a cell.
+        self.register_buffer("lines", th.zeros(len(cells), _N_CELLS).scatter(1, cells, 1.0), persistent=False)
         self.register_buffer(
             "codes", th.tensor(_CODES_OF_OPEN_LINES, dtype=th.float32)[:, None, None], persistent=False
         )
@@ -50,15 +53,3 @@ class ConnectFourLines(BaseFeaturesExtractor):
         # These few decide most moves, so they are scaled up to be learned from first.
         parts = [own, other, counts.flatten(0, 1), 3 * at_playable.flatten(0, 1), 3 * above_playable.flatten(0, 1)]
         return th.cat(parts).T
-
-
-def _lines_of_four() -> th.Tensor:
-    """``[69 lines, 42 cells]``: 1 where a line runs through a cell."""
-    lines = []
-    for row in range(_N_ROWS):
-        for column in range(_N_COLUMNS):
-            for down, right in _DIRECTIONS:
-                if row + 3 * down < _N_ROWS and 0 <= column + 3 * right < _N_COLUMNS:
-                    cells = [(row + step * down) * _N_COLUMNS + column + step * right for step in range(4)]
-                    lines.append(th.zeros(_N_CELLS).index_fill(0, th.tensor(cells), 1.0))
-    return th.stack(lines)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.tasks.drawing import draw_discs
 from sb3_marl.tasks.particles import MOVES, Body, Physics, lengths
-from sb3_marl.utils.validation import check_count, check_keys, keyword_defaults
+from sb3_marl.utils.validation import check_count
 
 _HIDER = Body(0.06, (0.25, 0.5, 0.9), movable=True, collides=True, acceleration=3.0)
 _SEEKER = Body(0.06, (0.9, 0.3, 0.25), movable=True, collides=True, acceleration=3.0)
@@ -48,9 +48,7 @@ class HideAndSeek(BatchedTask):
         preparation: int = 10,
         max_cycles: int = 40,
         render_mode: str | None = None,
-        **unknown: object,
     ) -> None:
-        check_keys("This task", unknown, keyword_defaults(type(self)))
         n_hiders = check_count("n_hiders", n_hiders)
         n_seekers = check_count("n_seekers", n_seekers)
         n_boxes = check_count("n_boxes", n_boxes)
@@ -81,7 +79,7 @@ class HideAndSeek(BatchedTask):
         self.position = np.zeros((self.num_envs, len(self._bodies), 2))
         self.velocity = np.zeros_like(self.position)
         self.exists = np.ones((self.num_envs, len(self._bodies)), bool)
-        #: ``[copies, agents, bodies]``: whether the agent sees the body.
+        #: ``[envs, agents, bodies]``: whether the agent sees the body.
         self.sees = np.zeros((self.num_envs, n_agents, len(self._bodies)), bool)
         self.time = np.zeros(self.num_envs, np.int64)
 
@@ -155,12 +153,12 @@ class HideAndSeek(BatchedTask):
         captions = ["the seekers wait"] if self.time[copy] < self.preparation else []
         return draw_discs(position[shown], self.physics.radius[shown], colors[shown], 1.25, captions, lines)
 
-    def _offsets(self, copies: np.ndarray | slice = _ALL) -> np.ndarray:
-        """Return the ``[copies, agents, bodies, 2]`` vectors from each agent to each body."""
-        return self.position[copies, None] - self.position[copies, self.agents, None]
+    def _offsets(self, env_indices: np.ndarray | slice = _ALL) -> np.ndarray:
+        """Return the ``[envs, agents, bodies, 2]`` vectors from each agent to each body."""
+        return self.position[env_indices, None] - self.position[env_indices, self.agents, None]
 
     def _held_boxes(self, grab: np.ndarray) -> np.ndarray:
-        """Return ``[copies, agents, boxes]`` flags. The choice 0 grabs nothing, and ``1 + i`` grabs box ``i``."""
+        """Return ``[envs, agents, boxes]`` flags. The choice 0 grabs nothing, and ``1 + i`` grabs box ``i``."""
         distances = lengths(self._offsets()[:, :, self.boxes])
         is_chosen = grab[..., None] == 1 + np.arange(distances.shape[2])
         return is_chosen & self.sees[:, :, self.boxes] & (distances < _GRAB_RANGE)
@@ -170,15 +168,15 @@ class HideAndSeek(BatchedTask):
         self.velocity[inside != self.position] = 0.0
         self.position[:] = inside
 
-    def _update_sight(self, copies: np.ndarray | slice) -> None:
+    def _update_sight(self, env_indices: np.ndarray | slice) -> None:
         """An agent sees a body that is within range, unless a box begins sooner along the line to it."""
-        offsets = self._offsets(copies)
+        offsets = self._offsets(env_indices)
         distances = lengths(offsets)
         directions = offsets / np.maximum(distances, 1e-9)[..., None]
         hits = _distances_to_boxes(directions, offsets[:, :, self.boxes])
         # A box does not hide itself.
         hits[:, :, self.boxes] += np.diag(np.full(hits.shape[3], np.inf))
-        self.sees[copies] = distances < np.minimum(hits.min(axis=3), _SIGHT)
+        self.sees[env_indices] = distances < np.minimum(hits.min(axis=3), _SIGHT)
 
     def _lidar(self) -> np.ndarray:
         """Return how far each ray gets before it meets a box or a wall."""
@@ -189,7 +187,7 @@ class HideAndSeek(BatchedTask):
 
 
 def _distances_to_boxes(directions: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """Return how far along each direction each box begins, or infinity, as ``[copies, agents, directions, boxes]``.
+    """Return how far along each direction each box begins, or infinity, as ``[envs, agents, directions, boxes]``.
 
     A ray passes closest to a box's centre at the distance ``along``, and enters the box half a chord before that.
     """

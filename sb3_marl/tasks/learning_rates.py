@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_marl.envs.batched import BatchedTask, Role
-from sb3_marl.utils.validation import check_count, check_keys, check_number, import_extra, keyword_defaults
+from sb3_marl.utils.validation import check_count, check_number, import_extra
 
 _N_CLASSES = 10
 _N_PIXELS = 64
@@ -16,7 +16,7 @@ _BRIGHTEST = 16
 _INITIAL_SPREAD = 0.1
 #: A run has diverged once its loss is twenty times that of guessing.
 _DIVERGED_ABOVE = 46.0
-#: A step costs less than 1 unless the loss jumps, so ending early never pays with a discount of up to 0.99.
+#: A step costs less than 1 unless the loss jumps. So with a discount of up to 0.99, diverging is always worse.
 _COST_OF_DIVERGING = 100.0
 #: This is far beyond any rate that converges, and keeps the loss of a diverging step finite in float32.
 _HIGHEST_RATE = 1e6
@@ -58,9 +58,7 @@ class LearningRates(BatchedTask):
         data_batch_size: int = 128,
         max_cycles: int = 100,
         rate_range: Sequence[float] = (0.001, 10.0),
-        **unknown: object,
     ) -> None:
-        check_keys("This task", unknown, keyword_defaults(type(self)))
         if check_count("n_pixels", n_pixels) > _N_PIXELS:
             raise ValueError(f"n_pixels cannot be {n_pixels}: the images have {_N_PIXELS}.")
         history = check_count("history", history)

@@ -1,4 +1,4 @@
-"""The physics of the multi-agent particle world (Lowe et al. 2017), for many copies at once."""
+"""The physics of the multi-agent particle world (Lowe et al. 2017), for many envs at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ def lengths(vectors: np.ndarray) -> np.ndarray:
 
 
 class Physics:
-    """Moves ``[copies, bodies, 2]`` positions and velocities.
+    """Moves ``[envs, bodies, 2]`` positions and velocities.
 
     :param accelerate_first: whether a step's forces move a body in that same step, as in OpenAI's code. In mpe2, a
         body moves with the velocity that it had before, so an action shows a step later.
@@ -81,10 +81,10 @@ class Physics:
         distance = lengths(offset)
         overlap = (self._touching_distance - distance) / _CONTACT_MARGIN
         # Beyond 40 margins the soft contact is below float64's precision, and most pairs are that far apart.
-        copies, pairs = np.nonzero((overlap > -40) & (distance > 0))
+        env_indices, pairs = np.nonzero((overlap > -40) & (distance > 0))
         if not len(pairs):
             return
-        depth = np.logaddexp(0, overlap[copies, pairs]) * _CONTACT_MARGIN
-        push = offset[copies, pairs] * (_CONTACT_FORCE * depth / distance[copies, pairs])[:, None]
-        np.add.at(force, (copies, self._first[pairs]), push)
-        np.subtract.at(force, (copies, self._second[pairs]), push)
+        depth = np.logaddexp(0, overlap[env_indices, pairs]) * _CONTACT_MARGIN
+        push = offset[env_indices, pairs] * (_CONTACT_FORCE * depth / distance[env_indices, pairs])[:, None]
+        np.add.at(force, (env_indices, self._first[pairs]), push)
+        np.subtract.at(force, (env_indices, self._second[pairs]), push)

@@ -8,7 +8,6 @@ from gymnasium import spaces
 from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.tasks.drawing import draw_discs
 from sb3_marl.tasks.particles import Body, Physics, lengths
-from sb3_marl.utils.validation import check_keys, keyword_defaults
 
 #: The shared reward, indexed by what each hunter touches: prey A, B or C, or none.
 PAYOFFS = np.array([[11, -30, 0, -30], [-30, 7, 6, -20], [0, 6, 5, 0], [-30, -20, 0, 0]], float)
@@ -40,8 +39,7 @@ class Rescue(BatchedTask):
     :param render_mode: ``"rgb_array"`` or ``"human"``.
     """
 
-    def __init__(self, n_envs: int, *, max_cycles: int = 60, render_mode: str | None = None, **unknown: object) -> None:
-        check_keys("This task", unknown, keyword_defaults(type(self)))
+    def __init__(self, n_envs: int, *, max_cycles: int = 60, render_mode: str | None = None) -> None:
         hunters = Role(2, spaces.Box(-np.inf, np.inf, (18,)), spaces.Box(-1.0, 1.0, (2,)))
         super().__init__(n_envs, {"hunter": hunters}, max_cycles, render_mode=render_mode)
         self.physics = Physics(_BODIES)
@@ -91,11 +89,11 @@ class Rescue(BatchedTask):
         return draw_discs(self.position[copy, ::-1], self.physics.radius[::-1], colors[::-1], 1.6, captions)
 
     def _is_held(self) -> np.ndarray:
-        """Return ``[copies, prey]`` flags. A prey cannot move while a hunter touches it."""
+        """Return ``[envs, prey]`` flags. A prey cannot move while a hunter touches it."""
         return np.asarray((self.touched[:, :, None] == np.arange(len(_PREY_COLORS))).any(axis=1))
 
     def _offsets_to_prey(self) -> np.ndarray:
-        """Return the ``[copies, hunters, prey, 2]`` vectors from each hunter to each prey."""
+        """Return the ``[envs, hunters, prey, 2]`` vectors from each hunter to each prey."""
         return self.position[:, None, _PREY] - self.position[:, _HUNTERS, None]
 
     def _prey_thrust(self) -> np.ndarray:

@@ -142,7 +142,7 @@ class Collector:
         if driver.learned_reward is None:
             self._saved_learned_reward = self._learned_reward_progress()
         elif self._saved_learned_reward is not None:
-            driver.learned_reward._resume(self._saved_learned_reward)
+            driver.learned_reward.load_state_dict(self._saved_learned_reward)
             self._saved_learned_reward = None
         self.driver = driver
         self.n_envs = n_envs
@@ -326,7 +326,7 @@ class Collector:
 
     def _learned_reward_progress(self) -> dict[str, Any] | None:
         learned_reward = None if self.driver is None else self.driver.learned_reward
-        return self._saved_learned_reward if learned_reward is None else learned_reward._get_progress()
+        return self._saved_learned_reward if learned_reward is None else learned_reward.state_dict()
 
     def _take_env(self) -> EnvDriver:
         """A model and its deep copy share an env, and use it in turns."""

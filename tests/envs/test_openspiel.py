@@ -87,7 +87,7 @@ def test_the_description_hides_the_other_players_card():
 def test_a_forbidden_move_is_refused(name):
     env = make_vec_env(f"openspiel/{name}")
     forbidden = env.reset()["block0.mask"][0, 0].argmin()
-    with pytest.raises(ValueError, match=f"'player_0' took the action {forbidden} in copy 0.*only allows"):
+    with pytest.raises(ValueError, match=f"'player_0' took the action {forbidden} in env 0.*only allows"):
         env.step(np.array([[forbidden, 0]]))
 
 

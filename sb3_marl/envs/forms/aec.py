@@ -7,10 +7,13 @@ from pettingzoo import AECEnv
 
 from sb3_marl.envs.contract import HAS_TURNS
 from sb3_marl.envs.forms.aec_loop import AECLoop, Turn
-from sb3_marl.envs.forms.base import StepResult, env_layers
-from sb3_marl.envs.forms.masks import MaskMethod, given_mask
+from sb3_marl.envs.forms.base import StepResult
+from sb3_marl.envs.forms.masks import EnvMasks
 from sb3_marl.envs.forms.out_of_turn import OutOfTurnObserver
-from sb3_marl.spaces.roster import AgentID, action_layouts
+from sb3_marl.envs.layers import (
+    EnvProxy,
+)
+from sb3_marl.spaces.roster import AgentID
 
 
 class NotSimultaneousError(ValueError):
@@ -21,22 +24,16 @@ class NotSimultaneousError(ValueError):
         )
 
 
-class AECAdapter:
+class AECAdapter(EnvProxy):
     """Stands in for the env, except that ``agents`` are those that act next."""
 
     def __init__(self, env: AECEnv, observer: OutOfTurnObserver) -> None:
-        self.env = env
-        self.unwrapped = getattr(env, "unwrapped", env)
+        super().__init__(env)
         self.agents: list[AgentID] = []
         self.loop = AECLoop(env, self._before_turn)
         self._observer = observer
         #: What the agents other than the mover observe.
         self._others: dict[AgentID, Any] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "env":
-            raise AttributeError(name)
-        return getattr(self.env, name)
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
         self.loop.reset(seed, options)
@@ -80,9 +77,9 @@ class AECTurns(AECAdapter):
     def __init__(self, env: AECEnv) -> None:
         super().__init__(env, OutOfTurnObserver(env, watches_for_changes=True))
         self.metadata = {**getattr(env, "metadata", {}), HAS_TURNS: True}
-        #: Those who know that nobody reads the observations of the agents that wait turn this off.
+        #: A driver turns this off if nothing reads the observations of the agents that wait.
         self.observes_waiting = True
-        self._mask_method = MaskMethod(env, solo=True)
+        self._masks = EnvMasks(env, solo=True)
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
         self._observer.start_episode()
@@ -101,7 +98,7 @@ class AECTurns(AECAdapter):
     def _next_decision(self) -> tuple[dict, dict]:
         self.agents = [] if self.loop.turn is None else [self.loop.turn.agent]
         observations, infos = self._observations_and_infos()
-        return observations, self._mask_method.add_to(infos, {agent: observations[agent] for agent in self.agents})
+        return observations, self._masks.add_from_method(infos, {agent: observations[agent] for agent in self.agents})
 
 
 class AECCycles(AECAdapter):
@@ -109,11 +106,10 @@ class AECCycles(AECAdapter):
 
     def __init__(self, env: AECEnv) -> None:
         super().__init__(env, OutOfTurnObserver(env, watches_for_changes=False))
-        self._layouts = action_layouts({agent: env.action_space(agent) for agent in env.possible_agents})
-        self._mask_method = MaskMethod(env)
+        self._masks = EnvMasks(env)
         #: The agents whose moves of this cycle are still to come, and the masks that they chose under.
         self._to_move: set[AgentID] = set()
-        self._masks: dict[AgentID, np.ndarray | None] = {}
+        self._chosen_under: dict[AgentID, np.ndarray | None] = {}
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
         self._to_move = set()
@@ -143,33 +139,33 @@ class AECCycles(AECAdapter):
         observations, infos = self._observations_and_infos()
         self.agents = list(infos)
         for agent in self.agents:
-            if agent not in self._layouts:
+            if agent not in self._masks.layouts:
                 raise ValueError(f"Agent {agent!r} appeared, but is not in possible_agents. Add it there.")
             if agent not in observations:
                 raise NotSimultaneousError(f"observe({agent!r}) gives no valid observation before that agent's turn")
         infos = self._with_method_masks(infos, observations)
-        self._masks = {}
+        self._chosen_under = {}
         for agent in self.agents:
-            layout = self._layouts[agent]
-            mask = given_mask(layout, observations[agent], infos[agent], agent)
-            if mask is not None and not layout.allows_an_action(mask):
-                raise NotSimultaneousError(f"the mask of agent {agent!r} allows no action at the start of a cycle")
-            self._masks[agent] = None if mask is None else mask.copy()
+            mask = mask_at_cycle_start(self._masks, agent, observations[agent], infos[agent])
+            self._chosen_under[agent] = None if mask is None else mask.copy()
         return observations, infos
 
     def _check_mask(self, turn: Turn) -> None:
         agent = turn.agent
         info = self._with_method_masks({agent: turn.info}, {agent: turn.observation})[agent]
-        mask = given_mask(self._layouts[agent], turn.observation, info, agent)
-        if not np.array_equal(mask, self._masks[agent]):  # type: ignore[arg-type]
+        mask = self._masks.given(agent, turn.observation, info)
+        if not np.array_equal(mask, self._chosen_under[agent]):  # type: ignore[arg-type]
             raise NotSimultaneousError(f"the moves before that of agent {agent!r} change its action mask")
 
     def _with_method_masks(self, infos: dict, observations: dict) -> dict:
         try:
-            return self._mask_method.add_to(infos, observations)
+            return self._masks.add_from_method(infos, observations)
         except Exception as error:
             raise NotSimultaneousError(f"its mask method does not answer for all of them ({error!r})") from error
 
 
-def aec_adapter_of(env: Any) -> AECAdapter | None:
-    return next((layer for layer in env_layers(env) if isinstance(layer, AECAdapter)), None)
+def mask_at_cycle_start(masks: EnvMasks, agent: AgentID, observation: Any, info: Any) -> np.ndarray | None:
+    mask = masks.given(agent, observation, info)
+    if mask is not None and not masks.layouts[agent].allows_an_action(mask):
+        raise NotSimultaneousError(f"the mask of agent {agent!r} allows no action at the start of a cycle")
+    return mask

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from pettingzoo import AECEnv
 
+from sb3_marl.envs.api_checks import options_argument
 from sb3_marl.envs.forms.aec_rewards import AECRewards
-from sb3_marl.envs.parallel import options_argument
 from sb3_marl.spaces.roster import AgentID
 
 #: More than this many ``step(None)`` for one agent, with no move in between, is taken for an endless loop.

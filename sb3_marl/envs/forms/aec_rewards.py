@@ -1,8 +1,8 @@
 """An AEC env's rewards: the amounts that ``last()`` reports, each at the move that caused it where that is known.
 
-``last()`` reports an agent's rewards at its next turn, as one sum. Discounts and team rewards need them move by move,
-which ``env.rewards`` offers, but envs keep that dict with less care. So a move's reward is only handed on early if
-``_cumulative_rewards`` confirms it, and the agent's next ``last()`` settles any difference.
+``last()`` reports an agent's rewards at its next turn, as one sum. Discounts and team rewards need them move by move.
+``env.rewards`` has them so, but envs often get that dict wrong. So a move's reward only counts at once if
+``_cumulative_rewards`` confirms it, and the agent's next ``last()`` adds any difference.
 """
 
 import math
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from pettingzoo import AECEnv
 
-from sb3_marl.envs.reward_values import reward_number
+from sb3_marl.envs.api_checks import reward_number
 from sb3_marl.spaces.roster import AgentID
 
 _HOW_TO_ACCUMULATE = (
@@ -39,7 +39,7 @@ class AECRewards:
     def reset(self) -> None:
         #: What the next ``take`` returns.
         self._due: dict[AgentID, float] = defaultdict(float)
-        #: What has been handed on since each agent's last turn.
+        #: The rewards that have counted since each agent's last turn, before its ``last()`` reported them.
         self._early: dict[AgentID, float] = defaultdict(float)
         #: The episode's returns by ``last()``, and by ``env.rewards``.
         self._returns: dict[AgentID, float] = defaultdict(float)
@@ -76,7 +76,7 @@ class AECRewards:
         self._due[agent] += number - self._early.pop(agent, 0.0)
 
     def add_unreported(self, agent: AgentID) -> None:
-        """Settle with an agent that will have no further ``last()``."""
+        """Add the remaining reward of an agent that will have no further ``last()``."""
         cumulative = {} if self._has_own_last else getattr(self._game, "_cumulative_rewards", {})
         self.add_last(agent, cumulative.get(agent, self._early[agent]))
 
@@ -90,7 +90,7 @@ class AECRewards:
                 "The env's last() gave only rewards of 0 for a whole episode, though env.rewards held others. The "
                 f"agents get what last() reports, so {_HOW_TO_ACCUMULATE}"
             )
-        # An env that leaves env.rewards empty has only one opinion.
+        # An env that never fills in env.rewards needs no warning.
         if self._steps_have_rewards and not self._has_warned:
             self._has_warned = True
             warnings.warn(DISAGREEMENT, stacklevel=1)

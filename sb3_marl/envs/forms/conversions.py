@@ -11,14 +11,18 @@ from typing import Any
 
 import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
-from pettingzoo.utils.conversions import aec_to_parallel_wrapper, turn_based_aec_to_parallel_wrapper
+from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
+from sb3_marl.envs.api_checks import checked_reset, checked_step
 from sb3_marl.envs.contract import HAS_TURNS
-from sb3_marl.envs.forms.aec import NotSimultaneousError
-from sb3_marl.envs.forms.base import StepResult, env_layers
-from sb3_marl.envs.forms.masks import MaskMethod, given_mask, legal_action
-from sb3_marl.envs.parallel import checked_reset, checked_step
-from sb3_marl.spaces.roster import AgentID, action_layouts
+from sb3_marl.envs.forms.aec import NotSimultaneousError, mask_at_cycle_start
+from sb3_marl.envs.forms.base import StepResult
+from sb3_marl.envs.forms.masks import EnvMasks
+from sb3_marl.envs.layers import (
+    EnvProxy,
+    env_layers,
+)
+from sb3_marl.spaces.roster import AgentID
 
 _PASS_THE_AEC_ENV = "Pass the AEC env itself, with any wrappers around that, and not its conversion."
 #: The packages whose envs and wrappers are written for these conversions.
@@ -35,52 +39,39 @@ def is_made_for_conversion(env: AECEnv) -> bool:
     return True
 
 
-def conversion_in(env: Any) -> aec_to_parallel_wrapper | turn_based_aec_to_parallel_wrapper | None:
-    kinds = aec_to_parallel_wrapper | turn_based_aec_to_parallel_wrapper
-    return next((layer for layer in env_layers(env) if isinstance(layer, kinds)), None)
-
-
-class _WatchedGame:
-    """Stands in for the AEC env while its conversion runs, and passes all calls on."""
+class _WatchedGame(EnvProxy):
+    """Stands in for the AEC env while its conversion runs, and refuses a lost reward or an illegal action."""
 
     def __init__(self, game: AECEnv, by_turns: bool) -> None:
-        self.game = game
+        super().__init__(game)
         self._by_turns = by_turns
-        self._layouts = action_layouts({agent: game.action_space(agent) for agent in game.possible_agents})
-        self._mask_method = MaskMethod(game, solo=True)
+        self._masks = EnvMasks(game, solo=True)
         #: The observations that the conversion has made since the last step.
         self._observations: dict[AgentID, Any] = {}
         self._has_seen_rewards = False
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "game":
-            raise AttributeError(name)
-        return getattr(self.game, name)
-
     def last(self, observe: bool = True) -> tuple:
-        result = self.game.last(observe)
+        result = self.env.last(observe)
         if observe:
-            self._observations[self.game.agent_selection] = result[0]
+            self._observations[self.env.agent_selection] = result[0]
         return result
 
     def observe(self, agent: AgentID) -> Any:
-        observation = self._observations[agent] = self.game.observe(agent)
-        if not self._by_turns and not (self.game.terminations[agent] or self.game.truncations[agent]):
-            mask = given_mask(self._layouts[agent], observation, self.game.infos.get(agent), agent)
-            if mask is not None and not self._layouts[agent].allows_an_action(mask):
-                raise NotSimultaneousError(f"the mask of agent {agent!r} allows no action at the start of a cycle")
+        observation = self._observations[agent] = self.env.observe(agent)
+        if not self._by_turns and not (self.env.terminations[agent] or self.env.truncations[agent]):
+            mask_at_cycle_start(self._masks, agent, observation, self.env.infos.get(agent))
         return observation
 
     def step(self, action: Any) -> None:
         if action is not None:
-            self._refuse_if_illegal(self.game.agent_selection, action)
-        before = dict(getattr(self.game, "_cumulative_rewards", {}))
-        self.game.step(action)
+            self._refuse_if_illegal(self.env.agent_selection, action)
+        before = dict(getattr(self.env, "_cumulative_rewards", {}))
+        self.env.step(action)
         self._observations = {}
-        after = getattr(self.game, "_cumulative_rewards", {})
+        after = getattr(self.env, "_cumulative_rewards", {})
         is_rewarded = any(np.any(total) and np.any(total != before.get(agent, 0)) for agent, total in after.items())
         if action is not None:
-            self._has_seen_rewards = self._has_seen_rewards or any(map(np.any, self.game.rewards.values()))
+            self._has_seen_rewards = self._has_seen_rewards or any(map(np.any, self.env.rewards.values()))
         if is_rewarded and (action is None or not self._has_seen_rewards):
             raise ValueError(
                 "The env gives a reward during step(None), or only through last(), and PettingZoo's conversion to a "
@@ -88,12 +79,12 @@ class _WatchedGame:
             )
 
     def _refuse_if_illegal(self, agent: AgentID, action: Any) -> None:
-        layout = self._layouts[agent]
+        layout = self._masks.layouts[agent]
         if not layout.categories:
             return
-        observation = self._observations[agent] if agent in self._observations else self.game.observe(agent)
-        infos = self._mask_method.add_to({agent: self.game.infos.get(agent)}, {agent: observation})
-        mask = given_mask(layout, observation, infos[agent], agent)
+        observation = self._observations[agent] if agent in self._observations else self.env.observe(agent)
+        infos = self._masks.add_from_method({agent: self.env.infos.get(agent)}, {agent: observation})
+        mask = self._masks.given(agent, observation, infos[agent])
         if mask is None or mask[layout.offsets + layout.pack(action)[layout.n_continuous :].astype(int)].all():
             return
         if self._by_turns:
@@ -101,19 +92,13 @@ class _WatchedGame:
         raise NotSimultaneousError(f"the moves before that of agent {agent!r} have made its action illegal")
 
 
-class WatchedConversion:
+class WatchedConversion(EnvProxy):
     """Stands in for a parallel env that has ``conversion`` among its layers."""
 
     def __init__(self, env: ParallelEnv, conversion: Any) -> None:
-        self.env = env
-        self.unwrapped = getattr(env, "unwrapped", env)
+        super().__init__(env)
         self._conversion = conversion
         self._watched = _WatchedGame(conversion.aec_env, isinstance(conversion, turn_based_aec_to_parallel_wrapper))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "env":
-            raise AttributeError(name)
-        return getattr(self.env, name)
 
     def reset(self, **kwargs: Any) -> tuple[dict, dict]:
         with self._watching():
@@ -129,7 +114,7 @@ class WatchedConversion:
         try:
             yield
         finally:
-            self._conversion.aec_env = self._watched.game
+            self._conversion.aec_env = self._watched.env
 
 
 class ConvertedTurns(WatchedConversion):
@@ -138,12 +123,11 @@ class ConvertedTurns(WatchedConversion):
     def __init__(self, env: ParallelEnv, conversion: turn_based_aec_to_parallel_wrapper) -> None:
         super().__init__(env, conversion)
         self.metadata = {**getattr(env, "metadata", {}), HAS_TURNS: True}
-        self._layouts = action_layouts({agent: env.action_space(agent) for agent in env.possible_agents})
-        self._mask_method = MaskMethod(env, solo=True)
+        self._masks = EnvMasks(env, solo=True)
 
     @property
     def agents(self) -> list[AgentID]:
-        game = self._watched.game
+        game = self._watched.env
         is_over = all(game.terminations[agent] or game.truncations[agent] for agent in game.agents)
         return [] if is_over else [game.agent_selection]
 
@@ -153,9 +137,9 @@ class ConvertedTurns(WatchedConversion):
 
     def step(self, actions: dict) -> StepResult:
         # A wrapper may look up an action for everyone in ``env.agents``.
-        unused = {agent: legal_action(self._layouts[agent], None) for agent in self.env.agents}
+        unused = {agent: self._masks.legal_action(agent) for agent in self.env.agents}
         observations, rewards, terminations, truncations, infos = super().step(unused | actions)
         return observations, rewards, terminations, truncations, self._with_movers_mask(infos, observations)
 
     def _with_movers_mask(self, infos: dict, observations: dict) -> dict:
-        return self._mask_method.add_to(infos, {agent: observations[agent] for agent in self.agents})
+        return self._masks.add_from_method(infos, {agent: observations[agent] for agent in self.agents})

@@ -7,9 +7,10 @@ import gymnasium
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
+from sb3_marl.envs.api_checks import checked_reset
 from sb3_marl.envs.contract import HAS_TURNS, is_nested
 from sb3_marl.envs.forms.aec import AECTurns
-from sb3_marl.envs.forms.base import FormAdapter, env_layers, packages_of, wrapped_attribute
+from sb3_marl.envs.forms.base import FormAdapter
 from sb3_marl.envs.forms.conversions import ConvertedTurns
 from sb3_marl.envs.forms.gymnasium_env import GymnasiumAdapter, has_masks, has_tuple_spaces
 from sb3_marl.envs.forms.pettingzoo_env import as_parallel
@@ -20,7 +21,11 @@ from sb3_marl.envs.forms.unsupported import (
     refuse_functional_env,
     refuse_unknown_form,
 )
-from sb3_marl.envs.parallel import checked_reset
+from sb3_marl.envs.layers import (
+    env_layers,
+    get_env_attr,
+    packages_of,
+)
 from sb3_marl.spaces.roster import SOLO_AGENT, Roster
 
 _FORM_NAMES = {
@@ -92,7 +97,7 @@ def one_agent_warning(roster: Roster) -> str | None:
     if len(action_space) < 2:
         return None
     return (
-        f"The env's spaces have {len(action_space)} entries each, but it pays one reward, so it is read as one agent "
+        f"The env's spaces have {len(action_space)} entries each, but it gives one reward, so it is read as one agent "
         f"that sees and does everything. For a team of {len(action_space)} that share the reward, pass "
         "sb3_marl.as_team(env), or put 'team/' before the env's name."
     )
@@ -140,7 +145,7 @@ def _gymnasium_form(env: gymnasium.Env) -> Form:
         )
     if has_tuple_spaces(observation_space, action_space):
         adapter = GymnasiumAdapter(env, solo=False)
-        if adapter.pays_each_agent():
+        if adapter.rewards_each_agent():
             return _form_of(adapter)
     Roster({SOLO_AGENT: (observation_space, action_space)})  # Refuses unsupported spaces by name.
     needs_adapter = is_nested(observation_space, action_space) or has_masks(env)
@@ -156,7 +161,7 @@ def _answers_by_agent(env: gymnasium.Env) -> bool:
     action_space = getattr(env, "action_space", None)
     has_rllib_base = any(cls.__name__ == "MultiAgentEnv" for layer in env_layers(env) for cls in type(layer).__mro__)
     has_dict_spaces = _has_dict_spaces(observation_space, action_space)
-    if not (has_rllib_base or has_dict_spaces or declared_agents(env) or wrapped_attribute(env, "agents") is not None):
+    if not (has_rllib_base or has_dict_spaces or declared_agents(env) or get_env_attr(env, "agents", None) is not None):
         return False
     observations = checked_reset(env, infos_by_position=True)[0]
     if not isinstance(observations, Mapping):
@@ -164,7 +169,7 @@ def _answers_by_agent(env: gymnasium.Env) -> bool:
     if not isinstance(observation_space, spaces.Dict) or observations.keys().isdisjoint(observation_space.spaces):
         return True  # The dict is not one observation of the space, so its keys are agents.
     if has_dict_spaces and not has_rllib_base:
-        return RLlibAdapter(env).pays_each_agent()
+        return RLlibAdapter(env).rewards_each_agent()
     return has_rllib_base
 
 

@@ -7,9 +7,19 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.envs.forms.base import FormAdapter, StepResult, packages_of, wrapped_attribute
-from sb3_marl.envs.forms.masks import MASK_METHOD, MaskMethod, given_mask, legal_action, loses_mask, masks_by_agent
-from sb3_marl.envs.parallel import checked_reset, checked_step, options_argument
+from sb3_marl.envs.api_checks import checked_reset, checked_step, options_argument
+from sb3_marl.envs.forms.base import FormAdapter, StepResult
+from sb3_marl.envs.forms.masks import (
+    MASK_METHOD,
+    find_mask_method,
+    given_mask,
+    legal_action,
+    loses_mask,
+)
+from sb3_marl.envs.layers import (
+    get_env_attr,
+    packages_of,
+)
 from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout
 from sb3_marl.spaces.roster import SOLO_AGENT, numbered_agents
 
@@ -46,8 +56,7 @@ class GymnasiumAdapter(FormAdapter):
     def __init__(self, env: gymnasium.Env, solo: bool) -> None:
         self._solo = solo
         pairs = list(zip(self._split(env.observation_space), self._split(env.action_space), strict=True))
-        super().__init__(env, dict(zip(numbered_agents(len(pairs)), pairs, strict=True)))
-        self._mask_method = MaskMethod(env, self.action_spaces, solo)
+        super().__init__(env, dict(zip(numbered_agents(len(pairs)), pairs, strict=True)), solo)
         self._observations: dict = {}
         self._infos: dict = {}
 
@@ -73,7 +82,7 @@ class GymnasiumAdapter(FormAdapter):
         self._remember(observations, info, game_over)
         return self._observations, rewards, terminations, truncations, self._infos
 
-    def pays_each_agent(self) -> bool:
+    def rewards_each_agent(self) -> bool:
         """Whether the Tuple spaces mean several agents. Only the reward tells, so this takes one step."""
         observations, info = checked_reset(self.env, infos_by_position=True)
         if not hasattr(observations, "__len__") or len(observations) != len(self.possible_agents):
@@ -86,13 +95,10 @@ class GymnasiumAdapter(FormAdapter):
 
     def _joint_action(self, actions: dict) -> Any:
         """The Tuple has a place for every agent, so one that has ended sends a legal action that means nothing."""
-        joint = []
-        for agent, layout in self._action_layouts.items():
-            if agent in actions:
-                joint.append(actions[agent])
-            else:
-                mask = given_mask(layout, self._observations[agent], self._infos[agent], agent)
-                joint.append(legal_action(layout, mask))
+        joint = [
+            actions[a] if a in actions else self._masks.legal_action(a, self._observations[a], self._infos[a])
+            for a in self.possible_agents
+        ]
         return joint[0] if self._solo else tuple(joint)
 
     def _remember(self, observations: Any, info: Any, game_over: bool) -> None:
@@ -102,11 +108,9 @@ class GymnasiumAdapter(FormAdapter):
         elif isinstance(info, list | tuple):
             self._infos = self._by_agent(info)
         else:
-            self._infos = {
-                agent: {**info, **masks} for agent, masks in masks_by_agent(info, self._action_layouts).items()
-            }
+            self._infos = {agent: {**info, **masks} for agent, masks in self._masks.from_shared(info).items()}
         if not game_over:
-            self._infos = self._mask_method.add_to(self._infos, self._observations)
+            self._infos = self._masks.add_from_method(self._infos, self._observations)
 
     def _split(self, value: Any) -> list:
         return [value] if self._solo else list(value)
@@ -139,7 +143,7 @@ def has_masks(env: gymnasium.Env) -> bool:
     """Whether a single agent has masks that SB3's ``VecEnv`` would lose. This may reset the env, and step it once."""
     if isinstance(env.action_space, spaces.Box):
         return False
-    if callable(wrapped_attribute(env, MASK_METHOD)):
+    if callable(get_env_attr(env, MASK_METHOD, None)):
         return True
     space = env.action_space
     observation, info = checked_reset(env)
@@ -150,7 +154,7 @@ def has_masks(env: gymnasium.Env) -> bool:
         return True
     if given_mask(layout, observation, None, SOLO_AGENT) is not None:
         return False  # The observation carries it.
-    if MaskMethod(env, {SOLO_AGENT: env.action_space}).exists:
+    if layout.categories and find_mask_method(env) is not None:
         return True
     observation, _, _, _, info = checked_step(env, legal_action(layout, None))
     return loses_mask(layout, env.observation_space, observation, info)

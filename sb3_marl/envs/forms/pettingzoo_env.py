@@ -2,32 +2,34 @@
 
 import inspect
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from pettingzoo import AECEnv
-from pettingzoo.utils.conversions import aec_to_parallel, turn_based_aec_to_parallel_wrapper
+from pettingzoo.utils.conversions import aec_to_parallel, aec_to_parallel_wrapper, turn_based_aec_to_parallel_wrapper
 
+from sb3_marl.envs.api_checks import RESET_API, checked_reset, checked_step
 from sb3_marl.envs.forms.aec import AECCycles, AECTurns
-from sb3_marl.envs.forms.conversions import ConvertedTurns, WatchedConversion, conversion_in, is_made_for_conversion
-from sb3_marl.envs.forms.masks import MaskMethod, find_mask_source, with_shared_masks
+from sb3_marl.envs.forms.conversions import ConvertedTurns, WatchedConversion, is_made_for_conversion
+from sb3_marl.envs.forms.masks import EnvMasks, find_mask_method
 from sb3_marl.envs.forms.rllib import ALL, RLlibEpisode
-from sb3_marl.envs.parallel import RESET_API, checked_reset, checked_step
-from sb3_marl.spaces.layouts import ActionLayout
+from sb3_marl.envs.layers import (
+    EnvProxy,
+    find_layer,
+    unwrapped,
+)
 from sb3_marl.spaces.masks import mask_kind
-from sb3_marl.spaces.roster import AgentID, action_layouts
+from sb3_marl.spaces.roster import AgentID
 
 
-class PettingZooAdapter:
+class PettingZooAdapter(EnvProxy):
     """Passes a parallel env's results on, with the masks that it gives in other places.
 
     An env that was ported from RLlib may keep its conventions. They hold from the first ``"__all__"`` on.
     """
 
     def __init__(self, env: Any) -> None:
-        self.env = env
-        self.unwrapped = getattr(env, "unwrapped", env)
-        self._mask_method = MaskMethod(env)
+        super().__init__(env)
+        self._masks = EnvMasks(env)
         self._episode = RLlibEpisode()
         self._follows_rllib = False
         self._lists_agents = True
@@ -43,7 +45,7 @@ class PettingZooAdapter:
             self._follows_rllib = True
         if self._follows_rllib:
             self._episode.start(observations, self._candidates())
-        return observations, self._mask_method.add_to(self._with_shared_masks(infos), observations)
+        return observations, self._masks.add_from_method(self._with_shared_masks(infos), observations)
 
     def step(self, actions: dict) -> tuple[Any, ...]:
         result = checked_step(self.env, actions)
@@ -55,23 +57,14 @@ class PettingZooAdapter:
             result = self._episode.advance(actions, result, self._candidates())
         observations, rewards, terminations, truncations, infos = result
         infos = self._with_shared_masks(infos)
-        infos = self._mask_method.add_to(infos, observations, self._gone_for_good(terminations, truncations))
+        infos = self._masks.add_from_method(infos, observations, self._gone_for_good(terminations, truncations))
         return observations, rewards, terminations, truncations, infos
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "env":
-            raise AttributeError(name)
-        return getattr(self.env, name)
-
-    @cached_property
-    def _action_layouts(self) -> dict[AgentID, ActionLayout]:
-        return action_layouts({agent: self.env.action_space(agent) for agent in self.env.possible_agents})
 
     def _with_shared_masks(self, infos: Any) -> Any:
         """Some envs put all agents' masks beside their infos, as in ``{"action_mask": {agent: mask}}``."""
         if not isinstance(infos, Mapping) or not any(map(mask_kind, infos)):
             return infos
-        return with_shared_masks(infos, infos, self._action_layouts)
+        return self._masks.add_shared(infos, infos)
 
     def _gone_for_good(self, terminations: Mapping, truncations: Mapping) -> set[AgentID]:
         """The terminated agents, except those that stay listed while the episode goes on: they may respawn at once."""
@@ -97,13 +90,13 @@ def as_parallel(env: Any) -> Any:
         if not is_made_for_conversion(env):
             return AECCycles(env)
         env = aec_to_parallel(env)
-    conversion = conversion_in(env)
+    conversion = find_layer(env, aec_to_parallel_wrapper | turn_based_aec_to_parallel_wrapper)
     if isinstance(conversion, turn_based_aec_to_parallel_wrapper):
         return ConvertedTurns(env, conversion)
     if conversion is not None and not is_made_for_conversion(conversion.aec_env):
         return PettingZooAdapter(WatchedConversion(env, conversion))
     # An AEC env cannot come from RLlib, and it steps faster without a wrapper: see cycles.py.
-    if isinstance(getattr(env, "unwrapped", env), AECEnv) and find_mask_source(env) is None:
+    if isinstance(unwrapped(env), AECEnv) and find_mask_method(env) is None:
         return env
     return PettingZooAdapter(env)
 

@@ -7,9 +7,11 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from sb3_marl.envs.forms.base import FormAdapter, StepResult, wrapped_attribute
-from sb3_marl.envs.forms.masks import MaskMethod, given_mask, legal_action, with_shared_masks
-from sb3_marl.envs.parallel import checked_reset, checked_step, options_argument
+from sb3_marl.envs.api_checks import checked_reset, checked_step, options_argument
+from sb3_marl.envs.forms.base import FormAdapter, StepResult
+from sb3_marl.envs.layers import (
+    get_env_attr,
+)
 from sb3_marl.spaces.roster import AgentID
 
 ALL = "__all__"
@@ -69,8 +71,7 @@ class RLlibAdapter(FormAdapter):
         }
         super().__init__(env, agent_spaces)
         self._episode = RLlibEpisode()
-        self._mask_method = MaskMethod(env, self.action_spaces)
-        self._state = wrapped_attribute(env, "state")
+        self._state = get_env_attr(env, "state", None)
         if not callable(self._state) or is_inherited_stub(self._state):
             self._state = None
             self.state_space = None
@@ -79,7 +80,7 @@ class RLlibAdapter(FormAdapter):
         observations, infos = checked_reset(self.env, seed=seed, **options_argument(options))
         self._episode.start(observations, self._candidates(observations))
         self.agents = self._episode.agents
-        return observations, self._mask_method.add_to(self._by_agent_and_common(infos), observations)
+        return observations, self._masks.add_from_method(self._by_agent_and_common(infos), observations)
 
     def step(self, actions: dict) -> StepResult:
         observations, rewards, terminated, truncated, infos = checked_step(self.env, actions)
@@ -90,7 +91,7 @@ class RLlibAdapter(FormAdapter):
         self.agents = self._episode.agents
         observations, rewards, terminations, truncations, infos = result
         terminated_agents = [agent for agent, flag in terminations.items() if flag]
-        infos = self._mask_method.add_to(infos, observations, terminated_agents)
+        infos = self._masks.add_from_method(infos, observations, terminated_agents)
         return observations, rewards, terminations, truncations, infos
 
     def state(self) -> np.ndarray:
@@ -98,13 +99,10 @@ class RLlibAdapter(FormAdapter):
             raise NotImplementedError
         return self._state()
 
-    def pays_each_agent(self) -> bool:
+    def rewards_each_agent(self) -> bool:
         """Whether Dict spaces mean several agents. Only the results of a step tell, so this takes one."""
         observations, infos = self.reset()
-        actions = {}
-        for agent in self.agents:
-            layout = self._action_layouts[agent]
-            actions[agent] = legal_action(layout, given_mask(layout, observations[agent], infos.get(agent), agent))
+        actions = {a: self._masks.legal_action(a, observations[a], infos.get(a)) for a in self.agents}
         _, reward, terminated, _, _ = checked_step(self.env, actions)
         return isinstance(reward, Mapping) or isinstance(terminated, Mapping)
 
@@ -123,22 +121,22 @@ class RLlibAdapter(FormAdapter):
             common |= common.pop(COMMON)
         if not common:
             return by_agent
-        return with_shared_masks(by_agent, common, self._action_layouts) | {COMMON: common}
+        return self._masks.add_shared(by_agent, common) | {COMMON: common}
 
 
 def declared_agents(env: Any) -> list[AgentID]:
     """The agents that an env lists, in any of the ways that RLlib's versions have had. Empty if it lists none."""
     # RLlib copies this set into possible_agents, in an order that changes from one process to the next.
-    old_ids = wrapped_attribute(env, "_agent_ids")
-    possible_agents = wrapped_attribute(env, "possible_agents")
+    old_ids = get_env_attr(env, "_agent_ids", None)
+    possible_agents = get_env_attr(env, "possible_agents", None)
     if possible_agents is not None and len(possible_agents) and set(possible_agents) != old_ids:
         return list(possible_agents)
-    get_agent_ids = wrapped_attribute(env, "get_agent_ids")
+    get_agent_ids = get_env_attr(env, "get_agent_ids", None)
     if not old_ids and callable(get_agent_ids):
         old_ids = get_agent_ids()
     if old_ids:
         return sorted(old_ids, key=lambda agent: (type(agent).__name__, agent))
-    action_spaces = wrapped_attribute(env, "action_spaces")
+    action_spaces = get_env_attr(env, "action_spaces", None)
     return list(action_spaces) if isinstance(action_spaces, Mapping) else []
 
 
@@ -153,7 +151,7 @@ def _agents_of(env: Any) -> list[AgentID]:
     if declared:
         return declared
     first_agents = list(checked_reset(env)[0])
-    action_space = wrapped_attribute(env, "action_space")
+    action_space = get_env_attr(env, "action_space", None)
     if isinstance(action_space, spaces.Dict) and set(first_agents) <= set(action_space.spaces):
         return list(action_space.spaces)
     return first_agents
@@ -161,9 +159,9 @@ def _agents_of(env: Any) -> list[AgentID]:
 
 def _space_of(env: Any, agent: AgentID, kind: str) -> spaces.Space:
     """Looks where RLlib does, in its order. ``kind`` is ``"observation"`` or ``"action"``."""
-    getter = wrapped_attribute(env, f"get_{kind}_space")
-    by_agent = wrapped_attribute(env, f"{kind}_spaces")
-    space = wrapped_attribute(env, f"{kind}_space")
+    getter = get_env_attr(env, f"get_{kind}_space", None)
+    by_agent = get_env_attr(env, f"{kind}_spaces", None)
+    space = get_env_attr(env, f"{kind}_space", None)
     entries: Any = space.spaces if isinstance(space, spaces.Dict) else space
     if callable(getter):
         space = getter(agent)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_marl.envs.api_checks import options_argument
 from sb3_marl.envs.forms.base import FormAdapter, StepResult
 from sb3_marl.spaces.layouts import MASK_KEY
 from sb3_marl.spaces.roster import numbered_agents
@@ -39,7 +40,7 @@ class SmacAdapter(FormAdapter):
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
         if "seed" in inspect.signature(self.env.reset).parameters:
-            self.env.reset(seed=seed, **({"options": options} if options else {}))
+            self.env.reset(seed=seed, **options_argument(options))
         else:
             # SMAC's own seed() takes no argument: it only tells the constructor's seed.
             if seed is not None and hasattr(self.env, "seed") and inspect.signature(self.env.seed).parameters:

@@ -24,7 +24,7 @@ _ENEMY_COLOUR = "#d0452f"
 
 
 class SmaxTask(JaxMarlTask):
-    """A dead unit stays in the episode, since SMAX goes on paying it the team's reward. It can only stop.
+    """A dead unit stays in the episode, since SMAX goes on giving it the team's reward. It can only stop.
 
     :param kwargs: for JaxMARL's ``HeuristicEnemySMAX``. ``scenario`` may be the name of a map.
     """
@@ -54,7 +54,7 @@ class SmaxTask(JaxMarlTask):
         return step
 
     def _armies_live(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each copy, whether any ally is alive, and whether any enemy is."""
+        """For each env, whether any ally is alive, and whether any enemy is."""
         alive = self._episodes.env_state.state.unit_alive
         return alive[:, : self.env.num_allies].any(axis=1), alive[:, self.env.num_allies :].any(axis=1)
 

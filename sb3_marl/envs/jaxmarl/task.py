@@ -18,7 +18,7 @@ from sb3_marl.spaces.layouts import MASK_KEY
 
 
 class View(NamedTuple):
-    """What the learners are shown of one copy."""
+    """What the learners are shown of one env."""
 
     #: ``[agents, ...]``
     observations: Any
@@ -28,7 +28,7 @@ class View(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """All that changes in one copy. With a random key of its own, its episode depends on its seed alone."""
+    """All that changes in one env. With a random key of its own, its episode depends on its seed alone."""
 
     key: Any
     env_state: Any
@@ -91,16 +91,16 @@ class JaxMarlTask(BatchedTask):
         state_size = example.view.state.size
         super().__init__(n_envs, {role: agents}, max_cycles, state_size=state_size, render_mode=render_mode)
         self._episodes: Episode = jax.tree.map(lambda leaf: np.repeat(np.asarray(leaf)[None], n_envs, 0), example)
-        #: What ``step_env`` returned as its infos at the last step, with the copies as the first axis.
+        #: What ``step_env`` returned as its infos at the last step, with the envs as the first axis.
         self._infos: dict[str, Any] = {}
 
     def restart(self, copies: np.ndarray) -> None:
-        # One copy at a time: few end at once, and JAX would compile again for every new number of them.
+        # One env at a time: few end at once, and JAX would compile again for every new number of them.
         arrays = jax.tree.leaves(self._episodes)
-        for copy in copies.tolist():
+        for env_index in copies.tolist():
             episode = _reset_one(self.env, self._viewer, self.rng.integers(2**32, size=2, dtype=np.uint32))
             for array, leaf in zip(arrays, jax.tree.leaves(episode), strict=True):
-                array[copy] = leaf
+                array[env_index] = leaf
 
     def observe(self) -> dict[str, Any]:
         view = self._episodes.view
@@ -116,8 +116,8 @@ class JaxMarlTask(BatchedTask):
     def state(self) -> np.ndarray:
         return self._episodes.view.state
 
-    def _env_state_of(self, copy: int) -> Any:
-        return jax.tree.map(lambda array: array[copy], self._episodes.env_state)
+    def _env_state_of(self, env_index: int) -> Any:
+        return jax.tree.map(lambda array: array[env_index], self._episodes.env_state)
 
     def _save_episodes(self) -> dict[str, Any] | None:
         saved = super()._save_episodes()

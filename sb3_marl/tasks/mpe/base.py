@@ -20,7 +20,7 @@ FULL_OBSERVABILITY = {
     "knn_mode": "compact",
 }
 
-#: One role's entity observations, each ``[copies, agents, ...]``.
+#: One role's entity observations, each ``[envs, agents, ...]``.
 Scene = dict[str, np.ndarray]
 
 #: mpe2's default weight of an agent's own reward, against that of the team.
@@ -103,12 +103,12 @@ class ParticleTask(BatchedTask):
         self.velocity = np.zeros_like(self.position)
         self.speech = np.zeros((self.num_envs, self.n_agents, self.n_words))
         self.color = np.tile([body.color for body in bodies], (self.num_envs, 1, 1))
-        #: Each copy's goals, as indices among the landmarks.
+        #: Each env's goals, as indices among the landmarks.
         self.goals = np.zeros((self.num_envs, self.n_goals), np.int64)
         everyone = np.arange(self.n_agents)
         #: For each agent, the indices of the others.
         self.others = np.array([np.delete(everyone, index) for index in everyone])
-        self.others.flags.writeable = False  # With as many copies as agents, it would be saved as part of an episode.
+        self.others.flags.writeable = False  # With as many envs as agents, it would be saved as part of an episode.
         self._fixed_colors = self.color[0].copy()
         self.prepare()
 
@@ -176,29 +176,29 @@ class ParticleTask(BatchedTask):
             )
         return ratio
 
-    def scatter(self, copies: np.ndarray, landmark_half_range: float = 1.0) -> None:
+    def scatter(self, env_indices: np.ndarray, landmark_half_range: float = 1.0) -> None:
         """Draw goals and places in mpe2's order, and put everything at rest and in silence."""
         for goal in self.goals.T:
-            goal[copies] = self.rng.integers(self.landmarks.stop - self.landmarks.start, size=len(copies))
-        self.place(copies, self.agents, 1.0)
-        self.place(copies, self.landmarks, landmark_half_range)
-        self.velocity[copies] = 0.0
-        self.speech[copies] = 0.0
+            goal[env_indices] = self.rng.integers(self.landmarks.stop - self.landmarks.start, size=len(env_indices))
+        self.place(env_indices, self.agents, 1.0)
+        self.place(env_indices, self.landmarks, landmark_half_range)
+        self.velocity[env_indices] = 0.0
+        self.speech[env_indices] = 0.0
 
-    def place(self, copies: np.ndarray, bodies: slice, half_range: float) -> None:
+    def place(self, env_indices: np.ndarray, bodies: slice, half_range: float) -> None:
         """Put ``bodies`` at random places in a square around the origin."""
-        shape = (len(copies), bodies.stop - bodies.start, 2)
-        self.position[copies, bodies] = self.rng.uniform(-half_range, half_range, shape)
+        shape = (len(env_indices), bodies.stop - bodies.start, 2)
+        self.position[env_indices, bodies] = self.rng.uniform(-half_range, half_range, shape)
 
     def at_goals(self, values: np.ndarray) -> np.ndarray:
-        """Return the goal landmarks' entries of a ``[copies, bodies, ...]`` array."""
+        """Return the goal landmarks' entries of a ``[envs, bodies, ...]`` array."""
         return values[np.arange(self.num_envs)[:, None], self.n_agents + self.goals]
 
     def distances_to_goal(self, bodies: slice) -> np.ndarray:
         return lengths(self.position[:, bodies] - self.at_goals(self.position))
 
     def offsets(self, observers: slice, targets: slice) -> np.ndarray:
-        """Return where each target is as seen from each observer: ``[copies, observers, targets, 2]``."""
+        """Return where each target is as seen from each observer: ``[envs, observers, targets, 2]``."""
         points = self._points()
         return _as_vectors(points[:, None, targets] - points[:, observers, None])
 
@@ -216,7 +216,7 @@ class ParticleTask(BatchedTask):
 
     @staticmethod
     def features(*parts: np.ndarray) -> np.ndarray:
-        """Join ``[copies, agents, ...]`` arrays into one vector per agent."""
+        """Join ``[envs, agents, ...]`` arrays into one vector per agent."""
         return np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2, dtype=np.float32)
 
     def advance(self, actions: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
@@ -285,7 +285,7 @@ def _as_vectors(points: np.ndarray) -> np.ndarray:
 
 
 def _with_features(entities: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """Append ``features`` to those of ``[copies, observers, entities, features]``."""
+    """Append ``features`` to those of ``[envs, observers, entities, features]``."""
     features = np.broadcast_to(features, entities.shape[:3] + features.shape[-1:])
     return np.concatenate([entities, features], axis=3)
 

@@ -22,12 +22,18 @@ def _boundary_penalty(position: np.ndarray) -> np.ndarray:
     return np.asarray(np.where(far < 1, np.maximum(far - 0.9, 0) * 10, outside).sum(axis=-1))
 
 
-def _other_prey(task: ParticleTask, observers: slice) -> np.ndarray:
-    """Return, for each observer, the indices of the prey other than itself."""
-    return np.array([others[others >= task.of["agent"].start] for others in task.others[observers]])
+class _Chase(ParticleTask):
+    """Everyone observes the velocities of the prey, whose role is ``"agent"``."""
+
+    def prepare(self) -> None:
+        #: For each role and each of its agents, the indices of the prey other than itself.
+        self._watched = {
+            name: np.array([others[others >= self.of["agent"].start] for others in self.others[bodies]])
+            for name, bodies in self.of.items()
+        }
 
 
-class Tag(ParticleTask):
+class Tag(_Chase):
     """Predator-prey: all adversaries are rewarded whenever one of them touches an agent."""
 
     lacks = {"curriculum": False, **FULL_OBSERVABILITY}
@@ -50,9 +56,6 @@ class Tag(ParticleTask):
         size = 2 * (1 + len(obstacles) + n_hunters + 2 * n_prey)
         casts = {"adversary": Cast(n_hunters, _HUNTER, size), "agent": Cast(n_prey, _PREY, size - 2)}
         super().__init__(n_envs, casts, obstacles, **common)
-
-    def prepare(self) -> None:
-        self._watched = {name: _other_prey(self, bodies) for name, bodies in self.of.items()}
 
     def restart(self, copies: np.ndarray) -> None:
         self.scatter(copies, _LANDMARK_HALF_RANGE)
@@ -92,7 +95,7 @@ class Tag(ParticleTask):
         return self.touching(self.of["agent"], self.of["adversary"]).sum(axis=2)
 
 
-class WorldComm(ParticleTask):
+class WorldComm(_Chase):
     """Tag with food, and with forests that hide those inside from all but the hunters' leader, who speaks."""
 
     lacks = FULL_OBSERVABILITY
@@ -126,9 +129,6 @@ class WorldComm(ParticleTask):
         self._food = slice(first_food, first_food + len(food))
         self._forests = slice(self._food.stop, self._food.stop + len(forests))
         super().__init__(n_envs, {name: cast for name, cast in casts.items() if cast.count}, landmarks, **common)
-
-    def prepare(self) -> None:
-        self._watched = {name: _other_prey(self, bodies) for name, bodies in self.of.items()}
 
     def restart(self, copies: np.ndarray) -> None:
         self.scatter(copies, _LANDMARK_HALF_RANGE)

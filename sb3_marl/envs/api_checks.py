@@ -1,6 +1,11 @@
-"""Calls to an env's ``reset`` and ``step`` that name the cause when the env follows another API."""
+"""Checked calls to an env's ``reset`` and ``step``. An error names the cause when the env follows another API."""
 
+import math
 from typing import Any
+
+import numpy as np
+
+from sb3_marl.spaces.roster import AgentID
 
 RESET_API = (
     "Since PettingZoo 1.23 and Gymnasium 0.26, the API is reset(seed=None, options=None), "
@@ -48,3 +53,17 @@ def checked_step(env: Any, actions: Any) -> tuple[Any, ...]:
         returned = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
         raise ValueError(f"The env's step() returned {returned}. {STEP_API}")
     return tuple(result)
+
+
+def is_placeholder(reward: object) -> bool:
+    """Whether this is None or NaN, which an env may give as the reward of an agent that does not act."""
+    return reward is None or (isinstance(reward, float | np.floating) and math.isnan(reward))
+
+
+def reward_number(reward: Any, agent: AgentID, when: str) -> float:
+    if isinstance(reward, float):
+        return reward
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(f"The reward of agent {agent!r}{when} is {reward!r}. Return one number per agent.")
+    return float(array.item())
