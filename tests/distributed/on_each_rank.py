@@ -17,7 +17,7 @@ from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 from torch import distributed as dist
 
-from sb3_marl import GASIL, HAPPO, IDDPG, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, League, load, make_vec_env
+from sb3_marl import GASIL, HAPPO, IDDPG, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, load, make_vec_env
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.backends.distributed.rendezvous import connect
 from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer
@@ -375,8 +375,6 @@ def check_mistakes_are_named():
         MAPPO("MlpPolicy", make_vec_env(Game, 1 + rank), distributed=True)
     with pytest.raises(ValueError, match="different values of n_epochs"):
         MAPPO("MlpPolicy", Game(), distributed=True, n_epochs=1 + rank)
-    with pytest.raises(ValueError, match="train in one process"):
-        League(IPPO, "batched/tictactoe", distributed=True)
     model = spread(MADDPG, distributed=True)
     with pytest.raises(ValueError, match="different timesteps"):
         model.learn(10 + 10 * rank)

@@ -16,7 +16,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from examples.facmac import FACMAC
 from sb3_marl import HAPPO, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_env
-from sb3_marl.backends.compiling.faster_forms import bmm, tanh
+from sb3_marl.backends.compiling.faster_forms import FASTER_FORMS, bmm, tanh
 from sb3_marl.extend import Loss, setting
 from tests import process_state
 from tests.families import CASES, Masked
@@ -41,7 +41,7 @@ def kernels_only_if_marked(request):
 def build(algorithm, env, policy="MlpPolicy", options=None, **settings):
     """With its usual ``eps``, Adam makes a full step even of a gradient that is only rounding."""
     own = {"n_steps": 8, "n_epochs": 2} if issubclass(algorithm, MAPPO | HAPPO) else {"learning_starts": 8}
-    options = {"net_arch": [8, 8], "optimizer_kwargs": {"eps": 1e-2}} | (options or {})
+    options = {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-2}} | (options or {})
     if policy in ("MultiInputPolicy", "CnnPolicy"):
         options["features_extractor_kwargs"] = {"cnn_output_dim": 8}
     common = {"batch_size": 8, "learning_rate": LinearSchedule(0.03, 0.01, 1), "seed": 0, "device": "cpu"}
@@ -71,7 +71,8 @@ def assert_agree(make_model, n_steps=24, callback=lambda: None):
 def test_agrees_with_plain_updates_while_agents_come_and_go(algorithm, policy, settings, options):
     def make_model(compile):
         env = Masked(algorithm, policy)
-        return build(algorithm, env, policy, options, max_grad_norm=0.3, compile=compile, **settings)
+        depth = {"net_arch": [8, 8]} if "late_actions" in options else {}
+        return build(algorithm, env, policy, options | depth, max_grad_norm=0.3, compile=compile, **settings)
 
     model = assert_agree(make_model)
     most_graphs = {"MATD3": 2, "MASAC": 2, "GASIL": 3, "HAPPO": 3, "IDQN": 2, "VDN": 2, "QMIX": 2}
@@ -84,10 +85,7 @@ def test_a_users_algorithm_compiles():
 
 @pytest.mark.built
 def test_built_kernels_agree_for_td3():
-    models = {
-        compile: build(MATD3, spread(), options={"net_arch": [8]}, policy_delay=1, compile=compile)
-        for compile in (False, True)
-    }
+    models = {compile: build(MATD3, spread(), policy_delay=1, compile=compile) for compile in (False, True)}
     with process_state.unchanged("Compiling", process_state.settings, process_state.generators):
         assert_agree(lambda compile: models[compile])
 
@@ -100,7 +98,7 @@ def test_built_kernels_agree_for_ppo_with_schedules_an_anchor_early_stops_and_an
 
     def make_model(compile):
         env = Masked(IPPO, "MlpPolicy")
-        return build(IPPO, env, options={"net_arch": [8]}, target_kl=0.01, compile=compile, **settings)
+        return build(IPPO, env, target_kl=0.01, compile=compile, **settings)
 
     with with_a_twin_rank():
         model = assert_agree(make_model, n_steps=48)
@@ -327,6 +325,22 @@ def test_resumes_exactly_and_moves_between_the_modes(algorithm, tmp_path):
 def test_the_faster_tanh_is_torchs_within_rounding():
     inputs = th.cat([th.linspace(-12, 12, 100_001), th.tensor([1e-30, 1e30, -th.inf, th.nan])])
     th.testing.assert_close(tanh(inputs), inputs.tanh(), atol=0, rtol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("n_terms", [1, 8, 9])
+def test_the_faster_products_are_torchs(n_terms):
+    generator = th.Generator().manual_seed(0)
+    bias, left, right = (th.randn(2, *shape, generator=generator) for shape in [(3, 1), (3, n_terms), (n_terms, 5)])
+    for operator, arguments in [
+        (th.ops.aten.bmm.default, (left, right)),
+        (th.ops.aten.baddbmm.default, (bias, left, right)),
+        (th.ops.aten.addmm.default, (bias[0], left[0], right[0])),
+    ]:
+        found = FASTER_FORMS[operator](*arguments)
+        if found is NotImplemented:
+            assert (operator, n_terms) == (th.ops.aten.bmm.default, 9)
+        else:
+            th.testing.assert_close(found, operator(*arguments))
 
 
 def test_a_weights_gradient_is_the_same_product_in_its_faster_layout():
