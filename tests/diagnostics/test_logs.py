@@ -237,7 +237,7 @@ def test_contests_log_the_whole_envs_results_and_each_sides_actions_and_values()
     logs = one_log(MixedTeams(teams, succeeding(), seed=0, device="cpu"), 120)
     assert section(logs, "recent/") == {"ep_rew_mean": 3, "ep_rew/a": 4, "ep_rew/b": 2, "success_rate": 0.75}
     assert {"actions.a/std/a", "actions.b/std/b", "values.a/realized/a", "rollout/success_rate"} <= logs.keys()
-    logs = one_log(League(IPPO, Game(), share_seats=True, seed=0, device="cpu", **ppo), 60)
+    logs = one_log(League(IPPO, Game(), share_sides=True, seed=0, device="cpu", **ppo), 60)
     assert {"recent/ep_rew/b", "actions/std/a", "values/realized/a"} <= logs.keys()
 
 
