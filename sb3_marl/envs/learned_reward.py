@@ -22,7 +22,7 @@ class LearnedReward(VecEnvWrapper):
 
     @abstractmethod
     def relabel(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
-        """The present ``RewardFunction``, for steps of the whole env."""
+        """The current ``RewardFunction``, for steps of the whole env."""
 
     @abstractmethod
     def relabel_for(self, roster: Roster, sides: Sequence[tuple[AgentID, ...]]) -> RewardFunction:

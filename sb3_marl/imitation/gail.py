@@ -190,7 +190,7 @@ class GAILRewardWrapper(LearnedReward):
         for info, agent_rewards, env_rewards in zip(step.infos, rewards, step.rewards, strict=True):
             info[REWARDS] = agent_rewards
             info[ENV_REWARDS] = env_rewards
-        return self._keep_observation(step.new_obs), rewards.mean(axis=1), step.dones, step.infos
+        return self._keep_observation(step.new_obs), rewards.mean(axis=1), step.dones, list(step.infos)
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         if seed is not None and self._settings.seed is None and not self._n_steps:
@@ -220,7 +220,7 @@ class GAILRewardWrapper(LearnedReward):
         with read_archive(path, _KIND) as archive:
             data = Decoder(archive.array).decode(archive.data)
             demonstrations = Demonstrations._from_agents(data["agents"])
-            state = upgraded_learned_reward(data["progress"]) if archive.version == 1 else data["progress"]
+            state: Any = upgraded_learned_reward(data["progress"]) if archive.version == 1 else data["progress"]
         wrapper = cls(vec_env, demonstrations, device=device, **state["settings"])
         difference = data["team"].difference(wrapper._driver.roster)
         if difference is not None:

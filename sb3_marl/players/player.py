@@ -40,7 +40,7 @@ class Player(Learner):
         is_asked = self.view.by_agent(observation[ACTING]).any(axis=1)
         if in_charge is not None:
             is_asked &= in_charge
-        env_indices = is_asked.nonzero()[0]
+        env_indices = np.flatnonzero(is_asked)
         if not len(env_indices):
             return
         seen = self.view.observation_at(observation, env_indices)
