@@ -1,130 +1,164 @@
-"""Generalised advantage estimation: step by step, or over each agent's own decisions where agents wait between them.
+"""A rollout's advantages over each agent's own decisions, where agents wait between them or die.
 
-A decision earns the discounted rewards up to its agent's next one, whose value is discounted by ``gamma ** steps``.
-``gae_lambda`` applies once per decision. A decision is complete once its agent has acted again, or has ended.
+``gae_lambda`` applies once per decision, and ``gamma`` once per env step.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from sb3_marl.buffers.carried import CarriedDecisions, Decisions
+from sb3_marl.buffers.links import CONTINUES, TERMINATED, TRUNCATED, Links, Timing, spans_of
+from sb3_marl.buffers.returns import discounted_sums, discounts_after, linked_advantages
+from sb3_marl.buffers.sequences import LOSS_MASK, Sequences
+from sb3_marl.buffers.store import Arrays
 from sb3_marl.spaces.roster import ACTING
 
-#: Whether an env copy is at the first step of an episode.
-STARTS = "starts"
+
+class RewardNames(NamedTuple):
+    """The columns that belong to one kind of reward."""
+
+    rewards: str = "rewards"
+    values: str = "values"
+    #: The value of an agent's last observation at a time limit, and 0 elsewhere.
+    final: str = "final_values"
+    advantages: str = "advantages"
+
+    @classmethod
+    def of(cls, name: str) -> "RewardNames":
+        return cls(name, f"{name}_values", f"final_{name}_values", f"{name}_advantages")
 
 
-def generalized_advantages(
-    rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, ends: np.ndarray, gamma: float, gae_lambda: float
-) -> np.ndarray:
-    """GAE along the first axis. Where ``ends`` is set, nothing later counts except that step's ``next_values``."""
-    advantages = rewards + gamma * next_values - values
-    carried = np.float32(gamma * gae_lambda) * ~ends
-    for step in range(len(advantages) - 2, -1, -1):
-        advantages[step] += carried[step] * advantages[step + 1]
-    return advantages
+class DecisionAdvantages:
+    """Links the decisions of a full rollout, and those that earlier ones have left open, which come first.
 
-
-class NextStep(NamedTuple):
-    """Where the env stands after a rollout."""
-
-    #: ``[envs, agents]``: who acts next, and their values.
-    acting: np.ndarray
-    values: np.ndarray
-    #: ``[envs]``
-    starts: np.ndarray
-
-
-class Future:
-    """What follows a point in a rollout for each ``[env copy, agent]``, up to the agent's next decision.
-
-    It starts at the rollout's end, and is moved back step by step.
+    :param arrays: the rollout's ``[steps, envs, ...]`` columns.
+    :param acts_next: ``[envs, agents]``: who acts after its last step.
+    :param timing: is moved on to the end of the rollout.
     """
 
-    def __init__(self, next_step: NextStep) -> None:
-        shape = next_step.acting.shape
-        #: The discounted rewards on the way, and the discount of ``next_return``.
-        self.rewards = np.zeros(shape, np.float32)
-        self.discounts = np.ones(shape, np.float32)
-        #: The value of the next decision, plus ``gae_lambda`` times its advantage.
-        self.next_return = next_step.values.astype(np.float32)
-        #: Whether the way ends within this rollout, and whether a transition along it is complete. A way that a
-        #: reset of the env has cut off is closed but not complete.
-        self.is_closed = next_step.acting.copy()
-        self.is_complete = next_step.acting.copy()
-        self.dies = np.zeros(shape, bool)
+    def __init__(
+        self,
+        arrays: Arrays,
+        acts_next: np.ndarray,
+        reward_names: list[RewardNames],
+        sequence_length: int,
+        carried: CarriedDecisions | None,
+        timing: Timing,
+    ) -> None:
+        self._arrays = arrays
+        self._carried = carried
+        self._n_envs = arrays[ACTING].shape[1]
+        self._n_carried = 0 if carried is None else len(carried.decisions.ages)
+        continues = arrays[CONTINUES]
+        arrives = arrays[TRUNCATED] | (np.concatenate([arrays[ACTING][1:], acts_next[None]]) & continues[..., None])
+        if timing.has_died is not None or (arrays[TERMINATED] & continues[..., None]).any():
+            for step, acting in enumerate(arrays[ACTING]):
+                rewards = [arrays[names.rewards][step] for names in reward_names]
+                timing.add(acting, rewards, arrives[step], arrays[TERMINATED][step], ~continues[step])
 
-    def returns(self) -> np.ndarray:
-        return np.asarray(self.rewards + self.discounts * self.next_return)
+        # A carried decision is followed from its env copy's first row. No search may run past the last step.
+        rows, agents = _by_row(arrays[ACTING]).nonzero()
+        self._decisions = self._fresh(rows, agents, sequence_length, len(reward_names))
+        if carried is not None:
+            rows = np.concatenate([carried.decisions.envs, rows])
+            self._decisions = carried.decisions.joined(self._decisions)
+        columns = {name: _by_row(array) for name, array in arrays.items()}
+        columns[CONTINUES] = _by_row(np.concatenate([continues[:-1], np.zeros_like(continues[:1])]))
+        links = Links(columns, _by_row(arrives), rewards_after_done=True)
+        self._transitions = transitions = links.transitions(rows, self._decisions.agents)
+        self._spans = spans = spans_of(columns, rows, transitions.n_steps)
+        place = spans.rows, transitions.agents[spans.owners]
+        #: ``[steps of all transitions, kinds]``
+        self._rewards = np.stack([columns[names.rewards][place] for names in reward_names], axis=1)
 
-    def end_episodes(self, dones: np.ndarray) -> None:
-        self.rewards[dones] = 0
-        self.next_return[dones] = 0
-        self.is_closed[dones] = True
-        self.is_complete[dones] = False
+        self._is_open = ~transitions.is_complete & _by_row(continues)[transitions.last_rows]
+        self._has_died = self._decisions.has_died | transitions.has_died
+        self._is_learned = self._decisions.is_learned.copy()
+        self._is_learned[spans.owners[self._rewards.any(axis=1)]] = False
+        is_whole = transitions.is_complete | (self._has_died & ~(self._is_open & timing.rewards_after_done))
+        #: The decisions that the next update learns from.
+        self._counts = is_whole & ~self._is_learned
 
-    def end_lives(self, ends: np.ndarray, timed_out: np.ndarray, final_values: np.ndarray, pays_the_dead: bool) -> None:
-        # The value after a time limit stands for all later rewards. Those after a death still count.
-        self.rewards[timed_out] = 0
-        self.discounts[ends] = 1
-        self.next_return[ends] = final_values[ends]
-        self.dies |= ends & ~timed_out
-        self.is_closed |= timed_out if pays_the_dead else ends
-        self.is_complete |= ends & self.is_closed
+    def _fresh(self, rows: np.ndarray, agents: np.ndarray, sequence_length: int, n_kinds: int) -> Decisions:
+        steps, envs = np.divmod(rows, self._n_envs)
+        sequence_of_env, step_in_sequence = np.divmod(steps, sequence_length)
+        n_earlier = 0 if self._carried is None else self._carried.sequences.shape[0]
+        return Decisions(
+            sequences=n_earlier + sequence_of_env * self._n_envs + envs,
+            steps=step_in_sequence,
+            envs=envs,
+            agents=agents,
+            ages=np.zeros(len(rows), np.int64),
+            rewards=np.zeros((len(rows), 0, n_kinds), np.float32),
+            has_died=np.zeros(len(rows), bool),
+            is_learned=np.zeros(len(rows), bool),
+        )
 
-    def add_step(self, rewards: np.ndarray, gamma: float) -> None:
-        self.rewards = rewards + np.float32(gamma) * self.rewards
-        self.discounts *= gamma
+    def estimate(
+        self, next_values: Mapping[RewardNames, np.ndarray], gamma: float, gae_lambda: float
+    ) -> tuple[Arrays, Sequences | None]:
+        """The rollout's columns of advantages with their loss mask, and the carried decisions that are now complete.
 
-    def start_at(self, decides: np.ndarray, next_return: np.ndarray) -> None:
-        self.rewards[decides] = 0
-        self.discounts[decides] = 1
-        self.next_return[decides] = next_return[decides]
-        self.is_closed |= decides
-        self.is_complete |= decides
-        self.dies &= ~decides
+        :param next_values: for each kind of reward, the ``[steps, envs, agents]`` values that follow each step.
+        """
+        transitions = self._transitions
+        decisions = self._decisions
+        own = slice(self._n_carried, None)
+        ends = transitions.last_rows, transitions.agents
+        bootstraps = transitions.bootstraps & ~decisions.has_died
+        discounts = discounts_after(decisions.ages + transitions.n_steps, gamma) * bootstraps
+        # A successor passes its advantage back, unless it is in the next rollout or has none yet.
+        acting = self._arrays[ACTING]
+        indices = np.full((len(acting) + 1, *acting.shape[1:]), -1)
+        indices[:-1][acting] = np.where(self._counts, np.arange(len(self._counts)), -1)[own]
+        is_linked = bootstraps & ~_by_row(self._arrays[TRUNCATED])[ends]
+        successors = np.where(is_linked, _by_row(indices[1:])[ends], -1)
+        steps = 1 + transitions.rows // self._n_envs
+        steps[: self._n_carried] = 0
+
+        advantages = {}
+        for kind, (names, following) in enumerate(next_values.items()):
+            rewards = discounted_sums(self._rewards[:, kind], self._spans.delays, gamma)
+            values = self._arrays[names.values][acting]
+            if self._carried is not None:
+                earlier = decisions.rewards[..., kind] @ discounts_after(np.arange(decisions.rewards.shape[1]), gamma)
+                rewards = earlier + discounts_after(decisions.ages, gamma) * rewards
+                values = np.concatenate([self._carried.entries(names.values), values])
+            estimates = linked_advantages(
+                rewards, discounts, values, _by_row(following)[ends], successors, steps, gae_lambda
+            )
+            advantages[names.advantages] = np.where(self._counts, estimates, 0)
+
+        columns = {}
+        for name, entries in {**advantages, LOSS_MASK: self._counts}.items():
+            columns[name] = np.zeros(acting.shape, entries.dtype)
+            columns[name][acting] = entries[own]
+        if self._carried is None or not self._counts[: self._n_carried].any():
+            return columns, None
+        earlier_advantages = {name: entries[: self._n_carried] for name, entries in advantages.items()}
+        return columns, self._carried.completed(self._counts[: self._n_carried], earlier_advantages)
+
+    def left_open(self, sequences: Sequences) -> CarriedDecisions | None:
+        """What to carry into the next rollout, given the sequences of this one."""
+        if not self._is_open.any():
+            return None
+        spans = self._spans
+        decisions = self._decisions
+        is_kept = self._is_open[spans.owners] & self._rewards.any(axis=1)
+        owners = spans.owners[is_kept]
+        moved_on = decisions._replace(
+            ages=decisions.ages + self._transitions.n_steps,
+            has_died=self._has_died,
+            is_learned=self._is_learned | self._counts,
+        )
+        kept = moved_on.take(self._is_open).with_rewards(
+            (self._is_open.cumsum() - 1)[owners], decisions.ages[owners] + spans.delays[is_kept], self._rewards[is_kept]
+        )
+        return CarriedDecisions.of(kept, None if self._carried is None else self._carried.sequences, sequences)
 
 
-class Advantages(NamedTuple):
-    """Of a rollout's decisions, as ``[steps, envs, agents]`` arrays."""
-
-    values: np.ndarray
-    is_complete: np.ndarray
-    #: The decisions that a later rollout may complete, their rewards so far, and whether their agents have died.
-    is_open: np.ndarray
-    rewards: np.ndarray
-    has_died: np.ndarray
-    #: What follows the start of the rollout, for the open decisions of earlier ones.
-    from_start: Future
-
-
-def decision_advantages(
-    arrays: dict[str, np.ndarray], next_step: NextStep, gamma: float, gae_lambda: float, pays_the_dead: bool
-) -> Advantages:
-    """:param arrays: those of a full ``RolloutBuffer``.
-    :param pays_the_dead: rewards may follow a death, so a death alone does not complete a decision.
-    """
-    acting = arrays[ACTING]
-    dones = np.concatenate([arrays[STARTS][1:], next_step.starts[None]])
-    future = Future(next_step)
-    result = Advantages(
-        values=np.zeros(acting.shape, np.float32),
-        is_complete=np.zeros_like(acting),
-        is_open=np.zeros_like(acting),
-        rewards=np.zeros(acting.shape, np.float32),
-        has_died=np.zeros_like(acting),
-        from_start=future,
-    )
-    for step in reversed(range(len(acting))):
-        future.end_episodes(dones[step])
-        future.end_lives(arrays["ends"][step], arrays["timed_out"][step], arrays["final_values"][step], pays_the_dead)
-        future.add_step(arrays["rewards"][step], gamma)
-
-        values = arrays["values"][step]
-        result.is_complete[step] = acting[step] & future.is_complete
-        result.values[step] = np.where(result.is_complete[step], future.returns() - values, 0)
-        result.is_open[step] = acting[step] & ~future.is_closed
-        result.rewards[step] = future.rewards
-        result.has_died[step] = future.dies
-        future.start_at(acting[step], values + np.float32(gae_lambda) * result.values[step])
-    return result
+def _by_row(array: np.ndarray) -> np.ndarray:
+    """From ``[steps, envs, ...]`` to ``[rows, ...]``."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_marl.spaces.tensors import Observations
+from sb3_marl.spaces.tensors import Observations, Trace
 
 
 class AgentColumn(NamedTuple):
     """Something that an algorithm stores for each agent at each step, and gets back in ``batch.columns``."""
 
-    #: Whether it is a further reward, such as a cost. Off-policy, a batch then holds its n-step sum. On-policy, it holds
-    #: ``"<name>_advantages"`` and ``"<name>_returns"``, and ``policy.act`` must give ``"<name>_values"``.
+    #: Whether it is a further reward, such as a cost. Off-policy, a batch then holds its n-step sum. On-policy, it
+    #: holds ``"<name>_advantages"`` and ``"<name>_returns"``, and ``policy.act`` must give ``"<name>_values"``.
     is_reward: bool = False
     #: The shape of one agent's entry. A reward is one number.
     shape: tuple[int, ...] = ()
@@ -35,6 +35,21 @@ class Batch(NamedTuple):
     importance: th.Tensor | None = None
     #: Further tensors, by name. Those that the algorithm has declared are ``[all agents, ..., batch]``
     columns: Mapping[str, th.Tensor] = {}
+
+    @property
+    def trace(self) -> Trace | None:
+        successors = self.columns.get("successors")
+        return (
+            None if successors is None else Trace(successors.flatten(), self.columns["trace_weights"], len(successors))
+        )
+
+    @property
+    def value_bounds(self) -> th.Tensor | None:
+        return self.columns.get("value_bounds")
+
+    @property
+    def return_bound(self) -> "Batch | None":
+        return self if "return_bounds" in self.columns else None
 
 
 class Minibatch(NamedTuple):

@@ -1,106 +1,84 @@
-"""Decisions that were not complete when their rollout ended. Each joins the rollout that completes it.
+"""On-policy decisions that are still open when their rollout ends. Each joins the rollout that completes it.
 
-Without this, an agent that waits for longer than a rollout lasts would never learn.
+Without this, an agent that waits for longer than a rollout lasts would never learn. A dead agent's last decision stays
+open too, because rewards may still follow. Until the env has given such a reward, that decision is learned from at
+once, and again if one comes.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from sb3_marl.buffers.advantages import Advantages, Future
 from sb3_marl.buffers.sequences import LOSS_MASK, Sequences
 
+#: Sequences that are only kept in case a reward follows a death may take a rollout's memory, or this if it is more.
+_SPARE_BYTES = 32 * 2**20
 
-class CarriedDecisions(NamedTuple):
-    """One entry for each decision."""
 
-    #: A copy of the sequence that holds the decision, and its step within that.
-    sequences: Sequences
+class Decisions(NamedTuple):
+    """Each array has one entry for each decision."""
+
+    #: The index of the sequence that holds it, and its step within that.
+    sequences: np.ndarray
     steps: np.ndarray
     envs: np.ndarray
     agents: np.ndarray
-    #: The discounted rewards since the decision, the discount of the next one, and whether the agent has died.
-    rewards: np.ndarray
-    discounts: np.ndarray
-    has_died: np.ndarray
-    #: For a change of ``gamma``: the steps since the decision, and ``[decisions, steps]`` rewards that end with those.
-    #: The ages are 0 for decisions from a file that has no such record.
+    #: The env steps since, and their ``[decisions, steps, kinds]`` rewards, up to the last that is not 0.
     ages: np.ndarray
-    step_rewards: np.ndarray
+    rewards: np.ndarray
+    has_died: np.ndarray
+    #: Whether an update has had it with all of those rewards.
+    is_learned: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> "Decisions":
+        return Decisions(*(column[chosen] for column in self))
+
+    def joined(self, other: "Decisions") -> "Decisions":
+        width = max(self.rewards.shape[1], other.rewards.shape[1])
+        parts = [part._replace(rewards=_widened(part.rewards, width)) for part in (self, other)]
+        return Decisions(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def with_rewards(self, owners: np.ndarray, delays: np.ndarray, rewards: np.ndarray) -> "Decisions":
+        """:param rewards: ``[n, kinds]``, which came ``delays`` steps after the decisions ``owners``."""
+        own = _widened(self.rewards, delays.max(initial=-1) + 1)
+        own[owners, delays] = rewards
+        width = np.flatnonzero(own.any(axis=(0, 2))).max(initial=-1) + 1
+        return self._replace(rewards=own[:, :width])
+
+
+class CarriedDecisions(NamedTuple):
+    decisions: Decisions
+    #: Copies of the sequences that hold them, oldest first.
+    sequences: Sequences
 
     @classmethod
-    def left_open(
-        cls, sequences: Sequences, advantages: Advantages, rewards: np.ndarray, gamma: float
-    ) -> "CarriedDecisions":
-        """:param sequences: those of the whole rollout, whose ``rewards`` are ``[steps, envs, agents]``."""
-        n_steps, n_envs, _ = advantages.is_open.shape
-        steps, envs, agents = np.nonzero(advantages.is_open)
-        sequence_of_env, step_in_sequence = np.divmod(steps, sequences.shape[1])
-        return cls(
-            sequences.take(sequence_of_env * n_envs + envs),
-            step_in_sequence,
-            envs,
-            agents,
-            rewards=advantages.rewards[advantages.is_open],
-            discounts=gamma ** (n_steps - steps),
-            has_died=advantages.has_died[advantages.is_open],
-            ages=n_steps - steps,
-            step_rewards=rewards[:, envs, agents].T,
-        )
+    def of(cls, decisions: Decisions, earlier: Sequences | None, latest: Sequences) -> "CarriedDecisions":
+        """Keep the sequences that these decisions need, whose indices count ``earlier`` and then ``latest``."""
+        sequence_bytes = sum(array[:1].nbytes for array in latest.steps.values())
+        newest = np.unique(decisions.sequences)[-max(latest.shape[0], _SPARE_BYTES // sequence_bytes) :]
+        decisions = decisions.take(~decisions.is_learned | (decisions.sequences >= newest[0]))
+        kept, indices = np.unique(decisions.sequences, return_inverse=True)
+        n_earlier = 0 if earlier is None else earlier.shape[0]
+        sequences = latest.take(kept[kept >= n_earlier] - n_earlier)
+        if earlier is not None:
+            sequences = earlier.take(kept[kept < n_earlier]).joined(sequences)
+        return cls(decisions._replace(sequences=indices), sequences)
 
-    def with_gamma(self, gamma: float) -> "CarriedDecisions":
-        """Discounted anew, since ``gamma`` may have changed after the last rollout."""
-        n_kept = self.step_rewards.shape[1]
-        delays = np.arange(n_kept) - (n_kept - self.ages[:, None])
-        rewards = np.sum(gamma ** np.maximum(delays, 0) * self.step_rewards, axis=1, where=delays >= 0)
-        return self._replace(
-            rewards=np.where(self.ages, rewards, self.rewards),
-            discounts=np.where(self.ages, gamma**self.ages, self.discounts),
-        )
+    def entries(self, name: str) -> np.ndarray:
+        """What each decision has in a column of its sequence."""
+        decisions = self.decisions
+        return np.asarray(self.sequences.steps[name][decisions.sequences, decisions.steps, decisions.agents])
 
-    def completed(self, future: Future) -> Sequences:
-        """The sequences of the decisions that a rollout has completed, in which only those decisions count."""
-        place = self.envs, self.agents
-        # For an agent that has died, only the rewards are left to come.
-        is_complete = np.where(self.has_died, future.is_closed[place], future.is_complete[place])
-        later = np.where(self.has_died, future.rewards[place], future.returns()[place])
-        returns = (self.rewards + self.discounts * later)[is_complete]
-
-        sequences = self.sequences.take(is_complete)
-        decisions = np.arange(len(returns)), self.steps[is_complete], self.agents[is_complete]
-        sequences.steps[LOSS_MASK][:] = False
-        sequences.steps[LOSS_MASK][decisions] = True
-        sequences.steps["advantages"][:] = 0
-        sequences.steps["advantages"][decisions] = returns - sequences.steps["values"][decisions]
+    def completed(self, chosen: np.ndarray, advantages: dict[str, np.ndarray]) -> Sequences:
+        """A sequence for each of the ``chosen`` decisions, in which only that one counts."""
+        decisions = self.decisions.take(chosen)
+        sequences = self.sequences.take(decisions.sequences)
+        place = np.arange(len(decisions.steps)), decisions.steps, decisions.agents
+        for name, values in {**advantages, LOSS_MASK: chosen}.items():
+            sequences.steps[name][:] = 0
+            sequences.steps[name][place] = values[chosen]
         return sequences
 
-    def still_open(self, future: Future, rewards: np.ndarray, gamma: float) -> "CarriedDecisions":
-        """:param rewards: ``[steps, envs, agents]``, of the rollout that has passed."""
-        place = self.envs, self.agents
-        moved_on = self._replace(
-            rewards=self.rewards + self.discounts * future.rewards[place],
-            discounts=self.discounts * gamma ** len(rewards),
-            has_died=self.has_died | future.dies[place],
-            ages=np.where(self.ages, self.ages + len(rewards), 0),
-            step_rewards=np.hstack([self.step_rewards, rewards[:, self.envs, self.agents].T]),
-        )
-        is_open = ~future.is_closed[place]
-        return CarriedDecisions(self.sequences.take(is_open), *(column[is_open] for column in moved_on[1:]))
 
-    def joined(self, other: "CarriedDecisions") -> "CarriedDecisions":
-        n_kept = max(self.ages.max(initial=1), other.ages.max(initial=1))
-        pairs = zip(self._keeping(n_kept)[1:], other._keeping(n_kept)[1:], strict=True)
-        return CarriedDecisions(self.sequences.joined(other.sequences), *map(np.concatenate, pairs))
-
-    def _keeping(self, n_steps: int) -> "CarriedDecisions":
-        """With the rewards of exactly the last ``n_steps``."""
-        return self._replace(step_rewards=np.pad(self.step_rewards, [(0, 0), (n_steps, 0)])[:, -n_steps:])
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._asdict() | {"sequences": self.sequences._asdict()}
-
-    @classmethod
-    def from_state_dict(cls, state: dict[str, Any]) -> "CarriedDecisions":
-        n_decisions = len(state["steps"])
-        state = {"ages": np.zeros(n_decisions, int), "step_rewards": np.zeros((n_decisions, 0), np.float32), **state}
-        return cls(**state)._replace(sequences=Sequences(**state["sequences"]))
+def _widened(rewards: np.ndarray, width: int) -> np.ndarray:
+    return np.pad(rewards, [(0, 0), (0, max(width - rewards.shape[1], 0)), (0, 0)])

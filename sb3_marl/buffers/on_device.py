@@ -1,10 +1,11 @@
-"""A copy of a replay buffer's observations on a GPU, so that each crosses to it once, and not in every batch."""
+"""A copy of some of a store's columns on a GPU, so that each row crosses to it once, and not in every batch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 
 import numpy as np
 import torch as th
 
+from sb3_marl.buffers.store import Store
 from sb3_marl.spaces.tensors import to_device
 
 
@@ -13,41 +14,35 @@ def free_memory(device: th.device) -> int:
     return th.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
 
-class DeviceColumns:
-    """The buffer's arrays stay the original, which is what is saved. New rows are uploaded before the next batch."""
+class DeviceCopy:
+    """The store stays the original, which is what is saved. Its new rows are uploaded before the next batch."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], device: th.device) -> None:
-        self._arrays = arrays
+    def __init__(self, store: Store, names: Sequence[str], device: th.device) -> None:
+        self._store = store
         self._device = device
-        self._tensors = {
-            name: th.empty(array.shape, dtype=th.from_numpy(array).dtype, device=device)
-            for name, array in arrays.items()
-        }
-        self._is_stale = np.zeros(len(next(iter(arrays.values()))), bool)
-        self._has_stale_rows = False
+        self._tensors = {name: th.empty_like(th.from_numpy(store.arrays[name]), device=device) for name in names}
+        self._n_uploaded = 0
 
     @classmethod
-    def if_they_fit(cls, arrays: Mapping[str, np.ndarray], device: th.device) -> "DeviceColumns | None":
+    def if_it_fits(cls, store: Store, names: Sequence[str], device: th.device) -> "DeviceCopy | None":
         """Half of the free memory is left for the networks, and for other programs."""
-        n_bytes = sum(array.nbytes for array in arrays.values())
-        return cls(arrays, device) if 0 < n_bytes <= free_memory(device) / 2 else None
+        n_bytes = sum(store.arrays[name].nbytes for name in names)
+        return cls(store, names, device) if 0 < n_bytes <= free_memory(device) / 2 else None
 
-    def note_written(self, rows: np.ndarray | slice) -> None:
-        self._is_stale[rows] = True
-        self._has_stale_rows = True
-
-    def take(self, names: Iterable[str], rows: np.ndarray) -> dict[str, th.Tensor]:
-        """These rows of those columns that are on the device."""
-        if self._has_stale_rows:
+    def take(self, prefix: str, rows: np.ndarray) -> dict[str, th.Tensor]:
+        """These rows of the columns whose names start with ``prefix``, under the rest of their names."""
+        if self._n_uploaded != self._store.n_written:
             self._upload()
         indices = to_device(rows, self._device)
-        return {name: self._tensors[name].index_select(0, indices) for name in names if name in self._tensors}
+        chosen = {name: tensor for name, tensor in self._tensors.items() if name.startswith(prefix)}
+        return {name.removeprefix(prefix): tensor.index_select(0, indices) for name, tensor in chosen.items()}
 
     def _upload(self) -> None:
+        store = self._store
+        first = store.position - min(store.n_written - self._n_uploaded, store.size)
         # In a ring, the new rows make one run or two.
-        edges = np.flatnonzero(np.diff(self._is_stale, prepend=False, append=False))
-        for start, stop in edges.reshape(-1, 2):
+        runs = [slice(first, store.position)] if first >= 0 else [slice(first, None), slice(store.position)]
+        for run in runs:
             for name, tensor in self._tensors.items():
-                tensor[start:stop].copy_(th.from_numpy(self._arrays[name][start:stop]))
-        self._is_stale[:] = False
-        self._has_stale_rows = False
+                tensor[run].copy_(th.from_numpy(store.arrays[name][run]))
+        self._n_uploaded = store.n_written

@@ -1,22 +1,30 @@
 """The steps of one on-policy rollout."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from sb3_marl.buffers.advantages import STARTS, Advantages, NextStep, decision_advantages, generalized_advantages
-from sb3_marl.buffers.carried import CarriedDecisions
-from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, MEMORIES, Sequences
+from sb3_marl.buffers import links
+from sb3_marl.buffers.advantages import DecisionAdvantages, RewardNames
+from sb3_marl.buffers.batches import AgentColumn
+from sb3_marl.buffers.carried import CarriedDecisions, Decisions
+from sb3_marl.buffers.links import CONTINUES, DONES, N_ENVS, TERMINATED, TRUNCATED, Timing
+from sb3_marl.buffers.returns import generalized_advantages
+from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, Sequences
+from sb3_marl.buffers.store import Arrays, Store, columns_of
 from sb3_marl.spaces.roster import ACTING, STATE, JointObservation, Roster
-from sb3_marl.utils.validation import format_bytes, total_memory
+
+#: Gives the policy's ``[envs, agents]`` extras, such as ``"values"``, for the observation after the latest step.
+#: There are none if nobody acts on it.
+ValuesOf = Callable[[JointObservation], Arrays]
 
 
 class RolloutBuffer:
-    """Arrays of ``[steps, envs, ...]``, under the keys of a joint observation and those below.
+    """Its columns are the keys of a joint observation, the actions, rewards and flags, and the policy's extras.
 
-    :param rnn_sizes: the sizes of the actors' and of the critics' LSTM state.
+    :param rnn_sizes: the size of each part of the LSTMs' state.
     :param sequence_length: LSTMs are trained on this many consecutive steps, so their state is kept that often.
     """
 
@@ -24,208 +32,237 @@ class RolloutBuffer:
         self,
         n_steps: int,
         n_envs: int,
+        sequence_length: int,
         roster: Roster,
         with_state: bool,
-        rnn_sizes: tuple[int, int],
-        sequence_length: int,
+        rnn_sizes: tuple[int, ...],
+        declared: Mapping[str, AgentColumn],
     ) -> None:
         self.n_steps = n_steps
         self.n_envs = n_envs
-        self.pos = 0
-        self._recurrent = any(rnn_sizes)
-        self.sequence_length = min(sequence_length, n_steps) if self._recurrent else 1
-        self.observation_keys = [key for key in roster.fields if with_state or key != STATE]
+        self._layout = roster, with_state, rnn_sizes, declared
+        self._is_recurrent = any(rnn_sizes)
+        self.sequence_length = min(sequence_length, n_steps) if self._is_recurrent else 1
+        #: The env's reward comes first.
+        self.reward_names = [RewardNames(), *(RewardNames.of(name) for name, c in declared.items() if c.is_reward)]
         #: What the latest step led to.
         self.last_outcome: JointObservation | None = None
         #: The steps of a rollout that was cut short by a change of its shape. They join the next one.
-        self.leftover: Sequences | None = None
+        self._leftover: Sequences | None = None
         self._carried: CarriedDecisions | None = None
-        #: Whether an agent has ever had a reward after its death.
-        self._pays_the_dead = False
-        self._is_dead = np.zeros((n_envs, len(roster)), bool)
+        self._timing = Timing()
 
-        columns = {key: roster.fields[key] for key in self.observation_keys}
-        columns["actions"] = (roster.action_size,), np.float32
-        columns[STARTS] = (), np.bool_
-        # ``final_values`` is what follows an agent's end: 0, unless that came by a time limit.
-        for name in ("log_probs", "values", "rewards", "final_values"):
-            columns[name] = (len(roster),), np.float32
-        for name in ("ends", "timed_out"):
-            columns[name] = (len(roster),), np.bool_
-        row_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
-        n_bytes = n_steps * n_envs * row_bytes
-        memory = total_memory()
-        if n_bytes > memory:
-            raise ValueError(
-                f"A rollout of {n_steps * n_envs:,} steps for {len(roster)} agents needs {format_bytes(n_bytes)}, but "
-                f"this machine has {format_bytes(memory)} of memory. Lower n_steps, or shrink the observations."
-            )
-        self.arrays: dict[str, np.ndarray] = {
-            name: np.zeros((n_steps, n_envs, *shape), dtype) for name, (shape, dtype) in columns.items()
-        }
-        n_sequences = math.ceil(n_steps / self.sequence_length)
-        self.memories = [np.zeros((n_sequences, n_envs, len(roster), size), np.float32) for size in rnn_sizes]
+        n_agents = len(roster)
+        sampled = {key: field for key, field in roster.fields.items() if with_state or key != STATE}
+        sampled["actions"] = (roster.action_size,), np.float32
+        sampled |= {name: ((n_agents, *column.shape), column.dtype) for name, column in declared.items()}
+        sampled |= {names.values: ((n_agents,), np.float32) for names in self.reward_names}
+        outcomes = dict.fromkeys((TERMINATED, TRUNCATED), ((n_agents,), np.bool_)) | links.COLUMNS
+        outcomes |= dict.fromkeys(("rewards", *(n.final for n in self.reward_names)), ((n_agents,), np.float32))
+        #: The columns that no minibatch holds.
+        self._outcome_names = set(outcomes)
+        what = f"A rollout of {n_steps * n_envs:,} steps for {n_agents} agents"
+        self.store = Store(n_steps * n_envs, sampled | outcomes, what, "n_steps")
+        self.declared = declared
+        states = {str(part): ((n_agents, size), np.float32) for part, size in enumerate(rnn_sizes)}
+        n_sequences = math.ceil(n_steps / self.sequence_length) * n_envs
+        self._rnn_states = Store(n_sequences, states if self._is_recurrent else {}, what, "n_steps")
+
+    @property
+    def pos(self) -> int:
+        """The number of steps so far."""
+        return self.store.size // self.n_envs
 
     @property
     def full(self) -> bool:
-        return self.pos == self.n_steps
+        return self.store.size == self.store.capacity
+
+    @property
+    def n_bytes(self) -> int:
+        return self.store.row_bytes * self.store.capacity
+
+    @property
+    def arrays(self) -> Arrays:
+        """``[steps, envs, ...]`` views of the columns."""
+        return {name: a.reshape(self.n_steps, self.n_envs, *a.shape[1:]) for name, a in self.store.arrays.items()}
 
     def has_shape(self, n_steps: int, n_envs: int, sequence_length: int) -> bool:
-        same_sequences = not self._recurrent or self.sequence_length == min(sequence_length, n_steps)
+        same_sequences = not self._is_recurrent or self.sequence_length == min(sequence_length, n_steps)
         return (self.n_steps, self.n_envs) == (n_steps, n_envs) and same_sequences
 
     def add(
-        self, step: dict[str, np.ndarray], memories: tuple[np.ndarray, ...], outcome: JointObservation | None = None
+        self, step: Arrays, extras: Arrays, finals: Arrays, rnn_state: tuple[np.ndarray, ...], outcome: JointObservation
     ) -> None:
+        """Store one step of every env copy.
+
+        :param extras: the policy's. Each becomes a column.
+        :param finals: its extras for the last observations of the truncated agents, if there are any.
+        :param rnn_state: from before this step.
+        :param outcome: the next observation, from before any reset.
+        """
+        if not self.store.n_written:
+            self._check_extras(extras)
+            self._add_missing_columns(extras)
+        row: dict[str, Any] = {**step, **extras, N_ENVS: self.n_envs, CONTINUES: ~step[DONES]}
+        for names in self.reward_names:
+            row[names.final] = np.where(step[TRUNCATED], finals[names.values], 0) if finals else 0
+        if self._is_recurrent and self.pos % self.sequence_length == 0:
+            self._rnn_states.add(dict(zip(self._rnn_states.arrays, rnn_state, strict=True)))
+        self.store.add(row)
         self.last_outcome = outcome
-        for name, array in self.arrays.items():
-            array[self.pos] = step[name]
-        if self._recurrent and self.pos % self.sequence_length == 0:
-            for kept, memory in zip(self.memories, memories, strict=True):
-                kept[self.pos // self.sequence_length] = memory
-        self.pos += 1
+
+    def _check_extras(self, extras: Arrays) -> None:
+        for names in self.reward_names:
+            if names.values not in extras:
+                raise ValueError(
+                    f"The advantages of {names.rewards!r} need {names.values!r} among the extras of policy.act, which "
+                    f"gives only {list(extras)}."
+                )
+
+    def _add_missing_columns(self, arrays: Arrays) -> None:
+        self.store.add_columns(columns_of({name: a for name, a in arrays.items() if name not in self.store.arrays}))
 
     def clear(self) -> None:
-        self.pos = 0
-        self.leftover = None
+        self.store.clear()
+        self._rnn_states.clear()
+        self._leftover = None
         self._carried = None
 
-    def break_episodes(self, values_of: Callable[[JointObservation], np.ndarray]) -> None:
+    def break_episodes(self, values_of: ValuesOf) -> None:
         """The env is reset in the middle of its episodes, which counts as a time limit.
 
         Agents that would have acted next bootstrap from their next values, and those that have just acted and now
         wait from their last ones. The open decisions of the other waiting agents are lost.
-
-        :param values_of: the critics' ``[envs, agents]`` values of the observation after the latest step.
         """
         if not self.pos:
             self._carried = None
+            self._timing.has_died = None
             return
         last = {name: array[self.pos - 1] for name, array in self.arrays.items()}
-        is_cut_off = last[ACTING] & ~last["ends"]
-        last["final_values"][is_cut_off] = last["values"][is_cut_off]
+        goes_on = ~(last[TERMINATED] | last[TRUNCATED])
+        cut_off = [(last[ACTING] & goes_on, last)]
         if self.last_outcome is not None:
-            acts_next = self.last_outcome[ACTING] & ~last["ends"]
-            last["final_values"][acts_next] = values_of(self.last_outcome)[acts_next]
-            is_cut_off |= acts_next
-            self.last_outcome = None
-        last["timed_out"] |= is_cut_off
-        last["ends"] |= is_cut_off
+            cut_off.append((self.last_outcome[ACTING] & goes_on, last | values_of(self.last_outcome)))
+        for agents, values in cut_off:
+            last[TRUNCATED] |= agents
+            for names in self.reward_names:
+                last[names.final][agents] = values[names.values][agents]
+        last[CONTINUES][:] = False
+        self.last_outcome = None
 
-    def advantages(self, next_step: NextStep, gamma: float, gae_lambda: float) -> np.ndarray | Advantages:
-        """Of the full rollout: a plain ``[steps, envs, agents]`` array if all agents have acted at every step."""
-        arrays = self.arrays
-        nobody_waits = arrays[ACTING].all() and (next_step.acting | arrays["ends"][-1]).all()
-        if nobody_waits and self._carried is None and not self._pays_the_dead:
-            next_values = np.concatenate([arrays["values"][1:], next_step.values[None]])
-            next_values = np.where(arrays["ends"], arrays["final_values"], next_values)
-            return generalized_advantages(
-                arrays["rewards"], arrays["values"], next_values, arrays["ends"], gamma, gae_lambda
-            )
-        return decision_advantages(arrays, next_step, gamma, gae_lambda, self._pays_the_dead)
-
-    def finish(self, next_step: NextStep, gamma: float, gae_lambda: float) -> Sequences:
+    def finish(self, values_of: ValuesOf, gamma: float, gae_lambda: float) -> Sequences:
         """Empty the full rollout, and return the sequences that hold a complete decision, with their advantages."""
-        sequences = self._finish_own_steps(next_step, gamma, gae_lambda)
-        leftover = self.leftover
-        self.leftover = None
-        return sequences if leftover is None else sequences.joined(leftover)
+        arrays = self.arrays
+        acts_next = np.zeros_like(arrays[ACTING][-1])
+        following = {names.values: np.zeros(acts_next.shape, np.float32) for names in self.reward_names}
+        if self.last_outcome is None:
+            self.break_episodes(values_of)
+        else:
+            acts_next = self.last_outcome[ACTING]
+            following |= values_of(self.last_outcome)
+        ends = arrays[TERMINATED] | arrays[TRUNCATED]
+        next_values = {}
+        for names in self.reward_names:
+            later = np.concatenate([arrays[names.values][1:], following[names.values][None]])
+            next_values[names] = np.where(ends, arrays[names.final], later)
 
-    def finish_early(
-        self, values_of: Callable[[JointObservation], np.ndarray], gamma: float, gae_lambda: float
-    ) -> Sequences:
-        """``finish``, where the episodes do not go on in a next rollout."""
-        self.break_episodes(values_of)
-        shape = self._is_dead.shape
-        nothing_follows = NextStep(np.zeros(shape, bool), np.zeros(shape, np.float32), np.ones(self.n_envs, bool))
-        return self.finish(nothing_follows, gamma, gae_lambda)
+        is_settled = acts_next | arrays[TRUNCATED][-1] | (ends[-1] & ~arrays[CONTINUES][-1, :, None])
+        if arrays[ACTING].all() and is_settled.all() and self._carried is None:
+            # The short cut for simultaneous envs, where each transition is one step.
+            self._timing.has_died = None
+            for names, values in next_values.items():
+                arrays[names.advantages] = generalized_advantages(
+                    arrays[names.rewards], arrays[names.values], values, ends, gamma, gae_lambda
+                )
+            sequences = self._sequences(arrays)
+        else:
+            sequences = self._finish_decisions(acts_next, next_values, gamma, gae_lambda)
 
-    def _finish_own_steps(self, next_step: NextStep, gamma: float, gae_lambda: float) -> Sequences:
-        self._note_deaths()
-        advantages = self.advantages(next_step, gamma, gae_lambda)
-        self.pos = 0
-        if isinstance(advantages, np.ndarray):
-            return self._sequences({"advantages": advantages})
-
-        earlier = None if self._carried is None else self._carried.with_gamma(gamma)
-        is_plain = np.array_equal(advantages.is_complete, self.arrays[ACTING]) and earlier is None
-        if is_plain and self.arrays[ACTING].any(axis=2).all():
-            return self._sequences({"advantages": advantages.values})
-        sequences = self._sequences({"advantages": advantages.values, LOSS_MASK: advantages.is_complete})
-        carried = CarriedDecisions.left_open(sequences, advantages, self.arrays["rewards"], gamma)
-        sequences = sequences.take(np.flatnonzero(sequences.steps[LOSS_MASK].any(axis=(1, 2))))
-        if earlier is not None:
-            sequences = sequences.joined(earlier.completed(advantages.from_start))
-            carried = carried.joined(earlier.still_open(advantages.from_start, self.arrays["rewards"], gamma))
-        self._carried = carried if len(carried.steps) else None
+        if self._leftover is not None:
+            sequences = sequences.joined(self._leftover)
+        self._leftover = None
+        self.store.clear()
+        self._rnn_states.clear()
         return sequences
 
-    def _note_deaths(self) -> None:
+    def _finish_decisions(
+        self, acts_next: np.ndarray, next_values: dict[RewardNames, np.ndarray], gamma: float, gae_lambda: float
+    ) -> Sequences:
+        """Where agents wait or die. Decisions of earlier rollouts may be completed, and others left open."""
         arrays = self.arrays
-        deaths = arrays["ends"] & ~arrays["timed_out"]
-        if arrays[ACTING].all():
-            self._is_dead = deaths[-1]
-            return
-        for step in range(self.n_steps):
-            self._is_dead &= ~(arrays[ACTING][step] | arrays[STARTS][step, :, None])
-            self._pays_the_dead = self._pays_the_dead or bool(arrays["rewards"][step][self._is_dead].any())
-            self._is_dead |= deaths[step]
+        carried = self._carried
+        linked = DecisionAdvantages(arrays, acts_next, self.reward_names, self.sequence_length, carried, self._timing)
+        columns, completed = linked.estimate(next_values, gamma, gae_lambda)
+        sequences = self._sequences(arrays | columns)
+        self._carried = linked.left_open(sequences)
 
-    def _sequences(self, more_columns: dict[str, np.ndarray]) -> Sequences:
-        """Sequence ``i * n_envs + j`` is the ``i``-th of env copy ``j``."""
-        names = (*self.observation_keys, "actions", "log_probs", "values")
-        columns = {name: self.arrays[name] for name in names} | more_columns
-        memories = {}
-        if self._recurrent:
-            # An LSTM forgets at an episode's start, and after its own agent has ended.
-            life_starts = np.repeat(self.arrays[STARTS][..., None], self.arrays["ends"].shape[2], axis=2)
-            life_starts[1:] |= self.arrays["ends"][:-1]
-            columns[LIFE_STARTS] = life_starts
-            for name, memory in zip(MEMORIES, self.memories, strict=True):
-                memories[name] = memory.reshape(len(memory) * self.n_envs, *memory.shape[2:])
-        return Sequences({name: self._cut(array) for name, array in columns.items()}, memories)
+        acting = arrays[ACTING]
+        if completed is None and np.array_equal(columns[LOSS_MASK], acting) and acting.any(axis=2).all():
+            del sequences.steps[LOSS_MASK]
+            return sequences
+        sequences = sequences.take(np.flatnonzero(sequences.steps[LOSS_MASK].any(axis=(1, 2))))
+        return sequences if completed is None else sequences.joined(completed)
 
-    def _cut(self, array: np.ndarray) -> np.ndarray:
-        """From ``[steps, envs, ...]`` to ``[sequences, steps, ...]``. Nobody is present in the last ones' padding."""
+    def _sequences(self, arrays: Arrays) -> Sequences:
+        """From ``[steps, envs, ...]`` columns. Sequence ``i * n_envs + j`` is the ``i``-th of env copy ``j``."""
+        columns = {name: array for name, array in arrays.items() if name not in self._outcome_names}
+        if self._is_recurrent:
+            # An LSTM is reset once its episode or its own agent has ended.
+            has_ended = arrays[TERMINATED] | arrays[TRUNCATED] | ~arrays[CONTINUES][..., None]
+            columns[LIFE_STARTS] = np.concatenate([np.zeros_like(has_ended[:1]), has_ended[:-1]])
         length = self.sequence_length
         n_missing = -self.n_steps % length
-        if n_missing:
-            array = np.concatenate([array, np.zeros((n_missing, *array.shape[1:]), array.dtype)])
-        by_sequence = array.reshape(-1, length, *array.shape[1:]).swapaxes(1, 2)
-        return by_sequence.reshape(len(by_sequence) * self.n_envs, length, *array.shape[2:])
+        steps = {}
+        for name, array in columns.items():
+            if n_missing:  # Nobody acts in the last sequences' padding.
+                array = np.concatenate([array, np.zeros((n_missing, *array.shape[1:]), array.dtype)])
+            by_sequence = array.reshape(len(array) // length, length, *array.shape[1:]).swapaxes(1, 2)
+            steps[name] = by_sequence.reshape(self._rnn_states.capacity, length, *array.shape[2:])
+        return Sequences(steps, dict(self._rnn_states.arrays))
 
     def get_state(self) -> dict[str, Any]:
+        carried = self._carried
         return {
             "arrays": {name: array[: self.pos] for name, array in self.arrays.items()},
-            "memories": [memory[: math.ceil(self.pos / self.sequence_length)] for memory in self.memories],
+            "rnn_states": self._rnn_states.state_dict()["arrays"],
             "sequence_length": self.sequence_length,
             "last_outcome": self.last_outcome if self.pos else None,
-            "leftover": None if self.leftover is None else self.leftover._asdict(),
-            "carried": None if self._carried is None else self._carried.state_dict(),
-            "pays_the_dead": self._pays_the_dead,
-            "is_dead": self._is_dead,
+            "leftover": None if self._leftover is None else self._leftover._asdict(),
+            "carried": None if carried is None else {name: part._asdict() for name, part in carried._asdict().items()},
+            "timing": self._timing.state_dict(),
         }
 
-    def set_state(self, state: dict[str, Any]) -> bool:
-        """Take over a saved part of a rollout, if this one can go on from it."""
-        # The first release did not store who had timed out.
-        arrays = {"timed_out": state["arrays"]["final_values"] != 0} | state["arrays"]
-        pos = len(arrays[STARTS])
-        length = state.get("sequence_length", self.sequence_length)
+    def resume(self, state: Mapping[str, Any], values_of: ValuesOf, gamma: float, gae_lambda: float) -> None:
+        """Go on from a saved part of a rollout. If it has another shape, it is finished, and joins the next update."""
+        pos, n_envs = state["arrays"][DONES].shape
+        length = state["sequence_length"]
         is_cut_alike = length == self.sequence_length or pos <= min(length, self.sequence_length)
-        if arrays.keys() != self.arrays.keys() or not is_cut_alike:
-            return False
-        n_sequences = math.ceil(pos / self.sequence_length)
-        saved = [*(arrays[name] for name in self.arrays), *(memory[:n_sequences] for memory in state["memories"])]
-        own = [*(array[:pos] for array in self.arrays.values()), *(memory[:n_sequences] for memory in self.memories)]
-        if [array.shape for array in saved] != [array.shape for array in own]:
-            return False
-        for target, source in zip(own, saved, strict=True):
-            target[...] = source
-        self.pos = pos
-        self.last_outcome = state.get("last_outcome")
-        self.leftover = Sequences(**state["leftover"]) if state.get("leftover") else None
-        self._carried = CarriedDecisions.from_state_dict(state["carried"]) if state.get("carried") else None
-        self._pays_the_dead = state.get("pays_the_dead", False)
-        self._is_dead[:] = state.get("is_dead", False)
-        return True
+        if n_envs == self.n_envs and pos <= self.n_steps and is_cut_alike:
+            self._set_state(state)
+        elif pos:
+            shorter = RolloutBuffer(pos, n_envs, length, *self._layout)
+            shorter._set_state(state)
+            shorter.break_episodes(values_of)
+            self._leftover = shorter.finish(values_of, gamma, gae_lambda)
+        elif state["leftover"]:
+            self._leftover = Sequences(**state["leftover"])
+        self._timing.rewards_after_done |= state["timing"]["rewards_after_done"]
+
+    def _set_state(self, state: Mapping[str, Any]) -> None:
+        rows = {name: a.reshape(math.prod(a.shape[:2]), *a.shape[2:]) for name, a in state["arrays"].items()}
+        self._add_missing_columns(rows)
+        try:
+            self.store.load_state_dict({"arrays": rows, "position": 0})
+            if self._is_recurrent:
+                self._rnn_states.load_state_dict({"arrays": state["rnn_states"], "position": 0})
+        except ValueError as error:
+            raise ValueError(
+                f"The saved rollout does not fit this model: {error}. Load it with the settings that it had."
+            ) from None
+        self.store.arrays[N_ENVS][:] = self.n_envs
+        self.last_outcome = state["last_outcome"]
+        self._leftover = Sequences(**state["leftover"]) if state["leftover"] else None
+        carried = state["carried"]
+        if carried:
+            self._carried = CarriedDecisions(Decisions(**carried["decisions"]), Sequences(**carried["sequences"]))
+        self._timing.load_state_dict(state["timing"])

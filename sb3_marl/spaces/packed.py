@@ -1,12 +1,12 @@
-"""A small roster that stands for a large one, of which few agents are present at a time. Internal.
+"""A small roster that stands for a large one, of which few agents are alive at a time. Internal.
 
-The members of a group share their networks, so any of them can take any of the group's *lanes*::
+The members of a group share their networks, so any of them can take any of the group's *packed indices*::
 
     roster   car_0  car_1  car_2  car_3  car_4  ...  car_999
-    present          x             x      x
-    lanes    car_1  car_3  car_4  (empty)
+    alive            x             x      x
+    packed   car_1  car_3  car_4  (empty)
 
-``MEMBERS`` tells who is in each lane, because a shared network can have a bias for each member.
+``MEMBERS`` tells who is at each index, because a shared network can have a bias for each member.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,10 +19,10 @@ from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.layouts import Shape
 from sb3_marl.spaces.roster import MEMBERS, Roster
 
-#: In place of a lane's number within its group, or of a member's.
+#: Stands for no place within a group's packed indices, and for no member.
 NOBODY = -1
 #: A network with one member is built differently.
-_FEWEST_LANES = 2
+_NARROWEST = 2
 
 
 class Moves(NamedTuple):
@@ -34,10 +34,10 @@ class Moves(NamedTuple):
 
 
 class PackedRoster(Roster):
-    """Each lane has the id and the spaces of one of its group's first members.
+    """Each packed index has the id and the spaces of one of its group's first members.
 
     :param groups: those of ``full``. Within a block, they must be equally large.
-    :param widths: for each block, the lanes of each of its groups. By default, as few as can be.
+    :param widths: for each block, the number of indices of each of its groups. By default, as few as can be.
     """
 
     def __init__(self, full: Roster, groups: Sequence[Group], widths: Sequence[int] | None = None) -> None:
@@ -46,23 +46,30 @@ class PackedRoster(Roster):
         self._block_of_group = [full.locate(full.agents[group[0]])[0].index for group in self.full_groups]
         sizes = dict(zip(self._block_of_group, map(len, self.full_groups), strict=True))
         wanted = widths or [0] * len(full.blocks)
-        self.widths = [min(max(int(width), _FEWEST_LANES), sizes[block]) for block, width in enumerate(wanted)]
+        self.widths = [min(max(int(width), _NARROWEST), sizes[block]) for block, width in enumerate(wanted)]
 
         by_group = zip(self.full_groups, self._block_of_group, strict=True)
         firsts = [group[: self.widths[block]] for group, block in by_group]
-        #: For each lane, the index in ``full`` of the agent that it is named after.
+        #: For each packed index, the index in ``full`` of the agent that it is named after.
         self.namesakes = np.sort(np.concatenate(firsts))
         agents = [full.agents[index] for index in self.namesakes]
-        super().__init__({agent: full.agent_spaces[agent] for agent in agents}, n_frames=full.n_frames)
-        #: Each group's lanes.
+        super().__init__(
+            {agent: full.agent_spaces[agent] for agent in agents},
+            n_frames=full.n_frames,
+            has_turns=full.has_turns,
+            mask_keys=full.mask_keys,
+        )
+        #: Each group's packed indices, and each index's group.
         self.groups = [tuple(np.searchsorted(self.namesakes, first).tolist()) for first in firsts]
+        self.group_of_index = np.array(group_numbers(self.groups))
 
+        self._by_widths: dict[tuple[int, ...], PackedRoster] = {}
         self._full_indices = [np.array(group) for group in self.full_groups]
         self._group_of_agent = np.array(group_numbers(self.full_groups))
         self._member_of_agent = np.zeros(len(full), np.int64)
         for group in self._full_indices:
             self._member_of_agent[group] = np.arange(len(group))
-        self._lane_table = _as_table(self.groups)
+        self._index_table = _as_table(self.groups)
         self._agent_table = _as_table(self.full_groups)
 
     @cached_property
@@ -74,51 +81,55 @@ class PackedRoster(Roster):
         return 2 * len(self) <= len(self.full)
 
     def with_widths(self, widths: Sequence[int]) -> "PackedRoster":
-        return PackedRoster(self.full, self.full_groups, widths)
+        """Equal widths give the same object, which a compiled update recognises."""
+        key = tuple(widths)
+        if key not in self._by_widths:
+            self._by_widths[key] = PackedRoster(self.full, self.full_groups, widths)
+        return self._by_widths[key]
 
-    def widths_for(self, needs_lane: np.ndarray) -> list[int]:
-        """The fewest lanes that hold, in every row, the agents with these ``[rows, full roster]`` flags."""
+    def widths_for(self, needs_place: np.ndarray) -> list[int]:
+        """The smallest widths that hold, in every row, the agents with these ``[rows, full roster]`` flags."""
         widths = [0] * len(self.blocks)
         for group, block in zip(self._full_indices, self._block_of_group, strict=True):
-            widths[block] = max(widths[block], int(needs_lane[:, group].sum(1).max(initial=0)))
+            widths[block] = max(widths[block], int(needs_place[:, group].sum(1).max(initial=0)))
         return widths
 
-    def give_lanes(self, places: np.ndarray, needs_lane: np.ndarray) -> None:
-        """Give the first free lanes of their groups to the agents that need one and have none.
+    def give_places(self, places: np.ndarray, needs_place: np.ndarray) -> None:
+        """Give the first free places of their groups to the agents that need one and have none.
 
-        :param places: ``[rows, full roster]``: the number of each agent's lane within its group, or ``NOBODY``.
+        :param places: ``[rows, full roster]``: each agent's place within its group's indices, or ``NOBODY``.
         """
         for group, block in zip(self._full_indices, self._block_of_group, strict=True):
             own = places[:, group]
-            has_lane = own != NOBODY
-            is_new = needs_lane[:, group] & ~has_lane
+            has_place = own != NOBODY
+            is_new = needs_place[:, group] & ~has_place
             if not is_new.any():
                 continue
             is_taken = np.zeros((len(places), self.widths[block]), bool)
-            is_taken[has_lane.nonzero()[0], own[has_lane]] = True
+            is_taken[has_place.nonzero()[0], own[has_place]] = True
             free_first = is_taken.argsort(axis=1, kind="stable")
             rows, members = is_new.nonzero()
             nth_newcomer = np.arange(len(rows)) - np.searchsorted(rows, rows)
             places[rows, group[members]] = free_first[rows, nth_newcomer]
 
-    def moves_into_lanes(self, places: np.ndarray) -> Moves:
-        """:param places: as for ``give_lanes``."""
+    def packing_moves(self, places: np.ndarray) -> Moves:
+        """:param places: as for ``give_places``."""
         rows, agents = (places != NOBODY).nonzero()
-        return Moves(rows, agents, self._lane_table[self._group_of_agent[agents], places[rows, agents]])
+        return Moves(rows, agents, self._index_table[self._group_of_agent[agents], places[rows, agents]])
 
-    def moves_out_of_lanes(self, members: np.ndarray, target: Roster) -> Moves:
+    def unpacking_moves(self, members: np.ndarray, target: Roster) -> Moves:
         """To the full roster, or to a wider packing of it.
 
-        :param members: ``[rows, lanes]``, as under ``MEMBERS``.
+        :param members: ``[rows, packed indices]``, as under ``MEMBERS``.
         """
-        rows, lanes = (members != NOBODY).nonzero()
+        rows, indices = (members != NOBODY).nonzero()
         if isinstance(target, PackedRoster):
-            return Moves(rows, lanes, np.searchsorted(target.namesakes, self.namesakes)[lanes])
-        groups = self._group_of_agent[self.namesakes[lanes]]
-        return Moves(rows, lanes, self._agent_table[groups, members[rows, lanes].astype(np.int64)])
+            return Moves(rows, indices, np.searchsorted(target.namesakes, self.namesakes)[indices])
+        groups = self._group_of_agent[self.namesakes[indices]]
+        return Moves(rows, indices, self._agent_table[groups, members[rows, indices].astype(np.int64)])
 
     def members(self, moves: Moves, n_rows: int) -> np.ndarray:
-        """``[rows, lanes]``: whom these moves put in each lane, as the agent's number within its group."""
+        """``[rows, packed indices]``: whom these moves put at each index, as the agent's number within its group."""
         members = np.full((n_rows, len(self)), NOBODY, np.float32)
         members[moves.rows, moves.targets] = self._member_of_agent[moves.sources]
         return members

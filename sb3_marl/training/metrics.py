@@ -1,14 +1,14 @@
 """From the ``[agents, batch]`` metrics of losses to the logs. They are reduced late, so that updates stay cheap."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch as th
 from stable_baselines3.common.logger import Logger
 
+from sb3_marl.buffers.batches import Batch
 from sb3_marl.diagnostics.episodes import record_per_agent
 from sb3_marl.policies.off_policy import ValuePolicy
-from sb3_marl.spaces.tensors import Batch
 from sb3_marl.training.updater import Metrics
 
 #: These metrics come in the critics' units, and are logged in the env's.
@@ -16,26 +16,21 @@ _VALUES = ("q", "td_target", "credit")
 UPDATES_PER_REDUCTION = 16
 
 
-class LatestMetrics:
-    """For off-policy logs: each metric as the latest update that had it gave it."""
-
-    def __init__(self) -> None:
-        self._latest: dict[str, tuple[th.Tensor, Batch, ValuePolicy]] = {}
-
-    def add(self, metrics: Metrics, batch: Batch, policy: ValuePolicy) -> None:
-        for name, values in metrics.items():
-            self._latest[name] = values, batch, policy
-
-    def record(self, logger: Logger, labels: Sequence[str]) -> None:
-        for name, (values, batch, policy) in self._latest.items():
-            acting = batch.observations.counted
-            sums = ((policy.to_reward_units(values) if name in _VALUES else values) * acting).sum(1)
-            logger.record(f"train/{name}_mean", (sums.sum() / acting.sum()).item())
-            # The rows of a packed batch are no one agent's.
-            if name != "td_target" and batch.observations.members is None:
-                record_per_agent(logger, f"train/{name}", labels, (sums / acting.sum(1)).cpu().numpy())
-            if name == "q":
-                _record_actions(logger, policy, batch)
+def record_latest(
+    latest: Mapping[str, tuple[th.Tensor, Batch]], policy: ValuePolicy, logger: Logger, labels: Sequence[str]
+) -> None:
+    """For off-policy logs: each metric as the latest update that had it gave it, for the batch beside it."""
+    for name, (values, batch) in latest.items():
+        counted = batch.observations.counted
+        if name in _VALUES:
+            values = policy.to_reward_units(values, batch.observations)
+        sums = (values * counted).sum(1)
+        logger.record(f"train/{name}_mean", (sums.sum() / counted.sum()).item())
+        # The rows of a packed batch are no one agent's.
+        if name != "td_target" and batch.observations.members is None:
+            record_per_agent(logger, f"train/{name}", labels, (sums / counted.sum(1)).cpu().numpy())
+        if name == "q":
+            _record_actions(logger, policy, batch)
 
 
 class MeanMetrics:
@@ -68,8 +63,9 @@ class MeanMetrics:
 
 def _record_actions(logger: Logger, policy: ValuePolicy, batch: Batch) -> None:
     parts = []
-    for block, actions in zip(policy.roster.blocks, batch.actions, strict=True):
-        acting = batch.observations.acting[block.rows] > 0
+    blocks = policy.roster.blocks
+    for block, rows, actions in zip(blocks, batch.observations.rows_of(blocks), batch.actions, strict=True):
+        acting = batch.observations.acting[rows] > 0
         parts.append(actions[:, : block.action.n_continuous].mT[acting].flatten())
     continuous = th.cat(parts)
     if len(continuous) > 1:

@@ -1,7 +1,9 @@
 """The base of algorithms that learn from a replay buffer."""
 
+import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,25 +12,25 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
 from sb3_marl.buffers import ReplayBuffer
-from sb3_marl.buffers.timelines import SequenceShape, sample_sequences
+from sb3_marl.buffers.batches import Batch
+from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED
+from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
+from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
 from sb3_marl.diagnostics.values import q_values
-from sb3_marl.envs.learned_reward import LearnedReward
+from sb3_marl.envs.learned_reward import RewardFunction
 from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.off_policy import ValuePolicy
-from sb3_marl.spaces.action_scale import bounded
+from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
-from sb3_marl.spaces.tensors import Batch, ObservationSequence, split_batch
-from sb3_marl.storage.archive import File
-from sb3_marl.training import replay_files
+from sb3_marl.spaces.tensors import bounded, split_batch
 from sb3_marl.training.action_noise import NoiseSetting
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.env_identity import Likeness
-from sb3_marl.training.metrics import LatestMetrics
+from sb3_marl.training.metrics import record_latest
 from sb3_marl.training.opponent_check import OpponentCheck
-from sb3_marl.training.packing import narrowest_packing
-from sb3_marl.training.settings import count, flag, number, one_of, optional, options, setting
+from sb3_marl.training.replay_files import ReplayFiles, n_recent_steps
 from sb3_marl.training.updater import HOLD_UPDATES
 from sb3_marl.training.value_bounds import RewardRange
+from sb3_marl.utils.settings import count, flag, number, one_of, optional, options, setting
 from sb3_marl.utils.validation import (
     check_choice,
     check_count,
@@ -50,7 +52,7 @@ def _check_train_freq(name: str, value: Any) -> TrainFreq:
     return TrainFreq(check_count(name, frequency), TrainFrequencyUnit(unit))
 
 
-class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
+class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
     """Collects into a replay buffer, and calls ``update`` with batches from it.
 
     A subclass names its policies in ``policy_aliases``, and writes ``build_networks`` and ``update``.
@@ -99,11 +101,10 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     _class_bases: ClassVar[dict[str, type]] = {**MultiAgentAlgorithm._class_bases, "replay_buffer_class": ReplayBuffer}
     _sb3_defaults: ClassVar[dict[str, Any]] = {"optimize_memory_usage": False, "use_sde": False}
 
+    #: The λ of TD(λ). Above 0, batches hold sequences.
+    _trace_decay: float = 0.0
+
     policy: ValuePolicy
-    _transitions_owed: int
-    _n_trusted_steps: int | None
-    _value_bounds: th.Tensor | None
-    _next_rnn_state: tuple[np.ndarray, ...]
     replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
 
     @abstractmethod
@@ -122,51 +123,68 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def train(self, gradient_steps: int, batch_size: int = 256) -> None:
         """Update every agent ``gradient_steps`` times, each time from one batch that all of them share."""
-        if self.replay_buffer is None or not self.replay_buffer.size():
+        buffer = self.replay_buffer
+        if buffer is None or not buffer.store.size:
             raise ValueError("The replay buffer is empty. Call learn() or load_replay_buffer() before train().")
-        self.updater.tau = self.tau
-        if self._replays_sequences():
+        if isinstance(buffer.roster, PackedRoster) and self.why_not_packed():  # A setting has changed.
+            self._fit_packing()
+        if buffer.rnn_size or self._trace_decay:
             batch_size -= batch_size % min(self.sequence_length, batch_size)
+            per_draw = 1
+        else:
+            per_draw = buffer.batches_per_draw(batch_size)
+        self.updater.tau = self.tau
         self.updater.full_batch_size = batch_size
-        self._start_updates(getattr(self, "actor_learning_rate", None))
-        with self._updating(batch_size):
+        with self.round_of_updates(batch_size):
             self.policy.refresh_statistics()
-            # A released file's buffer holds steps whose rewards the range has not seen.
-            is_bounded = self.bound_values and self._reward_range.n_steps >= self.replay_buffer.size()
-            self._value_bounds = self._reward_range.value_bounds(self.policy, self.gamma) if is_bounded else None
-            if not self._may_pack():
-                self.replay_buffer.unpack()
-            with self._packing.running_on(self, self.replay_buffer.roster):
-                for batch in self._batches(gradient_steps, batch_size):
+            self._bounds = {}
+            # A loaded buffer may hold steps whose rewards the range has not seen.
+            if self.bound_values and self._reward_range.n_steps >= buffer.store.size:
+                self._bounds["value_bounds"] = self._reward_range.value_bounds(self.policy, self.gamma)
+            for first in range(0, gradient_steps, per_draw):
+                n_drawn = min(per_draw, gradient_steps - first)
+                drawn = self._sample(n_drawn * batch_size)
+                for batch in split_batch(drawn, n_drawn) if n_drawn > 1 else [drawn]:
                     self.updater.n_updates += 1
+                    if self._uses_returns():
+                        returns, left = (th.as_tensor(a.T, device=self.device) for a in self._whole_returns(batch))
+                        batch = batch._replace(columns={**batch.columns, "returns": returns, "steps_left": left})
                     self._learn_from(batch)
-        self._end_updates()
 
-    def q_values(self, observations: Any, actions: Any, global_state: np.ndarray | None = None) -> Any:
+    def q_values(
+        self,
+        observations: Any,
+        actions: Any,
+        global_state: np.ndarray | None = None,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+    ) -> Any:
         """Each agent's value of a joint action, in the env's reward units.
 
         :param observations: ``{agent: observation}``, single or batched. Agents that are left out count as absent.
         :param actions: ``{agent: action}`` for the same agents, as the env takes them.
         :param global_state: the env's ``state()`` as a flat array, if ``critic_scope`` uses it.
+        :param state: with LSTMs, what the last call returned. None starts an episode.
+        :param episode_start: with LSTMs, where to reset that state, as in ``predict``.
         :return: ``{agent: value}``. For a Gymnasium env, pass the bare observation and action, and get the bare value.
+            With LSTMs, a pair of that and the next state.
         """
-        return self.policy.ask_critics(self.policy.values, observations, actions, global_state)
+        return self.policy.ask_critics(self.policy.values, observations, actions, global_state, state, episode_start)
 
-    def save_replay_buffer(self, path: File) -> None:
-        """Write the buffer as plain arrays, with the state of a batched task. ``.npz`` is added to a bare name."""
-        replay_files.save_buffer(self, path)
+    def why_not_packed(self) -> str | None:
+        if self.policy.can_train and self.mixed_teams:
+            return "the values of a team's members are mixed into one"
+        if self.relabel is not None:
+            return "a learned reward reads each agent at its own index"
+        if self._uses_returns():
+            return "return_bound follows each agent through a whole episode"
+        return super().why_not_packed()
 
-    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
-        """Replace the buffer's contents with saved ones. If they do not fit, nothing changes.
+    def _uses_returns(self) -> bool:
+        return False
 
-        The statistics of observations and rewards take in the steps, unless they were saved along with this model.
-
-        :param truncate_last_traj: has no effect, as in SB3 without HER: returns never run across an env reset.
-        """
-        replay_files.load_buffer(self, path)
-
-    def connect(self, n_envs: int, learned_reward: LearnedReward | None = None) -> None:
-        super().connect(n_envs, learned_reward)
+    def connect(self, n_envs: int, relabel: RewardFunction | None = None) -> None:
+        super().connect(n_envs, relabel)
         if hasattr(self, "policy") and self.policy.can_train:
             self._buffer()
 
@@ -174,7 +192,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         self.train(gradient_steps=1, batch_size=self.batch_size)
 
     def dump_logs(self) -> None:
-        self._latest_metrics.record(self.logger, self._labels)
+        record_latest(self._latest_metrics, self.policy, self.logger, self._labels)
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
         super().dump_logs()
 
@@ -188,73 +206,66 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     # Collecting.
 
-    @property
-    def _is_warming_up(self) -> bool:
-        """A model warms up once in its life, and not at all if it has been trained on a loaded buffer."""
-        return self._lifetime_timesteps < self.learning_starts and not self.updater.n_updates
-
-    def review_steps(self, likeness: Likeness) -> bool:
-        if self._has_recent_steps and likeness is Likeness.UNKNOWN and self._n_trusted_steps is None:
-            self._n_trusted_steps = 0
-        return super().review_steps(likeness)
-
     def start_episodes(self, n_envs: int) -> None:
         self._buffer().break_episodes()
         self.explorer.use_noise(self.roster, self.action_noise, n_envs)
-        rnn_size = self.policy.training_rnn_size
-        self.explorer.start_episodes(n_envs, len(self.roster), rnn_sizes=[rnn_size] if rnn_size else [])
+        self.explorer.start_episodes(n_envs, len(self.roster), self.policy.rnn_sizes)
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
-        self.explorer.use_noise(self.roster, self.action_noise, len(actions))
-        warming_up = self._is_warming_up
-        steps_since_warm_up = self._lifetime_timesteps - self.learning_starts
-        warm_up_ends = 0 <= steps_since_warm_up < len(actions) * self.trainer.ranks.world_size
-        if warm_up_ends and not self.explorer.skips_warm_up and self.policy.normalizer is not None:
-            self.policy.normalizer.refresh()  # Updates refresh it, and until the first it would pass the env's units.
         policy = self.policy
         explorer = self.explorer
-        # The LSTMs rest while the actions are random, since observations cannot be normalised yet.
-        memory = None
-        if explorer.rnn_state and (explorer.skips_warm_up or not warming_up):
-            memory = policy.recall(explorer.rnn_state, None, len(actions), policy.training_rnn_size)
-            policy.advance_other_lstms(observation, memory)
-        self._scaled_actions = explorer.actions(policy, observation, warming_up, self.rng, self.generator, memory)
-        self._next_rnn_state = explorer.rnn_state if memory is None else (memory.next_state(),)
+        explorer.use_noise(self.roster, self.action_noise, len(actions))
+        # A model warms up once in its life, and not at all if it has been trained on a loaded buffer.
+        steps_since_warm_up = self._lifetime_timesteps - self.learning_starts
+        warming_up = steps_since_warm_up < 0 and not self.updater.n_updates
+        warm_up_ends = 0 <= steps_since_warm_up < len(actions) * self.trainer.ranks.world_size
+        if warm_up_ends and not explorer.skips_warm_up and policy.normalizer is not None:
+            policy.normalizer.refresh()  # Updates refresh it, and until the first it would pass the env's units.
+        chosen = explorer.act(policy, observation, self.rng, self.generator, warming_up)
+        self._scaled_actions, self._policy_extras, self._next_rnn_state = chosen
         actions[:] = policy.unscale_action(self._scaled_actions)
 
     def observe(self, transition: Transition) -> None:
         observation = transition.observation
         step = transition.step
-        self._follow_gamma()
+        buffer = self.replay_buffer or self._buffer()
         # The buffer keeps the env's own rewards. A learned reward is asked anew for each batch.
-        self._buffer().add(
-            observation,
-            self._scaled_actions,
-            step.env_rewards,
-            step.outcome,
-            step.terminated,
-            step.truncated,
-            step.dones,
-            self.gamma,
-            self.mixed_teams,
-            *self.explorer.rnn_state,
-        )
+        row = {
+            "actions": self._scaled_actions,
+            "rewards": step.env_rewards,
+            TERMINATED: step.terminated,
+            TRUNCATED: step.truncated,
+            DONES: step.dones,
+        }
+        if buffer.rnn_size:
+            row[RNN_STATES] = self.explorer.rnn_state[0]
+        if buffer.declared:
+            row |= self._column_entries(buffer.declared, transition, self._policy_extras)
+        was_packed = isinstance(buffer.roster, PackedRoster)
+        buffer.add(observation, step.outcome, row)
+        if was_packed and not isinstance(buffer.roster, PackedRoster):
+            self._decline_packing("more than half of them have been alive at once")
         if self.mixed_teams:
             self._team_check.add(step.rewards, self.mixed_teams, self.roster, len(transition.ended))
         self._update_statistics(observation, step.rewards)
         super().observe(transition)
         self.explorer.end_step(step, self._next_rnn_state)
-        if len(transition.ended) and self._uses_returns():
-            self._close_episodes(transition.ended)
-        replay_files.note_step(self, transition)
-        self._rollout_steps += 1
-        self._rollout_episodes += self._episodes_ended(transition)
-        self._transitions_owed += transition.n_timesteps // self.trainer.ranks.world_size
-        self._on_step()
 
-    def _follow_gamma(self) -> None:
-        """``load``, a callback or an assignment may have changed it since steps were stored."""
-        self._buffer().use_gamma(self.gamma, self.mixed_teams)
+        for array in (*[part[:1] for part in observation.values()], transition.actions, step.env_rewards):
+            self._steps_checksum = zlib.crc32(array.tobytes(), self._steps_checksum)
+        if self._n_trusted_steps is not None:
+            self._n_trusted_steps += len(transition.actions)
+            if self._n_trusted_steps >= max(self._n_steps_needed(), self.batch_size):
+                self._keep_newest_steps(self._n_trusted_steps)
+
+        ranks = self.trainer.ranks
+        self._rollout_steps += 1
+        if self.train_freq.unit is TrainFrequencyUnit.STEP:
+            self._rollout_episodes += len(transition.ended)
+        else:  # Episodes count over all ranks, so that all update at the same step.
+            self._rollout_episodes += sum(ranks.meet("go on training", len(transition.ended)))
+        self._transitions_owed += transition.n_timesteps // ranks.world_size
+        self._on_step()
 
     def _update_statistics(self, observation: JointObservation, rewards: np.ndarray) -> None:
         self._reward_range.update(rewards)
@@ -262,12 +273,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             self.policy.normalizer.update(observation)
         if self.policy.reward_moments is not None:
             self.policy.reward_moments.update(rewards[..., None], observation[ACTING] | (rewards != 0))
-
-    def _episodes_ended(self, transition: Transition) -> int:
-        """If episodes decide when to update, they count over all ranks, so that all update at the same step."""
-        if self.train_freq.unit is TrainFrequencyUnit.STEP:
-            return len(transition.ended)
-        return sum(self.trainer.ranks.meet("go on training", len(transition.ended)))
 
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
         return {
@@ -288,37 +293,23 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     def final_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
         return q_values(self.policy, transition.step.outcome, None, self._next_rnn_state, asked)
 
-    def _uses_returns(self) -> bool:
-        """Whether batches must tell the return that followed each step."""
-        return False
-
-    def _trace_decay(self) -> float:
-        """The λ of the batches' traces. At 0 they have none."""
-        return 0.0
-
-    def _may_pack(self) -> bool:
-        """Whole episodes, sequences and learned rewards all need to know who is who."""
-        has_learned_reward = self.learned_reward is not None
-        return not (self._uses_returns() or self.policy.has_lstms or self._replays_sequences() or has_learned_reward)
-
-    def _replays_sequences(self) -> bool:
-        return bool(self.policy.training_rnn_size or self._trace_decay())
-
-    def _close_episodes(self, env_indices: np.ndarray) -> None:
-        self._buffer().close_episodes(env_indices, self.gamma)
-
     # Updating.
 
     def update_is_due(self) -> bool:
-        return bool(self._rollout_length() >= self.train_freq.frequency)
+        counts_steps = self.train_freq.unit is TrainFrequencyUnit.STEP
+        return bool((self._rollout_steps if counts_steps else self._rollout_episodes) >= self.train_freq.frequency)
 
     def update_if_due(self) -> None:
         if not self.update_is_due():
             return
         n_transitions = self._transitions_owed
         self._transitions_owed = self._rollout_steps = self._rollout_episodes = 0
-        is_ready = self._lifetime_timesteps > self.learning_starts and self._has_enough_steps()
-        if not self.trainer.ranks.all("update", is_ready):
+        # A model that was loaded without its buffer refills it first, so as not to overfit a handful of steps.
+        buffer = self.replay_buffer or self._buffer()
+        is_ready = self._lifetime_timesteps > self.learning_starts and (
+            buffer.store.size >= self._n_steps_needed() or buffer.store.size >= n_recent_steps(buffer)
+        )
+        if not (self.trainer.ranks.all("update", is_ready) if self.distributed else is_ready):
             return
         if self.gradient_steps is None:
             gradient_steps, self._transitions_owed = divmod(n_transitions, TRANSITIONS_PER_UPDATE)
@@ -327,60 +318,45 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if gradient_steps:
             self.train(gradient_steps=gradient_steps, batch_size=self.batch_size)
 
-    def _has_enough_steps(self) -> bool:
-        """A model that was loaded without its buffer refills it first, so as not to overfit a handful of steps."""
-        size = self._buffer().size()
-        return size >= self._n_steps_needed() or size >= replay_files.n_recent_steps(self._buffer())
-
     def _n_steps_needed(self) -> int:
         return max(min(self.learning_starts // self.trainer.ranks.world_size, self.buffer_size), 1)
 
-    def _rollout_length(self) -> int:
-        return self._rollout_steps if self.train_freq.unit is TrainFrequencyUnit.STEP else self._rollout_episodes
-
-    def _learn_from(self, batch: Batch) -> None:
-        self._run_update(self.update, batch)
-
-    def _run_update(self, update: Callable[[Batch], None], batch: Batch) -> None:
-        """Updates have no side effects beyond the weights, so their metrics reach the logs and the buffer here."""
-        metrics = self.updater.run(update, batch._replace(value_bounds=self._value_bounds))
-        self._latest_metrics.add(metrics, batch, self.policy)
-        if "q" in metrics and "td_target" in metrics:
-            self._buffer().note_errors(batch, metrics["q"], metrics["td_target"])
-
-    def _batches(self, n_batches: int, batch_size: int) -> Iterator[Batch]:
-        """Small batches are drawn several at a time, which spares most of the calls."""
-        per_draw = 1 if self._replays_sequences() else self._buffer().batches_per_draw(batch_size)
-        for first in range(0, n_batches, per_draw):
-            n_drawn = min(per_draw, n_batches - first)
-            drawn = self._sample(n_drawn * batch_size)
-            yield from split_batch(drawn, n_drawn) if n_drawn > 1 else [drawn]
-
     def _sample(self, batch_size: int) -> Batch:
-        relabel = None if self.learned_reward is None else self.learned_reward._rewards
-        self._follow_gamma()
-        buffer = self._buffer()
-        teams = self.mixed_teams
-        if not self._replays_sequences():
-            return self._normalized(buffer.sample(batch_size, self.rng, self.n_steps, self.gamma, relabel, teams))
+        """A batch as an update gets it."""
+        buffer = self.replay_buffer or self._buffer()
+        options = ReturnOptions(self.n_steps, self.gamma, self.relabel, self.mixed_teams)
+        if not (buffer.rnn_size or self._trace_decay):
+            return self._normalized(buffer.sample(batch_size, options, self.rng))
         length = min(self.sequence_length, batch_size)
-        shape = SequenceShape(batch_size // length, length, self.burn_in if buffer.rnn_size else 0)
-        batch = sample_sequences(
-            buffer, shape, self.rng, self.n_envs or 1, self.n_steps, self.gamma, self._trace_decay(), relabel, teams
-        )
-        return self._normalized(batch)
+        shape = SequenceOptions(length, self.burn_in if buffer.rnn_size else None, self._trace_decay)
+        drawn = buffer.draw_rows(batch_size // length, self.rng)
+        return self._normalized(buffer.weigh_sequences(*read_sequences(buffer.steps, drawn, shape, options, self.rng)))
 
     def _normalized(self, batch: Batch) -> Batch:
         """The batch with observations and rewards in the units that the networks work in."""
         policy = self.policy
         observations = policy.normalized(batch.observations)
         next_obs = policy.normalized(batch.next_observations)
-        if isinstance(observations.memory, ObservationSequence) and isinstance(next_obs.memory, ObservationSequence):
-            sequences = policy.normalized(observations.memory.observations)
-            observations = observations._replace(memory=observations.memory._replace(observations=sequences))
-            next_obs = next_obs._replace(memory=next_obs.memory._replace(observations=sequences))
-        rewards = policy.to_critic_units(batch.rewards)
+        own, following = observations.sequence, next_obs.sequence
+        if own is not None and following is not None and own.observations is not None:
+            steps = policy.normalized(own.observations)
+            observations = observations._replace(sequence=own._replace(observations=steps))
+            next_obs = next_obs._replace(sequence=following._replace(observations=steps))
+        rewards = policy.to_critic_units(batch.rewards, observations)
         return batch._replace(observations=observations, next_observations=next_obs, rewards=rewards)
+
+    def _whole_returns(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """The return that followed each sample of a replayed batch, and the steps that it took."""
+        options = ReturnOptions(gamma=self.gamma, relabel=self.relabel)
+        return self._buffer().steps.whole_returns(batch.columns["rows"].cpu().numpy(), options)
+
+    def _learn_from(self, batch: Batch) -> None:
+        """Run one update. It only changes weights, so its metrics reach the logs and the buffer here."""
+        metrics = self.updater.run(self.update, batch._replace(columns={**batch.columns, **self._bounds}))
+        for name, values in metrics.items():
+            self._latest_metrics[name] = values, batch
+        if batch.importance is not None and "q" in metrics and "td_target" in metrics:
+            self._buffer().note_errors(batch, metrics["q"], metrics["td_target"])
 
     # Building and saving.
 
@@ -388,21 +364,17 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         OffPolicyAlgorithm.__init__(self, policy, None, 0.0, device=device, verbose=verbose, sde_support=False)  # type: ignore[arg-type]
 
     def _init_parts(self) -> None:
-        self._latest_metrics = LatestMetrics()
+        super()._init_parts()
+        #: Each metric as the latest update that had it gave it, with that update's batch.
+        self._latest_metrics: dict[str, tuple[th.Tensor, Batch]] = {}
         self._reward_range = RewardRange()
-        #: What that range allows the critics' values to be, in this round of updates.
-        self._value_bounds = None
-        #: A checkpoint's newest steps, until the buffer is built.
-        self._saved_steps: dict[str, Any] | None = None
-        #: If the buffer's older steps may be from another env: how many have been added since.
-        self._n_trusted_steps = None
-        #: Runs over all steps that the model has collected, to tell its own saved buffer from another run's.
-        self._steps_checksum = 0
+        #: The batches' column with the values that this range allows, in the present round of updates.
+        self._bounds: dict[str, th.Tensor] = {}
         self._team_check = OpponentCheck()
-        #: What ``act`` chose last, with continuous values in [-1, 1].
+        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
         self._scaled_actions = np.zeros(0, np.float32)
-        #: The LSTMs' state after that choice.
-        self._next_rnn_state = ()
+        self._policy_extras: dict[str, np.ndarray] = {}
+        self._next_rnn_state: tuple[np.ndarray, ...] = ()
         #: The steps and episodes since the last round of updates, and the transitions that have had no update yet.
         self._rollout_steps = self._rollout_episodes = self._transitions_owed = 0
 
@@ -415,22 +387,20 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if self.is_connected:
             self._setup_collecting()
         super()._setup_training()
+        self._fit_packing()
+
+    def _fit_packing(self) -> None:
+        """Unpack the buffer if the model as it is now, with its critics, cannot take packed batches."""
+        buffer = self.replay_buffer
+        if buffer is not None and isinstance(buffer.roster, PackedRoster) and self._narrowest_packing() is None:
+            buffer.unpack()
 
     def _setup_collecting(self) -> None:
         if self.buffer_size < self.n_envs:
             raise ValueError(
                 f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} env copies. Raise it."
             )
-        if self._uses_returns() and self.learned_reward is not None:
-            raise ValueError(
-                "GASIL and return_bound learn from the env's own returns, which GAILRewardWrapper hides. "
-                "Remove the wrapper, or use another algorithm with return_bound=0."
-            )
-        buffer = self._buffer()
-        if not self._may_pack():
-            buffer.unpack()
-        if self._uses_returns():
-            buffer.keep_returns()
+        self._buffer()
         self.explorer.use_noise(self.roster, self.action_noise, self.n_envs)
 
     def _build_statistics(self) -> None:
@@ -441,16 +411,18 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if self.replay_buffer is None:
             if self.policy.has_lstms:  # Its rows hold the critics' state too, whose size is known once they are built.
                 super()._setup_training()
-            buffer_class = self.replay_buffer_class or ReplayBuffer
-            with_state = self.policy.sharing.uses_state
-            rnn_size = self.policy.training_rnn_size
-            packed = narrowest_packing(self) if self._may_pack() else None
-            roster = packed or self.roster
-            self.replay_buffer = buffer_class(
-                self.buffer_size, roster, self.device, with_state, rnn_size, **self.replay_buffer_kwargs
+            packed = self._narrowest_packing()
+            self.replay_buffer = (self.replay_buffer_class or ReplayBuffer)(
+                self.buffer_size,
+                packed or self.roster,
+                self.device,
+                self.policy.sharing.uses_state,
+                sum(self.policy.rnn_sizes),
+                self._checked_columns(),
+                **self.replay_buffer_kwargs,
             )
             self._fix_settings("replay_buffer")
-            replay_files.take_saved_steps(self)
+            self._take_saved_steps()
             if self.verbose and self.trainer.ranks.rank == 0 and packed is None:
                 print(f"The replay buffer will grow to {format_bytes(self.replay_buffer.n_bytes)}")
         return self.replay_buffer
@@ -460,20 +432,11 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         self.updater.hold_actors(hold_updates)
         super()._warm_start()
 
-    def _drop_steps(self) -> None:
-        self._keep_newest_steps(0)
-
-    def _keep_newest_steps(self, n_steps: int) -> None:
-        """Forget the older steps, which may be from another env."""
-        replay_files.keep_newest(self._buffer(), n_steps)
-        self._n_trusted_steps = None
-
     def _get_progress(self) -> dict[str, Any]:
+        counts_steps = self.train_freq.unit is TrainFrequencyUnit.STEP
         own = {
-            "rollout_length": self._rollout_length(),
+            "rollout_length": self._rollout_steps if counts_steps else self._rollout_episodes,
             "transitions_owed": self._transitions_owed,
-            "n_trusted_steps": self._n_trusted_steps,
-            "steps_checksum": self._steps_checksum,
         }
         return super()._get_progress() | self._reward_range.state_dict() | own
 
@@ -481,22 +444,22 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         super()._set_progress(progress)
         self._reward_range.load_state_dict(progress)
         self._transitions_owed = progress["transitions_owed"]
-        self._n_trusted_steps = progress["n_trusted_steps"]
-        self._steps_checksum = progress["steps_checksum"]
         if self.train_freq.unit is TrainFrequencyUnit.STEP:
             self._rollout_steps = progress["rollout_length"]
         else:
             self._rollout_episodes = progress["rollout_length"]
 
-    def _get_buffer_state(self) -> dict[str, Any]:
-        return replay_files.buffer_state(self)
 
-    def _set_buffer_state(self, state: Mapping[str, Any]) -> None:
-        replay_files.set_buffer_state(self, state)
+class TdLambdaLearner(OffPolicyLearner):
+    """The base of algorithms that offer TD(λ). A subclass hands its targets to ``lambda_returns``."""
 
-    def _get_recent_state(self) -> dict[str, Any] | None:
-        return replay_files.recent_state(self)
+    td_lambda: float = setting(
+        0.0,
+        "Above 0, targets are TD(λ) returns along sequences of `sequence_length` steps, and `n_steps` is 1 by default.",
+        number(high=1.0),
+    )
+    _trace_decay = property(attrgetter("td_lambda"))  # type: ignore[assignment]
 
-    def _set_recent_state(self, state: dict[str, Any]) -> None:
-        self._saved_steps = state
-        self.collector.saved_env = state["env"]
+    @classmethod
+    def _dependent_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {"n_steps": 1 if settings["td_lambda"] else cls.SETTINGS["n_steps"].default}

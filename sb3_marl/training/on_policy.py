@@ -2,7 +2,7 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,23 +10,21 @@ import torch as th
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from sb3_marl.backends.distributed.gradients import noting_presence, padded_alike
-from sb3_marl.backends.distributed.ranks import updating_with
 from sb3_marl.backends.distributed.sync import checksum
-from sb3_marl.buffers.advantages import STARTS, NextStep
+from sb3_marl.buffers.batches import Minibatch
+from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED, observation_to_bootstrap
 from sb3_marl.buffers.rollouts import RolloutBuffer
-from sb3_marl.buffers.sequences import Sequences
+from sb3_marl.buffers.sequences import LOSS_MASK, Sequences
+from sb3_marl.buffers.store import Arrays
+from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.transition import Transition
-from sb3_marl.policies.on_policy import Decision, StochasticPolicy
+from sb3_marl.policies.on_policy import RolloutPolicy
 from sb3_marl.spaces.packed import PackedRoster
-from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
-from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.env_identity import Likeness
+from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, all_set
 from sb3_marl.training.metrics import MeanMetrics
-from sb3_marl.training.packing import narrowest_packing
-from sb3_marl.training.rollout import Minibatch, Rollout
-from sb3_marl.training.settings import count, flag, number, optional, setting
-from sb3_marl.utils.flags import all_set, any_set
+from sb3_marl.training.rollout import Rollout
+from sb3_marl.training.stored_columns import StoringAlgorithm
+from sb3_marl.utils.settings import count, flag, number, optional, setting
 from sb3_marl.utils.validation import listing
 
 #: With ``n_steps=None``, a rollout has this many joint steps, unless that leaves a copy too few to look ahead.
@@ -35,7 +33,7 @@ _FEWEST_STEPS_PER_ENV = 16
 _NOT_REPLACED = (-1, 0)
 
 
-class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
+class OnPolicyLearner(StoringAlgorithm, OnPolicyAlgorithm):
     """Collects a rollout, computes its advantages, and calls ``update`` with minibatches of it.
 
     A subclass names its policies in ``policy_aliases``, and writes ``build_networks`` and ``update``.
@@ -64,12 +62,11 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     sequence_length: int = setting(16, "Consecutive steps that an LSTM is trained through.", count())
 
     extras = ("rollout_buffer",)
+    sets_log_pace = True
     _sb3_defaults: ClassVar[dict[str, Any]] = {"use_sde": False, "rollout_buffer_class": None}
 
-    policy: StochasticPolicy  # type: ignore[assignment]
+    policy: RolloutPolicy  # type: ignore[assignment]
     rollout_buffer: RolloutBuffer | None  # type: ignore[assignment]
-    _former_actors: tuple[int, int]
-    _dropped_at_update: int
 
     @abstractmethod
     def update(self, batch: Minibatch) -> None:
@@ -108,11 +105,12 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         """
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
-    def warn_if_untrained(self) -> None:
+    def warn_if_untrained(self, agents: Sequence[AgentID] | None = None) -> None:
         if not self.updater.n_updates:
             n_needed = self._buffer().n_steps * self._timesteps_per_step
+            names = listing(agents or self.agents)
             warnings.warn(
-                f"Nothing has been learned yet for {listing(self.agents)}: the first update needs {n_needed:,} steps. "
+                f"Nothing has been learned yet for {names}: the first update needs {n_needed:,} steps. "
                 "Train for longer, or lower n_steps.",
                 stacklevel=4,
             )
@@ -122,30 +120,31 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         buffer = self.rollout_buffer
         if buffer is None or not buffer.full:
             raise ValueError("There is no full rollout to learn from. Call learn(), which collects one and trains.")
-        self._start_updates(getattr(self, "actor_learning_rate", None))
         self._mean_metrics = MeanMetrics()
-        with self._updating(self.batch_size):
-            sequences = buffer.finish(self._next_step(), self.gamma, self.gae_lambda)
-            sequences = padded_alike(self.trainer.ranks, sequences)
+        normalizer = self.policy.normalizer
+        with self.round_of_updates(self.batch_size):
+            sequences = buffer.finish(self._values_of, self.gamma, self.gae_lambda)
+            backend = self.updater.backend
+            if backend.ranks is not None:
+                all_acting = all_set(sequences.steps[ACTING])
+                n_empty = backend.align_rollout(sequences.shape[0], LOSS_MASK in sequences.steps, all_acting)
+                sequences = sequences if n_empty is None else sequences.with_empty(n_empty)
             if self.policy.value_moments is not None:
                 self.policy.value_moments.fade(self.value_stats_decay)
-            rollout = Rollout(sequences, self.policy, self.batch_size, self.normalize_advantage, self.rng)
-            if self.policy.normalizer is not None:
-                # The first rollout was played blind, for lack of statistics, but its update can use what was seen.
-                self.policy.normalizer.refresh(only_blind=True)
+            rollout = Rollout(sequences, self.policy, self.batch_size, self.normalize_advantage, self.rng, backend)
+            if self._packing is not None:
+                self._pack(rollout, self._packing, sequences)
+            if normalizer is not None:
+                # With no statistics yet, the networks ignored the first rollout's observations. Its update has some.
+                normalizer.refresh(only_blind=True)
             self.updater.full_batch_size = rollout.full_batch_size
-            roster = self._roster_for(sequences)
-            with self._packing.running_on(self, roster), updating_with(noting_presence(self.trainer.ranks, sequences)):
-                if isinstance(roster, PackedRoster):
-                    rollout.pack(self.policy, roster)
-                self.learn_from(rollout)
+            self.learn_from(rollout)
             # Only now, so that the updates saw the observations as the rollout's actions did.
-            if self.policy.normalizer is not None:
-                self.policy.normalizer.refresh()
+            if normalizer is not None:
+                normalizer.refresh()
 
         self.logger.record("train/explained_variance", rollout.explained_variance())
         self._mean_metrics.record(self.logger)
-        self._end_updates()
 
     def predict_with_values(
         self,
@@ -191,90 +190,90 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             if statistics is not None:
                 statistics.ignore_unseen()
         self._buffer().break_episodes(self._values_of)
-        self.explorer.start_episodes(n_envs, len(self.roster), self.policy.rnn_sizes)
+        rnn_sizes = self.policy.rnn_sizes
+        self.explorer.start_episodes(n_envs, len(self.roster), rnn_sizes if any(rnn_sizes) else ())
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
-        compiler = self.updater.compiler
-        decision = None if compiler is None else compiler.decide(observation)
-        self._decision = decision or self._decide(observation, sample=True)
-        actions[:] = self.policy.unscale_action(self._decision.actions)
+        if all_set(observation[ACTING]) or any(self.policy.rnn_sizes):
+            chosen = self.explorer.act(self.policy, observation, self.rng, self.generator)
+            self._scaled_actions, self._policy_extras, self._next_rnn_state = chosen
+        else:
+            self._act_where_needed(observation)
+        actions[:] = self.policy.unscale_action(self._scaled_actions)
 
-    def _decide(self, observation: JointObservation, sample: bool) -> Decision:
+    def _act_where_needed(self, observation: JointObservation) -> None:
         """The networks only run for the env copies in which one of these agents acts."""
-        rnn_state = self.explorer.rnn_state
-        starts = self.explorer.episode_starts
-        acting = observation[ACTING]
-        if all_set(acting) or any(self.policy.rnn_sizes):
-            return self.policy.decide(observation, rnn_state, starts, sample, self.generator)
-        decision = Decision(
-            actions=np.zeros((len(acting), self.roster.action_size), np.float32),
-            values=np.zeros(acting.shape, np.float32),
-            log_probs=np.zeros(acting.shape, np.float32),
-            state=rnn_state,
-        )
-        env_indices = np.flatnonzero(acting.any(axis=1))
-        if len(env_indices):
-            selected = {key: array[env_indices] for key, array in observation.items()}
-            part = self.policy.decide(selected, rnn_state, None, sample, self.generator)
-            decision.actions[env_indices] = part.actions
-            decision.values[env_indices] = part.values
-            decision.log_probs[env_indices] = part.log_probs
-        return decision
+        is_needed = observation[ACTING].any(axis=1)
+        self._scaled_actions = np.zeros((len(is_needed), self.roster.action_size), np.float32)
+        if is_needed.any():
+            selected = {key: array[is_needed] for key, array in observation.items()}
+            actions, extras, _ = self.explorer.act(self.policy, selected, self.rng, self.generator)
+            self._scaled_actions[is_needed] = actions
+        else:  # The extras are all 0, but only the policy knows their names.
+            extras = self._policy_extras or self._extras_in(~is_needed, observation, ())
+            extras = {name: array[:0] for name, array in extras.items()}
+        self._policy_extras = _spread(extras, is_needed)
 
     def observe(self, transition: Transition) -> None:
         observation = transition.observation
         step = transition.step
-        decision = self._decision
-        timed_out = step.truncated & ~step.terminated
-        final_values = self._final_values(step.outcome, timed_out, decision)
+        buffer = self.rollout_buffer or self._buffer()
+        truncated = step.truncated & ~step.terminated
         row = {
-            "actions": decision.actions,
-            "values": decision.values,
-            "log_probs": decision.log_probs,
+            **observation,
+            "actions": self._scaled_actions,
             "rewards": step.rewards,
-            "ends": step.terminated | step.truncated,
-            "timed_out": timed_out,
-            "final_values": final_values,
-            STARTS: self.explorer.episode_starts,
+            TERMINATED: step.terminated,
+            TRUNCATED: truncated,
+            DONES: step.dones,
         }
-        self._buffer().add(observation | row, self.explorer.rnn_state, step.outcome)
+        if buffer.declared:
+            row |= self._column_entries(buffer.declared, transition, self._policy_extras)
+        final_extras = self._values_at_time_limit(transition, truncated) if np.count_nonzero(truncated) else {}
+        buffer.add(row, self._policy_extras, final_extras, self.explorer.rnn_state, step.outcome)
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(observation)
         self._timesteps_per_step = transition.n_timesteps
-        self.explorer.end_step(step, decision.state)
+        self.explorer.end_step(step, self._next_rnn_state)
         super().observe(transition)
 
-    def _final_values(self, outcome: JointObservation, timed_out: np.ndarray, decision: Decision) -> np.ndarray:
-        """What follows an agent's last step: 0, or after a time limit the value of its last observation."""
-        final_values = np.zeros(timed_out.shape, np.float32)
-        if any_set(timed_out):
-            env_indices = np.flatnonzero(timed_out.any(axis=1))
-            last_observation = {key: array[env_indices] for key, array in outcome.items()}
-            last_observation[ACTING] |= timed_out[env_indices]  # They are valued as if they had gone on.
-            rnn_state = tuple(part[env_indices] for part in decision.state)
-            values = self.policy.decide(last_observation, rnn_state, None, sample=False).values
-            final_values[env_indices] = values * timed_out[env_indices]
-        return final_values
+    def _values_at_time_limit(self, transition: Transition, truncated: np.ndarray) -> Arrays:
+        """The policy's extras, such as ``"values"``, for the last observations of the ``truncated`` agents."""
+        last = observation_to_bootstrap(self.roster, transition.observation, transition.step.outcome, truncated)
+        return self._extras_in(truncated.any(axis=1), last, self._next_rnn_state)
+
+    def _values_of(self, next_observation: JointObservation) -> Arrays:
+        """The same for the observation after the latest step."""
+        is_needed = next_observation[ACTING].any(axis=1) | any(self.policy.rnn_sizes)
+        return self._extras_in(is_needed, next_observation, self.explorer.rnn_state)
+
+    def _extras_in(self, envs: np.ndarray, observation: JointObservation, rnn_state: tuple[np.ndarray, ...]) -> Arrays:
+        """:param envs: flags for the env copies to run the networks for. The others get zeros."""
+        if not envs.any():
+            return {}
+        selected = {key: array[envs] for key, array in observation.items()}
+        state = tuple(part[envs] for part in rnn_state)
+        return _spread(self.policy.act(selected, state, sample=False, with_critics=True)[1], envs)
 
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
         buffer = self._buffer()
         return {
+            **self._policy_extras,
             "env": self.env,
             "rollout_buffer": buffer,
             "n_steps": buffer.pos - 1,
             "n_rollout_steps": buffer.n_steps,
-            "actions": self._decision.actions,
+            "actions": self._scaled_actions,
             "clipped_actions": transition.env_actions,
-            "values": self._decision.values,
-            "log_probs": self._decision.log_probs,
         }
 
     def step_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
-        return self._decision.values[: len(asked)]
+        return self._policy_extras["values"][: len(asked)]
 
     def final_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
         step = transition.step
-        return self._final_values(step.outcome, step.truncated & ~step.terminated, self._decision)[: len(asked)]
+        extras = self._values_at_time_limit(transition, step.truncated & ~step.terminated)
+        return extras.get("values", np.zeros(asked.shape))[: len(asked)]
 
     def log_counter(self) -> int:
         return self.trainer.counters.n_rollouts
@@ -282,31 +281,21 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     # Updating.
 
     def update_is_due(self) -> bool:
-        return self._buffer().full
+        return (self.rollout_buffer or self._buffer()).full
 
     def update_if_due(self) -> None:
         if self.update_is_due():
             self.train()
 
-    def _roster_for(self, sequences: Sequences) -> Roster:
-        """A packed one, if so few agents take part in each sequence that this pays."""
-        packed = narrowest_packing(self)
-        if packed is None:
-            return self.roster
-        widths = packed.widths_for(sequences.takes_part())
-        packed = packed.with_widths([max(self.trainer.ranks.meet("update", width)) for width in widths])
-        return packed if packed.is_worth_it else self.roster
-
-    def _next_step(self) -> NextStep:
-        """What follows the rollout. Where an episode has ended, nothing of it counts."""
-        outcome = self._buffer().last_outcome
-        if outcome is None:  # The env has been reset since, which has ended all episodes.
-            nobody = np.zeros((self.n_envs, len(self.roster)), bool)
-            return NextStep(nobody, nobody.astype(np.float32), np.ones(self.n_envs, bool))
-        return NextStep(outcome[ACTING], self._values_of(outcome), self.explorer.episode_starts)
-
-    def _values_of(self, next_observation: JointObservation) -> np.ndarray:
-        return self._decide(next_observation, sample=False).values
+    def _pack(self, rollout: Rollout, narrowest: PackedRoster, sequences: Sequences) -> None:
+        """Pack the rollout, if so few agents take part in each sequence that this pays."""
+        widths = narrowest.widths_for(sequences.takes_part())
+        # Each width is a graph of its own to a compiled update, so they are rounded up, by a quarter at most.
+        packed = narrowest.with_widths([width + -width % 2 ** max(width.bit_length() - 3, 0) for width in widths])
+        if packed.is_worth_it:
+            rollout.pack(packed)
+        else:
+            self._decline_packing("more than half of them take part in one sequence of steps")
 
     # Building and saving.
 
@@ -327,19 +316,26 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         )
 
     def _init_parts(self) -> None:
+        super()._init_parts()
+        #: The narrowest packed roster, if updates can take packed batches.
+        self._packing: PackedRoster | None = None
         self.rollout_buffer = None
         #: The rollout as it was saved, until the model has an env to go on in.
         self._saved_rollout: dict[str, Any] | None = None
         #: The lifetime timestep at which weights were replaced, and a checksum of the actors from before.
-        self._former_actors = _NOT_REPLACED
+        self._former_actors: tuple[int, int] = _NOT_REPLACED
         self._dropped_at_update = -1
         self._timesteps_per_step = 0
         self._mean_metrics = MeanMetrics()
-        #: What ``act`` chose last.
-        self._decision = Decision(np.zeros(0), np.zeros(0), np.zeros(0), ())
+        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
+        self._scaled_actions = np.zeros(0, np.float32)
+        self._policy_extras: Arrays = {}
+        self._next_rnn_state: tuple[np.ndarray, ...] = ()
 
     def _setup_training(self) -> None:
         super()._setup_training()
+        packing = self._narrowest_packing()
+        self._packing = packing and (self._packing or packing)  # A compiled update recognises the same object.
         if self.is_connected:
             self._fit_buffer()
 
@@ -351,31 +347,19 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
     def _fit_buffer(self) -> RolloutBuffer:
         """Build the buffer anew if the settings or the number of env copies have changed."""
-        n_steps = self.n_steps or max(_STEPS_PER_ROLLOUT // self.n_envs, _FEWEST_STEPS_PER_ENV)
+        shape = self.n_steps or max(_STEPS_PER_ROLLOUT // self.n_envs, _FEWEST_STEPS_PER_ENV), self.n_envs
         buffer = self.rollout_buffer
-        saved = self._saved_rollout
-        if buffer is None or not buffer.has_shape(n_steps, self.n_envs, self.sequence_length):
-            saved = saved if buffer is None else buffer.get_state()
-            buffer = self._new_buffer(n_steps, self.n_envs, self.sequence_length)
-        if saved is not None and not buffer.set_state(saved):
-            buffer.leftover = self._cut_short(saved)
+        saved = self._rollout_state()
+        if buffer is None or self._saved_rollout is not None or not buffer.has_shape(*shape, self.sequence_length):
+            policy = self.policy
+            columns = self._checked_columns()
+            layout = self.roster, policy.sharing.uses_state, policy.rnn_sizes, columns
+            buffer = RolloutBuffer(*shape, self.sequence_length, *layout)
+            if saved is not None:
+                buffer.resume(saved, self._values_of, self.gamma, self.gae_lambda)
         self.rollout_buffer = buffer
         self._saved_rollout = None
         return buffer
-
-    def _new_buffer(self, n_steps: int, n_envs: int, sequence_length: int) -> RolloutBuffer:
-        with_state = self.policy.sharing.uses_state
-        return RolloutBuffer(n_steps, n_envs, self.roster, with_state, self.policy.rnn_sizes, sequence_length)
-
-    def _cut_short(self, saved: dict[str, Any]) -> Sequences | None:
-        """The steps of an unfinished rollout of another shape, with their advantages."""
-        n_steps, n_envs = saved["arrays"][STARTS].shape
-        if not n_steps:
-            return Sequences(**saved["leftover"]) if saved.get("leftover") else None
-        buffer = self._new_buffer(n_steps, n_envs, saved.get("sequence_length", self.sequence_length))
-        if not buffer.set_state(saved):
-            raise ValueError("The saved rollout does not fit this model. Load it with the settings that it had.")
-        return buffer.finish_early(self._values_of, self.gamma, self.gae_lambda)
 
     def _warm_start(self, hold_updates: int = 0) -> None:
         """Drop the steps that the former actors took. No hold is needed, since an on-policy update moves little."""
@@ -385,7 +369,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     def _before_new_weights(self) -> None:
         """The next run decides, so that weights which are put back, or set on one rank alone, cost no steps."""
         rollout = self._rollout_state()
-        has_steps = rollout is not None and (len(rollout["arrays"][STARTS]) or rollout.get("leftover"))
+        has_steps = rollout is not None and (len(rollout["arrays"][DONES]) or rollout["leftover"])
         if has_steps and self._former_actors[0] != self._lifetime_timesteps:
             self._former_actors = self._lifetime_timesteps, self._actor_checksum()
 
@@ -417,3 +401,11 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     def _set_buffer_state(self, state: Mapping[str, Any]) -> None:
         self._saved_rollout = state["buffer"]
         self.collector.saved_env = state["env"]
+
+
+def _spread(extras: Arrays, envs: np.ndarray) -> Arrays:
+    """From arrays for the flagged env copies to arrays for all, with zeros for the others."""
+    result = {name: np.zeros((len(envs), *array.shape[1:]), array.dtype) for name, array in extras.items()}
+    for name, array in result.items():
+        array[envs] = extras[name]
+    return result

@@ -3,41 +3,32 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.utils import explained_variance
 
-from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, MEMORIES, Sequences
+from sb3_marl.backends.updates import UpdateBackend
+from sb3_marl.buffers.batches import Minibatch
+from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, Sequences
 from sb3_marl.networks.losses import standardized
-from sb3_marl.policies.on_policy import StochasticPolicy
+from sb3_marl.policies.on_policy import RolloutPolicy
 from sb3_marl.spaces.packed import PackedRoster
-from sb3_marl.spaces.roster import ACTING
-from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, split_batch, take_samples, to_device
+from sb3_marl.spaces.roster import ACTING, STATE, Roster
+from sb3_marl.spaces.tensors import (
+    action_tensors,
+    batch_last,
+    observation_tensors,
+    split_batch,
+    take_samples,
+    to_device,
+)
 
 #: How finely a critic resolves values, in its own units. Once a task is solved, advantages are only its errors.
 #: Standardised to a deviation of 1, those would move the actors as far as real rewards do, in a random direction.
 _CRITIC_RESOLUTION = 0.05
-
-
-class Minibatch(NamedTuple):
-    """Steps of a rollout. The batch is the last axis."""
-
-    #: Normalised.
-    observations: Observations
-    #: Per block, ``[agents, width, batch]``: continuous values as they were sampled, then one-hot choices.
-    actions: list[th.Tensor]
-    #: For the actors and for the critics, the LSTMs' first state and the episode starts. Empty without LSTMs.
-    lstm_inputs: list[list[th.Tensor]]
-    #: ``[agents, batch]``, as are the next three: the log-probabilities that the actions had when they were taken.
-    old_log_probs: th.Tensor
-    advantages: th.Tensor
-    #: In the critics' units: the returns, and the values that the critics gave during the rollout.
-    returns: th.Tensor
-    old_values: th.Tensor
-    #: ``[batch]``: each step's number within the rollout.
-    steps: th.Tensor
+#: The columns that reach a minibatch under names of their own, and not in its ``columns``.
+_FIELDS = {"actions", "log_probs", "values", "advantages", "returns", LOSS_MASK, LIFE_STARTS}
 
 
 class Rollout:
@@ -46,12 +37,15 @@ class Rollout:
     def __init__(
         self,
         sequences: Sequences,
-        policy: StochasticPolicy,
+        policy: RolloutPolicy,
         batch_size: int,
         normalize_advantage: bool,
         rng: np.random.Generator,
+        backend: UpdateBackend,
     ) -> None:
         self._policy = policy
+        self._roster: Roster = policy.roster
+        self._ranks = backend.ranks
         self._batch_size = batch_size
         self._normalize_advantage = normalize_advantage
         self._rng = rng
@@ -72,11 +66,17 @@ class Rollout:
         old_values = policy.to_critic_units(batch_last(self._values, policy.device)).T.cpu().numpy()
         if policy.value_moments is not None:
             policy.value_moments.update(self._returns[..., None], self._counted)
+            if backend.ranks is not None:
+                backend.pool_statistics(policy.value_moments)
             policy.value_moments.refresh()
         more_columns = {
             "returns": self._returns.reshape(columns["values"].shape),
             "values": old_values.reshape(columns["values"].shape),
         }
+        for name in columns:
+            if name.endswith("_advantages"):  # Those of a declared reward.
+                reward = name.removesuffix("_advantages")
+                more_columns[f"{reward}_returns"] = columns[name] + columns[f"{reward}_values"]
         self._sequences = sequences._replace(steps=columns | more_columns)
 
     def minibatches(self, n_epochs: int = 1) -> Iterator[Minibatch]:
@@ -85,9 +85,9 @@ class Rollout:
             for chosen in self._sequences.draws(self._batch_size, self._rng):
                 yield from split_batch(self._draw(chosen), len(chosen))
 
-    def pack(self, policy: StochasticPolicy, roster: PackedRoster) -> None:
-        """Internal: give minibatches in lanes, for this twin of the policy."""
-        self._policy = policy
+    def pack(self, roster: PackedRoster) -> None:
+        """Internal: give packed minibatches."""
+        self._roster = roster
         self._sequences = self._sequences.packed(roster)
 
     def explained_variance(self) -> float:
@@ -106,13 +106,14 @@ class Rollout:
         length = self._sequences.shape[1]
         rows = chosen[:, None] * length + np.arange(length)[:, None]
         batch: Minibatch = take_samples(self._all_steps, to_device(rows.ravel(), policy.device))
-        if self._sequences.memories:
+        if self._sequences.rnn_states:
             sequences = to_device(chosen.ravel(), policy.device)
             batch = batch._replace(lstm_inputs=take_samples(self._all_lstm_inputs, sequences))
         if self._normalize_advantage:
             by_minibatch = batch.advantages.unflatten(1, (len(chosen), -1))
             counted = batch.observations.counted.unflatten(1, (len(chosen), -1))
-            advantages = standardized(by_minibatch, counted, policy.actor.group_of_agent, self._min_deviation)
+            groups = policy.actor.groups_in(batch.observations)
+            advantages = standardized(by_minibatch, counted, groups, self._min_deviation, self._ranks)
             batch = batch._replace(advantages=advantages.flatten(1))
         return batch
 
@@ -122,7 +123,7 @@ class Rollout:
         moments = self._policy.value_moments
         if moments is None:
             return th.tensor(th.finfo().tiny, device=self._policy.device)
-        return _CRITIC_RESOLUTION / moments.scale
+        return _CRITIC_RESOLUTION / moments.units(self._all_steps.observations)[1][..., None]
 
     @cached_property
     def _all_steps(self) -> Minibatch:
@@ -130,18 +131,20 @@ class Rollout:
         policy = self._policy
         device = policy.device
         arrays = self._sequences.flat_steps()
-        observations = policy.normalized(policy.tensors(arrays))
+        observations = policy.normalized(observation_tensors(self._roster, arrays, device, STATE in arrays))
         if LOSS_MASK in arrays:
             observations = observations._replace(loss_mask=batch_last(arrays[LOSS_MASK], device))
+        others = [name for name in arrays if name not in _FIELDS and name not in self._roster.fields]
         return Minibatch(
             observations=observations,
-            actions=action_tensors(policy.roster, arrays["actions"], device),
+            actions=action_tensors(self._roster, arrays["actions"], device),
             lstm_inputs=[],
-            old_log_probs=batch_last(arrays["log_probs"], device),
+            old_log_probs=batch_last(arrays.get("log_probs", arrays["values"][:, :0]), device),
             advantages=batch_last(arrays["advantages"], device),
-            returns=policy.to_critic_units(batch_last(arrays["returns"], device)),
+            returns=policy.to_critic_units(batch_last(arrays["returns"], device), observations),
             old_values=batch_last(arrays["values"], device),
             steps=th.arange(self.n_steps, device=device),
+            columns={name: batch_last(arrays[name], device, arrays[name].dtype) for name in others},
         )
 
     @cached_property
@@ -149,4 +152,4 @@ class Rollout:
         """Their last axis counts sequences, and not steps."""
         device = self._policy.device
         starts = batch_last(self._sequences.steps[LIFE_STARTS].swapaxes(1, 2), device, np.bool_)
-        return [[batch_last(self._sequences.memories[name], device), starts] for name in MEMORIES]
+        return [[batch_last(state, device), starts] for state in self._sequences.rnn_states.values()]

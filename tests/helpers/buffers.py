@@ -1,11 +1,26 @@
 """The insides of the buffers that tests reach."""
 
+import copy
+
 import numpy as np
+
+from sb3_marl.buffers.transitions import ReturnOptions
+
+
+def read(model, rows, n_steps=1, gamma=None):
+    """The transitions that start at these rows of the replay buffer, in the env's units."""
+    options = ReturnOptions(n_steps, model.gamma if gamma is None else gamma, None, model.mixed_teams)
+    return model.replay_buffer.steps.read(np.asarray(rows), options, np.random.default_rng(0))[0]
 
 
 def stored(model, n_steps=1):
-    """Every transition in the replay buffer, oldest first."""
-    return model.replay_buffer.read(np.arange(model.replay_buffer.size()), n_steps, model.gamma)
+    """Every transition in the replay buffer, in the order of its rows."""
+    return read(model, np.arange(model.replay_buffer.size()), n_steps)
+
+
+def whole_returns(model, batch):
+    """``[agents, batch]``: the return that followed each sample, and the steps that were left, or -1."""
+    return tuple(array.T for array in model._whole_returns(batch))
 
 
 def sample(model, batch_size):
@@ -14,13 +29,29 @@ def sample(model, batch_size):
 
 
 def batches(model, n_batches, batch_size):
-    return list(model._batches(n_batches, batch_size))
+    """Those that ``train`` would learn from."""
+    drawn = []
+    model._learn_from = drawn.append
+    model.train(n_batches, batch_size)
+    del model._learn_from
+    return drawn
+
+
+def rollout_sequences(model):
+    """An on-policy model's full rollout, left as it is, with advantages of 0."""
+    buffer = model.rollout_buffer
+    return buffer._sequences(buffer.arrays | {"advantages": np.zeros_like(buffer.arrays["values"])})
 
 
 def advantages(model):
-    """Of an on-policy model's full rollout."""
-    result = model.rollout_buffer.advantages(model._next_step(), model.gamma, model.gae_lambda)
-    return result if isinstance(result, np.ndarray) else result.values
+    """``[steps, envs, agents]``, of an on-policy model's full rollout, which is left as it is."""
+    roster = model.roster
+    buffer = copy.deepcopy(model.rollout_buffer, {id(roster): roster})
+    columns = {}
+    cut_into_sequences = buffer._sequences
+    buffer._sequences = lambda arrays: columns.update(arrays) or cut_into_sequences(arrays)
+    buffer.finish(model._values_of, model.gamma, model.gae_lambda)
+    return columns["advantages"]
 
 
 def episode_buffer(model):
@@ -29,12 +60,3 @@ def episode_buffer(model):
 
 def priorities(replay_buffer):
     return replay_buffer._tree.masses
-
-
-def rollout_sequences(model):
-    """An on-policy model's full rollout, left as it is, with advantages of 0."""
-    return model.rollout_buffer._sequences({"advantages": np.zeros_like(model.rollout_buffer.arrays["values"])})
-
-
-def with_return_bound(model, batch, weight):
-    return model._with_return_bound(batch, weight)

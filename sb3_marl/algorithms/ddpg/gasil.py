@@ -2,23 +2,30 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 
+from sb3_marl.algorithms.ddpg.return_bound import with_lower_bounds
 from sb3_marl.algorithms.ddpg.variants import IDDPG
-from sb3_marl.buffers import decisions
-from sb3_marl.buffers.episodes import Episode, EpisodeBuffer, suffix_of
+from sb3_marl.buffers.batches import Batch
+from sb3_marl.buffers.episodes import Episode, EpisodeBuffer, episode_ending_at, suffix_of
+from sb3_marl.buffers.store import Store
+from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
+from sb3_marl.buffers.transitions import NOW, ReplaySteps, ReturnOptions
 from sb3_marl.diagnostics.episodes import record_per_agent
+from sb3_marl.envs.transition import Transition
 from sb3_marl.networks.discriminators import Discriminators
 from sb3_marl.networks.imitation_losses import discriminator_loss, imitation_reward
 from sb3_marl.networks.losses import group_weights, weighted
 from sb3_marl.spaces.roster import ACTING
-from sb3_marl.spaces.tensors import Batch, Observations, action_tensors, batch_last
-from sb3_marl.training.settings import count, number, optional, setting
+from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last
+from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.updater import Loss
+from sb3_marl.utils.settings import count, number, optional, setting
 from sb3_marl.utils.validation import check_number
 
 #: The ramp grows by a factor of e this many times on its way to 1.
@@ -28,10 +35,10 @@ _RAMP_STEEPNESS = 6
 class _Selection(NamedTuple):
     """Some steps of stored episodes."""
 
-    episodes: Episode
+    episodes: ReplaySteps
     rows: np.ndarray
-    #: ``[agents, rows]``: 1 where a step counts for an agent.
-    loss_mask: th.Tensor
+    #: ``[all rows of the episodes, agents]``: whether a step counts for an agent.
+    counts: np.ndarray
 
 
 class _Steps(NamedTuple):
@@ -87,30 +94,34 @@ class GASIL(IDDPG):
 
     def build_networks(self) -> None:
         policy = self.policy
-        if policy.has_lstms:
-            raise ValueError(
-                "GASIL judges and replays single steps of its best episodes, which cannot train an LSTM. Use "
-                "VecFrameStack, or IDDPG with this policy."
-            )
         super().build_networks()
         groups = policy.sharing.actors
         policy.discriminator = Discriminators(
-            self.roster, groups, policy.critic_widths, policy.encoder_factory("critic")
+            self.roster, groups, policy.critic_widths, policy.encoder_factory("critic", recurrent=False)
         )
         self.add_optimizer("discriminator", policy.discriminator)
         self._episode_buffer = EpisodeBuffer(len(self.roster), self.n_best_episodes, self.n_recent_episodes)
 
+    def why_not_packed(self) -> str | None:
+        return "each agent keeps its own best episodes"
+
+    def observe(self, transition: Transition) -> None:
+        super().observe(transition)
+        store = self._buffer().store
+        for last_row in store.newest_rows(len(transition.actions))[transition.ended]:
+            self._keep_episode(episode_ending_at(store, last_row))
+
     def _learn_from(self, batch: Batch) -> None:
         """A round: plain replay, the discriminators, the best episodes, the recent ones, and then the targets."""
-        self._run_update(self.update, batch)
-        if self.collector.ranks.all("update", bool(self._episode_buffer.best)):
+        OffPolicyLearner._learn_from(self, batch)
+        if self.trainer.ranks.all("update", bool(self._episode_buffer.best)):
             batch_size = batch.rewards.shape[1]
             best = self._select(batch_size, *self._episode_buffer.draw_best(self.episodes_per_update, self.rng))
             recent = self._select(batch_size, self._episode_buffer.draw_recent(self.episodes_per_update, self.rng))
             self.updater.run(self.update_discriminators, (self._steps_of(best), self._steps_of(recent)))
-            best_batch = self._with_return_bound(self._with_imitation_reward(best), self.return_bound * self._ramp())
-            self._run_update(self.update, best_batch)
-            self._run_update(self.update, self._with_imitation_reward(recent))
+            best_batch = self._with_imitation_reward(best, batch_size)
+            OffPolicyLearner._learn_from(self, self._with_bound(best_batch, best.episodes))
+            OffPolicyLearner._learn_from(self, self._with_imitation_reward(recent, batch_size))
         if self.updater.every(self.policy_delay * self.target_update_interval):
             self.updater.update_targets()
 
@@ -149,58 +160,86 @@ class GASIL(IDDPG):
     def _ramp(self) -> float:
         return math.exp(min(0.0, _RAMP_STEEPNESS * (self._lifetime_episodes / self.ramp_episodes - 1)))
 
-    def _select(self, n_steps: int, episodes: Episode, drawn_for: np.ndarray | bool = True) -> _Selection:
+    def _readable(self, episodes: Store) -> ReplaySteps:
+        """Episodes that can be read like the replay buffer. Under a learned reward, they hold today's."""
+        steps = replace(self._buffer().steps, store=episodes, device_copy=None)
+        episodes.arrays["rewards"] = steps.rewards_at(np.arange(episodes.size), self.relabel)
+        return steps
+
+    def _select(self, n_steps: int, episodes: Store, drawn_for: np.ndarray | bool = True) -> _Selection:
         """:param drawn_for: ``[steps, agents]``: the agents for which each step was drawn."""
-        loss_mask = episodes[f"observation/{ACTING}"] & drawn_for
-        rows = self.rng.permutation(len(loss_mask))[:n_steps]
-        return _Selection(episodes, rows, batch_last(loss_mask[rows], self.device))
+        counts = episodes.arrays[NOW + ACTING] & drawn_for
+        return _Selection(self._readable(episodes), self.rng.permutation(episodes.size)[:n_steps], counts)
 
     def _steps_of(self, selection: _Selection) -> _Steps:
+        episodes, rows, counts = selection
         foot, top = self.confidence
-        steps_left = batch_last(selection.episodes["steps_left"][selection.rows], self.device)
-        confidences = selection.loss_mask * (foot + (top - foot) * self._ramp()) ** steps_left
-        observations, actions = self._inputs(selection.episodes, selection.rows)
-        return _Steps(observations, actions, group_weights(confidences, self.discriminator.group_of_agent))
+        steps_left = batch_last(episodes.whole_returns(rows, ReturnOptions())[1], self.device)
+        confidences = batch_last(counts[rows], self.device) * (foot + (top - foot) * self._ramp()) ** steps_left
+        observations, actions = self._inputs(episodes, rows)
+        if self.policy.has_lstms:  # The discriminators judge single steps, but the actors need what came before.
+            shape = SequenceOptions(1, self.burn_in)
+            batch = read_sequences(episodes, rows, shape, ReturnOptions(), self.rng).batch
+            observations = self._normalized(batch).observations
+        weights = group_weights(confidences, self.discriminator.group_of_agent, self.updater.backend.ranks)
+        return _Steps(observations, actions, weights)
 
-    def _inputs(self, episodes: Episode, rows: np.ndarray) -> tuple[Observations, list[th.Tensor]]:
-        observations = self.policy.normalized(self.policy.tensors(self._buffer().observation_at(rows, episodes)))
-        return observations, action_tensors(self.roster, episodes["actions"][rows], self.device)
+    def _inputs(self, episodes: ReplaySteps, rows: np.ndarray) -> tuple[Observations, list[th.Tensor]]:
+        observations = self.policy.normalized(self.policy.tensors(episodes.observation_at(rows)))
+        return observations, action_tensors(self.roster, episodes.store.arrays["actions"][rows], self.device)
 
     @th.no_grad()
-    def _with_imitation_reward(self, selection: _Selection) -> Batch:
+    def _with_imitation_reward(self, selection: _Selection, batch_size: int) -> Batch:
         """Every step of the episodes gets its bonus, because an n-step return reads past the selected rows."""
-        episodes = selection.episodes
-        logits = self.discriminator(*self._inputs(episodes, np.arange(len(episodes["actions"]))))
+        episodes, rows, counts = selection
+        arrays = episodes.store.arrays
+        logits = self.discriminator(*self._inputs(episodes, np.arange(episodes.store.size)))
         weight = self._reward_size() if self.imitation_weight is None else self.imitation_weight
-        bonus = imitation_reward(logits).cpu().numpy().T * episodes[f"observation/{ACTING}"]
-        column = decisions.REWARDS if decisions.REWARDS in episodes else "rewards"
-        episodes = episodes | {column: episodes[column] + bonus * np.float32(weight * self._ramp())}
-        batch = self._buffer().read(selection.rows, self.n_steps, self.gamma, arrays=episodes, rng=self.rng)
-        loss_mask = batch.observations.counted * selection.loss_mask
+        bonus = imitation_reward(logits).cpu().numpy().T * arrays[NOW + ACTING] * np.float32(weight * self._ramp())
+        rewarded = replace(episodes, store=Store.of(arrays | {"rewards": arrays["rewards"] + bonus}))
+        options = ReturnOptions(self.n_steps, self.gamma)
+        if self.policy.has_lstms:
+            shape = SequenceOptions(min(self.sequence_length, batch_size), self.burn_in)
+            drawn = np.resize(rows, batch_size // shape.length)
+            batch, rows, _ = read_sequences(rewarded, drawn, shape, options, self.rng)
+        else:
+            batch, _ = rewarded.read(rows, options, self.rng)
+        loss_mask = batch.observations.counted * batch_last(counts[rows.ravel()], self.device)
         return self._normalized(batch._replace(observations=batch.observations._replace(loss_mask=loss_mask)))
+
+    def _with_bound(self, batch: Batch, episodes: ReplaySteps) -> Batch:
+        if not self.return_bound:
+            return batch
+        returns = episodes.whole_returns(batch.columns["rows"].cpu().numpy(), ReturnOptions(gamma=self.gamma))
+        weight = self.return_bound * self._ramp()
+        return with_lower_bounds(batch, returns, self.policy, weight, self.return_bound_decay, self.critic_loss)
 
     def _reward_size(self) -> np.ndarray:
         """``[agents]``: the reward that the critics count as 1."""
         moments = self.policy.reward_moments
         return np.ones(len(self.roster)) if moments is None else moments.deviations()[:, 0]
 
-    def _uses_returns(self) -> bool:
-        return True
+    def _keep_episode(self, episode: Episode) -> None:
+        """Let a finished episode and some of its suffixes compete for a place among the best."""
+        kept = self._episode_buffer
+        if self.n_suffixes and kept.gamma not in (None, self.gamma):
+            for scores, old in zip(kept.scores, kept.best, strict=True):
+                scores += self._scores(old, [0], self.gamma)[0] - self._scores(old, [0], kept.gamma)[0]
+        kept.gamma = self.gamma
 
-    def _follow_gamma(self) -> None:
-        super()._follow_gamma()
-        self._episode_buffer.use_gamma(self.gamma, self._buffer().bootstrap_terminal, self.n_suffixes > 0)
+        acting = episode[NOW + ACTING]
+        starts = [0, *np.sort(1 + self.rng.permutation(len(acting) - 1)[: self.n_suffixes]).tolist()]
+        takes_part = [acting[start:].any(0) for start in starts]
+        scores = np.where(takes_part, self._scores(episode, starts, self.gamma), -np.inf)
+        unit = self.imitation_weight or self._reward_size()
+        kept.add(episode, [suffix_of(episode, start) for start in starts], scores, unit)
 
-    def _close_episodes(self, env_indices: np.ndarray) -> None:
-        buffer = self._buffer()
-        for rows in buffer.close_episodes(env_indices, self.gamma):
-            episode = buffer.copy_steps(rows)
-            acting = episode[f"observation/{ACTING}"]
-            starts = [0, *np.sort(1 + self.rng.permutation(len(rows) - 1)[: self.n_suffixes]).tolist()]
-            scores = episode["returns"][starts] if self.n_suffixes else episode["rewards"].sum(0, keepdims=True)
-            scores = np.where([acting[start:].any(0) for start in starts], scores, -np.inf)
-            unit = self.imitation_weight or self._reward_size()
-            self._episode_buffer.add(episode, [suffix_of(episode, start) for start in starts], scores, unit)
+    def _scores(self, episode: Episode, starts: list[int], gamma: float) -> np.ndarray:
+        """``[starts, agents]``: the sum of the rewards, or with suffixes the discounted return from each start."""
+        steps = self._readable(Store.of(episode))
+        if self.n_suffixes:
+            return steps.whole_returns(np.array(starts), ReturnOptions(gamma=gamma))[0]
+        return np.asarray(steps.store.arrays["rewards"].sum(0, keepdims=True))
 
     def _init_parts(self) -> None:
         super()._init_parts()

@@ -1,23 +1,43 @@
 """An optional loss that pulls a value up to the return that followed, and never down (Hao et al. 2019)."""
 
+import numpy as np
 import torch as th
 
+from sb3_marl.buffers.batches import Batch
 from sb3_marl.networks.losses import return_bound_loss
 from sb3_marl.policies.off_policy import ValuePolicy
-from sb3_marl.spaces.tensors import Batch, ReturnBound
+from sb3_marl.spaces.tensors import batch_last
+
+
+def with_lower_bounds(
+    batch: Batch,
+    whole_returns: tuple[np.ndarray, np.ndarray],
+    policy: ValuePolicy,
+    weight: float,
+    decay: float,
+    critic_loss: str,
+) -> Batch:
+    """The batch with a lower bound for each value, and the bound's weight, which is 0 until the return is known.
+
+    :param whole_returns: what ``ReplaySteps.whole_returns`` gives for the batch's rows.
+    :param decay: a return counts by this factor less for each step to the episode's end.
+    """
+    returns, steps_left = (batch_last(array, policy.device) for array in whole_returns)
+    # The weight is relative to half the squared error, which is what Huber's loss starts as.
+    weight *= 2 if critic_loss == "mse" else 1
+    bounds = policy.to_critic_units(decay**steps_left * returns)
+    columns = {"return_bounds": bounds, "bound_weights": weight * (steps_left >= 0)}
+    return batch._replace(columns={**batch.columns, **columns})
+
+
+def bound_losses(batch: Batch, q_values: list[th.Tensor]) -> th.Tensor:
+    """``[agents, batch]``, summed over twin critics."""
+    losses = [return_bound_loss(q_value, batch.columns["return_bounds"]) for q_value in q_values]
+    return batch.columns["bound_weights"] * sum(losses[1:], losses[0])
 
 
 def with_return_bound(batch: Batch, policy: ValuePolicy, weight: float, decay: float, critic_loss: str) -> Batch:
-    """:param decay: a return counts by this factor less for each step to the episode's end."""
-    if not weight or batch.returns is None or batch.steps_left is None:
+    if not weight:
         return batch
-    bounds = policy.to_critic_units(decay**batch.steps_left * batch.returns)
-    # The weight is relative to half the squared error, which is what Huber's loss starts as.
-    weight *= 2 if critic_loss == "mse" else 1
-    return batch._replace(return_bound=ReturnBound(bounds, batch.steps_left >= 0, weight))
-
-
-def bound_losses(bound: ReturnBound, q_values: list[th.Tensor]) -> th.Tensor:
-    """``[agents, batch]``, summed over twin critics."""
-    losses = [return_bound_loss(q_value, bound.values) * bound.known for q_value in q_values]
-    return bound.weight * sum(losses[1:], losses[0])
+    returns = batch.columns["returns"].T.cpu().numpy(), batch.columns["steps_left"].T.cpu().numpy()
+    return with_lower_bounds(batch, returns, policy, weight, decay, critic_loss)
