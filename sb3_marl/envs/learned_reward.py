@@ -47,13 +47,6 @@ class LearnedReward(VecEnvWrapper):
     def running_arrays(self) -> list[np.ndarray]:
         """What else an exact resume must restore, in place."""
 
-    # The former names, until their callers have switched.
-    _rewards = property(lambda self: self.relabel)
-    _record = property(lambda self: self.record_metrics)
-    _get_progress = property(lambda self: self.state_dict)
-    _resume = property(lambda self: self.load_state_dict)
-    _running_arrays = property(lambda self: self.running_arrays)
-
 
 def learned_reward_of(venv: VecEnv) -> LearnedReward | None:
     """The env's wrapper of this kind, if it has one. Only wrappers that change nothing may lie around it."""
