@@ -28,7 +28,7 @@ def general_form(batch: Any, roster: Roster, leaves: list[th.Tensor], constants:
         return {key: general_form(part, roster, leaves, constants) for key, part in batch.items()}
     if isinstance(batch, (list, tuple)):
         parts = [general_form(part, roster, leaves, constants) for part in batch]
-        return batch._make(parts) if hasattr(batch, "_make") else parts
+        return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)
     if type(batch) is np.ndarray:
         return None
     constants.append(batch)
