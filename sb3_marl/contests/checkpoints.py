@@ -46,7 +46,7 @@ class SavableContest(Contest):
     def _finish(self, early_attributes: Iterable[str]) -> None:
         """The last step of a constructor or of ``load``. A subclass takes its ``_own_settings`` as keywords.
 
-        :param early_attributes: those that a user's subclass had set before the first step.
+        :param early_attributes: those that a user's subclass had set before it called the constructor.
         """
         self._enlist()
         self._library_attributes = (vars(self).keys() - early_attributes) | _LATE_ATTRIBUTES
@@ -148,7 +148,7 @@ class SavableContest(Contest):
             {name: replacements.get(name, value) for name, value in data[key].items()}
             for key in ("settings", "contest_settings")
         )
-        self._start(data["team"], device=device, **settings)
+        Contest.__init__(self, data["team"], device=device, **settings)
         own_names = {*settings, *own_settings, *data["attributes"]}
         model_objects = {name: value for name, value in custom_objects.items() if name not in own_names}
         model_changes = {name: value for name, value in changes.items() if name not in own_names}

@@ -33,7 +33,7 @@ class Contest(Trainable, Learner):
     _is_self_play: ClassVar[bool] = False
     stats_window_size = 100
 
-    def _start(
+    def __init__(
         self,
         env: Any,
         seed: int | None,
@@ -42,7 +42,7 @@ class Contest(Trainable, Learner):
         device: th.device | str,
         distributed: bool,
     ) -> None:
-        """The first step of a constructor, or of ``load``, which passes a ``Roster`` as ``env``."""
+        """A contest without models. ``load`` passes a ``Roster`` as ``env``."""
         seed = None if seed is None else check_count("seed", seed, 0)
         check_flag("distributed", distributed)
         self.trainer = Trainer(self, Tracker(self, is_self_play=self._is_self_play))
@@ -118,7 +118,11 @@ class Contest(Trainable, Learner):
             learner.connect(driver)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        for learner in self.learners:  # The user may have given a model an env of its own in between.
+        for learner in self.learners:
+            if learner.model.trainer.counters is not self.trainer.counters:
+                # It has trained in an env of its own since the last run, so the episodes in progress cannot go on.
+                self.collector.last_obs = None
+                self.collector.forget_saved_env()
             learner.connect(self.collector.attached_driver())
             learner.model.prepare_run()
         self._enlist()

@@ -113,7 +113,7 @@ class League(SavableContest):
             if get_close_matches(name, ["sides", *_SETTINGS], cutoff=0.75):
                 check_keys("League", [name], ["sides", *_SETTINGS])
         early_attributes = set(vars(self))
-        self._start(env, seed, verbose, tensorboard_log, device, distributed)
+        super().__init__(env, seed, verbose, tensorboard_log, device, distributed)
         all_sides = make_sides(self.roster, sides)
         if len(all_sides) < 2:
             raise ValueError("sides puts all agents on one side, so there is nobody to play against. Name two or more.")

@@ -39,7 +39,7 @@ class MixedTeams(SavableContest):
         if not isinstance(teams, Mapping) or not teams:
             raise ValueError(f"teams must be a dict such as {{'adversary_*': MADDPG, 'agent_*': IPPO}}, not {teams!r}.")
         early_attributes = set(vars(self))
-        self._start(env, seed, verbose, tensorboard_log, device, distributed)
+        super().__init__(env, seed, verbose, tensorboard_log, device, distributed)
         pattern_of = per_agent(self.roster.agents, {pattern: pattern for pattern in teams}, "teams")
         left_out = [agent for agent in self.roster.agents if agent not in pattern_of]
         if left_out:

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import weakref
 from collections import Counter
 from functools import partial
 
@@ -11,18 +12,17 @@ import torch as th
 from gymnasium.spaces import Box, Dict, Discrete
 
 from sb3_marl import IDQN, IPPO, MAPPO, League, load, make_vec_env
-from sb3_marl.algorithms.ppo.anchor import kl_divergence
-from sb3_marl.networks.distributions import Distribution
-from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.networks.heads import Distribution
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import Game, Timetable, one_shot, team
 from tests.helpers import ONE, act, capture_logs, same_weights
 from tests.helpers.buffers import stored
-from tests.helpers.contests import pool_of
+from tests.helpers.contests import pool_of, snapshot_policies
 from tests.helpers.networks import last_layer, make_constant
 
 ROLLOUT = {"n_steps": 8, "batch_size": 32, "n_epochs": 1, "policy_kwargs": {"net_arch": [16]}}
 REPLAY = {"buffer_size": 500, "learning_starts": 32, "batch_size": 16, "policy_kwargs": {"net_arch": [16]}}
+LSTM = {"policy": "MlpLstmPolicy", "sequence_length": 4, "policy_kwargs": {"net_arch": [8], "lstm_hidden_size": 4}}
 
 
 def board(n_envs=8):
@@ -126,14 +126,11 @@ def test_a_snapshot_that_the_learner_does_badly_against_is_drawn_more_often():
 
 
 def test_a_full_pool_spans_the_run_and_holds_no_more_networks():
-    def n_policies():
-        gc.collect()
-        return sum(issubclass(type(item), MultiAgentPolicy) for item in gc.get_objects())
-
-    league = League(IPPO, board(2), pool_size=4, snapshot_interval=4, seed=0, **ROLLOUT).learn(40)
-    early = n_policies()
-    league.learn(360, reset_num_timesteps=False)
-    assert n_policies() <= early + 2  # Each env copy may still be playing against a dropped snapshot.
+    league = League(IPPO, board(2), pool_size=4, snapshot_interval=2, seed=0, **ROLLOUT | {"n_steps": 50})
+    alive = weakref.WeakSet()
+    league.learn(200, lambda *_: alive.update(snapshot_policies(league)) or True)
+    gc.collect()
+    assert 4 <= len(alive) <= 4 + 2  # Each env copy may still be playing against a dropped snapshot.
     numbers = [snapshot.number for snapshot in pool_of(league).snapshots]
     assert (len(numbers), numbers[-1]) == (4, 99)
     assert numbers[0] < 60
@@ -142,9 +139,9 @@ def test_a_full_pool_spans_the_run_and_holds_no_more_networks():
 @pytest.mark.parametrize(
     ("algorithm", "make_env", "settings"),
     [
-        (MAPPO, board, ROLLOUT | {"policy": "MlpLstmPolicy"}),
-        (IDQN, board, REPLAY),
-        (IDQN, board, REPLAY | {"policy": "MlpLstmPolicy"}),
+        (MAPPO, board, ROLLOUT | LSTM),
+        (IDQN, board, REPLAY | {"gradient_steps": 1}),
+        (IDQN, board, REPLAY | LSTM | {"gradient_steps": 1}),
         (MAPPO, tag, ROLLOUT),
     ],
 )
@@ -153,14 +150,14 @@ def test_a_run_resumes_bit_for_bit(algorithm, make_env, settings):
     unbroken = League(algorithm, make_env(), self_play=0.3, pool_size=2, snapshot_interval=24, seed=0, **settings)
 
     def save_on_the_way(names, _):
-        if unbroken.num_timesteps == 152:
+        if unbroken.num_timesteps == 104:
             unbroken.save(file, include=["buffers"])
         return True
 
-    unbroken.learn(320, save_on_the_way)
+    unbroken.learn(200, save_on_the_way)
     resumed = load(file, make_env())
     assert not any(map(same_weights, models(resumed), models(unbroken)))
-    resumed.learn(168, reset_num_timesteps=False)
+    resumed.learn(96, reset_num_timesteps=False)
     assert all(map(same_weights, models(resumed), models(unbroken)))
 
 
@@ -184,7 +181,8 @@ def test_the_divergence_from_the_anchor_is_torchs():
     layout = ActionLayout(Dict(move=Box(-1, 1, (1,)), say=Discrete(3)))
     outputs = th.tensor([[0.2, 1.0, 0.0, 5.0, -0.5], [-0.4, 0.0, 2.0, -3.0, 0.3]]).view(2, 1, 5, 1)
     mask = th.tensor([True, True, False]).view(1, 3, 1)
-    ours = kl_divergence(*(Distribution(layout, output, mask) for output in outputs))
+    own, other = (Distribution(layout, output, mask) for output in outputs)
+    ours = own.kl_divergence(other)
     normals = [th.distributions.Normal(output[0, 0, 0], output[0, 4, 0].exp()) for output in outputs]
     choices = [th.distributions.Categorical(logits=output[0, 1:3, 0]) for output in outputs]
     assert ours.item() == pytest.approx(

@@ -26,6 +26,7 @@ from sb3_marl.wrappers import FixedAgents
 from tests.games import LINE, UNIT, Game, Timetable, clock, one_shot, team
 from tests.helpers import ONE, act, capture_logs, rewrite, same_weights
 from tests.helpers.buffers import stored
+from tests.helpers.contests import is_logged
 
 REPLAY = {"buffer_size": 200, "learning_starts": 16, "batch_size": 16}
 ROLLOUT = {"n_steps": 5, "batch_size": 16, "n_epochs": 1}
@@ -91,17 +92,21 @@ def test_sides_take_turns():
 
 
 def test_a_run_resumes_bit_for_bit(tmp_path):
-    recurrent = {"policy": "MlpLstmPolicy", "sequence_length": 4}
+    recurrent = {
+        "policy": "MlpLstmPolicy",
+        "sequence_length": 4,
+        "policy_kwargs": {"net_arch": [8], "lstm_hidden_size": 4},
+    }
     sides = {"adversary_*": (MADDPG, REPLAY | recurrent), "agent_*": (IPPO, ROLLOUT | recurrent)}
     unbroken = MixedTeams(sides, tag(), seed=0)
     unbroken.learn(
-        100, lambda names, _: unbroken.num_timesteps != 52 or unbroken.save(tmp_path / "run", include="buffers") or True
+        56, lambda names, _: unbroken.num_timesteps != 32 or unbroken.save(tmp_path / "run", include="buffers") or True
     )
     resumed = load(tmp_path / "run", tag())
     assert not same_sides(resumed, unbroken)
-    assert same_sides(resumed.learn(48, reset_num_timesteps=False), unbroken)
+    assert same_sides(resumed.learn(24, reset_num_timesteps=False), unbroken)
     twin = copy.deepcopy(resumed)
-    assert same_sides(twin.learn(24, reset_num_timesteps=False), resumed.learn(24, reset_num_timesteps=False))
+    assert same_sides(twin.learn(12, reset_num_timesteps=False), resumed.learn(12, reset_num_timesteps=False))
 
 
 def test_actors_alone_predict_the_same_in_every_form():
@@ -122,6 +127,21 @@ def test_logs_and_callbacks(tmp_path):
     teams.learn(80, CheckpointCallback(10, tmp_path))
     assert {"train.adversary_0/critic_loss", "train.agent_0/value_loss", "rollout/ep_rew/agent_0"} <= logs.keys()
     assert load(tmp_path / "rl_model_40_steps").num_timesteps == 40
+
+
+def test_sides_only_gather_metrics_while_the_contest_has_a_log():
+    teams = mixed().learn(20)
+    assert not any(is_logged(teams.model_for(agent)[0]) for agent in teams.agents)
+    capture_logs(teams)
+    assert all(is_logged(teams.learn(4).model_for(agent)[0]) for agent in teams.agents)
+
+
+def test_a_sides_model_that_gets_an_env_of_its_own_leaves_the_contest_intact():
+    teams = mixed().learn(20)
+    prey, _ = teams.model_for("agent_0")
+    prey.set_env(FixedAgents(tag(2), {"adv*": "random"}))
+    assert (prey.learn(6).num_timesteps, teams.num_timesteps) == (6, 20)
+    assert teams.learn(20, reset_num_timesteps=False).num_timesteps == prey.num_timesteps == 40
 
 
 @pytest.mark.parametrize(

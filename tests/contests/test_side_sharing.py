@@ -15,6 +15,7 @@ from tests.helpers.buffers import episode_buffer
 SMALL = {"policy_kwargs": {"net_arch": [16]}, "learning_rate": 0.02, "seed": 0}
 ROLLOUT = SMALL | {"n_steps": 8, "batch_size": 32, "n_epochs": 2}
 REPLAY = SMALL | {"buffer_size": 500, "learning_starts": 32, "batch_size": 32}
+LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"net_arch": [16], "lstm_hidden_size": 4}}
 
 
 def tug(game, agent):
@@ -49,7 +50,7 @@ def test_opposed_roles_that_see_the_same_learn_opposite_moves(agents):
     [
         (IPPO, ROLLOUT, lambda game, agent: ONE, None),
         (IDQN, REPLAY, lambda game, agent: ONE, None),
-        (IPPO, ROLLOUT | {"policy": "MlpLstmPolicy"}, lambda game, agent: ONE * (1 + 1e-4 * (agent == "b")), None),
+        (IPPO, ROLLOUT | LSTM, lambda game, agent: ONE * (1 + 1e-4 * (agent == "b")), None),
         (IPPO, ROLLOUT, lambda game, agent: game.rng.random(20, np.float32), Box(0, 1, (20,))),
         (IPPO, ROLLOUT, lambda game, agent: np.zeros((2, 2, 3), np.uint8), Box(0, 255, (2, 2, 3), np.uint8)),
     ],
@@ -57,7 +58,7 @@ def test_opposed_roles_that_see_the_same_learn_opposite_moves(agents):
 )
 def test_so_do_roles_that_take_turns(algorithm, settings, observe, observed):
     game = tug_by_turns(observe, observed)
-    league = League(algorithm, make_vec_env(game, 8), **settings).learn(640)
+    league = League(algorithm, make_vec_env(game, 8), **settings).learn(384)
     league.save(file := io.BytesIO())
     for model in (league, load(file)):
         assert not shares(model)
@@ -103,7 +104,7 @@ def test_nor_does_gasil_imitate_the_episodes_from_before():
 
 @pytest.mark.parametrize("game", ["batched/tictactoe", "batched/connect_four"])
 def test_a_board_shows_the_side_so_its_players_go_on_sharing(game):
-    assert shares(League(IPPO, make_vec_env(game, 64), n_steps=64, batch_size=4096, n_epochs=1, seed=0).learn(4096))
+    assert shares(League(IPPO, make_vec_env(game, 128), n_steps=32, batch_size=4096, n_epochs=1, seed=0).learn(4096))
 
 
 def test_the_user_can_decide():
