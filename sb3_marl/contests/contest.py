@@ -96,7 +96,7 @@ class Contest(Trainable, Learner):
         self.collector.learners = list(self.learners)
         # Each model only checks its own buffer.
         buffers = [getattr(learner.model, name) for learner in self.learners for name in learner.model.extras]
-        n_bytes = sum(getattr(buffer, "n_bytes", 0) for buffer in buffers)
+        n_bytes = sum(buffer.n_bytes for buffer in buffers if buffer is not None)
         memory = total_memory()
         if n_bytes > memory:
             raise ValueError(
@@ -245,6 +245,10 @@ class Contest(Trainable, Learner):
             self._n_updates_seen = n_updates
             self._episodes_at_last_update = self._episode_num
         return self._episodes_at_last_update
+
+    def warn_if_untrained(self) -> None:
+        for learner in self.learners:
+            learner.model.warn_if_untrained([agent for side in learner.view.sides for agent in side])
 
     def dump_logs(self) -> None:
         self._share_logger()

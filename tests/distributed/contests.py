@@ -23,9 +23,7 @@ SPACES = team("a", "b", action=Discrete(2))
 BUILDERS = [
     lambda env, **run: League(IPPO, env, **POOL, **ROLLOUT, **run),
     lambda env, **run: League(IDQN, env, **POOL, **REPLAY, **run),
-    lambda env, first="a", second="b", **run: MixedTeams(
-        {first: (MAPPO, ROLLOUT), second: (MADDPG, REPLAY)}, env, **run
-    ),
+    lambda env, **run: MixedTeams({"*[a1]": (MAPPO, ROLLOUT), "*[b2]": (MADDPG, REPLAY)}, env, **run),
 ]
 
 
@@ -76,7 +74,7 @@ def check_sides_part_on_all_ranks_if_one_cannot_tell_them_apart():
 
 def check_contests_resume_exactly():
     board = partial(make_vec_env, "batched/tictactoe", 2)
-    for build in (BUILDERS[0], partial(BUILDERS[2], first="player_1", second="player_2")):
+    for build in (BUILDERS[0], BUILDERS[2]):
         unbroken = build(board(), seed=0, distributed=True).learn(100)
         unbroken.save("contest", include=["buffers"])
         resumed = load("contest", board(), distributed=True)
@@ -104,20 +102,8 @@ def check_contests_resume_exactly():
 
 def check_the_command_trains_and_resumes_a_league():
     settings = ["n_envs:2", "n_steps:4", "batch_size:16", "snapshot_interval:32"]
-    train = [
-        "train",
-        "--algo",
-        "league",
-        "--env",
-        "batched/tictactoe",
-        "-n",
-        "64",
-        "-f",
-        "leagues",
-        "--eval-freq",
-        "64",
-    ]
-    assert main([*train, "--save-replay-buffer", "-params", *settings]) == 0
+    train = ["train", "--algo", "league", "--env", "batched/tictactoe", "-n", "64", "-f", "leagues"]
+    assert main([*train, "--eval-freq", "64", "--save-replay-buffer", "-params", *settings]) == 0
     assert main(["train", "--resume", "leagues/league/batched-tictactoe_1", "-n", "96"]) == 0
     files = Path("leagues").rglob("batched-tictactoe.zip")
     assert [len(snapshot_policies(load(file))) for file in files] == ([3] if dist.get_rank() == 0 else [])
