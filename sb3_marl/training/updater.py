@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch as th
 from stable_baselines3.common.utils import update_learning_rate
@@ -119,15 +119,6 @@ class Updater:
         self.metrics = {}
         self.backend.run(update, batch)
         return self.metrics
-
-    @property
-    def compiler(self) -> Any:
-        return self.backend if self.backend.compiles else None
-
-    @compiler.setter
-    def compiler(self, backend: Any) -> None:
-        if backend is not None or self.backend.compiles:
-            self.backend = backend or UpdateBackend(self)
 
     def every(self, n_updates: int) -> bool:
         """True in one update out of ``n_updates``."""

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import sys
+import time
 import warnings
 from contextlib import chdir
 from functools import partial
@@ -39,8 +40,8 @@ QUICK_PPO = {"n_steps": 6, "batch_size": 8, "n_epochs": 2, "policy_kwargs": TINY
 
 
 class WholeBuffer(ReplayBuffer):
-    def sample(self, batch_size, rng, n_steps=1, gamma=1.0, relabel=None, teams=()):
-        return self.read(np.arange(self.size()), n_steps, gamma, relabel, teams=teams, rng=rng)
+    def draw_rows(self, count, rng):
+        return np.arange(self.size())
 
 
 def game_of(rank, algorithm, deaths=True):
@@ -189,6 +190,17 @@ def check_compiled_ranks_make_the_eager_updates():
         first_layer(compiled.policy.actor).weight.register_hook(th.clone)
     with pytest.warns(UserWarning, match="has a hook" if is_second else "another rank has no graph"):
         assert equal_on_all_ranks(compiled.learn(16))
+
+
+@without_kernels()
+def check_compiled_ranks_train_while_only_one_packs_its_batches():
+    settings = QUICK | {"policy_groups": "by_role", "gradient_steps": 1, "learning_starts": 48}
+    model = IDDPG("MlpPolicy", Road(late_rush=14 * dist.get_rank()), distributed=True, compile=True, **settings)
+    with warnings.catch_warnings(action="error"):
+        model.learn(56)
+    assert (len(model.updater.metrics["q"]) < len(model.agents)) == (dist.get_rank() == 0)
+    assert n_graphs(model)
+    assert equal_on_all_ranks(model)
 
 
 def check_each_rank_has_its_own_episodes_and_noise():
@@ -403,5 +415,6 @@ if __name__ == "__main__":
     with chdir(folder):
         for name, check in list(globals().items()):
             if name.startswith("check_") and all(word in name for word in sys.argv[2:]):
+                start = time.process_time()
                 check()
-                print(f"passed: {name}", flush=True)
+                print(f"passed: {name}, in {time.process_time() - start:.1f} s", flush=True)

@@ -15,7 +15,7 @@ import torch as th
 from stable_baselines3.common.utils import LinearSchedule
 
 from examples.facmac import FACMAC
-from sb3_marl import HAPPO, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_env
+from sb3_marl import HAPPO, IDDPG, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_env
 from sb3_marl.backends.compiling.faster_forms import FASTER_FORMS, bmm, tanh
 from sb3_marl.extend import Loss, setting
 from tests import process_state
@@ -25,6 +25,7 @@ from tests.helpers.backends import n_graphs, with_a_twin_rank, without_kernels
 from tests.helpers.networks import first_layer
 from tests.helpers.training import n_updates
 from tests.learner.changes import Change
+from tests.learner.test_packing import Road
 
 pytestmark = [
     pytest.mark.filterwarnings("error:The update runs uncompiled"),
@@ -114,6 +115,13 @@ def test_compiled_acting_follows_the_weights_and_the_statistics(continuous, caps
 
     assert_agree(make_model, n_steps=96)
     assert capsys.readouterr().err.count("Compiling MAPPO's acting") == 1
+
+
+@pytest.mark.parametrize("algorithm", [IDDPG, IPPO])
+def test_packed_batches_compile(algorithm):
+    own = {"n_steps": 10, "batch_size": 10} if algorithm is IPPO else {"learning_starts": 12, "gradient_steps": 1}
+    model = assert_agree(lambda compile: build(algorithm, Road(), policy_groups="by_role", compile=compile, **own), 20)
+    assert all(len(values) < len(model.agents) for values in model.updater.metrics.values())
 
 
 def test_a_league_compiles():

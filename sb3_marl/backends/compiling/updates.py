@@ -72,9 +72,6 @@ class CompiledBackend(UpdateBackend):
         if results.is_cpu or graph.traced.can_stop:
             self._read_results()
 
-    def decide(self, observation: Any) -> None:
-        return None
-
     def _is_agreed(self, graph: UpdateGraph | None) -> bool:
         """Whether the other ranks run the same graph."""
         return True

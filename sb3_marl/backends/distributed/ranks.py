@@ -1,13 +1,12 @@
 """The messages between the processes of a distributed run.
 
-Every method is a collective: all ranks must call it, in the same order. With one rank, none sends anything.
+Every method is a collective: all ranks must call it, in the same order. With one rank, a meeting sends nothing.
 """
 
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -44,8 +43,6 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     on_gpus: bool = False
-    #: Whether the ranks have agreed that, for now, every agent is present in every sample of theirs.
-    all_acting: bool = False
 
     @classmethod
     def of_this_process(cls, on_gpus: bool = False) -> "Ranks":
@@ -96,19 +93,14 @@ class Ranks:
 
     def sum(self, tensor: th.Tensor) -> th.Tensor:
         """An all-reduce into a new tensor. No gradient flows through it."""
-        if self.is_alone:
-            return tensor
         total = tensor.detach().clone(memory_format=th.contiguous_format)
         self._send(dist.all_reduce, total)
         return total
 
-    def mean(self, tensor: th.Tensor) -> th.Tensor:
-        return tensor if self.is_alone else self.sum(tensor) / self.world_size
-
     @th.no_grad()
     def average_in_place(self, tensors: Sequence[th.Tensor]) -> None:
         """Replace each tensor by its mean over the ranks, in one message. They must have one type and device."""
-        if self.is_alone or not tensors:
+        if not tensors:
             return
         joined = th.cat([tensor.flatten() for tensor in tensors])
         self._send(dist.all_reduce, joined)
@@ -162,19 +154,7 @@ class Ranks:
 
 
 ALONE = Ranks()
-_updating: ContextVar[Ranks] = ContextVar("updating", default=ALONE)
 
 
-@contextmanager
-def updating_with(ranks: Ranks) -> Iterator[None]:
-    """Within this, sample counts and running statistics are those of all these ranks together."""
-    token = _updating.set(ranks)
-    try:
-        yield
-    finally:
-        _updating.reset(token)
-
-
-def updating_ranks() -> Ranks:
-    """The ranks of the round of updates that is running. Outside of one, this process is alone."""
-    return _updating.get()
+def updating_with(ranks: Ranks) -> nullcontext:
+    return nullcontext()
