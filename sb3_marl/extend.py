@@ -1,6 +1,7 @@
 """What an algorithm of one's own is built from. The manual's page on extending lists what each name promises."""
 
 from sb3_marl.algorithms import register_algorithm
+from sb3_marl.algorithms.ppo.mappo import LEAK_COEF
 from sb3_marl.evaluation.algorithm_checker import AlgorithmReport, check_algorithm
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import Critics
@@ -27,6 +28,7 @@ from sb3_marl.training.settings import count, flag, number, one_of, optional, sc
 from sb3_marl.training.updater import Loss, Updater
 
 __all__ = [
+    "LEAK_COEF",
     "Actors",
     "AlgorithmReport",
     "Batch",

@@ -28,6 +28,10 @@ HALF_LOG_TAU = math.log(math.tau) / 2
 #: of a nearly certain choice comes from the samples between two options, and so from the difference of their values.
 _GUMBEL_TEMPERATURE = 0.3
 
+Mask = th.Tensor | None
+#: None is torch's global generator.
+Generator = th.Generator | None
+
 
 class Exploration(NamedTuple):
     """How a ``QHead`` samples."""
@@ -52,29 +56,19 @@ class Head:
     small: bool = False
     squash: bool = True
 
-    def mode(self, layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None) -> th.Tensor:
+    def mode(self, layout: ActionLayout, outputs: th.Tensor, mask: Mask) -> th.Tensor:
         """The likeliest actions to take."""
         return self._to_take(layout, outputs[:, : layout.n_continuous], _scores(layout, outputs, mask))
 
     def sample(
-        self,
-        layout: ActionLayout,
-        outputs: th.Tensor,
-        mask: th.Tensor | None,
-        generator: th.Generator | None = None,
-        exploration: Exploration = GREEDY,
+        self, layout: ActionLayout, outputs: th.Tensor, mask: Mask, generator: Generator, exploration: Exploration
     ) -> th.Tensor:
         """Random actions to take."""
         scores = _scores(layout, outputs, mask, sample=True, generator=generator)
         return self._to_take(layout, outputs[:, : layout.n_continuous], scores)
 
     def log_prob(
-        self,
-        layout: ActionLayout,
-        outputs: th.Tensor,
-        mask: th.Tensor | None,
-        actions: th.Tensor,
-        exploration: Exploration = GREEDY,
+        self, layout: ActionLayout, outputs: th.Tensor, mask: Mask, actions: th.Tensor, exploration: Exploration
     ) -> th.Tensor:
         """``[agents, batch]``: the log probability that ``sample`` makes the choices in these actions to take."""
         log_probs = th.zeros_like(outputs[:, 0])
@@ -86,9 +80,9 @@ class Head:
         self,
         layout: ActionLayout,
         outputs: th.Tensor,
-        mask: th.Tensor | None,
+        mask: Mask,
         sample: bool = False,
-        generator: th.Generator | None = None,
+        generator: Generator = None,
         relaxed: bool = False,
     ) -> th.Tensor:
         """Actions for a critic, with the likeliest or with sampled choices. The continuous values are the tanh.
@@ -103,9 +97,7 @@ class Head:
         values = [outputs[:, : layout.n_continuous].tanh()] if layout.n_continuous else []
         return join(values + [score.softmax(1) if relaxed else _one_hot_of_largest(score) for score in scores], dim=1)
 
-    def cloning_losses(
-        self, layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None, actions: th.Tensor
-    ) -> th.Tensor:
+    def cloning_losses(self, layout: ActionLayout, outputs: th.Tensor, mask: Mask, actions: th.Tensor) -> th.Tensor:
         """``[agents, batch]``: the squared error of the continuous values, plus the choices' cross-entropy.
 
         :param actions: the expert's, as for a critic.
@@ -137,12 +129,7 @@ class GaussianHead(Head):
     state_dependent_std: bool = False
 
     def sample(
-        self,
-        layout: ActionLayout,
-        outputs: th.Tensor,
-        mask: th.Tensor | None,
-        generator: th.Generator | None = None,
-        exploration: Exploration = GREEDY,
+        self, layout: ActionLayout, outputs: th.Tensor, mask: Mask, generator: Generator, exploration: Exploration
     ) -> th.Tensor:
         values = outputs[:, : layout.n_continuous]
         if layout.n_continuous:
@@ -151,12 +138,7 @@ class GaussianHead(Head):
         return self._to_take(layout, values, _scores(layout, outputs, mask, sample=True, generator=generator))
 
     def log_prob(
-        self,
-        layout: ActionLayout,
-        outputs: th.Tensor,
-        mask: th.Tensor | None,
-        actions: th.Tensor,
-        exploration: Exploration = GREEDY,
+        self, layout: ActionLayout, outputs: th.Tensor, mask: Mask, actions: th.Tensor, exploration: Exploration
     ) -> th.Tensor:
         """With the density of the continuous values, which must not have been squashed."""
         parts = [actions[:, : layout.n_continuous]] if layout.n_continuous else []
@@ -170,31 +152,21 @@ class QHead(Head):
     """The outputs are action values. Its mode is greedy, and it samples as an ``Exploration`` says."""
 
     def sample(
-        self,
-        layout: ActionLayout,
-        outputs: th.Tensor,
-        mask: th.Tensor | None,
-        generator: th.Generator | None = None,
-        exploration: Exploration = GREEDY,
+        self, layout: ActionLayout, outputs: th.Tensor, mask: Mask, generator: Generator, exploration: Exploration
     ) -> th.Tensor:
         if exploration.temperature:
-            return super().sample(layout, outputs / exploration.temperature, mask, generator)
+            return super().sample(layout, outputs / exploration.temperature, mask, generator, GREEDY)
         # With the chance epsilon, random numbers stand in for the values, so any allowed action may be best.
         n_agents, n_options, batch_size = outputs.shape
         draws = th.rand(n_agents, 1 + n_options, batch_size, generator=generator).to(outputs.device)
         return self.mode(layout, th.where(draws[:, :1] < exploration.epsilon, draws[:, 1:], outputs), mask)
 
     def log_prob(
-        self,
-        layout: ActionLayout,
-        outputs: th.Tensor,
-        mask: th.Tensor | None,
-        actions: th.Tensor,
-        exploration: Exploration = GREEDY,
+        self, layout: ActionLayout, outputs: th.Tensor, mask: Mask, actions: th.Tensor, exploration: Exploration
     ) -> th.Tensor:
         if exploration.temperature:
-            return super().log_prob(layout, outputs / exploration.temperature, mask, actions)
-        uniform = super().log_prob(layout, th.zeros_like(outputs), mask, actions).exp()
+            return super().log_prob(layout, outputs / exploration.temperature, mask, actions, GREEDY)
+        uniform = super().log_prob(layout, th.zeros_like(outputs), mask, actions, GREEDY).exp()
         is_greedy = (actions == self.mode(layout, outputs, mask)).all(1)
         return (exploration.epsilon * uniform + (1 - exploration.epsilon) * is_greedy).log()
 
@@ -205,7 +177,7 @@ class Distribution:
     Log probabilities, entropies and divergences add up an action's entries, and are ``[agents, batch]``.
     """
 
-    def __init__(self, layout: ActionLayout, outputs: th.Tensor, mask: th.Tensor | None) -> None:
+    def __init__(self, layout: ActionLayout, outputs: th.Tensor, mask: Mask) -> None:
         self.layout = layout
         self._outputs = outputs
         self._mask = mask
@@ -293,11 +265,7 @@ def smoothed(
 
 
 def _scores(
-    layout: ActionLayout,
-    outputs: th.Tensor,
-    mask: th.Tensor | None,
-    sample: bool = False,
-    generator: th.Generator | None = None,
+    layout: ActionLayout, outputs: th.Tensor, mask: Mask, sample: bool = False, generator: Generator = None
 ) -> tuple[th.Tensor, ...]:
     """Each choice's masked logits. ``sample`` adds Gumbel noise, after which the largest is a sample of the softmax."""
     if not layout.categories:

@@ -14,7 +14,7 @@ from sb3_marl.networks.layers import index_buffer, join
 from sb3_marl.policies.agent_weights import require_decentralized
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.layouts import MASK_KEY, Leaf, nest
-from sb3_marl.spaces.roster import AgentID
+from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.spaces.tensors import ActionScale, RnnSequence
 from sb3_marl.utils.validation import listing
 
@@ -62,7 +62,7 @@ class ActorModule(nn.Module):
         if policy.normalizer is not None and layout.size:
             self.standardize = policy.normalizer.moments[block.index].copy_for(row)
         self.blank_hidden = None if policy.blank_hidden is None else BlankHidden(layout)
-        self.to_actions = _action_modules(policy, self.agent)
+        self.to_actions = ToEnvAction(roster, self.agent)
         self.to(policy.device).requires_grad_().eval()
 
     def forward(
@@ -109,7 +109,7 @@ class ActorModule(nn.Module):
         if self._choice_flags is not None:
             mask = without_hidden(vectors, self._choice_flags, layout.categories, mask)
         chosen = self.head.mode(layout, outputs, mask)[0].T
-        actions = nest(self.action_space, iter([to_action(chosen) for to_action in self.to_actions]))
+        actions = nest(self.action_space, iter(self.to_actions(chosen)))
         return actions if next_state is None else (actions, next_state[0].T)
 
     def _read(self, observation: Tensors) -> tuple[th.Tensor, dict[str, th.Tensor], th.Tensor | None]:
@@ -162,54 +162,41 @@ class OneHot(nn.Module):
         return (_as_rows(tensor).long().index_select(1, self.entries) == self.options).float()
 
 
-class BoxAction(nn.Module):
-    """One Box of an action, in the env's units.
-
-    :param columns: its part of the action that the head has chosen.
-    :param scale: ``[4, entries]``: the low and high bounds, the centre, and half the range.
-    """
+class ToEnvAction(nn.Module):
+    """From the ``[batch, size]`` action that a head has chosen, to a tensor for each leaf of the env's action space."""
 
     low: th.Tensor
     high: th.Tensor
     centre: th.Tensor
-    half_range: th.Tensor
-
-    def __init__(self, leaf: Leaf, columns: slice, scale: np.ndarray) -> None:
-        super().__init__()
-        self.columns = columns
-        self.shape = leaf.shape
-        self.dtype = torch_dtype(leaf)
-        for name, row in zip(("low", "high", "centre", "half_range"), scale, strict=True):
-            self.register_buffer(name, th.tensor(row).float(), persistent=False)
-
-    def forward(self, chosen: th.Tensor) -> th.Tensor:
-        values = (chosen[:, self.columns] * self.half_range + self.centre).maximum(self.low).minimum(self.high)
-        if not self.dtype.is_floating_point:
-            values = values.round()
-        return _as_shape(values, self.shape).to(self.dtype)
-
-
-class DiscreteAction(nn.Module):
-    """One Discrete, MultiDiscrete or MultiBinary of an action.
-
-    :param columns: its part of the action that the head has chosen.
-    """
-
+    reach: th.Tensor
     #: The lowest option of each choice, unless all of those are 0.
     first: th.Tensor | None
 
-    def __init__(self, leaf: Leaf, columns: slice) -> None:
+    def __init__(self, roster: Roster, agent: AgentID) -> None:
         super().__init__()
-        self.columns = columns
-        self.shape = leaf.shape
-        self.dtype = torch_dtype(leaf)
-        self.register_buffer("first", th.tensor(leaf.first) if leaf.first.any() else None, persistent=False)
+        self._layout = roster.locate(agent)[0].action
+        scale = ActionScale(roster)
+        for name in ("low", "high", "centre", "reach"):
+            row = getattr(scale, name)[roster.columns_of(agent)][: self._layout.n_continuous]
+            self.register_buffer(name, th.tensor(row).float(), persistent=False)
+        first = np.concatenate([np.zeros(0, int), *(leaf.first for leaf in self._layout.leaves if not leaf.is_box)])
+        self.register_buffer("first", th.tensor(first) if first.any() else None, persistent=False)
+        self._dtypes = [torch_dtype(leaf) for leaf in self._layout.leaves]
 
-    def forward(self, chosen: th.Tensor) -> th.Tensor:
-        choices = chosen[:, self.columns].long()
+    def forward(self, chosen: th.Tensor) -> list[th.Tensor]:
+        values, choices = chosen[:, : self._layout.n_continuous], chosen[:, self._layout.n_continuous :].long()
+        values = (values * self.reach + self.centre).maximum(self.low).minimum(self.high)
         if self.first is not None:
             choices = choices + self.first
-        return _as_shape(choices, self.shape).to(self.dtype)
+        parts = []
+        for leaf, dtype in zip(self._layout.leaves, self._dtypes, strict=True):
+            if leaf.is_box:
+                part, values = values[:, : leaf.space.low.size], values[:, leaf.space.low.size :]
+                part = part if dtype.is_floating_point else part.round()
+            else:
+                part, choices = choices[:, : len(leaf.categories)], choices[:, len(leaf.categories) :]
+            parts.append((part if len(leaf.shape) == 1 else part.reshape(-1, *leaf.shape)).to(dtype))
+        return parts
 
 
 def torch_dtype(leaf: Leaf) -> th.dtype:
@@ -228,26 +215,6 @@ def find_tensor(leaf: Leaf, observation: Tensors) -> th.Tensor:
     return part
 
 
-def _action_modules(policy: MultiAgentPolicy, agent: AgentID) -> nn.ModuleList:
-    """A module for each leaf of the action's space."""
-    block, _ = policy.roster.locate(agent)
-    scale = ActionScale(policy.roster)
-    rows = np.stack([scale.low, scale.high, scale.centre, scale.reach])[:, policy.roster.columns_of(agent)]
-    modules = nn.ModuleList()
-    next_value = 0
-    next_choice = block.action.n_continuous
-    for leaf in block.action.leaves:
-        if leaf.is_box:
-            columns = slice(next_value, next_value + leaf.space.low.size)
-            modules.append(BoxAction(leaf, columns, rows[:, columns]))
-            next_value = columns.stop
-        else:
-            columns = slice(next_choice, next_choice + len(leaf.categories))
-            modules.append(DiscreteAction(leaf, columns))
-            next_choice = columns.stop
-    return modules
-
-
 def _check_batch(name: str, value: object, shape: tuple[int, ...]) -> None:
     if isinstance(value, th.Tensor) and value.dim() == len(shape) + 1 and value.shape[1:] == shape:
         return
@@ -258,7 +225,3 @@ def _check_batch(name: str, value: object, shape: tuple[int, ...]) -> None:
 
 def _as_rows(tensor: th.Tensor) -> th.Tensor:
     return tensor[:, None] if tensor.dim() == 1 else tensor.flatten(1)
-
-
-def _as_shape(rows: th.Tensor, shape: tuple[int, ...]) -> th.Tensor:
-    return rows if len(shape) == 1 else rows.reshape(-1, *shape)

@@ -1,8 +1,7 @@
 """The base policy: an encoder, actors and a head, which take observations to actions for one agent or a ``VecEnv``."""
 
-import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -26,30 +25,13 @@ from sb3_marl.networks.pooled_critics import PooledCritics
 from sb3_marl.networks.sizes import check_weights_fit, mlp_weights
 from sb3_marl.networks.stacks import Encoded, EncoderFactory
 from sb3_marl.policies import notices
-from sb3_marl.policies.encoders import Encoder
 from sb3_marl.policies.inputs import PredictInput
-from sb3_marl.policies.net_arch import DEFAULT_WIDTHS, NetArch, split_net_arch
+from sb3_marl.policies.options import PolicyOptions, split_net_arch
 from sb3_marl.policies.packing import why_network_forbids_packing, why_sharing_forbids_packing
-from sb3_marl.policies.sb3_options import without_sb3_options
 from sb3_marl.spaces.groups import CriticScope, Sharing
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster, all_set
 from sb3_marl.spaces.tensors import ActionScale, Observations, RnnSequence, observation_tensors
-from sb3_marl.utils.settings import Setting, flag, options, setting, settings_table
-from sb3_marl.utils.validation import check_keys, check_subclass
-
-#: The options of every policy that has critics.
-POOLED_CRITIC = setting(
-    False,
-    "Critics average embeddings of the agents in their scope, and do not concatenate them. Their cost then grows "
-    "linearly with the number of agents.",
-    flag,
-)
-CRITIC_CLASS = setting(
-    None,
-    "A torch module of your own, in place of the critics' hidden and output layers. Each of a group's critics is built "
-    "as `critic_class(n_inputs, 1, **critic_kwargs)`.",
-)
-CRITIC_KWARGS = setting(None, "Further arguments of `critic_class`.")
+from sb3_marl.utils.settings import settings_table
 
 
 class ActorPass(NamedTuple):
@@ -64,14 +46,12 @@ class ActorPass(NamedTuple):
     next_state: th.Tensor | None
 
 
-class MultiAgentPolicy(BasePolicy):
+class MultiAgentPolicy(PolicyOptions, BasePolicy):
     """Every agent's networks. Only the actors exist until the algorithm's ``build_networks`` adds the rest.
 
     :param given: the ``policy_kwargs``, which are the settings of this class and of its encoder.
     """
 
-    #: ``policy_variants`` sets it from the policy's name.
-    encoder_class: ClassVar[type[Encoder]] = Encoder
     #: Whether every group of actors is a module of its own in ``actor.networks``, which can have its own optimiser.
     #: Otherwise groups of equal shape run as one, which is faster.
     separate_actors: ClassVar[bool] = False
@@ -83,55 +63,13 @@ class MultiAgentPolicy(BasePolicy):
     value_moments: Any
     #: The widths of the arrays of RNN state that ``act`` takes with ``with_critics``.
     rnn_sizes: tuple[int, ...]
-
-    net_arch: NetArch | None = setting(
-        DEFAULT_WIDTHS,
-        'The hidden layers\' widths: a list, or `{"pi": [...], "qf": [...]}` for actors and critics apart. `"vf"` '
-        'means the same as `"qf"`.',
-    )
-    activation_fn: Callable[[], nn.Module] = setting(
-        nn.ReLU, "The class of the activation after each hidden layer. It must have no weights."
-    )
-    layer_norm: bool = setting(False, "Puts LayerNorm after each hidden layer.", flag)
-    agent_index: bool = setting(
-        False, "Tells a shared actor which agent it acts for. A shared critic is always told.", flag
-    )
-    actor_class: type[nn.Module] | None = setting(
-        None,
-        "A torch module of your own, in place of the actors' hidden and output layers. Each group gets one, built as "
-        "`actor_class(n_inputs, n_outputs, **actor_kwargs)`, which maps a batch of inputs to outputs.",
-    )
-    actor_kwargs: dict[str, Any] | None = setting(None, "Further arguments of `actor_class`.")
-    optimizer_class: type[th.optim.Optimizer] = setting(
-        th.optim.Adam, "The optimiser. It must treat every weight on its own, as Adam and SGD do."
-    )
-    optimizer_kwargs: dict[str, Any] = setting(
-        None,
-        "The optimiser's arguments, such as `weight_decay` for an L2 penalty. As in SB3, Adam's `eps` is 1e-5 in the "
-        "on-policy algorithms.",
-        options,
-    )
-
-    # These are settings of some subclasses only.
-    n_critics = 0
-    batch_norm = False
-    pooled_critic = False
-    critic_class: type[nn.Module] | None = None
-    critic_kwargs: dict[str, Any] | None = None
     _adam_eps = 1e-8
     _device_marker: th.Tensor
 
     def __init__(self, roster: Roster, sharing: Sharing, **given: Any) -> None:
-        table = self.options()
-        check_keys(
-            "policy_kwargs",
-            without_sb3_options({k: v for k, v in given.items() if k not in table}),
-            self.option_defaults(),
-        )
-        values = {name: entry.checked(name, given.get(name, entry.default)) for name, entry in table.items()}
-        check_subclass("optimizer_class", values["optimizer_class"], th.optim.Optimizer)
-        self.encoder = self.encoder_class(roster, values)
-        extractor_class = self.encoder.features_extractor_class or ImageExtractor
+        values = self.checked_options(given)
+        self._encoder = self.encoder_class(roster, values)
+        extractor_class = self._encoder.features_extractor_class or ImageExtractor
         super().__init__(
             roster.observation_space, roster.action_space, extractor_class, values["features_extractor_kwargs"]
         )
@@ -141,14 +79,14 @@ class MultiAgentPolicy(BasePolicy):
         self.sharing = sharing
         self.uses_state = sharing.uses_state
         #: Whether it obeys entities' masks, with weights that also fit other numbers of them.
-        self.reads_entities = self.encoder.reads_entities
+        self.reads_entities = self._encoder.reads_entities
         self._scale = ActionScale(roster)
         self.register_buffer("_device_marker", th.zeros(0, dtype=th.bool), persistent=False)
 
-        self.blank_hidden = self.encoder.make_blanks()
+        self.blank_hidden = self._encoder.make_blanks()
         self.normalizer = None
-        if self.encoder.normalize_observations is not False:
-            self.normalizer = ObservationNormalizer(roster, sharing.actors, self.uses_state, self.encoder.make_moments)
+        if self._encoder.normalize_observations is not False:
+            self.normalizer = ObservationNormalizer(roster, sharing.actors, self.uses_state, self._encoder.make_moments)
 
         self._actor_widths, self.critic_widths = split_net_arch(self.net_arch)
         self._custom_actor = module_spec("actor", self.actor_class, self.actor_kwargs)
@@ -174,21 +112,6 @@ class MultiAgentPolicy(BasePolicy):
         self.backends: list[RolloutBackend] = [TorchActing()]
         if all(getattr(type(self), name) is getattr(MultiAgentPolicy, name) for name in ("choose", "normalized")):
             self.backends.insert(0, NumpyActing())
-
-    @classmethod
-    def options(cls) -> dict[str, Setting]:
-        """The table of the ``policy_kwargs``."""
-        return settings_table(cls) | settings_table(cls.encoder_class)
-
-    @classmethod
-    def option_defaults(cls) -> dict[str, Any]:
-        """The default of each of the ``policy_kwargs``, with those that a subclass's own constructor takes."""
-        defaults = {name: entry.default for name, entry in cls.options().items()}
-        for subclass in reversed(cls.__mro__[: cls.__mro__.index(MultiAgentPolicy)]):
-            if "__init__" in vars(subclass):
-                parameters = inspect.signature(vars(subclass)["__init__"]).parameters.values()
-                defaults |= {each.name: each.default for each in parameters if each.default is not each.empty}
-        return defaults
 
     # Acting.
 
@@ -298,7 +221,7 @@ class MultiAgentPolicy(BasePolicy):
         if not self.reads_entities:
             return observation
         masked = dict(observation)
-        for block, mask in zip(self.roster.blocks, self.encoder.action_masks(self.tensors(observation)), strict=True):
+        for block, mask in zip(self.roster.blocks, self._encoder.action_masks(self.tensors(observation)), strict=True):
             if block.mask_key and mask is not None:
                 masked[block.mask_key] = mask.permute(2, 0, 1).cpu().numpy()
         return masked
@@ -351,7 +274,7 @@ class MultiAgentPolicy(BasePolicy):
         normalizer = self.normalizer
         normalized = observations if normalizer is None else normalizer(observations)
         if self.reads_entities:
-            return normalized._replace(masks=self.encoder.action_masks(observations))
+            return normalized._replace(masks=self._encoder.action_masks(observations))
         if self.blank_hidden is None:
             return normalized
         by_block = zip(self.blank_hidden, normalized.vectors, observations.vectors, strict=True)
@@ -392,7 +315,7 @@ class MultiAgentPolicy(BasePolicy):
 
         :param recurrent: False leaves out a critic's LSTMs.
         """
-        return self.encoder.for_actors() if kind == "actor" else self.encoder.for_critics(self.actor, recurrent)
+        return self._encoder.for_actors() if kind == "actor" else self._encoder.for_critics(self.actor, recurrent)
 
     def make_actors(self) -> Actors:
         """New actors, of the kind that ``self.actor`` is."""
@@ -419,7 +342,7 @@ class MultiAgentPolicy(BasePolicy):
             kwargs.setdefault("eps", self._adam_eps)
         fusable = self.optimizer_class is th.optim.Adam and not {"foreach", "fused"} & kwargs.keys()
         optimizer_class = FusedAdam if fusable else self.optimizer_class
-        return optimizer_class(self.encoder.parameter_groups(network), **kwargs)
+        return optimizer_class(self._encoder.parameter_groups(network), **kwargs)
 
     def warn_of_large_critics(self) -> None:
         """Call this before the critics are built, since that may itself take long."""
@@ -431,7 +354,7 @@ class MultiAgentPolicy(BasePolicy):
     def start_training(self) -> None:
         """The algorithm calls this once it has added its networks."""
         self.can_train = True
-        self.encoder.prepare_training(
+        self._encoder.prepare_training(
             {kind: getattr(self, kind) for kind in ("actor", "critic") if hasattr(self, kind)}
         )
         self.training_cost = multiply_adds_per_sample(self)
@@ -450,7 +373,7 @@ class MultiAgentPolicy(BasePolicy):
     @property
     def has_lstms(self) -> bool:
         """Whether any network has an LSTM, or will have once the critics are built."""
-        return self.rnn_size > 0 or self.encoder.has_critic_lstm
+        return self.rnn_size > 0 or self._encoder.has_critic_lstm
 
     def copies_of(self, kind: str) -> list[Any]:
         """The ``"actor"`` or ``"critic"`` networks, and their targets."""

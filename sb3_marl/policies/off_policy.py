@@ -14,8 +14,9 @@ from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.stacks import AgentNetworks
-from sb3_marl.policies.base import CRITIC_CLASS, CRITIC_KWARGS, POOLED_CRITIC, ActorPass, MultiAgentPolicy
+from sb3_marl.policies.base import ActorPass, MultiAgentPolicy
 from sb3_marl.policies.inputs import PredictInput, by_agent
+from sb3_marl.policies.options import CRITIC_CLASS, CRITIC_KWARGS, POOLED_CRITIC
 from sb3_marl.spaces.groups import CriticScope, Group, Sharing, group_numbers
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster, agent_context
 from sb3_marl.spaces.tensors import Observations, RnnSequence, action_tensors, batch_last

@@ -15,8 +15,9 @@ from sb3_marl.networks.layers import join
 from sb3_marl.networks.losses import chosen_values
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.stacks import Encoded, EncoderFactory
-from sb3_marl.policies.base import CRITIC_CLASS, CRITIC_KWARGS, POOLED_CRITIC, ActorPass, MultiAgentPolicy
+from sb3_marl.policies.base import ActorPass, MultiAgentPolicy
 from sb3_marl.policies.inputs import PredictInput
+from sb3_marl.policies.options import CRITIC_CLASS, CRITIC_KWARGS, POOLED_CRITIC
 from sb3_marl.spaces.groups import group_numbers
 from sb3_marl.spaces.tensors import Observations, RnnSequence
 from sb3_marl.utils.settings import flag, number, setting

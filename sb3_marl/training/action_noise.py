@@ -1,4 +1,4 @@
-"""Random actions and running noise, for every agent of every env copy at once. Internal."""
+"""Random actions, and ``action_noise`` as numbers for each column of the joint action. Internal."""
 
 import copy
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ NoiseSetting = Noise | Mapping[Any, Noise]
 DEFAULT_NOISE = GaussianNoise(0.3)
 
 #: Every built-in noise is ``x = keep * x + drift + sigma * kick * N(0, 1)``, restarted from ``start``.
-_TERMS = ("keep", "drift", "sigma", "kick", "start", "decay", "sigma_min")
+TERMS = ("keep", "drift", "sigma", "kick", "start", "decay", "sigma_min")
 
 
 def random_actions(roster: Roster, observation: JointObservation, n_envs: int, rng: np.random.Generator) -> np.ndarray:
@@ -40,87 +40,36 @@ def random_actions(roster: Roster, observation: JointObservation, n_envs: int, r
     return actions
 
 
-class NoiseProcess:
-    """The state of the noise, with one column per entry of the joint action. Those of discrete actions stay 0."""
+def read_noise(roster: Roster, noise: NoiseSetting) -> tuple[dict[str, np.ndarray], list[tuple[slice, ActionNoise]]]:
+    """The ``TERMS`` of each column of the joint action, and the columns of users' own ``ActionNoise`` subclasses.
 
-    def __init__(self, roster: Roster, noise: NoiseSetting, n_envs: int) -> None:
-        self.n_envs = n_envs
-        self._source = _fingerprint(noise)
-        self._terms = {name: np.zeros(roster.action_size) for name in _TERMS}
-        #: Users' own ``ActionNoise`` subclasses: the columns, and an instance per env copy.
-        self._custom: list[tuple[slice, list[ActionNoise]]] = []
-        if isinstance(noise, Mapping):
-            by_agent = per_agent(roster.agents, noise, "action_noise")
-        else:
-            by_agent = dict.fromkeys(roster.agents, noise)
-        for agent in roster.agents:
-            block, _ = roster.locate(agent)
-            start = roster.columns_of(agent).start
-            self._add(agent, by_agent.get(agent, DEFAULT_NOISE), slice(start, start + block.action.n_continuous))
-        self._limit = np.where(_continuous_columns(roster), 1.0, np.inf)
-        self.value = np.tile(self._terms["start"], (n_envs, 1))
-        self.sigma = np.tile(self._terms["sigma"], (n_envs, 1))
-
-    def _add(self, agent: AgentID, noise: Noise, columns: slice) -> None:
-        """Give ``noise`` to the columns of one agent's continuous actions."""
-        if isinstance(noise, VectorizedActionNoise):
-            noise = noise.base_noise
-        if not isinstance(noise, Noise):
+    The terms of discrete actions are 0.
+    """
+    terms = {name: np.zeros(roster.action_size) for name in TERMS}
+    custom = []
+    by_agent = per_agent(roster.agents, noise, "action_noise") if isinstance(noise, Mapping) else None
+    for agent in roster.agents:
+        own = noise if by_agent is None else by_agent.get(agent, DEFAULT_NOISE)
+        if isinstance(own, VectorizedActionNoise):
+            own = own.base_noise
+        if not isinstance(own, Noise):
             raise ValueError(
-                f"action_noise for agent {agent!r} is {noise!r}. Pass GaussianNoise(...), "
+                f"action_noise for agent {agent!r} is {own!r}. Pass GaussianNoise(...), "
                 "OrnsteinUhlenbeckNoise(...), one of SB3's ActionNoise objects, None, or a dict of those by agent."
             )
-        size = columns.stop - columns.start
-        if noise is None or not size:
-            return
-        if isinstance(noise, ActionNoise) and type(noise) not in (NormalActionNoise, OrnsteinUhlenbeckActionNoise):
-            self._custom.append((columns, [copy.deepcopy(noise) for _ in range(self.n_envs)]))
-            # The trial draw comes from a copy, so that the instances start from where the user's noise is.
-            _check_size(copy.deepcopy(noise)(), size, agent)
-            return
-        for name, value in _terms_of(noise).items():
+        start = roster.columns_of(agent).start
+        size = roster.locate(agent)[0].action.n_continuous
+        if own is None or not size:
+            continue
+        if isinstance(own, ActionNoise) and type(own) not in (NormalActionNoise, OrnsteinUhlenbeckActionNoise):
+            # The trial draw comes from a copy, so that the user's noise stays where it is.
+            _check_size(copy.deepcopy(own)(), size, agent)
+            custom.append((slice(start, start + size), own))
+            continue
+        for name, value in _terms_of(own).items():
             _check_size(value, size, agent)
-            self._terms[name][columns] = np.ravel(value)
-
-    def follows(self, noise: NoiseSetting) -> bool:
-        """False once the user has replaced or edited the noise that this was built from."""
-        return bool(_fingerprint(noise) == self._source)
-
-    def perturb(self, actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Advance the noise by a step, and return the noisy actions."""
-        terms = self._terms
-        kicks = self.sigma * terms["kick"] * rng.standard_normal(self.value.shape)
-        self.value = terms["keep"] * self.value + terms["drift"] + kicks
-        for columns, instances in self._custom:
-            self.value[:, columns] = [np.ravel(instance()) for instance in instances]
-        return np.minimum(np.maximum(actions.astype(np.float64) + self.value, -self._limit), self._limit).astype(
-            np.float32
-        )
-
-    def restart(self, env_indices: np.ndarray) -> None:
-        self.value[env_indices] = self._terms["start"]
-        for _, instances in self._custom:
-            for env_index in env_indices:
-                instances[env_index].reset()
-
-    def end_episodes(self, env_indices: np.ndarray) -> None:
-        """Restart the noise of these envs, and decay their sigma."""
-        self.restart(env_indices)
-        floor = np.minimum(self._terms["sigma_min"], self._terms["sigma"])
-        self.sigma[env_indices] = np.maximum(self.sigma[env_indices] * self._terms["decay"], floor)
-
-    def get_state(self) -> dict[str, Any]:
-        return {"value": self.value, "sigma": self.sigma, "terms": self._terms}
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state if it is of the same noise. With other env copies, only the decay carries over."""
-        if not all(np.array_equal(state["terms"][name], self._terms[name]) for name in _TERMS):
-            return
-        if state["value"].shape == self.value.shape:
-            self.value = state["value"].copy()
-            self.sigma = state["sigma"].copy()
-        else:
-            self.sigma[:] = state["sigma"].mean(axis=0)
+            terms[name][start : start + size] = np.ravel(value)
+    return terms, custom
 
 
 def _check_size(value: ArrayLike, size: int, agent: AgentID) -> None:
@@ -131,29 +80,20 @@ def _check_size(value: ArrayLike, size: int, agent: AgentID) -> None:
         )
 
 
-def _fingerprint(noise: NoiseSetting) -> object:
+def fingerprint(noise: NoiseSetting) -> object:
     """Return a value that changes when the noise is replaced, or one of its numbers is edited."""
     if isinstance(noise, Mapping):
-        return [(pattern, _fingerprint(item)) for pattern, item in noise.items()]
+        return [(pattern, fingerprint(item)) for pattern, item in noise.items()]
     if isinstance(noise, VectorizedActionNoise):
-        return _fingerprint(noise.base_noise)
+        return fingerprint(noise.base_noise)
     if isinstance(noise, ActionNoise):
         numbers = (value for value in vars(noise).values() if isinstance(value, float | np.ndarray))
         return noise, [np.asarray(value).tobytes() for value in numbers]
     return (noise,)
 
 
-def _continuous_columns(roster: Roster) -> np.ndarray:
-    """Return, for each column of the joint action, whether it is continuous."""
-    columns = []
-    for block in roster.blocks:
-        is_continuous = np.arange(block.action.size) < block.action.n_continuous
-        columns.append(np.tile(is_continuous, len(block)))
-    return np.concatenate(columns)
-
-
 def _terms_of(noise: Noise) -> dict[str, ArrayLike]:
-    """Return a built-in noise's ``_TERMS``, leaving out those that are 0.
+    """Return a built-in noise's ``TERMS``, leaving out those that are 0.
 
     SB3's two noises are read, not called, so that they draw from the model's generator and can resume.
     """

@@ -9,7 +9,7 @@ import pytest
 import torch as th
 
 import sb3_marl
-from examples import facmac
+from examples import facmac, pqn
 from sb3_marl import extend
 from sb3_marl.algorithms.ppo import happo
 from tests import public_api
@@ -46,24 +46,25 @@ def test_happo_imports_only_what_extend_offers():
         assert getattr(importlib.import_module(module), name) is getattr(extend, name)
 
 
-def test_the_example_is_short_and_imports_only_public_names():
-    assert len(inspect.getsource(facmac).splitlines()) < 150
+@pytest.mark.parametrize("example", [facmac, pqn])
+def test_an_example_is_short_and_imports_only_public_names(example):
+    assert len(inspect.getsource(example).splitlines()) < 150
     public = {(module.__name__, name) for module in (sb3_marl, extend) for name in module.__all__}
-    assert set(imports_from_the_package(facmac)) <= public
+    assert set(imports_from_the_package(example)) <= public
     assert not any(node.attr.startswith("_") for node in nodes(facmac, ast.Attribute))
 
 
-@pytest.mark.parametrize(("module", "algorithm"), [(happo, happo.HAPPO), (facmac, facmac.FACMAC)])
+@pytest.mark.parametrize(("module", "algorithm"), [(happo, happo.HAPPO), (facmac, facmac.FACMAC), (pqn, pqn.PQN)])
 def test_only_promised_attributes_are_touched(module, algorithm):
     promised = {name for cls in CLASSES for name in public_api.promised_members(cls)}
-    promised |= {*algorithm.SETTINGS, *sb3_marl.noise.__all__, "_replace"}
+    promised |= {*algorithm.SETTINGS, *sb3_marl.noise.__all__, "_replace", "learn"}
     others = {*dir(th), *dir(th.Tensor), *dir(np.random.Generator)}
     attributes = nodes(module, ast.Attribute)
     own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     assert {node.attr for node in attributes} - promised - others - own - set(vars(algorithm)) == set()
 
     methods = {node.name for node in nodes(module, ast.FunctionDef)}
-    inherited = {*dir(algorithm.__base__), *dir(algorithm.policy_aliases["MlpPolicy"].__mro__[2])}
+    inherited = {*dir(algorithm.__bases__[-1]), *dir(algorithm.policy_aliases["MlpPolicy"].__mro__[2])}
     assert methods & inherited <= promised
 
 

@@ -164,7 +164,7 @@ class Squeezed(nn.Linear):
         (MADDPG, {"critic_class": Squeezed}, r"of shape \[batch, 1\], but a batch of 2 gave the shape \[2\]"),
         (MADDPG, {"critic_kwargs": {"width": 3}}, "critic_kwargs are the arguments of critic_class"),
         (MADDPG, {"actor_class": Mlp, "actor_kwargs": [3]}, "actor_kwargs must be a dict"),
-        (MADDPG, {"critic_class": Mlp, "late_actions": True}, "With critic_class, drop them"),
+        (MADDPG, {"critic_class": Mlp, "late_actions": True}, "With critic_class, drop it"),
         (MAPPO, {"critic_class": Mlp, "pooled_critic": True}, "With critic_class, drop it"),
         (IDQN, {"critic_class": Mlp}, "has no argument 'critic_class'"),
     ],

@@ -5,7 +5,7 @@ import torch as th
 from gymnasium.spaces import Dict, Discrete
 
 from sb3_marl import MATD3
-from sb3_marl.networks.heads import Head, smoothed
+from sb3_marl.networks.heads import GREEDY, Head, smoothed
 from sb3_marl.networks.losses import group_weights, td_loss, td_target, weighted
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import UNIT
@@ -108,6 +108,6 @@ def test_gumbel_samples_follow_the_softmax_of_the_allowed_logits():
     mask = th.tensor([True, True, False]).view(1, 3, 1)
     relaxed = Head().for_critics(layout, logits, mask, True, generator, relaxed=True)
     th.testing.assert_close(relaxed[:, :2].sum(1), th.ones(1, 10_000))
-    for choices in (Head().sample(layout, logits, mask, generator), relaxed.argmax(1)):
+    for choices in (Head().sample(layout, logits, mask, generator, GREEDY), relaxed.argmax(1)):
         shares = choices.flatten().long().bincount(minlength=3) / 10_000
         assert shares.tolist() == pytest.approx([0.25, 0.75, 0], abs=0.015)

@@ -105,7 +105,8 @@ def test_networks_that_cannot_fit_are_refused_before_they_are_allocated(algorith
         assert np.prod(shape) < 10**6
         return th.zeros(shape)
 
-    monkeypatch.setattr("sb3_marl.networks.layers.th", type("Torch", (), {"empty": small_only}))
+    stand_in = type("Torch", (), {"empty": small_only, "as_tensor": th.as_tensor})
+    monkeypatch.setattr("sb3_marl.networks.layers.th", stand_in)
     with pytest.raises(ValueError, match=r"would have [\d,]+ weights.*of memory\. Lower"):
         algorithm(policy, game(Box(0, 1, (4, 4)), THREE_LEVELS), policy_kwargs=options)
 

@@ -14,6 +14,7 @@ from sb3_marl.training.settings import number, optional, setting
 from sb3_marl.training.updater import Loss
 from sb3_marl.utils.schedules import DecayingRate, storable_schedule
 
+#: The setting for the weight of ``probability_leak_loss``. Declare it as ``leak_coef: float = LEAK_COEF``.
 LEAK_COEF = setting(
     100.0,
     "The weight of a loss that keeps probability from leaking to actions that no sample has tried. 0 is plain PPO, "
@@ -80,7 +81,7 @@ class MAPPO(OnPolicyLearner):
 
         log_ratios = log_probs - batch.old_log_probs
         if not observations.all_acting:
-            # An absent agent's stored action means nothing, and its ratio could overflow.
+            # The stored action of an agent that does not act means nothing, and its ratio could overflow.
             log_ratios = log_ratios * observations.acting
         ratios = log_ratios.exp()
         clip_range = self.scheduled(self.clip_range)
