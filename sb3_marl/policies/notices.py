@@ -52,7 +52,7 @@ class ForgottenState:
         if self._n_calls[agent] == _CALLS_WITHOUT_STATE:
             warnings.warn(
                 f"This model has an LSTM, but was asked {_CALLS_WITHOUT_STATE} times in a row without its state, so it "
-                "plays as if each step were the first. Write: actions, state = model.predict(observations, state), with state = None "
+                "forgets every step. Write: actions, state = model.predict(observations, state), with state = None "
                 "after each reset. If each of these calls does start an episode, pass episode_start=True.",
                 stacklevel=4,
             )

@@ -19,7 +19,7 @@ def test_it_learns_spread():
 
 
 def test_its_targets_are_pengs_q_lambda_returns_of_the_best_allowed_action():
-    """Q is 1, 2 and 9, and the last action is forbidden. Each of three steps has the reward 1, and then the game ends."""
+    """Q is 1, 2 and 9, and the last action is forbidden. The game has three steps, each with the reward 1."""
     returns = []
 
     class Watched(pqn.PQN):

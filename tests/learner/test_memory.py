@@ -43,6 +43,33 @@ def test_each_family_recalls_with_an_lstm_and_not_without(algorithm, tmp_path):
     assert score(algorithm("MlpPolicy", recall(algorithm, 16), 0.01, **settings).learn(2560, log_interval=None)) < 0.7
 
 
+def test_q_values_follow_what_an_lstm_has_seen():
+    """The first step shows a cue, and the second shows nothing. Naming the cue then earns 1, and ends the game."""
+
+    def observe(game, agent):
+        if game.t == 0:
+            game.cue = game.rng.integers(2)
+        return ONE * (2 * game.cue - 1) * (game.t == 0)
+
+    def reward(game, agent):
+        return float(game.t == 2 and game.actions[agent] == game.cue)
+
+    env = make_vec_env(lambda: Game(team("a", action=Discrete(2)), 2, observe, reward, terminal=True), 4)
+    settings = {"gamma": 0.5, "n_steps": 1, "learning_starts": 40, "batch_size": 64, "sequence_length": 2, "burn_in": 2}
+    model = IDQN("MlpLstmPolicy", env, 0.01, gradient_steps=1, policy_kwargs=SMALL, seed=0, **settings).learn(800)
+
+    cues = {"a": np.array([[-1], [-1], [1], [1]])}
+    actions = {"a": np.array([0, 1, 0, 1])}
+    first, state = model.q_values(cues, actions)
+    second, _ = model.q_values({"a": np.zeros((4, 1))}, actions, state=state)
+    assert first["a"] == pytest.approx([0.5] * 4, abs=0.1)
+    assert second["a"] == pytest.approx([1, 0, 0, 1], abs=0.1)
+    restarted, _ = model.q_values(cues, actions, state=state, episode_start=np.ones(4, bool))
+    np.testing.assert_array_equal(restarted["a"], first["a"])
+    with pytest.raises(ValueError, match="state must be None, or what the last call of this method returned"):
+        model.q_values({"a": ONE}, {"a": 0}, state=state)
+
+
 @pytest.mark.parametrize("algorithm", [IDQN, MAPPO])
 def test_cloning_teaches_an_lstm_to_recall(algorithm):
     """The agents' episodes differ in number and length, and some are longer than a sequence."""
