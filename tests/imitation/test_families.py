@@ -3,7 +3,6 @@
 from functools import partial
 
 import numpy as np
-import pytest
 
 from sb3_marl import GASIL, IDQN, MADDPG, MAPPO, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
@@ -26,15 +25,11 @@ def assert_expert(model, seen):
 
 
 @each_of(MADDPG, GASIL, MAPPO)
-def test_demonstrations_of_3_and_7_steps_train(make_model, algorithm):
+def test_demonstrations_of_3_and_7_steps_train(make_model):
     demos = [{"a": (np.ones(length), np.zeros(length))} for length in (3, 7)]
     env = GAILRewardWrapper(Game(), demos, batch_size=8)
-    if algorithm is GASIL:
-        with pytest.raises(ValueError, match="GASIL and return_bound learn from the env's own returns"):
-            make_model(env)
-    else:
-        assert finite(model := make_model(env).learn(20))
-        assert n_updates(model)
+    assert finite(model := make_model(env).learn(20))
+    assert n_updates(model)
 
 
 @each_of(MADDPG, IDQN, MAPPO)

@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from sb3_marl import GASIL, MADDPG, evaluate_agents, make_vec_env
+from sb3_marl import MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 from sb3_marl.networks.imitation_losses import discriminator_loss, imitation_reward
 from tests.games import Game, clock, team
@@ -174,7 +174,6 @@ def test_a_resumed_run_keeps_every_setting_that_the_caller_leaves_out(tmp_path):
             lambda wrap: MADDPG("MlpPolicy", VecFrameStack(wrap(), 2)),
             "VecFrameStack is wrapped around.*other way round",
         ),
-        (lambda wrap: GASIL("MlpPolicy", wrap()), "which GAILRewardWrapper hides"),
         (lambda wrap: GAILRewardWrapper(wrap(), DEMOS), "has a GAILRewardWrapper already"),
         (lambda wrap: wrap(env_reward_weight=lambda p: p), "pass schedule_steps"),
         (lambda wrap: wrap(reward="centred"), "Did you mean 'centered'"),
