@@ -15,13 +15,7 @@ from sb3_marl.envs.cycles import stepper_of
 from sb3_marl.envs.faulty_wrappers import refuse_faulty_wrappers
 from sb3_marl.envs.forms.aec import AECAdapter, AECTurns
 from sb3_marl.envs.forms.masks import given_mask, legal_action
-from sb3_marl.envs.layers import (
-    find_layer,
-    get_env_attr,
-    set_env_attr,
-    unwrapped,
-    user_layers,
-)
+from sb3_marl.envs.layers import find_layer, get_env_attr, set_env_attr, unwrapped, user_layers
 from sb3_marl.envs.lives import Ending, Lives
 from sb3_marl.spaces.layouts import VECTOR, ActionLayout, ObservationLayout
 from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, STATE, WAITING, AgentID, JointObservation, Roster

@@ -395,12 +395,15 @@ class BatchedTask(VecEnv):
 
 
 class TaskMonitor(EpisodeMonitor):
-    """The monitor of a batched task. Beside ``step``, it has a quicker way that builds no infos."""
+    """The monitor of a batched task. ``step_arrays`` is a quicker ``step_wait``, which builds no infos yet."""
 
     venv: BatchedTask
 
-    def step_arrays(self, actions: np.ndarray) -> Step:
-        self.venv.step_async(actions)
+    def step_wait(self) -> VecEnvStepReturn:
+        step = self.step_arrays()
+        return step.new_obs, step.mean_rewards, step.dones, step.infos[:]  # type: ignore[return-value]
+
+    def step_arrays(self) -> Step:
         step = self.venv._step_arrays()
         self.episode_returns += step.mean_rewards
         self.episode_lengths += 1

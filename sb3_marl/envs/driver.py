@@ -1,4 +1,4 @@
-"""Drives a ``VecEnv`` for learners and evaluation, as checked arrays with an entry per agent."""
+"""Steps a ``VecEnv`` for training and evaluation, and gives its results as checked arrays with an entry per agent."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -47,6 +47,8 @@ class EnvDriver:
         self.venv = venv
         self.roster = roster_of(venv)
         self._plain = not speaks_contract(venv)
+        #: Whether ``read`` has anything to do. Most envs return joint observations as they are.
+        self.converts_observations = self._plain or self.roster.n_frames > 1
         self._takes_floats = isinstance(self.roster.action_space, spaces.Box)
         self.learned_reward = learned_reward_of(venv)
         #: The collector that last used the env, since a model and its copy share one.
@@ -57,12 +59,12 @@ class EnvDriver:
         self._task_uses = 0
         self._watch = EnvWatch(venv) if self._task is None else None
         self._is_paused = False
-        #: That of the run which last started. It is None for a driver that does not train.
+        #: The description of the env in the run that last started. It is None for a driver that does not train.
         self._identity: EnvIdentity | None = None
         self._is_first_step = False
         self._has_unnoted_steps = False
         self._reports_state = False
-        #: None leaves the env as it is.
+        #: What ``report_waiting`` was last told, if anything.
         self._reports_waiting: bool | None = None
         self._checks_mean_reward = not self._plain and _may_hide_rewards(venv)
         #: Whether SB3's own ``VecEnv`` may be dropping masks. Ours have looked for them already.
@@ -74,6 +76,7 @@ class EnvDriver:
                 raise needs_our_vec_env(f"the action masks of this env's {name}()")
 
     def report_state(self, enabled: bool) -> None:
+        """Say whether critics read the env's global state. If none does, the env need not compute it."""
         if self.roster.state_size:
             self.venv.env_method("_report_state", enabled)
             self._reports_state = enabled
@@ -89,9 +92,7 @@ class EnvDriver:
 
     def read(self, observation: Any) -> JointObservation:
         """The joint observation for what the ``VecEnv`` returned."""
-        if self._plain:
-            return self.roster.pack({SOLO_AGENT: observation})[0]
-        return observation if self.roster.n_frames == 1 else self.roster.latest(observation)
+        return self.roster.pack({SOLO_AGENT: observation})[0] if self._plain else self.roster.latest(observation)
 
     def reset(self, timestep: int = 0) -> Any:
         if self._reports_waiting is not None:
@@ -126,7 +127,8 @@ class EnvDriver:
         self._is_paused = False
         self._has_unnoted_steps = False  # An env that is within a step, or has failed in one, may not answer.
         if isinstance(self.venv, TaskMonitor):
-            step = self.venv.step_arrays(env_actions)
+            self.venv.step_async(env_actions)
+            step = self.venv.step_arrays()
             self._check(timestep, step.new_obs, step.rewards)
             if step.outcome is not step.new_obs:
                 self._check(timestep, step.outcome, masks=False)
@@ -248,7 +250,7 @@ def _is_mean_of(mean_rewards: np.ndarray, rewards: np.ndarray) -> bool:
 
 
 def _may_hide_rewards(venv: VecEnv) -> bool:
-    """Whether a wrapper that is not ours could set a reward that is no agent's, without that being the purpose."""
+    """Whether a user's wrapper could change the mean reward and not the agents' own, from which they learn."""
     layers = layers_of(venv)[:-1]
     rescored = any(isinstance(layer, MultiAgentVecWrapper) and layer.rescores for layer in layers)
     return not rescored and not all(

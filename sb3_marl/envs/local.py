@@ -9,11 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from sb3_marl.envs.adapter import JointEnv
-from sb3_marl.envs.layers import (
-    get_env_attr,
-    set_env_attr,
-    user_layers,
-)
+from sb3_marl.envs.layers import get_env_attr, set_env_attr, user_layers
 from sb3_marl.envs.settings import Reading, read_env
 
 

@@ -25,9 +25,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.contract import layers_of
-from sb3_marl.envs.layers import (
-    all_layers,
-)
+from sb3_marl.envs.layers import all_layers
 from sb3_marl.envs.learned_reward import LearnedReward
 from sb3_marl.spaces.roster import Block, Roster
 

@@ -13,9 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import layers_of
-from sb3_marl.envs.layers import (
-    user_layers,
-)
+from sb3_marl.envs.layers import user_layers
 
 #: The attributes in which SB3, PettingZoo and Gymnasium keep track of steps and resets.
 _BOOKKEEPING = ("_seeds", "_options", "reset_infos", "actions", "episode_lengths", "agents", "_elapsed_steps")

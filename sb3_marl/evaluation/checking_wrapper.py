@@ -10,10 +10,7 @@ from sb3_marl.envs.adapter import spaces_of
 from sb3_marl.envs.api_checks import checked_reset, checked_step, is_placeholder, reward_number
 from sb3_marl.envs.forms.aec import AECAdapter
 from sb3_marl.envs.forms.aec_rewards import DISAGREEMENT
-from sb3_marl.envs.layers import (
-    EnvProxy,
-    find_layer,
-)
+from sb3_marl.envs.layers import EnvProxy, find_layer
 from sb3_marl.spaces.roster import ACTING, AgentID, Roster
 
 
@@ -43,7 +40,7 @@ def check_spaces(env: ParallelEnv, findings: Findings) -> bool:
 
 
 class CheckingWrapper(EnvProxy):
-    """Stands in for the env, and passes everything on unchanged."""
+    """Notes the faults in the env's results, and passes them on unchanged."""
 
     def __init__(self, env: ParallelEnv, findings: Findings) -> None:
         super().__init__(env)

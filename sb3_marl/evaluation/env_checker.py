@@ -1,5 +1,6 @@
 """``check_env`` and its report."""
 
+import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -169,14 +170,7 @@ def _policy_advice(roster: Roster) -> str:
 def _play(driver: EnvDriver, n_steps: int, findings: Findings) -> None:
     roster = driver.roster
     rng = np.random.default_rng(_SEED)
-    first = _seeded_start(driver)
-    observation = _seeded_start(driver)
-    if any(not np.array_equal(first[key], observation[key]) for key in first):
-        findings.warn(
-            "seed",
-            "Two resets with the same seed gave different observations, so runs cannot be repeated. "
-            "Draw all randomness from a generator that reset(seed=...) seeds.",
-        )
+    observation = _check_seeding(driver, findings)
     scale = ActionScale(roster)
     #: Each episode's length, and whether it was truncated.
     endings: list[tuple[int, bool]] = []
@@ -212,6 +206,16 @@ def _play(driver: EnvDriver, n_steps: int, findings: Findings) -> None:
             )
 
 
-def _seeded_start(driver: EnvDriver) -> JointObservation:
+def _check_seeding(driver: EnvDriver, findings: Findings) -> JointObservation:
+    """Reset twice with one seed, and return the second observation."""
     driver.venv.seed(_SEED)
-    return {key: array.copy() for key, array in driver.read(driver.reset()).items()}
+    first = copy.deepcopy(driver.read(driver.reset()))
+    driver.venv.seed(_SEED)
+    second = driver.read(driver.reset())
+    if any(not np.array_equal(first[key], second[key]) for key in first):
+        findings.warn(
+            "seed",
+            "Two resets with the same seed gave different observations, so runs cannot be repeated. "
+            "Draw all randomness from a generator that reset(seed=...) seeds.",
+        )
+    return second

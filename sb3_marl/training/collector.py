@@ -85,7 +85,7 @@ class RunningEpisodes:
         return episodes
 
     def _reports(self, step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
-        """What the infos say of the episodes. A monitor's return comes first, as it is from before any wrapper."""
+        """What the infos say of the episodes. A monitor's return replaces ours, since wrappers may change rewards."""
         if isinstance(step.infos, LazyInfos) and step.infos.successes is None:
             # Only the time is new here, and an info for each short game would cost more than playing it.
             return [{"t": step.infos[ended[0]]["episode"]["t"]}] * len(ended)
@@ -116,7 +116,7 @@ class Collector:
         self.ranks: Ranks = ALONE
         #: What the ``VecEnv`` last returned. None if the env must be reset before the next step.
         self.last_obs: Any = None
-        #: Joint steps so far, for error messages.
+        #: Timesteps so far, for error messages.
         self.timestep = 0
         self.episodes = RunningEpisodes(0, 0)
         #: A batched task in the middle of its episodes, as it was saved.
@@ -216,8 +216,9 @@ class Collector:
         driver = self.driver or self.attached_driver()
         if self.last_obs is None:
             self.reset()
+        observation = driver.read(self.last_obs) if driver.converts_observations else self.last_obs
         # A wrapper may write the next observation into the same arrays.
-        return {key: array.copy() for key, array in driver.read(self.last_obs).items()}
+        return {key: array.copy() for key, array in observation.items()}
 
     def step(self) -> Transition:
         """Ask the learners for actions, step all envs once, and give the learners the results."""

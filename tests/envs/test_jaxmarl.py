@@ -60,10 +60,8 @@ def play_beside_jaxmarl(env, n_steps, rng):
     observation = env.reset()
     key, state, _ = jax.tree.map(lambda array: array[0].copy(), jaxmarl_episodes(env))
     for _ in range(n_steps):
-        noise = rng.random((env.num_envs, len(theirs.agents), theirs.action_space(theirs.agents[0]).n))
-        if isinstance(seen(env, observation)[0], dict):
-            noise *= np.stack([own["action_mask"] for own in seen(env, observation)], axis=1)
-        actions = noise.argmax(axis=2)
+        masks = observation["block0.mask"]
+        actions = (rng.random(masks.shape) * masks).argmax(axis=2)
         observation, _, dones, infos = env.step(actions)
         key, step_key = jax.random.split(key)
         expected, state, *results = step(step_key, state, dict(zip(theirs.agents, actions[0], strict=True)))
@@ -74,13 +72,16 @@ def play_beside_jaxmarl(env, n_steps, rng):
 
 
 def test_a_battle_is_that_of_jaxmarl_up_to_its_last_observation():
+    import jax
+
     env = marines()
     report_state(env.unwrapped)
     theirs = env.unwrapped.env
+    available = jax.jit(theirs.get_avail_actions)
     steps = list(play_beside_jaxmarl(env, 101, np.random.default_rng(0)))
     for ours, done, info, (expected, state, rewards, dones, _) in steps:
         assert done == dones["__all__"]
-        masks = theirs.get_avail_actions(state)
+        masks = available(state)
         views = seen_in_one_copy(env, ours)
         for agent, own, reward in zip(theirs.agents, views, info["agent_rewards"], strict=True):
             np.testing.assert_allclose(own["observation"], expected[agent], atol=1e-4)
@@ -111,7 +112,7 @@ def test_the_fall_of_an_army_is_a_true_end(armed, reward, won):
     assert observation["team.state"][0, :60:10].tolist() == [1] * 6
 
 
-def test_a_dead_unit_can_only_stop_and_is_still_paid():
+def test_a_dead_unit_can_only_stop_and_still_gets_the_reward():
     env = staged_battle([45, 1, 45, 45, 45, 45], armed=[0, 0, 0, 0, 1, 0])
     observation, _, _, infos = step_all(env, [STOP] * 3)
     dead = seen(env, observation)[1]

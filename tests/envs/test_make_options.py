@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from sb3_marl import IDDPG, make_vec_env
 from tests.games import Game, Timetable, team
 from tests.helpers import same_weights
+from tests.processes import fork_env_workers
 
 
 def episodes_in(folder):
@@ -105,7 +106,8 @@ def test_a_single_agents_own_monitor_hides_no_episode(tmp_path):
     assert episodes_in(tmp_path) == [(3, 3)] * 2
 
 
-def test_workers_wrap_each_copy_and_monitors_see_the_wrapped_rewards(tmp_path):
+def test_workers_wrap_each_copy_and_monitors_see_the_wrapped_rewards(tmp_path, monkeypatch):
+    fork_env_workers(monkeypatch)
     wrapper = {"wrapper_class": supersuit.clip_reward_v0, "wrapper_kwargs": {"upper_bound": 0.25}}
     env = make_vec_env(Game, 2, n_workers=1, monitor_dir=tmp_path, **wrapper)
     step(env, 5)

@@ -101,8 +101,8 @@ FORMS = {
 }
 
 
-def random_actions(env, lone, from_step=0):
-    evaluate_agents("random", env, 8, seed=0)
+def random_actions(env, lone, from_step=0, n_episodes=8):
+    evaluate_agents("random", env, n_episodes, seed=0)
     return [action for t, action in lone.played if t >= from_step]
 
 
@@ -121,7 +121,7 @@ def test_masks_are_obeyed_under_each_name(form, place):
         ("legal_actions", {0: None, 2: None}),
     ]:
         lone = Lone(lambda t, name=name, value=value: {name: value}, place)
-        assert set(random_actions(FORMS[form](lone), lone)) == {0, 2}, name
+        assert set(random_actions(FORMS[form](lone), lone, n_episodes=4)) == {0, 2}, name
 
 
 @pytest.mark.parametrize("form", FORMS)

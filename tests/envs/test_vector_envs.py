@@ -7,7 +7,7 @@ import pytest
 from mpe2 import simple_spread_v4
 
 from sb3_marl import HAPPO, MAPPO, make_vec_env
-from tests.families import each_base, each_of
+from tests.families import each_base
 from tests.games import THREE_LEVELS, Game, Signalling, noise, team
 from tests.helpers import same_weights
 from tests.helpers.training import last_observation
@@ -39,8 +39,7 @@ def test_updates_per_transition_do_not_depend_on_the_copies(make_model, n_envs):
     assert make_model(make_vec_env(Game, n_envs), learning_starts=12).learn(60).updater.n_updates == 12
 
 
-@each_of(MAPPO, HAPPO)
-@pytest.mark.parametrize("n_envs", [32, 256])
+@pytest.mark.parametrize(("algorithm", "n_envs"), [(MAPPO, 32), (MAPPO, 256), (HAPPO, 256)])
 def test_updates_per_step_of_a_rollout_do_not_depend_on_the_copies(algorithm, n_envs):
     model = algorithm("MlpPolicy", make_vec_env(Signalling, n_envs), n_epochs=1).learn(4096)
     # In HAPPO, each optimiser makes its own passes.

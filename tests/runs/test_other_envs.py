@@ -117,6 +117,21 @@ def test_an_env_that_was_played_on_before_training_is_like_a_new_one():
     assert stored(model).observations.vectors[0][0, :, 20].tolist() == first_observation.tolist()
 
 
+def test_what_a_batched_task_changes_in_a_later_call_is_no_setting():
+    class Levels(Wages):
+        n_steps = level = 0
+
+        def advance(self, actions):
+            self.n_steps += 1
+            self.level = self.n_steps // 3
+            return super().advance(actions)
+
+    env = make_vec_env(Levels, env_kwargs={"wage": {"each": 1.0}})
+    env.unwrapped.level = 0
+    file = saved(build(MADDPG, env).learn(2).learn(2))
+    assert rewards_in(load(file, env).learn(1)) == [1] * 5
+
+
 def test_a_clock_that_is_back_at_its_start_is_no_setting():
     first, second = Game(length=3), Game(length=3)
     first.t, second.t = 0, 2

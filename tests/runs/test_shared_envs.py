@@ -148,6 +148,27 @@ def test_a_stock_vec_env_is_watched_too():
     assert goes_on.all(0).tolist() == [True, True, False]
 
 
+ON_A_TASK = {
+    "nothing": (lambda env: None, [7]),
+    "a new setting": (lambda env: env.set_attr("local_ratio", 0.1), [7]),
+    "reset": (lambda env: env.reset(), []),
+    "seed": (lambda env: env.seed(1), []),
+    "a step of the bare task": (lambda env: env.unwrapped.step(np.zeros((1, 3), int)), []),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Nothing has been learned")
+@pytest.mark.parametrize("in_a_callback", [False, True])
+@pytest.mark.parametrize("name", ON_A_TASK)
+def test_a_batched_tasks_episode_only_goes_on_if_nobody_has_used_the_task(name, in_a_callback):
+    use, lengths = ON_A_TASK[name]
+    model = build(IDQN, spread(1))
+    model.learn(3, Once(lambda: use(model.env)) if in_a_callback else None)
+    if not in_a_callback:
+        use(model.env)
+    assert [episode["l"] for episode in model.learn(4).ep_info_buffer] == lengths
+
+
 def test_a_checkpoint_does_not_take_another_players_episodes_for_its_own():
     model = build(IDQN, spread()).learn(4)
     model.env.step(np.zeros((2, 3), int))

@@ -9,6 +9,7 @@ import pytest
 
 from sb3_marl import MADDPG, evaluate_agents, make_vec_env
 from sb3_marl.envs.make import BATCHED_TASKS
+from sb3_marl.tasks import BatchedTask
 from sb3_marl.utils.validation import keyword_defaults
 from tests.helpers.envs import report_state
 
@@ -32,7 +33,9 @@ OTHER_ARGUMENTS = [
     ("simple_world_comm", {"num_good": 1, "num_adversaries": 1, "num_obstacles": 0, "num_forests": 0}),
     ("simple_world_comm", {"num_good": 3, "num_adversaries": 2, "num_food": 1, "num_forests": 3}),
 ]
-CASES = [(name, {}) for name in VERSIONS] + OTHER_ARGUMENTS
+CASES = [(name, {}, continuous) for name in VERSIONS for continuous in (False, True)]
+# How actions are read does not depend on these arguments, so each is tried with one kind.
+CASES += [(name, arguments, index % 2 == 1) for index, (name, arguments) in enumerate(OTHER_ARGUMENTS)]
 N_COPIES = 4
 
 
@@ -74,8 +77,7 @@ def assert_same_observations(team, batched, real):
         np.testing.assert_allclose(team.unpack(batched, agent, 0), expected, atol=1e-5, err_msg=agent)
 
 
-@pytest.mark.parametrize("continuous", [False, True], ids=["discrete", "continuous"])
-@pytest.mark.parametrize(("name", "arguments"), CASES, ids=[f"{name}{list(args) or ''}" for name, args in CASES])
+@pytest.mark.parametrize(("name", "arguments", "continuous"), CASES, ids=str)
 def test_equal_seeds_and_actions_give_mpe2s_episodes(name, arguments, continuous):
     arguments = {**arguments, "continuous_actions": continuous}
     task = resolve_name(BATCHED_TASKS[f"batched/{name}"])(N_COPIES, **arguments)
@@ -120,7 +122,7 @@ def test_takes_each_of_mpe2s_arguments_with_its_default(name):
     task = resolve_name(BATCHED_TASKS[f"batched/{name}"])
     theirs = {p.name: p.default for p in inspect.signature(mpe2_module(name).raw_env).parameters.values()}
     only_ours = {"entity_observations": False, "physics": "mpe2"}
-    assert keyword_defaults(task) | task.lacks | {"benchmark_data": False} == theirs | only_ours
+    assert keyword_defaults(task, below=BatchedTask) | task.lacks | {"benchmark_data": False} == theirs | only_ours
     task(1, **theirs)
 
 
@@ -141,7 +143,8 @@ def test_refuses_what_it_cannot_honour(arguments, message):
         make_vec_env("batched/simple_spread", env_kwargs=arguments)
 
 
-@pytest.mark.parametrize("name", VERSIONS)
+# Each task's spaces and numbers are compared above. These have one role, unlike spaces, and an agent order to keep.
+@pytest.mark.parametrize("name", ["simple_spread", "simple_speaker_listener", "simple_crypto"])
 def test_a_team_trained_on_one_scores_the_same_on_the_other(name):
     batched = make_vec_env(f"batched/{name}", 2)
     model = MADDPG("MlpPolicy", batched, learning_starts=40, batch_size=16, buffer_size=100, seed=0).learn(60)

@@ -10,9 +10,7 @@ from sb3_marl.envs.forms.aec_loop import AECLoop, Turn
 from sb3_marl.envs.forms.base import StepResult
 from sb3_marl.envs.forms.masks import EnvMasks
 from sb3_marl.envs.forms.out_of_turn import OutOfTurnObserver
-from sb3_marl.envs.layers import (
-    EnvProxy,
-)
+from sb3_marl.envs.layers import EnvProxy
 from sb3_marl.spaces.roster import AgentID
 
 

@@ -7,10 +7,7 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from sb3_marl.envs.forms.masks import EnvMasks
-from sb3_marl.envs.layers import (
-    get_env_attr,
-    unwrapped,
-)
+from sb3_marl.envs.layers import get_env_attr, unwrapped
 from sb3_marl.spaces.roster import AgentID
 
 #: Observations, rewards, terminations, truncations and infos, each by agent.

@@ -18,10 +18,7 @@ from sb3_marl.envs.contract import HAS_TURNS
 from sb3_marl.envs.forms.aec import NotSimultaneousError, mask_at_cycle_start
 from sb3_marl.envs.forms.base import StepResult
 from sb3_marl.envs.forms.masks import EnvMasks
-from sb3_marl.envs.layers import (
-    EnvProxy,
-    env_layers,
-)
+from sb3_marl.envs.layers import EnvProxy, env_layers
 from sb3_marl.spaces.roster import AgentID
 
 _PASS_THE_AEC_ENV = "Pass the AEC env itself, with any wrappers around that, and not its conversion."

@@ -16,16 +16,8 @@ from sb3_marl.envs.forms.gymnasium_env import GymnasiumAdapter, has_masks, has_t
 from sb3_marl.envs.forms.pettingzoo_env import as_parallel
 from sb3_marl.envs.forms.rllib import RLlibAdapter, declared_agents, is_inherited_stub
 from sb3_marl.envs.forms.smac import SMAC_METHODS, SmacAdapter
-from sb3_marl.envs.forms.unsupported import (
-    refuse_foreign_vector_env,
-    refuse_functional_env,
-    refuse_unknown_form,
-)
-from sb3_marl.envs.layers import (
-    env_layers,
-    get_env_attr,
-    packages_of,
-)
+from sb3_marl.envs.forms.unsupported import refuse_foreign_vector_env, refuse_functional_env, refuse_unknown_form
+from sb3_marl.envs.layers import env_layers, get_env_attr, packages_of
 from sb3_marl.spaces.roster import SOLO_AGENT, Roster
 
 _FORM_NAMES = {

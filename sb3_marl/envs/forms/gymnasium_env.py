@@ -9,17 +9,8 @@ from gymnasium import spaces
 
 from sb3_marl.envs.api_checks import checked_reset, checked_step, options_argument
 from sb3_marl.envs.forms.base import FormAdapter, StepResult
-from sb3_marl.envs.forms.masks import (
-    MASK_METHOD,
-    find_mask_method,
-    given_mask,
-    legal_action,
-    loses_mask,
-)
-from sb3_marl.envs.layers import (
-    get_env_attr,
-    packages_of,
-)
+from sb3_marl.envs.forms.masks import MASK_METHOD, find_mask_method, given_mask, legal_action, loses_mask
+from sb3_marl.envs.layers import get_env_attr, packages_of
 from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout
 from sb3_marl.spaces.roster import SOLO_AGENT, numbered_agents
 

@@ -12,8 +12,16 @@ from gymnasium import spaces
 
 from sb3_marl.envs.layers import env_layers
 from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout
-from sb3_marl.spaces.masks import MASK_ADVICE, MaskKind, allowed_actions, is_tianshou_form, mask_kind, read_mask
-from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, agent_context, split_masks
+from sb3_marl.spaces.masks import (
+    MASK_ADVICE,
+    MaskKind,
+    allowed_actions,
+    is_tianshou_form,
+    mask_kind,
+    read_mask,
+    split_masks,
+)
+from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, agent_context
 
 #: The name that sb3-contrib's MaskablePPO calls.
 MASK_METHOD = "action_masks"

@@ -12,11 +12,7 @@ from sb3_marl.envs.forms.aec import AECCycles, AECTurns
 from sb3_marl.envs.forms.conversions import ConvertedTurns, WatchedConversion, is_made_for_conversion
 from sb3_marl.envs.forms.masks import EnvMasks, find_mask_method
 from sb3_marl.envs.forms.rllib import ALL, RLlibEpisode
-from sb3_marl.envs.layers import (
-    EnvProxy,
-    find_layer,
-    unwrapped,
-)
+from sb3_marl.envs.layers import EnvProxy, find_layer, unwrapped
 from sb3_marl.spaces.masks import mask_kind
 from sb3_marl.spaces.roster import AgentID
 

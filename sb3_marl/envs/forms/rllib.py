@@ -9,9 +9,7 @@ from pettingzoo import ParallelEnv
 
 from sb3_marl.envs.api_checks import checked_reset, checked_step, options_argument
 from sb3_marl.envs.forms.base import FormAdapter, StepResult
-from sb3_marl.envs.layers import (
-    get_env_attr,
-)
+from sb3_marl.envs.layers import get_env_attr
 from sb3_marl.spaces.roster import AgentID
 
 ALL = "__all__"

@@ -8,9 +8,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import layers_of
 from sb3_marl.envs.forms.base import innermost
-from sb3_marl.envs.layers import (
-    packages_of,
-)
+from sb3_marl.envs.layers import packages_of
 
 OLD_GYM = (
     "the old gym package, which Gymnasium has replaced. Port it with 'import gymnasium as gym', or wrap it in Shimmy's "

@@ -271,7 +271,7 @@ class ParticleTask(BatchedTask):
 
     def _refuse(self, unknown: Mapping[str, object]) -> None:
         lacks = {"benchmark_data": False, **self.lacks}
-        check_keys("This task", unknown, [*keyword_defaults(type(self)), *lacks])
+        check_keys("This task", unknown, [*keyword_defaults(type(self), below=BatchedTask), *lacks])
         for name, value in unknown.items():
             if value != lacks[name]:
                 raise ValueError(
