@@ -1,6 +1,7 @@
 """``check_algorithm`` and its report."""
 
 import inspect
+import sys
 import textwrap
 import traceback
 from collections.abc import Callable, Iterable, Mapping
@@ -34,10 +35,11 @@ _CHECKS: dict[str, tuple[Callable[[Subject], None], str]] = {
     "warm start": (usage.check_warm_start, "Here build_networks is called late, by learn()."),
     "learning": (learning.check_learning, "If it takes only some actions, say so in unsupported_reason."),
     "delayed rewards": (learning.check_delayed_rewards, ""),
+    "turns": (learning.check_turns, "A batch may hold no sample of an agent that waits."),
     "time limits": (learning.check_time_limits, ""),
     "stays solved": (stability.check_stability, ""),
 }
-_LIBRARIES = ("sb3_marl", "stable_baselines3", "torch", "numpy")
+_LIBRARIES = ("sb3_marl", "stable_baselines3", "torch", "numpy", *sys.stdlib_module_names)
 
 
 @dataclass(frozen=True, repr=False)

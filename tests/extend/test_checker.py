@@ -1,4 +1,4 @@
-"""``check_algorithm`` passes sound algorithms, and tells what is wrong with broken ones."""
+"""``check_algorithm`` finds faults that are planted in sound algorithms, and explains them."""
 
 from functools import partial
 
@@ -8,24 +8,20 @@ import torch as th
 from torch import nn
 
 from examples.facmac import FACMAC, FacmacPolicy
-from sb3_marl import HAPPO, QMIX
+from sb3_marl import HAPPO, IDQN, MADDPG, MAPPO, MASAC, QMIX
 from sb3_marl.extend import Loss, check_algorithm, policy_variants, td_loss
+from tests.families import each_of
 from tests.helpers.networks import stack_of
 
 
-def test_the_example_passes_every_check(capsys):
-    report = check_algorithm(FACMAC)
-    assert (report.errors, report.skipped) == ({}, {})
-    assert capsys.readouterr().out.endswith("passed   stays solved\n\nNo problems found.\n")
+def test_the_report_is_printed(capsys):
+    check_algorithm(MAPPO, checks=["optimizers", "priorities"])
+    assert capsys.readouterr().out == (
+        "passed   optimizers\nskipped  priorities: an on-policy algorithm has no replay buffer\n\nNo problems found.\n"
+    )
 
 
-def test_an_on_policy_algorithm_is_spared_the_checks_of_replay():
-    report = check_algorithm(HAPPO, checks=["side effects", "loss mask", "discounts", "warm start"], verbose=False)
-    assert report.passed == ["side effects", "loss mask", "warm start"]
-    assert list(report.skipped) == ["discounts"]
-
-
-def test_spaces_and_sharing_that_an_algorithm_refuses_are_left_out():
+def test_spaces_that_an_algorithm_refuses_are_left_out():
     class ContinuousOnly(FACMAC):
         @classmethod
         def unsupported_reason(cls, roster):
@@ -33,7 +29,6 @@ def test_spaces_and_sharing_that_an_algorithm_refuses_are_left_out():
                 return "Only continuous actions."
             return super().unsupported_reason(roster)
 
-    assert check_algorithm(QMIX, checks=["spaces", "groups", "warm start"]).errors == {}
     report = check_algorithm(ContinuousOnly, checks=["masks", "spaces"])
     assert (report.passed, list(report.skipped)) == (["spaces"], ["masks"])
 
@@ -67,6 +62,19 @@ class CountsItsUpdates(FACMAC):
     def update(self, batch):
         self.n_calls += 1
         super().update(batch)
+
+
+class CountsInLearnFrom(HAPPO):
+    """The fault is in a function that ``learn_from`` passes to ``run_update``, and not in ``update``."""
+
+    n_calls = 0
+
+    def learn_from(self, rollout):
+        def count(batch):
+            self.n_calls += 1
+
+        self.run_update(count, next(iter(rollout.minibatches())))
+        super().learn_from(rollout)
 
 
 class BranchesOnATensor(FACMAC):
@@ -113,8 +121,8 @@ class TargetsIgnoreMasks(FACMAC):
 
 
 class UnmaskedPolicy(FacmacPolicy):
-    def act(self, observations, sample, generator=None):
-        return super().act(observations._replace(masks=[None]), sample, generator)
+    def choose(self, observations, rnn_state, request):
+        return super().choose(observations._replace(masks=[None]), rnn_state, request)
 
 
 class ActsWithoutMasks(FACMAC):
@@ -136,8 +144,12 @@ class OneActorEach(HAPPO):
 
 
 class ActsWithItsTarget(FacmacPolicy):
-    def act(self, observations, sample, generator=None):
-        return [outputs.tanh() for outputs in getattr(self, "actor_target", self.actor)(observations)]
+    @property
+    def acting_actor(self):
+        return getattr(self, "actor_target", self.actor)
+
+    def acting_state(self):
+        return super().acting_state() | self.actor.state_dict(prefix="actor.")
 
 
 class NeedsMoreThanItsActor(FACMAC):
@@ -154,6 +166,17 @@ class UnsavedGenerator(FACMAC):
         return super().compute_targets(batch) + self.policy.draw(batch.rewards.shape)
 
 
+class NeedsEveryoneToAct(MAPPO):
+    def update(self, batch):
+        counted = batch.observations.counted
+        super().update(batch._replace(observations=batch.observations._replace(loss_mask=counted * counted.amin(0))))
+
+
+class UnmaskedLikelihoods(MAPPO):
+    def update(self, batch):
+        super().update(batch._replace(observations=batch.observations._replace(masks=[None])))
+
+
 class Descends(FACMAC):
     def compute_actor_loss(self, batch):
         return Loss(-super().compute_actor_loss(batch).terms)
@@ -167,6 +190,7 @@ class Descends(FACMAC):
         (ForgetsANetwork, "optimizers", "No optimiser trains policy.bonus"),
         (GlobalNoise, "seeds", "generator=self.generator"),
         (CountsItsUpdates, "side effects", "changes self.n_calls"),
+        (CountsInLearnFrom, "side effects", "changes self.n_calls"),
         (BranchesOnATensor, "side effects", "reads a tensor's value (" + __file__),
         (ReadsALoss, "side effects", "reads a tensor's value"),
         (PlainMean, "deaths", "not with mean() or sum()"),
@@ -174,6 +198,7 @@ class Descends(FACMAC):
         (UsesGamma, "discounts", "ignores batch.discounts"),
         (IgnoresPriorities, "priorities", "ignores batch.importance"),
         (TargetsIgnoreMasks, "masks", "ignores batch.next_observations.masks"),
+        (UnmaskedLikelihoods, "masks", "ignores batch.observations.masks"),
         (ActsWithoutMasks, "masks", "their masks forbade"),
         (OneBlockOnly, "spaces", "ValueError in update (" + __file__),
         (OneActorEach, "groups", "share a network"),
@@ -181,14 +206,43 @@ class Descends(FACMAC):
         (UnsavedGenerator, "resuming", "something is not saved"),
         (ForgetsTheTargets, "warm start", "actors_may_learn()"),
         (Descends, "learning", "the losses' signs"),
-        (NeverBootstraps, "delayed rewards", "paid a step later"),
         (NeverBootstraps, "time limits", "must be bootstrapped"),
     ],
 )
 def test_a_fault_is_found_and_explained(algorithm, check, message):
-    report = check_algorithm(algorithm, checks=[check], effort=0.5, verbose=False)
+    report = check_algorithm(algorithm, checks=[check], verbose=False)
     assert message in report.errors[check]
     assert f"FAILED   {check}: " in repr(report)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "check", "message"),
+    [(NeverBootstraps, "delayed rewards", "rewarded a step later"), (NeedsEveryoneToAct, "turns", "while it waits")],
+)
+def test_an_actor_that_learns_nothing_is_found(algorithm, check, message):
+    """Its first weights may choose rightly by chance, so several seeds are tried."""
+    reports = (check_algorithm(algorithm, {"seed": seed}, checks=check) for seed in range(6))
+    assert any(message in report.errors.get(check, "") for report in reports)
+
+
+def test_plain_ppo_is_found_to_forget():
+    """It does so in about half of the seeds."""
+    reports = (check_algorithm(MAPPO, {"leak_coef": 0, "seed": seed}, checks="stays solved") for seed in range(10))
+    assert any("of its decisions were right" in report.errors.get("stays solved", "") for report in reports)
+
+
+@each_of(MADDPG, MASAC, IDQN, QMIX)
+def test_values_without_bounds_are_found_to_run_away(algorithm):
+    report = check_algorithm(algorithm, {"bound_values": False}, checks="stays solved")
+    assert "values have run away" in report.errors["stays solved"]
+
+
+def test_never_learning_is_not_taken_for_forgetting():
+    class NeverLearns(MAPPO):
+        def update(self, batch):
+            super().update(batch._replace(advantages=-batch.advantages))
+
+    assert "did not solve" in check_algorithm(NeverLearns, checks="stays solved", effort=0.25).skipped["stays solved"]
 
 
 def test_an_exception_that_stops_every_check_is_told_once():
@@ -200,6 +254,11 @@ def test_an_exception_that_stops_every_check_is_told_once():
     assert list(report.errors) == ["optimizers"]
     assert "AttributeError in build_networks" in report.errors["optimizers"]
     assert not report.passed
+
+
+def test_an_exception_outside_the_users_code_names_no_line():
+    report = check_algorithm(FACMAC, {"gamma": 2}, checks="seeds", verbose=False)
+    assert report.errors["seeds"].startswith("ValueError: gamma must be")
 
 
 def test_settings_reach_the_algorithm():

@@ -1,5 +1,6 @@
 """Tiny games. Except in ``Echo``, all agents get the same reward, which suits algorithms that learn a team's value."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from sb3_marl.envs.batched import BatchedTask, Role
 CHOICE = spaces.Discrete(2)
 LEVER = spaces.Box(-1.0, 1.0, (1,))
 N_ENVS = 16
+#: For long runs. With tiny networks, a step of this many env copies costs hardly more.
+MANY_ENVS = 64
 
 
 def vector(size: int) -> spaces.Box:
@@ -23,7 +26,7 @@ def as_lever(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
 
 
 class Lottery(BatchedTask):
-    """Random observations and rewards, for any spaces. There is nothing to learn, and all that can happen does.
+    """Random observations and rewards, for any spaces. There is nothing to learn.
 
     :param deaths: agents may end before the others.
     """
@@ -32,11 +35,11 @@ class Lottery(BatchedTask):
         super().__init__(N_ENVS, roles, max_cycles=4)
         self.roles = roles
         self.deaths = deaths
-        #: From 0 to 1, for each copy and agent. All else follows from it.
+        #: A uniform draw for each env copy and agent. Observations, rewards and deaths are functions of it.
         self.luck = np.zeros((N_ENVS, max(role.n_agents for role in roles.values())))
 
-    def restart(self, copies: np.ndarray) -> None:
-        self.luck[copies] = self.rng.random(self.luck[copies].shape)
+    def restart(self, env_indices: np.ndarray) -> None:
+        self.luck[env_indices] = self.rng.random(self.luck[env_indices].shape)
 
     def observe(self) -> dict[str, Any]:
         return {
@@ -84,99 +87,108 @@ class MaskedLottery(Lottery):
 
 
 class Puzzle(BatchedTask):
-    """A game with a known best play. Its agents act in ``CHOICE`` or in ``LEVER``."""
+    """A game with a known best play. Each agent observes a signal of -1 or 1, and the time.
 
-    def __init__(self, action_space: spaces.Space, max_cycles: int, n_agents: int = 2) -> None:
-        super().__init__(N_ENVS, {"agent": Role(n_agents, vector(2), action_space)}, max_cycles)
+    :param action_space: ``CHOICE`` or ``LEVER``.
+    """
+
+    LENGTH = 1
+    N_AGENTS = 2
+    HAS_TURNS = False
+
+    def __init__(self, action_space: spaces.Space, n_envs: int = N_ENVS) -> None:
+        roles = {"agent": Role(self.N_AGENTS, vector(2), action_space)}
+        super().__init__(n_envs, roles, self.LENGTH, has_turns=self.HAS_TURNS)
         self.lever_space = action_space
-        #: Only a lever's side counts. A return then tells how many decisions were right, and not how firm they were.
+        #: Only a lever's sign counts, so that a return tells how many decisions were right.
         self.rounds_levers = False
-        #: -1 or 1, for each copy and agent.
-        self.signals = np.zeros((N_ENVS, n_agents))
-        self.is_later = np.zeros((N_ENVS, n_agents), bool)
-        self.ended = np.zeros((N_ENVS, n_agents), bool)
+        self.signals = np.zeros((n_envs, self.N_AGENTS))
+        self.time = np.zeros((n_envs, self.N_AGENTS))
+        self.ended = np.zeros((n_envs, self.N_AGENTS), bool)
 
-    def restart(self, copies: np.ndarray) -> None:
-        self.signals[copies] = self.rng.choice([-1.0, 1.0], self.signals[copies].shape)
-        self.is_later[copies] = False
+    def restart(self, env_indices: np.ndarray) -> None:
+        self.signals[env_indices] = self.rng.choice([-1.0, 1.0], self.signals[env_indices].shape)
+        self.time[env_indices] = 0
 
     def observe(self) -> dict[str, np.ndarray]:
-        return {"agent": np.stack([self.signals, self.is_later], axis=2)}
+        return {"agent": np.stack([self.signals, self.time], axis=2)}
+
+    def advance(self, actions: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        levers = as_lever(actions["agent"], self.lever_space)
+        return {"agent": self.play(np.sign(levers) if self.rounds_levers else levers)}
+
+    @abstractmethod
+    def play(self, levers: np.ndarray) -> np.ndarray:
+        """Take one step, set ``ended``, and return the rewards."""
 
     def terminated(self) -> dict[str, np.ndarray]:
         return {"agent": self.ended}
 
-    def levers(self, actions: Mapping[str, Any]) -> np.ndarray:
-        levers = as_lever(actions["agent"], self.lever_space)
-        return np.sign(levers) if self.rounds_levers else levers
-
 
 class Matching(Puzzle):
-    """One step. The team is paid for each lever that follows its own agent's signal."""
+    """One step. The team is rewarded for each lever that follows its own agent's signal."""
 
-    def __init__(self, action_space: spaces.Space) -> None:
-        super().__init__(action_space, max_cycles=1)
+    def play(self, levers: np.ndarray) -> np.ndarray:
         self.ended[:] = True
-
-    def advance(self, actions: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        return {"agent": (self.levers(actions) * self.signals).mean(axis=1, keepdims=True)}
+        return (levers * self.signals).mean(axis=1, keepdims=True)
 
 
 class Echo(Puzzle):
-    """``Matching`` for eight agents, each of which is paid for its own lever. So one run holds eight separate tries."""
+    """``Matching`` for eight agents, each with a reward of its own. So one run holds eight independent trials."""
 
-    def __init__(self, action_space: spaces.Space) -> None:
-        super().__init__(action_space, max_cycles=1, n_agents=8)
+    N_AGENTS = 8
+
+    def play(self, levers: np.ndarray) -> np.ndarray:
         self.ended[:] = True
-
-    def advance(self, actions: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        return {"agent": self.levers(actions) * self.signals}
+        return levers * self.signals
 
 
 class Recall(Puzzle):
-    """``Matching`` at the last of six steps, after which a time limit cuts the episode off. The agents see the time.
+    """``Matching`` at the last of six steps, after which a time limit cuts the episode off.
 
-    Targets then bootstrap from a time at which nobody ever acts, so values run away unless something bounds them.
+    Targets then bootstrap from a time at which nobody ever acts, so values diverge unless something bounds them.
 
-    :param hides_signals: the signals only show at the first step, so the agents need a memory.
+    :param hides_signals: the signals only show at the first step, so the agents need an LSTM.
     """
 
     LENGTH = 6
 
-    def __init__(self, action_space: spaces.Space, hides_signals: bool) -> None:
-        super().__init__(action_space, max_cycles=self.LENGTH)
+    def __init__(self, action_space: spaces.Space, n_envs: int = N_ENVS, hides_signals: bool = False) -> None:
+        super().__init__(action_space, n_envs)
         self.hides_signals = hides_signals
-        self.time = np.zeros((N_ENVS, 2), int)
-
-    def restart(self, copies: np.ndarray) -> None:
-        super().restart(copies)
-        self.time[copies] = 0
 
     def observe(self) -> dict[str, np.ndarray]:
         shown = self.signals * (self.time == 0) if self.hides_signals else self.signals
         return {"agent": np.stack([shown, self.time / self.LENGTH], axis=2)}
 
-    def advance(self, actions: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def play(self, levers: np.ndarray) -> np.ndarray:
         self.time += 1
-        is_last = self.time == self.LENGTH
-        return {"agent": (self.levers(actions) * self.signals * is_last).mean(axis=1, keepdims=True)}
+        return (levers * self.signals * (self.time == self.LENGTH)).mean(axis=1, keepdims=True)
 
 
 class Survivor(Puzzle):
-    """``agent_0`` dies after the first step. The first lever of ``agent_1`` is paid for only at the second."""
+    """``agent_0`` dies after the first step. The first lever of ``agent_1`` is only rewarded at the second."""
 
-    def __init__(self, action_space: spaces.Space) -> None:
-        super().__init__(action_space, max_cycles=2)
+    LENGTH = 2
+    LIFETIMES = (1, 2)
 
-    def advance(self, actions: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        levers = self.levers(actions)
-        rewards = np.where(self.is_later[:, 1], self.signals[:, 1], 0.0)
-        # At the second step, the signal shows how well the first went.
-        self.signals *= levers
-        self.ended[:, 0] = True
-        self.ended[:, 1] = self.is_later[:, 1]
-        self.is_later[:] = True
-        return {"agent": rewards[:, None]}
+    def play(self, levers: np.ndarray) -> np.ndarray:
+        rewards = (self.signals * self.time)[:, 1:]
+        # At the second step, both signals show how well the first went.
+        self.signals[:] = (self.signals * levers)[:, 1:]
+        self.time += 1
+        self.ended[:] = self.time >= self.LIFETIMES
+        return rewards
+
+
+class Relay(Survivor):
+    """``agent_1`` moves, and then waits while ``agent_0`` does. Only then is its lever rewarded."""
+
+    LIFETIMES = (2, 2)
+    HAS_TURNS = True
+
+    def acting(self) -> dict[str, np.ndarray]:
+        return {"agent": self.time == [1, 0]}
 
 
 class Patience(Puzzle):
@@ -185,11 +197,8 @@ class Patience(Puzzle):
     ``agent_0`` decides for both. With ``gamma=0.9``, staying is worth 10 if time limits are bootstrapped.
     """
 
-    def __init__(self, action_space: spaces.Space) -> None:
-        super().__init__(action_space, max_cycles=1)
-
-    def advance(self, actions: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        chance_to_stay = (1 + self.levers(actions)[:, :1]) / 2
-        stays = self.rng.random((N_ENVS, 1)) < chance_to_stay
+    def play(self, levers: np.ndarray) -> np.ndarray:
+        chance_to_stay = (1 + levers[:, :1]) / 2
+        stays = self.rng.random(chance_to_stay.shape) < chance_to_stay
         self.ended[:] = ~stays
-        return {"agent": np.where(stays, 1.0, 2.0)}
+        return np.where(stays, 1.0, 2.0)

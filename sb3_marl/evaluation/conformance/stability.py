@@ -1,13 +1,12 @@
 """Checks that a game which an algorithm has solved stays solved while training goes on."""
 
-import torch as th
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_marl.evaluation.conformance.games import N_ENVS, Echo, Matching, Puzzle, Recall
+from sb3_marl.evaluation.conformance.games import MANY_ENVS, N_ENVS, Echo, Matching, Puzzle, Recall
 from sb3_marl.evaluation.conformance.subject import Fault, NotApplicable, Subject
 from sb3_marl.evaluation.evaluate import evaluate_agents
-from sb3_marl.training.value_bounds import horizon
 
 #: The share of right decisions from which a game counts as solved.
 SOLVED = 0.95
@@ -42,7 +41,7 @@ class Overtraining(BaseCallback):
         self.lowest_at = 0
 
     def _on_step(self) -> bool:
-        n_updates = self.model._n_updates
+        n_updates = self.model.updater.n_updates  # type: ignore[attr-defined]
         if n_updates > self._scored_updates and self.num_timesteps >= self._scored_at + self._interval:
             self._scored_at = self.num_timesteps
             self._scored_updates = n_updates
@@ -53,7 +52,7 @@ class Overtraining(BaseCallback):
     def _score(self) -> float:
         """The share of right decisions with deterministic actions, for the worst agent."""
         returns = evaluate_agents(self.model, self._game, N_ENVS, seed=0).returns
-        # In some games the first agent dies before it is paid.
+        # In some games the first agent dies before any reward.
         worst = min(returns[agent].mean() for agent in list(returns)[1:])
         return float(1 + worst) / 2
 
@@ -68,14 +67,17 @@ class Overtraining(BaseCallback):
 
 
 def check_stability(subject: Subject) -> None:
-    space = subject.simple_spaces()[0]
+    space = subject.simple_spaces[0]
+    # The learning rate is constant, since one that decays to 0 would hide the fault.
     if subject.is_off_policy:
         _check_values(subject, space)
-    # On-policy, the danger lies in many updates on a rollout that holds no mistake, and it only strikes some agents.
-    game = Matching if subject.is_off_policy else Echo
-    run = Overtraining(game(space), interval=4 * N_ENVS, patience=subject.long_run)
-    # The rate is constant, since one that falls to nothing would hide the fault.
-    model = subject.build(game(space), learning_starts=8 * N_ENVS, n_epochs=20)
+        game: Puzzle = Matching(space)
+        model = subject.build(Matching(space, MANY_ENVS), learning_rate=0.02, gradient_steps=4)
+    else:
+        # Forgetting comes from many epochs on a rollout without a mistake. It is rare, so eight agents play.
+        game = Echo(space)
+        model = subject.build(Echo(space), n_epochs=20)
+    run = Overtraining(game, interval=MANY_ENVS, patience=subject.long_run)
     model.learn(_OVERTRAINING * subject.long_run, run, log_interval=None)
     if run.solved_at is None:
         raise NotApplicable(f"it did not solve the game in {subject.long_run} steps")
@@ -88,13 +90,13 @@ def check_stability(subject: Subject) -> None:
 
 
 def _check_values(subject: Subject, space: spaces.Space) -> None:
-    """No reward of ``Recall`` is larger than 1."""
-    model = subject.build(Recall(space, hides_signals=False)).learn(subject.long_run, log_interval=None)
-    batch = model._sample(model.batch_size)
-    with th.no_grad():
-        values = model.policy.to_reward_units(model.policy.values(batch.observations, batch.actions))
-    mean_size = (values * batch.observations.counted).abs().mean().item()
-    allowed = horizon(model.gamma)
+    """No reward of ``Recall`` is larger than 1, so no value is larger than ``1 / (1 - gamma)``."""
+    model = subject.solve(Recall, space, learning_rate=0.02, gradient_steps=4)
+    every_state = np.float32([[signal, time / Recall.LENGTH] for signal in (-1, 1) for time in range(Recall.LENGTH)])
+    observations = dict.fromkeys(model.agents, every_state)
+    values = model.q_values(observations, model.predict(observations, deterministic=True)[0])
+    mean_size = np.abs(list(values.values())).mean()
+    allowed = 1 / (1 - model.gamma) if model.gamma < 1 else np.inf
     if mean_size > _VALUE_SLACK * allowed:
         raise Fault(
             f"The critics' values have run away to {mean_size:.3g}, where the rewards allow {allowed:.3g}. Nobody acts "

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch as th
@@ -10,7 +11,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl.envs.batched import BatchedTask, Role
-from sb3_marl.evaluation.conformance.games import CHOICE, LEVER, N_ENVS, Lottery, vector
+from sb3_marl.evaluation.conformance.games import CHOICE, LEVER, MANY_ENVS, N_ENVS, Lottery, Puzzle, vector
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.off_policy import OffPolicyLearner
@@ -23,17 +24,25 @@ _COMMON: dict[str, Any] = {"learning_rate": 0.01, "batch_size": 64, "gamma": 0.9
 _OFF_POLICY = {"buffer_size": 2000, "learning_starts": 4 * N_ENVS, "gradient_steps": 2, "n_steps": 1, "tau": 0.5}
 _ON_POLICY = {"n_steps": 4, "n_epochs": 3}
 
+#: What differs in a run that has to learn a game. The penalty keeps actors from saturating on their first critics.
+_TO_SOLVE = {"learning_rate": LinearSchedule(0.01, 0.005, 1.0), "batch_size": 128, "preactivation_penalty": 0.1}
+_TO_SOLVE_OFF_POLICY = {"learning_starts": 6 * MANY_ENVS, "gradient_steps": 6, "tau": 1.0}
+_TO_SOLVE_ON_POLICY = {"n_steps": 2, "n_epochs": 4}
+
 
 class Fault(Exception):
     """A check has failed. The message names the cause and the fix."""
 
 
 class NotApplicable(Exception):
-    """A check has nothing to ask of this algorithm. The message says why."""
+    """A check does not apply to this algorithm. The message says why."""
 
 
 class Subject:
-    """:param settings: the user's, which replace those of the checks."""
+    """Builds and trains small models of one algorithm.
+
+    :param settings: the user's, which replace those of the checks.
+    """
 
     def __init__(self, cls: type[MultiAgentAlgorithm], settings: Mapping[str, Any], effort: float) -> None:
         self.cls = cls
@@ -48,15 +57,25 @@ class Subject:
         agent_spaces = dict.fromkeys(("agent_0", "agent_1"), (observation_space, action_space))
         return self.cls.unsupported_reason(Roster(agent_spaces)) is None
 
+    def skip_if_refused(self, env: BatchedTask, what: str) -> None:
+        if self.cls.unsupported_reason(env.sb3_marl_roster) is not None:
+            raise NotApplicable(f"it refuses {what}")
+
+    @cached_property
     def simple_spaces(self) -> list[spaces.Space]:
-        """Those of a choice and a continuous value that the algorithm takes."""
+        """Those of ``CHOICE`` and ``LEVER`` that the algorithm takes."""
         taken: list[spaces.Space] = [space for space in (CHOICE, LEVER) if self.takes(space)]
         if not taken:
             raise Fault(f"unsupported_reason refuses both {CHOICE} and {LEVER}, and the games need one. Allow one.")
         return taken
 
     def lottery(self, deaths: bool = False) -> Lottery:
-        return Lottery({"agent": Role(3, vector(2), self.simple_spaces()[-1])}, deaths)
+        return Lottery({"agent": Role(3, vector(2), self.simple_spaces[-1])}, deaths)
+
+    @cached_property
+    def trained(self) -> Any:
+        """A model after a short run on ``lottery()``. Several checks share it, so none may change it."""
+        return self.run(self.build(self.lottery()))
 
     def build(self, env: BatchedTask, **changes: Any) -> Any:
         ours = _COMMON | (_OFF_POLICY if self.is_off_policy else _ON_POLICY) | changes
@@ -76,27 +95,29 @@ class Subject:
             )
         return model
 
-    def run_on_altered_batches(self, env: BatchedTask, alter: Callable[[Any], Any]) -> Any:
-        """Train briefly, with ``alter(batch)`` in place of every batch."""
-        model = self.build(env)
-        run_update = model.updater.run
-        model.updater.run = lambda update, batch: run_update(update, alter(batch))
+    def run_wrapped(self, model: Any, wrapper: Callable[[Callable, Any], None]) -> Any:
+        """Train briefly, with ``wrapper(update, batch)`` in place of every ``update(batch)``."""
+        if self.is_off_policy:
+            model.update = partial(wrapper, model.update)
+        else:
+            # An algorithm's learn_from may pass other functions than its update.
+            run_update = model.run_update
+            model.run_update = lambda update, batch: run_update(partial(wrapper, update), batch)
         return self.run(model)
 
-    def solve(self, env: BatchedTask) -> Any:
-        model = self.build(env, learning_rate=LinearSchedule(0.01, 0.001, 1.0), learning_starts=16 * N_ENVS)
+    def run_altered(self, env: BatchedTask, alter: Callable[[Any], Any]) -> Any:
+        """Train briefly, with ``alter(batch)`` in place of every batch."""
+        return self.run_wrapped(self.build(env), lambda update, batch: update(alter(batch)))
+
+    def solve(self, game: type[Puzzle], action_space: spaces.Space, **changes: Any) -> Any:
+        """Train for long enough to learn a game."""
+        settings = _TO_SOLVE | (_TO_SOLVE_OFF_POLICY if self.is_off_policy else _TO_SOLVE_ON_POLICY) | changes
+        model = self.build(game(action_space, n_envs=MANY_ENVS), **settings)
         return model.learn(self.long_run, log_interval=None)
 
 
-def weights_of(network: th.nn.Module) -> dict[str, th.Tensor]:
-    return {name: parameter.detach().clone() for name, parameter in network.named_parameters()}
-
-
-def changed_parts(before: Mapping[str, th.Tensor], after: Mapping[str, th.Tensor]) -> list[str]:
-    """The parts of a policy whose weights differ, such as ``"actor"``."""
-    changed = [name for name in before if not th.equal(before[name], after[name])]
-    return list(dict.fromkeys(name.partition(".")[0] for name in changed))
-
-
 def differing_parts(model: Any, other: Any) -> list[str]:
-    return changed_parts(weights_of(model.policy), weights_of(other.policy))
+    """The parts of two models' policies whose weights differ, such as ``"actor"``."""
+    weights = dict(other.policy.named_parameters())
+    changed = [name for name, weight in model.policy.named_parameters() if not th.equal(weight, weights[name])]
+    return list(dict.fromkeys(name.partition(".")[0] for name in changed))

@@ -1,4 +1,4 @@
-"""Checks of the contract of ``update``. Most alter the batches, and see whether the weights notice."""
+"""Checks of the contract of ``update``. Most alter the batches, and see whether the trained weights change."""
 
 import random
 import sys
@@ -11,14 +11,8 @@ import torch as th
 from torch.overrides import TorchFunctionMode
 
 from sb3_marl.evaluation.conformance.games import MaskedLottery
-from sb3_marl.evaluation.conformance.subject import (
-    Fault,
-    NotApplicable,
-    Subject,
-    changed_parts,
-    differing_parts,
-    weights_of,
-)
+from sb3_marl.evaluation.conformance.subject import Fault, NotApplicable, Subject, differing_parts
+from sb3_marl.policies.on_policy import StochasticPolicy
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Batch
 from sb3_marl.training.rollout import Minibatch
@@ -28,9 +22,8 @@ _READS = (th.Tensor.__bool__, th.Tensor.__float__, th.Tensor.__int__, th.Tensor.
 
 
 def check_optimizers(subject: Subject) -> None:
-    model = subject.build(subject.lottery())
-    before = weights_of(model.policy)
-    updater = subject.run(model).updater
+    model = subject.trained
+    updater = model.updater
     if_rare = f"If that is meant to be rarer than once in {updater.n_updates} updates, pass other settings."
     for name in updater.optimizers:
         if name not in updater.losses:
@@ -46,7 +39,7 @@ def check_optimizers(subject: Subject) -> None:
             )
     if updater.has_targets and not updater.targets_updated_at:
         raise Fault(f"The target networks never moved. Call self.updater.update_targets(). {if_rare}")
-    if "actor" not in changed_parts(before, weights_of(model.policy)):
+    if "actor" not in differing_parts(subject.build(subject.lottery()), model):
         raise Fault("The actors never changed. See that a loss depends on their outputs, with no detach() between.")
 
 
@@ -57,9 +50,8 @@ def check_seeds(subject: Subject) -> None:
         random.random()
         return True
 
-    calm = subject.run(subject.build(subject.lottery()))
     disturbed = subject.run(subject.build(subject.lottery()), disturb_global_generators)
-    if differing_parts(calm, disturbed):
+    if differing_parts(subject.trained, disturbed):
         raise Fault(
             "Two runs with one seed differ. Draw noise from the model's generator, as in "
             "th.randn(shape, generator=self.generator), and never from a global one."
@@ -84,26 +76,23 @@ class _RefuseReads(TorchFunctionMode):
 
 def check_side_effects(subject: Subject) -> None:
     model = subject.build(subject.lottery(deaths=True))
-    run_update = model.updater.run
 
-    def watched(update: Callable, batch: object) -> object:
+    def watched(update: Callable, batch: object) -> None:
         before = _attributes(model)
         with _RefuseReads():
-            metrics = run_update(update, batch)
+            update(batch)
         changed = [name for name, value in _attributes(model).items() if before.get(name) != value]
         if changed:
             raise Fault(
                 f"An update changes self.{changed[0]}, which a compiled update would do only once. Count with "
-                "self.updater.every, and hand figures for the logs to a Loss as its metrics."
+                "self.updater.every, and hand numbers for the logs to a Loss as its metrics."
             )
-        return metrics
 
-    model.updater.run = watched
-    subject.run(model)
+    subject.run_wrapped(model, watched)
 
 
 def _attributes(model: object) -> dict[str, object]:
-    """What tells whether each attribute has been set, or has grown."""
+    """A fingerprint of each attribute, which changes when it is assigned or when it grows."""
     return {
         name: value if isinstance(value, Number) else (id(value), len(value) if isinstance(value, list | dict) else 0)
         for name, value in vars(model).items()
@@ -114,9 +103,7 @@ def check_deaths(subject: Subject) -> None:
     def trained(filler: float) -> Any:
         env = subject.lottery(deaths=True)
         roster = env.sb3_marl_roster
-        return subject.run_on_altered_batches(
-            env, lambda batch: _filled(roster, batch, batch.observations.absent > 0, filler)
-        )
+        return subject.run_altered(env, lambda batch: _filled(roster, batch, batch.observations.absent > 0, filler))
 
     parts = differing_parts(trained(0.0), trained(0.5))
     if parts:
@@ -131,13 +118,13 @@ def check_loss_mask(subject: Subject) -> None:
         env = subject.lottery()
 
         def with_half_left_out(batch: Any) -> Any:
-            left_out = th.zeros_like(batch.observations.acting, dtype=th.bool)
+            left_out = th.zeros_like(batch.observations.counted, dtype=th.bool)
             left_out[:, ::2] = True
             batch = _filled(env.sb3_marl_roster, batch, left_out, filler)
             loss_mask = batch.observations.counted.masked_fill(left_out, 0.0)
             return batch._replace(observations=batch.observations._replace(loss_mask=loss_mask))
 
-        return subject.run_on_altered_batches(env, with_half_left_out)
+        return subject.run_altered(env, with_half_left_out)
 
     parts = differing_parts(trained(0.0), trained(0.5))
     if parts:
@@ -166,7 +153,7 @@ def _filled(roster: Roster, batch: Batch | Minibatch, where: th.Tensor, filler: 
 def check_discounts(subject: Subject) -> None:
     if not subject.is_off_policy:
         raise NotApplicable("the base class computes an on-policy algorithm's returns")
-    if not _notices(subject, subject.lottery, lambda batch: batch._replace(discounts=batch.discounts / 2)):
+    if not _notices(subject, lambda batch: batch._replace(discounts=batch.discounts / 2)):
         raise Fault(
             "The update ignores batch.discounts, which knows of terminations and of n_steps, as gamma does not. "
             "Use td_target(batch.rewards, batch.discounts, next_values)."
@@ -180,7 +167,7 @@ def check_priorities(subject: Subject) -> None:
     def with_importance(batch: Batch) -> Batch:
         return batch._replace(importance=th.linspace(0.1, 1.0, batch.rewards.shape[1], device=batch.rewards.device))
 
-    if not _notices(subject, subject.lottery, with_importance):
+    if not _notices(subject, with_importance):
         raise Fault(
             "The update ignores batch.importance, so prioritized replay would bias it. Weight the critics' loss "
             "with averaged(losses, observations, batch.importance)."
@@ -189,28 +176,31 @@ def check_priorities(subject: Subject) -> None:
 
 def check_masks(subject: Subject) -> None:
     env = MaskedLottery()
-    if subject.cls.unsupported_reason(env.sb3_marl_roster) is not None:
-        raise NotApplicable("it refuses discrete actions")
-    subject.run(subject.build(env))
+    subject.skip_if_refused(env, "discrete actions")
+    model = subject.run(subject.build(env))
+    for deterministic in (True, False):
+        env.step(model.predict(env.reset(), deterministic=deterministic)[0])
     if env.n_forbidden_actions:
         raise Fault(
             f"The agents took {env.n_forbidden_actions} actions that their masks forbade. "
-            "See that the policy's act() obeys observations.masks."
+            "See that the policy obeys observations.masks when it chooses actions."
         )
 
+    # On-policy Q-learning has no use for them: its targets are computed before the update, from allowed actions.
+    if not (subject.is_off_policy or isinstance(model.policy, StochasticPolicy)):
+        return
     field = "next_observations" if subject.is_off_policy else "observations"
 
     def without_masks(batch: Any) -> Any:
         return batch._replace(**{field: getattr(batch, field)._replace(masks=[None])})
 
-    if not _notices(subject, MaskedLottery, without_masks):
+    if not differing_parts(model, subject.run_altered(MaskedLottery(), without_masks)):
         raise Fault(
             f"The update ignores batch.{field}.masks, so it counts on forbidden actions. Pass batch.{field} to the "
             "policy's methods that turn outputs into actions or probabilities."
         )
 
 
-def _notices(subject: Subject, make_env: Callable[[], Any], alter: Callable[[Any], Any]) -> bool:
+def _notices(subject: Subject, alter: Callable[[Batch], Batch]) -> bool:
     """Whether training gives other weights once the batches are altered."""
-    plain = subject.run(subject.build(make_env()))
-    return bool(differing_parts(plain, subject.run_on_altered_batches(make_env(), alter)))
+    return bool(differing_parts(subject.trained, subject.run_altered(subject.lottery(), alter)))
