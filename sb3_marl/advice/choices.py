@@ -20,7 +20,7 @@ _SPARSE = 0.25
 _SPIKE = 500
 #: Beyond this many agents, critics that concatenate them all cost more than they give.
 _MANY_AGENTS = 8
-#: Seconds for a step of one copy. Below the first, the updates set the pace. Above the second, workers pay.
+#: Seconds for a step of one copy. Below the first, updates take most of the time. Above the second, workers help.
 _FAST_STEP = 4e-5
 _SLOW_STEP = 5e-4
 _COPIES = 8
@@ -58,7 +58,7 @@ def choices_for(situation: Situation) -> list[Choice]:
     copies = _copies(situation)
     updates, steps_per_update = _updates(situation, algo, copies.settings["n_envs"])
     choices = [algorithm, _policy(profile.roster), _normalization(profile)]
-    if algo != "league":  # A league shares by seats, and has defaults of its own for self-play.
+    if algo != "league":  # A league has its own sharing, critics and discount.
         choices += [_sharing(profile), _critics(profile, algo), _discount(profile), *_rare_rewards(situation)]
     return [*choices, copies, updates, _compile(situation.total_timesteps, steps_per_update)]
 
@@ -72,13 +72,13 @@ def _algorithm(profile: Profile) -> Choice:
         reason = "Some actions have no bounds, which only PPO's actors can take."
     elif _is_sparse(profile):
         reason = (
-            f"Only {profile.share_of_steps_paid:.1%} of random steps were paid. PPO's returns carry a rare reward "
-            "back over many steps at once."
+            f"Only {profile.share_of_rewarded_steps:.1%} of random steps had a reward. PPO's returns carry a rare "
+            "reward back over many steps at once."
         )
     elif _has_spikes(profile):
         reason = (
             f"Rewards of {profile.largest_reward:.3g} stand among typical ones of {profile.typical_reward:.2g}. In a "
-            "replay they would drown the small ones for good. PPO rescales to what its latest rollout holds."
+            "replay buffer they would outweigh the small ones for good. PPO rescales to what its latest rollout holds."
         )
     elif roster.has_turns:
         reason = "The agents take turns, where PPO is the best tried."
@@ -88,8 +88,8 @@ def _algorithm(profile: Profile) -> Choice:
         reason = f"With {len(roster)} agents, each step holds many samples, and PPO's few passes over them cost least."
     else:
         reason = (
-            f"The team is small, and {profile.share_of_steps_paid:.0%} of random steps were paid. Critics of the joint "
-            "action learn that from few steps."
+            f"The team is small, and {profile.share_of_rewarded_steps:.0%} of random steps had a reward. Critics of "
+            "the joint action learn that from few steps."
         )
         return Choice({"algo": "maddpg"}, reason)
     return Choice({"algo": "mappo"}, reason)
@@ -135,9 +135,9 @@ def _critics(profile: Profile, algo: str) -> Choice:
             # Pooling takes two hidden layers, and this policy's critics have one by default.
             policy_kwargs["net_arch"] = {"pi": [], "qf": [64, 64]}
         return Choice({"critic_scope": "all", "policy_kwargs": policy_kwargs}, reason)
-    reason = "A critic sees every agent, so that what the others do is no noise to it."
+    reason = "A critic sees every agent, so that the others' actions do not look like noise to it."
     if algo == "maddpg":
-        reason += " Each agent has its own, since each needs the slope along its own action."
+        reason += " Each agent has its own, since each needs the gradient for its own action."
         return Choice({"critic_scope": "all", "critic_groups": "independent"}, reason)
     return Choice({"critic_scope": "all"}, reason)
 
@@ -166,7 +166,7 @@ def _discount(profile: Profile) -> Choice:
 
 
 def _rare_rewards(situation: Situation) -> Iterator[Choice]:
-    """Both kinds of env have got MAPPO."""
+    """MAPPO's settings for sparse rewards and for spikes, the two cases in which it was chosen for its rewards."""
     profile = situation.profile
     if _is_sparse(profile) or _has_spikes(profile):
         yield Choice({"ent_coef": 0.01}, "The agents must go on exploring, past the first policy that is safe.")
@@ -175,7 +175,7 @@ def _rare_rewards(situation: Situation) -> Iterator[Choice]:
     reason = "Once the large rewards have become rare, the critics' scale must follow, to resolve the small ones."
     yield Choice({"value_stats_decay": 0.8}, reason)
     settings: dict[str, Any] = {"learning_rate": 6e-4, "gae_lambda": 0.92, "policy_kwargs": {"log_std_init": -0.3}}
-    reason = "Where one slip costs so much, the policy starts wide and moves in small steps."
+    reason = "Where one mistake costs so much, the policy starts with much noise and learns in small steps."
     if situation.total_timesteps is not None:
         settings["learning_rate"] = {"start": 8e-4, "end": 1e-4}
         reason += " The rate falls over one call of learn."
@@ -195,7 +195,7 @@ def _copies(situation: Situation) -> Choice:
     n_workers = min(usable_cores() - 1, _MOST_WORKERS)
     if seconds > _SLOW_STEP and n_workers > 1:
         settings = {"n_envs": n_workers * _COPIES_PER_WORKER, "n_workers": n_workers}
-        return Choice(settings, f"{speed} That is slow enough for worker processes to pay, on the spare cores.")
+        return Choice(settings, f"{speed} That is slow enough for worker processes to help, on the spare cores.")
     cause = (
         "this machine has too few cores" if seconds > _SLOW_STEP else "their messages would cost more than they save"
     )
@@ -240,11 +240,13 @@ def _updates(situation: Situation, algo: str, n_envs: int) -> tuple[Choice, floa
 def _compile(total_timesteps: int | None, steps_per_update: float) -> Choice:
     worth_it_from = _UPDATES_WORTH_COMPILING * steps_per_update
     if total_timesteps is None or total_timesteps < worth_it_from:
-        return Choice({"compile": False}, f"Compiling would pay in a run of {worth_it_from:,.0f} timesteps or more.")
+        return Choice(
+            {"compile": False}, f"Compiling would save time in a run of {worth_it_from:,.0f} timesteps or more."
+        )
     if not any(shutil.which(compiler) for compiler in ("g++", "clang++", "cl")):
-        return Choice({"compile": False}, "Compiling would pay, but this machine has no C++ compiler.")
+        return Choice({"compile": False}, "Compiling would save time, but this machine has no C++ compiler.")
     n_updates = total_timesteps / steps_per_update
-    return Choice({"compile": True}, f"The run makes about {n_updates:,.0f} updates, which repays the compiling.")
+    return Choice({"compile": True}, f"The run makes about {n_updates:,.0f} updates, so compiling saves time.")
 
 
 def _like_agents(roster: Roster) -> list[Group]:
@@ -256,7 +258,7 @@ def _like_agents(roster: Roster) -> list[Group]:
 
 
 def _is_sparse(profile: Profile) -> bool:
-    return profile.share_of_steps_paid < _SPARSE
+    return profile.share_of_rewarded_steps < _SPARSE
 
 
 def _has_spikes(profile: Profile) -> bool:

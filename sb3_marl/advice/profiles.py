@@ -37,7 +37,7 @@ class Profile:
     rewards: np.ndarray
     #: Steps that each copy took.
     n_steps: int
-    #: For one step of one copy.
+    #: The median time of a step of the ``VecEnv``, divided by its number of envs.
     seconds_per_step: float
     #: Whether every value outside of images was 0 or 1.
     observes_only_flags: bool
@@ -54,7 +54,7 @@ class Profile:
         return len(lengths) > 1 and not any(episode.truncated for episode in self.episodes)
 
     @property
-    def share_of_steps_paid(self) -> float:
+    def share_of_rewarded_steps(self) -> float:
         return float(self.rewards.any(axis=1).mean())
 
     @property
@@ -80,7 +80,7 @@ def profile_of(venv: VecEnv) -> Profile:
     roster = driver.roster
     scale = ActionScale(roster)
     rng = np.random.default_rng(0)
-    # Of the episode in progress in each env copy.
+    # The length and the returns of the episode in progress in each env.
     lengths = np.zeros(venv.num_envs, int)
     returns = np.zeros((venv.num_envs, len(roster)))
     episodes: list[Episode] = []
@@ -100,8 +100,9 @@ def profile_of(venv: VecEnv) -> Profile:
         rewards.append(step.rewards.copy())
         lengths += 1
         returns += step.rewards
-        for copy in np.flatnonzero(step.dones).tolist():
-            episodes.append(Episode(int(lengths[copy]), bool(step.truncated[copy].any()), returns[copy].copy()))
+        for env_index in np.flatnonzero(step.dones).tolist():
+            truncated = bool(step.truncated[env_index].any())
+            episodes.append(Episode(int(lengths[env_index]), truncated, returns[env_index].copy()))
         lengths[step.dones] = 0
         returns[step.dones] = 0
         # Among many copies the short episodes end first, so each copy must have finished one.

@@ -15,7 +15,7 @@ from sb3_marl.cli.models import Saved, add_model_flags, find_models
 from sb3_marl.contests.league import League
 from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
 from sb3_marl.experiments.baselines import Baseline, find_baselines
-from sb3_marl.experiments.pooling import env_variant
+from sb3_marl.experiments.pooling import differences
 from sb3_marl.experiments.scores import Scores, plain_returns, score_model, sides_of, summary
 from sb3_marl.experiments.tables import Table
 from sb3_marl.training.opposed_sides import Sides
@@ -116,7 +116,7 @@ def _score_baselines(
 ) -> list[_Team]:
     """They play in the env of the model ``host``. Their variant says how that differs from the other models' envs."""
     all_kwargs = [saved.all_env_kwargs for saved in models if saved.env_name == host.env_name]
-    variant = f"{env_variant(host.all_env_kwargs, all_kwargs)} {'against random' if sides else ''}".strip()
+    variant = f"{differences(host.all_env_kwargs, all_kwargs)} {'against random' if sides else ''}".strip()
     teams = []
     for baseline in baselines:
         with baseline.playing(host.env_name, extra_seconds) as before_step:

@@ -26,7 +26,7 @@ from sb3_marl.training.collector import Collector, Learner
 from sb3_marl.utils.text import printable, shortened
 from sb3_marl.utils.validation import listing
 
-_SEAT_WORDS = ("first", "second")
+_ORDINALS = ("first", "second")
 _QUIT_WORDS = ("q", "quit", "exit")
 
 
@@ -47,18 +47,17 @@ def main(args: argparse.Namespace) -> int:
     saved = find_model(args)
     with closing(_make_env(saved)) as env:
         roster = roster_of(env)
-        seat = _find_seat(roster, args.seat)
-        view = view_of(env, seat)
+        person = _find_agent(roster, args.seat)
+        view = view_of(env, person)
         # Where something is hidden, a player that always takes its likeliest move is easy to read.
         deterministic = args.deterministic or (view.is_public and not args.stochastic)
-        others = [agent for agent in roster.agents if agent != seat]
+        others = [agent for agent in roster.agents if agent != person]
         opponents = players_for(saved.load(env), roster, others, deterministic, n_envs=1)
-        person = _Person(roster, view)
         driver = EnvDriver(env)
         driver.report_waiting(False)
-        collector = Collector([person, *opponents, _Announcer(roster, view)], driver)
+        collector = Collector([_Person(roster, view), *opponents, _Announcer(roster, view)], driver)
 
-        print(f"You are {printable(seat)}. Type a move and Enter, or q to quit.")
+        print(f"You are {printable(person)}. Type a move and Enter, or q to quit.")
         seed = secrets.randbelow(2**31) if args.seed is None else args.seed
         env.seed(seed)
         collector.reset()
@@ -86,9 +85,9 @@ def _play_game(collector: Collector, roster: Roster, view: View) -> float:
         returns += step.rewards[0]
         if step.dones[0]:
             break
-    print(f"\n{view.final_position(roster.unpack(step.outcome, view.seat, 0))}")
-    own = returns[roster.index[view.seat]]
-    best_other = np.delete(returns, roster.index[view.seat]).max()
+    print(f"\n{view.final_position(roster.unpack(step.outcome, view.person, 0))}")
+    own = returns[roster.index[view.person]]
+    best_other = np.delete(returns, roster.index[view.person]).max()
     if own != best_other:
         verdict = "You win." if own > best_other else "You lose."
     else:  # Equal returns other than 0 are a team's score, as in Hanabi.
@@ -98,7 +97,7 @@ def _play_game(collector: Collector, roster: Roster, view: View) -> float:
 
 
 class _Person(Learner):
-    """Asks the terminal for the seat's moves."""
+    """Asks the terminal for the person's moves."""
 
     def __init__(self, roster: Roster, view: View) -> None:
         self._roster = roster
@@ -106,16 +105,16 @@ class _Person(Learner):
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         roster = self._roster
-        seat = self._view.seat
-        if not observation[ACTING][0, roster.index[seat]]:
+        person = self._view.person
+        if not observation[ACTING][0, roster.index[person]]:
             return
-        block, index_in_block = roster.locate(seat)
-        assert block.mask_key is not None  # The seat's actions are Discrete.
+        block, index_in_block = roster.locate(person)
+        assert block.mask_key is not None  # The person's actions are Discrete.
         mask = observation[block.mask_key][0, index_in_block]
         legal = block.action.unpack(np.flatnonzero(mask)[:, None]).tolist()
-        print(f"\n{self._view.position(roster.unpack(observation, seat, 0))}")
-        action = _ask({action: self._view.move_name(seat, action) for action in legal})
-        actions[0, roster.columns_of(seat)] = block.action.pack(action)
+        print(f"\n{self._view.position(roster.unpack(observation, person, 0))}")
+        action = _ask({action: self._view.move_name(person, action) for action in legal})
+        actions[0, roster.columns_of(person)] = block.action.pack(action)
 
 
 class _Announcer(Learner):
@@ -130,7 +129,7 @@ class _Announcer(Learner):
             return
         chosen = self._roster.split_actions(actions[0])
         for agent, index in self._roster.index.items():
-            if agent != self._view.seat and observation[ACTING][0, index]:
+            if agent != self._view.person and observation[ACTING][0, index]:
                 print(f"{printable(agent)} plays {self._view.move_name(agent, chosen[index]) or chosen[index]}.")
 
 
@@ -162,13 +161,13 @@ def _make_env(saved: Saved) -> VecEnv:
     return saved.make_env(render_mode="ansi")
 
 
-def _find_seat(roster: Roster, text: str) -> AgentID:
+def _find_agent(roster: Roster, text: str) -> AgentID:
     if len(roster) == 1:
         raise ValueError("This env has one agent, so there is nobody to play against. To watch a model, use enjoy.")
-    seats = dict(zip(_SEAT_WORDS, roster.agent_spaces, strict=False)) | {str(agent): agent for agent in roster.agents}
-    if text not in seats:
-        raise ValueError(f"--seat cannot be {text!r}. Choose from {listing(seats)}.")
-    _, action_space = roster.agent_spaces[seats[text]]
+    agents = dict(zip(_ORDINALS, roster.agent_spaces, strict=False)) | {str(agent): agent for agent in roster.agents}
+    if text not in agents:
+        raise ValueError(f"--seat cannot be {text!r}. Choose from {listing(agents)}.")
+    _, action_space = roster.agent_spaces[agents[text]]
     if not isinstance(action_space, spaces.Discrete):
-        raise ValueError(f"A person can only type Discrete actions, and {seats[text]!r} has {action_space}.")
-    return seats[text]
+        raise ValueError(f"A person can only type Discrete actions, and {agents[text]!r} has {action_space}.")
+    return agents[text]

@@ -1,4 +1,4 @@
-"""What a person in one seat of a game is shown, as text."""
+"""What the person who plays one agent of a game is shown, as text."""
 
 import re
 from collections.abc import Callable
@@ -20,20 +20,20 @@ _LEDUC_ACTIONS = ("fold", "call", "raise")
 
 
 class View:
-    """Shows the seat's own observation, which any env has. Subclasses read something better from the env's one copy."""
+    """Shows the person's own observation, which any env has. Subclasses read something better from the env's one copy."""
 
     #: Whether every player sees the whole game, so that the others' moves may be told.
     is_public = False
 
-    def __init__(self, seat: AgentID) -> None:
-        self.seat = seat
+    def __init__(self, person: AgentID) -> None:
+        self.person = person
 
     def position(self, observation: object) -> str:
-        """What the seat sees now."""
+        """What the person sees now."""
         return _as_text(observation)
 
     def final_position(self, observation: object) -> str:
-        """What the seat saw when the last game ended."""
+        """What the person saw when the last game ended."""
         return _as_text(observation)
 
     def move_name(self, agent: AgentID, action: int) -> str:
@@ -41,18 +41,18 @@ class View:
         return ""
 
     def start(self) -> None:
-        """Hear that the env has been reset for the first time."""
+        """Called after the env's first reset."""
 
 
 class _EnvView(View):
     """Text that the env itself gives.
 
-    A ``VecEnv`` starts the next episode in the step that ends one. So this steps in before the method that does so,
+    A ``VecEnv`` starts the next episode in the step that ends one. So this wraps the method that does so,
     to keep the last position.
     """
 
-    def __init__(self, seat: AgentID, describe: Callable[[], str], env: object, restart_method: str) -> None:
-        super().__init__(seat)
+    def __init__(self, person: AgentID, describe: Callable[[], str], env: object, restart_method: str) -> None:
+        super().__init__(person)
         self._describe = describe
         self._final = ""
         self._has_started = False
@@ -76,10 +76,10 @@ class _EnvView(View):
 
 
 class _OpenSpielView(_EnvView):
-    """In a game with hidden information, it shows OpenSpiel's text for what this seat knows, and never the state."""
+    """In a game with hidden information, it shows OpenSpiel's text for what this player knows, and never the state."""
 
-    def __init__(self, seat: AgentID, task: OpenSpielTask) -> None:
-        super().__init__(seat, self._known_to_seat, task, "restart")
+    def __init__(self, person: AgentID, task: OpenSpielTask) -> None:
+        super().__init__(person, self._known_to_person, task, "restart")
         self._task = task
         self._numbers = roster_of(task).index
         self._game_type = task.game.get_type()
@@ -88,9 +88,9 @@ class _OpenSpielView(_EnvView):
     def move_name(self, agent: AgentID, action: int) -> str:
         return str(self._task.state_of(0).action_to_string(self._numbers[agent], action))
 
-    def _known_to_seat(self) -> str:
+    def _known_to_person(self) -> str:
         state = self._task.state_of(0)
-        number = self._numbers[self.seat]
+        number = self._numbers[self.person]
         if self.is_public:
             return str(state).rstrip()
         if self._game_type.provides_information_state_string:
@@ -103,9 +103,9 @@ class _OpenSpielView(_EnvView):
 class _LeducView(_OpenSpielView):
     """Puts OpenSpiel's ``[Private: 3][Round 1][Pot: 2]...`` in words, for the usual game of two players."""
 
-    def _known_to_seat(self) -> str:
+    def _known_to_person(self) -> str:
         state = self._task.state_of(0)
-        number = self._numbers[self.seat]
+        number = self._numbers[self.person]
         known = self._fields(number)
         lines = [f"Your card: {_LEDUC_CARDS[int(known['Private'])]}"]
         if "Public" in known:
@@ -128,7 +128,7 @@ class _LeducView(_OpenSpielView):
         return dict(re.findall(r"\[(\w+): ?([^]]*)]", self._task.state_of(0).information_state_string(number)))
 
 
-def view_of(env: VecEnv, seat: AgentID) -> View:
+def view_of(env: VecEnv, person: AgentID) -> View:
     """The best view that this env, of one copy, allows."""
     task = env.unwrapped
     if isinstance(task, OpenSpielTask):
@@ -139,15 +139,15 @@ def view_of(env: VecEnv, seat: AgentID) -> View:
             and not parameters.get("suit_isomorphism")
             and not parameters.get("starting_player")
         )
-        return _LeducView(seat, task) if is_usual_leduc else _OpenSpielView(seat, task)
+        return _LeducView(person, task) if is_usual_leduc else _OpenSpielView(person, task)
     if isinstance(task, BatchedTask) and type(task).describe is not BatchedTask.describe:
-        view = _EnvView(seat, lambda: task.describe(0), task, "restart")
+        view = _EnvView(person, lambda: task.describe(0), task, "restart")
         view.is_public = isinstance(task, InARow)
         return view
     if env.render_mode == "ansi":
         adapter = task.envs[0]  # type: ignore[attr-defined]
-        return _EnvView(seat, lambda: str(adapter.render()).rstrip(), adapter, "reset")
-    return View(seat)
+        return _EnvView(person, lambda: str(adapter.render()).rstrip(), adapter, "reset")
+    return View(person)
 
 
 def _as_text(observation: object) -> str:

@@ -39,7 +39,7 @@ def on_cluster(jobs: Sequence[Job], address: str) -> Events:
         ) from error
     with client:
         _remark_on_workers(list(client.nthreads().values()))
-        # An entry is a job's number, with the share of its steps that it has taken, or with None at its end.
+        # An entry is a job's index, with its progress from 0 to 1, or with None at its end.
         news: queue.SimpleQueue[tuple[int, float | None]] = queue.SimpleQueue()
         client.subscribe_topic(topic, lambda event: news.put(event[1]))
         running = {}
@@ -100,7 +100,7 @@ def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:
 
 @contextmanager
 def _allowing_processes() -> Iterator[None]:
-    """Dask's workers are daemons, which Python forbids to start processes, lest those outlive them.
+    """Let this Dask worker start processes. Python forbids that to daemons, whose children might outlive them.
 
     The processes of ``n_workers`` end with their parent in any case.
     """

@@ -13,7 +13,7 @@ from sb3_marl.experiments.baselines import Baseline
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.histories import is_empty, read_progress, with_evaluations
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
-from sb3_marl.experiments.pooling import env_variant, variants_of
+from sb3_marl.experiments.pooling import differences, variants_of
 from sb3_marl.experiments.scores import EVAL_SEED_OFFSET, BeforeStep, roles, scoring_env
 
 TRAINING = "training"
@@ -97,7 +97,7 @@ def baseline_runs(
             columns[f"ep_rew/{label}"] = returns.mean(keepdims=True)
         evaluations = np.array([[interquartile_mean(np.array(means))]]) if means else np.zeros((0, 0))
         history = History(columns, evaluation_timesteps=np.zeros(len(evaluations)), evaluations=evaluations)
-        yield runs[index]._replace(algo=baseline.name, variant=env_variant(kwargs, all_kwargs), history=history)
+        yield runs[index]._replace(algo=baseline.name, variant=differences(kwargs, all_kwargs), history=history)
 
 
 def shares_reward(history: History) -> bool:

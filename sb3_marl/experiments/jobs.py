@@ -31,7 +31,7 @@ class Ended:
     details: str = ""
 
 
-#: A job's place in its list, with the share of its steps that it has taken, or with its end.
+#: Each event is a job's index, with its progress from 0 to 1, or with its end.
 Events = Generator[tuple[int, float | Ended], None, None]
 
 
@@ -42,7 +42,7 @@ class Job:
     n_episodes: int
     device: str
     n_threads: int
-    #: Algorithms that were registered where the job was made. Another process knows nothing of that.
+    #: The algorithms of ``register_algorithm``, which the job's process must register again.
     registered: dict[str, type[MultiAgentAlgorithm]] = field(default_factory=dict)
 
     def is_done(self) -> bool:

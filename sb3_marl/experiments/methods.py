@@ -23,7 +23,7 @@ _ENV_KEYS = tuple(key for key in RUN_KEYS if key != "policy")
 
 
 class Method:
-    """One algorithm for all agents. Only ``algorithm_names`` is sure to import nothing."""
+    """One algorithm for all agents. Any method but ``algorithm_names`` may import a user's algorithm."""
 
     def __init__(self, name: str) -> None:
         self.name = name

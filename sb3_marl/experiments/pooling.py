@@ -14,12 +14,17 @@ class _Pool(NamedTuple):
     """Runs that differ only in their seeds."""
 
     runs: list[RunFolder]
-    algo: str
-    env: str
-    #: What a sweep has called them, if anything.
-    name: str
+    #: The algorithm, the env, and what a sweep has called the runs, which may be empty.
+    names: tuple[str, str, str]
     settings: dict[str, Any]
     finished: bool
+
+    @classmethod
+    def of(cls, runs: list[RunFolder], finished: bool) -> "_Pool":
+        arguments = runs[0].arguments()
+        variant = next(filter(None, (str(run.arguments().get("variant", "")) for run in runs)), "")
+        settings = {key: value for key, value in runs[0].settings().items() if value != {}}
+        return cls(runs, (arguments["algo"], arguments["env"], variant), settings, finished)
 
 
 def runs_within(path: str, algo: str | None, env: str | None) -> list[RunFolder]:
@@ -47,18 +52,7 @@ def variants_of(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:
 
     A seed that was run again is no new sample, so only its last run is kept.
     """
-    pools = _pools(folders)
-    variants = {run: _label(pool, pools) for pool in pools for run in pool.runs}
-    return {folder: variants[folder] for folder in folders if folder in variants}
-
-
-def env_variant(env_kwargs: Mapping[str, Any], all_kwargs: Sequence[Mapping[str, Any]]) -> str:
-    """A label of the arguments in which these ``env_kwargs`` differ from others of that env."""
-    keys = {key for other in all_kwargs for key in (*other, *env_kwargs) if other.get(key) != env_kwargs.get(key)}
-    return " ".join(setting_label(key, env_kwargs.get(key, "default")) for key in sorted(keys))
-
-
-def _pools(folders: Sequence[RunFolder]) -> list[_Pool]:
+    # By the settings and by whether the runs are finished, and then by seed.
     groups: dict[tuple[str, bool], dict[str, RunFolder]] = {}
     for folder in dict.fromkeys(folders):
         arguments = folder.arguments()
@@ -69,26 +63,16 @@ def _pools(folders: Sequence[RunFolder]) -> list[_Pool]:
             print(f"Leaving out {by_seed[seed].path}, because {folder.path} repeats its seed.", file=sys.stderr)
         by_seed[seed] = folder
 
-    pools = []
-    for (_, finished), by_seed in groups.items():
-        runs = list(by_seed.values())
-        arguments = runs[0].arguments()
-        names = [str(run.arguments().get("variant", "")) for run in runs]
-        name = next((name for name in names if name), "")
-        settings = {key: value for key, value in runs[0].settings().items() if value != {}}
-        pools.append(_Pool(runs, arguments["algo"], arguments["env"], name, settings, finished))
-    return pools
+    pools = [_Pool.of(list(by_seed.values()), finished) for (_, finished), by_seed in groups.items()]
+    variants = {}
+    for pool in pools:
+        namesakes = [other.settings for other in pools if other.names == pool.names]
+        words = [pool.names[-1], differences(pool.settings, namesakes), "" if pool.finished else "unfinished"]
+        variants |= dict.fromkeys(pool.runs, " ".join(filter(None, words)))
+    return {folder: variants[folder] for folder in folders if folder in variants}
 
 
-def _label(pool: _Pool, pools: Sequence[_Pool]) -> str:
-    """The pool's name, with the settings that tell it from others of that algorithm, env and name."""
-    differing = set()
-    for other in pools:
-        if (other.algo, other.env, other.name) == (pool.algo, pool.env, pool.name):
-            keys = {*pool.settings, *other.settings}
-            differing |= {key for key in keys if other.settings.get(key) != pool.settings.get(key)}
-    words = [pool.name] if pool.name else []
-    words += [setting_label(key, pool.settings.get(key, "default")) for key in sorted(differing)]
-    if not pool.finished:
-        words.append("unfinished")
-    return " ".join(words)
+def differences(settings: Mapping[str, Any], others: Sequence[Mapping[str, Any]]) -> str:
+    """A label such as ``N=5 gamma=default``, of the settings in which these differ from any of the others."""
+    keys = {key for other in others for key in (*other, *settings) if other.get(key) != settings.get(key)}
+    return " ".join(setting_label(key, settings.get(key, "default")) for key in sorted(keys))

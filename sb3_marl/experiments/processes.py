@@ -11,10 +11,11 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from sb3_marl.backends.adam import LAZY_IMPORT_OF_OPTIMIZERS
 from sb3_marl.envs.workers import kill_with_descendants, wait_for_parent_to_end
 from sb3_marl.experiments.jobs import Ended, Events, Job
 
-#: Enough to end an update and save. A job whose env is stuck takes a few, unless native code holds Python's lock.
+#: How long a job may take to end its update and save, before it is killed.
 _SECONDS_TO_STOP = 30.0
 
 
@@ -22,8 +23,8 @@ def in_processes(jobs: Sequence[Job], n_at_once: int) -> Events:
     """Yield the jobs' progress and ends. If the generator is closed early, the running jobs save and stop."""
     can_fork = "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-    if can_fork:  # Seconds of imports are then paid once. torch's optimisers import the second on first use.
-        context.set_forkserver_preload([__name__, "torch._dynamo"])
+    if can_fork:  # The imports take seconds, and are then only done once.
+        context.set_forkserver_preload([__name__, LAZY_IMPORT_OF_OPTIMIZERS])
     waiting = deque(enumerate(jobs))
     running: dict[Connection, tuple[int, BaseProcess]] = {}
     try:
@@ -74,6 +75,6 @@ def _work(job: Job, connection: Connection) -> None:
 
 
 def _stop_when_orphaned() -> None:
-    """A sweep that was killed cannot tell its jobs to stop."""
+    """Stop and save when the sweep's process ends, since one that is killed cannot tell its jobs to."""
     wait_for_parent_to_end()
     signal.raise_signal(signal.SIGTERM)

@@ -30,7 +30,7 @@ DEFAULT_TIMESTEPS = 100_000
 
 @dataclass(frozen=True)
 class Run:
-    """All that decides a run's result."""
+    """A run's algorithm, env, seed and settings, which together decide its result."""
 
     algo: str
     env: str
@@ -87,7 +87,7 @@ class Run:
         )
 
     def make_scoring_env(self, n_episodes: int) -> VecEnv:
-        """An env beside the training one. It too gets a worker, since some simulators allow one copy per process."""
+        """An env for evaluation. It too gets a worker, since some simulators allow only one instance per process."""
         n_workers = min(self.settings.get("n_workers", 0), 1)
         return scoring_env(self.env, n_episodes, self.settings.get("env_kwargs"), n_workers)
 
@@ -190,7 +190,7 @@ def _train(
     progress.take_over_earlier_rows(model.num_timesteps)
 
     def save_without_the_env() -> None:
-        if ranks.is_alone:  # The others would not answer, and the last checkpoint holds their buffers.
+        if ranks.is_alone:  # Other ranks would not answer, and the last checkpoint has their buffers.
             saver.save(with_checkpoint=True)
             say(how_to_resume(run, folder))
 
@@ -243,7 +243,7 @@ def _save_after_failure(model: Model, folder: RunFolder, total_timesteps: int, s
             path = folder.model
             saver.save(with_checkpoint=True)
         else:
-            # Under its usual name it would pass for finished, or displace a checkpoint with all ranks' buffers.
+            # Under its usual name it would look finished, or be resumed in place of a checkpoint with all buffers.
             path = folder.path / "failed.zip"
             model.save(path)
     except OSError as error:  # The error to raise is the one that ended training.

@@ -1,4 +1,4 @@
-"""When and in what order a run saves itself, and what it resumes from. The model counts for more than the buffer."""
+"""When a run saves itself, and what it resumes from. On a full disk, the model is saved before the buffer."""
 
 import errno
 import shutil
@@ -78,7 +78,7 @@ class Saver(CheckpointTimer):
                     self._folder.checkpoint.unlink()
                 return
             try:
-                self._save_checkpoint()
+                self.model.save(self._folder.checkpoint, include=self.model.extras)
             except OSError as error:
                 raise OSError(
                     f"Cannot write {self._folder.checkpoint}: {error.strerror}. The model is saved as "
@@ -87,22 +87,16 @@ class Saver(CheckpointTimer):
 
     def checkpoint(self) -> None:
         with self._lock:
-            self._save_during_training()
-
-    def _save_during_training(self) -> None:
-        with warning_if_unwritable(self._folder.checkpoint):
-            self._save_checkpoint()
-            return
-        # The model alone may fit. At the last step it would pass for finished, though an update is still to come.
-        if self.num_timesteps < self._total:
-            with warning_if_unwritable(self._folder.model):
-                self._save_without_steps(self._folder.model)
-
-    def _save_checkpoint(self) -> None:
-        self.model.save(self._folder.checkpoint, include=self.model.extras)
+            with warning_if_unwritable(self._folder.checkpoint):
+                self.model.save(self._folder.checkpoint, include=self.model.extras)
+                return
+            # The model alone may fit. At the last step it would pass for finished, though an update is still to come.
+            if self.num_timesteps < self._total:
+                with warning_if_unwritable(self._folder.model):
+                    self._save_without_steps(self._folder.model)
 
     def _save_without_steps(self, path: Path) -> None:
-        """The smallest file that training can go on from."""
+        """Save the model without its buffer, which is the smallest file that training can go on from."""
         self.model.save(path, exclude=self.model.extras)
 
     def _save_model(self) -> None:
@@ -168,7 +162,7 @@ def _is_behind(checkpoint: Path, model: Path) -> bool:
 
 
 def _whole_file_in(folder: RunFolder, damaged: Path) -> str | None:
-    """Sentences that name a file which still loads, and say how to go on from it."""
+    """Advice that names a file which still loads, and says how to go on from it. None if there is no such file."""
     for path in (folder.model, folder.checkpoint, folder.best_model):
         if path == damaged:
             continue

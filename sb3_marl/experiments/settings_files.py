@@ -16,7 +16,7 @@ from sb3_marl.utils.validation import check_count, format_bytes, listing, sugges
 from sb3_marl.utils.yaml_reader import read_yaml, reused_keys
 from sb3_marl.zoo.settings import plain_settings, warn_of_quoted_values
 
-#: No env's copy takes less memory than this, once its steps are stored.
+#: A lower bound on the memory that each of ``n_envs`` takes, with its stored steps.
 _LEAST_BYTES_PER_COPY = 1000
 #: How alike two names must be, from 0 to 1, for one to count as a misspelling of the other.
 _ALIKE = 0.8
@@ -77,7 +77,7 @@ def _block_for(env: str, content: Mapping[Any, Any], known_keys: list[str], path
 
 
 def _check_strays(others: Mapping[str, Any], known_keys: list[str], path: str | Path) -> None:
-    """A setting beside the blocks would apply to no env. A line may be there for its anchor: "rate: &rate 0.1"."""
+    """Refuse lines outside of the blocks, which apply to no env, unless they are anchors: "rate: &rate 0.1"."""
     reused = reused_keys(path) if others else set()
     for key in others:
         setting = misspelt_name(key, known_keys)
@@ -93,7 +93,7 @@ def _check_strays(others: Mapping[str, Any], known_keys: list[str], path: str | 
 
 
 def _check_block_names(names: list[str], env: str, path: str | Path) -> None:
-    """The run is about to use ``default``. One of these blocks may have been meant for it."""
+    """Refuse to fall back on ``default``, if one of these blocks may have been meant for this env."""
     for name in names:
         is_misspelt = misspelt_name(name, [env]) is not None
         if not is_misspelt and difflib.SequenceMatcher(None, _stem(name), _stem(env)).ratio() < _ALIKE:
@@ -112,7 +112,7 @@ def _check_block_names(names: list[str], env: str, path: str | Path) -> None:
 
 
 def _can_be_checked(name: str, env: str) -> bool:
-    """Whether such an env exists can be told without an import that the run itself would not make."""
+    """Whether ``check_env_name(name)`` needs no import that the run itself would not make."""
     if name.startswith(("vmas/", "jaxmarl/")):
         return False
     module, colon, _ = name.rpartition(":")

@@ -33,7 +33,7 @@ _SECONDS_UNTIL_LOCK_IS_STALE = 10
 
 @dataclass(frozen=True)
 class Search:
-    """All that decides what a trial's score means."""
+    """The base run, the search space and the way of scoring. Only trials of one search compare with each other."""
 
     run: Run
     space: Space

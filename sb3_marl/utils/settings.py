@@ -89,7 +89,7 @@ def optional(check: Check) -> Check:
 
 
 def schedule(name: str, value: object) -> object:
-    """Allows a number, or a function of the remaining progress. ``self.scheduled(value)`` gives its present value."""
+    """Allows a number, or a function of the remaining progress. ``self.scheduled(value)`` gives its current value."""
     return storable_schedule(name, value)
 
 

@@ -13,11 +13,18 @@ from sb3_marl.advice.profiles import profile_of
 from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder
 from tests.games import LINE, UNIT, Game, clock, noise, team
+from tests.helpers.experiments import shorten_random_play
 
 PAIR = team("bot_0", "bot_1")
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
 ENTITIES = spaces.Dict({"foes": spaces.Box(-1, 1, (3, 2)), "foes_mask": spaces.MultiBinary(3)})
 NINE = [f"bot_{n}" for n in range(9)]
+
+
+@pytest.fixture(autouse=True)
+def brief_play(monkeypatch):
+    """These games repeat themselves, so a dozen episodes show all that there is."""
+    shorten_random_play(monkeypatch, enough_steps=60, most_steps=500)
 
 
 def game(spaces_by_agent=PAIR, **script):
@@ -38,7 +45,7 @@ def test_a_profile_holds_what_the_game_does():
     env = Game(PAIR, length=10, pay=lambda game, agent: {3: 0.5, 5: 0.5, 7: -40.0}.get(game.t, 0.0))
     profile = profile_of(make_vec_env(env))
     assert (profile.episode_length, profile.episodes_end_early, profile.is_zero_sum) == (10, False, False)
-    assert (profile.share_of_steps_paid, profile.typical_reward, profile.largest_reward) == (0.3, 0.5, 40)
+    assert (profile.share_of_rewarded_steps, profile.typical_reward, profile.largest_reward) == (0.3, 0.5, 40)
     assert profile.episodes[-1].returns.tolist() == [-39, -39]
 
 
@@ -73,8 +80,7 @@ def test_the_algorithm_follows_the_env_and_its_model_trains(env, algo, reason):
 
 
 @pytest.mark.parametrize(("length", "gamma"), [(1, 0.88), (50, 0.94), (150, 0.98), (400, 0.99), (10**9, 0.99)])
-def test_the_discount_looks_a_third_of_an_episode_ahead(length, gamma, monkeypatch):
-    monkeypatch.setattr("sb3_marl.advice.profiles._MOST_STEPS", 500)
+def test_the_discount_looks_a_third_of_an_episode_ahead(length, gamma):
     assert recommend(game(length=length)).build().gamma == gamma
 
 

@@ -19,6 +19,7 @@ from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.histories import with_random_team, with_stand_ins
 from sb3_marl.experiments.report.page import report_page
 from tests.games import Game, team
+from tests.helpers.experiments import allow_no_episode_longer_than_usual
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -128,7 +129,7 @@ def test_a_failure_to_render_only_costs_the_film(brief_run):
 
 
 def test_an_episode_that_does_not_end_only_costs_the_random_team(brief_run, monkeypatch):
-    monkeypatch.setattr("sb3_marl.experiments.histories._STEPS_ALWAYS_ALLOWED", 1)
+    allow_no_episode_longer_than_usual(monkeypatch)
     page = report(brief_run, "--env", f"{__name__}:Endless")
     # The run's own episodes have 5 steps.
     assert "Left out: a random team's return. An episode has not ended after 50 steps" in page.text

@@ -62,6 +62,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for 
         ("policy_kwargs: \"dict(a=__import__('os').getcwd())\"", "no code is run"),
         ("#" * 2**20 + "\n", "larger than the limit of 1 MiB"),
         ("a: " + "[" * 10_000, "nested deeper than the limit of 32"),
+        ("- " * 10_000, "nested deeper than the limit of 32"),
         ("a: &a [*a]", "nested deeper than the limit of 32"),
         (BOMB, "more than the limit of 100,000 values"),
         (f"a: &a {'x' * 1000}\nb: [{'*a, ' * 30_000}]", "aliases expanded, it is larger than the limit of 1 MiB"),
@@ -224,6 +225,8 @@ def test_schedules_noises_and_classes_by_name(read):
 
 
 TUNED = [(path.stem, env) for path in sorted((ROOT / "sb3_marl/zoo/tuned").iterdir()) for env in read_yaml(path)]
+# The zoo's tests load and play a model with these very settings, and JAX takes seconds to build its env again.
+TUNED.remove(("mappo", "jaxmarl/2s3z"))
 
 
 @pytest.mark.parametrize(("algo", "env"), TUNED)

@@ -14,7 +14,7 @@ games = []
 
 
 def hunt(fault=None):
-    """Two hunters are paid for their own actions, and the prey for its distance from the first."""
+    """Two hunters are rewarded for their own actions, and the prey for its distance from the first."""
 
     def pay(game, agent):
         if fault == "raises":

@@ -22,7 +22,7 @@ LOTTERY = f"{HERE}:lottery"
 
 
 def wages(bonus=0):
-    """In each of five steps, a cat is paid its action and the bonus, and the mouse pays its own action."""
+    """In each of five steps, a cat gets its action plus the bonus, and the mouse loses its own action."""
 
     def pay(game, agent):
         action = float(game.actions[agent][0])
@@ -46,6 +46,9 @@ def lead(actions, agent):
 
 class Maze(Game):
     """An episode only ends when an agent repeats its action, which a random one never does."""
+
+    def __init__(self):
+        super().__init__(team("a"))
 
     def step(self, actions):
         self.length = self.t + 1 if actions["a"] == self.actions.get("a") else np.inf
@@ -94,7 +97,7 @@ def train(env, *flags):
     assert main(["train", "--env", env, "-n", "10", *flags]) == 0
 
 
-def figures(command, *flags):
+def tables(command, *flags):
     assert main([command, "logs", "--csv", "out.csv", "--json", "out.json", *flags]) == 0
     return list(csv.DictReader(Path("out.csv").read_text().splitlines())), json.loads(Path("out.json").read_text())
 
@@ -103,7 +106,7 @@ def test_eval_scores_a_rule_once_for_each_form_of_the_env(capsys):
     train(ENV, "--seed", "0")
     train(ENV, "--seed", "1")
     train(ENV, "--seed", "0", "--env-kwargs", "bonus:2")
-    rows, content = figures("eval", "--env", ENV, "--episodes", "2", "--baseline", RULE, "--baseline", RULE)
+    rows, content = tables("eval", "--env", ENV, "--episodes", "2", "--baseline", RULE, "--baseline", RULE)
     assert [(row["variant"], row["role"], row["runs"], float(row["iqm"])) for row in rows if row["algo"] == RULE] == [
         ("bonus=default", "cat", "1", 2.5),
         ("bonus=default", "mouse", "1", -2.5),
@@ -119,28 +122,28 @@ def test_unasked_the_random_team_plays_the_same_episodes_and_changes_no_table(ca
     train(LOTTERY)
     flags = ["--env", LOTTERY, "--episodes", "3", "--seed", "4"]
     capsys.readouterr()
-    rows, content = figures("eval", *flags)
+    rows, content = tables("eval", *flags)
     printed = capsys.readouterr()
     assert content["baselines"][0]["returns"] == content["runs"][0]["returns"]
     assert f"A random team on the same episodes of {LOTTERY}: a {float(rows[0]['return']):.2f}, b " in printed.err
 
-    assert figures("eval", *flags, "--no-random") == (rows, content | {"baselines": []})
+    assert tables("eval", *flags, "--no-random") == (rows, content | {"baselines": []})
     assert capsys.readouterr() == (printed.out, "")
-    asked, _ = figures("eval", *flags, "--baseline", "random")
+    asked, _ = tables("eval", *flags, "--baseline", "random")
     assert asked == [{"algo": algo, **row} for algo in ("maddpg", "random") for row in rows]
 
 
 def test_a_random_team_that_never_ends_an_episode_is_left_out(monkeypatch, capsys):
     monkeypatch.setattr(baselines, "SECONDS_UNASKED", 0.0)
     train(f"{HERE}:Maze")
-    _, content = figures("eval", "--env", f"{HERE}:Maze", "--episodes", "1")
+    _, content = tables("eval", "--env", f"{HERE}:Maze", "--episodes", "1")
     assert content["baselines"] == []
     assert "add --baseline random" in capsys.readouterr().err
 
 
 def test_beside_a_league_a_rule_too_plays_against_random_agents():
     train(f"{HERE}:duel", "--algo", "league")
-    _, content = figures("eval", "--env", f"{HERE}:duel", "--baseline", f"{HERE}:high", "--no-random")
+    _, content = tables("eval", "--env", f"{HERE}:duel", "--baseline", f"{HERE}:high", "--no-random")
     (rule,) = content["baselines"]
     assert rule["variant"] == "against random"
     # Against itself it would always draw. A random agent plays 0 half of the time.
@@ -181,7 +184,7 @@ def recorded(seed, rows, env=ENV, evaluations=None, **settings):
 def test_plot_draws_a_rule_for_each_role_and_form_of_the_env(panels):
     recorded(0, "10,1,0,1,2,3\n", evaluations={10: [0]})
     recorded(0, "10,1,0,1,2,3\n", env_kwargs={"bonus": 2})
-    rows, content = figures("plot", "--env", ENV, "--episodes", "1", "--baseline", RULE, "--no-random")
+    rows, content = tables("plot", "--env", ENV, "--episodes", "1", "--baseline", RULE, "--no-random")
     lines = {panel: {name.split()[-1]: y for name, y in own.items() if RULE in name} for panel, own in panels.items()}
     assert lines == {
         ("cat", "return while exploring"): {"bonus=default": [2.5] * 2, "bonus=2": [12.5] * 2},
@@ -197,7 +200,7 @@ def test_plot_draws_a_rule_for_each_role_and_form_of_the_env(panels):
 def test_the_line_beside_evaluations_is_of_their_episodes(panels):
     for seed in "01":
         train(LOTTERY, "--seed", seed, "--eval-freq", "5", "--eval-episodes", "3")
-    rows, _ = figures("plot", "--env", LOTTERY, "--episodes", "1")
+    rows, _ = tables("plot", "--env", LOTTERY, "--episodes", "1")
     lines = panels["all agents", "return in evaluation"]
     assert lines["random"] == pytest.approx(lines["maddpg (2 runs)"][:2])
     assert {row["algo"] for row in rows} == {"maddpg"}
@@ -218,7 +221,7 @@ def test_evaluations_are_pooled_over_seeds_by_steps_or_seconds(panels):
     recorded(0, "20,2,0,0,0,0\n40,6,0,0,0,0\n", evaluations={10: [0, 2], 30: [4, 6], 40: [9, 9]})
     recorded(1, "20,2,0,0,0,0\n40,6,0,0,0,0\n", evaluations={10: [3, 3], 30: [6, 8]})
     for x_axis, ends in (("steps", [10, 30]), ("seconds", [1, 4])):
-        rows, content = figures("plot", "-x", x_axis)
+        rows, content = tables("plot", "-x", x_axis)
         first, *_, last = content["evaluations"]
         assert [[point[key] for key in (x_axis, "low", "iqm", "high")] for point in (first, last)] == [
             [ends[0], 1, 2, 3],
@@ -237,7 +240,7 @@ class LeavesATrace:
 def test_damaged_or_pickled_evaluations_are_left_out(panels, capsys):
     recorded(0, "10,1,0,0,0,0\n", evaluations={10: [LeavesATrace()]})
     recorded(1, "10,1,0,0,0,0\n").evaluations.write_bytes(b"PK\x03\x04 and no more")
-    figures("plot")
+    tables("plot")
     assert capsys.readouterr().err.count("evaluations.npz, which is not as") == 2
     assert list(panels) == [("all agents", "return while exploring")]
     assert not Path("unpickled").exists()
@@ -245,10 +248,10 @@ def test_damaged_or_pickled_evaluations_are_left_out(panels, capsys):
 
 def test_a_shared_reward_gets_one_panel_and_keeps_its_rows(panels):
     recorded(0, "10,1,3,3,3,3\n20,2,4,4,4,4\n")
-    rows, _ = figures("plot")
+    rows, _ = tables("plot")
     assert [agents for agents, _ in panels] == ["all agents"]
-    assert figures("plot", "--by", "role")[0] == rows
+    assert tables("plot", "--by", "role")[0] == rows
     assert [agents for agents, _ in panels] == ["cat", "mouse"]
     recorded(1, "10,1,3,3,3,3\n20,2,4,3,3,6\n")
-    figures("plot")
+    tables("plot")
     assert [agents for agents, _ in panels] == ["cat", "mouse"]

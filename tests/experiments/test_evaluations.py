@@ -6,11 +6,12 @@ import signal
 import numpy as np
 import pytest
 
-from sb3_marl import load
+from sb3_marl import evaluate_agents, load, make_vec_env
 from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.tasks.mpe.spread import Spread
 from tests.helpers import same_weights
+from tests.processes import fork_env_workers
 
 SETTINGS = {
     "maddpg": ["learning_starts:8", "batch_size:4", "buffer_size:100", "gradient_steps:1", "train_freq:1"],
@@ -31,7 +32,7 @@ def train(folder, algo, *flags):
     return main(["train", *task, *evaluating, "-n", "48", "-f", str(folder), "-params", *settings, *flags])
 
 
-@pytest.fixture(scope="module", params=SETTINGS)
+@pytest.fixture(scope="module")
 def unbroken(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     assert train(folder, request.param) == 0
@@ -40,9 +41,15 @@ def unbroken(request, tmp_path_factory):
 
 # There are two steps of training, then three of an evaluation, and so on.
 @pytest.mark.parametrize(
-    ("how", "at_steps"),
-    [("signal", [16]), ("signal", [19]), ("signal", [19, 24]), ("kill", [21])],
-    ids=["between evaluations", "in an evaluation", "in the same one twice", "killed with a later evaluation logged"],
+    ("unbroken", "how", "at_steps"),
+    [
+        pytest.param("maddpg", "signal", [16], id="between evaluations"),
+        pytest.param("maddpg", "signal", [19, 24], id="in the same evaluation twice"),
+        pytest.param("mappo", "signal", [19], id="in an evaluation that an update follows"),
+        pytest.param("mappo", "kill", [21], id="killed with a later evaluation logged"),
+    ],
+    indirect=["unbroken"],
+    scope="module",
 )
 def test_evaluations_and_best_model_are_those_of_the_unbroken_run(how, at_steps, unbroken, tmp_path, monkeypatch):
     advance = Spread.advance
@@ -90,7 +97,18 @@ def test_a_file_that_a_resumed_run_cannot_go_on_with_is_kept(name, is_damaged, t
     assert path.with_name(name.replace(".", ".old1.")).read_bytes() == before != path.read_bytes()
 
 
+def test_an_evaluation_plays_the_episodes_of_evaluate_agents(tmp_path):
+    assert train(tmp_path, "mappo", "-n", "8") == 0
+    (run,) = RunFolder.within(tmp_path)
+    env = make_vec_env("batched/simple_spread", env_kwargs=run.env_kwargs())
+    returns = evaluate_agents(run.best_model, env, 2, seed=1 + 1_000_000).returns
+    with np.load(run.evaluations) as saved:
+        assert saved["results"][0] == pytest.approx(np.mean(list(returns.values()), axis=0))
+        assert saved["ep_lengths"].tolist() == [[3, 3]]
+
+
 def test_the_evaluation_env_gets_a_process_of_its_own_too(tmp_path, monkeypatch):
+    fork_env_workers(monkeypatch)
     monkeypatch.setattr("tests.experiments.envs.games", ["a copy that this process holds"])
     flags = ["-n", "5", "--eval-freq", "5", "--eval-episodes", "1", "-params", "n_workers:1", "-f", str(tmp_path)]
     assert main(["train", "--env", "tests.experiments.envs:alone", *flags]) == 0

@@ -111,7 +111,7 @@ def test_runs_of_different_envs_stay_apart_in_one_env_and_an_empty_run_hides_not
     assert main(["eval", "-f", str(tmp_path), *flags]) == 0
 
 
-def test_one_teams_figures_as_files(logs, tmp_path):
+def test_one_teams_table_as_files(logs, tmp_path):
     files = ["--csv", str(tmp_path / "a.csv"), "--json", str(tmp_path / "a.json")]
     assert main(["eval", "--env", ENV, "-f", str(logs), "--episodes", "2", *files]) == 0
     expected = evaluate_agents(RunFolder.within(logs)[-1].model, hunt, 2, seed=0).returns["hunter_1"]

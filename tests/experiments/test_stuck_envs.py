@@ -1,5 +1,6 @@
 """A signal ends a command whose env does not answer, with its model saved and no process left."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -21,6 +22,9 @@ SETTINGS = "n_timesteps: 40, learning_starts: 100, buffer_size: 100"
 def command_in_this_process(folder, command, flags, env_kwargs):
     """The env must know whom to signal, so the files are written here."""
     signals.SECONDS_FOR_THE_ENV = 0.3
+    # This process has imported torch and done nothing else, so its children are forks, which start at once.
+    fork = multiprocessing.get_context("fork")
+    multiprocessing.get_context = lambda method: fork
     env_kwargs = {"trainer": os.getpid(), "folder": str(folder), **env_kwargs}
     settings = f"{{{SETTINGS}, env_kwargs: {env_kwargs}}}"
     file = folder / "file.yml"
