@@ -20,7 +20,7 @@ _LEDUC_ACTIONS = ("fold", "call", "raise")
 
 
 class View:
-    """Shows the person's own observation, which any env has. Subclasses read something better from the env's one copy."""
+    """Shows the person's own observation, which any env has. Subclasses ask the env for something better."""
 
     #: Whether every player sees the whole game, so that the others' moves may be told.
     is_public = False
