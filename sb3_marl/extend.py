@@ -2,6 +2,7 @@
 
 from sb3_marl.algorithms import register_algorithm
 from sb3_marl.algorithms.ppo.mappo import LEAK_COEF
+from sb3_marl.buffers.batches import AgentColumn, Batch, Minibatch
 from sb3_marl.evaluation.algorithm_checker import AlgorithmReport, check_algorithm
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import Critics
@@ -19,17 +20,18 @@ from sb3_marl.policies.on_policy import QPolicy, StochasticPolicy
 from sb3_marl.policies.separate_actors import SeparateActorsPolicy
 from sb3_marl.policies.variants import policy_variants
 from sb3_marl.spaces.roster import Roster
-from sb3_marl.spaces.tensors import Batch, Observations
+from sb3_marl.spaces.tensors import Observations
 from sb3_marl.training.epsilon_greedy import EpsilonGreedy
 from sb3_marl.training.off_policy import OffPolicyLearner
 from sb3_marl.training.on_policy import OnPolicyLearner
-from sb3_marl.training.rollout import Minibatch, Rollout
-from sb3_marl.training.settings import count, flag, number, one_of, optional, schedule, setting
+from sb3_marl.training.rollout import Rollout
 from sb3_marl.training.updater import Loss, Updater
+from sb3_marl.utils.settings import count, flag, number, one_of, optional, schedule, setting
 
 __all__ = [
     "LEAK_COEF",
     "Actors",
+    "AgentColumn",
     "AlgorithmReport",
     "Batch",
     "Critics",

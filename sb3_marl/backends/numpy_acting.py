@@ -5,6 +5,7 @@ out as the tensors are, ``[agents, features, batch]``, and the random numbers ar
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -113,7 +114,7 @@ class NumpyActing:
 
     def __init__(self) -> None:
         self._declines = Declines()
-        self._built_for: tuple[Actors, Critics | None] | None = None
+        self._built_for: tuple[Actors | None, Critics | None] = None, None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of a policy makes views of its own weights."""
@@ -122,15 +123,18 @@ class NumpyActing:
     def act(
         self, policy: ActingPolicy, observation: JointObservation, rnn_state: RnnState, request: Request
     ) -> Acted | None:
-        networks = policy.acting_actor, policy.acting_critics
-        if networks != self._built_for:
-            self._build(policy, *networks)
-        batch_size = len(observation[ACTING])
         with_extras = request.with_critics and bool(policy.extras)
+        actors, critics = self._built_for
+        if policy.acting_actor is not actors or (with_extras and policy.acting_critics is not critics):
+            actors, critics = self._built_for = policy.acting_actor, policy.acting_critics
+            self._build(policy, actors, critics)
+        batch_size = len(observation[ACTING])
         reason = self._obstacle
-        if reason is None and (rnn_state or (with_extras and networks[1] is None)):
+        if reason is None and (rnn_state or (with_extras and critics is None)):
             reason = "this step needs LSTMs, or other extras than a critic's values"
-        if reason is None and (policy.device.type != "cpu" or policy.acting_cost * batch_size >= LARGE_WORK):
+        if reason is None and (
+            self._first_layer["bias"].device.type != "cpu" or policy.acting_cost * batch_size >= LARGE_WORK
+        ):
             reason = "it is on a GPU, or the batch is large"
         if reason is None and any(self._hooks):
             reason = "a forward hook is set"
@@ -158,17 +162,14 @@ class NumpyActing:
         return joint, extras, rnn_state
 
     def _act_alone(self, policy: ActingPolicy, observation: JointObservation, request: Request) -> np.ndarray:
-        """Joint actions that are 0 but for one agent's. No other actor runs."""
+        """One agent's ``[batch, action]``. No other actor runs."""
         block, row = policy.roster.locate(request.only)
         rows = slice(row, row + 1)
         mlp, slot, member = self._places[block.rows.start + row]
         vector = self._standardized(observation[block.keys[VECTOR]], block.index, rows)
-        batch_size = vector.shape[2]
-        mask = observation[block.mask_key][:, rows].transpose(1, 2, 0) if block.mask_key else None
-        chosen = _choose(policy.head, block.action, mlp(vector, batch_size, slot, member), mask, request)
-        joint = np.zeros((batch_size, policy.roster.action_size), np.float32)
-        joint[:, policy.roster.columns_of(request.only)] = chosen[0].T
-        return joint
+        mask = observation[block.mask_key] if block.mask_key else None
+        mask = None if mask is None or all_set(mask) else mask[:, rows].transpose(1, 2, 0)
+        return _choose(policy.head, block.action, mlp(vector, vector.shape[2], slot, member), mask, request)[0].T
 
     def _standardized(self, raw: np.ndarray, part: int, rows: slice = _ALL) -> np.ndarray:
         """From ``[batch, agents, features]`` to ``[agents, features, batch]``.
@@ -231,7 +232,6 @@ class NumpyActing:
         return shift[:, 0] + values / np.where(scale[:, 0], scale[:, 0], np.inf)
 
     def _build(self, policy: ActingPolicy, actors: Actors, critics: Critics | None) -> None:
-        self._built_for = actors, critics
         normalizer = policy.normalizer
         moments = [] if normalizer is None else [part for part in (*normalizer.moments, normalizer.state) if part]
         self._obstacle = None
@@ -245,6 +245,8 @@ class NumpyActing:
             return
 
         self._actors = _Mlps(actors)
+        #: Its tensors tell the device, quicker than the policy does.
+        self._first_layer: dict[str, Any] = actors.networks[0].first._parameters
         self._critics = _Mlps(critics) if type(critics) is ConcatCritics and _are_plain(critics) else None
         self._statistics = [_Views([(part, "shift"), (part, "scale")]) for part in moments]
         units = None if critics is None else policy.value_moments

@@ -92,6 +92,8 @@ class TorchActing:
             observations = observation_tensors(policy.roster, observation, device, with_extras and policy.uses_state)
             choice = policy.choose(observations, tuple(batch_last(part, device) for part in rnn_state), request)
             actions, extras = split_table(choice.table(), policy.roster, list(choice.extras))
+            if request.only is not None:
+                actions = actions[:, policy.roster.columns_of(request.only)]
             return actions, extras, tuple(part.permute(2, 0, 1).cpu().numpy() for part in choice.rnn_state)
 
 

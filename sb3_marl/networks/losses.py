@@ -1,14 +1,14 @@
 """Targets and losses, as pure functions of ``[agents, batch]`` tensors. Internal."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import torch as th
 from torch.nn import functional
 
 from sb3_marl.networks.layers import join
-from sb3_marl.spaces.tensors import Observations, Trace
+from sb3_marl.spaces.tensors import Observations
 from sb3_marl.utils.rank_totals import RankTotals
 
 #: Stands in for ``1 - discount`` where nothing is discounted. The bounds on values are then far beyond any value.
@@ -27,9 +27,7 @@ class Transitions(Protocol):
     @property
     def discounts(self) -> th.Tensor: ...
     @property
-    def trace(self) -> Trace | None: ...
-    @property
-    def value_bounds(self) -> th.Tensor | None: ...
+    def columns(self) -> Mapping[str, th.Tensor]: ...
 
 
 def _check_shapes(**tensors: th.Tensor) -> None:
@@ -44,18 +42,22 @@ def td_target(rewards: th.Tensor, discounts: th.Tensor, next_values: th.Tensor) 
     return th.addcmul(rewards, discounts, next_values)
 
 
-def lambda_returns(targets: th.Tensor, discounts: th.Tensor, next_values: th.Tensor, trace: Trace | None) -> th.Tensor:
+def lambda_returns(
+    targets: th.Tensor, discounts: th.Tensor, next_values: th.Tensor, columns: Mapping[str, th.Tensor]
+) -> th.Tensor:
     """``G = y + λ discount (G' - Q')``, from TD targets ``y`` that bootstrap from ``Q'``. ``G'`` is the successor's.
 
     This is Peng's Q(λ), as in pymarl2: it makes no correction for the older policy that chose the later actions.
+
+    :param columns: a batch's. Without ``td_lambda`` it has no ``"successors"``, and the targets are returned.
     """
-    if trace is None:
+    if "successors" not in columns:
         return targets
-    weights = trace.weights * discounts
+    weights = columns["trace_weights"] * discounts
     returns = targets - weights * next_values
-    successors = trace.successors
+    successors = columns["successors"].flatten()
     # A parallel scan by pointer doubling. G = returns + weights * G[successors] holds before and after each round.
-    for _ in range((trace.length - 1).bit_length()):
+    for _ in range((len(columns["successors"]) - 1).bit_length()):
         returns = returns + weights * returns[:, successors]
         weights = weights * weights[:, successors]
         successors = successors[successors]
@@ -72,11 +74,11 @@ def bounded_values(values: th.Tensor, batch: Transitions, margin: float | th.Ten
 
     :param margin: widens that range on both sides, for values that hold more than rewards, such as SAC's entropy.
     """
-    if batch.value_bounds is None:
+    if "value_bounds" not in batch.columns:
         return values
     # A batch may hold rewards that the env never gave, such as a bonus for curiosity. Each could be repeated for ever.
     repeated = batch.rewards * batch.observations.counted / (1 - batch.discounts).clamp_(min=_TINY)
-    low, high = th.aminmax(th.cat([batch.value_bounds, repeated.flatten()]))
+    low, high = th.aminmax(th.cat([batch.columns["value_bounds"], repeated.flatten()]))
     return values.clamp(low - margin, high + margin)
 
 

@@ -57,7 +57,7 @@ class SumMixers(nn.Module):
         discounts = self.team_sums(batch.discounts * going_on, observations) / n_going_on.clamp(min=1)
         rewards = self.team_sums(batch.rewards, observations) / observations.for_rows(self.team_sizes)
         targets = td_target(rewards, discounts, next_values)
-        return lambda_returns(targets, discounts, next_values, batch.trace)
+        return lambda_returns(targets, discounts, next_values, batch.columns)
 
     def averaged(self, losses: th.Tensor, observations: Observations, importance: th.Tensor | None = None) -> th.Tensor:
         """``[agents, batch]`` losses, weighted so that their sum is a mean within each team."""

@@ -1,12 +1,13 @@
 """Running statistics that live in the policy, so that they are saved and deployed with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.networks.losses import horizon
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import ACTING, STATE, Block, JointObservation, Roster
@@ -286,3 +287,37 @@ class ObservationNormalizer(nn.Module):
         if self.state is not None and state is not None:
             state = self.state(state)
         return observations._replace(vectors=vectors, state=state)
+
+
+class RewardRange:
+    """Each agent's lowest and highest reward so far. The range holds 0, which is what an ended agent earns.
+
+    It bounds the values that targets bootstrap from. A critic is never trained at some of those observations, such as
+    the last one before a time limit. It only extrapolates there, and each update can feed that error back.
+    """
+
+    def __init__(self) -> None:
+        #: ``[agents, 2]`` in the env's units, and the number of joint steps that they come from.
+        self._extremes = np.zeros((1, 2), np.float32)
+        self.n_steps = 0
+
+    def update(self, rewards: np.ndarray) -> None:
+        """:param rewards: ``[batch, agents]``"""
+        low = np.minimum(self._extremes[:, 0], rewards.min(0, initial=0))
+        high = np.maximum(self._extremes[:, 1], rewards.max(0, initial=0))
+        self._extremes = np.array([low, high], np.float32).T
+        self.n_steps += len(rewards)
+
+    def value_bounds(
+        self, to_critic_units: Callable[[th.Tensor], th.Tensor], device: th.device, gamma: float
+    ) -> th.Tensor:
+        """``[low, high]`` over all agents, in the critics' units: the extreme rewards, earned for ever."""
+        extremes = to_critic_units(th.from_numpy(self._extremes).to(device))
+        return th.stack(th.aminmax(extremes)) * horizon(gamma)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"reward_range": {"extremes": self._extremes, "n_steps": self.n_steps}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._extremes = state["reward_range"]["extremes"]
+        self.n_steps = state["reward_range"]["n_steps"]

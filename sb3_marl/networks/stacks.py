@@ -21,7 +21,7 @@ from sb3_marl.networks.layers import LayerStyle, index_buffer, join
 from sb3_marl.networks.losses import group_weights, weighted
 from sb3_marl.spaces.groups import Stack, group_numbers
 from sb3_marl.spaces.roster import Block, Roster
-from sb3_marl.spaces.tensors import Memory, Observations, RnnSequence, take_samples
+from sb3_marl.spaces.tensors import Observations, RnnSequence, take_samples
 
 #: The lists that hold an ordinary torch module for each slot, and what one agent's weights call that module.
 _MODULE_LISTS = {"extractors.": "extractor.", "custom.slots.": "custom."}
@@ -136,7 +136,7 @@ class StackNetwork(nn.Module):
 
     def encode(self, observations: Observations, training: bool = False) -> Encoded:
         """The features of this stack's agents. An LSTM reads ``observations.sequence``."""
-        sequence = (observations.sequence or observations.memory) if self.rnn_size else None
+        sequence = observations.sequence if self.rnn_size else None
         steps = observations if sequence is None or sequence.observations is None else sequence.observations
         features = self.select(steps.vectors[self.block.index], observations)
         images = steps.images[self.block.index]
@@ -151,8 +151,6 @@ class StackNetwork(nn.Module):
         next_state = None
         if sequence is not None and outputs.next_state is not None:
             next_state = self.unfold(outputs.next_state.detach(), sequence.state.shape[2])
-            if isinstance(sequence, Memory):
-                sequence.after[self.stack.agents, self.rnn_start : self.rnn_start + self.rnn_size] = next_state
 
         def of_samples(per_step: th.Tensor) -> th.Tensor:
             if sequence is None or sequence.places is None:

@@ -133,7 +133,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         :param sample: False takes the likeliest actions.
         :param with_critics: also run what training needs of a step: the critics' LSTMs, and the ``extras``.
         :param exploration: for a Q head, in place of ``self.exploration``.
-        :param only: the one agent whose action is needed. A backend may then skip the others.
+        :param only: the one agent whose action is needed. The actions are then its columns alone.
         :return: ``[envs, joint action]`` with continuous values scaled to [-1, 1], and not clipped; the
             ``[envs, agents]`` extras by name; and the next RNN state.
         """
@@ -191,7 +191,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         elif inputs.asks_for_one and self.actor.decentralized:
             columns = self.roster.columns_of(inputs.agents[0])
             actions, _, _ = self.act(inputs.observation, (), sample=not deterministic, only=inputs.agents[0])
-            return inputs.lone_action(self._scale.to_env(actions[:, columns], columns)), state
+            return inputs.lone_action(self._scale.to_env(actions, columns)), state
         else:
             actions, _, _ = self.act(inputs.observation, (), sample=not deterministic)
         return inputs.actions(self._scale.to_env(actions)), state
@@ -225,43 +225,6 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
             if block.mask_key and mask is not None:
                 masked[block.mask_key] = mask.permute(2, 0, 1).cpu().numpy()
         return masked
-
-    # OLD-NAMES
-    def recall(self, state, episode_start, n_copies, size):
-        from sb3_marl.spaces.tensors import Memory, batch_last
-
-        return Memory(batch_last(state[0], self.device), None)
-
-    def advance_other_lstms(self, observation, memory):
-        pass
-
-    @property
-    def training_rnn_size(self):
-        return sum(self.rnn_sizes)
-
-    def scaled_actions(self, observation, sample, generator=None, memory=None):
-        state = () if memory is None else (memory.state.permute(2, 0, 1).cpu().numpy(),)
-        actions, _, state = self.act(observation, state, sample=sample, generator=generator)
-        if memory is not None:
-            memory.after = th.from_numpy(state[0]).permute(1, 2, 0)
-        return actions
-
-    def decide(self, observation, state, starts, sample, generator=None):
-        from sb3_marl.policies.on_policy import Decision
-
-        own = state if any(self.rnn_sizes) else ()
-        actions, extras, own = self.act(observation, own, sample=sample, generator=generator, with_critics=True)
-        return Decision(actions, extras["values"], extras["log_probs"], own or state)
-
-    def decision_table(self, observations, memories, sample, generator):
-        return self.choose(observations, (), Request(sample, generator, True)).table()
-
-    def decision_from(self, table, state):
-        from sb3_marl.backends.rollouts import split_table
-        from sb3_marl.policies.on_policy import Decision
-
-        actions, extras = split_table(table, self.roster, list(self.extras))
-        return Decision(actions, extras["values"], extras["log_probs"], state)
 
     # Units.
 

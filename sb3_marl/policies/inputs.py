@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_marl.spaces.masks import allowed_actions
+from sb3_marl.spaces.masks import allowed_actions, pack_mask, split_masks
 from sb3_marl.spaces.roster import (
     ACTING,
     SOLO_AGENT,
@@ -16,7 +16,6 @@ from sb3_marl.spaces.roster import (
     Roster,
     agent_context,
     numbered_agents,
-    split_masks,
 )
 from sb3_marl.utils.validation import listing
 
@@ -243,5 +242,5 @@ def _from_vec_env(roster: Roster, observation: Mapping[str, Any], masks: Mapping
         if block.mask_key:
             packed[block.mask_key] = packed[block.mask_key].copy()
             with agent_context("action mask", agent):
-                packed[block.mask_key][:, row] &= block.action.pack_mask(mask, packed[ACTING].shape[:1])
+                packed[block.mask_key][:, row] &= pack_mask(block.action, mask, packed[ACTING].shape[:1])
     return packed

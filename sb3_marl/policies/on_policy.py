@@ -28,13 +28,6 @@ LstmInputs = Sequence[Sequence[th.Tensor]]
 ACTORS, CRITICS = 0, 1
 
 
-class Decision(NamedTuple):
-    actions: np.ndarray
-    values: np.ndarray
-    log_probs: np.ndarray
-    state: tuple[np.ndarray, ...]
-
-
 class Assessment(NamedTuple):
     """What the policy now makes of stored steps. The tensors are ``[agents, batch]``."""
 

@@ -14,8 +14,7 @@ import torch as th
 
 from sb3_marl.spaces.layouts import VECTOR, ActionLayout
 from sb3_marl.spaces.packed import PackedRoster
-from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, WAITING, Block, JointObservation, Roster
-from sb3_marl.utils.flags import all_set
+from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, WAITING, Block, JointObservation, Roster, all_set
 from sb3_marl.utils.rank_totals import RankTotals
 
 #: Small batches are drawn several at a time, which spares most of the calls, but should stay within the cache.
@@ -61,39 +60,6 @@ class PackedRows:
             self.by_row.append(None if is_sorted else th.tensor(order, device=device).argsort())
 
 
-class Memory:
-    """The LSTMs' state for a batch that holds sequences, step after step.
-
-    :param state: ``[all agents, size, sequences]``, from before the first step.
-    :param starts: bool ``[all agents, steps, sequences]``: where an agent's episode, or its next life, starts.
-    """
-
-    def __init__(self, state: th.Tensor, starts: th.Tensor) -> None:
-        self.state = state
-        self.starts = starts
-        self.observations = self.places = self.burn_in = None
-        #: The networks write their state from after the last step here.
-        self.after = th.zeros_like(state)
-
-    def next_state(self) -> np.ndarray:
-        """``[sequences, all agents, size]``"""
-        return self.after.permute(2, 0, 1).cpu().numpy()
-
-
-class ObservationSequence(NamedTuple):
-    """The replayed sequences that a batch's observations are taken from. An LSTM reads these in their place."""
-
-    #: Step after step. An LSTM's state only moves on where its agent is present.
-    observations: "Observations"
-    #: As in ``Memory``.
-    state: th.Tensor
-    starts: th.Tensor
-    #: How many first steps only refresh the state, and pass no gradient.
-    burn_in: int
-    #: ``[batch]``: where each sample is among ``observations``.
-    places: th.Tensor
-
-
 class Observations(NamedTuple):
     """A batch of joint observations. Lists have one entry per block."""
 
@@ -111,7 +77,6 @@ class Observations(NamedTuple):
     all_acting: bool
     #: ``[1, features, batch]``
     state: th.Tensor | None
-    memory: Memory | ObservationSequence | None = None
     #: ``[all agents, batch]``: how much each sample counts in the losses, if not once wherever its agent acts
     loss_mask: th.Tensor | None = None
     #: In a packed batch, int64 ``[rows, batch]``: the number that each row's agent has within its group
@@ -139,51 +104,12 @@ class Observations(NamedTuple):
         return per_agent[self.packing.agents]
 
 
-class ReturnBound(NamedTuple):
-    """Lower bounds for the values of a batch, from the returns that followed."""
-
-    #: ``[all agents, batch]``: the bounds in the critics' units, and whether each is known yet.
-    values: th.Tensor
-    known: th.Tensor
-    weight: float
-
-
-class Trace(NamedTuple):
-    """How the samples of a batch follow one another, for TD(λ)."""
-
-    #: ``[batch]``: the sample that starts where each one ends.
-    successors: th.Tensor
-    #: ``[all agents, batch]``: λ, or 0 where the batch holds no such sample.
-    weights: th.Tensor
-    #: The most samples in a row.
-    length: int
-
-
-class Batch(NamedTuple):
-    """Transitions of one or more steps."""
-
-    observations: Observations
-    #: Per block, ``[agents, width, batch]``: continuous values in [-1, 1], then one-hot choices
-    actions: list[th.Tensor]
-    #: Discounted sums, ``[all agents, batch]``. An update gets them in the critics' units
-    rewards: th.Tensor
-    next_observations: Observations
-    #: The weight of the value at ``next_observations``: gamma to the number of steps, or 0 after a termination
-    discounts: th.Tensor
-    #: Each agent's discounted env return to the end of its episode, and the steps to go; -1 while that is unknown
-    returns: th.Tensor | None = None
-    steps_left: th.Tensor | None = None
-    #: From prioritized replay: where the steps are kept, and their ``[batch]`` weights in the critics' losses
-    rows: np.ndarray | None = None
-    importance: th.Tensor | None = None
-    return_bound: ReturnBound | None = None
-    trace: Trace | None = None
-    #: ``[2]``: the lowest and the highest value that the rewards so far allow
-    value_bounds: th.Tensor | None = None
+#: These two are only still imported.
+Batch = Trace = tuple
 
 
 def split_batch(value: Any, n_parts: int) -> Sequence[Any]:
-    """Equal parts of a ``Batch`` or of anything within one, as views."""
+    """Equal parts of a batch or of anything within one, as views."""
     if isinstance(value, th.Tensor):
         return value.chunk(n_parts, dim=1 if value.dtype == th.uint8 else -1)
     if not (isinstance(value, list | tuple | dict) and value):
@@ -229,7 +155,7 @@ def batch_last(array: np.ndarray | th.Tensor, device: th.device, dtype: type = n
 
 
 def observation_tensors(
-    roster: Roster, observation: JointObservation, device: th.device, state: bool = False, memory: Memory | None = None
+    roster: Roster, observation: JointObservation, device: th.device, state: bool = False
 ) -> Observations:
     """A joint observation as raw tensors.
 
@@ -262,7 +188,7 @@ def observation_tensors(
         alive = batch_last(acting | observation[WAITING], device) if WAITING in observation else flags
         absent = 1 - alive
     global_state = batch_last(observation[STATE], device)[None] if state else None
-    observations = Observations(vectors, images, masks, flags, alive, absent, all_acting, global_state, memory)
+    observations = Observations(vectors, images, masks, flags, alive, absent, all_acting, global_state)
     if MEMBERS not in observation:
         return observations
     # In an empty row, any member will do.

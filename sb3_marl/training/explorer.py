@@ -13,7 +13,6 @@ from sb3_marl.networks.heads import GREEDY
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
-from sb3_marl.spaces.tensors import Memory
 from sb3_marl.storage.values import find_unsaved
 from sb3_marl.training.action_noise import TERMS, NoiseSetting, fingerprint, random_actions, read_noise
 
@@ -85,9 +84,8 @@ class Explorer:
         self._noise_setting: NoiseSetting = None
         #: The noise as it was saved, until the model has an env again.
         self._saved_noise: dict[str, Any] | None = None
-        #: ``[envs, agents, size]`` for each kind of network, and ``[envs]`` flags for where an episode starts next.
+        #: That of all networks, as ``policy.act`` takes it ``with_critics``.
         self.rnn_state: RnnState = ()
-        self.episode_starts = np.ones(0, bool)
 
     def act(
         self,
@@ -108,21 +106,6 @@ class Explorer:
             observation, self.rnn_state, sample=True, generator=generator, with_critics=True, exploration=exploration
         )
         return actions if self.noise is None else self.noise.perturb(actions, rng), extras, rnn_state
-
-    def actions(
-        self,
-        policy: MultiAgentPolicy,
-        observation: JointObservation,
-        warming_up: bool,
-        rng: np.random.Generator,
-        generator: th.Generator,
-        memory: Memory | None = None,
-    ) -> np.ndarray:
-        """``[envs, joint action]``, with continuous values in [-1, 1]."""
-        actions, _, state = self.act(policy, observation, rng, generator, warming_up)
-        if memory is not None:
-            memory.after = th.from_numpy(state[0]).permute(1, 2, 0)
-        return actions
 
     def use_noise(self, roster: Roster, action_noise: NoiseSetting, n_envs: int) -> None:
         """Follow the model's ``action_noise``, which its user may have replaced or edited since the last call."""
@@ -148,7 +131,6 @@ class Explorer:
     def start_episodes(self, n_envs: int, n_agents: int, rnn_sizes: Sequence[int]) -> None:
         """Start anew in all env copies."""
         self.rnn_state = tuple(np.zeros((n_envs, n_agents, size), np.float32) for size in rnn_sizes)
-        self.episode_starts = np.ones(n_envs, bool)
         if self.noise is not None:
             self.noise.restart(np.arange(n_envs))
 
@@ -158,23 +140,16 @@ class Explorer:
         for part in rnn_state:
             if part.size:
                 part[step.terminated | step.truncated | step.dones[:, None]] = 0
-        self.episode_starts = step.dones.copy()
         if self.noise is not None and np.count_nonzero(step.dones):
             self.noise.end_episodes(np.flatnonzero(step.dones))
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "noise": self._noise_state(),
-            "cloned": self.skips_warm_up,
-            "state": self.rnn_state,
-            "starts": self.episode_starts,
-        }
+        return {"noise": self._noise_state(), "cloned": self.skips_warm_up, "state": self.rnn_state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved_noise = state.get("noise")
         self.skips_warm_up = state.get("cloned", False)
         self.rnn_state = state.get("state", ())
-        self.episode_starts = state.get("starts", self.episode_starts)
 
     def _noise_state(self) -> dict[str, Any] | None:
         return self._saved_noise if self.noise is None else self.noise.get_state()

@@ -6,7 +6,7 @@ from gymnasium.spaces import Discrete
 
 from benchmarks.memory import Recall
 from examples.facmac import FACMAC
-from sb3_marl import GASIL, IDQN, MADDPG, MAPPO, MASAC, QMIX, evaluate_agents, load, make_vec_env
+from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, QMIX, evaluate_agents, load, make_vec_env
 from sb3_marl.imitation import Trajectory, behavior_cloning
 from tests.deployment.actors import check_module
 from tests.families import Masked
@@ -142,10 +142,3 @@ def test_td_lambda_takes_the_place_of_n_steps_unless_both_are_given():
     assert IDQN("MlpPolicy", game, td_lambda=0.6).n_steps == 1
     assert IDQN("MlpPolicy", game, td_lambda=0.6, n_steps=2).n_steps == 2
     assert IDQN("MlpPolicy", game).n_steps == 3
-
-
-def test_what_cannot_work_with_an_lstm_is_refused():
-    with pytest.raises(ValueError, match="GASIL .* cannot train an LSTM"):
-        GASIL("MlpLstmPolicy", Game())
-    with pytest.raises(ValueError, match="a value depends on the whole episode"):
-        small().q_values({"a": ONE, "b": ONE}, {"a": ONE, "b": ONE})

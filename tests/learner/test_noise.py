@@ -8,7 +8,7 @@ from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, Ornst
 from sb3_marl import MADDPG
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.spaces.roster import Roster
-from sb3_marl.training.action_noise import NoiseProcess
+from sb3_marl.training.explorer import NoiseProcess
 from tests.games import LINE, Game, team
 from tests.helpers import ONE, act
 

@@ -6,11 +6,12 @@ import numpy as np
 import torch as th
 
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
+from sb3_marl.buffers.batches import Batch
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.losses import squared_outputs, td_loss
 from sb3_marl.spaces.groups import CriticScope
-from sb3_marl.spaces.tensors import Batch, Observations
+from sb3_marl.spaces.tensors import Observations
 from sb3_marl.training.updater import Loss
 
 #: A worst action is often at a bound, and the full penalty would hold it off that and so shrink the credit.

@@ -6,17 +6,17 @@ from numbers import Real
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_marl.algorithms.ddpg.return_bound import bound_losses, with_return_bound
+from sb3_marl.algorithms.ddpg.return_bound import bound_losses, with_lower_bounds
+from sb3_marl.buffers.batches import Batch
 from sb3_marl.networks.heads import smoothed
 from sb3_marl.networks.losses import bounded_values, lambda_returns, squared_outputs, td_loss, td_target
 from sb3_marl.policies.off_policy import DeterministicPolicy
 from sb3_marl.policies.variants import policy_variants
-from sb3_marl.spaces.tensors import Batch
 from sb3_marl.training.action_noise import DEFAULT_NOISE, NoiseSetting
-from sb3_marl.training.settings import count, number, one_of, optional, setting
-from sb3_marl.training.td_lambda import TdLambdaLearner
+from sb3_marl.training.off_policy import TdLambdaLearner
 from sb3_marl.training.updater import Loss
 from sb3_marl.utils.schedules import DecayingRate, storable_schedule
+from sb3_marl.utils.settings import count, number, one_of, optional, setting
 
 
 def _check_range(name: str, limits: object) -> object:
@@ -33,7 +33,6 @@ class MADDPG(TdLambdaLearner):
     """
 
     algorithm_name = "MADDPG"
-    _can_pack = True
     policy_aliases = policy_variants(DeterministicPolicy)
     policy: DeterministicPolicy
 
@@ -99,7 +98,7 @@ class MADDPG(TdLambdaLearner):
         next_q_values = reduce(th.minimum, [critic(next_obs, next_actions) for critic in policy.critic_target])
         next_q_values = bounded_values(next_q_values, batch)
         targets = td_target(batch.rewards, batch.discounts, next_q_values)
-        targets = lambda_returns(targets, batch.discounts, next_q_values, batch.trace)
+        targets = lambda_returns(targets, batch.discounts, next_q_values, batch.columns)
         if self.target_clip is not None:
             clipped = policy.to_reward_units(targets, next_obs).clamp(*self.target_clip)
             targets = policy.to_critic_units(clipped, next_obs)
@@ -111,8 +110,8 @@ class MADDPG(TdLambdaLearner):
         targets = self.compute_targets(batch, noise)
         q_values = [critic(batch.observations, batch.actions, training=True) for critic in critics]
         losses = reduce(th.add, [td_loss(q_value, targets, self.critic_loss) for q_value in q_values])
-        if batch.return_bound is not None:
-            losses = losses + bound_losses(batch.return_bound, q_values)
+        if "return_bounds" in batch.columns:
+            losses = losses + bound_losses(batch, q_values)
         terms = critics[0].averaged(losses, batch.observations, batch.importance)
         return Loss(terms, {"q": q_values[0], "td_target": targets})
 
@@ -127,11 +126,14 @@ class MADDPG(TdLambdaLearner):
         losses = (-q_values).add(squared_outputs(outputs), alpha=self.preactivation_penalty)
         return Loss(policy.actor.averaged(losses, observations))
 
-    def _uses_returns(self) -> bool:
-        return self.return_bound > 0
+    def why_not_packed(self) -> str | None:
+        if self.return_bound:
+            return "return_bound follows each agent through a whole episode"
+        return super().why_not_packed()
 
     def _learn_from(self, batch: Batch) -> None:
-        super()._learn_from(self._with_return_bound(batch, self.return_bound))
-
-    def _with_return_bound(self, batch: Batch, weight: float) -> Batch:
-        return with_return_bound(batch, self.policy, weight, self.return_bound_decay, self.critic_loss)
+        if self.return_bound:
+            returns = self._whole_returns(batch)
+            decay = self.return_bound_decay
+            batch = with_lower_bounds(batch, returns, self.policy, self.return_bound, decay, self.critic_loss)
+        super()._learn_from(batch)

@@ -8,7 +8,6 @@ class MATD3(MADDPG):
     """MADDPG with TD3's remedies for overestimated values: twin critics, smoothed targets and delayed actors."""
 
     algorithm_name = "MATD3"
-    _can_pack = True
     default_policy_kwargs = {"n_critics": 2}
     policy_delay = 2
     target_policy_noise = 0.2
@@ -18,7 +17,6 @@ class IDDPG(MADDPG):
     """Independent DDPG: each critic sees only its own agent."""
 
     algorithm_name = "IDDPG"
-    _can_pack = True
     default_scope = "self"
     load = classmethod(load_ours_or_sb3s)  # type: ignore[assignment]
 
@@ -27,7 +25,6 @@ class ITD3(MATD3):
     """Independent TD3: each critic sees only its own agent."""
 
     algorithm_name = "ITD3"
-    _can_pack = True
     default_scope = "self"
     load = classmethod(load_ours_or_sb3s)  # type: ignore[assignment]
 

@@ -7,23 +7,22 @@ import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.dqn.policies import DqnPolicy, QmixPolicy
+from sb3_marl.buffers.batches import Batch
 from sb3_marl.networks.losses import bounded_values, chosen_values, lambda_returns, td_loss, td_target
 from sb3_marl.networks.mixers import MonotonicMixers, SumMixers, teams_of
 from sb3_marl.policies.variants import policy_variants
 from sb3_marl.spaces.groups import CriticScope, Group
-from sb3_marl.spaces.tensors import Batch
 from sb3_marl.training.epsilon_greedy import EpsilonGreedy
-from sb3_marl.training.settings import count, flag, optional, setting
-from sb3_marl.training.td_lambda import TdLambdaLearner
+from sb3_marl.training.off_policy import TdLambdaLearner
 from sb3_marl.training.updater import Loss
 from sb3_marl.utils.schedules import DecayingRate
+from sb3_marl.utils.settings import count, flag, optional, setting
 
 
 class IDQN(EpsilonGreedy, TdLambdaLearner):
     """Independent Q-learning: a DQN for each agent or group, on discrete actions."""
 
     algorithm_name = "IDQN"
-    _can_pack = True
     default_scope = "self"
     scope_is_critic_input = False  # It names the teams whose values are mixed.
     policy_aliases = policy_variants(DqnPolicy)
@@ -70,7 +69,7 @@ class IDQN(EpsilonGreedy, TdLambdaLearner):
         if policy.mixer_target is None:
             next_q_values = bounded_values(next_q_values, batch)
             targets = td_target(batch.rewards, batch.discounts, next_q_values)
-            return lambda_returns(targets, batch.discounts, next_q_values, batch.trace)
+            return lambda_returns(targets, batch.discounts, next_q_values, batch.columns)
         next_team_values = policy.mixer_target(next_q_values, policy.actor_target.features(encoded, next_obs), next_obs)
         return policy.mixer_target.team_target(batch, bounded_values(next_team_values, batch))
 

@@ -6,13 +6,14 @@ import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.ppo.mappo import LEAK_COEF
+from sb3_marl.buffers.batches import Minibatch
 from sb3_marl.networks.losses import clipped_surrogate_loss, probability_leak_loss, td_loss
 from sb3_marl.policies.separate_actors import SeparateActorsPolicy
 from sb3_marl.policies.variants import policy_variants
 from sb3_marl.training.on_policy import OnPolicyLearner
-from sb3_marl.training.rollout import Minibatch, Rollout
-from sb3_marl.training.settings import number, optional, schedule, setting
+from sb3_marl.training.rollout import Rollout
 from sb3_marl.training.updater import Loss
+from sb3_marl.utils.settings import number, optional, schedule, setting
 
 
 class HAPPO(OnPolicyLearner):

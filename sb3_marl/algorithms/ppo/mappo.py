@@ -3,16 +3,16 @@
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_marl.buffers.batches import Minibatch
 from sb3_marl.networks.heads import Distribution, distributions_of
 from sb3_marl.networks.layers import join
 from sb3_marl.networks.losses import clipped_surrogate_loss, group_sums, probability_leak_loss, td_loss
 from sb3_marl.policies.on_policy import ACTORS, StochasticPolicy, with_sequence
 from sb3_marl.policies.variants import policy_variants
 from sb3_marl.training.on_policy import OnPolicyLearner
-from sb3_marl.training.rollout import Minibatch
-from sb3_marl.training.settings import number, optional, setting
 from sb3_marl.training.updater import Loss
 from sb3_marl.utils.schedules import DecayingRate, storable_schedule
+from sb3_marl.utils.settings import number, optional, setting
 
 #: The setting for the weight of ``probability_leak_loss``. Declare it as ``leak_coef: float = LEAK_COEF``.
 LEAK_COEF = setting(
@@ -27,7 +27,6 @@ class MAPPO(OnPolicyLearner):
     """PPO with critics that see the whole team (Yu et al. 2022, arXiv 2103.01955)."""
 
     algorithm_name = "MAPPO"
-    _can_pack = True
     policy_aliases = policy_variants(StochasticPolicy)
     policy: StochasticPolicy
 
@@ -135,5 +134,4 @@ class IPPO(MAPPO):
     """Independent PPO: each critic sees only its own agent."""
 
     algorithm_name = "IPPO"
-    _can_pack = True
     default_scope = "self"

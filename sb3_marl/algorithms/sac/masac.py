@@ -8,14 +8,15 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.sac.policies import SacPolicy, Temperatures
 from sb3_marl.backends.adam import FusedAdam
+from sb3_marl.buffers.batches import Batch
 from sb3_marl.networks.layers import join
 from sb3_marl.networks.losses import bounded_values, horizon, lambda_returns, td_loss, td_target
 from sb3_marl.policies.variants import policy_variants
-from sb3_marl.spaces.tensors import Batch, Observations
-from sb3_marl.training.settings import count, number, one_of, optional, setting
-from sb3_marl.training.td_lambda import TdLambdaLearner
+from sb3_marl.spaces.tensors import Observations
+from sb3_marl.training.off_policy import TdLambdaLearner
 from sb3_marl.training.updater import Loss
 from sb3_marl.utils.schedules import DecayingRate, storable_schedule
+from sb3_marl.utils.settings import count, number, one_of, optional, setting
 from sb3_marl.utils.validation import check_choice, check_number
 
 #: The automatic target for a discrete choice is this share of the largest entropy that its mask leaves possible.
@@ -48,7 +49,6 @@ class MASAC(TdLambdaLearner):
     """Soft actor-critic (Haarnoja et al. 2018, arXiv 1812.05905) with MADDPG's central critics."""
 
     algorithm_name = "MASAC"
-    _can_pack = True
     policy_aliases = policy_variants(SacPolicy)
     policy: SacPolicy
 
@@ -112,7 +112,7 @@ class MASAC(TdLambdaLearner):
         largest_bonus = (entropy_bonus * batch.observations.counted).abs().max()
         next_q_values = bounded_values(next_q_values, batch, margin=largest_bonus * horizon(self.gamma))
         targets = td_target(batch.rewards, batch.discounts, next_q_values + entropy_bonus)
-        return lambda_returns(targets, batch.discounts, next_q_values, batch.trace)
+        return lambda_returns(targets, batch.discounts, next_q_values, batch.columns)
 
     def compute_critic_loss(self, batch: Batch, noise: th.Generator) -> Loss:
         critics = self.policy.critic
@@ -171,5 +171,4 @@ class ISAC(MASAC):
     """Independent SAC: each critic sees only its own agent."""
 
     algorithm_name = "ISAC"
-    _can_pack = True
     default_scope = "self"
