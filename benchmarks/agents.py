@@ -83,7 +83,7 @@ def round_of_updates(model: Any) -> Any:
     model.learn(4096, lambda locals_, _: not locals_["rollout_buffer"].full)
 
     def again() -> None:
-        model.rollout_buffer.pos = model.rollout_buffer.n_steps
+        model.rollout_buffer.store.size = model.rollout_buffer.store.capacity
         train()
 
     return again

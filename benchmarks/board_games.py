@@ -8,7 +8,7 @@ import torch as th
 from open_spiel.python import policy as spiel_policy
 from open_spiel.python.algorithms import exploitability as spiel_exploitability
 
-from sb3_marl.networks.distributions import distributions_of
+from sb3_marl.networks.heads import distributions_of
 
 
 def action_probabilities(league: Any, observations: dict[str, np.ndarray]) -> np.ndarray:

@@ -9,6 +9,8 @@ python -m benchmarks.stability qmix-lstm
 
 from functools import partial
 
+import numpy as np
+
 from benchmarks.runner import Result, main
 from benchmarks.tasks import TASKS
 from sb3_marl import IDQN, QMIX, make_vec_env
@@ -21,12 +23,19 @@ INTERVAL = 64
 PATIENCE = 100_000
 
 
+class HiddenRecall(Recall):
+    """The signals only show at the first step, so the agents need an LSTM."""
+
+    def observe(self) -> dict[str, np.ndarray]:
+        return {"agent": np.stack([self.signals * (self.time == 0), self.time / self.LENGTH], axis=2)}
+
+
 def overtrain(algo: str, policy: str, seed: int) -> Result:
     algorithm = find_algorithm(algo)
     games = {
         "matching": partial(Matching, CHOICE),
         "survivor": partial(Survivor, CHOICE if issubclass(algorithm, IDQN) else LEVER),
-        "recall": partial(Recall, CHOICE, hides_signals=policy == "MlpLstmPolicy"),
+        "recall": partial(HiddenRecall if policy == "MlpLstmPolicy" else Recall, CHOICE),
     }
     result = {}
     for name, make_game in games.items():

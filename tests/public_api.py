@@ -182,7 +182,7 @@ def _algorithm(cls, path):
     yield f"{path} takes by position", [f"{place}={name}" for place, name in enumerate(_positional(cls), 1)]
     yield f"{path} has the policies", cls.policy_aliases
     for name, policy in cls.policy_aliases.items():
-        yield f"{path} with {name} takes the policy_kwargs", _options(policy)
+        yield f"{path} with {name} takes the policy_kwargs", policy.option_defaults()
 
     model = cls("MlpPolicy", "batched/simple_spread", device="cpu")
     about_models = (DOCS / "api.md").read_text().split("A model has")[1]

@@ -133,7 +133,7 @@ def load(
         saved = {name: decoder.decode(archive.data[name]) for name in _COMMON_ENTRIES}
         saved |= {name: decoder.decode(part[name]) for name in _ENTRIES_OF_EACH_RANK}
         if archive.version == 1:
-            upgrade_steps(saved)
+            upgrade_steps(saved, archive.data["settings"])
         given_settings = archive.data.get("subclass", {}).get("given_settings", ())
         tensors = archive.tensors()
     check_keys(f"{cls.__name__}.load", changes, _argument_names(cls))

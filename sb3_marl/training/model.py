@@ -13,20 +13,19 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_marl.backends.choice import choose_backend
-from sb3_marl.backends.distributed.ranks import Ranks, own_device, updating_with
+from sb3_marl.backends.distributed.ranks import Ranks, own_device
 from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
-from sb3_marl.policies.base import MultiAgentPolicy, Sharing
-from sb3_marl.spaces.groups import Group, resolve_groups, resolve_scopes
-from sb3_marl.spaces.roster import SOLO_AGENT, Roster
+from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.spaces.groups import Group, Sharing, resolve_groups, resolve_scopes
+from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, Roster
 from sb3_marl.training import env_fit
 from sb3_marl.training.collector import Learner, Transition
 from sb3_marl.training.explorer import Explorer
 from sb3_marl.training.model_settings import ModelSettings
-from sb3_marl.training.packing import Packing
 from sb3_marl.training.subclasses.additions import Additions
 from sb3_marl.training.trainable import forwarded
 from sb3_marl.training.trainer import Trainer
@@ -66,8 +65,6 @@ class Model(ModelSettings, Learner):
     sets_log_pace: ClassVar[bool] = False
     #: What a class among the saved settings must derive from, by setting.
     _class_bases: ClassVar[dict[str, type]] = {"policy": MultiAgentPolicy}
-    #: Whether its losses also work on a ``PackedRoster``. A subclass does not inherit this.
-    _can_pack: ClassVar[bool] = False
 
     policy: MultiAgentPolicy
     _n_updates = forwarded("updater.n_updates")
@@ -104,7 +101,6 @@ class Model(ModelSettings, Learner):
         self.trainer.collector.learners = [self]
         self.explorer = Explorer()
         self.updater = Updater()
-        self._packing = Packing()
         self._take_settings(policy, settings)
         if self.distributed:
             self.collector.ranks = Ranks.of_this_process(on_gpus=self.device.type == "cuda")
@@ -115,7 +111,6 @@ class Model(ModelSettings, Learner):
         self.is_connected = False
         #: What gives the rewards to learn from, if not the env itself.
         self.relabel: RewardFunction | None = None
-        self.learned_reward: Any = None
         self._is_loaded = isinstance(env, Blueprint)
         self._actors_only = isinstance(env, Blueprint) and env.actors_only
         #: Whether the stored steps are a default checkpoint's, whose env no run has compared with its own yet.
@@ -207,7 +202,8 @@ class Model(ModelSettings, Learner):
         self.check_settings()
         self._setup_training()
         self._refuse_changed_settings()
-        self._follow_compile()
+        if self.compile != self.updater.backend.compiles:
+            self.updater.backend = choose_backend(self, self.trainer.ranks)
 
     @property
     def mixed_teams(self) -> Sequence[Group]:
@@ -231,8 +227,8 @@ class Model(ModelSettings, Learner):
         """Make one update from the stored steps."""
         raise ValueError(f"{self.algorithm_name} only learns from its own fresh steps. Use an off-policy algorithm.")
 
-    def warn_if_untrained(self) -> None:
-        """Hear that a run has reached its end."""
+    def warn_if_untrained(self, agents: Sequence[AgentID] | None = None) -> None:
+        """Hear that a run has reached its end. A contest passes the ids that the model's agents have in its env."""
 
     def review_steps(self, likeness: Likeness) -> bool:
         is_from_other_env = self._has_recent_steps and likeness is Likeness.OTHER
@@ -275,37 +271,12 @@ class Model(ModelSettings, Learner):
         actor_rate = getattr(self, "actor_learning_rate", None)
         updater.max_grad_norm = self.max_grad_norm
         updater.start_round(self._lifetime_timesteps, learning_rate, actor_rate and self.scheduled(actor_rate))
-        with updater.backend.round(self.policy.training_cost * batch_size), updating_with(self.trainer.ranks):
+        with updater.backend.round(self.policy.training_cost * batch_size):
             yield
         self.logger.record("train/learning_rate", learning_rate)
         for name, loss in updater.losses.items():
             self.logger.record("train/loss" if name == "policy" else f"train/{name}_loss", loss)
         self.logger.record("train/n_updates", updater.n_updates, exclude="tensorboard")
-
-    def _start_updates(self, actor_learning_rate: float | Schedule | None = None) -> None:
-        """Hand the updater the settings as they are now, since schedules and callbacks change them."""
-        self._follow_learning_rate()
-        learning_rate = present_rate(self.lr_schedule, self._current_progress_remaining, self.updater.n_updates)
-        actor_rate = None if actor_learning_rate is None else self.scheduled(actor_learning_rate)
-        self.updater.max_grad_norm = self.max_grad_norm
-        self._follow_compile()
-        self.updater.start_round(self._lifetime_timesteps, learning_rate, actor_rate)
-        self.logger.record("train/learning_rate", learning_rate)
-
-    def _follow_compile(self) -> None:
-        if self.compile != self.updater.backend.compiles:
-            self.updater.backend = choose_backend(self, self.trainer.ranks)
-
-    def _end_updates(self) -> None:
-        for name, loss in self.updater.losses.items():
-            self.logger.record("train/loss" if name == "policy" else f"train/{name}_loss", loss)
-        self.logger.record("train/n_updates", self.updater.n_updates, exclude="tensorboard")
-
-    @contextmanager
-    def _updating(self, batch_size: int) -> Iterator[None]:
-        """Around a round of updates, and the refreshing of statistics that goes with it."""
-        with self.updater.backend.round(self.policy.training_cost * batch_size), updating_with(self.trainer.ranks):
-            yield
 
     # Seeds.
 
@@ -351,7 +322,6 @@ class Model(ModelSettings, Learner):
 
     def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
         super()._attach(driver, force_reset)
-        self.learned_reward = driver.learned_reward
         self.connect(self.n_envs, None if driver.learned_reward is None else driver.learned_reward.relabel)
 
     def _setup_model(self) -> None:

@@ -60,8 +60,6 @@ class TrainedModel(Protocol):
 
     def update_offline(self) -> None: ...
 
-    def warn_if_untrained(self) -> None: ...
-
 
 class Trainer(Learner):
     """Owns the collector, the counters, the logs and the callbacks of a run.
@@ -129,8 +127,7 @@ class Trainer(Learner):
         if not self.ranks.is_alone:
             self.ranks.meet("finish training")
         if self.timesteps_at_start < total_timesteps <= self.counters.num_timesteps:
-            for model in self.models:
-                model.warn_if_untrained()
+            self.owner.warn_if_untrained()
 
     def observe(self, transition: Transition) -> None:
         """Count a step. The collector tells the trainer of it before it tells the learners."""

@@ -7,7 +7,7 @@ from sb3_marl import GASIL, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, load, make_v
 from sb3_marl.training import replay_files
 from tests.games import Game, Timetable, clock, team
 from tests.helpers import same_weights, values_of
-from tests.helpers.buffers import stored
+from tests.helpers.buffers import read, stored
 from tests.helpers.training import n_updates
 from tests.runs.small import CHOICE, build, saved, spread
 
@@ -73,7 +73,7 @@ def test_a_checkpoint_holds_only_the_newest_steps_and_goes_on_updating(monkeypat
     monkeypatch.setattr(replay_files, "FEWEST_RECENT_STEPS", 7)
     model = build(IDQN, timetable()).learn(n_steps)
     loaded = load(saved(model), timetable(), device="cpu")
-    newest = model.replay_buffer.read(np.arange(n_steps - 7, n_steps) % 40, 2, model.gamma)
+    newest = read(model, np.arange(n_steps - 7, n_steps) % 40, 2)
     assert loaded.replay_buffer.size() == 7
     assert stored(loaded, 2).rewards.tolist() == newest.rewards.tolist()
     assert stored(loaded, 2).discounts.tolist() == newest.discounts.tolist()

@@ -6,7 +6,6 @@ Every method is a collective: all ranks must call it, in the same order. With on
 import os
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -154,7 +153,3 @@ class Ranks:
 
 
 ALONE = Ranks()
-
-
-def updating_with(ranks: Ranks) -> nullcontext:
-    return nullcontext()

@@ -147,19 +147,12 @@ class Recall(Puzzle):
     """``Matching`` at the last of six steps, after which a time limit cuts the episode off.
 
     Targets then bootstrap from a time at which nobody ever acts, so values diverge unless something bounds them.
-
-    :param hides_signals: the signals only show at the first step, so the agents need an LSTM.
     """
 
     LENGTH = 6
 
-    def __init__(self, action_space: spaces.Space, n_envs: int = N_ENVS, hides_signals: bool = False) -> None:
-        super().__init__(action_space, n_envs)
-        self.hides_signals = hides_signals
-
     def observe(self) -> dict[str, np.ndarray]:
-        shown = self.signals * (self.time == 0) if self.hides_signals else self.signals
-        return {"agent": np.stack([shown, self.time / self.LENGTH], axis=2)}
+        return {"agent": np.stack([self.signals, self.time / self.LENGTH], axis=2)}
 
     def play(self, levers: np.ndarray) -> np.ndarray:
         self.time += 1

@@ -7,11 +7,14 @@ from here. That lets a new option have a better default, while older models act 
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import torch as th
 
 from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, JointObservation, Roster
+from sb3_marl.storage.upgrades.buffers import upgrade_replay, upgrade_rollout
 from sb3_marl.storage.upgrades.imitation import upgraded_learned_reward
 from sb3_marl.storage.upgrades.players import upgraded_env_snapshot
+from sb3_marl.storage.upgrades.policies import upgrade_policy_path
 
 #: An algorithm's settings, by name.
 FORMER_SETTINGS: dict[str, Any] = {}
@@ -52,6 +55,7 @@ def upgraded_weights(saved: Mapping[str, th.Tensor], expected: Collection[str]) 
 
 def upgrade_checkpoint(data: dict[str, Any]) -> None:
     """Bring the JSON of a version 1 checkpoint to the current layout, in place."""
+    upgrade_policy_path(data["settings"])
     values = data.get("subclass", {}).pop("attributes", {})
     data["attributes"] = {name: {"kind": "value", "value": value} for name, value in values.items()}
     data.update(masked_agents=[], first_checksums={}, unopened_subclass=None)
@@ -61,15 +65,20 @@ def upgrade_checkpoint(data: dict[str, Any]) -> None:
         part.setdefault("statistics", {})
 
 
-def upgrade_steps(saved: dict[str, Any]) -> None:
+def upgrade_steps(saved: dict[str, Any], settings: Mapping[str, Any]) -> None:
     """The same for the steps in its decoded entries."""
     progress = saved["progress"]
     if progress is not None:
+        progress.setdefault("starts", np.ones(0, bool))
+        progress["reward_range"] = {"extremes": np.zeros((1, 2), np.float32), "n_steps": 0}
         progress["learned_reward"] = upgraded_learned_reward(progress["learned_reward"])
     for state in saved["extras"].values():
         state["env"] = upgraded_env_snapshot(state["env"])
+    if "replay_buffer" in saved["extras"]:
+        upgrade_replay(saved["extras"]["replay_buffer"])
     rollout = saved["extras"].get("rollout_buffer", {}).get("buffer")
     if rollout is not None:
+        upgrade_rollout(rollout, settings, progress)
         rollout["last_outcome"] = _last_outcome(progress, saved["team"])
 
 
@@ -80,6 +89,9 @@ def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
         "lifetime_episodes": progress["episode_num"],
         "current_progress_remaining": 1.0,
         "n_rollouts": 0,
+        "noise": None,
+        "cloned": False,
+        "state": [],
         "actors_held_until": 0,
         "targets_updated_at": 0,
         "history": {"rows": [], "warned_of": []},
