@@ -98,12 +98,12 @@ def test_sides_that_must_share_one_learn_from_the_rewards_of_the_time():
 
 @each_contest
 def test_training_goes_on_from_cloned_actors(build):
-    """Only one pair of moves in a hundred earns anything, which so short a run would not find by itself."""
+    """Only one pair of moves in 2,500 earns anything, which so short a run would not find by itself."""
 
     def code(observations):
         return {agent: 7 if agent == "a" else 3 for agent in observations}
 
-    spaces = team("a", "b", action=Discrete(10))
+    spaces = team("a", "b", action=Discrete(50))
     game = partial(one_shot, spaces, lambda game, agent: float(game.actions == code(spaces)))
     contest = build(make_vec_env(game, 8))
     demos = record_demonstrations(code, game, 2)

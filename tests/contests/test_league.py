@@ -15,7 +15,7 @@ from sb3_marl import IDQN, IPPO, MAPPO, League, load, make_vec_env
 from sb3_marl.networks.heads import Distribution
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import Game, Timetable, one_shot, team
-from tests.helpers import ONE, act, capture_logs, same_weights
+from tests.helpers import ONE, ROOT, act, capture_logs, same_weights
 from tests.helpers.buffers import stored
 from tests.helpers.contests import pool_of, snapshot_policies
 from tests.helpers.networks import last_layer, make_constant
@@ -159,6 +159,15 @@ def test_a_run_resumes_bit_for_bit(algorithm, make_env, settings):
     assert not any(map(same_weights, models(resumed), models(unbroken)))
     resumed.learn(96, reset_num_timesteps=False)
     assert all(map(same_weights, models(resumed), models(unbroken)))
+
+
+def test_the_snapshots_of_a_released_file_keep_their_games_and_their_rnn_state():
+    """The file is from the middle of two games, one against a snapshot that has been dropped."""
+    league = load(ROOT / "tests/storage/fixtures/v1/league_lstm", board(2))
+    pool = pool_of(league)
+    assert (pool.in_charge.tolist(), [snapshot.number for snapshot in pool.leaving]) == ([4, -1, -1, 3], [3])
+    assert [abs(player.rnn_state[0]).sum() for player in pool.players] == pytest.approx([0.605268] * 2)
+    assert league.learn(16, reset_num_timesteps=False).num_timesteps == 58
 
 
 def test_a_league_learns_both_sides_of_a_game_of_turns():
