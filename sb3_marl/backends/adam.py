@@ -1,6 +1,7 @@
 """An Adam whose step costs little more than its arithmetic."""
 
 from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any
 
 import torch as th
@@ -27,6 +28,8 @@ class FusedAdam(th.optim.Adam):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         group = self.param_groups[0]
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        for parameter in filterfalse(th.Tensor.is_contiguous, parameters):
+            self._match_layout(parameter)
         states = [self.state.get(parameter, {}) for parameter in parameters]
         unusual = closure or len(self.param_groups) > 1 or group["amsgrad"] or group["decoupled_weight_decay"]
         if unusual or not group["params"][0].is_cpu:
@@ -53,6 +56,12 @@ class FusedAdam(th.optim.Adam):
                 maximize=group["maximize"],
             )
         return None
+
+    def _match_layout(self, parameter: th.Tensor) -> None:
+        """The kernel pairs entries by their place in memory, so all must be laid out alike, as with channels_last."""
+        parameter.grad = th.empty_like(parameter).copy_(parameter.grad)  # type: ignore[arg-type]
+        state = self.state.get(parameter, {})
+        state |= {key: th.empty_like(parameter).copy_(value) for key, value in state.items() if key != "step"}
 
     # This keeps torch from wrapping ``step`` in its profiler hooks.
     step.hooked = True  # type: ignore[attr-defined]
