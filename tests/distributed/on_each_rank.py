@@ -26,6 +26,12 @@ from sb3_marl.cli import main
 from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.spaces.layouts import VECTOR
+from tests.distributed.contests import (  # noqa: F401  They run with this module's own checks.
+    check_contests_learn_what_only_one_rank_is_rewarded_for,
+    check_contests_resume_exactly,
+    check_sides_part_on_all_ranks_if_one_cannot_tell_them_apart,
+    check_the_command_trains_and_resumes_a_league,
+)
 from tests.games import UNIT, Game, Timetable, team
 from tests.helpers import same_weights, weights
 from tests.helpers.backends import n_graphs, without_kernels
@@ -414,7 +420,7 @@ if __name__ == "__main__":
     folder.mkdir()
     with chdir(folder):
         for name, check in list(globals().items()):
-            if name.startswith("check_") and all(word in name for word in sys.argv[2:]):
+            if name.startswith("check_") and any(word in name for word in sys.argv[2:] or [name]):
                 start = time.process_time()
                 check()
                 print(f"passed: {name}, in {time.process_time() - start:.1f} s", flush=True)
