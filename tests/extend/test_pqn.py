@@ -1,17 +1,12 @@
-"""The example of on-policy Q-learning."""
+"""The example of on-policy Q-learning. The conformance suite runs ``check_algorithm`` on it."""
 
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
 from examples import pqn
-from sb3_marl.extend import check_algorithm
 from tests.games import Game, team
 from tests.helpers.networks import last_layer, make_constant
-
-
-def test_it_passes_the_checks():
-    assert check_algorithm(pqn.PQN, verbose=False).errors == {}
 
 
 def test_it_learns_spread():

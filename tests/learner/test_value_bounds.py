@@ -37,7 +37,9 @@ def test_the_range_is_that_of_all_rewards_so_far_and_is_saved(model, tmp_path):
 
 def test_rewards_that_an_update_adds_and_a_margin_widen_the_range(model):
     batch = sample(model, 1)._replace(
-        rewards=th.tensor([[0.0], [6.0]]), discounts=th.full((2, 1), 0.25), value_bounds=th.tensor([-2.0, 6.0])
+        rewards=th.tensor([[0.0], [6.0]]),
+        discounts=th.full((2, 1), 0.25),
+        columns={"value_bounds": th.tensor([-2.0, 6.0])},
     )
     assert bounded_values(FAR, batch).flatten().tolist() == [-2, 8]
     assert bounded_values(FAR, batch, margin=1.0).flatten().tolist() == [-3, 9]
@@ -51,6 +53,6 @@ def test_no_value_is_clipped_without_a_discount_or_on_request(model, name, value
 
 def test_a_released_model_is_bounded_once_its_range_stands_for_its_buffer():
     model = load(FOLDER / "v1" / "resumable", spread())
-    assert first_batch(model).value_bounds is None
+    assert "value_bounds" not in first_batch(model).columns
     model.learn(model.buffer_size, reset_num_timesteps=False)
-    assert first_batch(model).value_bounds[1] == 0
+    assert first_batch(model).columns["value_bounds"][1] == 0
