@@ -73,6 +73,8 @@ class Store:
 
     def add_columns(self, columns: Columns) -> None:
         """The rows so far hold zeros in them. If they would not fit in memory, nothing changes."""
+        if not columns:
+            return
         added_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
         row_bytes = self.row_bytes + added_bytes
         memory = total_memory()

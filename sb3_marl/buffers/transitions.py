@@ -221,9 +221,10 @@ class ReplaySteps:
         stays = ~(arrays[TERMINATED][window[:-1]] | arrays[TRUNCATED][window[:-1]])
         goes_on = stays | ~arrays[NOW + ACTING][window[1:]]
         returns = discounted_returns(self.rewards_at(window, options.relabel), goes_on, options.gamma)
-        # The steps that are left are the undiscounted return of a reward of 1 for staying.
-        stay_rewards = np.concatenate([stays, np.zeros_like(returns[-1:])])
-        steps_left = discounted_returns(stay_rewards, stays, 1.0)
+        steps = np.arange(len(window))[:, None, None]
+        last_steps = np.full(returns.shape, len(window) - 1)
+        last_steps[:-1] = np.where(stays, last_steps[:-1], steps[:-1])
+        steps_left = np.minimum.accumulate(last_steps[::-1])[::-1] - steps
         place = len(window) - 1 - steps_to_end, episodes
         return returns[place], np.where(is_known[:, None], steps_left[place], -1)
 

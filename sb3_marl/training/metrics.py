@@ -1,6 +1,5 @@
-"""From the ``[agents, batch]`` metrics of losses to the logs. They are reduced late, so that updates stay cheap."""
+"""From the ``[agents, batch]`` metrics of off-policy losses to the logs."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch as th
@@ -9,17 +8,15 @@ from stable_baselines3.common.logger import Logger
 from sb3_marl.buffers.batches import Batch
 from sb3_marl.diagnostics.episodes import record_per_agent
 from sb3_marl.policies.off_policy import ValuePolicy
-from sb3_marl.training.updater import Metrics
 
 #: These metrics come in the critics' units, and are logged in the env's.
 _VALUES = ("q", "td_target", "credit")
-UPDATES_PER_REDUCTION = 16
 
 
 def record_latest(
     latest: Mapping[str, tuple[th.Tensor, Batch]], policy: ValuePolicy, logger: Logger, labels: Sequence[str]
 ) -> None:
-    """For off-policy logs: each metric as the latest update that had it gave it, for the batch beside it."""
+    """Log each metric as the latest update that had it gave it, for the batch beside it."""
     for name, (values, batch) in latest.items():
         counted = batch.observations.counted
         if name in _VALUES:
@@ -31,34 +28,6 @@ def record_latest(
             record_per_agent(logger, f"train/{name}", labels, (sums / counted.sum(1)).cpu().numpy())
         if name == "q":
             _record_actions(logger, policy, batch)
-
-
-class MeanMetrics:
-    """For on-policy logs: each metric's mean over a round of updates."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[str, list[tuple[th.Tensor, th.Tensor]]] = defaultdict(list)
-        self._sums: dict[str, float] = defaultdict(float)
-        self._counts: dict[str, float] = defaultdict(float)
-
-    def add(self, metrics: Metrics, acting: th.Tensor) -> None:
-        for name, values in metrics.items():
-            self._waiting[name].append((values, acting))
-            if len(self._waiting[name]) == UPDATES_PER_REDUCTION:
-                self._reduce(name)
-
-    def record(self, logger: Logger) -> None:
-        for name in list(self._waiting):
-            self._reduce(name)
-        for name, total in self._sums.items():
-            logger.record(f"train/{name}", total / max(self._counts[name], 1))
-
-    def _reduce(self, name: str) -> None:
-        waiting = self._waiting.pop(name)
-        values = th.cat([values for values, _ in waiting], dim=1)
-        acting = th.cat([acting for _, acting in waiting], dim=1)
-        self._sums[name] += (values * acting).sum().item()
-        self._counts[name] += acting.sum().item()
 
 
 def _record_actions(logger: Logger, policy: ValuePolicy, batch: Batch) -> None:

@@ -21,8 +21,7 @@ from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.on_policy import RolloutPolicy
 from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, all_set
-from sb3_marl.training.metrics import MeanMetrics
-from sb3_marl.training.rollout import Rollout
+from sb3_marl.training.rollout import MeanMetrics, Rollout
 from sb3_marl.training.stored_columns import StoringAlgorithm
 from sb3_marl.utils.settings import count, flag, number, optional, setting
 from sb3_marl.utils.validation import listing
@@ -112,7 +111,7 @@ class OnPolicyLearner(StoringAlgorithm, OnPolicyAlgorithm):
             warnings.warn(
                 f"Nothing has been learned yet for {names}: the first update needs {n_needed:,} steps. "
                 "Train for longer, or lower n_steps.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def train(self) -> None:
@@ -244,8 +243,9 @@ class OnPolicyLearner(StoringAlgorithm, OnPolicyAlgorithm):
 
     def _values_of(self, next_observation: JointObservation) -> Arrays:
         """The same for the observation after the latest step."""
-        is_needed = next_observation[ACTING].any(axis=1) | any(self.policy.rnn_sizes)
-        return self._extras_in(is_needed, next_observation, self.explorer.rnn_state)
+        if all_set(next_observation[ACTING]) or any(self.policy.rnn_sizes):
+            return self.policy.act(next_observation, self.explorer.rnn_state, sample=False, with_critics=True)[1]
+        return self._extras_in(next_observation[ACTING].any(axis=1), next_observation, ())
 
     def _extras_in(self, envs: np.ndarray, observation: JointObservation, rnn_state: tuple[np.ndarray, ...]) -> Arrays:
         """:param envs: flags for the env copies to run the networks for. The others get zeros."""
@@ -256,7 +256,7 @@ class OnPolicyLearner(StoringAlgorithm, OnPolicyAlgorithm):
         return _spread(self.policy.act(selected, state, sample=False, with_critics=True)[1], envs)
 
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
-        buffer = self._buffer()
+        buffer = self.rollout_buffer or self._buffer()
         return {
             **self._policy_extras,
             "env": self.env,

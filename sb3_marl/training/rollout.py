@@ -1,11 +1,13 @@
-"""A full rollout with its advantages, and the minibatches that on-policy updates learn from."""
+"""A full rollout with its advantages, the minibatches that on-policy updates learn from, and their metrics."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import explained_variance
 
 from sb3_marl.backends.updates import UpdateBackend
@@ -23,10 +25,12 @@ from sb3_marl.spaces.tensors import (
     take_samples,
     to_device,
 )
+from sb3_marl.training.updater import Metrics
 
 #: How finely a critic resolves values, in its own units. Once a task is solved, advantages are only its errors.
 #: Standardised to a deviation of 1, those would move the actors as far as real rewards do, in a random direction.
 _CRITIC_RESOLUTION = 0.05
+_UPDATES_PER_REDUCTION = 16
 #: The columns that reach a minibatch under names of their own, and not in its ``columns``.
 _FIELDS = {"actions", "log_probs", "values", "advantages", "returns", LOSS_MASK, LIFE_STARTS}
 
@@ -153,3 +157,31 @@ class Rollout:
         device = self._policy.device
         starts = batch_last(self._sequences.steps[LIFE_STARTS].swapaxes(1, 2), device, np.bool_)
         return [[batch_last(state, device), starts] for state in self._sequences.rnn_states.values()]
+
+
+class MeanMetrics:
+    """Each metric's mean over the minibatches of a rollout. They are reduced late, so that updates stay cheap."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, list[tuple[th.Tensor, th.Tensor]]] = defaultdict(list)
+        self._sums: dict[str, float] = defaultdict(float)
+        self._counts: dict[str, float] = defaultdict(float)
+
+    def add(self, metrics: Metrics, counted: th.Tensor) -> None:
+        for name, values in metrics.items():
+            self._waiting[name].append((values, counted))
+            if len(self._waiting[name]) == _UPDATES_PER_REDUCTION:
+                self._reduce(name)
+
+    def record(self, logger: Logger) -> None:
+        for name in list(self._waiting):
+            self._reduce(name)
+        for name, total in self._sums.items():
+            logger.record(f"train/{name}", total / max(self._counts[name], 1))
+
+    def _reduce(self, name: str) -> None:
+        waiting = self._waiting.pop(name)
+        values = th.cat([values for values, _ in waiting], dim=1)
+        counted = th.cat([counted for _, counted in waiting], dim=1)
+        self._sums[name] += (values * counted).sum().item()
+        self._counts[name] += counted.sum().item()

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.spaces import Discrete
 
 from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, QMIX, VDN, load, make_vec_env
-from sb3_marl.buffers import PrioritizedReplayBuffer
+from sb3_marl.buffers import PrioritizedReplayBuffer, carried
 from tests import games
 from tests.families import each_base, each_of
 from tests.games import team
@@ -23,8 +23,7 @@ timetable = partial(games.Timetable, action=games.THREE_LEVELS)
 
 def replayed(game, n_steps=1, algorithm=IDQN, steps=None):
     steps = steps or len(game.movers)
-    model = algorithm("MlpPolicy", game, gamma=0.5, buffer_size=steps).learn(steps)
-    return model.replay_buffer.read(np.arange(steps), n_steps, 0.5, teams=model.mixed_teams)
+    return stored(algorithm("MlpPolicy", game, gamma=0.5, buffer_size=steps).learn(steps), n_steps)
 
 
 def decisions(batch, agent):
@@ -117,10 +116,29 @@ def test_a_decision_waits_for_the_rollout_that_completes_it(n_steps):
     assert sorted(model.returns[1]) == [(1, 2 + 2 / 2), (2, 3 + 3 / 2), (3, 4 + 5 / 2 + 5 / 4), (5, 6)]
 
 
-@pytest.mark.parametrize("n_steps", [1, 3, 4])
-def test_a_rollout_holds_a_death_back_once_the_dead_have_had_rewards(n_steps):
-    game = timetable(["ab", "b", "b", "b"], deaths={"a": 1}, pay=lambda game, agent: 8.0 * (game.t == 4))
-    assert Recording(game, n_steps).learn(12).returns[0][1:] == [(0, 1)] * 2
+def late_reward(has_one=lambda game: True):
+    """``a`` dies at its first step, and gets a reward of 8 three steps later."""
+    return timetable(["ab", "b", "b", "b"], deaths={"a": 1}, pay=lambda game, _: 8.0 * (game.t == 4) * has_one(game))
+
+
+@pytest.mark.parametrize(("n_steps", "before_it"), [(1, [(0, 0)]), (3, [(0, 0)]), (4, [])])
+def test_the_first_reward_after_a_death_counts_and_later_deaths_wait_for_theirs(n_steps, before_it):
+    assert Recording(late_reward(), n_steps).learn(12).returns[0] == before_it + [(0, 1)] * 3
+
+
+def test_a_death_that_no_reward_follows_is_learned_from_at_once_and_only_once():
+    model = Recording(late_reward(lambda game: len(game.history) > 8), n_steps=1)
+    assert model.learn(1).returns[0] == [(0, 0)]
+    assert model.learn(11).returns[0] == [(0, 0)] * 3 + [(0, 1)]
+
+
+def test_deaths_that_only_wait_in_case_take_bounded_memory(monkeypatch):
+    monkeypatch.setattr(carried, "_SPARE_BYTES", 0)
+    deaths = {"a": 1, "b": 2, "c": 3}
+    game = timetable(["abcd", "bcd", "cd", "d", "d", "d"], deaths=deaths, pay=lambda game, _: 0.0)
+    kept = IPPO("MlpPolicy", game, n_steps=2).learn(4).rollout_buffer.get_state()["carried"]
+    assert kept["decisions"]["agents"].tolist() == [1, 2]
+    assert len(kept["sequences"]["steps"]["actions"]) == 2
 
 
 def test_a_decision_that_a_reset_cuts_off_is_dropped():

@@ -60,3 +60,9 @@ def episode_buffer(model):
 
 def priorities(replay_buffer):
     return replay_buffer._tree.masses
+
+
+def best_episodes_batch(model, batch_size):
+    """What GASIL learns from in the update on its best episodes."""
+    selection = model._select(batch_size, *model._episode_buffer.draw_best(model.episodes_per_update, model.rng))
+    return model._with_imitation_reward(selection, batch_size)

@@ -8,12 +8,14 @@ import pytest
 import torch as th
 from gymnasium.spaces import Discrete
 
-from sb3_marl import GASIL, IDDPG, MADDPG, make_vec_env, zoo
+from sb3_marl import GASIL, IDDPG, MADDPG, evaluate_agents, make_vec_env, zoo
+from sb3_marl.algorithms.ddpg.return_bound import with_lower_bounds
 from sb3_marl.buffers.episodes import EpisodeBuffer
+from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.networks.losses import return_bound_loss
 from tests.games import Game, clock, one_shot, team
 from tests.helpers import ONE, act
-from tests.helpers.buffers import episode_buffer, stored, with_return_bound
+from tests.helpers.buffers import episode_buffer, stored, whole_returns
 from tests.helpers.networks import critic_losses, last_layer, make_constant
 from tests.helpers.training import n_updates, set_episode_count
 from tests.learner.on_paper import linear_team, per_agent
@@ -29,41 +31,42 @@ def test_the_bound_pulls_up_and_never_down():
 def test_the_bound_in_the_critics_loss(kind, plain, factor):
     """Q = (0, 2), and the bounds are 0.7² · (4, 4) = (1.96, 1.96). Half of the samples have no return yet."""
     model, batch = linear_team(critic_loss=kind)
-    batch = batch._replace(returns=th.full((2, 4), 4.0), steps_left=th.tensor([[2.0, 2.0, -1.0, -1.0]] * 2))
+    returns = np.full((4, 2), 4.0), np.array([[2, 2, -1, -1]] * 2).T
+    batch = with_lower_bounds(batch, returns, model.policy, 3.0, 0.7, kind)
     expected = [plain[0] + 3 * factor * (1.96**2 / 2) / 2, plain[1]]
-    assert per_agent(critic_losses(model, with_return_bound(model, batch, 3.0))) == pytest.approx(expected, abs=1e-4)
+    assert per_agent(critic_losses(model, batch)) == pytest.approx(expected, abs=1e-4)
 
 
 def test_returns_run_to_each_agents_own_end_and_are_unknown_until_the_episodes():
     game = partial(Game, length=3, pay=lambda game, agent: game.t, stays={"b": (0, 2)})
-    batch = stored(MADDPG("MlpPolicy", make_vec_env(game, 2), return_bound=1, **QUIET).learn(8))
-    assert batch.returns[:, :6:2].tolist() == [[1 + 2 / 2 + 3 / 4, 2 + 3 / 2, 3], [1 + 2 / 2, 2, 0]]
-    assert batch.steps_left[:, 1::2].tolist() == [[2, 1, 0, -1], [1, 0, 0, -1]]
+    model = MADDPG("MlpPolicy", make_vec_env(game, 2), return_bound=1, **QUIET).learn(8)
+    returns, steps_left = whole_returns(model, stored(model))
+    assert returns[:, :6:2].tolist() == [[1 + 2 / 2 + 3 / 4, 2 + 3 / 2, 3], [1 + 2 / 2, 2, 0]]
+    assert steps_left[:, 1::2].tolist() == [[2, 1, 0, -1], [1, 0, 0, -1]]
 
 
 def test_an_episode_may_be_longer_than_the_buffer():
     model = MADDPG("MlpPolicy", Game(length=7), return_bound=1, **QUIET | {"buffer_size": 3}).learn(7)
-    assert stored(model).returns[0].tolist() == [1, 1.75, 1.5]
+    assert whole_returns(model, stored(model))[0][0].tolist() == [1, 1.75, 1.5]
 
 
 def test_each_agent_keeps_its_own_best_and_old_scores_fade():
     buffer, rng = EpisodeBuffer(n_agents=2, n_best=2, n_recent=2), np.random.default_rng(0)
     for number, scores in enumerate([(5, 0), (1, 9), (5, 1), (0, 0), (5, 0)]):
-        episode = {"following": np.zeros(1, int), "number": np.array([number])}
+        episode = {"dones": np.ones(1, bool), "number": np.array([number])}
         buffer.add(episode, [episode], np.array([scores], float))
     np.testing.assert_allclose(buffer.scores, [[-np.inf, 8.97], [4.98, 0.98], [5, -np.inf]])
     episodes, drawn_for = buffer.draw_best(2, rng)
-    assert [sorted(episodes["number"][flags]) for flags in drawn_for.T] == [[2, 4], [1, 2]]
-    assert episodes["following"].tolist() == [0, 1, 2]
+    assert [sorted(episodes.arrays["number"][flags]) for flags in drawn_for.T] == [[2, 4], [1, 2]]
     assert buffer.draw_best(1, rng)[1].sum(0).tolist() == [1, 1]
-    assert sorted(buffer.draw_recent(8, rng)["number"]) == [3, 4]
+    assert sorted(buffer.draw_recent(8, rng).arrays["number"]) == [3, 4]
 
 
 def test_suffixes_compete_by_discounted_return():
     game = Game(length=3, observe=clock, pay=lambda game, agent: [-8, 4, 2][game.t - 1])
     buffer = episode_buffer(GASIL("MlpPolicy", game, n_suffixes=2, n_best_episodes=1, **QUIET).learn(3))
     assert buffer.scores.tolist() == [[5, 5]]
-    assert (buffer.best[0]["rewards"][:, 0].tolist(), buffer.best[0]["following"].tolist()) == ([4, 2], [1, 1])
+    assert buffer.best[0]["rewards"][:, 0].tolist() == [4, 2]
 
 
 @pytest.mark.parametrize(("episode", "ramp"), [(0, math.exp(-6)), (10_000, math.exp(-1)), (50_000, 1)])
@@ -77,14 +80,11 @@ def test_a_round_follows_the_schedules(episode, ramp, monkeypatch):
     model.train(1, 8)
 
     # The odds of 3 are measured from 0.45 to 0.55, which a learner gets that is like its best episodes.
-    paid = 1 + 2 * ramp * math.log((1 + 3 * 0.55 / 0.45) / 2)
-    assert [batch.rewards.mean().item() for batch in updates] == pytest.approx([1, paid, paid])
+    rewarded = 1 + 2 * ramp * math.log((1 + 3 * 0.55 / 0.45) / 2)
+    assert [batch.rewards.mean().item() for batch in updates] == pytest.approx([1, rewarded, rewarded])
     # The bound's weight is relative to half the squared error.
-    assert [batch.return_bound and batch.return_bound.weight for batch in updates] == [
-        None,
-        pytest.approx(2 * ramp),
-        None,
-    ]
+    assert ["bound_weights" in batch.columns for batch in updates] == [False, True, False]
+    assert updates[1].columns["bound_weights"].unique().item() == pytest.approx(2 * ramp)
     confidence = 0.8 + 0.2 * ramp
     weights = np.array([confidence, 1]) / (1 + confidence)
     sides = -0.9 * math.log(0.75) - 0.1 * math.log(0.25), math.log(4)
@@ -106,6 +106,44 @@ def test_only_gasil_climbs_to_the_top_of_the_climbing_game(algorithm, climbs):
 
     # At this small size, GASIL climbs in about two seeds of three.
     assert any(map(reaches_the_top, range(3))) == climbs
+
+
+def test_gasil_with_an_lstm_learns_to_repeat_a_cue():
+    """Each agent sees its cue at the first step, and is rewarded for naming it at the second."""
+
+    def observe(game, agent):
+        if not game.t:
+            game.cue = int(game.rng.integers(2))
+        return np.float32([0 if game.t else 2 * game.cue - 1])
+
+    def reward(game, agent):
+        return float(game.t == 2 and (game.actions[agent][0] > 0) == game.cue)
+
+    game = partial(Game, team("a"), 2, observe, reward, terminal=True)
+    settings = {"learning_starts": 128, "batch_size": 64, "gradient_steps": 2, "buffer_size": 300, "n_steps": 1}
+    settings |= {"sequence_length": 2, "burn_in": 1, "ramp_episodes": 100, "n_suffixes": 1}
+    settings["policy_kwargs"] = {"net_arch": [16], "lstm_hidden_size": 8}
+
+    def is_always_right(seed):
+        model = GASIL("MlpLstmPolicy", make_vec_env(game, 8), 0.02, **QUIET | settings | {"seed": seed}).learn(256)
+        return evaluate_agents(model, game, 16).returns["a"].all()
+
+    # In so few updates, it succeeds in about two seeds of three.
+    assert any(map(is_always_right, range(3)))
+
+
+@pytest.mark.parametrize("algorithm", [IDDPG, GASIL])
+def test_under_gail_the_bound_is_the_return_of_the_learned_reward(algorithm, monkeypatch):
+    env = make_vec_env(partial(Game, length=2), 1)
+    env = GAILRewardWrapper(env, record_demonstrations("random", env, n_episodes=2, seed=0), seed=0)
+    options = {"return_bound": 1, "return_bound_decay": 1, "policy_kwargs": {"normalize_rewards": False}}
+    model = algorithm("MlpPolicy", env, **options, **QUIET).learn(2)
+    model.relabel = lambda observation, actions, rewards: -4 * rewards
+    updates = []
+    monkeypatch.setattr(model, "update", updates.append)
+    model.train(1, 16)
+    bounds = [batch.columns["return_bounds"] for batch in updates if "return_bounds" in batch.columns]
+    assert bounds[0].unique().tolist() == [-4 - 4 / 2, -4]
 
 
 def test_the_papers_preset_trains_on_rescue():

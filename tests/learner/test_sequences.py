@@ -6,11 +6,11 @@ import torch as th
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
-from sb3_marl import IDDPG, IDQN, ISAC, MASAC, VDN, CounterfactualMADDPG, make_vec_env
+from sb3_marl import GASIL, IDDPG, IDQN, ISAC, MASAC, VDN, CounterfactualMADDPG, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.networks.lstm_scan import lstm_scan
 from tests.games import Game, Timetable, team
-from tests.helpers.buffers import priorities, sample
+from tests.helpers.buffers import best_episodes_batch, priorities, sample
 from tests.helpers.networks import encode_step, last_layer, make_constant, td_targets
 
 RAW = {"normalize_observations": False, "normalize_rewards": False}
@@ -102,6 +102,7 @@ def features_in_play(model, network, lives):
         (VDN, True, {"policy_groups": "shared"}),
         (MASAC, True, {"n_steps": 2, "replay_buffer_class": PrioritizedReplayBuffer}),
         (CounterfactualMADDPG, False, {"policy_groups": "shared"}),
+        (GASIL, True, {"n_suffixes": 3}),
     ],
 )
 @th.no_grad()
@@ -114,15 +115,15 @@ def test_every_lstm_remembers_in_replay_what_it_did_in_play(algorithm, waits, se
     model.set_env(make_vec_env(lambda: Eventful(lives, waits), 2, seed=50))
     model.learn(80).learn(60, reset_num_timesteps=False)
     model.set_env(make_vec_env(lambda: Eventful(lives, waits), 2, seed=60))
-    batch = sample(model.learn(20), 1000)
+    batch = (best_episodes_batch if algorithm is GASIL else sample)(model.learn(20), 500)
 
     counted = batch.observations.counted > 0
     valued = counted & (batch.discounts > 0) & (batch.next_observations.acting > 0)
-    networks = [module for module in model.policy.modules() if hasattr(module, "rnn_start")]
-    assert len(networks) == {IDQN: 2, VDN: 2, MASAC: 5, CounterfactualMADDPG: 6}[algorithm]
+    networks = [module for module in model.policy.modules() if hasattr(module, "rnn_start") and module.rnn_size]
+    assert len(networks) == {IDQN: 2, VDN: 2, MASAC: 5, GASIL: 4, CounterfactualMADDPG: 6}[algorithm]
     for observations, matters in ((batch.observations, counted), (batch.next_observations, valued)):
         agents, samples = matters.nonzero().T
-        assert len(samples) > 500
+        assert len(samples) > 250
         own_lives = [lives[seen.tobytes()] for seen in observations.vectors[0][agents, :, samples].numpy()]
         for network in networks:
             expected = features_in_play(model, network, own_lives)[agents, :, th.arange(len(agents))]

@@ -8,7 +8,7 @@ from sb3_marl import MADDPG
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.buffers.samplers import SumTree
 from tests.games import Game, clock
-from tests.helpers.buffers import priorities
+from tests.helpers.buffers import priorities, sample, stored
 from tests.helpers.networks import actor_losses, critic_losses
 from tests.learner.on_paper import linear_team, per_agent
 
@@ -38,13 +38,13 @@ def filled(errors, **settings):
     """Step ``i`` shows ``i``. Agent b is absent at step 0, and its errors are three times a's."""
     game = Game(length=99, observe=clock, stays={"b": (1, 99)})
     model = MADDPG("MlpPolicy", game, device="cpu", **{"buffer_size": 8, **PRIORITIZED, **settings}).learn(len(errors))
-    batch = model.replay_buffer.read(rows := np.arange(len(errors)))._replace(rows=rows)
+    batch = stored(model)
     model.replay_buffer.note_errors(batch, th.zeros(2, len(errors)), th.tensor([[-1.0], [3.0]]) * th.tensor(errors))
     return model
 
 
 def test_probabilities_and_weights_follow_the_errors():
-    batch = filled([1.0, 2.0, 0.5, 8.0]).replay_buffer.sample(40_000, np.random.default_rng(0))
+    batch = sample(filled([1.0, 2.0, 0.5, 8.0], seed=0, policy_kwargs={"normalize_observations": False}), 40_000)
     steps, masses = batch.observations.vectors[0][0, 0].long().numpy(), np.array([1, 4, 1, 16]) ** 0.6
     assert within_chance(np.bincount(steps), masses)
     weights = (4 * masses / masses.sum()) ** -0.4

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.spaces import Box
 
 from sb3_marl import MADDPG
-from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer, loading
+from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer, store
 from tests.games import Game, noise, team
 
 N_STEPS = 50
@@ -27,7 +27,7 @@ def test_what_was_read_is_freed_as_the_buffer_fills(buffer_class, buffer_size, m
     file = io.BytesIO()
     source.save_replay_buffer(file)
     model = wide_model(buffer_class, buffer_size)
-    monkeypatch.setattr(loading, "BYTES_PER_MOVE", 60_000)
+    monkeypatch.setattr(store, "BYTES_PER_MOVE", 60_000)
 
     # A buffer's untouched rows take no memory, so the peak is the most that was ever read and filled at once.
     totals = []
@@ -39,7 +39,7 @@ def test_what_was_read_is_freed_as_the_buffer_fills(buffer_class, buffer_size, m
             totals.append(tracemalloc.get_traced_memory()[0] + filled)
 
     arrays = dict(model.replay_buffer.arrays)
-    model.replay_buffer.arrays = {name: array.view(Watched) for name, array in arrays.items()}
+    model.replay_buffer.store.arrays = {name: array.view(Watched) for name, array in arrays.items()}
     tracemalloc.start()
     try:
         model.load_replay_buffer(file)
@@ -50,8 +50,7 @@ def test_what_was_read_is_freed_as_the_buffer_fills(buffer_class, buffer_size, m
     # With room to spare, the ring is unrolled: its oldest step, in row 7, comes first.
     shift = 0 if buffer_size == N_STEPS else -7
     for name, array in source.replay_buffer.arrays.items():
-        if name != "following":
-            np.testing.assert_array_equal(arrays[name][:N_STEPS], np.roll(array, shift, axis=0))
+        np.testing.assert_array_equal(arrays[name][:N_STEPS], np.roll(array, shift, axis=0))
 
 
 def test_a_buffer_that_gives_its_state_to_another_keeps_its_steps():
@@ -60,3 +59,13 @@ def test_a_buffer_that_gives_its_state_to_another_keeps_its_steps():
     other.set_state(source.get_state())
     np.testing.assert_equal(other.arrays, source.arrays)
     assert source.arrays["rewards"].tolist() == [[1]] * 4
+
+
+@pytest.mark.parametrize(("column", "value"), [("continues", True), ("n_envs", 0), ("n_envs", 3), ("next_step", 2)])
+def test_links_that_lead_nowhere_are_refused(column, value):
+    """A search along them might never end."""
+    buffer = wide_model(ReplayBuffer, 4).learn(4).replay_buffer
+    state = buffer.get_state()
+    state["arrays"][column] = np.full_like(state["arrays"][column], value)
+    with pytest.raises(ValueError, match="links between steps|numbers of env copies"):
+        buffer.set_state(state)

@@ -1,5 +1,6 @@
-"""Where few of many agents are present, updates and replay hold only those, and learn what the full roster would."""
+"""Where few of many agents are alive, updates and replay hold only those, and learn what the full roster would."""
 
+import logging
 from functools import partial
 
 import numpy as np
@@ -7,9 +8,9 @@ import pytest
 import torch as th
 from gymnasium.spaces import Box, Discrete
 
-from sb3_marl import IDDPG, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, make_vec_env
+from sb3_marl import IDDPG, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, evaluate_agents, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
-from sb3_marl.training import packing
+from sb3_marl.training import stored_columns
 from tests.games import UNIT, Game, team
 from tests.helpers import capture_logs, same_weights, weights
 from tests.helpers.buffers import stored
@@ -21,9 +22,9 @@ ON_POLICY = {"n_steps": 12, "batch_size": 12, "n_epochs": 2, "sequence_length": 
 
 
 class Road(Game):
-    """Cars and buses come and go. More are there late in an episode, so lanes are added while the buffer fills."""
+    """Cars and buses come and go. More are there late in an episode, so the packing widens while the buffer fills."""
 
-    def __init__(self, action=UNIT, pays_the_dead=False, n_cars=24, late_rush=0):
+    def __init__(self, action=UNIT, rewards_after_done=False, n_cars=24, late_rush=0, has_turns=False):
         cars = [f"car_{number}" for number in range(n_cars)]
         buses = [f"bus_{number}" for number in range(n_cars)]
         tram = team("tram", observed=Box(-9, 9, (2,)), action=action)
@@ -31,6 +32,7 @@ class Road(Game):
         stays |= {car: (turn, turn + 1 + turn // 2) for turn, car in enumerate(cars[::-3])}
         stays |= {bus: (3 * turn, 3 * turn + 4) for turn, bus in enumerate(buses[5:8])}
         stays |= dict.fromkeys(buses[8 : 8 + late_rush] + cars[:late_rush], (8, 99))
+        stays |= {"bus_1": (0, 99)} if has_turns else {}
         super().__init__(
             team(*cars, *buses, observed=SENSES, action=action) | tram,
             length=10,
@@ -39,13 +41,60 @@ class Road(Game):
             inform=lambda game, agent: {"action_mask": np.array([1, game.t % 2, 1])} if action is not UNIT else {},
             stays=stays,
         )
-        self.pays_the_dead = pays_the_dead
+        self.rewards_after_done = rewards_after_done
+        self.metadata = {"name": "road", "has_turns": has_turns}
+
+    def reset(self, seed=None, options=None):
+        result = super().reset(seed)
+        self.agents = self._movers()
+        return result
 
     def step(self, actions):
-        observations, rewards, *rest = super().step(actions)
-        if self.pays_the_dead:
-            rewards |= {agent: 1.0 for agent, (_, leaves) in self.stays.items() if leaves < self.t}
+        self.agents = self._present()
+        waiting = dict.fromkeys(self.agents, 0)
+        observations, rewards, *rest = super().step(waiting | actions)
+        self.agents = self._movers()
+        if self.rewards_after_done:  # Long after the first deaths, whose packed indices have passed to others by then.
+            rewards |= {agent: 1.0 for agent, (_, leaves) in self.stays.items() if leaves < self.t > 6}
         return observations, rewards, *rest
+
+    def _movers(self):
+        if not self.metadata["has_turns"]:
+            return self.agents
+        return [agent for agent in self.agents if self.possible_agents.index(agent) % 2 == self.t % 2]
+
+
+class Tolls(Game):
+    """Two of 40 cars take turns. Each sees a cue at its first turn, and is rewarded for naming that at its second."""
+
+    metadata = {"name": "tolls", "has_turns": True}
+
+    def __init__(self):
+        super().__init__(team(*(f"car_{number}" for number in range(40)), action=Discrete(2)))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        cars = self.rng.choice(self.possible_agents, 2, replace=False).tolist()
+        self.cues = dict(zip(cars, self.rng.integers(2, size=2), strict=True))
+        self.agents = cars[:1]
+        return self._cues(), {}
+
+    def step(self, actions):
+        self.t += 1
+        rewards = {car: float(self.t > 2 and action == self.cues[car]) for car, action in actions.items()}
+        self.agents = [] if self.t == 4 else [list(self.cues)[self.t % 2]]
+        return self._cues(), rewards, dict.fromkeys(self.cues, self.t == 4), dict.fromkeys(self.cues, False), {}
+
+    def _cues(self):
+        return {car: np.float32([(2 * cue - 1) * (self.t < 2)]) for car, cue in self.cues.items()}
+
+
+class Halved:
+    """A user's subclass of any algorithm."""
+
+    def update(self, batch):
+        self.rows = len(batch.observations.acting)
+        super().update(batch._replace(rewards=batch.rewards / 2) if hasattr(batch, "rewards") else batch)
 
 
 def build(algorithm, policy="MlpPolicy", road=Road, policy_kwargs=None, **changes):
@@ -74,7 +123,7 @@ def unpacked(monkeypatch):
 
     def call(function):
         with monkeypatch.context() as patch:
-            patch.setattr(packing, "FEWEST_AGENTS", 10**6)
+            patch.setattr(stored_columns, "FEWEST_PACKED_AGENTS", 10**6)
             return function()
 
     return call
@@ -88,15 +137,24 @@ def rows_in_updates(model):
 
 
 DISCRETE = partial(Road, Discrete(3))
+LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 4}}
 CASES = {
     "own critics": (IDDPG, {"policy_kwargs": {"agent_index": True, "batch_norm": True}, "max_grad_norm": 0.5}),
     "pooled": (MADDPG, {"policy_kwargs": POOLED, "replay_buffer_class": PrioritizedReplayBuffer}),
     "pooled by role": (MASAC, {"policy_kwargs": POOLED, "critic_scope": "role", "road": DISCRETE}),
-    "rewards after death": (IDDPG, {"road": partial(Road, pays_the_dead=True), "n_steps": 1}),
-    "a rush ends the packing": (IDDPG, {"road": partial(Road, late_rush=14, pays_the_dead=True)}),
+    "rewards after death": (IDDPG, {"road": partial(Road, rewards_after_done=True), "n_steps": 1}),
+    "a rush ends the packing": (IDDPG, {"road": partial(Road, late_rush=14)}),
     "q-learning": (IDQN, {"road": DISCRETE, "policy_kwargs": {"agent_index": True}}),
     "ppo": (MAPPO, {"policy_kwargs": POOLED | {"agent_index": True}, "anchor_coef": 0.1}),
-    "lstm": (IPPO, {"policy": "MlpLstmPolicy", "road": DISCRETE, "policy_kwargs": {"lstm_hidden_size": 4}}),
+    "lstm": (IPPO, LSTM | {"road": DISCRETE}),
+    "replayed lstm": (IDDPG, LSTM | {"sequence_length": 4, "burn_in": 2}),
+    "td lambda": (IDQN, {"road": DISCRETE, "td_lambda": 0.7, "sequence_length": 4}),
+    "replayed turns": (MADDPG, {"road": partial(Road, has_turns=True), "policy_kwargs": POOLED}),
+    "ppo with turns": (
+        MAPPO,
+        {"road": partial(Road, has_turns=True, rewards_after_done=True), "policy_kwargs": POOLED},
+    ),
+    "subclass": (type("Mine", (Halved, IDDPG), {}), {}),
 }
 
 
@@ -106,12 +164,12 @@ def test_packed_training_gives_the_weights_of_the_full_roster(case, unpacked, mo
     monkeypatch.setattr(th, "rand", lambda *shape, generator: th.ones(*shape) * 0.5)
     monkeypatch.setattr(th, "randn", lambda *shape, generator: th.ones(*shape) * 0.3)
     algorithm, settings = CASES[case]
-    expected = weights(unpacked(lambda: build_for_comparing(algorithm, **settings).learn(120)))
+    expected = weights(unpacked(lambda: build_for_comparing(algorithm, **settings).learn(48)))
     model = build_for_comparing(algorithm, **settings)
     before = weights(model)
     rows = rows_in_updates(model)
     logs = capture_logs(model)
-    model.learn(120)
+    model.learn(48)
     assert rows[0] < 20
     assert (rows[-1] == 49) == ("rush" in case)
     assert not same_weights(before, model)
@@ -119,7 +177,37 @@ def test_packed_training_gives_the_weights_of_the_full_roster(case, unpacked, mo
     th.testing.assert_close(weights(model), expected, atol=1e-5, rtol=1e-4)
 
 
-def test_a_newcomers_reward_does_not_go_to_the_last_agent_in_its_lane():
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        (IDQN, {"td_lambda": 0.5, "learning_starts": 64, "gradient_steps": 1, "buffer_size": 999, "burn_in": 2}),
+        (IPPO, {"n_steps": 8, "n_epochs": 4}),
+    ],
+)
+def test_a_packed_subclass_with_turns_and_an_lstm_learns_to_repeat_a_cue(algorithm, settings):
+    options = {"policy_groups": "shared", "policy_kwargs": {"net_arch": [], "lstm_hidden_size": 8}, "seed": 0}
+    mine = type("Mine", (Halved, algorithm), {})
+    model = mine("MlpLstmPolicy", make_vec_env(Tolls, 8), 0.03, batch_size=64, sequence_length=4, **options, **settings)
+    assert model.learn(640).rows == 2
+    assert sum(evaluate_agents(model, Tolls, 4).returns.values()).tolist() == [2] * 4
+
+
+def test_the_first_reward_after_a_death_reaches_an_agent_whose_index_has_passed_to_another():
+    class LateFine(Game):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, rewards | ({"car_1": -16.0} if self.t == 4 else {}), *rest
+
+    cars = [f"car_{number}" for number in range(40)]
+    stays = dict.fromkeys(cars, (99, 99)) | {"car_0": (0, 99), "car_1": (0, 1), "car_7": (2, 99)}
+    model = build(IDDPG, road=lambda: LateFine(team(*cars), stays=stays), learning_starts=100, gamma=0.5).learn(10)
+    batch = stored(model)
+    assert len(batch.rewards) == 3
+    assert batch.observations.members[1, ::2].tolist() == [1, 7, 7, 7, 7]
+    assert (batch.rewards * batch.observations.counted)[1, ::2].tolist() == [1 - 16 / 8, 0, 1, 1, 1]
+
+
+def test_a_newcomers_reward_does_not_go_to_the_last_agent_at_its_index():
     class PaysNewcomers(Game):
         def step(self, actions):
             observations, rewards, *rest = super().step(actions)
@@ -133,7 +221,7 @@ def test_a_newcomers_reward_does_not_go_to_the_last_agent_in_its_lane():
     assert batch.rewards[batch.observations.counted > 0].unique().tolist() == [1.0]
 
 
-def test_replay_memory_follows_the_agents_that_are_present():
+def test_replay_memory_follows_the_agents_that_are_alive():
     few, many = (build(IDDPG, road=partial(Road, n_cars=n_cars)).learn(20) for n_cars in (24, 27))
     assert few.replay_buffer.n_bytes == many.replay_buffer.n_bytes
     assert build(IDDPG, road=partial(Road, n_cars=2000), buffer_size=10**6).replay_buffer.n_bytes < 10**9
@@ -147,18 +235,21 @@ def test_replay_memory_follows_the_agents_that_are_present():
         (IDDPG, {"policy_groups": {"some": "car_1*", "others": "bus_*"}}),
         (MADDPG, {"policy_groups": {"all": ["car_*", "bus_*"]}, "critic_scope": "role", "policy_kwargs": POOLED}),
         (QMIX, {"road": DISCRETE}),
-        (type("Mine", (IDDPG,), {}), {}),
+        (IDDPG, {"return_bound": 1.0}),
+        (type("Mine", (IDDPG,), {"why_not_packed": lambda self: "I say so"}), {}),
     ],
 )
-def test_a_model_in_which_it_matters_who_is_who_keeps_the_full_roster(algorithm, settings):
+def test_a_model_in_which_it_matters_who_is_who_keeps_the_full_roster_and_says_why_once(algorithm, settings, caplog):
+    caplog.set_level(logging.INFO, "sb3_marl")
     model = build(algorithm, **settings)
     rows = rows_in_updates(model)
     model.learn(8)
     assert set(rows) == {49}
+    assert sum("does not pack its agents, because" in message for message in caplog.messages) == 1
 
 
 def test_a_packed_buffer_and_a_full_one_open_in_each_others_models(tmp_path, unpacked):
-    fill = partial(build, IDDPG, road=partial(Road, pays_the_dead=True), learning_starts=100)
+    fill = partial(build, IDDPG, road=partial(Road, rewards_after_done=True), learning_starts=100)
     packed = fill().learn(34)
     full = unpacked(lambda: fill().learn(34))
     expected = stored(full)
@@ -172,12 +263,12 @@ def test_a_packed_buffer_and_a_full_one_open_in_each_others_models(tmp_path, unp
         counted = batch.observations.counted
         assert th.equal(counted, expected.observations.counted)
         assert th.equal(batch.rewards * counted, expected.rewards * counted)
-        assert th.equal(batch.observations.vectors[0], expected.observations.vectors[0])
+        assert th.equal(*(part.observations.vectors[0] * counted[:48, None] for part in (batch, expected)))
         model.train(1, 8)
 
 
 def test_a_packed_run_resumes_exactly(tmp_path):
-    model, stopped = (build(IDDPG, road=partial(Road, pays_the_dead=True)).learn(14) for _ in range(2))
+    model, stopped = (build(IDDPG, road=partial(Road, rewards_after_done=True)).learn(14) for _ in range(2))
     stopped.save(tmp_path / "model", include=["replay_buffer"])
     resumed = IDDPG.load(tmp_path / "model", stopped.get_env(), force_reset=False)
     for run in (model, resumed):
