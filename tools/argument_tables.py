@@ -15,9 +15,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+from sb3_marl.policies.encoders import Encoder
+from sb3_marl.policies.options import PolicyOptions
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.schedules import DecayingRate
-from sb3_marl.utils.settings import settings_table
+from sb3_marl.utils.settings import Setting, settings_table
 from sb3_marl.utils.validation import keyword_defaults
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -36,12 +38,14 @@ class Argument(NamedTuple):
 
 
 def arguments_of(owner: Callable) -> dict[str, Argument]:
-    """An algorithm's settings, or the optional arguments of any other class or function."""
+    """A class's table of settings, or else the optional arguments of a class or function."""
     if not isinstance(owner, type):
         return _with_descriptions(owner.__kwdefaults__, [owner])
+    if issubclass(owner, PolicyOptions | Encoder):
+        return _as_arguments(owner.options() if issubclass(owner, PolicyOptions) else settings_table(owner))
     if not issubclass(owner, MultiAgentAlgorithm):
         return _with_descriptions(keyword_defaults(owner), owner.__mro__)
-    arguments = {name: Argument(entry.default, entry.description) for name, entry in settings_table(owner).items()}
+    arguments = _as_arguments(settings_table(owner))
     if owner.default_policy_kwargs:
         arguments["policy_kwargs"] = arguments["policy_kwargs"]._replace(default=owner.default_policy_kwargs)
     return arguments
@@ -80,6 +84,10 @@ def with_fresh_tables(page: str) -> str:
     if n_tables != len(re.findall("(?m)^<!-- arguments", page)):
         raise ValueError(f"Each '<!-- arguments of NAME -->' must be followed by '{END}', with only a table between.")
     return fresh_page
+
+
+def _as_arguments(settings: Mapping[str, Setting]) -> dict[str, Argument]:
+    return {name: Argument(entry.default, entry.description) for name, entry in settings.items()}
 
 
 def _with_descriptions(defaults: Mapping[str, object], documented: Sequence[Callable]) -> dict[str, Argument]:

@@ -100,8 +100,7 @@ def keyword_defaults(cls: type, below: type = object) -> dict[str, Any]:
         for parameter in parameters:
             if parameter.default is not parameter.empty and not parameter.name.startswith("_"):
                 defaults.setdefault(parameter.name, parameter.default)
-        # By convention, ``**unknown`` only collects misspellings to report them.
-        if not any(p.kind is p.VAR_KEYWORD and p.name != "unknown" for p in parameters):
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break
     return defaults
 

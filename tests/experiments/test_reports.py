@@ -12,6 +12,7 @@ from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.runs import Run
+from sb3_marl.experiments.tables import Table
 from tests.experiments.envs import hunt
 
 ENV = "tests.experiments.envs:hunt"
@@ -28,6 +29,17 @@ def test_the_interval_is_as_wide_as_the_means_spread():
     # On normal data, the interquartile mean has 1.19 times the variance of the mean.
     assert np.mean(high - low) == pytest.approx(2 * 1.96 * (1.19 / 40) ** 0.5, rel=0.06)
     assert np.mean((low < 0) & (high > 0)) > 0.85
+
+
+def test_a_table_aligns_numbers_and_wide_letters_and_shows_names_as_they_are():
+    table = Table(["agent", "unused", "return"], [["[b]:smile:", None, -1.5], ["日本", "", 1234.567], ["a\n", "", 7]])
+    assert str(table).splitlines() == [
+        "agent        return",
+        "----------  -------",
+        "[b]:smile:    -1.50",
+        "日本        1234.57",
+        "'a\\n'             7",
+    ]
 
 
 @pytest.fixture
