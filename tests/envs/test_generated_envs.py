@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pettingzoo import ParallelEnv
 
 from sb3_marl import IDQN, MADDPG, make_vec_env
+from tests.helpers.buffers import read
 
 GAMMA = 0.5
 leaves = st.sampled_from(
@@ -167,12 +168,12 @@ def test_the_buffer_holds_what_the_env_did(script, n_envs, n_steps, buffer_size)
     model = MADDPG("MlpPolicy", env, buffer_size=buffer_size, device="cpu", **options).learn(10 * n_envs)
     records, team = env.get_attr("record"), model.roster
     numbers = np.arange(10 * n_envs)[-buffer_size:]
-    batch = model.replay_buffer.read(numbers % buffer_size, n_steps, GAMMA)
+    batch = read(model, numbers % buffer_size, n_steps, GAMMA)
     for column, number in enumerate(numbers):
         time, copy_index = divmod(number, n_envs)
         steps = window(records[copy_index], time, n_steps)
         assert_row_holds(model, number % buffer_size, steps[0])
-        last = model.replay_buffer.read(np.array([number + (len(steps) - 1) * n_envs]) % buffer_size).next_observations
+        last = read(model, np.array([number + (len(steps) - 1) * n_envs]) % buffer_size).next_observations
         for held, expected in zip(batch.next_observations.vectors, last.vectors, strict=True):
             assert held[..., column].equal(expected[..., 0])
         for agent in steps[0]["actions"]:
@@ -291,7 +292,7 @@ def test_a_transition_runs_from_one_decision_to_the_next(match, n_envs):
     model = IDQN("MlpPolicy", env, buffer_size=n_rows, device="cpu", **options).learn(n_rows)
     # Where agents that acted together next act apart, a sample counts for only some of them. So each is read often.
     n_reads = 40
-    batch = model.replay_buffer.read(np.arange(n_rows).repeat(n_reads), 1, GAMMA)
+    batch = read(model, np.arange(n_rows).repeat(n_reads), 1, GAMMA)
     counted = batch.observations.counted.numpy().reshape(len(PLAYERS), n_rows, n_reads) > 0
     for row in range(n_rows):
         start = row // n_envs % len(match.turns)

@@ -18,6 +18,16 @@ STOP = 4
 SHOOT_FIRST = 5
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_compiling():
+    """These runs are too short to win back the time that JAX spends on optimising."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def marines(seed=0, **env_kwargs):
     return make_vec_env("jaxmarl/3m", N_ENVS, seed=seed, env_kwargs=env_kwargs)
 

@@ -167,6 +167,9 @@ def test_a_batched_tasks_episode_only_goes_on_if_nobody_has_used_the_task(name, 
     if not in_a_callback:
         use(model.env)
     assert [episode["l"] for episode in model.learn(4).ep_info_buffer] == lengths
+    # The monitor's return and the agents' own are sums over the same steps.
+    (episode,) = model.learn(3, reset_num_timesteps=False).ep_info_buffer
+    assert episode["r"] == pytest.approx(episode["agents"].mean())
 
 
 def test_a_checkpoint_does_not_take_another_players_episodes_for_its_own():

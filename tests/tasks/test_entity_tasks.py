@@ -14,9 +14,10 @@ from tests.helpers.networks import encoder_of
 def test_entities_tell_what_the_vector_tells_and_no_secret(name):
     """Each is a linear function of the other, once hidden entities are zeroed."""
     env = make_vec_env(name, 400, 0, {"entity_observations": True, "continuous_actions": True})
-    env.reset(), env.action_space.seed(0)
+    env.reset()
+    rng = np.random.default_rng(0)
     for _ in range(2):
-        env.step(np.array([env.action_space.sample() for _ in range(400)]))
+        env.step(rng.random((400, *env.action_space.shape)))
     vectors = env.unwrapped.vectors()
     for role, scene in env.unwrapped.entities().items():
         if (mask := scene.pop("others_mask", None)) is not None:
@@ -52,7 +53,7 @@ def test_a_box_blocks_sight_and_lidar():
     assert task.render().shape == (480, 480, 3)
 
 
-def test_sight_has_a_range_and_seekers_wait_unpaid_at_first():
+def test_sight_has_a_range_and_seekers_wait_without_rewards_at_first():
     task = staged([[0.9, 0.9], [-0.5, -0.5]], [-0.9, -0.9], [[0.7, -0.7]], preparation=2)
     assert [step(task, moves=(0, 0, 2)) for _ in range(3)] == [[0, 0, 0], [0, 0, 0], [1, -1, 0]]
     assert task.position[0, 2].tolist() == [-0.9, -0.9]
