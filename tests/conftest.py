@@ -14,6 +14,28 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ["OMP_NUM_THREADS"] = "1"
 th.set_num_threads(1)
 
+#: The files with the longest single tests, longest first.
+SLOW_FILES = (
+    "tests/test_install.py",
+    "tests/distributed/",
+    "tests/test_process.py",
+    "tests/conformance/",
+    "tests/test_docs.py",
+    "tests/runs/test_resume.py",
+    "tests/learner/test_compile.py",
+    "tests/learner/test_memory.py",
+    "tests/learner/test_known_answers.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Run slow tests first. An idle process takes over the end of the other's queue, so both then finish together."""
+
+    def rank(item):
+        return next((index for index, path in enumerate(SLOW_FILES) if item.nodeid.startswith(path)), len(SLOW_FILES))
+
+    items.sort(key=rank)
+
 
 @pytest.fixture
 def algorithm():

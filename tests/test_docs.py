@@ -6,38 +6,40 @@ import runpy
 import shlex
 import sys
 import tomllib
-from functools import partialmethod
+from functools import cache, partialmethod
 from pkgutil import resolve_name
 
 import pytest
 from stable_baselines3 import PPO
 
 import sb3_marl
+from sb3_marl import evaluate_agents
 from sb3_marl.algorithms import ALGORITHMS
 from sb3_marl.cli import main, sweep
 from sb3_marl.experiments.runs import Run
+from sb3_marl.extend import OffPolicyLearner, OnPolicyLearner
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning
 from sb3_marl.networks.entities.layers import LAYERS
-from sb3_marl.training.off_policy import OffPolicyLearner
-from sb3_marl.utils.validation import keyword_defaults
 from tests.helpers import ROOT
 from tests.processes import run_forked
-from tools.argument_tables import END, with_fresh_tables
+from tools.argument_tables import END, arguments_of, with_fresh_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+#: Flags that cut each command short.
 BRIEF = {
+    "train": "--eval-episodes 1",
     "eval": "--episodes 1",
     "report": "--episodes 2",
     "enjoy": "-n 2",
     "check": "-n 30",
     "sweep": "--episodes 1",
-    "tune": "--n-trials 1",
+    "tune": "--n-trials 1 --eval-episodes 1",
+    "tournament": "--episodes 4",
 }
 
 
-@pytest.fixture
-def short_runs(monkeypatch, tmp_path, request):
-    n_steps = 26 if "experiments" in request.node.name else 3  # A curve needs a whole episode.
+def shorten_training(monkeypatch, n_steps):
+    """Cut every run to ``n_steps`` steps of its ``VecEnv``, with updates among them, and play few episodes."""
 
     def shorten(family, **settings):
         def short(model, total_timesteps, *args, learn=family.learn, **kwargs):
@@ -46,8 +48,11 @@ def short_runs(monkeypatch, tmp_path, request):
 
         monkeypatch.setattr(family, "learn", short)
 
+    def evaluate_briefly(model, env, n_eval_episodes=10, *args, **kwargs):
+        return evaluate_agents(model, env, min(n_eval_episodes, 2), *args, **kwargs)
+
     shorten(OffPolicyLearner, learning_starts=1, gradient_steps=1, batch_size=4)
-    shorten(sb3_marl.extend.OnPolicyLearner, n_steps=2, n_epochs=1)
+    shorten(OnPolicyLearner, n_steps=2, n_epochs=1)
     shorten(sb3_marl.League)
     shorten(sb3_marl.MixedTeams)
     monkeypatch.setattr(
@@ -55,10 +60,16 @@ def short_runs(monkeypatch, tmp_path, request):
         "learn",
         partialmethod(lambda model, _, *args, learn, **kwargs: learn(model, 0, *args, **kwargs), learn=PPO.learn),
     )
+    monkeypatch.setattr(sb3_marl, "evaluate_agents", evaluate_briefly)
     monkeypatch.setitem(behavior_cloning.__kwdefaults__, "gradient_steps", 2)
     monkeypatch.setattr(Run, "n_timesteps", property(lambda run: n_steps * run.settings.get("n_envs", 1)))
     # Other processes would not be cut short.
     monkeypatch.setattr(sweep, "in_processes", lambda jobs, _: ((n, job.carry_out(bool)) for n, job in enumerate(jobs)))
+
+
+@pytest.fixture
+def short_runs(monkeypatch, tmp_path, request):
+    shorten_training(monkeypatch, 26 if "experiments" in request.node.name else 3)  # A curve needs a whole episode.
     monkeypatch.chdir(tmp_path)
 
 
@@ -70,7 +81,8 @@ def test_a_pages_code_runs_and_its_links_hold(page, tmp_path):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "yaml":
-            (tmp_path / code.split()[1]).write_text(code)  # Its first line is a comment with its name.
+            name = code.split()[1]  # Its first line is a comment with its name.
+            (tmp_path / name).write_text(code.replace("seeds: [0, 1, 2]", "seeds: [0]"))
         else:
             for _, command, *flags in (
                 shlex.split(line, comments=True) for line in re.findall(r"(?m)^sb3-marl .*", code)
@@ -80,8 +92,7 @@ def test_a_pages_code_runs_and_its_links_hold(page, tmp_path):
         assert (page.parent / link).exists(), link
 
 
-def test_every_public_name_and_argument_is_documented():
-    text = "".join(page.read_text("utf-8") for page in PAGES)
+def test_every_public_name_has_a_docstring_in_the_reference():
     modules = [
         sb3_marl,
         sb3_marl.buffers,
@@ -93,16 +104,41 @@ def test_every_public_name_and_argument_is_documented():
         sb3_marl.wrappers,
         sb3_marl.zoo,
     ]
-    names = [name for module in modules for name in module.__all__]
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
-    described = set(re.findall(r"(?m)^::: .*\.(\w+)$", reference)) | {
-        module.__name__.split(".")[-1] for module in modules
-    }
-    assert set(names) - described == {"DDPG", "__version__"}
+    entries = [resolve_name(path) for path in re.findall(r"(?m)^::: (\S+)$", reference)]
+    left_out = {name for name, value in public.items() if not any(value is known for known in (*entries, *modules))}
+    assert left_out == {"__version__"}
+    # Python makes one up from the signature of a dataclass or a named tuple.
+    assert [entry for entry in entries if callable(entry) and re.match(r"$|\w+\(", entry.__doc__ or "")] == []
+
+
+def table_rows(text):
+    """The name in the first cell and the text of the last, for each row of a page's tables."""
+    return set(re.findall(r"(?m)^\| `(\w+)` \|.*(?<!\\)\| (.+) \|$", text))
+
+
+def undocumented_arguments(owner, rows):
+    """Those that no row explains with this owner's own description. A mention, or a namesake's row, is not enough."""
+    arguments = arguments_of(owner).items()
+    return [name for name, argument in arguments if (name, argument.description.replace("|", r"\|")) not in rows]
+
+
+def test_every_argument_has_a_row_that_explains_it():
+    rows = table_rows("".join(with_fresh_tables(page.read_text("utf-8")) for page in PAGES))
     policies = [policy for algorithm in ALGORITHMS.values() for policy in algorithm.policy_aliases.values()]
     owners = [*ALGORITHMS.values(), *policies, GAILRewardWrapper, sb3_marl.buffers.PrioritizedReplayBuffer]
-    names = {*names, *(name for owner in owners for name in keyword_defaults(owner)), *LAYERS}
-    assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", text)] == []
+    missing = {owner: undocumented_arguments(owner, rows) for owner in owners}
+    assert {owner: names for owner, names in missing.items() if names} == {}
+
+    class Extended(sb3_marl.MADDPG):
+        clip_range: float = sb3_marl.extend.setting(0.1, "MAPPO has a row for another setting of this name.")
+
+    assert undocumented_arguments(Extended, rows) == ["clip_range"]
+
+
+def test_every_entity_layer_has_a_row():
+    assert set(LAYERS) <= {name for name, _ in table_rows((ROOT / "docs/entities.md").read_text("utf-8"))}
 
 
 def test_the_tables_of_arguments_are_fresh():
@@ -139,9 +175,12 @@ def sources():
     return {".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text("utf-8") for path in paths}
 
 
+source_of = cache(inspect.getsource)
+
+
 def has_member(cls, name):
     own_bases = [base for base in cls.__mro__ if base.__module__.startswith("sb3_marl")]
-    return hasattr(cls, name) or any(re.search(rf"self\.{name}\b", inspect.getsource(base)) for base in own_bases)
+    return hasattr(cls, name) or any(re.search(rf"self\.{name}\b", source_of(base)) for base in own_bases)
 
 
 def is_in_the_code(citation, sources):
@@ -155,10 +194,11 @@ def is_in_the_code(citation, sources):
         owner, member = citation.split(".")
         if owner == "model":
             return has_member(sb3_marl.MADDPG, member) or has_member(sb3_marl.MAPPO, member)
-        modules = [module for module, code in sources.items() if re.search(rf"(?m)^class {owner}\b", code)]
+        modules = [module for module, code in sources.items() if re.search(rf"\nclass {owner}\b", code)]
         return any(has_member(resolve_name(f"{module}:{owner}"), member) for module in modules)
     if re.fullmatch(r'\w+|"[\w.]+"', citation):
-        return any(re.search(rf"(?<!\w){re.escape(citation)}(?!\w)", code) for code in sources.values())
+        whole_word = rf"(?<!\w){re.escape(citation)}(?!\w)"
+        return any(citation in code and re.search(whole_word, code) for code in sources.values())
     return True
 
 

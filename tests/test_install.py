@@ -4,9 +4,10 @@ import os
 import runpy
 import shutil
 import subprocess
+from itertools import product
 
-import pytest
 import setuptools
+from packaging import tags
 from packaging.requirements import Requirement
 
 from tests.helpers import ROOT, run_python
@@ -54,21 +55,35 @@ def test_a_wheel_and_a_git_url_install_the_same_working_package(tmp_path):
     assert run_python("-c", PROGRAM, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}).endswith("64\n")
 
 
-@pytest.mark.parametrize(
-    ("python", "system", "machine", "has_wheels"),
-    [
-        ("3.11", "linux", "x86_64", True),
-        ("3.12", "win32", "AMD64", True),
-        ("3.12", "darwin", "arm64", True),
-        ("3.12", "linux", "aarch64", False),
-        ("3.13", "linux", "x86_64", False),
-        ("3.14", "darwin", "arm64", False),
-    ],
-)
-def test_supersuit_is_required_only_where_it_has_wheels(python, system, machine, has_wheels, monkeypatch):
+#: The wheels on PyPI of tinyscaler 1.2.8, which SuperSuit needs, for the Pythons that this package supports.
+TINYSCALER_WHEELS = [
+    "cp311-cp311-macosx_10_9_universal2",
+    "cp311-cp311-manylinux_2_17_x86_64.manylinux2014_x86_64",
+    "cp311-cp311-win_amd64",
+    "cp312-cp312-macosx_10_9_universal2",
+    "cp312-cp312-manylinux_2_17_x86_64.manylinux2014_x86_64",
+    "cp312-cp312-win_amd64",
+]
+#: By ``sys.platform`` and ``platform.machine()``, the platform tags that pip accepts there.
+MACHINES = {
+    ("linux", "x86_64"): ["manylinux2014_x86_64"],
+    ("linux", "aarch64"): ["manylinux2014_aarch64"],
+    ("win32", "AMD64"): ["win_amd64"],
+    ("win32", "ARM64"): ["win_arm64"],
+    ("darwin", "arm64"): list(tags.mac_platforms((14, 0), "arm64")),
+    ("darwin", "x86_64"): list(tags.mac_platforms((14, 0), "x86_64")),
+}
+
+
+def test_supersuit_is_required_exactly_where_pip_finds_wheels(monkeypatch):
+    """Anywhere else, installing it takes a C compiler."""
     declared = {}
     monkeypatch.setattr(setuptools, "setup", declared.update)
     runpy.run_path(str(ROOT / "setup.py"))
     (supersuit,) = (Requirement(line) for line in declared["install_requires"] if line.startswith("supersuit"))
-    platform = {"python_version": python, "sys_platform": system, "platform_machine": machine}
-    assert supersuit.marker.evaluate(platform) == has_wheels
+    published = {tag for wheel in TINYSCALER_WHEELS for tag in tags.parse_tag(wheel)}
+
+    for minor, ((system, machine), platforms) in product(range(11, 15), MACHINES.items()):
+        has_wheel = not published.isdisjoint(tags.cpython_tags((3, minor), [f"cp3{minor}"], platforms))
+        environment = {"python_version": f"3.{minor}", "sys_platform": system, "platform_machine": machine}
+        assert supersuit.marker.evaluate(environment) == has_wheel, environment
