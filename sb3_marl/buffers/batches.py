@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_marl.spaces.tensors import Observations, Trace
+from sb3_marl.spaces.tensors import Observations
 
 
 class AgentColumn(NamedTuple):
@@ -35,21 +35,6 @@ class Batch(NamedTuple):
     importance: th.Tensor | None = None
     #: Further tensors, by name. Those that the algorithm has declared are ``[all agents, ..., batch]``
     columns: Mapping[str, th.Tensor] = {}
-
-    @property
-    def trace(self) -> Trace | None:
-        successors = self.columns.get("successors")
-        return (
-            None if successors is None else Trace(successors.flatten(), self.columns["trace_weights"], len(successors))
-        )
-
-    @property
-    def value_bounds(self) -> th.Tensor | None:
-        return self.columns.get("value_bounds")
-
-    @property
-    def return_bound(self) -> "Batch | None":
-        return self if "return_bounds" in self.columns else None
 
 
 class Minibatch(NamedTuple):

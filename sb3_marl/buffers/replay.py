@@ -14,7 +14,6 @@ from sb3_marl.buffers.links import (
     N_ENVS,
     TERMINATED,
     TRUNCATED,
-    Teams,
     Timing,
     observation_to_bootstrap,
 )
@@ -193,9 +192,6 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int, options: ReturnOptions, rng: np.random.Generator) -> Batch:
         return self.steps.read(self.draw_rows(batch_size, rng), options, rng)[0]
-
-    def read(self, rows: np.ndarray, n_steps: int = 1, gamma: float = 1.0, teams: Teams = ()) -> Batch:
-        return self.steps.read(rows, ReturnOptions(n_steps, gamma, None, teams), np.random.default_rng(0))[0]
 
     def draw_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
         if self._timing.agents_wait or self._timing.rewards_after_done:

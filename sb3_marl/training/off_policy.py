@@ -19,6 +19,7 @@ from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
 from sb3_marl.diagnostics.values import q_values
 from sb3_marl.envs.learned_reward import RewardFunction
 from sb3_marl.envs.transition import Transition
+from sb3_marl.networks.normalizers import RewardRange
 from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
@@ -29,7 +30,6 @@ from sb3_marl.training.metrics import record_latest
 from sb3_marl.training.opponent_check import OpponentCheck
 from sb3_marl.training.replay_files import ReplayFiles, n_recent_steps
 from sb3_marl.training.updater import HOLD_UPDATES
-from sb3_marl.training.value_bounds import RewardRange
 from sb3_marl.utils.settings import count, flag, number, one_of, optional, options, setting
 from sb3_marl.utils.validation import (
     check_choice,
@@ -140,15 +140,14 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
             self._bounds = {}
             # A loaded buffer may hold steps whose rewards the range has not seen.
             if self.bound_values and self._reward_range.n_steps >= buffer.store.size:
-                self._bounds["value_bounds"] = self._reward_range.value_bounds(self.policy, self.gamma)
+                self._bounds["value_bounds"] = self._reward_range.value_bounds(
+                    self.policy.to_critic_units, self.device, self.gamma
+                )
             for first in range(0, gradient_steps, per_draw):
                 n_drawn = min(per_draw, gradient_steps - first)
                 drawn = self._sample(n_drawn * batch_size)
                 for batch in split_batch(drawn, n_drawn) if n_drawn > 1 else [drawn]:
                     self.updater.n_updates += 1
-                    if self._uses_returns():
-                        returns, left = (th.as_tensor(a.T, device=self.device) for a in self._whole_returns(batch))
-                        batch = batch._replace(columns={**batch.columns, "returns": returns, "steps_left": left})
                     self._learn_from(batch)
 
     def q_values(
@@ -176,12 +175,7 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
             return "the values of a team's members are mixed into one"
         if self.relabel is not None:
             return "a learned reward reads each agent at its own index"
-        if self._uses_returns():
-            return "return_bound follows each agent through a whole episode"
         return super().why_not_packed()
-
-    def _uses_returns(self) -> bool:
-        return False
 
     def connect(self, n_envs: int, relabel: RewardFunction | None = None) -> None:
         super().connect(n_envs, relabel)

@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import explained_variance
 
 from sb3_marl.backends.updates import UpdateBackend
 from sb3_marl.buffers.batches import Minibatch
+from sb3_marl.buffers.samplers import windows
 from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, Sequences
 from sb3_marl.networks.losses import standardized
 from sb3_marl.policies.on_policy import RolloutPolicy
@@ -108,7 +109,7 @@ class Rollout:
         """
         policy = self._policy
         length = self._sequences.shape[1]
-        rows = chosen[:, None] * length + np.arange(length)[:, None]
+        rows = windows(chosen[:, None] * length, length)
         batch: Minibatch = take_samples(self._all_steps, to_device(rows.ravel(), policy.device))
         if self._sequences.rnn_states:
             sequences = to_device(chosen.ravel(), policy.device)

@@ -28,7 +28,8 @@ class StoringAlgorithm(MultiAgentAlgorithm):
     def declare_columns(self) -> Mapping[str, AgentColumn]:
         """Further columns to store at each step, by name. Updates find them in ``batch.columns``.
 
-        Their entries come from ``read_columns``, or from the extras of ``policy.act``.
+        Their entries come from ``read_columns``, unless ``policy.act`` gives an extra of that name. It is not asked
+        during an off-policy warm-up.
         """
         return {}
 
@@ -53,7 +54,7 @@ class StoringAlgorithm(MultiAgentAlgorithm):
         return columns
 
     def _column_entries(self, columns: Mapping[str, AgentColumn], transition: Transition, extras: Arrays) -> Arrays:
-        given = {**extras, **self.read_columns(transition)}
+        given = {**self.read_columns(transition), **extras}
         entries = {}
         for name, column in columns.items():
             shape = (*transition.step.rewards.shape, *column.shape)

@@ -34,10 +34,3 @@ def bound_losses(batch: Batch, q_values: list[th.Tensor]) -> th.Tensor:
     """``[agents, batch]``, summed over twin critics."""
     losses = [return_bound_loss(q_value, batch.columns["return_bounds"]) for q_value in q_values]
     return batch.columns["bound_weights"] * sum(losses[1:], losses[0])
-
-
-def with_return_bound(batch: Batch, policy: ValuePolicy, weight: float, decay: float, critic_loss: str) -> Batch:
-    if not weight:
-        return batch
-    returns = batch.columns["returns"].T.cpu().numpy(), batch.columns["steps_left"].T.cpu().numpy()
-    return with_lower_bounds(batch, returns, policy, weight, decay, critic_loss)

@@ -1,3 +1,0 @@
-from sb3_marl.training.off_policy import TdLambdaLearner
-
-__all__ = ["TdLambdaLearner"]
