@@ -98,7 +98,7 @@ def test_sides_that_must_share_one_learn_from_the_rewards_of_the_time():
 
 @each_contest
 def test_training_goes_on_from_cloned_actors(build):
-    """Only one pair of moves in 2,500 earns anything, which so short a run would not find by itself."""
+    """Only one pair of moves in 2,500 earns anything, which so short a run seldom finds by itself."""
 
     def code(observations):
         return {agent: 7 if agent == "a" else 3 for agent in observations}
@@ -108,6 +108,7 @@ def test_training_goes_on_from_cloned_actors(build):
     contest = build(make_vec_env(game, 8))
     demos = record_demonstrations(code, game, 2)
     behavior_cloning(contest, demos, gradient_steps=20, batch_size=4, learning_rate=0.05, hold_updates=100)
+    assert act(contest, dict.fromkeys("ab", ONE)) == code(spaces)
     contest.learn(160)
     assert all(n_updates(contest.model_for(agent)[0]) for agent in "ab")
     assert act(contest, dict.fromkeys("ab", ONE)) == code(spaces)

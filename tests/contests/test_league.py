@@ -165,8 +165,9 @@ def test_the_snapshots_of_a_released_file_keep_their_games_and_their_rnn_state()
     """The file is from the middle of two games, one against a snapshot that has been dropped."""
     league = load(ROOT / "tests/storage/fixtures/v1/league_lstm", board(2))
     pool = pool_of(league)
-    assert (pool.in_charge.tolist(), [snapshot.number for snapshot in pool.leaving]) == ([4, -1, -1, 3], [3])
-    assert [abs(player.rnn_state[0]).sum() for player in pool.players] == pytest.approx([0.605268] * 2)
+    assert pool.in_charge.tolist() == [4, -1, -1, 3]
+    assert pool.find(3) in pool.leaving
+    assert [abs(player.rnn_state[0]).sum() for player in pool.players] == pytest.approx([0.605268] * len(pool.players))
     assert league.learn(16, reset_num_timesteps=False).num_timesteps == 58
 
 

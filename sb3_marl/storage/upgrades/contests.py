@@ -9,7 +9,7 @@ from sb3_marl.storage.upgrades.players import upgraded_env_snapshot
 
 def upgraded_contest(data: Mapping[str, Any]) -> dict[str, Any]:
     """:param data: the decoded content of a version 1 file."""
-    upgraded = dict(data, attributes={}, settings=data["settings"] | {"distributed": False})
+    upgraded: dict[str, Any] = {**data, "attributes": {}, "settings": data["settings"] | {"distributed": False}}
     upgraded["sides"] = [{"agents": side["seats"], "checkpoint": side["checkpoint"]} for side in data["sides"]]
     upgraded["env"] = upgraded_env_snapshot(data["env"])
     is_league = data["algorithm"] == "League"
