@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import torch as th
 from stable_baselines3.common.utils import get_system_info
-from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl import algorithms
 from sb3_marl.backends.distributed.files import checkpoint_for, file_of_first, gathering, own_part
@@ -127,16 +126,10 @@ class SavableContest(Contest):
         if print_system_info:
             get_system_info()
         # Each load then goes on with other episodes, and not with the run's first ones again.
-        collector = contest.collector
         if contest.seed is None:
-            collector.seed_offset = contest._lifetime_timesteps
+            contest.collector.seed_offset = contest._lifetime_timesteps
         if env is not None:
-            contest.set_env(env, force_reset)
-            venv: VecEnv = collector.attached_driver().venv
-            if contest.seed is not None and collector.last_obs is None:
-                venv.seed(contest._env_seed(contest.seed + contest._lifetime_timesteps))
-            elif contest.trainer.ranks.rank and collector.last_obs is None and collector.saved_env is None:
-                venv.seed(int(contest.learners[0].model.rng.integers(2**31)))
+            contest._resume_in(env, force_reset, contest._lifetime_timesteps, contest.learners[0].model.rng)
         return contest
 
     def _restore(

@@ -7,7 +7,6 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_marl.backends.distributed.ranks import Ranks, own_device
 from sb3_marl.contests.side_learner import SideLearner, SideOutput
 from sb3_marl.contests.sides import algorithm_class, critics_see_others, settings_for_sides
 from sb3_marl.diagnostics.episodes import log_labels
@@ -51,9 +50,7 @@ class Contest(Trainable, Learner):
         )
         del self.learning_rate, self.policy_kwargs, self.action_noise  # Those of the sides count.
         self.distributed = distributed
-        if distributed:
-            self.collector.ranks = Ranks.of_this_process(on_gpus=self.device.type == "cuda")
-            self.device = own_device(self.device)
+        self._join_ranks()
         self.learners: list[SideLearner] = []
         self._episodes_at_last_update = 0
         self._n_updates_seen = 0

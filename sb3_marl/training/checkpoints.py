@@ -176,12 +176,7 @@ def _in_env(model: _Model, env: Any, force_reset: bool, has_whole_buffer: bool) 
                 f"Only the actors carry over to this env, and training starts anew: {difference}.", stacklevel=4
             )
         return _carried_to(venv, model)
-    model.set_env(venv, force_reset or venv is not env)
-    if model.seed is not None and model.collector.last_obs is None:
-        # Reproducible, and yet not a replay of the run's first episodes.
-        venv.seed(model._env_seed(model.seed + model._lifetime_timesteps))
-    elif model.trainer.ranks.rank and model.collector.last_obs is None and model.collector.saved_env is None:
-        venv.seed(int(model.rng.integers(2**31)))
+    model._resume_in(venv, force_reset or venv is not env, model._lifetime_timesteps, model.rng)
     return model
 
 

@@ -13,7 +13,6 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_marl.backends.choice import choose_backend
-from sb3_marl.backends.distributed.ranks import Ranks, own_device
 from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
@@ -102,9 +101,7 @@ class Model(ModelSettings, Learner):
         self.explorer = Explorer()
         self.updater = Updater()
         self._take_settings(policy, settings)
-        if self.distributed:
-            self.collector.ranks = Ranks.of_this_process(on_gpus=self.device.type == "cuda")
-            self.device = own_device(self.device)
+        self._join_ranks()
         self.updater.backend = choose_backend(self, self.trainer.ranks)
         #: The number of env copies that its steps come from, and whether a trainer has said so, or only a checkpoint.
         self.n_envs = 0

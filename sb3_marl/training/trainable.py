@@ -4,11 +4,13 @@ from abc import abstractmethod
 from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, Self
 
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_marl.backends.distributed.ranks import Ranks, own_device
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.envs.transition import Transition
@@ -40,6 +42,7 @@ class Trainable(BaseAlgorithm):
     trainer: Trainer
     roster: Roster
     stats_window_size: int
+    distributed: bool
 
     collector = forwarded("trainer.collector")
     num_timesteps = forwarded("trainer.counters.num_timesteps")
@@ -131,6 +134,22 @@ class Trainable(BaseAlgorithm):
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return as_vec_env(env)
+
+    def _join_ranks(self) -> None:
+        if self.distributed:
+            self.collector.ranks = Ranks.of_this_process(on_gpus=self.device.type == "cuda")
+            self.device = own_device(self.device)
+
+    def _resume_in(self, env: Any, force_reset: bool, lifetime_timesteps: int, rng: np.random.Generator) -> None:
+        """Give a loaded model or contest its env, and seed the episodes that do not go on from the checkpoint."""
+        self.set_env(env, force_reset)
+        collector = self.collector
+        venv = collector.attached_driver().venv
+        if self.seed is not None and collector.last_obs is None:
+            # Reproducible, and yet not a replay of the run's first episodes.
+            venv.seed(self._env_seed(self.seed + lifetime_timesteps))
+        elif collector.ranks.rank and collector.last_obs is None and collector.saved_env is None:
+            venv.seed(int(rng.integers(2**31)))
 
     def _env_seed(self, seed: int) -> int:
         """Env copy ``i`` gets ``seed + i``, counted over all ranks."""
