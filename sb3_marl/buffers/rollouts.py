@@ -112,6 +112,8 @@ class RolloutBuffer:
         self.last_outcome = outcome
 
     def _check_extras(self, extras: Arrays) -> None:
+        for name in extras.keys() & {*self._outcome_names, "actions", "advantages", "returns"}:
+            raise ValueError(f"policy.act gives an extra named {name!r}, which the rollout uses itself. Rename it.")
         for names in self.reward_names:
             if names.values not in extras:
                 raise ValueError(

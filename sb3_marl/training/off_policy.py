@@ -17,7 +17,6 @@ from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
 from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
 from sb3_marl.diagnostics.values import q_values
-from sb3_marl.envs.learned_reward import RewardFunction
 from sb3_marl.envs.transition import Transition
 from sb3_marl.networks.normalizers import RewardRange
 from sb3_marl.policies.off_policy import ValuePolicy
@@ -28,17 +27,12 @@ from sb3_marl.training.action_noise import NoiseSetting
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.metrics import record_latest
 from sb3_marl.training.opponent_check import OpponentCheck
-from sb3_marl.training.replay_files import ReplayFiles, n_recent_steps
+from sb3_marl.training.replay_files import ReplayOwner, n_recent_steps
 from sb3_marl.training.updater import HOLD_UPDATES
 from sb3_marl.utils.settings import count, flag, number, one_of, optional, options, setting
 from sb3_marl.utils.validation import (
     check_choice,
     check_count,
-    check_keys,
-    check_subclass,
-    format_bytes,
-    keyword_defaults,
-    without_sb3_defaults,
 )
 
 #: With ``gradient_steps=None``, there is one update for this many transitions, whatever the number of env copies.
@@ -52,7 +46,7 @@ def _check_train_freq(name: str, value: Any) -> TrainFreq:
     return TrainFreq(check_count(name, frequency), TrainFrequencyUnit(unit))
 
 
-class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
+class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
     """Collects into a replay buffer, and calls ``update`` with batches from it.
 
     A subclass names its policies in ``policy_aliases``, and writes ``build_networks`` and ``update``.
@@ -140,9 +134,8 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
             self._bounds = {}
             # A loaded buffer may hold steps whose rewards the range has not seen.
             if self.bound_values and self._reward_range.n_steps >= buffer.store.size:
-                self._bounds["value_bounds"] = self._reward_range.value_bounds(
-                    self.policy.to_critic_units, self.device, self.gamma
-                )
+                bounds = self._reward_range.value_bounds(self.policy.to_critic_units, self.device, self.gamma)
+                self._bounds["value_bounds"] = bounds
             for first in range(0, gradient_steps, per_draw):
                 n_drawn = min(per_draw, gradient_steps - first)
                 drawn = self._sample(n_drawn * batch_size)
@@ -177,11 +170,6 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
             return "a learned reward reads each agent at its own index"
         return super().why_not_packed()
 
-    def connect(self, n_envs: int, relabel: RewardFunction | None = None) -> None:
-        super().connect(n_envs, relabel)
-        if hasattr(self, "policy") and self.policy.can_train:
-            self._buffer()
-
     def update_offline(self) -> None:
         self.train(gradient_steps=1, batch_size=self.batch_size)
 
@@ -189,14 +177,6 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
         record_latest(self._latest_metrics, self.policy, self.logger, self._labels)
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
         super().dump_logs()
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        if self.replay_buffer_class is not None:
-            check_subclass("replay_buffer_class", self.replay_buffer_class, ReplayBuffer)
-        self.replay_buffer_kwargs = without_sb3_defaults(self.replay_buffer_kwargs, handle_timeout_termination=True)
-        buffer_options = keyword_defaults(self.replay_buffer_class or ReplayBuffer)
-        check_keys("replay_buffer_kwargs", self.replay_buffer_kwargs, buffer_options)
 
     # Collecting.
 
@@ -244,8 +224,13 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
         self._update_statistics(observation, step.rewards)
         super().observe(transition)
         self.explorer.end_step(step, self._next_rnn_state)
+        self._count_step(transition)
+        self._on_step()
 
-        for array in (*[part[:1] for part in observation.values()], transition.actions, step.env_rewards):
+    def _count_step(self, transition: Transition) -> None:
+        """Move on the checksum of all steps, and the counters that decide when to drop old steps and when to update."""
+        first_env = [array[:1] for array in transition.observation.values()]
+        for array in (*first_env, transition.actions, transition.step.env_rewards):
             self._steps_checksum = zlib.crc32(array.tobytes(), self._steps_checksum)
         if self._n_trusted_steps is not None:
             self._n_trusted_steps += len(transition.actions)
@@ -259,7 +244,6 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
         else:  # Episodes count over all ranks, so that all update at the same step.
             self._rollout_episodes += sum(ranks.meet("go on training", len(transition.ended)))
         self._transitions_owed += transition.n_timesteps // ranks.world_size
-        self._on_step()
 
     def _update_statistics(self, observation: JointObservation, rewards: np.ndarray) -> None:
         self._reward_range.update(rewards)
@@ -365,10 +349,6 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
         #: The batches' column with the values that this range allows, in the present round of updates.
         self._bounds: dict[str, th.Tensor] = {}
         self._team_check = OpponentCheck()
-        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
-        self._scaled_actions = np.zeros(0, np.float32)
-        self._policy_extras: dict[str, np.ndarray] = {}
-        self._next_rnn_state: tuple[np.ndarray, ...] = ()
         #: The steps and episodes since the last round of updates, and the transitions that have had no update yet.
         self._rollout_steps = self._rollout_episodes = self._transitions_owed = 0
 
@@ -383,12 +363,6 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
         super()._setup_training()
         self._fit_packing()
 
-    def _fit_packing(self) -> None:
-        """Unpack the buffer if the model as it is now, with its critics, cannot take packed batches."""
-        buffer = self.replay_buffer
-        if buffer is not None and isinstance(buffer.roster, PackedRoster) and self._narrowest_packing() is None:
-            buffer.unpack()
-
     def _setup_collecting(self) -> None:
         if self.buffer_size < self.n_envs:
             raise ValueError(
@@ -399,27 +373,6 @@ class OffPolicyLearner(ReplayFiles, OffPolicyAlgorithm):
 
     def _build_statistics(self) -> None:
         self.policy.build_reward_moments(self.mixed_teams or self.policy.sharing.critics)
-
-    def _buffer(self) -> ReplayBuffer:
-        """The replay buffer, which is built when it is first needed."""
-        if self.replay_buffer is None:
-            if self.policy.has_lstms:  # Its rows hold the critics' state too, whose size is known once they are built.
-                super()._setup_training()
-            packed = self._narrowest_packing()
-            self.replay_buffer = (self.replay_buffer_class or ReplayBuffer)(
-                self.buffer_size,
-                packed or self.roster,
-                self.device,
-                self.policy.sharing.uses_state,
-                sum(self.policy.rnn_sizes),
-                self._checked_columns(),
-                **self.replay_buffer_kwargs,
-            )
-            self._fix_settings("replay_buffer")
-            self._take_saved_steps()
-            if self.verbose and self.trainer.ranks.rank == 0 and packed is None:
-                print(f"The replay buffer will grow to {format_bytes(self.replay_buffer.n_bytes)}")
-        return self.replay_buffer
 
     def _warm_start(self, hold_updates: int = HOLD_UPDATES) -> None:
         self.explorer.skips_warm_up = True

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,29 +10,22 @@ import torch as th
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from sb3_marl.backends.distributed.sync import checksum
 from sb3_marl.buffers.batches import Minibatch
 from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED, observation_to_bootstrap
 from sb3_marl.buffers.rollouts import RolloutBuffer
 from sb3_marl.buffers.sequences import LOSS_MASK, Sequences
 from sb3_marl.buffers.store import Arrays
-from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.on_policy import RolloutPolicy
 from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, all_set
 from sb3_marl.training.rollout import MeanMetrics, Rollout
-from sb3_marl.training.stored_columns import StoringAlgorithm
+from sb3_marl.training.rollout_files import RolloutOwner
 from sb3_marl.utils.settings import count, flag, number, optional, setting
 from sb3_marl.utils.validation import listing
 
-#: With ``n_steps=None``, a rollout has this many joint steps, unless that leaves a copy too few to look ahead.
-_STEPS_PER_ROLLOUT = 2048
-_FEWEST_STEPS_PER_ENV = 16
-_NOT_REPLACED = (-1, 0)
 
-
-class OnPolicyLearner(StoringAlgorithm, OnPolicyAlgorithm):
+class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
     """Collects a rollout, computes its advantages, and calls ``update`` with minibatches of it.
 
     A subclass names its policies in ``policy_aliases``, and writes ``build_networks`` and ``update``.
@@ -170,19 +163,6 @@ class OnPolicyLearner(StoringAlgorithm, OnPolicyAlgorithm):
 
     # Collecting.
 
-    def review_steps(self, likeness: Likeness) -> bool:
-        """Also drop the steps of actors that have been replaced since the last run.
-
-        A script may replace actors before each of many short runs. So that it learns, an update follows each drop.
-        """
-        timestep, former_actors = self._former_actors
-        are_replaced = timestep == self._lifetime_timesteps and former_actors != self._actor_checksum()
-        if self.trainer.ranks.any("start training", are_replaced) and self._dropped_at_update != self.updater.n_updates:
-            self._dropped_at_update = self.updater.n_updates
-            self._drop_steps()
-        self._former_actors = _NOT_REPLACED
-        return super().review_steps(likeness)
-
     def start_episodes(self, n_envs: int) -> None:
         # Until the env's units are known, the networks ignore what they see, and every value is 0.
         for statistics in (self.policy.normalizer, self.policy.value_moments):
@@ -297,7 +277,7 @@ class OnPolicyLearner(StoringAlgorithm, OnPolicyAlgorithm):
         else:
             self._decline_packing("more than half of them take part in one sequence of steps")
 
-    # Building and saving.
+    # Building.
 
     def _init_sb3(self, policy: Any, device: th.device | str, verbose: int) -> None:
         # The table of settings replaces these placeholders.
@@ -319,88 +299,19 @@ class OnPolicyLearner(StoringAlgorithm, OnPolicyAlgorithm):
         super()._init_parts()
         #: The narrowest packed roster, if updates can take packed batches.
         self._packing: PackedRoster | None = None
-        self.rollout_buffer = None
-        #: The rollout as it was saved, until the model has an env to go on in.
-        self._saved_rollout: dict[str, Any] | None = None
-        #: The lifetime timestep at which weights were replaced, and a checksum of the actors from before.
-        self._former_actors: tuple[int, int] = _NOT_REPLACED
-        self._dropped_at_update = -1
         self._timesteps_per_step = 0
         self._mean_metrics = MeanMetrics()
-        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
-        self._scaled_actions = np.zeros(0, np.float32)
-        self._policy_extras: Arrays = {}
-        self._next_rnn_state: tuple[np.ndarray, ...] = ()
 
     def _setup_training(self) -> None:
         super()._setup_training()
         packing = self._narrowest_packing()
-        self._packing = packing and (self._packing or packing)  # A compiled update recognises the same object.
+        if packing is None or self._packing is None:  # A compiled update recognises the object that it has seen.
+            self._packing = packing
         if self.is_connected:
             self._fit_buffer()
 
     def _build_statistics(self) -> None:
         self.policy.build_value_moments()
-
-    def _buffer(self) -> RolloutBuffer:
-        return self._fit_buffer() if self.rollout_buffer is None else self.rollout_buffer
-
-    def _fit_buffer(self) -> RolloutBuffer:
-        """Build the buffer anew if the settings or the number of env copies have changed."""
-        shape = self.n_steps or max(_STEPS_PER_ROLLOUT // self.n_envs, _FEWEST_STEPS_PER_ENV), self.n_envs
-        buffer = self.rollout_buffer
-        saved = self._rollout_state()
-        if buffer is None or self._saved_rollout is not None or not buffer.has_shape(*shape, self.sequence_length):
-            policy = self.policy
-            columns = self._checked_columns()
-            layout = self.roster, policy.sharing.uses_state, policy.rnn_sizes, columns
-            buffer = RolloutBuffer(*shape, self.sequence_length, *layout)
-            if saved is not None:
-                buffer.resume(saved, self._values_of, self.gamma, self.gae_lambda)
-        self.rollout_buffer = buffer
-        self._saved_rollout = None
-        return buffer
-
-    def _warm_start(self, hold_updates: int = 0) -> None:
-        """Drop the steps that the former actors took. No hold is needed, since an on-policy update moves little."""
-        super()._warm_start()
-        self._drop_steps()
-
-    def _before_new_weights(self) -> None:
-        """The next run decides, so that weights which are put back, or set on one rank alone, cost no steps."""
-        rollout = self._rollout_state()
-        has_steps = rollout is not None and (len(rollout["arrays"][DONES]) or rollout["leftover"])
-        if has_steps and self._former_actors[0] != self._lifetime_timesteps:
-            self._former_actors = self._lifetime_timesteps, self._actor_checksum()
-
-    def _actor_checksum(self) -> int:
-        return checksum(list(self.policy.actor.parameters()))
-
-    def _drop_steps(self) -> None:
-        self._saved_rollout = None
-        if self.rollout_buffer is not None:
-            self.rollout_buffer.clear()
-
-    def _get_progress(self) -> dict[str, Any]:
-        replaced = {"former_actors": self._former_actors, "dropped_at_update": self._dropped_at_update}
-        return super()._get_progress() | replaced
-
-    def _set_progress(self, progress: Mapping[str, Any]) -> None:
-        super()._set_progress(progress)
-        self._former_actors = progress["former_actors"]
-        self._dropped_at_update = progress["dropped_at_update"]
-
-    def _rollout_state(self) -> dict[str, Any] | None:
-        if self._saved_rollout is None and self.rollout_buffer is not None:
-            return self.rollout_buffer.get_state()
-        return self._saved_rollout
-
-    def _get_buffer_state(self) -> dict[str, Any]:
-        return {"buffer": self._rollout_state(), "env": self.collector.snapshot()}
-
-    def _set_buffer_state(self, state: Mapping[str, Any]) -> None:
-        self._saved_rollout = state["buffer"]
-        self.collector.saved_env = state["env"]
 
 
 def _spread(extras: Arrays, envs: np.ndarray) -> Arrays:

@@ -11,12 +11,15 @@ from sb3_marl.backends.distributed.files import file_of_first, gathering, own_pa
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.buffers.store import newest_part
 from sb3_marl.envs.identity import Likeness
+from sb3_marl.envs.learned_reward import RewardFunction
+from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import JointObservation
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.upgrades.buffers import upgrade_replay
 from sb3_marl.storage.upgrades.players import upgraded_env_snapshot
 from sb3_marl.storage.values import Decoder, Encoder
 from sb3_marl.training.stored_columns import StoringAlgorithm
+from sb3_marl.utils.validation import check_keys, check_subclass, format_bytes, keyword_defaults, without_sb3_defaults
 
 #: A checkpoint holds this much of the replay buffer, and more only if that is too few steps to learn from.
 RECENT_BYTES = 32 * 2**20
@@ -28,14 +31,13 @@ def n_recent_steps(buffer: ReplayBuffer) -> int:
     return max(RECENT_BYTES // buffer.store.row_bytes, FEWEST_RECENT_STEPS)
 
 
-class ReplayFiles(StoringAlgorithm):
-    """The part of ``OffPolicyLearner`` that saves and loads its steps, and knows where they have come from."""
+class ReplayOwner(StoringAlgorithm):
+    """The part of ``OffPolicyLearner`` that builds, saves and loads its buffer."""
 
     replay_buffer: ReplayBuffer | None
     buffer_size: int
-
-    @abstractmethod
-    def _buffer(self) -> ReplayBuffer: ...
+    replay_buffer_class: Any
+    replay_buffer_kwargs: dict[str, Any]
 
     @abstractmethod
     def _update_statistics(self, observation: JointObservation, rewards: np.ndarray) -> None: ...
@@ -48,6 +50,46 @@ class ReplayFiles(StoringAlgorithm):
         self._n_trusted_steps: int | None = None
         #: Runs over all steps that the model has collected, to tell its own saved buffer from another run's.
         self._steps_checksum = 0
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.replay_buffer_class is not None:
+            check_subclass("replay_buffer_class", self.replay_buffer_class, ReplayBuffer)
+        self.replay_buffer_kwargs = without_sb3_defaults(self.replay_buffer_kwargs, handle_timeout_termination=True)
+        buffer_options = keyword_defaults(self.replay_buffer_class or ReplayBuffer)
+        check_keys("replay_buffer_kwargs", self.replay_buffer_kwargs, buffer_options)
+
+    def connect(self, n_envs: int, relabel: RewardFunction | None = None) -> None:
+        super().connect(n_envs, relabel)
+        if hasattr(self, "policy") and self.policy.can_train:
+            self._buffer()
+
+    def _buffer(self) -> ReplayBuffer:
+        """The replay buffer, which is built when it is first needed."""
+        if self.replay_buffer is None:
+            if self.policy.has_lstms:  # Its rows hold the critics' state too, whose size is known once they are built.
+                super()._setup_training()
+            packed = self._narrowest_packing()
+            self.replay_buffer = (self.replay_buffer_class or ReplayBuffer)(
+                self.buffer_size,
+                packed or self.roster,
+                self.device,
+                self.policy.sharing.uses_state,
+                sum(self.policy.rnn_sizes),
+                self._checked_columns(),
+                **self.replay_buffer_kwargs,
+            )
+            self._fix_settings("replay_buffer")
+            self._take_saved_steps()
+            if self.verbose and self.trainer.ranks.rank == 0 and packed is None:
+                print(f"The replay buffer will grow to {format_bytes(self.replay_buffer.n_bytes)}")
+        return self.replay_buffer
+
+    def _fit_packing(self) -> None:
+        """Unpack the buffer if the model as it is now, with its critics, cannot take packed batches."""
+        buffer = self.replay_buffer
+        if buffer is not None and isinstance(buffer.roster, PackedRoster) and self._narrowest_packing() is None:
+            buffer.unpack()
 
     def save_replay_buffer(self, path: File) -> None:
         """Write the buffer as plain arrays, with the state of a batched task. ``.npz`` is added to a bare name."""

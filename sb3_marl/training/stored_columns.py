@@ -42,6 +42,10 @@ class StoringAlgorithm(MultiAgentAlgorithm):
         return None
 
     def _init_parts(self) -> None:
+        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
+        self._scaled_actions = np.zeros(0, np.float32)
+        self._policy_extras: Arrays = {}
+        self._next_rnn_state: tuple[np.ndarray, ...] = ()
         self._packing_declines = Declines()
 
     def _checked_columns(self) -> dict[str, AgentColumn]:
