@@ -163,7 +163,7 @@ class ReplayBuffer:
         truncated = arrays[TRUNCATED][self._open_rows]
         leads_on = continues & ~truncated.any(axis=1) if np.count_nonzero(truncated) else continues
         arrays[NEXT_STEP][self._open_rows] = n_envs * leads_on
-        self._open_rows = self.store.add(row | {N_ENVS: n_envs, CONTINUES: False, NEXT_STEP: 0})  # type: ignore[operator]
+        self._open_rows = self.store.add({**row, N_ENVS: n_envs, CONTINUES: False, NEXT_STEP: 0})
         self._n_open_rows = n_envs
 
     def _packed(self, row: Arrays, acts_next: np.ndarray, is_rewarded: np.ndarray) -> Arrays:

@@ -13,7 +13,7 @@ from sb3_marl.buffers.carried import CarriedDecisions, Decisions
 from sb3_marl.buffers.links import CONTINUES, DONES, N_ENVS, TERMINATED, TRUNCATED, Timing
 from sb3_marl.buffers.returns import generalized_advantages
 from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, Sequences
-from sb3_marl.buffers.store import Arrays, Store, columns_of
+from sb3_marl.buffers.store import Arrays, Column, Store, columns_of
 from sb3_marl.spaces.roster import ACTING, STATE, JointObservation, Roster
 
 #: Gives the policy's ``[envs, agents]`` extras, such as ``"values"``, for the observation after the latest step.
@@ -57,12 +57,13 @@ class RolloutBuffer:
         sampled["actions"] = (roster.action_size,), np.float32
         sampled |= {name: ((n_agents, *column.shape), column.dtype) for name, column in declared.items()}
         sampled |= {names.values: ((n_agents,), np.float32) for names in self.reward_names}
-        outcomes = dict.fromkeys((TERMINATED, TRUNCATED), ((n_agents,), np.bool_)) | links.COLUMNS
-        outcomes |= dict.fromkeys(("rewards", *(n.final for n in self.reward_names)), ((n_agents,), np.float32))
+        flags = dict.fromkeys([TERMINATED, TRUNCATED], Column((n_agents,), np.bool_))
+        numbers = dict.fromkeys(["rewards", *(n.final for n in self.reward_names)], Column((n_agents,), np.float32))
+        outcomes = {**links.COLUMNS, **flags, **numbers}
         #: The columns that no minibatch holds.
         self._outcome_names = set(outcomes)
         what = f"A rollout of {n_steps * n_envs:,} steps for {n_agents} agents"
-        self.store = Store(n_steps * n_envs, sampled | outcomes, what, "n_steps")
+        self.store = Store(n_steps * n_envs, {**sampled, **outcomes}, what, "n_steps")
         self.declared = declared
         states = {str(part): ((n_agents, size), np.float32) for part, size in enumerate(rnn_sizes)}
         n_sequences = math.ceil(n_steps / self.sequence_length) * n_envs

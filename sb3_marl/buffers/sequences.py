@@ -47,6 +47,8 @@ class Sequences(NamedTuple):
     def _masked_steps(self, length: int) -> Arrays:
         """The steps with a loss mask, padded to ``length``."""
         steps = self.steps | {LOSS_MASK: self.steps.get(LOSS_MASK, self.steps[ACTING])}
+        if length == self.shape[1]:
+            return steps
         padding = [(0, 0), (0, length - self.shape[1])]
         return {name: np.pad(array, padding + [(0, 0)] * (array.ndim - 2)) for name, array in steps.items()}
 

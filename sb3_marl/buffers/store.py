@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sb3_marl.utils.validation import format_bytes, total_memory
 
@@ -87,12 +88,13 @@ class Store:
         self.row_bytes = row_bytes
         self.arrays |= {name: np.zeros((self.capacity, *shape), dtype) for name, (shape, dtype) in columns.items()}
 
-    def add(self, step: Mapping[str, np.ndarray]) -> slice | np.ndarray:
+    def add(self, step: Mapping[str, ArrayLike]) -> slice | np.ndarray:
         """Write one step of all env copies, and return its rows.
 
-        :param step: an ``[envs, ...]`` array for each column. Other names are ignored.
+        :param step: an ``[envs, ...]`` array for each column, or past the first one value for all. Other names
+            are ignored.
         """
-        n_rows = len(step[next(iter(self.arrays))])
+        n_rows = np.shape(step[next(iter(self.arrays))])[0]
         end = self.position + n_rows
         # A slice is quicker to write to.
         rows = slice(self.position, end) if end <= self.capacity else np.arange(self.position, end) % self.capacity

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -115,7 +115,7 @@ class ReplaySteps:
     def observation_at(self, rows: np.ndarray, prefix: str = NOW, from_device: bool = False) -> JointObservation:
         """:param from_device: what has a copy on the GPU comes from there, as tensors."""
         arrays = self.store.arrays
-        taken = self.device_copy.take(prefix, rows) if from_device and self.device_copy else {}
+        taken: dict[str, Any] = self.device_copy.take(prefix, rows) if from_device and self.device_copy else {}
         return {
             key: taken[key] if key in taken else arrays[prefix + key].take(rows, axis=0)
             for key in self.observation_keys

@@ -99,6 +99,8 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
     _trace_decay: float = 0.0
 
     policy: ValuePolicy
+    _transitions_owed: int
+    _bounds: dict[str, th.Tensor]
     replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
 
     @abstractmethod
@@ -347,7 +349,7 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
         self._latest_metrics: dict[str, tuple[th.Tensor, Batch]] = {}
         self._reward_range = RewardRange()
         #: The batches' column with the values that this range allows, in the present round of updates.
-        self._bounds: dict[str, th.Tensor] = {}
+        self._bounds = {}
         self._team_check = OpponentCheck()
         #: The steps and episodes since the last round of updates, and the transitions that have had no update yet.
         self._rollout_steps = self._rollout_episodes = self._transitions_owed = 0
@@ -405,7 +407,7 @@ class TdLambdaLearner(OffPolicyLearner):
         "Above 0, targets are TD(λ) returns along sequences of `sequence_length` steps, and `n_steps` is 1 by default.",
         number(high=1.0),
     )
-    _trace_decay = property(attrgetter("td_lambda"))  # type: ignore[assignment]
+    _trace_decay = property(attrgetter("td_lambda"))
 
     @classmethod
     def _dependent_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:

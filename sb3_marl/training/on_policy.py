@@ -182,14 +182,14 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
 
     def _act_where_needed(self, observation: JointObservation) -> None:
         """The networks only run for the env copies in which one of these agents acts."""
-        is_needed = observation[ACTING].any(axis=1)
+        is_needed = np.asarray(observation[ACTING].any(axis=1))
         self._scaled_actions = np.zeros((len(is_needed), self.roster.action_size), np.float32)
         if is_needed.any():
             selected = {key: array[is_needed] for key, array in observation.items()}
             actions, extras, _ = self.explorer.act(self.policy, selected, self.rng, self.generator)
             self._scaled_actions[is_needed] = actions
         else:  # The extras are all 0, but only the policy knows their names.
-            extras = self._policy_extras or self._extras_in(~is_needed, observation, ())
+            extras = self._policy_extras or self._extras_for(~observation[ACTING], observation, ())
             extras = {name: array[:0] for name, array in extras.items()}
         self._policy_extras = _spread(extras, is_needed)
 
@@ -219,16 +219,19 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
     def _values_at_time_limit(self, transition: Transition, truncated: np.ndarray) -> Arrays:
         """The policy's extras, such as ``"values"``, for the last observations of the ``truncated`` agents."""
         last = observation_to_bootstrap(self.roster, transition.observation, transition.step.outcome, truncated)
-        return self._extras_in(truncated.any(axis=1), last, self._next_rnn_state)
+        return self._extras_for(truncated, last, self._next_rnn_state)
 
     def _values_of(self, next_observation: JointObservation) -> Arrays:
         """The same for the observation after the latest step."""
         if all_set(next_observation[ACTING]) or any(self.policy.rnn_sizes):
             return self.policy.act(next_observation, self.explorer.rnn_state, sample=False, with_critics=True)[1]
-        return self._extras_in(next_observation[ACTING].any(axis=1), next_observation, ())
+        return self._extras_for(next_observation[ACTING], next_observation, ())
 
-    def _extras_in(self, envs: np.ndarray, observation: JointObservation, rnn_state: tuple[np.ndarray, ...]) -> Arrays:
-        """:param envs: flags for the env copies to run the networks for. The others get zeros."""
+    def _extras_for(
+        self, asked: np.ndarray, observation: JointObservation, rnn_state: tuple[np.ndarray, ...]
+    ) -> Arrays:
+        """:param asked: ``[envs, agents]`` flags. The env copies in which none is set get zeros."""
+        envs = np.asarray(asked.any(axis=1))
         if not envs.any():
             return {}
         selected = {key: array[envs] for key, array in observation.items()}

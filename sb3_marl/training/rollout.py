@@ -149,7 +149,7 @@ class Rollout:
             returns=policy.to_critic_units(batch_last(arrays["returns"], device), observations),
             old_values=batch_last(arrays["values"], device),
             steps=th.arange(self.n_steps, device=device),
-            columns={name: batch_last(arrays[name], device, arrays[name].dtype) for name in others},
+            columns={name: batch_last(arrays[name], device, arrays[name].dtype.type) for name in others},
         )
 
     @cached_property

@@ -59,7 +59,7 @@ class StoringAlgorithm(MultiAgentAlgorithm):
 
     def _column_entries(self, columns: Mapping[str, AgentColumn], transition: Transition, extras: Arrays) -> Arrays:
         given = {**self.read_columns(transition), **extras}
-        entries = {}
+        entries: Arrays = {}
         for name, column in columns.items():
             shape = (*transition.step.rewards.shape, *column.shape)
             if name not in given or np.shape(given[name]) != shape:
