@@ -272,9 +272,9 @@ class BatchedTask(VecEnv):
         observations = self.observe()
         for name, (block, members, _) in self.__places.items():
             batch = (self.num_envs, members.stop - members.start)
-            value = observations.get(name)
-            is_array = type(value) is np.ndarray and value.dtype.kind == "f"
-            if is_array and value.shape[:2] == batch and value.shape[2:] == block.observation.flat_shape:
+            value: Any = observations.get(name)
+            shape = value.shape if type(value) is np.ndarray and value.dtype.kind == "f" else ()
+            if shape[:2] == batch and shape[2:] == block.observation.flat_shape:
                 packed[block.keys[VECTOR]][:, members] = value
             else:
                 self.__pack(name, observations, batch, packed)

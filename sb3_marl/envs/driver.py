@@ -178,15 +178,16 @@ class EnvDriver:
         :param may_reset: whether no episodes are in progress, so that a trial reset costs nothing.
         """
         if self._task is not None and identity is self._identity and not identity.is_newly_loaded:
-            return Likeness.SAME
+            return Likeness.SAME  # A task is only read when it is new to a model, and when the model is saved.
         if self._watch is not None:
             self._watch.claim()
+        self.note_state()  # For the run before, which may be another model's.
         self._identity = identity
         self._is_first_step = True
         return identity.start_run(self.venv, self._trial_reset if may_reset and identity.is_newly_loaded else None)
 
     def note_state(self) -> None:
-        """Before the run's identity is saved, tell it which of the env's values training has changed."""
+        """Tell the run's identity which of the env's values training has changed. Call this before it is saved."""
         if self._identity is not None and self._has_unnoted_steps:
             self._has_unnoted_steps = False
             self._identity.note_state(self.venv)

@@ -44,7 +44,7 @@ class EpisodeLog:
                 self._find_file()
             self._write()
         except OSError as error:
-            # A full disk, or a spreadsheet that holds the file, must not cost the user a model.
+            # A full disk, or a spreadsheet that holds the file, must not stop training.
             self._path = None
             warnings.warn(
                 f"A file in monitor_dir cannot be written: {error.strerror}. Its episodes are kept, and tried again "

@@ -178,7 +178,7 @@ def _make_task(task_class: type[BatchedTask], n_envs: int, /, **kwargs: Any) -> 
     parameters = inspect.signature(task_class.__init__).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         check_keys("This task", kwargs, list(parameters)[2:])
-    return task_class(n_envs, **kwargs)  # type: ignore[call-arg]
+    return task_class(n_envs, **kwargs)
 
 
 def _resolve(name: Any) -> Any:

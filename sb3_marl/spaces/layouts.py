@@ -270,9 +270,10 @@ class ActionLayout:
         self.choices = [slice(start, end) for start, end in pairwise([*self.offsets.tolist(), self.n_logits])]
         #: The index of each logit within its own choice.
         self.options = np.arange(self.n_logits) - self.offsets.repeat(self.categories)
-        is_flat = len(boxes) == 1 and boxes[0] is space and len(boxes[0].shape) == 1 and boxes[0].dtype.kind == "f"
         #: The space, if it is a vector of floats. Unpacking such an action only clips it.
-        self.flat_box = boxes[0] if is_flat else None
+        self.flat_box: spaces.Box | None = None
+        if isinstance(space, spaces.Box) and space.low.ndim == 1 and space.low.dtype.kind == "f":
+            self.flat_box = space
         if not self.size:
             raise ValueError("is empty. An agent with nothing to choose can have Discrete(1)")
 
@@ -309,58 +310,6 @@ class ActionLayout:
             return actions.tolist()
         return [actions[index, ...] for index in range(len(actions))]
 
-    def pack_mask(self, mask: Any, batch: Shape = ()) -> np.ndarray:
-        """One flag per logit, from a flat mask, from one mask per choice, or from what ``space.sample`` takes."""
-        if isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape == (*batch, self.n_logits):
-            return mask
-        try:
-            flags = _mask_flags(self.space, mask, batch).reshape(*batch, self.n_logits)
-        except _AmbiguousMaskError:
-            raise
-        except (TypeError, ValueError, KeyError):
-            raise ValueError(f"must hold {self.n_logits} flags, one for each choice of {self.space}") from None
-        if not np.all((flags == 0) | (flags == 1)):
-            raise ValueError("must hold only 1 for an allowed action and 0 for a forbidden one")
-        return flags != 0
-
     def allows_an_action(self, mask: np.ndarray) -> np.ndarray:
         """Whether every choice has an option left, along the last axis."""
         return np.asarray(np.logical_or.reduceat(mask, self.offsets, axis=-1).all(axis=-1))
-
-
-class _AmbiguousMaskError(ValueError):
-    def __init__(self, space: spaces.Space) -> None:
-        super().__init__(
-            f"has one flag for each bit of {space}. A 1 could mean that the bit may be set, or, as in Gymnasium's "
-            "sample(), that it must be. Give two flags for each bit: whether it may be 0, and whether it may be 1"
-        )
-
-
-def _mask_flags(space: spaces.Space, mask: Any, batch: Shape) -> np.ndarray:
-    """A mask's numbers, joined along the last axis. In a Dict or a Tuple, None allows everything."""
-    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
-        if not mask.keys() <= space.spaces.keys():
-            raise KeyError(mask)
-        parts = [_mask_flags(part, mask.get(key), batch) for key, part in space.spaces.items()]
-        return np.concatenate(parts, axis=-1)
-    if mask is None or isinstance(space, spaces.Box):
-        return np.ones((*batch, sum(int(leaf.categories.sum()) for leaf in leaves_of(space))), np.float32)
-    is_sequence = isinstance(mask, tuple) or (isinstance(mask, list) and not batch)
-    if isinstance(space, spaces.Tuple) and is_sequence and len(mask) == len(space) and not any(map(np.isscalar, mask)):
-        parts = [_mask_flags(part, entry, batch) for part, entry in zip(space.spaces, mask, strict=True)]
-        return np.concatenate(parts, axis=-1)
-    flags = _joined(mask, batch)
-    is_by_bit = isinstance(space, spaces.MultiBinary) and flags.shape[-1] == np.prod(space.shape)
-    if is_by_bit and np.isin(flags, (0, 1, 2)).all():
-        # Gymnasium's form has one number for each bit: 0 or 1 fixes it, and 2 leaves it free. Only a 2 shows that form.
-        if not np.any(flags == 2):
-            raise _AmbiguousMaskError(space)
-        return np.stack([flags != 1, flags != 0], axis=-1).reshape(*batch, -1).astype(np.float32)
-    return flags
-
-
-def _joined(mask: Any, batch: Shape) -> np.ndarray:
-    is_sequence = isinstance(mask, tuple) or (isinstance(mask, list) and not batch)
-    if is_sequence and not all(map(np.isscalar, mask)):
-        return np.concatenate([_joined(part, batch) for part in mask], axis=-1)
-    return np.asarray(mask, np.float32).reshape(*batch, -1)

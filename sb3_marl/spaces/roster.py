@@ -322,26 +322,6 @@ def numbered_agents(count: int) -> list[AgentID]:
     return [f"agent_{index}" for index in range(count)]
 
 
-def split_masks(masks: Any, layouts: Mapping[AgentID, ActionLayout], source: str) -> Mapping[AgentID, Any]:
-    """Each agent's action mask, from a dict, from one entry per agent, or from all flags joined as in sb3-contrib.
-
-    :param source: what holds the masks, for the error.
-    """
-    if isinstance(masks, Mapping):
-        return masks
-    entries = list(masks) if np.iterable(masks) else []
-    if len(entries) == len(layouts) and not any(np.isscalar(entry) for entry in entries):
-        return dict(zip(layouts, entries, strict=True))
-    flags = np.array([flag for entry in entries for flag in np.ravel(entry)])
-    sizes = [layout.n_logits for layout in layouts.values()]
-    if len(flags) != sum(sizes):
-        raise ValueError(
-            f"{source} must hold a mask for each of {listing(layouts)}: in a dict, in a list in that order, or joined "
-            f"into {sum(sizes)} flags. It holds {len(flags)} flags."
-        )
-    return dict(zip(layouts, np.split(flags, np.cumsum(sizes)[:-1]), strict=True))
-
-
 def _make_blocks(agent_spaces: Mapping[AgentID, tuple[spaces.Space, spaces.Space]]) -> list[Block]:
     kinds: list[tuple[Sequence[spaces.Space], list[AgentID]]] = []
     for agent, pair in agent_spaces.items():

@@ -294,6 +294,8 @@ class Collector:
 
     def copy_of_owner(self, model: _Model, memo: dict[int, Any]) -> _Model:
         """A deep copy of the model that this collector belongs to, with the same env and logger."""
+        if self.driver is not None:
+            self.driver.note_state()
         shared = (self.driver, vars(model)["env"], vars(model).get("_logger"))
         memo.update({id(part): part for part in shared})
         twin = memo[id(model)] = object.__new__(type(model))

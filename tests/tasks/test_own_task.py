@@ -57,3 +57,17 @@ def test_a_wrong_result_names_the_method_and_the_role(method, result, message):
     setattr(task, method, lambda *args: result)
     with pytest.raises(ValueError, match=message):
         task.step(np.ones((2, 3)))
+
+
+def test_a_misspelt_argument_of_any_task_is_named():
+    with pytest.raises(TypeError, match="no argument 'max_cycle'. Did you mean 'max_cycles'"):
+        make_vec_env("batched/rescue", env_kwargs={"max_cycle": 3})
+    with pytest.raises(TypeError, match="no argument 'has_turns'"):
+        make_vec_env(Relay, env_kwargs={"has_turns": True})
+
+
+def test_a_vector_of_floats_is_clipped_to_its_box():
+    task = Relay(1)
+    task.reset()
+    task.advance = lambda actions: {"runner": actions["runner"][..., 0], "judge": actions["judge"]}
+    assert task.step(np.array([[7.0, -0.5, 1]]))[3][0]["agent_rewards"].tolist() == [1, -0.5, 1]

@@ -46,7 +46,7 @@ class AECLoop:
         self.turn: Turn | None = None
         self._before_turn = before_turn
         self._selections: Iterator[AgentID] = iter(())
-        #: The agents that have not been told of their end, in the order in which they came.
+        #: The agents for which ``last()`` has not reported an end yet, in the order in which they came.
         self._living: dict[AgentID, None] = {}
         self._endings: dict[AgentID, Turn] = {}
 
@@ -143,7 +143,7 @@ class AECLoop:
         terminated, truncated = self._flags(agent)
         observation = None
         if truncated and not terminated:
-            with suppress(Exception):  # The env never promised to observe an agent that it has dropped.
+            with suppress(Exception):  # An env need not be able to observe an agent that it has dropped.
                 observation = copy.deepcopy(self.game.observe(agent))
         self._endings[agent] = Turn(agent, observation, terminated, truncated, self.info_of(agent))
 

@@ -14,9 +14,9 @@ Fields = dict[str, np.ndarray]
 
 
 class OutOfTurnObserver:
-    """Gives no observation where ``observe`` fails.
+    """Calls ``observe`` for agents that wait, and leaves out those for which it fails.
 
-    :param watches_for_changes: observe twice each time, and never again once the two have differed.
+    :param watches_for_changes: observe twice each time. If the two differ, observing changes the env, and it stops.
     """
 
     def __init__(self, game: AECEnv, watches_for_changes: bool) -> None:
@@ -35,7 +35,7 @@ class OutOfTurnObserver:
         return {agent: observation for agent, observation in observations.items() if observation is not None}
 
     def give_back(self, agent: AgentID, observation: Any) -> Any:
-        """The observation at the agent's turn, with what observing it out of turn has taken, such as its inbox."""
+        """The observation at the agent's turn, with the entries that observing it earlier has emptied put back."""
         if agent not in self._taken or observation is None:
             return observation
         full, emptied = self._taken.pop(agent)
@@ -65,7 +65,7 @@ class OutOfTurnObserver:
                     self._changes_the_env = True
                     self._taken[agent] = fields, copy.deepcopy(again)
         except Exception:
-            return None  # Out of turn, an env owes no observation.
+            return None  # An env need not be able to observe an agent out of turn.
         return None if self._changes_the_env else observation
 
     def _pack(self, agent: AgentID, observation: Any) -> Fields:

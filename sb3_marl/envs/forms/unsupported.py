@@ -18,7 +18,7 @@ OLD_GYM = (
 _ONE_COPY = "Pass a function that builds one copy to make_vec_env(factory, n_envs=...)."
 _OPENSPIEL = "Name it instead, as in make_vec_env('openspiel/kuhn_poker', env_kwargs={'players': 3})."
 
-#: An attribute that gives a form away, the form, and what to do. The first match counts.
+#: An attribute that identifies a form, the form, and what to do. The first match counts.
 _GIVEAWAYS = [
     ("behavior_specs", "a Unity ML-Agents env", "Wrap it in UnityParallelEnv from mlagents_envs.envs."),
     ("rollout", "a TorchRL env", "Pass the PettingZoo, Gymnasium or VMAS env that it wraps."),

@@ -1,3 +1,0 @@
-from sb3_marl.envs.batched import LazyInfos
-
-__all__ = ["LazyInfos"]
