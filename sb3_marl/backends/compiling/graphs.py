@@ -48,10 +48,10 @@ class Graphs:
             self.declines.warn(f"The {part} runs uncompiled for further shapes of batch, after {_MOST_FORMS} of them.")
             return None
         graphs: list[_Graph] = forms.setdefault(form, [])
-        for graph in graphs:
-            if graph.has_same_answers() and not graph.changed():
-                return graph
         try:
+            for graph in graphs:
+                if graph.has_same_answers() and not graph.changed():
+                    return graph
             self._drop_changed(graphs, function, form)
             name = type(self._model).__name__
             print(f"Compiling {name}'s {part}, which takes up to a minute unless it is cached.", file=sys.stderr)

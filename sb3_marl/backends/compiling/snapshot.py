@@ -25,6 +25,8 @@ from sb3_marl.backends.compiling.reads import Reads, is_library, is_standard
 from sb3_marl.backends.protocols import Learner
 
 _PLAIN = (Number, np.generic, str, bytes, type(None), range, slice, th.dtype, th.device)
+#: These feed the graph's inputs, so the graph follows their contents.
+_INPUTS = (th.Tensor, th.Generator)
 _MUTABLE = (np.ndarray, set, np.random.Generator, np.random.RandomState, random.Random)
 #: The attributes through which a module, a function, a method, a property or a partial holds values.
 _ALWAYS = {"_modules", "__closure__", "cell_contents", "__defaults__", "__kwdefaults__", "__self__", "__func__"}
@@ -111,8 +113,7 @@ class Snapshot:
 
     def _visit(self, name: str, value: object) -> None:
         self._values.append((name, _comparable(value)))
-        # Tensors and torch's generators feed the graph's inputs, so the graph follows their contents.
-        if isinstance(value, (*_PLAIN, th.Tensor, th.Generator)) or id(value) in self._visited:
+        if isinstance(value, _PLAIN + _INPUTS) or id(value) in self._visited:
             return
         self._visited[id(value)] = value
         if len(self._values) > _MOST_VALUES:

@@ -101,11 +101,12 @@ class CompiledBackend(UpdateBackend):
             batch = general_form(batch, self._model.roster, leaves, constants)
             is_frozen = tuple(not tensor.requires_grad for tensor in state)
             form = (tuple(constants), tuple(leaf.shape for leaf in leaves), is_frozen, layouts_of(state))
-            trace = partial(self._graph_class, self._model, update, batch, state)
-            return self.graphs.find("update", function, form, trace, state)
-        except Exception as error:
+            hash(form)  # A user's batch may hold something that cannot be a key.
+        except (NotCompilableError, TypeError) as error:
             self.graphs.give_up(error)
             return None
+        trace = partial(self._graph_class, self._model, update, batch, state)
+        return self.graphs.find("update", function, form, trace, state)
 
     def _identify(self, update: Callable[[Any], None]) -> Hashable:
         """The function and its arguments, which are equal for two callables that do the same."""
