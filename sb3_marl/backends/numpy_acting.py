@@ -163,9 +163,7 @@ class NumpyActing:
 
     def _act_alone(self, policy: ActingPolicy, observation: JointObservation, request: Request) -> np.ndarray:
         """One agent's ``[batch, action]``. No other actor runs."""
-        block, row = policy.roster.locate(request.only)
-        rows = slice(row, row + 1)
-        mlp, slot, member = self._places[block.rows.start + row]
+        block, rows, mlp, slot, member = self._places[request.only]
         vector = self._standardized(observation[block.keys[VECTOR]], block.index, rows)
         mask = observation[block.mask_key] if block.mask_key else None
         mask = None if mask is None or all_set(mask) else mask[:, rows].transpose(1, 2, 0)
@@ -251,13 +249,16 @@ class NumpyActing:
         self._statistics = [_Views([(part, "shift"), (part, "scale")]) for part in moments]
         units = None if critics is None else policy.value_moments
         self._value_units = None if units is None else _Views([(units, "shift"), (units, "scale")])
-        #: For each agent: its stack's layers, its slot there, and its place among the slot's members.
-        self._places = {
-            agent: (mlp, slice(slot, slot + 1), slice(member, member + 1))
-            for mlp in self._actors.stacks
-            for slot, group in enumerate(mlp.network.stack.groups)
-            for member, agent in enumerate(group)
-        }
+        #: For each agent: its block and its row there, its stack, its slot, and its place among the slot's members.
+        self._places = {}
+        for mlp in self._actors.stacks:
+            block = mlp.network.block
+            for number, index in enumerate(mlp.network.stack.agents):
+                row, slot, member = (
+                    slice(start, start + 1)
+                    for start in (index - block.rows.start, *divmod(number, mlp.network.n_members))
+                )
+                self._places[policy.roster.agents[index]] = block, row, mlp, slot, member
         #: torch keeps hooks in these dicts, so one ``any`` tells whether a layer that is skipped here has one.
         self._hooks = [_global_forward_hooks, _global_forward_pre_hooks]
         for layer in nn.ModuleList(part for part in (actors, critics, normalizer) if part is not None).modules():

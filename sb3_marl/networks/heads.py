@@ -270,7 +270,7 @@ def _scores(
     """Each choice's masked logits. ``sample`` adds Gumbel noise, after which the largest is a sample of the softmax."""
     if not layout.categories:
         return ()
-    logits = outputs[:, layout.n_continuous : layout.width]
+    logits = outputs[:, layout.n_continuous : layout.width] if layout.n_continuous else outputs
     if sample:
         uniform = th.rand(logits.shape, generator=generator).to(logits.device).clamp_(min=1e-20)
         logits = logits - uniform.log_().neg_().log_()

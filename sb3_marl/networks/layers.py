@@ -22,9 +22,10 @@ _SAFE_TO_OVERWRITE = frozenset({"BaddbmmBackward0", "AddBackward0", "AddcmulBack
 
 def index_buffer(module: nn.Module, name: str, indices: Sequence | np.ndarray, total: int | None = None) -> None:
     """Register indices that follow the module's device, or None if they would select all of ``total`` in order."""
-    selects_all = total is not None and np.array_equal(indices, np.arange(total))
-    buffer = None if selects_all else th.as_tensor(np.asarray(indices, np.int64))
-    module.register_buffer(name, buffer, persistent=False)
+    if total is not None and np.array_equal(indices, np.arange(total)):
+        setattr(module, name, None)  # A plain attribute is quicker to read than a buffer.
+    else:
+        module.register_buffer(name, th.as_tensor(np.asarray(indices, np.int64)), persistent=False)
 
 
 def join(tensors: Sequence[th.Tensor], dim: int = 0) -> th.Tensor:

@@ -69,7 +69,7 @@ def horizon(gamma: float) -> float:
     return 1 / max(1 - gamma, _TINY)
 
 
-def bounded_values(values: th.Tensor, batch: Transitions, margin: float | th.Tensor = 0.0) -> th.Tensor:
+def bounded_values(values: th.Tensor, batch: Transitions, margin: float | th.Tensor | None = None) -> th.Tensor:
     """Values at ``batch.next_observations``, clipped to the range that the rewards so far allow.
 
     :param margin: widens that range on both sides, for values that hold more than rewards, such as SAC's entropy.
@@ -77,9 +77,12 @@ def bounded_values(values: th.Tensor, batch: Transitions, margin: float | th.Ten
     if "value_bounds" not in batch.columns:
         return values
     # A batch may hold rewards that the env never gave, such as a bonus for curiosity. Each could be repeated for ever.
-    repeated = batch.rewards * batch.observations.counted / (1 - batch.discounts).clamp_(min=_TINY)
+    repeated = batch.rewards / (1 - batch.discounts).clamp_(min=_TINY)
+    observations = batch.observations
+    if not observations.all_acting or observations.loss_mask is not None:
+        repeated = repeated * observations.counted
     low, high = th.aminmax(th.cat([batch.columns["value_bounds"], repeated.flatten()]))
-    return values.clamp(low - margin, high + margin)
+    return values.clamp(low, high) if margin is None else values.clamp(low - margin, high + margin)
 
 
 def td_loss(values: th.Tensor, targets: th.Tensor, kind: str = "mse") -> th.Tensor:

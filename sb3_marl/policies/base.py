@@ -101,6 +101,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         self.actor: Actors = self.make_actors()
         #: The width of the actors' RNN state, or 0.
         self.rnn_size: int = self.actor.rnn_size
+        self._is_decentralized = self.actor.decentralized
         self.can_train = False
         #: The agents whose env has forbidden actions during training, through masks outside their observations.
         self.masked_agents: set[AgentID] = set()
@@ -188,7 +189,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
             self._forgotten_state.check(inputs.agents[0], state, episode_start)
             rnn_state = inputs.rnn_state(state, episode_start, (self.rnn_size,))
             actions, _, state = self.act(inputs.observation, rnn_state, sample=not deterministic)
-        elif inputs.asks_for_one and self.actor.decentralized:
+        elif inputs.asks_for_one and self._is_decentralized:
             columns = self.roster.columns_of(inputs.agents[0])
             actions, _, _ = self.act(inputs.observation, (), sample=not deterministic, only=inputs.agents[0])
             return inputs.lone_action(self._scale.to_env(actions, columns)), state

@@ -147,9 +147,9 @@ class Explorer:
         return {"noise": self._noise_state(), "cloned": self.skips_warm_up, "state": self.rnn_state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._saved_noise = state.get("noise")
-        self.skips_warm_up = state.get("cloned", False)
-        self.rnn_state = state.get("state", ())
+        self._saved_noise = state["noise"]
+        self.skips_warm_up = state["cloned"]
+        self.rnn_state = state["state"]
 
     def _noise_state(self) -> dict[str, Any] | None:
         return self._saved_noise if self.noise is None else self.noise.get_state()

@@ -73,18 +73,18 @@ def test_with_one_agent_the_loss_and_the_advantages_are_sb3s(space, options):
     ours.learn(32, stop_when_full(ours))
     arrays, buffer = ours.rollout_buffer.arrays, theirs.rollout_buffer
     assert arrays["final_values"].any()
-    assert (arrays["ends"] & (arrays["final_values"] == 0)).any()
+    assert arrays["terminated"].any()
     buffer.observations[:], buffer.actions[:] = arrays["block0.vector"][:, :, 0], arrays["actions"]
     buffer.values[:], buffer.log_probs[:], buffer.episode_starts[:] = (
         arrays["values"][..., 0],
         arrays["log_probs"][..., 0],
-        arrays["starts"],
+        np.roll(arrays["dones"], 1, axis=0),
     )
     buffer.rewards[:], buffer.full = (arrays["rewards"] + 0.9 * arrays["final_values"])[..., 0], True
     # With other weights than the rollout's, some ratios and values are clipped.
     copy_weights(theirs, ours)
     last_value = theirs.policy.predict_values(th.as_tensor(last_observation(ours))).detach()
-    buffer.compute_returns_and_advantage(last_value, arrays["ends"][-1, :, 0])
+    buffer.compute_returns_and_advantage(last_value, arrays["dones"][-1])
     np.testing.assert_allclose(advantages(ours)[..., 0], buffer.advantages, atol=1e-5)
 
     logs = []
@@ -135,7 +135,7 @@ def test_an_update_sees_the_very_probabilities_and_values_of_its_rollout(policy,
     # With no advantages, the returns are the rollout's values. The value statistics must stay as they are.
     monkeypatch.setattr(policy.value_moments, "refresh", lambda: None)
     sequences = rollout_sequences(model)
-    rollout = Rollout(sequences, policy, batch_size, False, np.random.default_rng(0))
+    rollout = Rollout(sequences, policy, batch_size, False, np.random.default_rng(0), model.updater.backend)
     for batch in rollout.minibatches():
         with th.no_grad():
             log_probs, _, values, _ = policy.assess(batch.observations, batch.actions, batch.lstm_inputs)
@@ -159,7 +159,7 @@ def test_minibatches_that_are_drawn_together_learn_and_log_as_if_drawn_alone(mon
 
     together = trained()
     monkeypatch.setattr("sb3_marl.buffers.sequences.BYTES_PER_DRAW", 1)
-    monkeypatch.setattr("sb3_marl.training.metrics.UPDATES_PER_REDUCTION", 1)
+    monkeypatch.setattr("sb3_marl.training.rollout._UPDATES_PER_REDUCTION", 1)
     alone = trained()
     th.testing.assert_close(together[0], alone[0], atol=1e-4, rtol=0)
     assert together[1] == pytest.approx(alone[1], abs=1e-4)
@@ -191,7 +191,7 @@ def test_clipped_values_still_learn_when_their_units_change():
 
 
 def test_a_run_too_short_for_an_update_says_so():
-    with pytest.warns(UserWarning, match="Nothing has been learned yet: the first update needs 2,048 steps"):
+    with pytest.warns(UserWarning, match="Nothing has been learned yet for .*: the first update needs 2,048 steps"):
         MAPPO("MlpPolicy", Game()).learn(3)
 
 

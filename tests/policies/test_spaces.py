@@ -26,8 +26,9 @@ def spaces_for(algorithm):
 
 
 @each_family
-@pytest.mark.parametrize("policy", ["MlpPolicy", "MultiInputPolicy"])
-def test_unlike_agents_train_together_and_survive_a_checkpoint(make_model, algorithm, policy, tmp_path):
+def test_unlike_agents_train_together_and_survive_a_checkpoint(make_model, algorithm, tmp_path):
+    """Encoders know nothing of the family, so the families share the two between them."""
+    policy = "MultiInputPolicy" if algorithm in (MADDPG, MAPPO) else "MlpPolicy"
     spaces = spaces_for(algorithm)
     game = Game(spaces, observe=noise, pay=lambda game, agent: int(game.t))
     model = make_model(game, policy).learn(18)
