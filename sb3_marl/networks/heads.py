@@ -170,6 +170,14 @@ class QHead(Head):
         is_greedy = (actions == self.mode(layout, outputs, mask)).all(1)
         return (exploration.epsilon * uniform + (1 - exploration.epsilon) * is_greedy).log()
 
+    @staticmethod
+    def greedy_values(layout: ActionLayout, outputs: th.Tensor, mask: Mask, values: th.Tensor) -> th.Tensor:
+        """``[agents, batch]``: the entry of ``values`` at the mode. In double Q-learning, those are a target's."""
+        scores = _scores(layout, outputs, mask)
+        if len(scores) == 1:
+            return values.gather(1, scores[0].max(1, keepdim=True).indices).squeeze(1)
+        return (values * th.cat([_one_hot_of_largest(score) for score in scores], dim=1)).sum(1)
+
 
 class Distribution:
     """The distribution that a ``GaussianHead`` samples from, with what losses need of it.

@@ -235,7 +235,7 @@ class StackNetwork(nn.Module):
 
         # What training has left on the stack stays behind.
         template = copy.copy(self)
-        for name in ("optimizer", "_all_parameters", "_stacked_parameters", "_module_lists"):
+        for name in ("optimizer", "_stacked_parameters", "_module_lists"):
             vars(template).pop(name, None)
         template.auxiliary = None
         template.stack = Stack(self.block, ((agent,),))
@@ -247,21 +247,20 @@ class StackNetwork(nn.Module):
 
     def clip_gradients(self, max_norm: float) -> None:
         """Clip each slot on its own, so that one agent's large gradient does not shrink another's."""
-        stacked = [p.grad.view(self.n_slots, -1) for p in self._stacked_parameters if p.grad is not None]
+        stacked = [p.grad for p in self._stacked_parameters if p.grad is not None]
         of_modules = [
             (slot, [p.grad for p in module.parameters() if p.grad is not None])
             for modules in self._module_lists
             for slot, module in enumerate(modules)
         ]
-        squares = th.zeros(self.n_slots, device=self._all_parameters[0].device)
-        for gradient in stacked:
-            squares += gradient.square().sum(1)
+        norms = [th.linalg.vector_norm(gradient, dim=tuple(range(1, gradient.dim()))) for gradient in stacked]
+        squares = th.stack(norms).square().sum(0) if norms else next(self.parameters()).new_zeros(self.n_slots)
         for slot, gradients in of_modules:
             squares[slot] += sum(gradient.square().sum() for gradient in gradients)
         factors = (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1.0)
-        by_slot = factors[:, None]
+        by_n_axes = {n_axes: factors.view(-1, *[1] * (n_axes - 1)) for n_axes in {grad.dim() for grad in stacked}}
         for gradient in stacked:
-            gradient.mul_(by_slot)
+            gradient.mul_(by_n_axes[gradient.dim()])
         for slot, gradients in of_modules:
             for gradient in gradients:
                 gradient.mul_(factors[slot])
@@ -271,12 +270,8 @@ class StackNetwork(nn.Module):
         return [self.extractors] if self.custom is None else [self.extractors, self.custom.slots]
 
     @cached_property
-    def _all_parameters(self) -> list[nn.Parameter]:
-        """Cached, because walking the modules at every update would cost more than the clipping."""
-        return list(self.parameters())
-
-    @cached_property
     def _stacked_parameters(self) -> list[nn.Parameter]:
+        """Cached, because walking the modules at every update would cost more than the clipping."""
         return [parameter for name, parameter in self.named_parameters() if _is_stacked(name)]
 
 

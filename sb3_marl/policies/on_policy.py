@@ -191,5 +191,4 @@ class QPolicy(RolloutPolicy):
 
     def state_values(self, actors: ActorPass, rnn_state: th.Tensor | None) -> tuple[th.Tensor, None]:
         by_block = zip(self.roster.blocks, actors.outputs, actors.observations.masks, strict=True)
-        best = [self.head.for_critics(block.action, q_values, mask) for block, q_values, mask in by_block]
-        return chosen_values(actors.outputs, best), None
+        return join([QHead.greedy_values(block.action, q, mask, q) for block, q, mask in by_block]), None

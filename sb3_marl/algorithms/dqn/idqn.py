@@ -8,7 +8,9 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.dqn.policies import DqnPolicy, QmixPolicy
 from sb3_marl.buffers.batches import Batch
-from sb3_marl.networks.losses import bounded_values, chosen_values, lambda_returns, td_loss, td_target
+from sb3_marl.networks.heads import QHead
+from sb3_marl.networks.layers import join
+from sb3_marl.networks.losses import bounded_values, lambda_returns, td_loss, td_target
 from sb3_marl.networks.mixers import MonotonicMixers, SumMixers, teams_of
 from sb3_marl.policies.variants import policy_variants
 from sb3_marl.spaces.groups import CriticScope, Group
@@ -64,8 +66,9 @@ class IDQN(EpsilonGreedy, TdLambdaLearner):
         next_obs = batch.next_observations
         encoded = policy.actor_target.encode(next_obs)
         target_q_values = policy.actor_target(next_obs, encoded=encoded)
-        best_actions = policy.best_actions(policy.actor(next_obs) if self.double_q else target_q_values, next_obs)
-        next_q_values = chosen_values(target_q_values, best_actions)
+        choosing = policy.actor(next_obs) if self.double_q else target_q_values
+        by_block = zip(self.roster.blocks, choosing, next_obs.masks, target_q_values, strict=True)
+        next_q_values = join([QHead.greedy_values(block.action, *parts) for block, *parts in by_block])
         if policy.mixer_target is None:
             next_q_values = bounded_values(next_q_values, batch)
             targets = td_target(batch.rewards, batch.discounts, next_q_values)

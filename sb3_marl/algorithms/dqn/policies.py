@@ -27,11 +27,6 @@ class DqnPolicy(ValuePolicy):
     def make_head(self) -> Head:
         return QHead()
 
-    def best_actions(self, q_values: list[th.Tensor], observations: Observations) -> list[th.Tensor]:
-        """The allowed actions with the largest values, one-hot."""
-        by_block = zip(self.roster.blocks, q_values, observations.masks, strict=True)
-        return [self.head.for_critics(block.action, values, mask) for block, values, mask in by_block]
-
     def values(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
         """Each agent's own value of its action or, with a mixer, its team's value of their actions."""
         encoded = self.actor.encode(observations, training)
