@@ -62,7 +62,7 @@ class Rollout:
         if LOSS_MASK not in sequences.steps:
             self.full_batch_size = min(self.full_batch_size, self.n_steps)
         columns = sequences.steps
-        flat_shape = (self.n_steps, len(policy.roster))
+        flat_shape = (self.n_steps, len(policy.roster.agents))
         self._counted = columns.get(LOSS_MASK, columns[ACTING]).reshape(flat_shape)
         self._values = columns["values"].reshape(flat_shape)
         self._returns = columns["advantages"].reshape(flat_shape) + self._values
