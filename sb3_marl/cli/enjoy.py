@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
     render_kwargs = {"render_mode": "rgb_array"} if on_screen or film else {}
     frames = []
     n_steps = 0
-    with closing(saved.make_env(**render_kwargs)) as env:
+    with closing(saved.make_env(1, **render_kwargs)) as env:
         fps = frame_rate(env)
         model = saved.load(env)
         window = Window(fps) if on_screen else None

@@ -64,7 +64,7 @@ def variants_of(folders: Sequence[RunFolder]) -> dict[RunFolder, str]:
         by_seed[seed] = folder
 
     pools = [_Pool.of(list(by_seed.values()), finished) for (_, finished), by_seed in groups.items()]
-    variants = {}
+    variants: dict[RunFolder, str] = {}
     for pool in pools:
         namesakes = [other.settings for other in pools if other.names == pool.names]
         words = [pool.names[-1], differences(pool.settings, namesakes), "" if pool.finished else "unfinished"]

@@ -21,8 +21,13 @@ TAG = "tag:yaml.org,2002:"
 _SEPARATOR = re.compile(r"[,\[{]|[-:]\s")
 _INDENT_OR_TAB = re.compile(r"(?m)(^[ \t]++(?=[^\s#]))|\t")
 #: How a token changes the depth of brackets, and that of indented blocks.
-_BRACKETS = {"[": 1, "{": 1, "]": -1, "}": -1}
-_BLOCKS = {"<block sequence start>": 1, "<block mapping start>": 1, "<block end>": -1}
+_BRACKETS = {
+    yaml.FlowSequenceStartToken: 1,
+    yaml.FlowMappingStartToken: 1,
+    yaml.FlowSequenceEndToken: -1,
+    yaml.FlowMappingEndToken: -1,
+}
+_BLOCKS = {yaml.BlockSequenceStartToken: 1, yaml.BlockMappingStartToken: 1, yaml.BlockEndToken: -1}
 
 _DIGITS = r"\d+(?:_\d+)*"
 #: YAML 1.1 reads ``1e-3`` as text, ``010`` as 8 and ``1:30`` as 90. These patterns read values as people mean them.
@@ -63,6 +68,7 @@ def read_yaml(path: str | Path) -> Any:
 def reused_keys(path: str | Path) -> set[str]:
     """The top-level keys whose values an alias uses elsewhere. The file must have passed ``read_yaml``."""
     root = yaml.compose(_tidied(_read_text(path)), _Loader)
+    assert isinstance(root, yaml.MappingNode)
     n_uses = Counter(_expanded_nodes(root))
     return {str(key.value) for key, value in root.value if n_uses[value] > 1}
 
@@ -123,8 +129,8 @@ def _tidied(text: str) -> str:
     n_brackets = 0
     n_blocks = 0
     for token in yaml.scan(tidied, _Loader):
-        n_brackets += _BRACKETS.get(token.id, 0)
-        n_blocks += _BLOCKS.get(token.id, 0)
+        n_brackets += _BRACKETS.get(type(token), 0)
+        n_blocks += _BLOCKS.get(type(token), 0)
         if n_brackets + n_blocks > MAX_NESTING:
             raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
         span = slice(token.start_mark.index, token.end_mark.index)

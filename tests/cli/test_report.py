@@ -216,8 +216,8 @@ def test_a_chart_skips_missing_points_and_has_a_band_of_two_standard_errors(run,
 
 
 def test_a_chart_takes_flat_tiny_and_huge_values(run):
-    values = [[0, 0], [7, 7], [1e-320, 0], [-9e299, 9e299], [1e9, 1e9 + 1e-6], [np.inf, 1]]
+    values = [[0, 0], [7, 7], [1e-320, 0], [-9e299, 9e299], [1e9, 1e9 + 1e-6], [np.inf, 1], [1.79e308, 1]]
     columns = {f"env/{number}": np.array(pair, float) for number, pair in enumerate(values)}
     page = report_page(run, History({"timesteps": np.array([1.0, 2.0]), **columns}), None, [])
     (run.path / "report.html").write_text(page, "utf-8")
-    assert Page(run.path / "report.html").charts == list("012345")
+    assert Page(run.path / "report.html").charts == list("0123456")

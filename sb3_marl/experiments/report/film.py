@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -24,7 +25,8 @@ def frame_of(env: VecEnv, advice: str = "") -> np.ndarray:
 
 
 def frame_rate(env: VecEnv) -> float:
-    return float(env.unwrapped.metadata.get("render_fps") or 10)
+    metadata: dict[str, Any] = env.unwrapped.metadata
+    return float(metadata.get("render_fps") or 10)
 
 
 def film_of(model: object, env: VecEnv) -> bytes:
