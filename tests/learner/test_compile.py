@@ -72,7 +72,7 @@ def assert_agree(make_model, n_steps=24, callback=lambda: None):
 def test_agrees_with_plain_updates_while_agents_come_and_go(algorithm, policy, settings, options):
     def make_model(compile):
         env = Masked(algorithm, policy)
-        depth = {"net_arch": [8, 8]} if "late_actions" in options else {}
+        depth = {"net_arch": [8, 8]} if {"late_actions", "pooled_critic"} & options.keys() else {}
         return build(algorithm, env, policy, options | depth, max_grad_norm=0.3, compile=compile, **settings)
 
     model = assert_agree(make_model)
