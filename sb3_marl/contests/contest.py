@@ -234,6 +234,7 @@ class Contest(Trainable, Learner):
     def _n_updates(self, n_updates: int) -> None:
         """SB3's constructor sets this."""
 
+    @property
     def log_counter(self) -> int:
         """The episodes up to the latest update. Many env copies of a short game end some at every step."""
         pacers = [learner for learner in self.learners if learner.model.sets_log_pace] or self.learners

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,11 +22,12 @@ _Model = TypeVar("_Model")
 _MOST_FRUITLESS_STARTS = 5
 
 
-class Learner(Protocol):
+class Learner:
     """What a ``Collector`` drives. The defaults are those of a fixed policy, which only acts."""
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         """Write this learner's part of the ``[envs, joint action]`` array, in the env's units."""
+        return
 
     def review_steps(self, likeness: Likeness) -> bool:
         """Before a run, drop the stored steps that it must not learn from.

@@ -18,11 +18,12 @@ from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
+from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import Group, Sharing, resolve_groups, resolve_scopes
 from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, Roster
 from sb3_marl.training import env_fit
-from sb3_marl.training.collector import Learner, Transition
+from sb3_marl.training.collector import Learner
 from sb3_marl.training.explorer import Explorer
 from sb3_marl.training.model_settings import ModelSettings
 from sb3_marl.training.subclasses.additions import Additions

@@ -21,6 +21,7 @@ from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, all_set
 from sb3_marl.training.rollout import MeanMetrics, Rollout
 from sb3_marl.training.rollout_files import RolloutOwner
+from sb3_marl.training.trainable import forwarded
 from sb3_marl.utils.settings import count, flag, number, optional, setting
 from sb3_marl.utils.validation import listing
 
@@ -55,6 +56,7 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
 
     extras = ("rollout_buffer",)
     sets_log_pace = True
+    log_counter = forwarded("trainer.counters.n_rollouts")
     _sb3_defaults: ClassVar[dict[str, Any]] = {"use_sde": False, "rollout_buffer_class": None}
 
     policy: RolloutPolicy  # type: ignore[assignment]
@@ -159,7 +161,7 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
 
     def dump_logs(self, iteration: int = 0) -> None:
         self.logger.record("time/iterations", self.trainer.counters.n_rollouts, exclude="tensorboard")
-        super().dump_logs()
+        self.trainer.dump_logs()
 
     # Collecting.
 
@@ -257,9 +259,6 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
         step = transition.step
         extras = self._values_at_time_limit(transition, step.truncated & ~step.terminated)
         return extras.get("values", np.zeros(asked.shape))[: len(asked)]
-
-    def log_counter(self) -> int:
-        return self.trainer.counters.n_rollouts
 
     # Updating.
 

@@ -54,6 +54,8 @@ class Trainable(BaseAlgorithm):
     _current_progress_remaining = forwarded("trainer.counters.current_progress_remaining")
     _num_timesteps_at_start = forwarded("trainer.timesteps_at_start")
     _last_obs = forwarded("trainer.collector.last_obs")
+    #: The number of what ``log_interval`` counts.
+    log_counter = forwarded("trainer.counters.episode_num")
 
     @property
     def agents(self) -> list[AgentID]:
@@ -115,10 +117,6 @@ class Trainable(BaseAlgorithm):
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
         """What callbacks find in ``locals`` after this step, beside the env's own results."""
         return {"env": self.env, "actions": transition.env_actions}
-
-    def log_counter(self) -> int:
-        """The number of what ``log_interval`` counts."""
-        return self.trainer.counters.episode_num
 
     # Setting up.
 

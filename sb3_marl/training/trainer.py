@@ -223,7 +223,7 @@ class Trainer(Learner):
         self.start_time = time.time_ns()
         self.timesteps_at_start = self.counters.num_timesteps
         self.counters.total_timesteps = self.counters.num_timesteps + n_timesteps
-        self._logged_at = owner.log_counter()
+        self._logged_at = owner.log_counter
         for model in self.models:
             timesteps = [self.counters.num_timesteps, self.counters.total_timesteps]
             must_be_equal = {"numbers of env copies": model.n_envs, "timesteps, so far or to take": timesteps}
@@ -237,7 +237,7 @@ class Trainer(Learner):
         if self.log_interval is None or self.ranks.rank:
             return
         before = self._logged_at
-        self._logged_at = self.owner.log_counter()
+        self._logged_at = self.owner.log_counter
         if self._logged_at // self.log_interval > before // self.log_interval:
             self.owner.dump_logs()
 

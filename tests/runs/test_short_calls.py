@@ -84,7 +84,7 @@ def test_a_checkpoint_holds_only_the_newest_steps_and_goes_on_updating(monkeypat
 
 def test_a_checkpoint_opens_for_acting_where_its_buffer_would_not_fit(monkeypatch):
     file = saved(build(MADDPG, Game()).learn(8))
-    monkeypatch.setattr("sb3_marl.buffers.replay.total_memory", lambda: 100)
+    monkeypatch.setattr("sb3_marl.buffers.store.total_memory", lambda: 100)
     assert load(file).replay_buffer is None
 
 
