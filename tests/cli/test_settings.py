@@ -225,12 +225,13 @@ def test_schedules_noises_and_classes_by_name(read):
 
 
 TUNED = [(path.stem, env) for path in sorted((ROOT / "sb3_marl/zoo/tuned").iterdir()) for env in read_yaml(path)]
-# The zoo's tests load and play a model with these very settings, and JAX takes seconds to build its env again.
-TUNED.remove(("mappo", "jaxmarl/2s3z"))
 
 
 @pytest.mark.parametrize(("algo", "env"), TUNED)
 def test_tuned_settings_build_their_model(algo, env):
     settings = catalogue.tuned_settings(algo, env)
+    if env == "jaxmarl/2s3z":
+        # JAX takes seconds to build each map. Here 3m stands for SMAX's spaces, and the zoo's tests play 2s3z itself.
+        env, settings = SPREAD, settings | {"env_kwargs": {}}
     run = Run(algo, env, 0, settings | {"n_envs": 1, "n_workers": 0})
     assert new_model(run, run.make_env(), Options("cpu")).agents
