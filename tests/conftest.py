@@ -21,6 +21,7 @@ SLOW_FILES = (
     "tests/test_process.py",
     "tests/conformance/",
     "tests/test_docs.py",
+    "tests/envs/test_jaxmarl.py",  # In the same process, it reuses what JAX has compiled for the docs.
     "tests/runs/test_resume.py",
     "tests/learner/test_compile.py",
     "tests/learner/test_memory.py",

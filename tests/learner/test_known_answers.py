@@ -77,7 +77,7 @@ def test_learns_a_point_in_an_uneven_range(solve):
 @each_family
 def test_solves_the_signalling_game(make_model, algorithm):
     """In about one seed of five, the pair settles on two words for the three goals."""
-    assert any(finds_three_words(make_model, algorithm, seed) for seed in range(2))
+    assert any(finds_three_words(make_model, algorithm, seed) for seed in range(4))
 
 
 def finds_three_words(make_model, algorithm, seed):

@@ -10,8 +10,8 @@ from sb3_marl.evaluation.evaluate import evaluate_agents
 
 #: The share of right decisions from which a game counts as solved.
 SOLVED = 0.95
-#: It takes this many such scores in a row, since new weights may decide rightly by chance.
-_IN_A_ROW = 3
+#: New weights may decide rightly by chance, so it takes this many such scores in a row. The middle one gives the time.
+_IN_A_ROW = 5
 #: Training goes on for this many times the steps that solved the game.
 _OVERTRAINING = 10
 #: Values may exceed what the rewards allow by this factor, for an entropy bonus and the critics' errors.
@@ -34,7 +34,7 @@ class Overtraining(BaseCallback):
         self._patience = patience
         self._scored_at = 0
         self._scored_updates = 0
-        self._in_a_row = 0
+        self._streak: list[int] = []
         self.solved_at: int | None = None
         #: The lowest share of right decisions since then, and its timestep.
         self.lowest = 1.0
@@ -58,9 +58,9 @@ class Overtraining(BaseCallback):
 
     def _note(self, score: float) -> None:
         if self.solved_at is None:
-            self._in_a_row = self._in_a_row + 1 if score >= SOLVED else 0
-            if self._in_a_row == _IN_A_ROW:
-                self.solved_at = self.num_timesteps
+            self._streak = [*self._streak, self.num_timesteps] if score >= SOLVED else []
+            if len(self._streak) == _IN_A_ROW:
+                self.solved_at = self._streak[_IN_A_ROW // 2]
         elif score < self.lowest:
             self.lowest = score
             self.lowest_at = self.num_timesteps
@@ -72,7 +72,7 @@ def check_stability(subject: Subject) -> None:
     if subject.is_off_policy:
         _check_values(subject, space)
         game: Puzzle = Matching(space)
-        model = subject.build(Matching(space, MANY_ENVS), learning_rate=0.02, gradient_steps=4)
+        model = subject.build(Matching(space, MANY_ENVS), learning_starts=2 * MANY_ENVS, gradient_steps=8)
     else:
         # Forgetting comes from many epochs on a rollout without a mistake. It is rare, so eight agents play.
         game = Echo(space)

@@ -52,8 +52,7 @@ class Subject:
         #: The timesteps in which it must learn a game.
         self.long_run = round(_LONG_RUN * effort)
 
-    def takes(self, action_space: spaces.Space, observation_space: spaces.Space | None = None) -> bool:
-        observation_space = vector(2) if observation_space is None else observation_space
+    def takes(self, action_space: spaces.Space, observation_space: spaces.Space) -> bool:
         agent_spaces = dict.fromkeys(("agent_0", "agent_1"), (observation_space, action_space))
         return self.cls.unsupported_reason(Roster(agent_spaces)) is None
 
@@ -64,7 +63,7 @@ class Subject:
     @cached_property
     def simple_spaces(self) -> list[spaces.Space]:
         """Those of ``CHOICE`` and ``LEVER`` that the algorithm takes."""
-        taken: list[spaces.Space] = [space for space in (CHOICE, LEVER) if self.takes(space)]
+        taken: list[spaces.Space] = [space for space in (CHOICE, LEVER) if self.takes(space, vector(2))]
         if not taken:
             raise Fault(f"unsupported_reason refuses both {CHOICE} and {LEVER}, and the games need one. Allow one.")
         return taken

@@ -32,7 +32,7 @@ def check_spaces(subject: Subject) -> None:
     """One agent for each action space that the algorithm takes, and two for each observation space."""
     simple = subject.simple_spaces[0]
     roles = [Role(2, space, simple) for space in _OBSERVATION_SPACES if subject.takes(simple, space)]
-    roles += [Role(1, vector(1), space) for space in _ACTION_SPACES if subject.takes(space)]
+    roles += [Role(1, vector(1), space) for space in _ACTION_SPACES if subject.takes(space, vector(1))]
     env = Lottery({f"role{number}": role for number, role in enumerate(roles)})
     subject.skip_if_refused(env, "agents whose spaces differ")
     model = subject.run(subject.build(env))
