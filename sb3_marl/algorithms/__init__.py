@@ -160,7 +160,7 @@ def load(path: File, env: Any = None, device: th.device | str = "auto", **kwargs
 
 def _class_of(data: Mapping[str, Any]) -> type[MultiAgentAlgorithm]:
     if "subclass" in data:
-        subclass = find_subclass(MultiAgentAlgorithm, data)  # type: ignore[type-abstract]
+        subclass = find_subclass(MultiAgentAlgorithm, data)
         if subclass is None:
             raise CheckpointError(f"{missing_class(data)}. Import that class first")
         return subclass

@@ -1,5 +1,6 @@
 """Actors: each maps its own agent's observation to pre-tanh values and logits."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import nn
 from sb3_marl.networks.custom import CustomModules, ModuleSpec
 from sb3_marl.networks.heads import GaussianHead, Head
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, index_buffer
-from sb3_marl.networks.stacks import AgentNetworks, Encoded, EncoderFactory, StackNetwork
+from sb3_marl.networks.stacks import AgentNetworks, Encoded, EncoderFactory, StackNetwork, is_stacked
 from sb3_marl.spaces.groups import Group, Stack, make_stacks
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
@@ -150,9 +151,28 @@ class Actors(AgentNetworks[ActorStack]):
         return {network.block.index: network.n_features for network in self.networks}
 
     def copy_for(self, index: int) -> ActorStack:
-        """A copy of one agent's actor, as a stack of one slot with one member."""
+        """One agent's actor as a stack of one slot with one member, which shares no tensor with the policy."""
         network, slot, member = self.locate(index)
-        single = network.copy_of_slot(slot, index)
+        # ``deepcopy`` takes what its memo holds for the copy of an object, so the other slots are never copied.
+        memo: dict[int, object] = {}
+        for name, tensor in network.state_dict(keep_vars=True).items():
+            if is_stacked(name):
+                part = tensor.detach()[slot : slot + 1].clone()
+                memo[id(tensor)] = nn.Parameter(part) if isinstance(tensor, nn.Parameter) else part
+        for modules in network.module_lists:
+            memo[id(modules)] = copy.deepcopy(modules[slot : slot + 1])
+
+        # What training has left on the stack stays behind.
+        template = copy.copy(network)
+        for name in ("optimizer", "_stacked_parameters", "module_lists"):
+            vars(template).pop(name, None)
+        template.auxiliary = None
+        template.stack = Stack(network.block, ((index,),))
+        template.n_slots = 1
+        template.n_members = 1
+        single = copy.deepcopy(template, memo)
+        single.rows_in_block = None
+
         if single.member is not None:
             # For a single member, the member's bias is just more of the first layer's.
             single.first.bias = nn.Parameter((single.first.bias + single.member.bias[:, :, member]).detach())

@@ -3,11 +3,10 @@
 The package's docstring draws stacks, slots and folding.
 """
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch as th
@@ -210,47 +209,12 @@ class StackNetwork(nn.Module):
             members = self.fold(self.select_from_all(observations.members[:, None], observations))
         return batch_norm_mask, members
 
-    def slot_state(self, slot: int) -> dict[str, th.Tensor]:
-        """Views of one slot's weights, under names that do not depend on the slot."""
-        views = {}
-        for name, tensor in self.state_dict().items():
-            if _is_stacked(name):
-                views[name] = tensor[slot]
-            for list_name, module_name in _MODULE_LISTS.items():
-                prefix = f"{list_name}{slot}."
-                if name.startswith(prefix):
-                    views[module_name + name.removeprefix(prefix)] = tensor
-        return views
-
-    def copy_of_slot(self, slot: int, agent: int) -> Self:
-        """A stack of one slot with ``agent`` as its one member, which shares no tensor with this stack."""
-        # ``deepcopy`` takes what its memo holds for the copy of an object, so the other slots are never copied.
-        memo: dict[int, object] = {}
-        for name, tensor in self.state_dict(keep_vars=True).items():
-            if _is_stacked(name):
-                part = tensor.detach()[slot : slot + 1].clone()
-                memo[id(tensor)] = nn.Parameter(part) if isinstance(tensor, nn.Parameter) else part
-        for modules in self._module_lists:
-            memo[id(modules)] = copy.deepcopy(modules[slot : slot + 1])
-
-        # What training has left on the stack stays behind.
-        template = copy.copy(self)
-        for name in ("optimizer", "_stacked_parameters", "_module_lists"):
-            vars(template).pop(name, None)
-        template.auxiliary = None
-        template.stack = Stack(self.block, ((agent,),))
-        template.n_slots = 1
-        template.n_members = 1
-        single = copy.deepcopy(template, memo)
-        single.rows_in_block = None
-        return single
-
     def clip_gradients(self, max_norm: float) -> None:
         """Clip each slot on its own, so that one agent's large gradient does not shrink another's."""
         stacked = [p.grad for p in self._stacked_parameters if p.grad is not None]
         of_modules = [
             (slot, [p.grad for p in module.parameters() if p.grad is not None])
-            for modules in self._module_lists
+            for modules in self.module_lists
             for slot, module in enumerate(modules)
         ]
         norms = [th.linalg.vector_norm(gradient, dim=tuple(range(1, gradient.dim()))) for gradient in stacked]
@@ -266,16 +230,17 @@ class StackNetwork(nn.Module):
                 gradient.mul_(factors[slot])
 
     @cached_property
-    def _module_lists(self) -> list[nn.ModuleList]:
+    def module_lists(self) -> list[nn.ModuleList]:
+        """The lists that hold an ordinary torch module for each slot."""
         return [self.extractors] if self.custom is None else [self.extractors, self.custom.slots]
 
     @cached_property
     def _stacked_parameters(self) -> list[nn.Parameter]:
         """Cached, because walking the modules at every update would cost more than the clipping."""
-        return [parameter for name, parameter in self.named_parameters() if _is_stacked(name)]
+        return [parameter for name, parameter in self.named_parameters() if is_stacked(name)]
 
 
-def _is_stacked(name: str) -> bool:
+def is_stacked(name: str) -> bool:
     """Whether the tensor of this name in a stack's state dict has the slot as its first axis."""
     return not name.startswith(tuple(_MODULE_LISTS))
 
@@ -351,9 +316,17 @@ class AgentNetworks(nn.Module, Generic[_Network]):
         return network, slot, member
 
     def agent_state(self, index: int) -> dict[str, th.Tensor]:
-        """Views of the weights that serve one agent."""
+        """Views of the weights that serve one agent, under names that do not depend on its slot."""
         network, slot, _ = self.locate(index)
-        return network.slot_state(slot)
+        views = {}
+        for name, tensor in network.state_dict().items():
+            if is_stacked(name):
+                views[name] = tensor[slot]
+            for list_name, module_name in _MODULE_LISTS.items():
+                prefix = f"{list_name}{slot}."
+                if name.startswith(prefix):
+                    views[module_name + name.removeprefix(prefix)] = tensor
+        return views
 
     def averaged(self, losses: th.Tensor, observations: Observations, importance: th.Tensor | None = None) -> th.Tensor:
         """``[agents, batch]`` losses, weighted so that their sum is each group's mean over the samples that count.

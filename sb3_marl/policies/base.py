@@ -55,7 +55,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
     #: Whether every group of actors is a module of its own in ``actor.networks``, which can have its own optimiser.
     #: Otherwise groups of equal shape run as one, which is faster.
     separate_actors: ClassVar[bool] = False
-    #: The names of the extras that ``act`` gives with ``with_critics``.
+    #: The names of the extras that ``run_critics`` gives. A subclass that adds one lists it, and so acts in torch.
     extras: tuple[str, ...] = ()
     #: How a Q head samples unless ``act`` is told otherwise, and so in ``predict``.
     exploration = GREEDY
@@ -204,7 +204,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
 
     @property
     def acting_critics(self) -> Critics | None:
-        """The critics whose values are an extra of ``act``, if there are such."""
+        """The critics whose values are the extra ``"values"`` as they are, so that a backend may run them."""
         return None
 
     def note_masks(self, observation: JointObservation) -> None:
@@ -364,7 +364,9 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         by_block = zip(
             self.roster.blocks, self.actor(observations, True, encoded), observations.masks, actions, strict=True
         )
-        return join([self.head.cloning_losses(block.action, *parts) for block, *parts in by_block])
+        return join(
+            [self.head.cloning_losses(block.action, out, mask, wanted) for block, out, mask, wanted in by_block]
+        )
 
     def _check_size(self) -> None:
         """Count the layers of ``net_arch`` in all networks together. Each layer also checks itself when it is built."""

@@ -41,7 +41,10 @@ class Assessment(NamedTuple):
 
 def with_sequence(observations: Observations, lstm_inputs: LstmInputs, part: int) -> Observations:
     """A minibatch's observations as the ``ACTORS`` or the ``CRITICS`` read them."""
-    return observations._replace(sequence=RnnSequence(*lstm_inputs[part])) if lstm_inputs else observations
+    if not lstm_inputs:
+        return observations
+    state, starts = lstm_inputs[part]
+    return observations._replace(sequence=RnnSequence(state, starts))
 
 
 class RolloutPolicy(MultiAgentPolicy):

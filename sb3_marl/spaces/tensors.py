@@ -104,8 +104,8 @@ class Observations(NamedTuple):
         return per_agent[self.packing.agents]
 
 
-#: These two are only still imported.
-Batch = Trace = tuple
+#: Only still imported by evaluation/conformance/updates.py.
+Batch = tuple
 
 
 def split_batch(value: Any, n_parts: int) -> Sequence[Any]:
@@ -150,7 +150,7 @@ def batch_last(array: np.ndarray | th.Tensor, device: th.device, dtype: type = n
     """
     if not isinstance(array, np.ndarray):
         return array.movedim(0, -1).contiguous()
-    moved = np.array(array.transpose(*range(1, array.ndim), 0), dtype, order="C")
+    moved: np.ndarray = np.array(array.transpose(*range(1, array.ndim), 0), dtype, order="C")
     return th.from_numpy(moved) if device == _CPU else to_device(moved, device)
 
 

@@ -57,7 +57,7 @@ class EpsilonGreedy(MultiAgentAlgorithm):
         # ``predict`` explores as little as a long run's last steps do, as it would after ``save`` and ``load``.
         if self.policy.exploration != (self.exploration_final_eps, temperature):
             self.policy.exploration = Exploration(self.exploration_final_eps, temperature)
-        super().act(observation, actions)
+        super().act(observation, actions)  # type: ignore[safe-super]  # The base that follows this class has it.
 
     def dump_logs(self) -> None:
         if self.boltzmann_temperature is None:

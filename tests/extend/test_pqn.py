@@ -10,7 +10,7 @@ from tests.helpers.networks import last_layer, make_constant
 
 
 def test_it_learns_spread():
-    assert pqn.main(60_000) > -23.5
+    assert pqn.main(20_000) > -23.5
 
 
 def test_its_targets_are_pengs_q_lambda_returns_of_the_best_allowed_action():

@@ -68,7 +68,9 @@ class IDQN(EpsilonGreedy, TdLambdaLearner):
         target_q_values = policy.actor_target(next_obs, encoded=encoded)
         choosing = policy.actor(next_obs) if self.double_q else target_q_values
         by_block = zip(self.roster.blocks, choosing, next_obs.masks, target_q_values, strict=True)
-        next_q_values = join([QHead.greedy_values(block.action, *parts) for block, *parts in by_block])
+        next_q_values = join(
+            [QHead.greedy_values(block.action, q, mask, target) for block, q, mask, target in by_block]
+        )
         if policy.mixer_target is None:
             next_q_values = bounded_values(next_q_values, batch)
             targets = td_target(batch.rewards, batch.discounts, next_q_values)

@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.networks.entities.layers import LAYERS, AuxiliaryLoss, Context, Dense
+from sb3_marl.networks.entities.layers import LAYERS, AuxiliaryLoss, Context, Dense, Layer
 from sb3_marl.networks.entities.nodes import ALWAYS, Input, Node, action_parts
 from sb3_marl.networks.entities.picks import Pick
 from sb3_marl.networks.layers import join
@@ -58,6 +58,8 @@ class Graph(nn.Module):
         self._action = action
         self._parts = {} if action is None else action_parts(action)
         self.layers = nn.ModuleList()
+        #: The same as ``layers``, typed and quicker to walk.
+        self._layers: list[Layer] = []
         self.wiring: list[Wiring] = []
         #: The width of all LSTMs' state.
         self.rnn_size = 0
@@ -101,7 +103,7 @@ class Graph(nn.Module):
             values[name] = context.masked(part, node)
         next_states = []
         state_start = 0
-        for layer, wiring in zip(self.layers, self.wiring, strict=True):
+        for layer, wiring in zip(self._layers, self.wiring, strict=True):
             inputs = [values[name] for name in wiring.inputs]
             if not layer.rnn_size:
                 values[wiring.output] = layer(context, *inputs)
@@ -171,6 +173,7 @@ class Graph(nn.Module):
             layer.linear.start_small()
         self._nodes[output] = layer.node
         self.layers.append(layer)
+        self._layers.append(layer)
         self.rnn_size += layer.rnn_size
         self.wiring.append(Wiring(str(entry.get("name", f"{entry['type']}_{number}")), inputs, output))
 
