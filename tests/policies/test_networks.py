@@ -147,7 +147,7 @@ def test_a_packed_batch_gets_the_numbers_of_the_full_one(algorithm, policy, scop
 @pytest.mark.parametrize(
     ("algorithm", "settings", "reason"),
     [
-        (MADDPG, {}, "concatenate"),
+        (MADDPG, {}, "pooled_critic=True would not"),
         (QMIX, {}, "mixer (MonotonicMixers) may need a row"),
         (
             VDN,
