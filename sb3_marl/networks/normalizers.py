@@ -131,7 +131,7 @@ class Moments(nn.Module):
         """
         shift = self.shift
         scale = self.scale
-        if agents is not None and len(agents) != len(shift):
+        if agents is not None:
             shift = shift[agents]
             scale = scale[agents]
         if self.feature_of_column is not None:
