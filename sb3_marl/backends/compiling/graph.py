@@ -91,8 +91,9 @@ class Graph:
 
     def _noise_input(self, draw: Callable, *shape: Any, generator: th.Generator | None, **options: Any) -> th.Tensor:
         """Inductor cannot take a generator, and before torch 2.13 neither can the tracer."""
+        options["device"] = self._model.device
         with disable_proxy_modes_tracing():
-            noise = th.zeros(*shape, **options | {"device": self._model.device})
+            noise = th.zeros(*shape, **options)
         self.refills.append(partial(self._draw, draw, noise, generator))
         return noise.clone()  # The traced code may change its noise in place.
 
