@@ -237,6 +237,15 @@ def test_values_without_bounds_are_found_to_run_away(algorithm):
     assert "values have run away" in report.errors["stays solved"]
 
 
+def test_values_are_also_checked_with_lstms():
+    class Inflated(IDQN):
+        def update(self, batch):
+            super().update(batch._replace(rewards=batch.rewards + 1000))
+
+    settings = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 8}}
+    assert "values have run away" in check_algorithm(Inflated, settings, checks="stays solved").errors["stays solved"]
+
+
 def test_never_learning_is_not_taken_for_forgetting():
     class NeverLearns(MAPPO):
         def update(self, batch):

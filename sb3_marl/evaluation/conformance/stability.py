@@ -92,9 +92,10 @@ def check_stability(subject: Subject) -> None:
 def _check_values(subject: Subject, space: spaces.Space) -> None:
     """No reward of ``Recall`` is larger than 1, so no value is larger than ``1 / (1 - gamma)``."""
     model = subject.solve(Recall, space, learning_rate=0.02, gradient_steps=4)
-    every_state = np.float32([[signal, time / Recall.LENGTH] for signal in (-1, 1) for time in range(Recall.LENGTH)])
+    every_state = np.array([[signal, time / Recall.LENGTH] for signal in (-1, 1) for time in range(Recall.LENGTH)])
     observations = dict.fromkeys(model.agents, every_state)
-    values = model.q_values(observations, model.predict(observations, deterministic=True)[0])
+    answer = model.q_values(observations, model.predict(observations, deterministic=True)[0])
+    values = answer[0] if isinstance(answer, tuple) else answer  # With LSTMs, their state comes too.
     mean_size = np.abs(list(values.values())).mean()
     allowed = 1 / (1 - model.gamma) if model.gamma < 1 else np.inf
     if mean_size > _VALUE_SLACK * allowed:

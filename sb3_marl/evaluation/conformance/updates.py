@@ -10,12 +10,11 @@ import numpy as np
 import torch as th
 from torch.overrides import TorchFunctionMode
 
+from sb3_marl.buffers.batches import Batch, Minibatch
 from sb3_marl.evaluation.conformance.games import MaskedLottery
 from sb3_marl.evaluation.conformance.subject import Fault, NotApplicable, Subject, differing_parts
 from sb3_marl.policies.on_policy import StochasticPolicy
 from sb3_marl.spaces.roster import Roster
-from sb3_marl.spaces.tensors import Batch
-from sb3_marl.training.rollout import Minibatch
 from sb3_marl.utils.validation import listing
 
 _READS = (th.Tensor.__bool__, th.Tensor.__float__, th.Tensor.__int__, th.Tensor.item, th.Tensor.tolist, th.Tensor.numpy)
