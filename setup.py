@@ -60,6 +60,7 @@ setup(
         "dask": ["distributed>=2024.8"],
         "dev": [
             "build",
+            "grimp",
             "gymnasium-robotics",
             "hypothesis",
             "import-linter",

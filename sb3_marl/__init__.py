@@ -23,8 +23,8 @@ from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.env_checker import EnvReport, check_env
 from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
 from sb3_marl.export import export_onnx
+from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.storage.archive import CheckpointError
-from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.version import __version__
 
 __all__ = [

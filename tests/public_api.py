@@ -14,6 +14,7 @@ from pkgutil import resolve_name
 import yaml
 
 import sb3_marl
+from examples.pqn import PQN
 from sb3_marl import extend
 from sb3_marl.algorithms import ALGORITHMS, ALIASES
 from sb3_marl.cli import build_parser
@@ -157,7 +158,7 @@ def extension_instance(cls):
 @cache
 def _extension_instances():
     """Models of both kinds, their parts, and what their updates get."""
-    instances = [extend.AlgorithmReport({}, [], {}), extend.Loss(None)]
+    instances = [extend.AlgorithmReport({}, [], {}), extend.Loss(None), extend.AgentColumn()]
 
     class OffPolicy(sb3_marl.MADDPG):
         def update(self, batch):
@@ -173,7 +174,8 @@ def _extension_instances():
     on_policy = OnPolicy("MlpPolicy", task, n_steps=2, n_epochs=1, device="cpu").learn(2)
     policy = off_policy.policy
     parts = [policy.actor, policy.critic[0], off_policy.updater, off_policy.roster, extend.TeamMixer(off_policy.roster)]
-    return [*instances, *parts, off_policy, policy, on_policy, on_policy.policy]
+    q_learner = PQN("MlpPolicy", task, device="cpu")
+    return [*instances, *parts, off_policy, policy, on_policy, on_policy.policy, q_learner, q_learner.policy]
 
 
 def _algorithm(cls, path):

@@ -8,9 +8,9 @@ import numpy as np
 
 from sb3_marl.advice.profiles import Profile
 from sb3_marl.networks.entities.nodes import hidden_sets
-from sb3_marl.spaces.action_scale import bounded
 from sb3_marl.spaces.groups import Group, role_of
 from sb3_marl.spaces.roster import Roster
+from sb3_marl.spaces.tensors import bounded
 from sb3_marl.training.off_policy import TRANSITIONS_PER_UPDATE
 from sb3_marl.utils.validation import usable_cores
 

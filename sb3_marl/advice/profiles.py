@@ -8,9 +8,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import Roster
+from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.action_noise import random_actions
 from sb3_marl.training.opposed_sides import cancelling_sides
 

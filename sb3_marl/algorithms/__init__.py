@@ -18,10 +18,10 @@ from sb3_marl.algorithms.ppo.happo import HAPPO
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
 from sb3_marl.backends.distributed.files import checkpoint_for
+from sb3_marl.sb3_files.reader import is_sb3_file, read_sb3_model
 from sb3_marl.storage.archive import CheckpointError, File, read_archive
-from sb3_marl.storage.sb3.reader import is_sb3_file, read_sb3_model
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.checkpoints import find_subclass, missing_class
+from sb3_marl.training.subclasses.classes import find_subclass, missing_class
 from sb3_marl.utils.validation import check_keys, suggest
 
 _FAMILIES = (

@@ -12,7 +12,7 @@ import numpy as np
 from sb3_marl.buffers.sequences import LOSS_MASK, Sequences
 
 #: Sequences that are only kept in case a reward follows a death may take a rollout's memory, or this if it is more.
-_SPARE_BYTES = 32 * 2**20
+SPARE_BYTES = 32 * 2**20
 
 
 class Decisions(NamedTuple):
@@ -55,7 +55,7 @@ class CarriedDecisions(NamedTuple):
     def of(cls, decisions: Decisions, earlier: Sequences | None, latest: Sequences) -> "CarriedDecisions":
         """Keep the sequences that these decisions need, whose indices count ``earlier`` and then ``latest``."""
         sequence_bytes = sum(array[:1].nbytes for array in latest.steps.values())
-        newest = np.unique(decisions.sequences)[-max(latest.shape[0], _SPARE_BYTES // sequence_bytes) :]
+        newest = np.unique(decisions.sequences)[-max(latest.shape[0], SPARE_BYTES // sequence_bytes) :]
         decisions = decisions.take(~decisions.is_learned | (decisions.sequences >= newest[0]))
         kept, indices = np.unique(decisions.sequences, return_inverse=True)
         n_earlier = 0 if earlier is None else earlier.shape[0]

@@ -17,8 +17,8 @@ from sb3_marl.contests.side_learner import SideLearner
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, reporting_damage, write_archive
 from sb3_marl.storage.upgrades.contests import upgraded_contest
 from sb3_marl.storage.values import Decoder, Encoder
-from sb3_marl.training.added_state import NotBuiltError, restored, state_of
 from sb3_marl.training.checkpoints import as_names
+from sb3_marl.training.subclasses.attribute_states import NotBuiltError, restored, state_of
 from sb3_marl.training.subclasses.classes import class_to_build, is_built_in
 from sb3_marl.utils.validation import check_choice, listing
 

@@ -6,8 +6,8 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 
 from sb3_marl.diagnostics.episodes import record_per_agent
-from sb3_marl.spaces.action_scale import ActionScale, bounded
 from sb3_marl.spaces.roster import ACTING, Block, JointObservation, Roster
+from sb3_marl.spaces.tensors import ActionScale, bounded
 
 #: In units in which the bounds are -1 and 1. The margin takes in a saturated actor that noise pulls off its bound.
 NEAR_BOUND = 0.9

@@ -22,8 +22,8 @@ from sb3_marl.envs.openspiel import OpenSpielTask
 from sb3_marl.envs.vectorize import adapted
 from sb3_marl.evaluation.checking_wrapper import CheckingWrapper, Findings, check_spaces
 from sb3_marl.networks.grids import find_grids
-from sb3_marl.spaces.action_scale import ActionScale
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
+from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.action_noise import random_actions
 from sb3_marl.utils.text import format_table
 from sb3_marl.utils.validation import check_count, listing

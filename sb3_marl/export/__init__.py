@@ -7,8 +7,8 @@ from sb3_marl.algorithms import load
 from sb3_marl.export.onnx_files import FlatActor, to_onnx
 from sb3_marl.export.sb3_actors import SB3ActorModule
 from sb3_marl.players.lineup import SeveralModels
+from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.roster import SOLO_AGENT, AgentID
-from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.files import replacing
 from sb3_marl.utils.validation import check_flag, listing

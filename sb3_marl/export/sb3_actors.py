@@ -7,8 +7,8 @@ import torch as th
 from torch import nn
 
 from sb3_marl.policies.actor_module import Tensors, find_tensor, torch_dtype
+from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.layouts import leaves_of
-from sb3_marl.storage.sb3.model import SB3Model
 
 
 class SB3ActorModule(nn.Module):

@@ -12,9 +12,9 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.layouts import ActionLayout, Path, Shape, leaves_of
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster, agent_context
-from sb3_marl.storage.sb3.model import SB3Model
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 
 RNNState = tuple[np.ndarray, ...]

@@ -33,7 +33,7 @@ from sb3_marl.storage.values import Decoder, Encoder, find_unsaved
 from sb3_marl.training.model import Blueprint, Model
 from sb3_marl.training.subclasses import unopened
 from sb3_marl.training.subclasses.additions import NOT_SAVED, unaffected
-from sb3_marl.training.subclasses.classes import class_to_build, find_subclass, is_built_in, missing_class  # noqa: F401
+from sb3_marl.training.subclasses.classes import class_to_build, is_built_in
 from sb3_marl.training.subclasses.constructors import written_constructors
 from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.validation import check_choice, check_keys, listing

@@ -133,7 +133,7 @@ def test_a_death_that_no_reward_follows_is_learned_from_at_once_and_only_once():
 
 
 def test_deaths_that_only_wait_in_case_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(carried, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(carried, "SPARE_BYTES", 0)
     deaths = {"a": 1, "b": 2, "c": 3}
     game = timetable(["abcd", "bcd", "cd", "d", "d", "d"], deaths=deaths, pay=lambda game, _: 0.0)
     kept = IPPO("MlpPolicy", game, n_steps=2).learn(4).rollout_buffer.get_state()["carried"]

@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_marl import DDPG, ITD3, MADDPG, CheckpointError, evaluate_agents, export_onnx, load, make_vec_env
 from sb3_marl.cli import main
 from sb3_marl.export.sb3_actors import SB3ActorModule
-from sb3_marl.storage.sb3.pickles import Rebuilder, describe
+from sb3_marl.sb3_files.pickles import Rebuilder, describe
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, noise, team
 from tests.helpers import act, rewrite, same_weights, weights

@@ -3,7 +3,7 @@
 from sb3_marl import algorithms
 from sb3_marl.advice import profiles
 from sb3_marl.experiments import histories, tuning
-from sb3_marl.storage.sb3 import reader
+from sb3_marl.sb3_files import reader
 
 
 def modernized_sb3_weights(old_weights):

@@ -14,10 +14,10 @@ from sb3_marl.backends.distributed.files import checkpoint_for
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.policies.agent_weights import agent_weights
+from sb3_marl.sb3_files.model import SB3Model
+from sb3_marl.sb3_files.reader import is_sb3_file, read_sb3_model
 from sb3_marl.spaces.roster import SOLO_AGENT, Roster
 from sb3_marl.storage.archive import CheckpointError, File
-from sb3_marl.storage.sb3.model import SB3Model
-from sb3_marl.storage.sb3.reader import is_sb3_file, read_sb3_model
 from sb3_marl.training import checkpoints
 from sb3_marl.utils.validation import check_keys
 

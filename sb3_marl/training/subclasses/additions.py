@@ -7,7 +7,7 @@ from typing import Any
 
 from stable_baselines3.common.save_util import recursive_getattr
 
-from sb3_marl.training.added_state import NotBuiltError, restored, state_of
+from sb3_marl.training.subclasses.attribute_states import NotBuiltError, restored, state_of
 from sb3_marl.training.subclasses.classes import is_built_in
 from sb3_marl.training.subclasses.state_parts import (
     checksums,

@@ -1,4 +1,4 @@
-"""Compares and cuts the states of ``added_state``, part by part. A part's path is its keys, joined by slashes."""
+"""Compares and cuts the states of ``attribute_states``, part by part. A part's path is its keys, joined by slashes."""
 
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import torch as th
 
 from sb3_marl.storage.values import Encoder
-from sb3_marl.training.added_state import KEPT, state_of
+from sb3_marl.training.subclasses.attribute_states import KEPT, state_of
 
 State = Mapping[str, Any]
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from sb3_marl.sb3_files.pickles import Rebuilder, describe
 from sb3_marl.storage.archive import MAX_DATA_BYTES, CheckpointError
-from sb3_marl.storage.sb3.pickles import Rebuilder, describe
 from sb3_marl.utils.yaml_reader import read_yaml
 
 #: The value of ``vec_normalize`` which says that a model needs no statistics.

@@ -14,10 +14,9 @@ from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.utils import ConstantSchedule, get_device
 
-from sb3_marl.storage.archive import CheckedZip, CheckpointError, File, open_zip
-from sb3_marl.storage.sb3.model import SB3Model
-from sb3_marl.storage.sb3.pickles import Call, Name, Rebuilder, describe
-from sb3_marl.storage.sb3.vec_normalize import (
+from sb3_marl.sb3_files.model import SB3Model
+from sb3_marl.sb3_files.pickles import Call, Name, Rebuilder, describe
+from sb3_marl.sb3_files.vec_normalize import (
     NO_STATISTICS,
     StatisticsByKey,
     find_statistics,
@@ -25,6 +24,7 @@ from sb3_marl.storage.sb3.vec_normalize import (
     read_statistics,
     stray_statistics,
 )
+from sb3_marl.storage.archive import CheckedZip, CheckpointError, File, open_zip
 from sb3_marl.storage.values import find_class
 from sb3_marl.utils.validation import listing
 

@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_marl.backends.threads import multiply_adds_per_sample, threads_for
-from sb3_marl.storage.sb3.vec_normalize import StatisticsByKey
+from sb3_marl.sb3_files.vec_normalize import StatisticsByKey
 
 
 class SB3Model:
