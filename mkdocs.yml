@@ -60,6 +60,7 @@ nav:
       - distributed.md
       - many-agents.md
       - compile.md
+      - combinations.md
   - Algorithms:
       - algorithms.md
       - defaults.md
