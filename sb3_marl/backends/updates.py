@@ -51,6 +51,10 @@ class UpdateBackend:
     def pool_statistics(self, statistics: nn.Module) -> None:
         """Combine running statistics over the ranks, if samples were added to them within a round."""
 
+    def pool_bounds(self, bounds: th.Tensor | None) -> th.Tensor | None:
+        """The ``[low, high]`` that holds those of all ranks. None is unbounded."""
+        return bounds
+
     def align_rollout(self, n_sequences: int, has_loss_mask: bool, all_acting: bool) -> int | None:
         """Make all ranks cut as many minibatches from their rollouts, whose sizes differ where agents wait or die.
 

@@ -79,6 +79,14 @@ class DistributedBackend(UpdateBackend):
         sums = [layer.state_dict()["sums"] for layer in statistics.modules() if isinstance(layer, Moments)]
         self._processes.average_in_place(sums)
 
+    def pool_bounds(self, bounds: th.Tensor | None) -> th.Tensor | None:
+        by_rank = th.zeros(self._processes.world_size, 2)
+        by_rank[self._processes.rank] = th.nan if bounds is None else bounds.cpu()
+        by_rank = self._processes.sum(by_rank)
+        if bounds is None or by_rank.isnan().any():
+            return None
+        return th.stack(by_rank.aminmax()).to(bounds.device)
+
     def align_rollout(self, n_sequences: int, has_loss_mask: bool, all_acting: bool) -> int | None:
         if self._processes.all("update", all_acting and not has_loss_mask):
             self.ranks = replace(self.ranks, all_acting=True)  # This spares each minibatch the messages with counts.
