@@ -221,6 +221,35 @@ def test_acting_and_updates_follow_an_object_that_a_network_reads():
     assert n_graphs(assert_follows(IPPO, lambda model: setattr(CONFIG, "scale", -3.0))) == 1
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda model: model.num_timesteps,
+        lambda model: model._current_progress_remaining,
+        lambda model: model._n_updates,
+        lambda model: model.updater.losses.copy(),
+    ],
+    ids=["timesteps", "progress", "updates", "losses"],
+)
+def test_the_counters_of_a_model_are_watched(read):
+    """They live in its parts, and the model only forwards them."""
+    model = trained(IDQN, False, lambda model: None)
+    snapshot = snapshot_of_run(model, read, partial(read, model))
+    assert not snapshot.changed()
+    model.learn(8, lambda *_: model.num_timesteps < 20, reset_num_timesteps=False)
+    assert snapshot.changed()
+
+
+def test_a_layer_that_gets_other_parameters_between_two_runs_compiles_again():
+    def trained_twice(compile):
+        model = trained(IDQN, compile, lambda model: None)
+        layer = next(layer for layer in model.actor.modules() if isinstance(layer, Scaled))
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+        return model.learn(8, reset_num_timesteps=False)
+
+    th.testing.assert_close(weights(trained_twice(True)), weights(trained_twice(False)), atol=1e-5, rtol=1e-4)
+
+
 def test_what_the_garbage_collector_calls_during_tracing_is_no_part_of_the_update():
     class Collecting(Scaled):
         def forward(self, features):

@@ -138,7 +138,8 @@ def layouts_of(tensors: Sequence[th.Tensor]) -> tuple[object, ...]:
 
 @contextmanager
 def _restoring(model: Learner, state: Sequence[th.Tensor]) -> Iterator[None]:
-    """Tracing really runs the code."""
+    """Tracing really runs the code, so undo its changes. A callback may have added weights that ``state`` lacks."""
+    state = [*state, *model.policy.parameters(), *model.policy.buffers()]
     saved = [tensor.detach().clone() for tensor in state]
     counters = model.updater.state_dict()
     try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch as th
 
+from sb3_marl.backends.compiling import NotCompilableError
 from sb3_marl.backends.compiling.graph import Graph
 from sb3_marl.backends.compiling.traced_update import TracingBackend, UpdateGraph
 from sb3_marl.backends.compiling.updates import CompiledBackend
@@ -52,6 +53,9 @@ class _TracingOnRanks(TracingBackend):
 
     def stop_if(self, condition: th.Tensor, is_allowed: Callable[[], bool]) -> None:
         super().stop_if(self._sum(condition.float()) > 0, is_allowed)
+
+    def agreed(self, numbers: Sequence[int]) -> list[int]:
+        raise NotCompilableError("it calls self.updater.agreed. Call that before the update, as HAPPO does")
 
     def _sum(self, tensor: th.Tensor) -> th.Tensor:
         self.signature += str(tensor.shape)

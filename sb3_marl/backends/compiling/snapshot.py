@@ -13,7 +13,7 @@ from datetime import date
 from functools import cached_property, partial
 from itertools import zip_longest
 from numbers import Number
-from operator import call, getitem, is_
+from operator import attrgetter, call, getitem, is_
 from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -35,6 +35,8 @@ _ALWAYS |= {"fget", "func", "args", "keywords"}
 _NEVER = {"__dict__", "__class__", "__globals__", "__builtins__", "__weakref__"}
 #: These attributes of a policy's layers are set in each pass, before they are read.
 _SET_IN_EACH_PASS = {"training", "auxiliary"}
+#: Tracing itself replaces these attributes of the updater.
+_SET_BY_TRACING = {"backend", "metrics"}
 _MOST_VALUES = 200_000
 
 
@@ -150,16 +152,15 @@ class Snapshot:
         for cls in classes:
             if not _is_librarys(cls):
                 self._visit(cls.__name__, cls)
-            # Slots, and the attributes of types that are written in C.
             for name in [] if is_class else sorted(names & vars(cls).keys()):
-                if isinstance(vars(cls)[name], MemberDescriptorType | GetSetDescriptorType):
-                    self._follow(name, partial(_slot, owner, name))
+                if _is_computed_in_c(vars(cls)[name]):
+                    self._follow(name, partial(_attribute_or_none, owner, name))
 
     def _names_of(self, owner: Any) -> Set[str]:
         if owner is self._model:
             return self._names | (owner.SETTINGS.keys() if self._uses_reflection else set())
-        if owner is self._model.updater:  # All else that an update gets from it goes through the backend.
-            return self._names & {"max_grad_norm", "n_updates", "timestep"}
+        if owner is self._model.updater:
+            return self._names - _SET_BY_TRACING
         names = self._names - _caches_of(owner)
         if self._uses_reflection and _is_the_users(owner):
             spelled_out = vars(owner) if isinstance(owner, type) else object.__dir__(owner)
@@ -190,10 +191,17 @@ def _caches_of(owner: object) -> set[str]:
     return {name for name, value in attributes if isinstance(value, cached_property)}
 
 
-def _slot(owner: object, name: str) -> object:
+def _is_computed_in_c(descriptor: object) -> bool:
+    """A slot, an attribute of a C type, or ``property(attrgetter(...))``. No bytecode tells what these read."""
+    if isinstance(descriptor, property):
+        return isinstance(descriptor.fget, attrgetter)
+    return isinstance(descriptor, MemberDescriptorType | GetSetDescriptorType)
+
+
+def _attribute_or_none(owner: object, name: str) -> object:
     try:
         return getattr(owner, name)
-    except (AttributeError, ValueError):  # It is empty.
+    except (AttributeError, ValueError):  # An empty slot, or an empty cell of a closure.
         return None
 
 

@@ -39,8 +39,9 @@ class CompiledBackend(UpdateBackend):
         return Graphs(self._model)
 
     def synchronize(self, must_be_equal: Mapping[str, object]) -> None:
-        """Training is about to start, so this also has the policy ask the compiled acting first."""
+        """Training is about to start, so this also puts the compiled acting first among the policy's backends."""
         super().synchronize(must_be_equal)
+        vars(self).pop("_places", None)  # Layers may have been added or replaced since the last run.
         backends = self._model.policy.backends
         backends[:] = [CompiledActing(self._model), *(one for one in backends if not isinstance(one, CompiledActing))]
 
@@ -102,7 +103,7 @@ class CompiledBackend(UpdateBackend):
             is_frozen = tuple(not tensor.requires_grad for tensor in state)
             form = (tuple(constants), tuple(leaf.shape for leaf in leaves), is_frozen, layouts_of(state))
             hash(form)  # A user's batch may hold something that cannot be a key.
-        except (NotCompilableError, TypeError) as error:
+        except Exception as error:
             self.graphs.give_up(error)
             return None
         trace = partial(self._graph_class, self._model, update, batch, state)
