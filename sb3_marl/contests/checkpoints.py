@@ -25,7 +25,7 @@ from sb3_marl.utils.validation import check_choice, listing
 #: ``include`` and ``exclude`` take the names that the models' own ``save`` takes too.
 _BUFFER_NAMES = ("buffers", "replay_buffer", "rollout_buffer")
 #: The library's attributes that may be set only after the constructor.
-_LATE_ATTRIBUTES = {"_library_attributes", "_logger", "n_envs"}
+_LATE_ATTRIBUTES = {"_library_attributes", "n_envs"}
 
 
 class SavableContest(Contest):
@@ -48,6 +48,7 @@ class SavableContest(Contest):
         :param early_attributes: those that a user's subclass had set before it called the constructor.
         """
         self._enlist()
+        self.trainer.restart()
         self._library_attributes = (vars(self).keys() - early_attributes) | _LATE_ATTRIBUTES
 
     def _get_progress(self) -> dict[str, Any]:
@@ -74,9 +75,10 @@ class SavableContest(Contest):
         for name in include:
             check_choice("include", name, _BUFFER_NAMES)
         actors_only = "critic" in exclude
-        is_best_model = path in self.collector.best_model_paths
+        is_best_model = path in self.trainer.best_model_paths
         without_steps = not include and (actors_only or is_best_model or bool(set(exclude) & set(_BUFFER_NAMES)))
 
+        self.trainer.drop_interrupted_episodes()
         sides = []
         for learner in self.learners:
             model = learner.model
@@ -125,11 +127,7 @@ class SavableContest(Contest):
             contest._restore(upgraded_contest(data) if archive.version == 1 else data, device, custom_objects, kwargs)
         if print_system_info:
             get_system_info()
-        # Each load then goes on with other episodes, and not with the run's first ones again.
-        if contest.seed is None:
-            contest.collector.seed_offset = contest._lifetime_timesteps
-        if env is not None:
-            contest._resume_in(env, force_reset, contest._lifetime_timesteps, contest.learners[0].model.rng)
+        contest.finish_loading(env, force_reset)
         return contest
 
     def _restore(
@@ -165,7 +163,7 @@ class SavableContest(Contest):
 
     def _leave_borrowed_run(self) -> None:
         """A rank that has loaded another's progress, for lack of its own, must not repeat that one's episodes."""
-        self.collector.last_obs = None
+        self.collector.forget_episodes()
 
     def _restore_attributes(self, states: Mapping[str, Any], replacements: Mapping[str, Any]) -> None:
         """A module's weights go into the module that the user has passed under its name."""

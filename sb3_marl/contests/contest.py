@@ -6,10 +6,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
 
-from sb3_marl.contests.side_learner import SideLearner, SideOutput
+from sb3_marl.contests.side_learner import SideLearner
 from sb3_marl.contests.sides import algorithm_class, critics_see_others, settings_for_sides
+from sb3_marl.contests.trainer import ContestTrainer
 from sb3_marl.diagnostics.episodes import log_labels
+from sb3_marl.diagnostics.side_logger import SideLogger
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.players.views import AgentView, Side
@@ -19,7 +22,6 @@ from sb3_marl.spaces.roster import ACTING, AgentID, Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Learner
 from sb3_marl.training.trainable import Trainable
-from sb3_marl.training.trainer import Trainer
 from sb3_marl.utils.validation import check_count, check_flag, format_bytes, total_memory
 
 #: The settings of the run. They are the contest's own, though its models have some of the same names.
@@ -30,7 +32,8 @@ class Contest(Trainable, Learner):
     """Each of its ``learners`` holds an ordinary model. All learn from the same steps of one env."""
 
     _is_self_play: ClassVar[bool] = False
-    stats_window_size = 100
+
+    trainer: ContestTrainer
 
     def __init__(
         self,
@@ -44,16 +47,16 @@ class Contest(Trainable, Learner):
         """A contest without models. ``load`` passes a ``Roster`` as ``env``."""
         seed = None if seed is None else check_count("seed", seed, 0)
         check_flag("distributed", distributed)
-        self.trainer = Trainer(self, Tracker(self, is_self_play=self._is_self_play))
+        self.trainer = ContestTrainer(self, Tracker(self, is_self_play=self._is_self_play))
         super().__init__(
             MultiAgentPolicy, None, 0.0, tensorboard_log=tensorboard_log, verbose=verbose, device=device, seed=seed
         )
         del self.learning_rate, self.policy_kwargs, self.action_noise  # Those of the sides count.
         self.distributed = distributed
-        self._join_ranks()
+        if distributed:
+            self.device = self.trainer.join_ranks(self.device)
         self.learners: list[SideLearner] = []
-        self._episodes_at_last_update = 0
-        self._n_updates_seen = 0
+        self._logger = Logger(folder=None, output_formats=[])  # Until a run sets one up.
 
         driver = None if isinstance(env, Roster) else EnvDriver(self._wrap_env(env))
         self.roster = env if driver is None else driver.roster
@@ -63,7 +66,6 @@ class Contest(Trainable, Learner):
             )
         self.observation_space = self.roster.observation_space
         self.action_space = self.roster.action_space
-        self.trainer.restart(self.stats_window_size)
         if driver is not None:
             self._attach(driver)
 
@@ -91,6 +93,7 @@ class Contest(Trainable, Learner):
         """Hand the learners, as they are now, to the trainer and its collector."""
         self.trainer.enlist([learner.model for learner in self.learners])
         self.collector.learners = list(self.learners)
+        self._share_logger()
         # Each model only checks its own buffer.
         buffers = [getattr(learner.model, name) for learner in self.learners for name in learner.model.extras]
         n_bytes = sum(buffer.n_bytes for buffer in buffers if buffer is not None)
@@ -115,11 +118,8 @@ class Contest(Trainable, Learner):
             learner.connect(driver)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self.trainer.drop_interrupted_episodes()
         for learner in self.learners:
-            if learner.model.trainer.counters is not self.trainer.counters:
-                # It has trained in an env of its own since the last run, so the episodes in progress cannot go on.
-                self.collector.last_obs = None
-                self.collector.forget_saved_env()
             learner.connect(self.collector.attached_driver())
             learner.model.prepare_run()
         self._enlist()
@@ -209,21 +209,21 @@ class Contest(Trainable, Learner):
         """Seed the sides, the env and, as SB3 does, the global generators."""
         self._seed_run(seed)
         for number, learner in enumerate(self.learners):
-            learner.model._seed_generators(int(np.random.randint(2**31)) if seed is None else seed + number)
+            learner.model.seed_generators(int(np.random.randint(2**31)) if seed is None else seed + number)
 
     def _seed_run(self, seed: int | None) -> None:
         """Seed all but the models."""
-        super().set_random_seed(None if seed is None else self._env_seed(seed))
-        self.collector.forget_saved_env()
-        if seed is None and self.trainer.ranks.rank and self.env is not None:
-            # The script may have given every rank's env the same seed.
-            self.env.seed(int(self.learners[0].model.rng.integers(2**31)))
+        super().set_random_seed(seed)
 
     # Counters and logs.
 
     @property
-    def _lifetime_timesteps(self) -> int:
-        """All that were ever taken, whereas ``learn`` may restart ``num_timesteps``."""
+    def stats_window_size(self) -> int:  # type: ignore[override]
+        """The contest logs the episodes for all sides, so it takes the largest of their windows."""
+        return max(learner.model.stats_window_size for learner in self.learners)
+
+    @property
+    def _lifetime_timesteps(self) -> int:  # type: ignore[override]
         return self.learners[0].model._lifetime_timesteps
 
     @property
@@ -234,32 +234,24 @@ class Contest(Trainable, Learner):
     def _n_updates(self, n_updates: int) -> None:
         """SB3's constructor sets this."""
 
-    @property
-    def log_counter(self) -> int:
-        """The episodes up to the latest update. Many env copies of a short game end some at every step."""
-        pacers = [learner for learner in self.learners if learner.model.sets_log_pace] or self.learners
-        n_updates = sum(learner.model.updater.n_updates for learner in pacers)
-        if n_updates != self._n_updates_seen or self._episode_num < self._episodes_at_last_update:
-            self._n_updates_seen = n_updates
-            self._episodes_at_last_update = self._episode_num
-        return self._episodes_at_last_update
-
     def warn_if_untrained(self) -> None:
         for learner in self.learners:
             learner.model.warn_if_untrained([agent for side in learner.view.sides for agent in side])
 
-    def dump_logs(self) -> None:
+    def set_logger(self, logger: Logger) -> None:
+        super().set_logger(logger)
         self._share_logger()
+
+    def dump_logs(self) -> None:
         for learner in self.learners:
             learner.model.dump_logs()
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
         super().dump_logs()
 
     def _share_logger(self) -> None:
-        """A model whose logger has no output gathers no metrics. So it only gets one if the contest's has one."""
-        is_logged = self.trainer.tracker.is_logged
+        """Not through ``set_logger``, so that a model still sets up its own logs for a run of its own."""
         for learner, label in zip(self.learners, self._log_labels(), strict=True):
-            learner.model.logger.output_formats = [SideOutput(self.logger, label)] if is_logged else []
+            learner.model._logger = SideLogger(self.logger, label)
 
     def _log_labels(self) -> list[str]:
         """What follows ``train`` in each model's log keys."""

@@ -219,7 +219,6 @@ class League(SavableContest):
         while self._to_split:
             self._split(self._to_split.pop(0))
         self._enlist()
-        self._share_logger()
         self.collector.reset()
 
     def _split(self, shared: SideLearner) -> None:
@@ -232,7 +231,7 @@ class League(SavableContest):
         models = [model]
         for _ in shared.view.sides[1:]:
             models.append(copy.deepcopy(model))
-            models[-1]._seed_generators(int(model.rng.integers(2**31)))
+            models[-1].seed_generators(model.trainer.draw_seed())
         learners = [SideLearner(own, self.roster, [side]) for own, side in zip(models, shared.view.sides, strict=True)]
         for learner in learners:
             learner.connect(self.collector.attached_driver())
@@ -275,4 +274,4 @@ class League(SavableContest):
 
     def _leave_borrowed_run(self) -> None:
         super()._leave_borrowed_run()
-        self._seed_matchmaker(int(self.learners[0].model.rng.integers(2**31)))
+        self._seed_matchmaker(self.trainer.draw_seed())

@@ -1,10 +1,8 @@
 """Lets an ordinary model learn as one side of an env that a contest's collector steps."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_marl.envs.contract import Step
 from sb3_marl.envs.driver import EnvDriver
@@ -29,14 +27,13 @@ class SideLearner(Learner):
         self.in_charge = np.ones(0, bool)
         #: Whether the model stores the env's own rewards, and asks a learned reward anew for each batch.
         self._relabels = False
-        #: Why its replayed steps cannot get a learned reward's present value, if so.
+        #: Why its replayed steps cannot get a learned reward's current value, if so.
         self.why_not_relabeled: str | None = None
         self._declines = Declines()
         #: The step in progress: what the model saw, where it was in charge, and what it chose.
         self._observation: JointObservation = {}
         self._was_in_charge = self.in_charge
         self._actions = np.zeros(0, np.float32)
-        model.set_logger(Logger(None, []))
 
     def connect(self, driver: EnvDriver) -> None:
         """Tell the model where its steps will come from."""
@@ -112,20 +109,3 @@ class SideLearner(Learner):
             if key in seen:
                 seen[key] &= self._was_in_charge[:, None]
         return seen
-
-
-class SideOutput(KVWriter):
-    """The output of a side's logger: it hands the metrics to the contest's logger, under the side's label."""
-
-    def __init__(self, logger: Logger, label: str) -> None:
-        self._logger = logger
-        self._label = label
-
-    def write(self, key_values: dict[str, Any], key_excluded: Mapping[str, tuple[str, ...]], step: int = 0) -> None:
-        for key, value in key_values.items():
-            section, _, name = key.partition("/")
-            if section != "time":
-                self._logger.record(f"{section}{self._label}/{name}", value, key_excluded[key])
-
-    def close(self) -> None:
-        return

@@ -16,6 +16,7 @@ from sb3_marl.diagnostics.episodes import log_labels, record_per_agent
 from sb3_marl.diagnostics.history import LARGEST_RETURN, PREDICTED, REALIZED, RETURN, RETURNS, History
 from sb3_marl.diagnostics.infos import EnvNumbers
 from sb3_marl.diagnostics.returns import RecentReturns
+from sb3_marl.diagnostics.side_logger import SideLogger
 from sb3_marl.diagnostics.values import Probe, RecentValues
 from sb3_marl.envs.transition import Transition
 from sb3_marl.spaces.groups import Group
@@ -65,6 +66,8 @@ class Tracker:
     def is_logged(self) -> bool:
         """Whether anything reads the logs. By default nothing does, and then only the history is kept."""
         logger = self._owner.logger
+        if type(logger) is SideLogger:
+            logger = logger.contest_logger
         return bool(logger.output_formats) or type(logger) is not Logger
 
     def restart(self) -> None:

@@ -15,6 +15,7 @@ from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.groups import per_agent
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.env_fit import check_agents
 from sb3_marl.utils.validation import listing
 
 #: The policy that takes each legal action with equal probability.
@@ -101,7 +102,7 @@ def model_views(
         # For a whole env with more agents or frames, other env_kwargs or wrappers are the likely cause.
         has_more_agents = set(policy.roster.agents) < set(agents)
         if has_more_agents or policy.roster.n_frames != roster.n_frames:
-            policy.check_roster(roster)
+            check_agents(policy.policy, roster)
 
     groups: list[tuple[MultiAgentAlgorithm, dict[AgentID, AgentID]]] = []
     for agent, assigned in assign_model_agents(policy.roster, roster, agents, chosen).items():

@@ -24,8 +24,10 @@ from sb3_marl.backends.distributed.files import (
     set_running_statistics,
 )
 from sb3_marl.backends.distributed.ranks import ALONE, Ranks, is_under_torchrun
+from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.policies.agent_weights import carry_actors, check_fit
+from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.upgrades.checkpoints import upgrade_checkpoint, upgrade_steps, upgraded, upgraded_weights
@@ -35,7 +37,6 @@ from sb3_marl.training.subclasses import unopened
 from sb3_marl.training.subclasses.additions import NOT_SAVED, unaffected
 from sb3_marl.training.subclasses.classes import class_to_build, is_built_in
 from sb3_marl.training.subclasses.constructors import written_constructors
-from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.validation import check_choice, check_keys, listing
 
 _Model = TypeVar("_Model", bound=Model)
@@ -43,6 +44,10 @@ _Model = TypeVar("_Model", bound=Model)
 _OPTIMIZER_OPTIONS = ("optimizer_class", "optimizer_kwargs", "weight_decay")
 #: Settings that say where and how a run goes on, so that a subclass's attributes do not follow a change to them.
 _NEUTRAL = ("distributed", "seed", "verbose", "tensorboard_log")
+#: What a class among the saved settings must derive from, by setting.
+_CLASS_BASES = {"policy": MultiAgentPolicy, "replay_buffer_class": ReplayBuffer}
+#: In place of ``Model.run_state``, where only the actors go on.
+_NO_RUN: Mapping[str, Any] = {"progress": None, "extras": {}, "recent": None}
 _COMMON_ENTRIES = ("team", "masked_agents", "attributes", "first_checksums")
 _ENTRIES_OF_EACH_RANK = ("progress", "extras", "recent", "statistics")
 
@@ -50,7 +55,7 @@ _ENTRIES_OF_EACH_RANK = ("progress", "extras", "recent", "statistics")
 def save(model: Model, path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
     exclude = as_names(exclude)
     include = as_names(include)
-    arguments = _arguments_of(model)
+    arguments = model.saved_settings() | model.additions.arguments
     attributes = model.additions.states()
     for name in exclude:
         check_choice("exclude", name, ["critic", *arguments, *attributes, *model._excluded_save_params()])
@@ -58,14 +63,10 @@ def save(model: Model, path: File, exclude: Iterable[str] | None, include: Itera
         check_choice("include", name, model.extras)
 
     actors_only = "critic" in exclude or not model.policy.can_train
-    is_best_model = path in model.collector.best_model_paths
-    has_recent_steps = not (actors_only or is_best_model or include or set(exclude) & set(model.extras))
-    own = {
-        "progress": None if actors_only else model._get_progress(),
-        "extras": {name: model._get_buffer_state() for name in include},
-        "recent": model._get_recent_state() if has_recent_steps else None,
-        "statistics": running_statistics(model.policy) if model.trainer.ranks.rank and not actors_only else {},
-    }
+    is_best_model = path in model.trainer.best_model_paths
+    with_recent_steps = not (actors_only or is_best_model or include or set(exclude) & set(model.extras))
+    own = model.run_state(include, actors_only, with_recent_steps)
+    own["statistics"] = running_statistics(model.policy) if model.trainer.ranks.rank and not actors_only else {}
     data = {
         "algorithm": model.algorithm_name,
         "team": model.roster,
@@ -127,7 +128,7 @@ def load(
         cls = class_to_build(cls, archive.data)
         if "subclass" in archive.data and is_built_in(cls):
             unopened_subclass = unopened.set_aside(archive, ["policy", *_argument_names(cls)])
-        decoder = Decoder(archive.array, replacements, cls._class_bases)
+        decoder = Decoder(archive.array, replacements, _CLASS_BASES)
         arguments, same_optimizer = _read_arguments(cls, archive.data["settings"], decoder, replacements)
         part, is_borrowed = own_part(archive.data, Ranks.of_this_process().rank if arguments.get("distributed") else 0)
         saved = {name: decoder.decode(archive.data[name]) for name in _COMMON_ENTRIES}
@@ -149,34 +150,28 @@ def load(
     model.additions.unopened_subclass = unopened_subclass
     try:
         model.set_parameters(tensors if same_optimizer else model.get_parameters() | {"policy": tensors["policy"]})
-        _restore_progress(model, saved)
+        set_running_statistics(model.policy, saved["statistics"])
+        model.policy.masked_agents.update(saved["masked_agents"])
+        model.load_run_state(saved)
         model.additions.restore(attributes, {name: replacements[name] for name in replacements.keys() - replaced})
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"The checkpoint's contents do not match its settings. {error}") from error
 
     if is_borrowed:  # It must not repeat the steps of the rank that it has borrowed from.
-        model.collector.saved_env = None
-        model.collector.last_obs = None
-        model._seed_generators(int(model.rng.integers(2**31)))
+        model.collector.forget_episodes()
+        model.seed_generators(model.trainer.draw_seed())
     if replacements.get("seed") is not None:
         model.collector.saved_env = None
-        model._seed_generators(replacements["seed"])
-    if model.seed is None:
-        model.collector.seed_offset = model._lifetime_timesteps
-    return model if env is None else _in_env(model, env, force_reset, has_whole_buffer=bool(saved["extras"]))
-
-
-def _in_env(model: _Model, env: Any, force_reset: bool, has_whole_buffer: bool) -> _Model:
-    """The loaded model, with an env to go on in."""
-    venv = model._wrap_env(env)
-    difference = model.roster.difference(roster_of(venv))
-    if difference is not None and model.policy.reads_entities:
-        if has_whole_buffer:
+        model.seed_generators(replacements["seed"])
+    venv = None if env is None else model._wrap_env(env)
+    difference = None if venv is None else model.roster.difference(roster_of(venv))
+    if venv is not None and difference is not None and model.policy.reads_entities:
+        if saved["extras"]:
             warnings.warn(
-                f"Only the actors carry over to this env, and training starts anew: {difference}.", stacklevel=4
+                f"Only the actors carry over to this env, and training starts anew: {difference}.", stacklevel=3
             )
         return _carried_to(venv, model)
-    model._resume_in(venv, force_reset or venv is not env, model._lifetime_timesteps, model.rng)
+    model.finish_loading(venv, force_reset or venv is not env)
     return model
 
 
@@ -230,21 +225,6 @@ def set_parameters(model: Model, source: File | Mapping[str, Any], exact_match: 
         raise ValueError(f"The parameters do not fit this model: {error}") from error
 
 
-def _arguments_of(model: Model) -> dict[str, Any]:
-    """The policy, the settings and a subclass's own arguments, with every default written out.
-
-    A later release may then change a default, and still open this file.
-    """
-    model.check_settings()
-    model._follow_learning_rate()
-    settings = {name: getattr(model, name) for name in model.SETTINGS if name not in NOT_SAVED} | model._built_from
-    settings["policy_kwargs"] = model.policy_class.option_defaults() | settings["policy_kwargs"]
-    settings["learning_rate"] = storable_schedule("lr_schedule", model.lr_schedule)
-    policy_names = {policy_class: name for name, policy_class in model.policy_aliases.items()}
-    policy = policy_names.get(model.policy_class, model.policy_class)
-    return {"policy": policy, **settings, **model.additions.arguments}
-
-
 def _argument_names(cls: type[Model]) -> list[str]:
     names = {**cls.SETTINGS, **inspect.signature(cls).parameters}
     return [name for name in names if name not in NOT_SAVED]
@@ -272,9 +252,8 @@ def _read_arguments(
             arguments[name] = decoder.decode(saved[name], name)
 
     # A setting that was left at a default which depends on a changed one follows that change.
-    defaults = {name: entry.default for name, entry in cls.SETTINGS.items()}
-    old_defaults = cls._dependent_defaults(defaults | saved)
-    for name, default in cls._dependent_defaults(defaults | arguments).items():
+    old_defaults = cls.defaults_given(saved)
+    for name, default in cls.defaults_given(arguments).items():
         if name not in replacements and saved.get(name) == old_defaults[name]:
             arguments[name] = default
 
@@ -290,38 +269,23 @@ def _read_arguments(
     return arguments, all(old_options.get(key) == new_options.get(key) for key in _OPTIMIZER_OPTIONS)
 
 
-def _restore_progress(model: Model, saved: Mapping[str, Any]) -> None:
-    set_running_statistics(model.policy, saved["statistics"])
-    model.policy.masked_agents.update(saved["masked_agents"])
-    if saved["progress"] is None:
-        model._warm_start()
-    else:
-        model._set_progress(saved["progress"])
-    for state in saved["extras"].values():
-        model._set_buffer_state(state)
-    if saved["recent"] is not None:
-        model._set_recent_state(saved["recent"])
-        model._has_recent_steps = True
-
-
 def _carried_to(venv: VecEnv, source: _Model) -> _Model:
     """A new model for another number of agents or entities, with the actors of ``source``."""
-    seed = int(source.rng.integers(2**31))
+    seed = source.trainer.draw_seed()
     added = source.additions
-    build = partial(
-        construct, type(source), roster_of(venv), _arguments_of(source), source.device, added.given_settings
-    )
+    arguments = source.saved_settings() | added.arguments
+    build = partial(construct, type(source), roster_of(venv), arguments, source.device, added.given_settings)
     with th.random.fork_rng(devices=[]):
         th.default_generator.manual_seed(seed)
         model = build()
         attributes = unaffected(added.states(), added.first_checksums, build, ())
     model.additions.unopened_subclass = added.unopened_subclass
-    model._seed_generators(seed)
+    model.seed_generators(seed)
     model.set_env(venv)
     if model.seed is not None:
-        venv.seed(model._env_seed(seed))
+        venv.seed(model.trainer.env_seed(seed))
     carry_actors(source.policy, model.policy)
-    model._warm_start()
+    model.load_run_state(_NO_RUN)
     model.additions.restore(attributes, {})
     return model
 

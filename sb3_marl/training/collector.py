@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from sb3_marl.envs.snapshots import restore_env, snapshot_env
 from sb3_marl.envs.transition import EpisodeInfo, Transition
 from sb3_marl.spaces.roster import ACTING, JointObservation
 
-_Model = TypeVar("_Model")
 #: The user is warned after this many resets in a row with no episode finished in between.
 _MOST_FRUITLESS_STARTS = 5
 
@@ -124,10 +123,6 @@ class Collector:
         self.saved_env: dict[str, Any] | None = None
         #: For a loaded model without a seed: what is added to its env's seed, so that earlier episodes do not repeat.
         self.seed_offset = 0
-        #: What a ``GAILRewardWrapper`` had learned, for as long as the env has none.
-        self._saved_learned_reward: dict[str, Any] | None = None
-        #: The files that the running ``EvalCallback``s save their best models to. Those need no steps.
-        self.best_model_paths: list[str] = []
         self._identity = EnvIdentity()
         self._starts_since_an_end = 0
         if driver is not None:
@@ -140,11 +135,6 @@ class Collector:
             self.last_obs = None
         if self.last_obs is None or self.driver is None:
             self.episodes = RunningEpisodes(n_envs, len(driver.roster))
-        if driver.learned_reward is None:
-            self._saved_learned_reward = self._learned_reward_progress()
-        elif self._saved_learned_reward is not None:
-            driver.learned_reward.load_state_dict(self._saved_learned_reward)
-            self._saved_learned_reward = None
         self.driver = driver
         self.n_envs = n_envs
         self._take_env()
@@ -202,6 +192,11 @@ class Collector:
         self.saved_env = None
         self.seed_offset = 0
 
+    def forget_episodes(self) -> None:
+        """The next run starts new episodes, and neither those in progress nor saved ones."""
+        self.saved_env = None
+        self.last_obs = None
+
     def reset(self) -> None:
         """Start new episodes in all envs."""
         driver = self._take_env()
@@ -247,7 +242,6 @@ class Collector:
 
     def end_run(self) -> None:
         assert self.driver is not None
-        self.best_model_paths = []
         if self.driver.was_played_on():
             self.last_obs = None
         self.driver.pause()
@@ -293,17 +287,6 @@ class Collector:
             return snapshot_env(self.driver.venv, self.episodes.arrays, self.last_obs)
         return self.saved_env
 
-    def copy_of_owner(self, model: _Model, memo: dict[int, Any]) -> _Model:
-        """A deep copy of the model that this collector belongs to, with the same env and logger."""
-        if self.driver is not None:
-            self.driver.note_state()
-        shared = (self.driver, vars(model)["env"], vars(model).get("_logger"))
-        memo.update({id(part): part for part in shared})
-        twin = memo[id(model)] = object.__new__(type(model))
-        vars(twin).update(copy.deepcopy(vars(model), memo))
-        memo[id(self)].leave_env()
-        return twin
-
     def leave_env(self) -> None:
         """Let another collector use the env. A batched task's episodes go on later, and others start anew."""
         self.saved_env = copy.deepcopy(self.snapshot())
@@ -316,7 +299,6 @@ class Collector:
             "env_identity": self._identity.state_dict(),
             "last_observation": self._current_obs(),
             "n_envs": self.n_envs,
-            "learned_reward": self._learned_reward_progress(),
             "starts_since_an_end": self._starts_since_an_end,
         }
 
@@ -325,12 +307,7 @@ class Collector:
         self.n_envs = state["n_envs"]
         if state["env_identity"] is not None:
             self._identity.load_state_dict(state["env_identity"])
-        self._saved_learned_reward = state["learned_reward"]
         self._starts_since_an_end = state["starts_since_an_end"]
-
-    def _learned_reward_progress(self) -> dict[str, Any] | None:
-        learned_reward = None if self.driver is None else self.driver.learned_reward
-        return self._saved_learned_reward if learned_reward is None else learned_reward.state_dict()
 
     def _take_env(self) -> EnvDriver:
         """A model and its deep copy share an env, and use it in turns."""

@@ -27,7 +27,7 @@ def init_callback(model: BaseAlgorithm, callback: MaybeCallback, progress_bar: b
     for evaluator in evaluators:
         _fit(evaluator)
     folders = [evaluator.best_model_save_path for evaluator in evaluators if evaluator.best_model_save_path is not None]
-    model.collector.best_model_paths = [os.path.join(folder, "best_model") for folder in folders]  # type: ignore[attr-defined]
+    model.trainer.best_model_paths = [os.path.join(folder, "best_model") for folder in folders]  # type: ignore[attr-defined]
     return callback
 
 

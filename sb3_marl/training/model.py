@@ -102,7 +102,8 @@ class Model(ModelSettings, Learner):
         self.explorer = Explorer()
         self.updater = Updater()
         self._take_settings(policy, settings)
-        self._join_ranks()
+        if self.distributed:
+            self.device = self.trainer.join_ranks(self.device)
         self.updater.backend = choose_backend(self, self.trainer.ranks)
         #: The number of env copies that its steps come from, and whether a trainer has said so, or only a checkpoint.
         self.n_envs = 0
@@ -113,11 +114,10 @@ class Model(ModelSettings, Learner):
         self._actors_only = isinstance(env, Blueprint) and env.actors_only
         #: Whether the stored steps are a default checkpoint's, whose env no run has compared with its own yet.
         self._has_recent_steps = False
-        #: All that this model has ever taken. ``learn`` restarts ``num_timesteps``, and never these.
         self._lifetime_timesteps = 0
         self._lifetime_episodes = 0
         self.generator = th.Generator()
-        self._seed_generators(int(np.random.SeedSequence(self.seed).generate_state(1)[0]))
+        self.seed_generators(int(np.random.SeedSequence(self.seed).generate_state(1)[0]))
         self._logger = Logger(folder=None, output_formats=[])  # Until a run sets one up.
         self._init_parts()
         self.additions = Additions(self, library_attributes=set(vars(self)) - subclass_attributes)
@@ -179,7 +179,7 @@ class Model(ModelSettings, Learner):
         return self.updater.add_target(network.to(self.device), shared=[self.roster, *self.roster.blocks])
 
     def scheduled(self, value: float | Schedule) -> Any:
-        """The present value of a setting that may be a function of the remaining progress.
+        """The current value of a setting that may be a function of the remaining progress.
 
         Within a compiled update, a schedule's value is a tensor without axes.
         """
@@ -268,7 +268,9 @@ class Model(ModelSettings, Learner):
         learning_rate = present_rate(self.lr_schedule, self._current_progress_remaining, updater.n_updates)
         actor_rate = getattr(self, "actor_learning_rate", None)
         updater.max_grad_norm = self.max_grad_norm
-        updater.start_round(self._lifetime_timesteps, learning_rate, actor_rate and self.scheduled(actor_rate))
+        # Intervals in timesteps must also pass in a run that takes no steps.
+        timestep = updater.n_updates if self.trainer.is_offline else self._lifetime_timesteps
+        updater.start_round(timestep, learning_rate, actor_rate and self.scheduled(actor_rate))
         with updater.backend.round(self.policy.training_cost * batch_size):
             yield
         self.logger.record("train/learning_rate", learning_rate)
@@ -280,15 +282,12 @@ class Model(ModelSettings, Learner):
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the model, its env and, as SB3 does, the global generators."""
-        super().set_random_seed(None if seed is None else self._env_seed(seed))
-        self.collector.forget_saved_env()
         # Without a seed, follow the global generator, which the user may have seeded.
-        self._seed_generators(int(np.random.randint(2**31)) if seed is None else seed)
-        if seed is None and self.trainer.ranks.rank and self.env is not None:
-            # The script may have given every rank's env the same seed.
-            self.env.seed(int(self.rng.integers(2**31)))
+        self.seed_generators(int(np.random.randint(2**31)) if seed is None else seed)
+        super().set_random_seed(seed)
 
-    def _seed_generators(self, seed: int) -> None:
+    def seed_generators(self, seed: int) -> None:
+        """Internal: seed ``rng`` and ``generator`` alone."""
         # Streams apart from those of the envs and the initial weights, which start from the seed itself.
         numpy_seed, torch_seed = np.random.SeedSequence(seed, n_children_spawned=2 * self.trainer.ranks.rank).spawn(2)
         self.rng = np.random.default_rng(numpy_seed)
@@ -299,12 +298,8 @@ class Model(ModelSettings, Learner):
     def _init_parts(self) -> None:
         """Set the attributes that need neither an env nor networks."""
 
-    def check_roster(self, roster: Roster) -> None:
-        """Internal: refuse an env that this model cannot act in."""
-        env_fit.check_agents(self.policy, roster)
-
     def _check_env(self, driver: EnvDriver) -> None:
-        self.check_roster(driver.roster)
+        env_fit.check_agents(self.policy, driver.roster)
         env_fit.check_state(self.policy, driver.roster)
 
     def _adopt(self, roster: Roster) -> None:
@@ -314,7 +309,7 @@ class Model(ModelSettings, Learner):
         self.roster = roster
         self.updater.agents = roster.agents
         self._labels = log_labels(roster.agents)
-        self.trainer.restart(self.stats_window_size)
+        self.trainer.restart()
         spaces = roster.agent_spaces[SOLO_AGENT] if roster.solo else (roster.observation_space, roster.action_space)
         self.observation_space, self.action_space = spaces
 
@@ -365,6 +360,26 @@ class Model(ModelSettings, Learner):
         """Forget all stored steps."""
 
     # What a checkpoint holds beside the settings and the weights.
+
+    def run_state(self, buffers: Sequence[str], actors_only: bool, with_recent_steps: bool) -> dict[str, Any]:
+        """Internal: the parts' progress, and the stored steps: those of the named buffers, or the newest ones."""
+        return {
+            "progress": None if actors_only else self._get_progress(),
+            "extras": {name: self._get_buffer_state() for name in buffers},
+            "recent": self._get_recent_state() if with_recent_steps else None,
+        }
+
+    def load_run_state(self, state: Mapping[str, Any]) -> None:
+        """Internal: take in ``run_state``. Without progress, only trained actors have been loaded."""
+        if state["progress"] is None:
+            self._warm_start()
+        else:
+            self._set_progress(state["progress"])
+        for buffer in state["extras"].values():
+            self._set_buffer_state(buffer)
+        if state["recent"] is not None:
+            self._set_recent_state(state["recent"])
+            self._has_recent_steps = True
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", *(f"{name}.optimizer" for name in self.updater.optimizers)], []

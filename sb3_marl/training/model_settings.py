@@ -78,9 +78,30 @@ class ModelSettings(Trainable):
         for name, entry in self.SETTINGS.items():
             setattr(self, name, entry.checked(name, getattr(self, name)))
 
+    def saved_settings(self) -> dict[str, Any]:
+        """Internal: the policy and the settings, as a checkpoint holds them.
+
+        Every default is written out, so that a later release may change one and still open the file.
+        """
+        self.check_settings()
+        self._follow_learning_rate()
+        settings = {name: getattr(self, name) for name in self.SETTINGS if name != "device"} | self._built_from
+        settings["policy_kwargs"] = self.policy_class.option_defaults() | settings["policy_kwargs"]  # type: ignore[attr-defined]
+        settings["learning_rate"] = storable_schedule("lr_schedule", self.lr_schedule)
+        policy_names = {policy_class: name for name, policy_class in self.policy_aliases.items()}
+        return {"policy": policy_names.get(self.policy_class, self.policy_class), **settings}
+
+    @classmethod
+    def defaults_given(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Internal: the defaults that depend on other settings, when these have been chosen."""
+        defaults = {name: entry.default for name, entry in cls.SETTINGS.items()}
+        return cls._dependent_defaults({**defaults, **settings})
+
     def _take_settings(self, policy: str | type[MultiAgentPolicy], given: Mapping[str, Any]) -> None:
-        defaults: dict[str, Any] = {name: entry.default for name, entry in self.SETTINGS.items()}
-        values = {**defaults, **self._dependent_defaults({**defaults, **given}), **given}
+        defaults = {name: entry.default for name, entry in self.SETTINGS.items()}
+        values: dict[str, Any] = {**defaults, **self.defaults_given(given), **given}
+        if isinstance(policy, str):
+            check_choice("policy", policy, self.policy_aliases)
         self._init_sb3(policy, values["device"], values["verbose"])
         if not (isinstance(self.policy_class, type) and issubclass(self.policy_class, MultiAgentPolicy)):
             raise ValueError(f"policy must be one of {list(self.policy_aliases)}, not {self.policy_class!r}.")
@@ -121,7 +142,3 @@ class ModelSettings(Trainable):
         if self.learning_rate is not self._scheduled_rate:
             self.learning_rate = self._scheduled_rate = storable_schedule("learning_rate", self.learning_rate)
             self.lr_schedule = as_sb3_schedule(self.learning_rate)
-
-    def _get_policy_from_name(self, policy_name: str) -> Any:
-        check_choice("policy", policy_name, self.policy_aliases)
-        return self.policy_aliases[policy_name]

@@ -1,16 +1,15 @@
 """SB3's methods and attributes for running a training, which models and contests both hand on to a ``Trainer``."""
 
+import copy
 from abc import abstractmethod
 from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, Self
 
-import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.backends.distributed.ranks import Ranks, own_device
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.envs.transition import Transition
@@ -43,6 +42,8 @@ class Trainable(BaseAlgorithm):
     roster: Roster
     stats_window_size: int
     distributed: bool
+    #: All that it has ever taken. ``learn`` may restart ``num_timesteps``, but never this.
+    _lifetime_timesteps: int
 
     collector = forwarded("trainer.collector")
     num_timesteps = forwarded("trainer.counters.num_timesteps")
@@ -99,6 +100,14 @@ class Trainable(BaseAlgorithm):
             self.trainer.tracker.forget_history()
         self._attach(driver, force_reset or not isinstance(env, VecEnv))  # A new ``VecEnv`` is in no episode.
 
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed the env and, as SB3 does, the global generators."""
+        super().set_random_seed(None if seed is None else self.trainer.env_seed(seed))
+        self.collector.forget_saved_env()
+        if seed is None and self.trainer.ranks.rank and self.env is not None:
+            # The script may have given every rank's env the same seed.
+            self.env.seed(self.trainer.draw_seed())
+
     def dump_logs(self) -> None:
         self.trainer.dump_logs()
 
@@ -107,10 +116,16 @@ class Trainable(BaseAlgorithm):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy shares the logger and the env, since few envs can be copied."""
-        driver = self.trainer.collector.driver
+        shared: list[object] = [self.env, self.logger]
+        driver = self.collector.driver
         if driver is not None:
-            memo[id(driver.learned_reward)] = driver.learned_reward
-        return self.trainer.collector.copy_of_owner(self, memo)
+            driver.note_state()
+            shared += [driver, driver.learned_reward]
+        memo.update({id(part): part for part in shared})
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.collector.leave_env()
+        return twin
 
     # What the trainer asks.
 
@@ -125,7 +140,7 @@ class Trainable(BaseAlgorithm):
         """Refuse an env that the models cannot train in."""
 
     def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
-        self.trainer.collector.attach(driver, force_reset)
+        self.trainer.attach(driver, force_reset)
         self.env = driver.venv
         self.n_envs = driver.venv.num_envs
 
@@ -133,25 +148,20 @@ class Trainable(BaseAlgorithm):
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return as_vec_env(env)
 
-    def _join_ranks(self) -> None:
-        if self.distributed:
-            self.collector.ranks = Ranks.of_this_process(on_gpus=self.device.type == "cuda")
-            self.device = own_device(self.device)
-
-    def _resume_in(self, env: Any, force_reset: bool, lifetime_timesteps: int, rng: np.random.Generator) -> None:
-        """Give a loaded model or contest its env, and seed the episodes that do not go on from the checkpoint."""
-        self.set_env(env, force_reset)
+    def finish_loading(self, env: Any, force_reset: bool) -> None:
+        """Internal: the last step of ``load``. Take the env, if any, and seed the episodes that start anew."""
         collector = self.collector
+        if self.seed is None:
+            collector.seed_offset = self._lifetime_timesteps
+        if env is None:
+            return
+        self.set_env(env, force_reset)
         venv = collector.attached_driver().venv
         if self.seed is not None and collector.last_obs is None:
             # Reproducible, and yet not a replay of the run's first episodes.
-            venv.seed(self._env_seed(self.seed + lifetime_timesteps))
+            venv.seed(self.trainer.env_seed(self.seed + self._lifetime_timesteps))
         elif collector.ranks.rank and collector.last_obs is None and collector.saved_env is None:
-            venv.seed(int(rng.integers(2**31)))
-
-    def _env_seed(self, seed: int) -> int:
-        """Env copy ``i`` gets ``seed + i``, counted over all ranks."""
-        return seed + self.trainer.ranks.rank * self.n_envs
+            venv.seed(self.trainer.draw_seed())
 
     def _setup_learn(
         self,

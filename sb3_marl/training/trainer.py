@@ -8,14 +8,18 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
 
+from sb3_marl.backends.distributed.ranks import Ranks, own_device
 from sb3_marl.backends.threads import threads_for
 from sb3_marl.diagnostics.episodes import episodes_as_columns, episodes_from_columns, record_episodes
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.contract import REWARDS
+from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.transition import EpisodeInfo, Transition
 from sb3_marl.training.collector import Collector, Learner
 from sb3_marl.training.step_callbacks import reads_locals
@@ -49,6 +53,7 @@ class TrainedModel(Protocol):
     trainer: "Trainer"
     updater: Updater
     n_envs: int
+    rng: np.random.Generator
 
     def prepare_run(self) -> None: ...
 
@@ -72,7 +77,7 @@ class Trainer(Learner):
 
     def __init__(self, owner: Any, tracker: Tracker) -> None:
         self.owner = owner
-        self.models: list[TrainedModel] = []
+        self.models: Sequence[TrainedModel] = []
         self.collector = Collector([], listeners=[self])
         self.counters = Counters()
         #: Gathers the metrics of the steps for the logs, and warns of runs that go wrong.
@@ -82,33 +87,52 @@ class Trainer(Learner):
         self.successes: deque[Any] = deque()
         #: Whether a contest's trainer runs this one's model.
         self.is_enlisted = False
+        #: Whether a run from stored steps alone is under way.
+        self.is_offline = False
+        #: The files that the running ``EvalCallback``s save their best models to. Those need no steps.
+        self.best_model_paths: list[str] = []
         self.log_interval: int | None = None
         self.start_time = 0
         self.timesteps_at_start = 0
         self._logged_at = 0
+        #: What a ``GAILRewardWrapper`` had learned, for as long as the env has none.
+        self._saved_learned_reward: dict[str, Any] | None = None
 
-    def enlist(self, models: Sequence[TrainedModel]) -> None:
-        """Run the models of a contest. They count their steps, and follow their schedules, by this run."""
-        self.models = list(models)
-        for model in models:
-            model.trainer.counters = self.counters
-            model.trainer.is_enlisted = True
+    def join_ranks(self, device: th.device) -> th.device:
+        """Train together with the other processes under ``torchrun``. Returns this rank's device of that kind."""
+        self.collector.ranks = Ranks.of_this_process(on_gpus=device.type == "cuda")
+        return own_device(device)
 
-    def restart(self, stats_window_size: int) -> None:
+    def restart(self) -> None:
         """Forget the last run's counts and metrics."""
         vars(self.counters).update(vars(Counters()))
-        self.episodes = deque(maxlen=stats_window_size)
-        self.successes = deque(maxlen=stats_window_size)
+        self.episodes = deque(maxlen=self.owner.stats_window_size)
+        self.successes = deque(maxlen=self.owner.stats_window_size)
         self.tracker.restart()
 
     # With an env.
 
+    def attach(self, driver: EnvDriver, force_reset: bool) -> None:
+        """Take an env. What a learned reward has learned moves on to the next env that has one."""
+        if driver.learned_reward is None:
+            self._saved_learned_reward = self._learned_reward_state()
+        elif self._saved_learned_reward is not None:
+            driver.learned_reward.load_state_dict(self._saved_learned_reward)
+            self._saved_learned_reward = None
+        self.collector.attach(driver, force_reset)
+
+    def env_seed(self, seed: int) -> int:
+        """The seed of this rank's first env. Env ``i`` gets ``seed + i``, counted over all ranks."""
+        return seed + self.ranks.rank * (self.collector.n_envs or 0)
+
+    def draw_seed(self) -> int:
+        """A new seed, from the first model's generator."""
+        return int(self.models[0].rng.integers(2**31))
+
     def start(self, n_timesteps: int, is_new_run: bool, log_name: str) -> None:
         """Get ready for ``run``. Unlike in SB3, the episodes in progress and their noise go on."""
-        if self.is_enlisted:
-            if self.collector.driver is None:
-                raise ValueError("This model is one side of a League or of MixedTeams. Call learn() on that.")
-            self.counters = replace(self.counters)  # It has been given an env of its own, so this run is its own.
+        if self.is_enlisted and self.collector.driver is None:
+            raise ValueError("This model is one side of a League or of MixedTeams. Call learn() on that.")
         driver = self.collector.attached_driver()
         self._start_models(check_count("total_timesteps", n_timesteps, 0), is_new_run, log_name)
         driver.report_state(any(model.reads_env_state() for model in self.models))
@@ -122,6 +146,7 @@ class Trainer(Learner):
             try:
                 self._collect_and_update(total_timesteps, callback)
             finally:
+                self.best_model_paths = []
                 self.collector.end_run()
             callback.on_training_end()
         if not self.ranks.is_alone:
@@ -192,34 +217,51 @@ class Trainer(Learner):
 
     # Without an env.
 
-    def run_offline(self, n_updates: int, callback: BaseCallback, log_interval: int | None = None) -> None:
+    def run_offline(self, n_updates: int, callback: MaybeCallback = None, log_interval: int | None = None) -> None:
         """Update each model ``n_updates`` times from its stored steps, as a new run that counts an update as a step.
 
-        :param callback: an initialised one, which is called after each update.
+        :param callback: is called after each update. SB3's ``EvalCallback`` needs a model that has an env, though
+            that is never stepped.
         :param log_interval: updates between logs.
         """
+        log_interval = None if log_interval is None else check_count("log_interval", log_interval)
         self._start_models(check_count("n_updates", n_updates, 0), True, self.owner.algorithm_name)
+        ready: BaseCallback = self.owner._init_callback(callback)
+        with threads_for(max(model.update_cost() for model in self.models)):
+            ready.on_training_start({"self": self.owner, "total_timesteps": n_updates}, globals())
+            try:
+                self._mark_offline(True)
+                self._update_offline(n_updates, ready, log_interval)
+            finally:
+                self._mark_offline(False)
+                self.best_model_paths = []
+            ready.on_training_end()
+
+    def _mark_offline(self, is_offline: bool) -> None:
+        for model in self.models:
+            model.trainer.is_offline = is_offline
+
+    def _update_offline(self, n_updates: int, callback: BaseCallback, log_interval: int | None) -> None:
         counters = self.counters
-        callback.on_training_start({"self": self.owner, "total_timesteps": n_updates}, globals())
         while counters.num_timesteps < n_updates:
             counters.advance(1)
             for model in self.models:
                 model.update_offline()
             if self.ranks.any("go on training", not callback.on_step()):
-                break
+                return
             if log_interval and counters.num_timesteps % log_interval == 0:
                 self.owner.dump_logs()
-        callback.on_training_end()
 
     # Both.
 
     def _start_models(self, n_timesteps: int, is_new_run: bool, log_name: str) -> None:
         owner = self.owner
+        if self.is_enlisted:
+            self.counters = replace(self.counters)  # A side's run of its own must leave the contest's counts alone.
         for model in self.models:
             model.prepare_run()
         if is_new_run:
-            for trainer in {self, *(model.trainer for model in self.models)}:
-                trainer.restart(trainer.owner.stats_window_size)
+            self.restart()
         self.start_time = time.time_ns()
         self.timesteps_at_start = self.counters.num_timesteps
         self.counters.total_timesteps = self.counters.num_timesteps + n_timesteps
@@ -260,14 +302,21 @@ class Trainer(Learner):
         logger.dump(num_timesteps)
 
     def state_dict(self) -> dict[str, Any]:
-        own = vars(self.counters) | {"episodes": episodes_as_columns(self.episodes)}
-        return own | self.collector.state_dict() | self.tracker.state_dict()
+        own = {"episodes": episodes_as_columns(self.episodes), "learned_reward": self._learned_reward_state()}
+        return vars(self.counters) | own | self.collector.state_dict() | self.tracker.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self.counters).update({name: state[name] for name in vars(self.counters)})
         self.episodes.extend(episodes_from_columns(state["episodes"]))
+        self._saved_learned_reward = state["learned_reward"]
         self.collector.load_state_dict(state)
         self.tracker.load_state_dict(state)
+
+    def _learned_reward_state(self) -> dict[str, Any] | None:
+        driver = self.collector.driver
+        if driver is None or driver.learned_reward is None:
+            return self._saved_learned_reward
+        return driver.learned_reward.state_dict()
 
 
 def _reward_bytes(mean_rewards: np.ndarray, infos: list[dict[str, Any]]) -> list[bytes]:

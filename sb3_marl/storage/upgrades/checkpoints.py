@@ -84,10 +84,11 @@ def upgrade_steps(saved: dict[str, Any], settings: Mapping[str, Any]) -> None:
 
 def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
     """A model's or a contest's counters and parts, with the entries that version 1 lacks."""
+    total = progress["total_timesteps"]
     lacking = {
         "lifetime_timesteps": progress["num_timesteps"],
         "lifetime_episodes": progress["episode_num"],
-        "current_progress_remaining": 1.0,
+        "current_progress_remaining": max(1 - progress["num_timesteps"] / total, 0.0) if total else 1.0,
         "n_rollouts": 0,
         "noise": None,
         "cloned": False,

@@ -11,6 +11,7 @@ _DEAD_HOOKS = {
     "_sample_action": "Pass action_noise, or a policy class with an act() of its own.",
     "_setup_lr_schedule": "Pass a function as learning_rate.",
     "_update_learning_rate": "Pass a function as learning_rate.",
+    "_update_current_progress_remaining": "Pass schedules that rescale the progress themselves.",
     "_convert_train_freq": "Pass train_freq.",
     "_dump_logs": "Override dump_logs.",
 }
