@@ -1,6 +1,7 @@
 """The ``VecEnv`` side of a batched task: episode ends, resets, seeds and snapshots."""
 
 import time
+import zlib
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -353,7 +354,11 @@ class BatchedTask(VecEnv):
         self.sb3_marl_uses += 1
         return True
 
+    def _array_checksums(self) -> list[int]:
+        return [zlib.crc32(array.tobytes()) for array in self.__arrays().values()]
+
     def __arrays(self) -> dict[str, np.ndarray]:
+        """The subclass's attributes that have a row for each env."""
         own = {name: value for name, value in vars(self).items() if not name.startswith("_BatchedTask__")}
         return {
             name: value
@@ -419,6 +424,5 @@ class TaskMonitor(EpisodeMonitor):
 
 
 def monitored(task: BatchedTask) -> EpisodeMonitor:
-    """A task that has a ``step`` or a ``step_wait`` of its own is always stepped through that."""
-    steps_by_arrays = type(task).step_wait is BatchedTask.step_wait and type(task).step is BatchedTask.step
-    return TaskMonitor(task) if steps_by_arrays else EpisodeMonitor(task)
+    """A task that has a ``step_wait`` of its own is always stepped through that."""
+    return TaskMonitor(task) if type(task).step_wait is BatchedTask.step_wait else EpisodeMonitor(task)

@@ -54,10 +54,11 @@ class EnvDriver:
         #: The collector that last used the env, since a model and its copy share one.
         self.stepped_by: object = None
         root = venv.unwrapped
-        #: A batched task counts its own uses. Any other env needs a watch.
+        #: A batched task counts its own steps and resets, so it needs no watch.
         self._task = root if isinstance(root, BatchedTask) else None
         self._task_uses = 0
-        self._watch = EnvWatch(venv) if self._task is None else None
+        self._task_checksums: list[int] | None = None
+        self._watch = EnvWatch(venv)
         self._is_paused = False
         #: The description of the env in the run that last started. It is None for a driver that does not train.
         self._identity: EnvIdentity | None = None
@@ -98,12 +99,8 @@ class EnvDriver:
         if self._reports_waiting is not None:
             self.report_waiting(self._reports_waiting)  # Another driver may have used the env.
         self._is_paused = False
-        if self._watch is not None:
-            self._watch.claim()
-        if self._watch is None or self._identity is None:
-            observation = self.venv.reset()
-        else:
-            observation = self._watch.study("reset", self.venv.reset)
+        self._watch.claim()
+        observation = self.venv.reset() if self._identity is None else self._watch.study("reset", self.venv.reset)
         if self._may_drop_masks:
             self._refuse_masks_in(self.venv.unwrapped.reset_infos)
         self._check(timestep, self.read(observation))
@@ -124,6 +121,11 @@ class EnvDriver:
 
         :param timestep: for error messages.
         """
+        if self._is_first_step:
+            self._is_first_step = False
+            step = self._watch.study("step", partial(self.step, env_actions, timestep))
+            self.note_state()  # A counter of steps may be back at 0 when the run ends.
+            return step
         self._is_paused = False
         self._has_unnoted_steps = False  # An env that is within a step, or has failed in one, may not answer.
         if isinstance(self.venv, TaskMonitor):
@@ -132,14 +134,9 @@ class EnvDriver:
             self._check(timestep, step.new_obs, step.rewards)
             if step.outcome is not step.new_obs:
                 self._check(timestep, step.outcome, masks=False)
-        elif self._watch is None or self._identity is None:
-            step = self.take_in(self.venv.step(env_actions), timestep)
         else:
-            step = self.take_in(self._watch.study("step", partial(self.venv.step, env_actions)), timestep)
+            step = self.take_in(self.venv.step(env_actions), timestep)
         self._has_unnoted_steps = True
-        if self._is_first_step:
-            self._is_first_step = False
-            self.note_state()  # A counter of steps may be back at 0 when the run ends.
         return step
 
     def take_in(self, result: VecEnvStepReturn, timestep: int) -> Step:
@@ -179,8 +176,7 @@ class EnvDriver:
         """
         if self._task is not None and identity is self._identity and not identity.is_newly_loaded:
             return Likeness.SAME  # A task is only read when it is new to a model, and when the model is saved.
-        if self._watch is not None:
-            self._watch.claim()
+        self._watch.claim()
         self.note_state()  # For the run before, which may be another model's.
         self._identity = identity
         self._is_first_step = True
@@ -197,19 +193,22 @@ class EnvDriver:
         self._is_paused = True
         if self._task is not None:
             self._task_uses = self._task.sb3_marl_uses
-        elif self._watch is not None:
-            if not for_callback:
-                self.note_state()  # The user may change the env's settings, or close its workers, before saving.
-                self._watch.claim()
-            self._watch.remember(only_bookkeeping=for_callback)
+            # A call of ``restart`` or ``advance`` only shows in the task's arrays. A callback may set parts of those.
+            self._task_checksums = None if for_callback else self._task._array_checksums()
+            return
+        if not for_callback:
+            self.note_state()  # The user may change the env's settings, or close its workers, before saving.
+            self._watch.claim()
+        self._watch.remember(only_bookkeeping=for_callback)
 
     def was_played_on(self) -> bool:
         """Whether someone else has stepped, reset or seeded the env since ``pause``."""
         if not self._is_paused:
             return False
-        if self._task is not None:
-            return self._task_uses != self._task.sb3_marl_uses
-        return self._watch is not None and self._watch.was_played_on()
+        if self._task is None:
+            return self._watch.was_played_on()
+        has_changed = self._task_checksums is not None and self._task_checksums != self._task._array_checksums()
+        return has_changed or self._task_uses != self._task.sb3_marl_uses
 
     def _trial_reset(self) -> None:
         """The seeds and options stay for the reset that starts the run."""

@@ -172,6 +172,13 @@ def test_a_batched_tasks_episode_only_goes_on_if_nobody_has_used_the_task(name, 
     assert episode["r"] == pytest.approx(episode["agents"].mean())
 
 
+@pytest.mark.filterwarnings("ignore:Nothing has been learned")
+def test_a_task_that_was_restarted_by_hand_starts_new_episodes():
+    model = build(IDQN, spread(1)).learn(3)
+    model.env.unwrapped.restart(np.array([0]))
+    assert not model.learn(4).ep_info_buffer
+
+
 def test_a_checkpoint_does_not_take_another_players_episodes_for_its_own():
     model = build(IDQN, spread()).learn(4)
     model.env.step(np.zeros((2, 3), int))
