@@ -110,7 +110,7 @@ def parse_yaml(text: str, source: str) -> Any:
             f"Cannot read {source}, line {line_number}: it holds the control character {chr(error.character)!r}. "
             "Save it as plain text in UTF-8."
         ) from None
-    except (yaml.YAMLError, ValueError, KeyError, TypeError) as error:
+    except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"Cannot read {source}: {shortened(error, 300)}.") from None
 
 
@@ -135,6 +135,10 @@ def _tidied(text: str) -> str:
             raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
         span = slice(token.start_mark.index, token.end_mark.index)
         if isinstance(token, yaml.ScalarToken) and not token.plain:
+            # A block of text takes in the blank lines after it, where a tab would be refused.
+            content = tidied[span].rstrip()
+            last_line_end = tidied[span].find("\n", len(content))
+            span = span if last_line_end < 0 else slice(span.start, span.start + last_line_end)
             characters[span] = text[span]
         elif isinstance(token, yaml.ScalarToken) and n_brackets:  # A comma only separates values within brackets.
             try:

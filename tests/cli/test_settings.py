@@ -36,13 +36,17 @@ def read(tmp_path):
         TEXT.encode("cp1252"),
         TEXT.replace(": ", ":\t"),
         TEXT.replace(" ", "\N{NO-BREAK SPACE}"),
+        "other:\n  note: |\n    text\n\t\ndefault:\n  " + TEXT.replace("\n", "\n  "),
         TEXT.replace("1e6", "!!float 1e6").replace("1e-3", "1.E-3"),
         TEXT.replace("\n  net_arch: [64, 32]", ' "dict(net_arch=[64, 32])"'),
         TEXT.replace("1e-3", "'1e-3'"),
         "other: {gamma: 0.1}\nmy-env:\n  " + TEXT.replace("\n", "\n  "),
         "default:\n  " + TEXT.replace("\n", "\n  "),
     ],
-    ids=["plain", "bom crlf", "utf-16", "cp1252", "tabs", "pasted", "tagged", "rl zoo", "quoted", "by env", "default"],
+    ids=[
+        *("plain", "bom crlf", "utf-16", "cp1252", "tabs", "pasted", "tab after a block of text"),
+        *("tagged", "rl zoo", "quoted", "by env", "default"),
+    ],
 )
 def test_read_as_meant(read, content):
     assert read(content) == MEANT
@@ -56,6 +60,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for 
     [
         ("gamma: 0.9\ngamma: 0.8", "line 2 sets 'gamma' a second time"),
         ("policy_kwargs:\n\tnet_arch: [1]", "line 2.*Indent with spaces"),
+        ("gamma: !!timestamp x", "Cannot read"),
         ("gamma:0.9", "with a space after the colon"),
         ("my-emv: {gamma: 0.9}", "no settings for 'my-env'. Did you mean 'my-emv'"),
         ("gamma: !!python/object/apply:os.getcwd []", "Only plain values"),
