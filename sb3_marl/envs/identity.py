@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.envs.settings import UNREADABLE, Reading, read_settings
+from sb3_marl.envs.fingerprint import UNREADABLE, Fingerprint, fingerprint_of
 
 
 class Likeness(IntEnum):
@@ -25,7 +25,7 @@ class EnvIdentity:
     """The settings of the env that a model has last trained on."""
 
     def __init__(self) -> None:
-        self._settings = Reading({}, set())
+        self._settings = Fingerprint({}, set())
         self._n_envs = 0
         #: Whether the settings come from a file, and have not been compared with an env yet.
         self.is_newly_loaded = False
@@ -42,7 +42,7 @@ class EnvIdentity:
         self.is_newly_loaded = False
         before = self._settings
         n_envs_before = self._n_envs
-        self._settings = read_settings(venv, self._state)
+        self._settings = fingerprint_of(venv, self._state)
         self._n_envs = venv.num_envs
         differing = _differing(before, self._settings, n_envs_before == venv.num_envs)
         checksums = [*before.checksums.values(), *self._settings.checksums.values()]
@@ -61,11 +61,11 @@ class EnvIdentity:
     def note_state(self, venv: VecEnv) -> None:
         """Count every value that has changed since ``start_run`` as state, and no longer as a setting."""
         before = self._settings.checksums
-        now = read_settings(venv, self._state).checksums
+        now = fingerprint_of(venv, self._state).checksums
         changed = {key for key, checksum in now.items() if checksum not in (before.get(key), UNREADABLE)}
         self._state |= changed
         kept = {key: checksum for key, checksum in before.items() if now.get(key) == checksum or checksum == UNREADABLE}
-        self._settings = Reading(kept, self._settings.per_env & kept.keys())
+        self._settings = Fingerprint(kept, self._settings.per_env & kept.keys())
 
     def state_dict(self) -> dict[str, Any]:
         checksums = self._settings.checksums
@@ -74,14 +74,14 @@ class EnvIdentity:
         return arrays | {"settings": np.array(list(checksums.items()), np.int64), "n_envs": self._n_envs}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._settings = Reading(dict(state["settings"].tolist()), set(state["per_env"].tolist()))
+        self._settings = Fingerprint(dict(state["settings"].tolist()), set(state["per_env"].tolist()))
         self._n_envs = state["n_envs"]
         self.is_newly_loaded = True
         self._state = set(state["state"].tolist())
         self._differed = set(state["differed"].tolist())
 
 
-def _differing(before: Reading, now: Reading, has_as_many_envs: bool) -> set[int]:
+def _differing(before: Fingerprint, now: Fingerprint, has_as_many_envs: bool) -> set[int]:
     """The keys whose values differ. A value that only one env has was made by a reset or a step, and is left out."""
     shared = before.checksums.keys() & now.checksums.keys()
     if not has_as_many_envs:

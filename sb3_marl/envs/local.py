@@ -1,6 +1,5 @@
 """Envs in this process."""
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from sb3_marl.envs.adapter import JointEnv
+from sb3_marl.envs.contract import TIMED_OUT
 from sb3_marl.envs.layers import get_env_attr, set_env_attr, user_layers
-from sb3_marl.envs.settings import Reading, read_env
 
 
 class LocalVecEnv(DummyVecEnv):
@@ -25,7 +24,7 @@ class LocalVecEnv(DummyVecEnv):
         results = []
         for env_index, (env, action) in enumerate(zip(self.envs, self.actions, strict=True)):
             observation, reward, terminated, truncated, info = env.step(action)
-            info["TimeLimit.truncated"] = truncated
+            info[TIMED_OUT] = truncated
             if terminated or truncated:
                 info["terminal_observation"] = observation
                 observation, self.reset_infos[env_index] = env.reset()
@@ -48,9 +47,6 @@ class LocalVecEnv(DummyVecEnv):
                 method = env.get_wrapper_attr(method_name)
             results.append(method(*args, **kwargs))
         return results
-
-    def read_settings(self, skipped: Collection[int], indices: VecEnvIndices = None) -> list[Reading]:
-        return [read_env(env, skipped) for env in self._get_target_envs(indices)]
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         if wrapper_class is Monitor:

@@ -10,13 +10,12 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, step_info
+from sb3_marl.envs.contract import REWARDS, TERMINATED, TIMED_OUT, TRUNCATED, step_info
 from sb3_marl.spaces.roster import ACTING
 
 #: By env, the entries of its info that are not among the shared arrays. Most steps have none.
 OtherInfos = dict[int, dict[str, Any]]
-_TIMED_OUT = "TimeLimit.truncated"
-_IN_EVERY_INFO = (REWARDS, TERMINATED, TRUNCATED, _TIMED_OUT)
+_IN_EVERY_INFO = (REWARDS, TERMINATED, TRUNCATED, TIMED_OUT)
 
 
 class SharedSteps:
@@ -39,7 +38,7 @@ class SharedSteps:
             (REWARDS, np.float64, per_agent),
             (TERMINATED, bool, per_agent),
             (TRUNCATED, bool, per_agent),
-            (_TIMED_OUT, bool),
+            (TIMED_OUT, bool),
         ]
         record = np.dtype(fields, align=True)
         self.memory = _reserve(n_envs * record.itemsize) if name is None else SharedMemory(name)
@@ -69,8 +68,8 @@ class SharedSteps:
         """The results of all envs. They are copied out, since the next step overwrites them."""
         columns = self._columns
         infos = list(map(step_info, columns[REWARDS].copy(), columns[TERMINATED].copy(), columns[TRUNCATED].copy()))
-        for env_index in np.flatnonzero(columns[_TIMED_OUT]).tolist():
-            infos[env_index][_TIMED_OUT] = True
+        for env_index in np.flatnonzero(columns[TIMED_OUT]).tolist():
+            infos[env_index][TIMED_OUT] = True
         for env_index, entries in other_infos.items():
             infos[env_index].update(entries)
         observations = {key: column.copy() for key, column in self._observations.items()}

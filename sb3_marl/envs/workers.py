@@ -7,9 +7,8 @@ import sys
 import threading
 import time
 import traceback
-import types
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
@@ -19,14 +18,14 @@ from typing import Any
 import cloudpickle
 import gymnasium
 import numpy as np
-import psutil
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_marl.envs.contract import speaks_contract
+from sb3_marl.envs.fingerprint import Fingerprint, fingerprint_of_env
 from sb3_marl.envs.local import LocalVecEnv
-from sb3_marl.envs.settings import Reading
 from sb3_marl.envs.shared_steps import OtherInfos, SharedSteps
+from sb3_marl.utils.processes import join_or_kill, kill_descendants, start_without_main_module, wait_for_parent_to_end
 
 _SECONDS_TO_EXIT = 3.0
 _SECONDS_BETWEEN_CHECKS = 1.0
@@ -59,8 +58,7 @@ class WorkerVecEnv(VecEnv):
             ours, theirs = context.Pipe()
             # Not a daemon, so that an env may start processes of its own.
             process = context.Process(target=_serve, args=(theirs,))
-            with _main_module_hidden(), _start_method_kept():
-                process.start()
+            start_without_main_module(process)
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
@@ -134,8 +132,9 @@ class WorkerVecEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return self._ask("env_is_wrapped", indices, wrapper_class)
 
-    def read_settings(self, skipped: Collection[int], indices: VecEnvIndices = None) -> list[Reading]:
-        return self._ask("read_settings", indices, skipped)
+    def fingerprint_of_first_env(self, skipped: Collection[int]) -> Fingerprint:
+        self._send({0: ("fingerprint", (skipped,))})
+        return self._receive()[0]
 
     def _ask(self, method: str, indices: VecEnvIndices, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a ``VecEnv`` method in the workers that hold these envs, and return a result for each env."""
@@ -231,6 +230,9 @@ class _Worker:
         other_infos = self.step(self.shared.actions[self.first_index :][: self.venv.num_envs].copy())
         return cloudpickle.dumps(("ok", other_infos)) if other_infos else _SEE_SHARED_MEMORY
 
+    def fingerprint(self, skipped: Collection[int]) -> Fingerprint:
+        return fingerprint_of_env(self.venv.envs[0], skipped)
+
     def ask(self, method: str, indices: list[int], args: tuple, kwargs: dict) -> list:
         return getattr(self.venv, method)(*args, indices=indices, **kwargs) or [None] * len(indices)
 
@@ -284,59 +286,7 @@ def _exit_when_orphaned() -> None:
 def _shut_down(pipes: list[Connection], processes: list[BaseProcess]) -> None:
     for pipe in pipes:
         pipe.close()
-    deadline = time.monotonic() + _SECONDS_TO_EXIT
-    try:
-        for process in processes:
-            process.join(max(deadline - time.monotonic(), 0))
-    finally:  # Ctrl-C may end the wait.
-        for process in processes:
-            kill_with_descendants(process)
-
-
-def wait_for_parent_to_end() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-
-
-def kill_with_descendants(process: BaseProcess) -> None:
-    if process.pid is not None and process.is_alive():
-        kill_descendants(process.pid)
-        process.kill()
-        process.join()
-
-
-def kill_descendants(process_id: int) -> None:
-    """An env may have started a simulator, which would otherwise outlive it."""
-    with suppress(psutil.Error):
-        for descendant in psutil.Process(process_id).children(recursive=True):
-            with suppress(psutil.Error):
-                descendant.kill()
-
-
-@contextmanager
-def _main_module_hidden() -> Iterator[None]:
-    """Keep a spawned worker from running the user's script again, so that the script needs no ``__main__`` guard.
-
-    What the factory needs from the script travels by value, with cloudpickle. loky starts processes this way too, but
-    it adds start methods to ``multiprocessing``, and its children cannot wait for their parent's end.
-    """
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-
-
-@contextmanager
-def _start_method_kept() -> Iterator[None]:
-    """Spawning fixes the default start method, after which the user's ``set_start_method`` would fail."""
-    method = multiprocessing.get_start_method(allow_none=True)
-    try:
-        yield
-    finally:
-        multiprocessing.set_start_method(method, force=True)
+    join_or_kill(processes, _SECONDS_TO_EXIT)
 
 
 def _concatenate(parts: Sequence[Any]) -> Any:

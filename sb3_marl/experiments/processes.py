@@ -3,7 +3,6 @@
 import multiprocessing
 import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,8 +11,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from sb3_marl.backends.adam import LAZY_IMPORT_OF_OPTIMIZERS
-from sb3_marl.envs.workers import kill_with_descendants, wait_for_parent_to_end
 from sb3_marl.experiments.jobs import Ended, Events, Job
+from sb3_marl.utils.processes import join_or_kill, wait_for_parent_to_end
 
 #: How long a job may take to end its update and save, before it is killed.
 _SECONDS_TO_STOP = 30.0
@@ -45,19 +44,10 @@ def in_processes(jobs: Sequence[Job], n_at_once: int) -> Events:
                     del running[connection]
                 yield number, event
     finally:
-        _stop([process for _, process in running.values()])
-
-
-def _stop(processes: list[BaseProcess]) -> None:
-    for process in processes:
-        process.terminate()
-    deadline = time.monotonic() + _SECONDS_TO_STOP
-    try:
+        processes = [process for _, process in running.values()]
         for process in processes:
-            process.join(max(deadline - time.monotonic(), 0))
-    finally:  # A second Ctrl-C ends the wait.
-        for process in processes:
-            kill_with_descendants(process)
+            process.terminate()
+        join_or_kill(processes, _SECONDS_TO_STOP)
 
 
 def _receive(connection: Connection, process: BaseProcess) -> float | Ended:

@@ -14,9 +14,9 @@ from typing import Self
 
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.envs.workers import kill_descendants
 from sb3_marl.experiments.logs import warn_once
 from sb3_marl.training.step_callbacks import BlindCallback
+from sb3_marl.utils.processes import kill_descendants
 
 #: After a signal, an env that takes longer than this over one call counts as stuck.
 SECONDS_FOR_THE_ENV = 3.0

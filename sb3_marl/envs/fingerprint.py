@@ -31,7 +31,7 @@ from sb3_marl.spaces.roster import Block, Roster
 
 #: Stands for the checksum of what cannot be read, such as a simulator that is written in C.
 UNREADABLE = -1
-#: A reading stops after this many values. Of a container it takes the first parts, and a larger array is sampled.
+#: The most values in a fingerprint, the most parts that are read of a container, and the size of an array's sample.
 _MOST_VALUES = 4000
 _MOST_PARTS = 256
 _MOST_ARRAY_ITEMS = 2**16
@@ -60,7 +60,7 @@ _LIBRARIES = frozenset(
 _CONSTANTS = (int, float, str, tuple, list, dict, np.ndarray)
 
 
-class Reading(NamedTuple):
+class Fingerprint(NamedTuple):
     """A checksum for each value in an env. Its key is a checksum too: that of the names which lead to it."""
 
     checksums: dict[int, int]
@@ -68,7 +68,7 @@ class Reading(NamedTuple):
     per_env: set[int]
 
 
-def read_settings(venv: VecEnv, skipped: Collection[int]) -> Reading:
+def fingerprint_of(venv: VecEnv, skipped: Collection[int]) -> Fingerprint:
     """Read a ``VecEnv``, its wrappers and its first env.
 
     :param skipped: the keys of values to leave out, with all that they hold.
@@ -77,52 +77,52 @@ def read_settings(venv: VecEnv, skipped: Collection[int]) -> Reading:
     if isinstance(root, BatchedTask):
         inner = _read([root], "env", skipped, root.num_envs)
     elif isinstance(root, DummyVecEnv):
-        inner = read_env(root.envs[0], skipped)
-    elif hasattr(type(root), "read_settings"):  # Our workers read their own envs.
-        inner = root.read_settings(skipped, 0)[0]
+        inner = fingerprint_of_env(root.envs[0], skipped)
+    elif hasattr(type(root), "fingerprint_of_first_env"):  # Our workers read their own envs.
+        inner = root.fingerprint_of_first_env(skipped)
     else:
-        inner = Reading({_checksum("env"): UNREADABLE}, set())
+        inner = Fingerprint({_checksum("env"): UNREADABLE}, set())
     outer = _read(wrappers, "wrappers", skipped, venv.num_envs)
-    return Reading(inner.checksums | outer.checksums, inner.per_env | outer.per_env)
+    return Fingerprint(inner.checksums | outer.checksums, inner.per_env | outer.per_env)
 
 
-def read_env(env: Any, skipped: Collection[int]) -> Reading:
+def fingerprint_of_env(env: Any, skipped: Collection[int]) -> Fingerprint:
     return _read(all_layers(env), "env", skipped, n_envs=None)
 
 
-def _read(layers: list[Any], name: str, skipped: Collection[int], n_envs: int | None) -> Reading:
+def _read(layers: list[Any], name: str, skipped: Collection[int], n_envs: int | None) -> Fingerprint:
     """Go breadth first, so that the settings near the top are read even if the env is too large."""
     seen: dict[int, Any] = {id(layer): layer for layer in layers}
     active = [layer for layer in layers if not type(layer).__module__.startswith(_PASSIVE_LAYERS)]
     top = _checksum(name)
-    reading = Reading({top: _checksum([type(layer).__qualname__ for layer in active])}, set())
+    fingerprint = Fingerprint({top: _checksum([type(layer).__qualname__ for layer in active])}, set())
     queue: deque[tuple[int, Any]] = deque()
     for depth, layer in enumerate(reversed(active)):
         if not isinstance(layer, LearnedReward):  # What it has learned goes with the model.
             queue.extend(_keyed(_attributes(layer), _checksum(depth, top)))
 
     is_whole = True
-    while queue and len(reading.checksums) < _MOST_VALUES:
+    while queue and len(fingerprint.checksums) < _MOST_VALUES:
         key, value = queue.popleft()
         if key in skipped or isinstance(value, (*_IGNORED_TYPES, VecEnv)):
             continue
         summary = None
         parts: Mapping[Any, Any] = {}
         with suppress(Exception):  # A user's object may refuse even ``repr``, and that must not stop training.
-            summary, parts = _opened(value)
+            summary, parts = _split(value)
         if summary is None:
             is_whole = False
             continue
-        reading.checksums[key] = _checksum(summary)
+        fingerprint.checksums[key] = _checksum(summary)
         if n_envs in _sizes(value):
-            reading.per_env.add(key)
+            fingerprint.per_env.add(key)
         if parts and id(value) not in seen:
             seen[id(value)] = value
             queue.extend(_keyed(parts, key))
 
     if (queue or not is_whole) and not any(map(_has_noted_arguments, active)):
-        reading.checksums[_checksum("the rest", top)] = UNREADABLE
-    return reading
+        fingerprint.checksums[_checksum("the rest", top)] = UNREADABLE
+    return fingerprint
 
 
 def _has_noted_arguments(layer: object) -> bool:
@@ -135,8 +135,8 @@ def _keyed(parts: Mapping[Any, Any], parent_key: int) -> Iterator[tuple[int, Any
     return ((_checksum(name, parent_key), part) for name, part in parts.items() if name not in _IGNORED_NAMES)
 
 
-def _opened(value: Any) -> tuple[object, Mapping[Any, Any]]:
-    """What stands for a value itself, or None if it cannot be read; and the values that it holds, by name."""
+def _split(value: Any) -> tuple[object, Mapping[Any, Any]]:
+    """A summary of the value itself, which is None if it cannot be read, and the values that it holds, by name."""
     if isinstance(value, np.ndarray | th.Tensor):
         return _array_summary(value), {}
     if isinstance(value, Mapping):
@@ -151,7 +151,7 @@ def _opened(value: Any) -> tuple[object, Mapping[Any, Any]]:
     if isinstance(value, type):
         return value.__qualname__, {}
     if isinstance(value, types.FunctionType):
-        return (value.__qualname__, {}) if _is_from_library(value) else _opened_function(value)
+        return (value.__qualname__, {}) if _is_from_library(value) else _split_function(value)
     if isinstance(value, types.MethodType):
         return "method", {"function": value.__func__, "owner": value.__self__}
     if isinstance(value, types.BuiltinFunctionType):
@@ -182,7 +182,7 @@ def _behind_descriptor(member: Any) -> Any:
     return getattr(member, "__wrapped__", member) if hasattr(type(member), "__get__") else member
 
 
-def _opened_function(function: types.FunctionType) -> tuple[object, dict[str, Any]]:
+def _split_function(function: types.FunctionType) -> tuple[object, dict[str, Any]]:
     """Its code, and the values that it reads: defaults, closures and its module's constants."""
     code = function.__code__
     parts = {name: function.__globals__.get(name) for name in code.co_names}
