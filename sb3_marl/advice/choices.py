@@ -20,13 +20,13 @@ _SPARSE = 0.25
 _SPIKE = 500
 #: Beyond this many agents, critics that concatenate them all cost more than they give.
 _MANY_AGENTS = 8
-#: Seconds for a step of one copy. Below the first, updates take most of the time. Above the second, workers help.
+#: Seconds for a step of one env. Below the first, updates take most of the time. Above the second, workers help.
 _FAST_STEP = 4e-5
 _SLOW_STEP = 5e-4
-_COPIES = 8
-_BATCHED_COPIES = 32
-_FAST_COPIES = 192
-_COPIES_PER_WORKER = 4
+_N_ENVS = 8
+_N_BATCHED_ENVS = 32
+_N_FAST_ENVS = 192
+_ENVS_PER_WORKER = 4
 _MOST_WORKERS = 8
 #: Compiling takes up to a minute, and saves a millisecond or two of each update.
 _UPDATES_WORTH_COMPILING = 50_000
@@ -34,9 +34,9 @@ _UPDATES_WORTH_COMPILING = 50_000
 
 class Situation(NamedTuple):
     profile: Profile
-    #: Whether one call steps all copies.
+    #: Whether one call steps all envs.
     batched: bool
-    #: The number of copies, if the env is built already.
+    #: The number of envs, if the env is built already.
     fixed_n_envs: int | None
     total_timesteps: int | None
 
@@ -55,12 +55,12 @@ def choices_for(situation: Situation) -> list[Choice]:
     profile = situation.profile
     algorithm = _algorithm(profile)
     algo = algorithm.settings["algo"]
-    copies = _copies(situation)
-    updates, steps_per_update = _updates(situation, algo, copies.settings["n_envs"])
+    envs = _envs_and_workers(situation)
+    updates, steps_per_update = _updates(situation, algo, envs.settings["n_envs"])
     choices = [algorithm, _policy(profile.roster), _normalization(profile)]
     if algo != "league":  # A league has its own sharing, critics and discount.
         choices += [_sharing(profile), _critics(profile, algo), _discount(profile), *_rare_rewards(situation)]
-    return [*choices, copies, updates, _compile(situation.total_timesteps, steps_per_update)]
+    return [*choices, envs, updates, _compile(situation.total_timesteps, steps_per_update)]
 
 
 def _algorithm(profile: Profile) -> Choice:
@@ -182,31 +182,31 @@ def _rare_rewards(situation: Situation) -> Iterator[Choice]:
     yield Choice(settings, reason)
 
 
-def _copies(situation: Situation) -> Choice:
+def _envs_and_workers(situation: Situation) -> Choice:
     seconds = situation.profile.seconds_per_step
     speed = f"A step of one copy takes {seconds * 1e3:.3g} ms here."
     if situation.fixed_n_envs is not None:
         reason = f"{speed} The env is built already. For more copies, pass a function that builds it."
         return Choice({"n_envs": situation.fixed_n_envs, "n_workers": 0}, reason)
     if situation.batched:
-        n_envs = _FAST_COPIES if situation.is_fast else _BATCHED_COPIES
+        n_envs = _N_FAST_ENVS if situation.is_fast else _N_BATCHED_ENVS
         return Choice({"n_envs": n_envs, "n_workers": 0}, f"{speed} One call steps all copies, so more cost little.")
     # One core is the learner's.
     n_workers = min(usable_cores() - 1, _MOST_WORKERS)
     if seconds > _SLOW_STEP and n_workers > 1:
-        settings = {"n_envs": n_workers * _COPIES_PER_WORKER, "n_workers": n_workers}
+        settings = {"n_envs": n_workers * _ENVS_PER_WORKER, "n_workers": n_workers}
         return Choice(settings, f"{speed} That is slow enough for worker processes to help, on the spare cores.")
     cause = (
         "this machine has too few cores" if seconds > _SLOW_STEP else "their messages would cost more than they save"
     )
     reason = f"{speed} The copies share each call of the actors. There are no workers, as {cause}."
-    return Choice({"n_envs": _COPIES, "n_workers": 0}, reason)
+    return Choice({"n_envs": _N_ENVS, "n_workers": 0}, reason)
 
 
 def _updates(situation: Situation, algo: str, n_envs: int) -> tuple[Choice, float]:
     """Also returns the timesteps that there are to each update."""
     settings: dict[str, Any]
-    many_cheap_steps = situation.is_fast and n_envs >= _BATCHED_COPIES
+    many_cheap_steps = situation.is_fast and n_envs >= _N_BATCHED_ENVS
     scarcity = "Few copies step at once" if situation.is_fast else "Steps cost more than updates"
     if algo == "league":
         return Choice({"n_epochs": 2}, "The opponents keep changing, so new games teach more than old ones."), 128

@@ -33,9 +33,9 @@ class Episode(NamedTuple):
 class Profile:
     roster: Roster
     episodes: list[Episode]
-    #: ``[steps, agents]``, over all copies.
+    #: ``[steps, agents]``, over all envs.
     rewards: np.ndarray
-    #: Steps that each copy took.
+    #: Steps that each env took.
     n_steps: int
     #: The median time of a step of the ``VecEnv``, divided by its number of envs.
     seconds_per_step: float
@@ -105,7 +105,7 @@ def profile_of(venv: VecEnv) -> Profile:
             episodes.append(Episode(int(lengths[env_index]), truncated, returns[env_index].copy()))
         lengths[step.dones] = 0
         returns[step.dones] = 0
-        # Among many copies the short episodes end first, so each copy must have finished one.
+        # Among many envs the short episodes end first, so each env must have finished one.
         seen_enough = len(episodes) >= _ENOUGH_EPISODES and len(durations) * venv.num_envs >= _ENOUGH_STEPS
         if seen_enough and lengths.max() < len(durations):
             break

@@ -17,8 +17,8 @@ from sb3_marl.utils.text import printable
 from sb3_marl.utils.validation import check_count
 from sb3_marl.zoo.settings import algorithm_arguments, overlaid
 
-#: A batched task's speed is measured with this many copies, since a step of one says little.
-_COPIES_TO_MEASURE = 64
+#: A batched task's speed is measured with this many envs, since a step of one says little.
+_ENVS_TO_MEASURE = 64
 _LINE_WIDTH = 100
 
 
@@ -80,10 +80,10 @@ def recommend(
     """
     if total_timesteps is not None:
         total_timesteps = check_count("total_timesteps", total_timesteps)
-    can_copy = isinstance(env, str) or is_factory(env)
-    batched = can_copy and is_batched(env)
-    if can_copy:
-        with closing(make_vec_env(env, _COPIES_TO_MEASURE if batched else 1, 0, env_kwargs)) as venv:
+    can_build = isinstance(env, str) or is_factory(env)
+    batched = can_build and is_batched(env)
+    if can_build:
+        with closing(make_vec_env(env, _ENVS_TO_MEASURE if batched else 1, 0, env_kwargs)) as venv:
             profile = profile_of(venv)
     elif env_kwargs:
         raise ValueError("An env that is already built takes no env_kwargs. Pass a function that builds it.")
@@ -91,7 +91,7 @@ def recommend(
         env = as_vec_env(env)
         profile = profile_of(env)
 
-    choices = choices_for(Situation(profile, batched, None if can_copy else env.num_envs, total_timesteps))
+    choices = choices_for(Situation(profile, batched, None if can_build else env.num_envs, total_timesteps))
     settings: dict[str, Any] = {}
     for choice in choices:
         settings = overlaid(settings, choice.settings)

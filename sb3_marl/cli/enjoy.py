@@ -5,10 +5,7 @@ import os
 import sys
 from contextlib import closing
 
-from sb3_marl.cli.arguments import (
-    add_playing_flags,
-    count,
-)
+from sb3_marl.cli.arguments import add_playing_flags, count
 from sb3_marl.cli.models import add_model_flags, find_model
 from sb3_marl.envs.viewer import Window, mp4_writer, shrink, write_gif, write_mp4
 from sb3_marl.evaluation.evaluate import play

@@ -10,11 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_marl.cli.arguments import (
-    add_compute_flags,
-    count,
-    optional_count,
-)
+from sb3_marl.cli.arguments import add_compute_flags, count, optional_count
 from sb3_marl.cli.models import Saved, add_model_flags, find_model
 from sb3_marl.cli.views import View, view_of
 from sb3_marl.envs.contract import roster_of
@@ -153,7 +149,7 @@ def _ask(names: Mapping[int, str]) -> int:
 
 
 def _make_env(saved: Saved) -> VecEnv:
-    """One copy, which renders as text if it can."""
+    """One env, which renders as text if it can."""
     env = saved.make_env()
     if env.render_mode == "ansi" or "ansi" not in env.unwrapped.metadata.get("render_modes", ()):
         return env

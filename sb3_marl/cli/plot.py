@@ -3,13 +3,7 @@
 import argparse
 from typing import Any
 
-from sb3_marl.cli.arguments import (
-    add_baseline_flags,
-    add_table_flags,
-    check_trusted,
-    count,
-    write_table,
-)
+from sb3_marl.cli.arguments import add_baseline_flags, add_table_flags, check_trusted, count, write_table
 from sb3_marl.experiments.baselines import find_baselines
 from sb3_marl.experiments.curves import EVALUATION, TRAINING, Curve, baseline_runs, curves_of, read_runs, shares_reward
 from sb3_marl.experiments.plots import check_panels, draw

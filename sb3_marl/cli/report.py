@@ -9,12 +9,7 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import load
-from sb3_marl.cli.arguments import (
-    add_env_flags,
-    add_import_flag,
-    check_trusted,
-    count,
-)
+from sb3_marl.cli.arguments import add_env_flags, add_import_flag, check_trusted, count
 from sb3_marl.diagnostics.diagnoses import diagnose
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.histories import BASELINE_EPISODES, is_empty, read_history, with_random_team, with_stand_ins

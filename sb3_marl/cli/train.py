@@ -5,14 +5,7 @@ import secrets
 from dataclasses import fields, replace
 
 from sb3_marl.algorithms import AUTO, algorithm_key
-from sb3_marl.cli.arguments import (
-    ALGO_HELP,
-    add_compute_flags,
-    add_env_flags,
-    check_trusted,
-    count,
-    optional_count,
-)
+from sb3_marl.cli.arguments import ALGO_HELP, add_compute_flags, add_env_flags, check_trusted, count, optional_count
 from sb3_marl.cli.settings import add_settings_flags, chosen_settings, recommendation
 from sb3_marl.experiments import runs
 from sb3_marl.experiments.folders import RunFolder

@@ -129,7 +129,7 @@ class _LeducView(_OpenSpielView):
 
 
 def view_of(env: VecEnv, person: AgentID) -> View:
-    """The best view that this env, of one copy, allows."""
+    """The best view that this ``VecEnv`` of one env allows."""
     task = env.unwrapped
     if isinstance(task, OpenSpielTask):
         parameters = task.game.get_parameters()

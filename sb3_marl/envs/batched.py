@@ -4,7 +4,6 @@ import time
 import zlib
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -14,8 +13,9 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn, tile_images
 
-from sb3_marl.envs.contract import REWARDS, SUCCESS, TERMINATED, TIMED_OUT, TRUNCATED, Info, Step
+from sb3_marl.envs.contract import Step
 from sb3_marl.envs.episode_monitor import EpisodeMonitor
+from sb3_marl.envs.lazy_infos import LazyInfos, MonitorReport
 from sb3_marl.envs.viewer import Window
 from sb3_marl.spaces.layouts import VECTOR, Shape
 from sb3_marl.spaces.masks import allowed_actions
@@ -40,44 +40,6 @@ class _Place(NamedTuple):
     block: Block
     members: slice
     rows: slice
-
-
-@dataclass
-class LazyInfos(Sequence[Info]):
-    """A step's infos, each built when it is first read. Building them all can cost as much as the step."""
-
-    outcome: JointObservation
-    dones: np.ndarray
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    #: ``[envs]``: whether each episode that has ended was a success, if the task says so.
-    successes: np.ndarray | None = None
-    #: A monitor's ``[envs]`` returns and lengths, and its seconds so far.
-    episodes: tuple[np.ndarray, np.ndarray, float] | None = None
-    _built: dict[int, Info] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.dones)
-
-    def __getitem__(self, index: Any) -> Any:
-        wanted = range(len(self.dones))[index]
-        infos = self._built
-        for i in wanted if isinstance(wanted, range) else [wanted]:
-            if i in infos:
-                continue
-            infos[i] = {REWARDS: self.rewards[i], TERMINATED: self.terminated[i], TRUNCATED: self.truncated[i]}
-            infos[i][TIMED_OUT] = False
-            if not self.dones[i]:
-                continue
-            infos[i]["terminal_observation"] = {key: array[i] for key, array in self.outcome.items()}
-            infos[i][TIMED_OUT] = any(self.truncated[i].tolist())
-            if self.successes is not None:
-                infos[i][SUCCESS] = bool(self.successes[i])
-            if self.episodes is not None:
-                returns, lengths, seconds = self.episodes
-                infos[i]["episode"] = {"r": float(returns[i]), "l": int(lengths[i]), "t": seconds}
-        return [infos[i] for i in wanted] if isinstance(wanted, range) else infos[wanted]
 
 
 class BatchedTask(VecEnv):
@@ -329,7 +291,7 @@ class BatchedTask(VecEnv):
             "arguments": self.__arguments,
             "arrays": self.__arrays(),
             "steps": self.__steps,
-            "present": self.__alive,
+            "present": self.__alive,  # The name that saved files have.
             "rng": self.rng.bit_generator.state,
         }
 
@@ -416,7 +378,7 @@ class TaskMonitor(EpisodeMonitor):
         if len(ended):
             assert isinstance(step.infos, LazyInfos)
             seconds = round(time.time() - self.t_start, 6)
-            step.infos.episodes = self.episode_returns.copy(), self.episode_lengths.copy(), seconds
+            step.infos.episodes = MonitorReport(self.episode_returns.copy(), self.episode_lengths.copy(), seconds)
             self.episode_returns[ended] = 0
             self.episode_lengths[ended] = 0
             self.episode_count += len(ended)

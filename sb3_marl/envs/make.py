@@ -76,7 +76,7 @@ def make_vec_env(
     n_envs = check_count("n_envs", n_envs)
     n_workers = check_count("n_workers", n_workers, 0)
     if n_workers > n_envs:
-        raise ValueError(f"n_workers={n_workers} is more than n_envs={n_envs}. Each worker needs at least one copy.")
+        raise ValueError(f"n_workers={n_workers} is more than n_envs={n_envs}. Each worker needs at least one env.")
     if not isinstance(env_kwargs, Mapping | None):
         raise ValueError(f"env_kwargs must be a dict of arguments, not {env_kwargs!r}.")
     seed = None if seed is None else check_count("seed", seed, 0)
@@ -90,7 +90,7 @@ def make_vec_env(
     elif wrap is not None:
         raise wrapper_refused()
     elif n_workers:
-        raise ValueError("A batched task steps all of its copies in one process. Use n_workers=0.")
+        raise ValueError("A batched task steps all of its envs in one process. Use n_workers=0.")
     else:
         venv = monitored(make_task(n_envs, **kwargs))
     if monitor_folder is not None:

@@ -29,13 +29,13 @@ def read_wrapper(wrapper_class: Any, wrapper_kwargs: object) -> Callable[[Any], 
         raise ValueError(f"wrapper_class must be a class or a function that takes an env, not {wrapper_class!r}.")
     if _derives_from(wrapper_class, VecEnv):
         name = wrapper_class.__name__
-        raise ValueError(f"wrapper_class wraps one env copy, but {name} wraps all. Write {name}(make_vec_env(...)).")
+        raise ValueError(f"wrapper_class wraps one env, but {name} wraps all. Write {name}(make_vec_env(...)).")
     return partial(_wrap, wrapper_class, dict(wrapper_kwargs or {}))
 
 
 def wrapper_refused() -> ValueError:
     return ValueError(
-        "wrapper_class wraps each env copy, but a batched task is one object that holds all copies. Subclass the "
+        "wrapper_class wraps each env, but a batched task is one object that holds all envs. Subclass the "
         "task, or put a VecEnv wrapper around the result of make_vec_env."
     )
 

@@ -23,7 +23,7 @@ from sb3_marl.utils.validation import listing
 
 #: Sweeps and the zoo score the episodes from this reset seed on, which tuning does not see.
 FIRST_SCORING_SEED = 10_000
-#: Keeps the episodes of evaluations apart from those of the training copies, which start at the run's seed.
+#: Keeps the episodes of evaluations apart from those of the training envs, which start at the run's seed.
 EVAL_SEED_OFFSET = 1_000_000
 
 #: It is called before each step of an env, and may raise an exception to end the episodes early.
@@ -60,7 +60,7 @@ def plain_returns(result: Evaluation) -> dict[str, list[float]]:
 
 
 def scoring_env(name: str, n_episodes: int, env_kwargs: Mapping[str, Any] | None, n_workers: int = 0) -> VecEnv:
-    """An env to play these episodes in. A batched task gets a copy for each, up to a limit."""
+    """An env to play these episodes in. A batched task gets an env for each, up to a limit."""
     return make_vec_env(name, copies_for(name, n_episodes), env_kwargs=env_kwargs, n_workers=n_workers)
 
 

@@ -17,7 +17,7 @@ from sb3_marl.utils.yaml_reader import read_yaml, reused_keys
 from sb3_marl.zoo.settings import plain_settings, warn_of_quoted_values
 
 #: A lower bound on the memory that each of ``n_envs`` takes, with its stored steps.
-_LEAST_BYTES_PER_COPY = 1000
+_LEAST_BYTES_PER_ENV = 1000
 #: How alike two names must be, from 0 to 1, for one to count as a misspelling of the other.
 _ALIKE = 0.8
 
@@ -52,7 +52,7 @@ def _check_single_numbers(algo: str, settings: Mapping[str, Any]) -> None:
 
 def _check_n_envs(value: object) -> None:
     n_envs = check_count("n_envs", value)
-    if n_envs * _LEAST_BYTES_PER_COPY > total_memory():
+    if n_envs * _LEAST_BYTES_PER_ENV > total_memory():
         raise ValueError(
             f"n_envs is the number of copies of the env, and {n_envs:,} do not fit in {format_bytes(total_memory())} "
             "of memory. Lower it. The length of a run is n_timesteps."

@@ -36,7 +36,7 @@ class AbsorbingState:
         self.counts = np.zeros((2, len(group_of_agent)))
 
     def add(self, acted: np.ndarray, terminated: np.ndarray) -> None:
-        """Count one step of every env copy, from ``[envs, agents]`` flags."""
+        """Count one step of every env, from ``[envs, agents]`` flags."""
         self.counts *= math.exp(-len(acted) / self._horizon)
         self.counts += [terminated.sum(0), acted.sum(0)]
 

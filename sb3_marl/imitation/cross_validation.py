@@ -1,4 +1,4 @@
-"""Discriminators that count only as far as they hold up on episodes that they have not seen.
+"""An ensemble of discriminators, which are weighted by their cross-validated loss.
 
 A few demonstrations are easy to tell from a learner by what no agent controls, such as where the landmarks lie. A
 discriminator that does so gives no reward for skill in a new episode. So the episodes are split into two folds::
@@ -7,7 +7,7 @@ discriminator that does so gives no reward for skill in a new episode. So the ep
     members 0     learn from them    are tested
     members 1     are tested         learn from them
 
-    logit = bias + sum over members of weight * (the mean of its two copies' logits)
+    logit = bias + sum over members of weight * (the mean of its logits in the two folds)
 
 The weights learn from the tests alone. This is stacked generalization, with two-fold cross-validation.
 
@@ -89,9 +89,9 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
             self._add_optimizer(f"discriminator {fold}", self.wholes[fold], learning_rate)
 
     def forward(self, observation: JointObservation, actions: np.ndarray) -> th.Tensor:
-        views = self._views(observation)
-        pair_logits = (self._pair_logits(0, views) + self._pair_logits(1, views)) / 2
-        whole_logits = (self._whole_logits(0, views, actions) + self._whole_logits(1, views, actions)) / 2
+        inputs = self._standardised(observation)
+        pair_logits = (self._pair_logits(0, inputs) + self._pair_logits(1, inputs)) / 2
+        whole_logits = (self._whole_logits(0, inputs, actions) + self._whole_logits(1, inputs, actions)) / 2
         return self.pair_weights.forward(pair_logits) + self.whole_weights.forward(whole_logits)
 
     def update(self, batch_size: int, rng: np.random.Generator, timestep: int) -> None:
@@ -103,7 +103,7 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
         self.normalizer.scale_ignored(batch)
         self._update_pairs(fold, batch)
 
-        rows = self._latest_rows(batch_size, rng)
+        rows = self._uniform_rows(batch_size, rng)
         batch = self._joined(self.experts.sample(batch_size, rng, fold), rows)
         self.normalizer.scale_ignored(batch)
         self._update_whole(fold, batch, rng)
@@ -114,7 +114,7 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
             peers = [agent for agent in block.agents if self.experts.has_peers[self.roster.index[agent]]]
             if len(self.pairs[0]) > 1 and any(0 < len(set(peers) & set(side)) < len(peers) for side in sides):
                 raise ValueError(
-                    f"GAIL's ensemble judges {listing(peers)} together, but each side's replay buffer holds only its "
+                    f"GAIL's ensemble scores {listing(peers)} together, but each side's replay buffer holds only its "
                     "own agents. Pass discriminators='whole' to GAILRewardWrapper, or use an on-policy algorithm."
                 )
 
@@ -134,24 +134,24 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
             self.n_written[...] = len(kept)
 
     def _update_pairs(self, fold: int, observation: JointObservation) -> None:
-        views = self._views(observation)
+        inputs = self._standardised(observation)
         mask = self._loss_mask(observation)
         with th.no_grad():
-            held_out_logits = self._pair_logits(1 - fold, views)
+            held_out_logits = self._pair_logits(1 - fold, inputs)
         self._update_weights("pair weights", self.pair_weights, held_out_logits, mask)
 
         # Each pair has a loss of its own. Trained as one sum, the pairs could memorise together.
-        losses = discriminator_loss(self._pair_logits(fold, views), expert_labels(mask)[:, None]).sum(1)
+        losses = discriminator_loss(self._pair_logits(fold, inputs), expert_labels(mask)[:, None]).sum(1)
         for pairs in self.pairs[fold]:
             losses = losses + _HEIGHT_PENALTY * pairs.heights.square().sum(1)[pairs.group_of_agent]
         self._updater.step(f"pairs {fold}", Loss(weighted(losses, self._loss_weights(mask))))
 
     def _update_whole(self, fold: int, batch: Arrays, rng: np.random.Generator) -> None:
-        views = self._views(batch)
+        inputs = self._standardised(batch)
         mask = self._loss_mask(batch)
         with th.no_grad():
-            held_out_pairs = self._pair_logits(1 - fold, views)
-            held_out_logits = self._whole_logits(1 - fold, views, batch[ACTIONS])
+            held_out_pairs = self._pair_logits(1 - fold, inputs)
+            held_out_logits = self._whole_logits(1 - fold, inputs, batch[ACTIONS])
             pair_logits = self.pair_weights.joint_logits(held_out_pairs, mask)
             self._update_neutral_logits(held_out_pairs, held_out_logits, mask)
         self._update_weights("discriminator weights", self.whole_weights, held_out_logits, mask, pair_logits)
@@ -183,23 +183,23 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
         return min(self._n_first_rows, int(self.n_written))
 
     def _mostly_early_rows(self, batch_size: int, rng: np.random.Generator) -> np.ndarray:
-        rows = self._latest_rows(batch_size, rng)
+        rows = self._uniform_rows(batch_size, rng)
         n_early = self._n_early_rows()
         if n_early:
             n_replaced = int(_EARLY_SHARE_OF_BATCH * batch_size)
             rows[:n_replaced] = rng.integers(n_early, size=n_replaced)
         return rows
 
-    def _views(self, observation: JointObservation) -> list[Observations]:
+    def _standardised(self, observation: JointObservation) -> list[Observations]:
         """The observations, standardised for each entry of a fold's ``pairs``."""
         raw = observation_tensors(self.roster, observation, self.device)
         normalizers = [self.normalizer, self.team_normalizer][: len(self.pairs[0])]
         return [normalizer.forward(raw) for normalizer in normalizers]
 
-    def _pair_logits(self, fold: int, views: list[Observations]) -> th.Tensor:
+    def _pair_logits(self, fold: int, inputs: list[Observations]) -> th.Tensor:
         """``[agents, members, batch]``"""
-        return th.cat([pairs.forward(view) for pairs, view in zip(self.pairs[fold], views, strict=True)], dim=1)
+        return th.cat([pairs.forward(own) for pairs, own in zip(self.pairs[fold], inputs, strict=True)], dim=1)
 
-    def _whole_logits(self, fold: int, views: list[Observations], actions: np.ndarray) -> th.Tensor:
+    def _whole_logits(self, fold: int, inputs: list[Observations], actions: np.ndarray) -> th.Tensor:
         """``[agents, 1, batch]``"""
-        return self.wholes[fold].forward(views[0], action_tensors(self.roster, actions, self.device))[:, None]
+        return self.wholes[fold].forward(inputs[0], action_tensors(self.roster, actions, self.device))[:, None]

@@ -110,7 +110,7 @@ class DiscriminatorTrainer(nn.Module):
             )
 
     def add(self, step: Arrays) -> None:
-        """Store one step of all env copies."""
+        """Store one step of all envs."""
         numbers = self.n_written + np.arange(len(step[ACTIONS]))
         n_first = self._n_first_rows
         rows = np.where(numbers < n_first, numbers, n_first + (numbers - n_first) % (self.recent.capacity - n_first))
@@ -179,14 +179,14 @@ class DiscriminatorTrainer(nn.Module):
 
     def _sample(self, batch_size: int, rng: np.random.Generator) -> Arrays:
         """Return ``batch_size`` of the experts' steps, followed by as many of the learner's."""
-        return self._joined(self.experts.sample(batch_size, rng), self._latest_rows(batch_size, rng))
+        return self._joined(self.experts.sample(batch_size, rng), self._uniform_rows(batch_size, rng))
 
     def _joined(self, expert_steps: Arrays, rows: np.ndarray) -> Arrays:
         """Return the experts' steps, followed by these rows of the learner's."""
         learner_steps = self.recent.take(rows, expert_steps)
         return {key: np.concatenate([expert_steps[key], learner_steps[key]]) for key in expert_steps}
 
-    def _latest_rows(self, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+    def _uniform_rows(self, batch_size: int, rng: np.random.Generator) -> np.ndarray:
         return uniform(min(int(self.n_written), self.recent.capacity), batch_size, rng)
 
     def _tensors(self, observation: JointObservation, actions: np.ndarray) -> tuple[Observations, list[th.Tensor]]:

@@ -38,7 +38,7 @@ from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.validation import check_choice, check_count, check_keys, check_number, keyword_defaults
 
 _KIND = "learned reward"
-#: The key of the discriminators' state in saved files.
+#: The key of the discriminators' state in saved files, as the first release named it.
 _DISCRIMINATORS = "judge"
 _FEWEST_STEPS_PER_UPDATE = 16
 
@@ -79,7 +79,7 @@ class GAILRewardWrapper(LearnedReward):
     :param net_arch: the hidden widths of a whole step's discriminator.
     :param learning_rate: its rate. The rates of the pairs and of the weights are in proportion.
     :param batch_size: the experts' steps in one update, and as many of the learner's.
-    :param steps_per_update: joint steps between updates. None is 16, or the number of env copies if that is more.
+    :param steps_per_update: joint steps between updates. None is 16, or the number of envs if that is more.
     :param buffer_size: how many of the learner's latest steps the discriminators learn from. An ensemble keeps
         the first steps in a tenth of it.
     :param seed: seeds the discriminators. None follows the seed that a model gives its env.

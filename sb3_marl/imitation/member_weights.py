@@ -21,8 +21,8 @@ class MemberWeights(nn.Module):
     """Each group's weights, which are never negative, and its bias. Logits are ``[agents, members, batch]``.
 
     :param n_samples: how many independent samples the demonstrations are worth.
-    :param n_own: the first members judge an agent's own step.
-    :param n_team: the others judge it together with its peers', and are the same for all of them.
+    :param n_own: the first members score an agent's own step.
+    :param n_team: the others score it together with its peers', and are the same for all of them.
     """
 
     group_of_agent: th.Tensor

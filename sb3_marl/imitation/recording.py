@@ -1,24 +1,19 @@
 """Plays episodes, and keeps what each agent saw and did."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from sb3_marl.buffers.store import Arrays
+from sb3_marl.envs.contract import TERMINATED
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.evaluation.evaluate import moves, opened
 from sb3_marl.imitation.demonstrations import Demonstrations, Episode, Trajectory
+from sb3_marl.imitation.steps import ACTIONS
 from sb3_marl.spaces.groups import select
-from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, AgentID, Roster
 from sb3_marl.utils.validation import check_count
-
-
-class _Step(NamedTuple):
-    """One step of everyone in one env copy."""
-
-    observation: JointObservation
-    actions: np.ndarray
-    terminated: np.ndarray
 
 
 def record_demonstrations(
@@ -41,36 +36,32 @@ def record_demonstrations(
     :param seed: episode ``i`` starts from ``reset(seed=seed + i)``.
     """
     n_episodes = check_count("n_episodes", n_episodes)
-    episodes: list[list[_Step]] = [[] for _ in range(n_episodes)]
+    episodes: list[list[Arrays]] = [[] for _ in range(n_episodes)]
     with opened(env) as venv:
         driver = EnvDriver(without_learned_reward(venv))
         roster = driver.roster
         recorded = list(roster.agents) if agents is None else select(roster.agents, agents, "agents")
         for move in moves(policy, driver, n_episodes, deterministic, seed):
+            columns = move.observation | {ACTIONS: move.actions, TERMINATED: move.step.terminated.copy()}
             for env_index, episode in zip(move.env_indices, move.episodes, strict=True):
-                observation = {key: array[env_index] for key, array in move.observation.items()}
-                terminated = move.step.terminated[env_index].copy()
-                episodes[episode].append(_Step(observation, move.actions[env_index], terminated))
+                episodes[episode].append({key: array[env_index] for key, array in columns.items()})
     return Demonstrations(_by_agent(roster, recorded, steps) for steps in episodes)
 
 
-def _by_agent(roster: Roster, agents: list[AgentID], steps: list[_Step]) -> Episode:
+def _by_agent(roster: Roster, agents: list[AgentID], steps: list[Arrays]) -> Episode:
     """Split an episode's joint steps into the steps at which each agent acted."""
-    observations = [step.observation for step in steps]
-    stacked = {key: np.array([observation[key] for observation in observations]) for key in observations[0]}
-    joint_actions = np.array([step.actions for step in steps])
-    terminated = np.array([step.terminated for step in steps])
+    stacked = {key: np.array([step[key] for step in steps]) for key in steps[0]}
     episode = {}
     for agent in agents:
         rows = np.flatnonzero(stacked[ACTING][:, roster.index[agent]])
         if len(rows):
             block, index_in_block = roster.locate(agent)
-            actions = block.action.unpack(joint_actions[rows, roster.columns_of(agent)])
+            actions = block.action.unpack(stacked[ACTIONS][rows, roster.columns_of(agent)])
             episode[agent] = Trajectory(
                 roster.unpack(stacked, agent, rows),
                 actions,
                 action_masks=stacked[block.mask_key][rows, index_in_block] if block.mask_key else None,
                 # An agent that waits for its turn may end some steps after its last action.
-                terminated=np.logical_or.reduceat(terminated[:, roster.index[agent]], rows),
+                terminated=np.logical_or.reduceat(stacked[TERMINATED][:, roster.index[agent]], rows),
             )
     return episode

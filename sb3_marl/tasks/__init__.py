@@ -1,4 +1,4 @@
-"""Tasks that step all of their copies at once, on arrays."""
+"""Tasks that step all of their envs at once, on arrays."""
 
 from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.tasks.connect_four_features import ConnectFourLines

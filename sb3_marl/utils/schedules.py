@@ -72,9 +72,12 @@ def as_sb3_schedule(rate: float | Schedule) -> FloatSchedule:
     return FloatSchedule(rate if callable(rate) else ConstantSchedule(rate))
 
 
-def present_rate(lr_schedule: Schedule, progress_remaining: float, n_updates: int) -> float:
+def current_rate(lr_schedule: Schedule, progress_remaining: float, n_updates: int) -> float:
     """The learning rate now. SB3's users may have replaced ``lr_schedule`` with any function."""
     rate = getattr(getattr(lr_schedule, "value_schedule", None), "val", None)
     if not isinstance(rate, DecayingRate):
         return lr_schedule(progress_remaining)
     return rate * max(1 / (1 + n_updates / rate.halved_after), _SMALLEST_SHARE)
+
+
+present_rate = current_rate

@@ -57,7 +57,7 @@ def test_a_sides_steps_get_the_reward_that_they_have_in_the_whole_env():
     ("settings", "sides", "message"),
     [
         ({}, [("a",), ("b",)], "discriminator_groups='shared'"),
-        ({"discriminators": "ensemble"}, [("a",)], "judges 'a', 'b' together"),
+        ({"discriminators": "ensemble"}, [("a",)], "scores 'a', 'b' together"),
     ],
 )
 def test_a_reward_that_a_sides_steps_do_not_determine_is_refused(settings, sides, message):

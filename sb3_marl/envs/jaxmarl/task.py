@@ -1,4 +1,4 @@
-"""Steps the copies of a JaxMARL env in one compiled call, and keeps their states in NumPy.
+"""Steps many instances of a JaxMARL env in one compiled call, and keeps their states in NumPy.
 
 JaxMARL's ``step`` resets an env that is done, and so loses the last observation. Only ``step_env`` is called here.
 """
