@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_marl.backends.choice import choose_backend
+from sb3_marl.buffers.batches import AgentColumn
 from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
@@ -142,6 +143,22 @@ class Model(ModelSettings, Learner):
     @classmethod
     def unsupported_reason(cls, roster: Roster) -> str | None:
         """Why this algorithm cannot take these agents' spaces, or None if it can."""
+        return None
+
+    def declare_columns(self) -> Mapping[str, AgentColumn]:
+        """Further columns to store at each step, by name. Updates find them in ``batch.columns``.
+
+        Their entries come from ``read_columns``, unless ``policy.act`` gives an extra of that name. It is not asked
+        during an off-policy warm-up.
+        """
+        return {}
+
+    def read_columns(self, transition: Transition) -> Mapping[str, np.ndarray]:
+        """The ``[envs, agents, ...]`` entries of declared columns for one step, such as costs from its infos."""
+        return {}
+
+    def why_not_packed(self) -> str | None:
+        """A reason why each agent must keep its own row in a batch, or None if updates may take packed batches."""
         return None
 
     def add_optimizer(
@@ -314,7 +331,10 @@ class Model(ModelSettings, Learner):
         self.observation_space, self.action_space = spaces
 
     def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
+        is_first_env = self.env is None and not self._is_loaded
         super()._attach(driver, force_reset)
+        if is_first_env and self.seed is not None and "policy" in vars(self):  # It was built from a roster.
+            driver.venv.seed(self.trainer.env_seed(self.seed))
         self.connect(self.n_envs, None if driver.learned_reward is None else driver.learned_reward.relabel)
 
     def _setup_model(self) -> None:
