@@ -12,7 +12,7 @@ from sb3_marl.algorithms import check_algorithm_class
 from sb3_marl.evaluation.conformance import learning, stability, updates, usage
 from sb3_marl.evaluation.conformance.subject import Fault, NotApplicable, Subject
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.training.settings import options
+from sb3_marl.utils.settings import options
 from sb3_marl.utils.validation import check_choice, check_keys, check_number
 
 #: By name, each check, and what to suspect if training raises an exception in it.

@@ -17,7 +17,7 @@ from sb3_marl.players.lineup import make_players
 from sb3_marl.players.policies import sampling_from
 from sb3_marl.spaces.roster import AgentID, JointObservation
 from sb3_marl.training.collector import Collector
-from sb3_marl.training.eval_envs import warn_if_endless
+from sb3_marl.training.scoring.eval_envs import warn_if_endless
 from sb3_marl.utils.text import format_table
 from sb3_marl.utils.validation import check_count
 
@@ -161,7 +161,7 @@ def moves(
     seed: int | None,
     before_step: Callable[[], bool] = lambda: True,
 ) -> Generator[Move, None, None]:
-    """Internal: the steps of these episodes. Each copy plays one per round, so short episodes are not favoured."""
+    """Internal: the steps of these episodes. Each env plays one per round, so short episodes are not favoured."""
     seed = None if seed is None else check_count("seed", seed, 0)
     venv = driver.venv
     driver.report_waiting(False)

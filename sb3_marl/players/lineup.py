@@ -73,7 +73,7 @@ def players_for(
     """The players with which one policy drives ``agents``.
 
     :param policy: a model, a checkpoint's path, ``"random"``, or a function from ``{agent: observation}`` to
-        ``{agent: action}``. ``(model, seat)`` says which of the model's agents play.
+        ``{agent: action}``. ``(model, model_agent)`` says which of the model's agents play.
     """
     policy = load_policy(policy)
     chosen = None
@@ -84,8 +84,8 @@ def players_for(
         return [Player(ModelPolicy(model, deterministic), view, n_envs) for model, view in views]
     if chosen is not None:
         raise ValueError(
-            f"The policy for {listing(agents)} is a tuple, which stands for (model, seat) with a model of sb3_marl. "
-            "Other policies have no seats, and a pool is a list."
+            f"The policy for {listing(agents)} is a tuple, which stands for (model, model_agent) with a model of "
+            "sb3_marl. Other policies have no agents to choose from, and a pool is a list."
         )
     view = AgentView(roster, [tuple(agents)], roster, tuple(agents))
     return [Player(_other_policy(policy, roster, agents, deterministic), view, n_envs)]

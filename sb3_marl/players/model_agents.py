@@ -61,7 +61,8 @@ def _candidates(trained: Roster, roster: Roster, agent: AgentID) -> list[AgentID
 
 def _as_chosen(trained: Roster, agents: Sequence[AgentID], chosen: object) -> dict[AgentID, AgentID]:
     patterns = chosen if isinstance(chosen, list) else [chosen]
-    named = [own for pattern in patterns for own in select(trained.agents, pattern, "The seat", "agent of the model")]
+    argument = "(model, model_agent)"
+    named = [own for pattern in patterns for own in select(trained.agents, pattern, argument, "agent of the model")]
     if len(named) == 1:
         return dict.fromkeys(agents, named[0])
     if len(named) != len(agents):

@@ -41,7 +41,7 @@ class MultiAgentAlgorithm(Model):
 
         :param observation: ``{agent: observation}`` for any of the agents, single or batched; or what a
             ``make_vec_env`` env returned; or, for a Gymnasium env, its observation.
-        :param state: what the last call returned, or None at first. Policies without memory return it as it is.
+        :param state: what the last call returned, or None at first. Policies without LSTMs return it as it is.
         :param episode_start: for each env copy, whether all agents forget that state; or ``{agent: flags}``.
         :param deterministic: take the likeliest action and not a sample. No action noise is ever added.
         :param action_masks: ``{agent: mask}``, for envs that put their masks in ``info``.

@@ -14,7 +14,7 @@ from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.envs.transition import Transition
 from sb3_marl.spaces.roster import AgentID, Roster
-from sb3_marl.training.eval_callbacks import init_callback
+from sb3_marl.training.scoring.eval_callbacks import init_callback
 from sb3_marl.training.step_callbacks import AllRanksProgressBar
 from sb3_marl.training.trainer import Trainer
 from sb3_marl.utils.validation import check_count

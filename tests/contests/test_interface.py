@@ -4,10 +4,13 @@ import io
 
 import pytest
 import torch as th
+from gymnasium.spaces import Discrete
 from stable_baselines3.common.callbacks import CheckpointCallback
 
 from sb3_marl import IDQN, IPPO, CheckpointError, League, MixedTeams, load, make_vec_env
-from tests.helpers import rewrite, same_weights
+from sb3_marl.wrappers import FixedAgents
+from tests.games import Game, team
+from tests.helpers import capture_logs, rewrite, same_weights
 from tests.helpers.training import n_updates
 
 ROLLOUT = {"n_steps": 4, "n_epochs": 1, "policy_kwargs": {"net_arch": [8], "normalize_observations": False}}
@@ -43,6 +46,50 @@ def test_a_setting_reaches_every_side_that_has_it():
     assert [teams.gamma, *(model.gamma for model in models(teams))] == [0.5] * 3
     assert [getattr(model, "n_epochs", None) for model in models(teams)] == [3, None]
     assert n_updates(models(teams.learn(8))[0]) == 3
+
+
+def test_episodes_are_averaged_over_the_sides_window():
+    assert len(League(IPPO, board(), stats_window_size=2, **ROLLOUT).learn(60).ep_info_buffer) == 2
+
+
+def test_callbacks_find_a_sides_metrics_before_they_are_written():
+    assert mixed().learn(8, log_interval=None).logger.name_to_value["train.player_2/n_updates"] == 1
+
+
+def test_a_log_comes_once_there_have_been_enough_episodes_and_an_update():
+    """Episodes end at every third step, and updates come at every fourth."""
+    league = League(IPPO, Game(team("a", "b", action=Discrete(2)), 3), **ROLLOUT)
+    logs = capture_logs(league)
+    logged_at = set()
+    league.learn(20, lambda *_: logged_at.add(logs.get("time/total_timesteps")) or True, log_interval=2)
+    assert logged_at == {None, 6, 12, 18}
+
+
+def test_a_side_and_its_contest_may_be_given_one_logger():
+    teams = mixed()
+    logs = capture_logs(teams)
+    models(teams)[0].set_logger(teams.logger)
+    teams.learn(32, log_interval=1)
+    assert "train.player_1/loss" in logs
+
+
+def test_a_side_that_trains_alone_has_its_own_counts_and_logs(capsys):
+    teams = mixed(first=(IDQN, REPLAY), second=(IPPO, ROLLOUT | {"verbose": 1})).learn(8)
+    replaying, side = models(teams)
+    replaying.trainer.run_offline(1)
+    side.set_env(FixedAgents(board(), {"player_1": "random"}))
+    side.learn(16)
+    assert "train/" in capsys.readouterr().out
+    assert (teams.num_timesteps, replaying.num_timesteps, side.num_timesteps) == (8, 1, 16)
+    assert teams.learn(8, reset_num_timesteps=False).num_timesteps == side.num_timesteps == 16
+
+
+def test_a_contest_without_an_env_takes_a_seed():
+    mixed().save(file := io.BytesIO())
+    loaded = [load(file), load(file)]
+    for teams, seed in zip(loaded, (1, 2), strict=True):
+        teams.set_random_seed(seed)
+    assert models(loaded[0])[1].rng.random() == models(loaded[1])[0].rng.random()
 
 
 def test_a_rate_of_0_stops_learning():

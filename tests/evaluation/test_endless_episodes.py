@@ -23,9 +23,9 @@ def stand_still(observations):
 
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
-    monkeypatch.setattr("sb3_marl.training.eval_envs._LONG_EPISODE", 20)
-    monkeypatch.setattr("sb3_marl.training.opposed_sides._MODEL_PLAY", (4, 10))
-    monkeypatch.setattr("sb3_marl.training.opposed_sides._RANDOM_PLAY", (4, 10))
+    monkeypatch.setattr("sb3_marl.training.scoring.eval_envs._LONG_EPISODE", 20)
+    monkeypatch.setattr("sb3_marl.training.scoring.opposed_sides._MODEL_PLAY", (4, 10))
+    monkeypatch.setattr("sb3_marl.training.scoring.opposed_sides._RANDOM_PLAY", (4, 10))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from sb3_marl.cli import main
 from sb3_marl.experiments.baselines import Baseline
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.spaces.roster import Roster
-from sb3_marl.training.opposed_sides import cancelling_sides
+from sb3_marl.training.scoring.opposed_sides import cancelling_sides
 from sb3_marl.wrappers import ScoreBy
 from tests.games import one_shot, team
 from tests.helpers import capture_logs

@@ -15,3 +15,8 @@ def set_episode_count(model, n_episodes):
 
 def n_rollouts(model):
     return model.trainer.counters.n_rollouts
+
+
+def targets_equal_actors(model):
+    actor, target = model.policy.copies_of("actor")
+    return all(own.equal(copied) for own, copied in zip(actor.parameters(), target.parameters(), strict=True))

@@ -50,7 +50,7 @@ def users_parts(value: Any, users: Collection[int]) -> set[str]:
 
 
 def without(state: State, paths: Collection[str], path: str = "") -> State:
-    """The state, in which the parts with these paths leave the present values as they are."""
+    """The state, in which the parts with these paths leave the current values as they are."""
     if path in paths:
         return KEPT
     if state["kind"] == "state dict":

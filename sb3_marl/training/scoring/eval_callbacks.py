@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from sb3_marl.envs.contract import roster_of, speaks_contract
 from sb3_marl.envs.forms.masks import MASK_METHOD
 from sb3_marl.envs.vectorize import vectorize
-from sb3_marl.training.eval_envs import AgainstRandom, EndlessEpisodeWarning
-from sb3_marl.training.opposed_sides import OpposedSides, Sides
+from sb3_marl.training.scoring.eval_envs import AgainstRandom, EndlessEpisodeWarning
+from sb3_marl.training.scoring.opposed_sides import OpposedSides, Sides
 
 
 def init_callback(model: BaseAlgorithm, callback: MaybeCallback, progress_bar: bool) -> BaseCallback:

@@ -15,7 +15,7 @@ from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.envs.watch import EnvWatch
 from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.action_noise import random_actions
-from sb3_marl.training.opposed_sides import Sides
+from sb3_marl.training.scoring.opposed_sides import Sides
 
 _LONG_EPISODE = 10_000
 

@@ -1,0 +1,1 @@
+"""What makes SB3's ``EvalCallback`` and ``evaluate_policy`` score several agents rightly, also in zero-sum games."""
