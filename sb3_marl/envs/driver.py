@@ -62,6 +62,7 @@ class EnvDriver:
         self._is_paused = False
         #: The description of the env in the run that last started. It is None for a driver that does not train.
         self._identity: EnvIdentity | None = None
+        #: Whether the next step is the first that this identity sees.
         self._is_first_step = False
         self._has_unnoted_steps = False
         self._reports_state = False
@@ -178,8 +179,8 @@ class EnvDriver:
             return Likeness.SAME  # A task is only read when it is new to a model, and when the model is saved.
         self._watch.claim()
         self.note_state()  # For the run before, which may be another model's.
+        self._is_first_step |= identity is not self._identity or identity.is_newly_loaded
         self._identity = identity
-        self._is_first_step = True
         return identity.start_run(self.venv, self._trial_reset if may_reset and identity.is_newly_loaded else None)
 
     def note_state(self) -> None:

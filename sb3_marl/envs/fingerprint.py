@@ -10,9 +10,9 @@ import random
 import types
 import zlib
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ _IGNORED_NAMES |= {"_seeds", "_options", "reset_infos", "num_envs", "class_attri
 _IGNORED_NAMES |= {"sb3_marl_uses", "_BatchedTask__blank"}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, th.Generator)
 #: Spaces are compared when a model gets its env.
-_IGNORED_TYPES = (*_GENERATORS, spaces.Space, Roster, Block, logging.Logger, io.IOBase, types.ModuleType)
+_IGNORED_TYPES = (*_GENERATORS, spaces.Space, Roster, Block, logging.Logger, io.IOBase, types.ModuleType, VecEnv)
 #: Layers that only adapt or record, by the start of their module's name.
 _PASSIVE_LAYERS = (
     "sb3_marl.envs.adapter",
@@ -57,6 +57,7 @@ _PASSIVE_LAYERS = (
 _LIBRARIES = frozenset(
     {"abc", "builtins", "typing", "numpy", "torch", "gymnasium", "pettingzoo", "stable_baselines3", "sb3_marl"}
 )
+_SCALARS = {type(None), bool, int, float, str}
 _CONSTANTS = (int, float, str, tuple, list, dict, np.ndarray)
 
 
@@ -99,26 +100,26 @@ def _read(layers: list[Any], name: str, skipped: Collection[int], n_envs: int | 
     queue: deque[tuple[int, Any]] = deque()
     for depth, layer in enumerate(reversed(active)):
         if not isinstance(layer, LearnedReward):  # What it has learned goes with the model.
-            queue.extend(_keyed(_attributes(layer), _checksum(depth, top)))
+            queue.extend(_keyed(_attributes(layer), _checksum(depth, top), skipped))
 
     is_whole = True
     while queue and len(fingerprint.checksums) < _MOST_VALUES:
         key, value = queue.popleft()
-        if key in skipped or isinstance(value, (*_IGNORED_TYPES, VecEnv)):
+        if _is_ignored(type(value)):
             continue
-        summary = None
-        parts: Mapping[Any, Any] = {}
-        with suppress(Exception):  # A user's object may refuse even ``repr``, and that must not stop training.
+        try:
             summary, parts = _split(value)
+        except Exception:  # A user's object may refuse even ``repr``, and that must not stop training.
+            summary = None
         if summary is None:
             is_whole = False
             continue
         fingerprint.checksums[key] = _checksum(summary)
-        if n_envs in _sizes(value):
+        if n_envs is not None and n_envs in _sizes(value):
             fingerprint.per_env.add(key)
         if parts and id(value) not in seen:
             seen[id(value)] = value
-            queue.extend(_keyed(parts, key))
+            queue.extend(_keyed(parts, key, skipped))
 
     if (queue or not is_whole) and not any(map(_has_noted_arguments, active)):
         fingerprint.checksums[_checksum("the rest", top)] = UNREADABLE
@@ -131,12 +132,22 @@ def _has_noted_arguments(layer: object) -> bool:
     return "_ezpickle_kwargs" in attributes or isinstance(attributes.get("spec"), EnvSpec)
 
 
-def _keyed(parts: Mapping[Any, Any], parent_key: int) -> Iterator[tuple[int, Any]]:
-    return ((_checksum(name, parent_key), part) for name, part in parts.items() if name not in _IGNORED_NAMES)
+@lru_cache(maxsize=1024)
+def _is_ignored(cls: type) -> bool:
+    return issubclass(cls, _IGNORED_TYPES)
+
+
+def _keyed(parts: Mapping[Any, Any], parent_key: int, skipped: Collection[int]) -> list[tuple[int, Any]]:
+    keyed = [(_checksum(name, parent_key), part) for name, part in parts.items() if name not in _IGNORED_NAMES]
+    return [(key, part) for key, part in keyed if key not in skipped]
 
 
 def _split(value: Any) -> tuple[object, Mapping[Any, Any]]:
     """A summary of the value itself, which is None if it cannot be read, and the values that it holds, by name."""
+    if type(value) in _SCALARS:
+        return _text(value), {}
+    if isinstance(value, types.FunctionType):
+        return (value.__qualname__, {}) if _is_from_library(value) else _split_function(value)
     if isinstance(value, np.ndarray | th.Tensor):
         return _array_summary(value), {}
     if isinstance(value, Mapping):
@@ -150,8 +161,6 @@ def _split(value: Any) -> tuple[object, Mapping[Any, Any]]:
         return _text(sorted(map(repr, value))), {}
     if isinstance(value, type):
         return value.__qualname__, {}
-    if isinstance(value, types.FunctionType):
-        return (value.__qualname__, {}) if _is_from_library(value) else _split_function(value)
     if isinstance(value, types.MethodType):
         return "method", {"function": value.__func__, "owner": value.__self__}
     if isinstance(value, types.BuiltinFunctionType):
@@ -185,21 +194,22 @@ def _behind_descriptor(member: Any) -> Any:
 def _split_function(function: types.FunctionType) -> tuple[object, dict[str, Any]]:
     """Its code, and the values that it reads: defaults, closures and its module's constants."""
     code = function.__code__
-    parts = {name: function.__globals__.get(name) for name in code.co_names}
-    parts = {name: part for name, part in parts.items() if isinstance(part, _CONSTANTS)}
+    module = function.__globals__
+    parts = {name: module[name] for name in code.co_names if name in module and isinstance(module[name], _CONSTANTS)}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The cell is empty.
             parts[name] = cell.cell_contents
     if function.__defaults__ or function.__kwdefaults__:
         parts["its defaults"] = function.__defaults__, function.__kwdefaults__
-    return _code_summary(code), parts
+    return _code_checksum(code), parts
 
 
-def _code_summary(constant: Any) -> object:
-    """What code does, without its file and its line numbers."""
-    if isinstance(constant, types.CodeType):
-        return zlib.crc32(constant.co_code), constant.co_names, [_code_summary(part) for part in constant.co_consts]
-    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+@lru_cache(maxsize=1024)
+def _code_checksum(code: types.CodeType) -> int:
+    """A checksum of what the code does, without its file and its line numbers."""
+    constants = [_code_checksum(part) if isinstance(part, types.CodeType) else part for part in code.co_consts]
+    in_order = [sorted(map(repr, part)) if isinstance(part, frozenset) else part for part in constants]
+    return _checksum((code.co_code, code.co_names, in_order))
 
 
 def _array_summary(array: np.ndarray | th.Tensor) -> object:
