@@ -67,9 +67,10 @@ class DecisionAdvantages:
         columns = {name: _by_row(array) for name, array in arrays.items()}
         columns[CONTINUES] = _by_row(np.concatenate([continues[:-1], np.zeros_like(continues[:1])]))
         links = Links(columns, _by_row(arrives), rewards_after_done=True)
+        self._rows = rows
         self._transitions = transitions = links.transitions(rows, self._decisions.agents)
         self._spans = spans = spans_of(columns, rows, transitions.n_steps)
-        place = spans.rows, transitions.agents[spans.owners]
+        place = spans.rows, self._decisions.agents[spans.owners]
         #: ``[steps of all transitions, kinds]``
         self._rewards = np.stack([columns[names.rewards][place] for names in reward_names], axis=1)
 
@@ -106,7 +107,7 @@ class DecisionAdvantages:
         transitions = self._transitions
         decisions = self._decisions
         own = slice(self._n_carried, None)
-        ends = transitions.last_rows, transitions.agents
+        ends = transitions.last_rows, decisions.agents
         bootstraps = transitions.bootstraps & ~decisions.has_died
         discounts = discounts_after(decisions.ages + transitions.n_steps, gamma) * bootstraps
         # A successor passes its advantage back, unless it is in the next rollout or has none yet.
@@ -115,7 +116,7 @@ class DecisionAdvantages:
         indices[:-1][acting] = np.where(self._counts, np.arange(len(self._counts)), -1)[own]
         is_linked = bootstraps & ~_by_row(self._arrays[TRUNCATED])[ends]
         successors = np.where(is_linked, _by_row(indices[1:])[ends], -1)
-        steps = 1 + transitions.rows // self._n_envs
+        steps = 1 + self._rows // self._n_envs
         steps[: self._n_carried] = 0
 
         advantages = {}

@@ -1,16 +1,23 @@
 """Whole episodes for self-imitation: each agent's best ones, and the latest."""
 
 from collections import deque
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
-from sb3_marl.buffers.links import CONTINUES, DONES, N_ENVS, rows_after
+from sb3_marl.buffers.links import (
+    DONES,
+    N_ENVS,
+    NEXT_STEP,
+    check_links,
+    rows_of_episodes,
+)
 from sb3_marl.buffers.store import Arrays, Store
 from sb3_marl.buffers.timelines import SEGMENTS
-from sb3_marl.buffers.transitions import NEXT_STEP, RNN_STATES
+from sb3_marl.buffers.transitions import RNN_STATES
 
-#: The replay buffer's columns for the steps of one episode, as if there were one env copy.
+#: The replay buffer's columns for the steps of one episode, as if there were one env.
 Episode = Arrays
 
 #: Every new episode lowers the stored scores by this many units, so that it displaces an older one that is as good.
@@ -19,17 +26,9 @@ AGEING = 0.01
 
 def episode_ending_at(store: Store, last_row: int) -> Episode:
     """A copy of an episode, as far back as the store still holds it."""
-    arrays = store.arrays
-    last_rows = np.array([last_row])
-    n_held = 1 + (store.size - 1 - store.ages(last_rows)[0]) // arrays[N_ENVS][last_row]
-    steps_ago = np.arange(1, 2)
-    while steps_ago[-1] < n_held and arrays[CONTINUES][rows_after(arrays, last_rows, -steps_ago)].all():
-        steps_ago = np.arange(1, 2 * len(steps_ago) + 1)
-    is_own = (steps_ago < n_held) & arrays[CONTINUES][rows_after(arrays, last_rows, -steps_ago)]
-    length = 1 + is_own.argmin()
-    episode = store.take(rows_after(arrays, last_rows, np.arange(1 - length, 1)))
+    episode = store.take(rows_of_episodes(store, np.array([last_row])).rows)
     episode.pop("priorities", None)
-    return episode | {N_ENVS: np.ones(length, np.int32), NEXT_STEP: episode[NEXT_STEP].clip(max=1)}
+    return episode | {N_ENVS: np.ones_like(episode[N_ENVS]), NEXT_STEP: episode[NEXT_STEP].clip(max=1)}
 
 
 def suffix_of(episode: Episode, start: int) -> Episode:
@@ -87,8 +86,15 @@ class EpisodeBuffer:
     def get_state(self) -> dict[str, Any]:
         return {"best": self.best, "scores": self.scores, "recent": list(self.recent), "gamma": self.gamma}
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        self.best = state["best"]
-        self.scores = state["scores"].reshape(len(state["best"]), self.scores.shape[1])
-        self.recent = deque(state["recent"], maxlen=self.recent.maxlen)
+    def set_state(self, state: Mapping[str, Any], columns: Container[str]) -> None:
+        """:param columns: those that new episodes will have. The saved ones lose any others."""
+        best, recent = (
+            [{name: array for name, array in episode.items() if name in columns} for episode in state[kind]]
+            for kind in ("best", "recent")
+        )
+        for episode in best + recent:
+            check_links(episode, position=0)
+        self.best = best
+        self.scores = state["scores"].reshape(len(best), self.scores.shape[1])
+        self.recent = deque(recent, maxlen=self.recent.maxlen)
         self.gamma = state["gamma"]

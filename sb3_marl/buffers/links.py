@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_marl.buffers.store import Store
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 
 #: ``[rows]`` columns: the number of env copies, which is how many rows apart one copy's steps lie; whether the episode
@@ -26,7 +27,13 @@ CONTINUES = "continues"
 #: ``[rows, agents]`` columns: whose life ends with a value of 0, and whose ends at a time limit, to be bootstrapped.
 TERMINATED = "terminated"
 TRUNCATED = "truncated"
+#: ``[rows]``, in replay only: how many rows ahead an n-step return goes on, or 0 if it does not. It also stops where an
+#: agent is truncated, because that agent's last observation is in no later row.
+NEXT_STEP = "next_step"
 COLUMNS = {N_ENVS: ((), np.int32), DONES: ((), np.bool_), CONTINUES: ((), np.bool_)}
+
+#: A search reads at least this many steps at a time, which costs about as much as the calls that it takes.
+_STEPS_PER_SEARCH = 2048
 
 #: The indices of each team's members.
 Teams = Sequence[Sequence[int]]
@@ -100,8 +107,6 @@ class Timing:
 class Transitions(NamedTuple):
     """Where the transitions of some decisions end. Each array has one entry for each decision."""
 
-    rows: np.ndarray
-    agents: np.ndarray
     #: The env steps that it lasts, and the row of the last of them.
     n_steps: np.ndarray
     last_rows: np.ndarray
@@ -143,53 +148,60 @@ class Links:
         self._rewards_after_done = rewards_after_done
         self._find_agents = find_agents
         #: ``[members, agents]``: each agent's team. A smaller team repeats its members, and a lone agent itself.
-        self._teammates = np.tile(np.arange(arrives.shape[1]), (max(map(len, teams), default=1), 1))
+        self.teammates = np.arange(arrives.shape[1])[None].repeat(max(map(len, teams), default=1), axis=0)
         for members in teams:
-            self._teammates[:, members] = np.resize(members, (len(self._teammates), 1))
+            self.teammates[:, members] = np.resize(members, (len(self.teammates), 1))
 
     def transitions(self, rows: np.ndarray, agents: np.ndarray, n_decisions: int = 1) -> Transitions:
-        """From the decisions of these agents in these rows, over up to ``n_decisions`` complete transitions each."""
-        result = self._to_next_decisions(rows, agents)
-        going = np.flatnonzero(result.bootstraps)
-        for _ in range(n_decisions - 1):
-            going = going[leads_on(self._arrays, result.last_rows[going])]
-            later = self._to_next_decisions(rows_after(self._arrays, result.last_rows[going], 1), agents[going])
-            extended = going[later.is_complete]
-            result.n_steps[extended] += later.n_steps[later.is_complete]
-            result.last_rows[extended] = later.last_rows[later.is_complete]
-            result.bootstraps[extended] = later.bootstraps[later.is_complete]
-            going = going[later.bootstraps]
+        """From the decisions of these agents in these rows, over up to ``n_decisions`` complete transitions each.
+
+        This looks ahead in windows of growing length, so that its cost follows the lengths of the transitions.
+        """
+        length = max(n_decisions, _STEPS_PER_SEARCH // max(len(rows), 1))
+        result, is_found = self._search(rows, agents, n_decisions, length)
+        missing = np.flatnonzero(~is_found)
+        while len(missing):
+            length = max(3 * length, _STEPS_PER_SEARCH // len(missing))
+            longer, is_found = self._search(rows[missing], agents[missing], n_decisions, length)
+            for column, entries in zip(result, longer, strict=True):
+                column[missing] = entries
+            missing = missing[~is_found]
         return result
 
-    def _to_next_decisions(self, rows: np.ndarray, agents: np.ndarray) -> Transitions:
+    def _search(
+        self, rows: np.ndarray, agents: np.ndarray, n_decisions: int, length: int
+    ) -> tuple[Transitions, np.ndarray]:
+        """The transitions, and which of them end within ``length`` steps. Arrays are ``[members, steps, rows]``."""
         arrays = self._arrays
-        teammates = self._teammates[:, None, agents]
-        # One member's death does not end a team's transition.
-        stops_at_death = not self._rewards_after_done and len(teammates) == 1
-
-        def is_last(window: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-            place = window, rows[chosen], teammates[..., chosen]
-            stops = self.own_entries(self._arrives, *place).any(axis=0) | ~arrays[CONTINUES][window]
-            return stops | self.own_entries(arrays[TERMINATED], *place)[0] if stops_at_death else stops
-
-        n_steps = count_steps(arrays, rows, is_last)
-        last_rows = rows_after(arrays, rows, n_steps - 1)
-        teammates = teammates[:, 0]
-        if stops_at_death or not len(rows):
-            has_died = arrays[TERMINATED][last_rows, teammates]
-        else:
-            steps = spans_of(arrays, rows, n_steps)
-            deaths = self.own_entries(arrays[TERMINATED], steps.rows, rows[steps.owners], teammates[:, steps.owners])
-            has_died = np.logical_or.reduceat(deaths, np.flatnonzero(steps.delays == 0), axis=1)
-        arrives = self.own_entries(self._arrives, last_rows, rows, teammates)
+        steps = np.arange(length)[:, None]
+        window = rows_after(arrays, rows, steps)
+        place = window, rows, self.teammates[:, None].take(agents, axis=2)
+        arrives = self.own_entries(self._arrives, *place)
+        team_arrives = arrives.any(axis=0)
+        n_earlier = team_arrives.cumsum(axis=0) - team_arrives
+        # A death counts until its team's next decision.
+        deaths = np.where(self.own_entries(arrays[TERMINATED], *place), n_earlier, -1)
+        has_died = np.maximum.accumulate(deaths, axis=1) == n_earlier
         all_died = has_died.all(axis=0)
-        is_complete = arrives.any(axis=0) | arrays[DONES][last_rows] | (all_died & (not self._rewards_after_done))
-        return Transitions(rows, agents, n_steps, last_rows, (arrives & ~has_died).any(axis=0), all_died, is_complete)
+        bootstraps = (arrives & ~has_died).any(axis=0)
+        is_complete = team_arrives | arrays[DONES].take(window) | (all_died & (not self._rewards_after_done))
+
+        stops = is_complete
+        if n_decisions > 1:
+            stops = stops & ~(bootstraps & (n_earlier < n_decisions - 1) & (arrays[NEXT_STEP].take(window) > 0))
+        stops = stops | ~arrays[CONTINUES].take(window)
+        last_steps = stops.argmax(axis=0)
+        # A transition that is not complete is left out if it follows one that is.
+        last_complete = np.where(is_complete & (steps <= last_steps), steps, -1).max(axis=0)
+        last_steps = np.where(last_complete < 0, last_steps, last_complete)
+        last = last_steps * len(rows) + np.arange(len(rows))
+        ends = (array.take(last) for array in (window, bootstraps, all_died, is_complete))
+        return Transitions(last_steps + 1, *ends), stops.any(axis=0)
 
     def own_entries(self, array: np.ndarray, rows: np.ndarray, origins: np.ndarray, agents: np.ndarray) -> np.ndarray:
         """``array[rows, agents]``, of the agents that had those indices in the rows ``origins``."""
         if self._find_agents is None:
-            return np.asarray(array[rows, agents])
+            return np.asarray(array.take(rows * array.shape[1] + agents))
         is_own = self._find_agents(rows, origins, agents)
         return np.asarray((array[rows] * is_own).sum(axis=-1, dtype=array.dtype))
 
@@ -199,34 +211,6 @@ def rows_after(arrays: Mapping[str, np.ndarray], rows: np.ndarray, n_steps: np.n
     return np.asarray((rows + arrays[N_ENVS][rows] * n_steps) % len(arrays[N_ENVS]))
 
 
-def leads_on(arrays: Mapping[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
-    """Whether an n-step return may run past these rows. A truncated agent's last observation is in no later one."""
-    return np.asarray(arrays[CONTINUES][rows] & ~arrays[TRUNCATED][rows].any(axis=-1))
-
-
-def count_steps(
-    arrays: Mapping[str, np.ndarray],
-    rows: np.ndarray,
-    is_last: Callable[[np.ndarray, np.ndarray], np.ndarray],
-) -> np.ndarray:
-    """The number of steps from each row up to and including the first for which ``is_last`` holds.
-
-    This looks ahead in windows of doubling length, so that the cost follows the number of steps that are counted.
-
-    :param is_last: takes a ``[steps, chosen]`` window of rows, and the indices in ``rows`` that it starts from.
-    """
-    n_steps = np.zeros(len(rows), np.int64)
-    chosen = np.arange(len(rows))
-    length = 2
-    while len(chosen):
-        stops = is_last(rows_after(arrays, rows[chosen], n_steps[chosen] + np.arange(length)[:, None]), chosen)
-        is_found = stops.any(axis=0)
-        n_steps[chosen] += np.where(is_found, stops.argmax(axis=0) + 1, length)
-        chosen = chosen[~is_found]
-        length *= 2
-    return n_steps
-
-
 def spans_of(arrays: Mapping[str, np.ndarray], rows: np.ndarray, n_steps: np.ndarray) -> Spans:
     """The ``n_steps`` steps that start at each of these rows."""
     owners = np.repeat(np.arange(len(rows)), n_steps)
@@ -234,12 +218,39 @@ def spans_of(arrays: Mapping[str, np.ndarray], rows: np.ndarray, n_steps: np.nda
     return Spans(owners, delays, rows_after(arrays, rows[owners], delays))
 
 
-def check_rows(arrays: Mapping[str, np.ndarray], position: int) -> None:
-    """Raise a ``ValueError`` unless each saved row that continues does so in a newer one, so that all searches end."""
+def rows_of_episodes(store: Store, last_rows: np.ndarray) -> Spans:
+    """The steps of the episodes that end in these rows, as far back as the store still holds them."""
+    arrays = store.arrays
+    lengths = np.zeros(len(last_rows), np.int64)
+    missing = np.arange(len(last_rows))
+    length = 32
+    while len(missing):
+        ends = last_rows[missing]
+        n_envs = arrays[N_ENVS][ends]
+        steps_ago = np.arange(1, length + 1)[:, None]
+        window = rows_after(arrays, ends, -steps_ago)
+        is_held = store.ages(ends) + steps_ago * n_envs < store.size
+        is_own = is_held & arrays[CONTINUES][window] & (arrays[N_ENVS][window] == n_envs)
+        lengths[missing] = 1 + is_own.argmin(axis=0)
+        missing = missing[is_own.all(axis=0)]
+        length *= 3
+    return spans_of(arrays, rows_after(arrays, last_rows, 1 - lengths), lengths)
+
+
+def check_links(arrays: Mapping[str, np.ndarray], position: int, n_open_rows: int = 0) -> None:
+    """Raise a ``ValueError`` unless each saved row that continues does so in a newer one, so that all searches end.
+
+    :param n_open_rows: the number of newest rows that the next step may continue.
+    """
     n_envs = arrays[N_ENVS]
     if np.any(n_envs < 1):
-        raise ValueError("its numbers of env copies are not all positive")
+        raise ValueError("its numbers of envs are not all positive")
+    ages = (position - 1 - np.arange(len(n_envs))) % max(len(n_envs), 1)
     rows = np.flatnonzero(arrays[CONTINUES])
-    n_newer_rows = (position - 1 - rows) % max(len(n_envs), 1)
-    if np.any(n_envs[rows] > n_newer_rows) or np.any(n_envs[rows_after(arrays, rows, 1)] != n_envs[rows]):
+    if (
+        np.any(n_envs[rows] > ages[rows])
+        or np.any(n_envs[rows_after(arrays, rows, 1)] != n_envs[rows])
+        or np.any(n_envs[ages < n_open_rows] != n_open_rows)
+        or np.any(arrays[NEXT_STEP] != n_envs * (arrays[NEXT_STEP] > 0) * arrays[CONTINUES])
+    ):
         raise ValueError("its links between steps point outside it")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sb3_marl.buffers.store import Arrays
+from sb3_marl.spaces.groups import group_numbers
 from sb3_marl.spaces.packed import NOBODY, PackedRoster, moved
 from sb3_marl.spaces.roster import MEMBERS, Roster
 
@@ -56,6 +57,16 @@ class Packer:
 
     def state_dict(self) -> dict[str, Any]:
         return {"groups": self.roster.full_groups, "widths": self.roster.widths, "places": self.places}
+
+
+def check_packing(full: Roster, packing: Mapping[str, Any], members: np.ndarray) -> None:
+    """Raise a ``ValueError`` unless a saved packer's places, and the saved rows' ``members``, are within its groups."""
+    roster = PackedRoster(full, packing["groups"], packing["widths"])
+    group_sizes = np.array([len(group) for group in roster.full_groups])[roster.group_of_index]
+    widths = np.array([len(group) for group in roster.groups])[group_numbers(roster.full_groups)]
+    for entries, limits in ((members, group_sizes), (packing["places"], widths)):
+        if entries.shape[1:] != limits.shape or not np.all((entries >= NOBODY) & (entries < limits)):
+            raise ValueError("its packed agents are not all within their groups")
 
 
 def laid_out_for(target: Roster, state: Mapping[str, Any], members_column: str) -> dict[str, Any]:

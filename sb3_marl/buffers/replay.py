@@ -12,15 +12,16 @@ from sb3_marl.buffers.links import (
     CONTINUES,
     DONES,
     N_ENVS,
+    NEXT_STEP,
     TERMINATED,
     TRUNCATED,
     Timing,
     observation_to_bootstrap,
 )
 from sb3_marl.buffers.on_device import DeviceCopy
-from sb3_marl.buffers.packing import Packer, laid_out_for
+from sb3_marl.buffers.packing import Packer, check_packing, laid_out_for
 from sb3_marl.buffers.store import Arrays, Columns, Store, newest_part
-from sb3_marl.buffers.transitions import NEXT, NEXT_STEP, NOW, RNN_STATES, ReplaySteps, ReturnOptions
+from sb3_marl.buffers.transitions import NEXT, NOW, RNN_STATES, ReplaySteps, ReturnOptions
 from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, WAITING, JointObservation, Roster
 from sb3_marl.spaces.tensors import BYTES_PER_DRAW
@@ -239,9 +240,15 @@ class ReplayBuffer:
             )
         if self.with_state and NOW + STATE not in saved:
             raise ValueError(f"it has no {NOW + STATE!r}. The state is only stored under critic_scope='state'")
-        links.check_rows(saved, state["position"])
-        if np.any(saved[NEXT_STEP] != saved[N_ENVS] * (saved[NEXT_STEP] > 0) * saved[CONTINUES]):
-            raise ValueError("its links between steps point outside it")
+        links.check_links(saved, state["position"], state["n_open_rows"])
+        full = self.roster.full if isinstance(self.roster, PackedRoster) else self.roster
+        has_died = state["timing"]["has_died"]
+        if has_died is not None:
+            shape = state["n_open_rows"] or len(has_died), len(full)
+            if has_died.shape != shape or has_died.dtype != bool:
+                raise ValueError("its record of who has died has the wrong shape or type")
+        if state["packing"] is not None:
+            check_packing(full, state["packing"], saved[NOW + MEMBERS])
 
     def _in_common_layout(self, state: dict[str, Any]) -> dict[str, Any]:
         """Widen or unpack this buffer, or the saved one, until the two are laid out alike."""

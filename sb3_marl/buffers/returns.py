@@ -32,18 +32,22 @@ def discounted_sums(rewards: np.ndarray, delays: np.ndarray, gamma: float) -> np
 
     :param delays: each reward's step within its run, so 0 starts a run.
     """
-    return np.asarray(np.add.reduceat(discounts_after(delays, gamma) * rewards, np.flatnonzero(delays == 0)))
+    discounts = discounts_after(np.arange(delays.max(initial=0) + 1), gamma)
+    return np.asarray(np.add.reduceat(discounts.take(delays) * rewards, np.flatnonzero(delays == 0)))
 
 
 def discounted_returns(rewards: np.ndarray, goes_on: np.ndarray, gamma: float) -> np.ndarray:
-    """The Monte Carlo return, ``G_t = r_t + gamma G_{t+1}``.
+    """The Monte Carlo return, ``G_t = r_t + gamma G_{t+1}``, as a parallel scan: each pass doubles the steps in a sum.
 
     :param goes_on: whether the return runs past each step but the last.
     """
     returns = rewards.copy()
-    discounts = gamma * goes_on
-    for step in reversed(range(len(returns) - 1)):
-        returns[step] += discounts[step] * returns[step + 1]
+    discounts = np.float32(gamma) * goes_on
+    n_summed = 1
+    while discounts.any():
+        returns[:-n_summed] += discounts * returns[n_summed:]
+        discounts = discounts[:-n_summed] * discounts[n_summed:]
+        n_summed *= 2
     return returns
 
 

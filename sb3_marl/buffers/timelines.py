@@ -17,10 +17,10 @@ import numpy as np
 import torch as th
 
 from sb3_marl.buffers.batches import Batch
-from sb3_marl.buffers.links import CONTINUES, N_ENVS, TERMINATED, TRUNCATED, for_any_member
+from sb3_marl.buffers.links import CONTINUES, N_ENVS, NEXT_STEP, TERMINATED, TRUNCATED, for_any_member
 from sb3_marl.buffers.samplers import windows
 from sb3_marl.buffers.store import Store
-from sb3_marl.buffers.transitions import NEXT, NEXT_STEP, NOW, RNN_STATES, ReplaySteps, ReturnOptions
+from sb3_marl.buffers.transitions import NEXT, NOW, RNN_STATES, ReplaySteps, ReturnOptions
 from sb3_marl.spaces.roster import ACTING, STATE
 from sb3_marl.spaces.tensors import RnnSequence, batch_last, observation_tensors, to_device
 

@@ -1,4 +1,4 @@
-"""Reads transitions from stored steps: n-step returns, whole returns, and the tensors of a ``Batch``."""
+"""Reads transitions from stored steps: n-step returns, as the tensors of a ``Batch``."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,20 +9,16 @@ import torch as th
 
 from sb3_marl.buffers.batches import AgentColumn, Batch
 from sb3_marl.buffers.links import (
-    CONTINUES,
-    DONES,
+    NEXT_STEP,
     TERMINATED,
-    TRUNCATED,
     Links,
     Teams,
     Timing,
-    count_steps,
     for_any_member,
-    rows_after,
     spans_of,
 )
 from sb3_marl.buffers.on_device import DeviceCopy
-from sb3_marl.buffers.returns import discounted_returns, discounted_sums, discounts_after, n_step_returns
+from sb3_marl.buffers.returns import discounted_sums, discounts_after, n_step_returns
 from sb3_marl.buffers.store import Arrays, Store
 from sb3_marl.spaces.packed import PackedRoster, moved
 from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, JointObservation, Roster
@@ -31,8 +27,6 @@ from sb3_marl.spaces.tensors import action_tensors, batch_last, observation_tens
 #: What the names of an observation's columns start with.
 NOW = "observation/"
 NEXT = "next_observation/"
-#: The short cut for simultaneous envs: how many rows ahead an n-step return goes on, or 0 unless ``leads_on`` holds.
-NEXT_STEP = "next_step"
 #: ``[rows, agents, size]``: the state of all LSTMs before each step.
 RNN_STATES = "lstm_states"
 #: ``in_chunks`` gives this many agents' steps at a time.
@@ -167,32 +161,46 @@ class ReplaySteps:
 
     def _follow_decisions(self, rows: np.ndarray, options: ReturnOptions, rng: np.random.Generator) -> NStepReturns:
         """Where agents wait, or the dead get rewards, each agent's transition has a length of its own."""
-        n_decisions, gamma, relabel, teams = options
+        n_decisions, gamma, _, teams = options
         arrays = self.store.arrays
         acting = arrays[NOW + ACTING][rows]
-        samples, agents = for_any_member(acting, teams).nonzero()
         follows_the_dead = self.timing.rewards_after_done
         find_agents = self._find_agents if follows_the_dead and isinstance(self.roster, PackedRoster) else None
         links = Links(arrays, arrays[NEXT + ACTING], follows_the_dead, teams, find_agents)
+        # A team's transition is found once, for its first member.
+        first_members = links.teammates[0]
+        decides = for_any_member(acting, teams)
+        samples, agents = (decides & (first_members == np.arange(len(first_members)))).nonzero()
         transitions = links.transitions(rows[samples], agents, n_decisions)
 
         def by_sample(values: np.ndarray) -> np.ndarray:
             result = np.zeros(acting.shape, values.dtype)
             result[samples, agents] = values
-            return result
+            return result[:, first_members] if teams else result
 
-        steps = spans_of(arrays, transitions.rows, transitions.n_steps)
-        place = steps.rows, transitions.rows[steps.owners], agents[steps.owners]
-        names = ["rewards", *(name for name, column in self.declared.items() if column.is_reward)]
-        rewards = {name: links.own_entries(arrays[name], *place) for name in names}
-        if relabel is not None and len(samples):
-            distinct_rows, indices = np.unique(steps.rows, return_inverse=True)
-            rewards["rewards"] = self.rewards_at(distinct_rows, relabel)[indices, agents[steps.owners]]
-        sums = {name: by_sample(discounted_sums(values, steps.delays, gamma)) for name, values in rewards.items()}
+        n_steps = by_sample(transitions.n_steps)
+        sums = self._sum_rewards(links, rows, n_steps, options)
         discounts = by_sample(discounts_after(transitions.n_steps, gamma) * transitions.bootstraps)
         counted = acting & by_sample(transitions.is_complete)
-        last_rows = rows[:, None] + by_sample(transitions.last_rows - transitions.rows)
+        last_rows = rows[:, None] + by_sample(transitions.last_rows - rows[samples])
         return NStepReturns(sums, discounts, *_one_next_observation(last_rows, counted, discounts, rng))
+
+    def _sum_rewards(self, links: Links, rows: np.ndarray, n_steps: np.ndarray, options: ReturnOptions) -> Arrays:
+        """Each column of rewards, discounted and summed over the ``[batch, agents]`` numbers of steps from ``rows``."""
+        arrays = self.store.arrays
+        samples, agents = n_steps.nonzero()
+        origins = rows[samples]
+        steps = spans_of(arrays, origins, n_steps[samples, agents])
+        place = steps.rows, origins[steps.owners], agents[steps.owners]
+        names = ["rewards", *(name for name, column in self.declared.items() if column.is_reward)]
+        rewards = {name: links.own_entries(arrays[name], *place) for name in names}
+        if options.relabel is not None and len(samples):
+            distinct_rows, indices = np.unique(steps.rows, return_inverse=True)
+            rewards["rewards"] = self.rewards_at(distinct_rows, options.relabel)[indices, agents[steps.owners]]
+        sums = {name: np.zeros(n_steps.shape, np.float32) for name in names}
+        for name, values in rewards.items():
+            sums[name][samples, agents] = discounted_sums(values, steps.delays, options.gamma)
+        return sums
 
     def _find_agents(self, rows: np.ndarray, origins: np.ndarray, agents: np.ndarray) -> np.ndarray:
         """Flags with a last axis of packed indices: where in ``rows`` the agents from the rows ``origins`` are."""
@@ -200,33 +208,6 @@ class ReplaySteps:
         members = self.store.arrays[NOW + MEMBERS]
         groups = self.roster.group_of_index
         return np.asarray((members[rows] == members[origins, agents][..., None]) & (groups == groups[agents, None]))
-
-    def whole_returns(self, rows: np.ndarray, options: ReturnOptions) -> tuple[np.ndarray, np.ndarray]:
-        """``[rows, agents]``: each agent's discounted return to the end of its life, and the steps that are left in it.
-
-        Rewards after its death count until it acts again. The steps are -1 for as long as the episode has not ended.
-        """
-        arrays = self.store.arrays
-        steps_to_end = count_steps(arrays, rows, lambda window, _: ~arrays[CONTINUES][window]) - 1
-        last_rows = rows_after(arrays, rows, steps_to_end)
-        is_known = arrays[DONES][last_rows]
-        steps_to_end *= is_known
-
-        # Each episode is read once, in a window that ends with its last step.
-        ends, episodes = np.unique(last_rows, return_inverse=True)
-        longest = np.zeros(len(ends), np.int64)
-        np.maximum.at(longest, episodes, steps_to_end)
-        countdown = np.arange(longest.max(), -1, -1)[:, None]
-        window = rows_after(arrays, ends, -np.minimum(countdown, longest))
-        stays = ~(arrays[TERMINATED][window[:-1]] | arrays[TRUNCATED][window[:-1]])
-        goes_on = stays | ~arrays[NOW + ACTING][window[1:]]
-        returns = discounted_returns(self.rewards_at(window, options.relabel), goes_on, options.gamma)
-        steps = np.arange(len(window))[:, None, None]
-        last_steps = np.full(returns.shape, len(window) - 1)
-        last_steps[:-1] = np.where(stays, last_steps[:-1], steps[:-1])
-        steps_left = np.minimum.accumulate(last_steps[::-1])[::-1] - steps
-        place = len(window) - 1 - steps_to_end, episodes
-        return returns[place], np.where(is_known[:, None], steps_left[place], -1)
 
 
 def _one_next_observation(

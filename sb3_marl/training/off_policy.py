@@ -16,6 +16,7 @@ from sb3_marl.buffers.batches import Batch
 from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
 from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
+from sb3_marl.buffers.whole_returns import ReplayReturns
 from sb3_marl.diagnostics.values import q_values
 from sb3_marl.envs.transition import Transition
 from sb3_marl.networks.normalizers import RewardRange
@@ -326,9 +327,7 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
         return batch._replace(observations=observations, next_observations=next_obs, rewards=rewards)
 
     def _whole_returns(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """The return that followed each sample of a replayed batch, and the steps that it took."""
-        options = ReturnOptions(gamma=self.gamma, relabel=self.relabel)
-        return self._buffer().steps.whole_returns(batch.columns["rows"].cpu().numpy(), options)
+        return self._replay_returns.of(batch, self._buffer().steps, self.gamma, self.relabel)
 
     def _learn_from(self, batch: Batch) -> None:
         """Run one update. It only changes weights, so its metrics reach the logs and the buffer here."""
@@ -348,6 +347,7 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
         #: Each metric as the latest update that had it gave it, with that update's batch.
         self._latest_metrics: dict[str, tuple[th.Tensor, Batch]] = {}
         self._reward_range = RewardRange()
+        self._replay_returns = ReplayReturns()
         #: The batches' column with the values that this range allows, in the present round of updates.
         self._bounds = {}
         self._team_check = OpponentCheck()

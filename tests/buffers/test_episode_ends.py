@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, QMIX, VDN
+from sb3_marl import GASIL, IDQN, MADDPG, MAPPO, MASAC, QMIX, VDN, make_vec_env
 from sb3_marl.extend import OnPolicyLearner
 from tests.families import action_for, each_base, each_family, each_of
 from tests.games import Game, clock, noise, team
 from tests.helpers import finite, same_weights
-from tests.helpers.buffers import advantages, stored
+from tests.helpers.buffers import advantages, episode_buffer, stored
 from tests.helpers.networks import first_layer
 from tests.samples import MENAGERIE
 
@@ -117,3 +117,9 @@ def test_nothing_is_padded_and_images_stay_bytes(make_model):
     assert (held["block0.vector"].shape[-2:], held["block0.vector"].dtype) == ((1, 3), np.float32)
     assert (held["block1.vector"].shape[-2:], held["block1.vector"].dtype) == ((1, 11), np.float32)
     assert (held["block2.image0"].shape[-4:], held["block2.image0"].dtype) == ((1, 8, 6, 3), np.uint8)
+
+
+def test_gasils_first_episode_in_more_envs_holds_no_steps_from_before():
+    model = GASIL("MlpPolicy", Game(length=3, observe=clock), buffer_size=99).learn(2)
+    model.set_env(make_vec_env(lambda: Game(length=3, observe=clock), 2))
+    assert [len(episode["rewards"]) for episode in episode_buffer(model.learn(6)).recent] == [3, 3]

@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from sb3_marl import MADDPG
+from sb3_marl import GASIL, IDDPG, MADDPG
 from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer, store
+from sb3_marl.spaces.roster import MEMBERS
+from tests.buffers.test_packing import build
 from tests.games import Game, noise, team
+from tests.helpers.buffers import episode_buffer
 
 N_STEPS = 50
 
@@ -67,5 +70,40 @@ def test_links_that_lead_nowhere_are_refused(column, value):
     buffer = wide_model(ReplayBuffer, 4).learn(4).replay_buffer
     state = buffer.get_state()
     state["arrays"][column] = np.full_like(state["arrays"][column], value)
-    with pytest.raises(ValueError, match="links between steps|numbers of env copies"):
+    with pytest.raises(ValueError, match="links between steps|numbers of envs"):
         buffer.set_state(state)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: state.update(n_open_rows=3), "links between steps"),
+        (lambda state: state["timing"].update(has_died=np.ones((2, 3), bool)), "who has died"),
+        (lambda state: state["packing"]["places"].fill(9), "within their groups"),
+        (lambda state: state["arrays"][f"observation/{MEMBERS}"].fill(np.nan), "within their groups"),
+    ],
+)
+def test_damaged_episodes_in_progress_are_refused(damage, message):
+    buffer = build(IDDPG).learn(4).replay_buffer
+    state = buffer.get_state()
+    damage(state)
+    with pytest.raises(ValueError, match=message):
+        buffer.set_state(state)
+
+
+def test_a_best_episode_that_never_ends_is_refused_and_nothing_changes():
+    source, model = (GASIL("MlpPolicy", Game(), buffer_size=9) for _ in range(2))
+    episode_buffer(source.learn(5)).best[0]["continues"][:] = True
+    source.save_replay_buffer(file := io.BytesIO())
+    with pytest.raises(ValueError, match="links between steps"):
+        model.load_replay_buffer(file)
+    assert model.replay_buffer.size() == 0
+
+
+def test_best_episodes_from_a_model_with_an_lstm_join_those_of_one_without():
+    settings = {"buffer_size": 20, "batch_size": 8}
+    GASIL("MlpLstmPolicy", Game(), **settings).learn(5).save_replay_buffer(file := io.BytesIO())
+    model = GASIL("MlpPolicy", Game(), **settings)
+    model.load_replay_buffer(file)
+    model.learn(5).train(4, 8)
+    assert len(episode_buffer(model).best) == 2

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 
 from sb3_marl.buffers.transitions import ReturnOptions
+from sb3_marl.buffers.whole_returns import ReplayReturns
 
 
 def read(model, rows, n_steps=1, gamma=None):
@@ -20,7 +21,8 @@ def stored(model, n_steps=1):
 
 def whole_returns(model, batch):
     """``[agents, batch]``: the return that followed each sample, and the steps that were left, or -1."""
-    return tuple(array.T for array in model._whole_returns(batch))
+    returns = vars(model).setdefault("_replay_returns", ReplayReturns())
+    return tuple(array.T for array in returns.of(batch, model.replay_buffer.steps, model.gamma, model.relabel))
 
 
 def sample(model, batch_size):

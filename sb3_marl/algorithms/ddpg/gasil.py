@@ -16,6 +16,7 @@ from sb3_marl.buffers.episodes import Episode, EpisodeBuffer, episode_ending_at,
 from sb3_marl.buffers.store import Store
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
 from sb3_marl.buffers.transitions import NOW, ReplaySteps, ReturnOptions
+from sb3_marl.buffers.whole_returns import steps_left, whole_returns
 from sb3_marl.diagnostics.episodes import record_per_agent
 from sb3_marl.envs.transition import Transition
 from sb3_marl.networks.discriminators import Discriminators
@@ -39,6 +40,8 @@ class _Selection(NamedTuple):
     rows: np.ndarray
     #: ``[all rows of the episodes, agents]``: whether a step counts for an agent.
     counts: np.ndarray
+    #: In the same shape, how many more steps follow in that agent's life.
+    steps_left: np.ndarray
 
 
 class _Steps(NamedTuple):
@@ -120,7 +123,7 @@ class GASIL(IDDPG):
             recent = self._select(batch_size, self._episode_buffer.draw_recent(self.episodes_per_update, self.rng))
             self.updater.run(self.update_discriminators, (self._steps_of(best), self._steps_of(recent)))
             best_batch = self._with_imitation_reward(best, batch_size)
-            OffPolicyLearner._learn_from(self, self._with_bound(best_batch, best.episodes))
+            OffPolicyLearner._learn_from(self, self._with_bound(best_batch, best))
             OffPolicyLearner._learn_from(self, self._with_imitation_reward(recent, batch_size))
         if self.updater.every(self.policy_delay * self.target_update_interval):
             self.updater.update_targets()
@@ -169,13 +172,14 @@ class GASIL(IDDPG):
     def _select(self, n_steps: int, episodes: Store, drawn_for: np.ndarray | bool = True) -> _Selection:
         """:param drawn_for: ``[steps, agents]``: the agents for which each step was drawn."""
         counts = episodes.arrays[NOW + ACTING] & drawn_for
-        return _Selection(self._readable(episodes), self.rng.permutation(episodes.size)[:n_steps], counts)
+        rows = self.rng.permutation(episodes.size)[:n_steps]
+        return _Selection(self._readable(episodes), rows, counts, steps_left(episodes.arrays))
 
     def _steps_of(self, selection: _Selection) -> _Steps:
-        episodes, rows, counts = selection
+        episodes, rows, counts, _ = selection
         foot, top = self.confidence
-        steps_left = batch_last(episodes.whole_returns(rows, ReturnOptions())[1], self.device)
-        confidences = batch_last(counts[rows], self.device) * (foot + (top - foot) * self._ramp()) ** steps_left
+        n_steps_left = batch_last(selection.steps_left[rows], self.device)
+        confidences = batch_last(counts[rows], self.device) * (foot + (top - foot) * self._ramp()) ** n_steps_left
         observations, actions = self._inputs(episodes, rows)
         if self.policy.has_lstms:  # The discriminators judge single steps, but the actors need what came before.
             shape = SequenceOptions(1, self.burn_in)
@@ -191,7 +195,7 @@ class GASIL(IDDPG):
     @th.no_grad()
     def _with_imitation_reward(self, selection: _Selection, batch_size: int) -> Batch:
         """Every step of the episodes gets its bonus, because an n-step return reads past the selected rows."""
-        episodes, rows, counts = selection
+        episodes, rows, counts, _ = selection
         arrays = episodes.store.arrays
         logits = self.discriminator(*self._inputs(episodes, np.arange(episodes.store.size)))
         weight = self._reward_size() if self.imitation_weight is None else self.imitation_weight
@@ -207,12 +211,13 @@ class GASIL(IDDPG):
         loss_mask = batch.observations.counted * batch_last(counts[rows.ravel()], self.device)
         return self._normalized(batch._replace(observations=batch.observations._replace(loss_mask=loss_mask)))
 
-    def _with_bound(self, batch: Batch, episodes: ReplaySteps) -> Batch:
+    def _with_bound(self, batch: Batch, selection: _Selection) -> Batch:
         if not self.return_bound:
             return batch
-        returns = episodes.whole_returns(batch.columns["rows"].cpu().numpy(), ReturnOptions(gamma=self.gamma))
+        rows = batch.columns["rows"].cpu().numpy()
+        outcomes = whole_returns(selection.episodes.store.arrays, self.gamma)[rows], selection.steps_left[rows]
         weight = self.return_bound * self._ramp()
-        return with_lower_bounds(batch, returns, self.policy, weight, self.return_bound_decay, self.critic_loss)
+        return with_lower_bounds(batch, outcomes, self.policy, weight, self.return_bound_decay, self.critic_loss)
 
     def _reward_size(self) -> np.ndarray:
         """``[agents]``: the reward that the critics count as 1."""
@@ -236,10 +241,8 @@ class GASIL(IDDPG):
 
     def _scores(self, episode: Episode, starts: list[int], gamma: float) -> np.ndarray:
         """``[starts, agents]``: the sum of the rewards, or with suffixes the discounted return from each start."""
-        steps = self._readable(Store.of(episode))
-        if self.n_suffixes:
-            return steps.whole_returns(np.array(starts), ReturnOptions(gamma=gamma))[0]
-        return np.asarray(steps.store.arrays["rewards"].sum(0, keepdims=True))
+        steps = self._readable(Store.of(episode)).store.arrays
+        return np.asarray(whole_returns(steps, gamma)[starts] if self.n_suffixes else steps["rewards"].sum(0)[None])
 
     def _init_parts(self) -> None:
         super()._init_parts()
@@ -253,6 +256,9 @@ class GASIL(IDDPG):
         return super()._get_buffer_state() | {"episodes": self._episode_buffer.get_state()}
 
     def _set_buffer_state(self, state: Mapping[str, Any]) -> None:
-        super()._set_buffer_state(state)
+        episodes = self._episode_buffer
         if "episodes" in state and self.policy.can_train:
-            self._episode_buffer.set_state(state["episodes"])
+            episodes = EpisodeBuffer(len(self.roster), self.n_best_episodes, self.n_recent_episodes)
+            episodes.set_state(state["episodes"], self._buffer().arrays.keys())
+        super()._set_buffer_state(state)
+        self._episode_buffer = episodes

@@ -11,7 +11,7 @@ from sb3_marl.spaces.tensors import batch_last
 
 def with_lower_bounds(
     batch: Batch,
-    whole_returns: tuple[np.ndarray, np.ndarray],
+    outcomes: tuple[np.ndarray, np.ndarray],
     policy: ValuePolicy,
     weight: float,
     decay: float,
@@ -19,14 +19,14 @@ def with_lower_bounds(
 ) -> Batch:
     """The batch with a lower bound for each value, and the bound's weight, which is 0 until the return is known.
 
-    :param whole_returns: what ``ReplaySteps.whole_returns`` gives for the batch's rows.
+    :param outcomes: the returns and the steps left, as from ``ReplayReturns``.
     :param decay: a return counts by this factor less for each step to the episode's end.
     """
-    returns, steps_left = (batch_last(array, policy.device) for array in whole_returns)
+    returns, n_steps_left = (batch_last(array, policy.device) for array in outcomes)
     # The weight is relative to half the squared error, which is what Huber's loss starts as.
     weight *= 2 if critic_loss == "mse" else 1
-    bounds = policy.to_critic_units(decay**steps_left * returns)
-    columns = {"return_bounds": bounds, "bound_weights": weight * (steps_left >= 0)}
+    bounds = policy.to_critic_units(decay**n_steps_left * returns)
+    columns = {"return_bounds": bounds, "bound_weights": weight * (n_steps_left >= 0)}
     return batch._replace(columns={**batch.columns, **columns})
 
 
