@@ -75,15 +75,19 @@ class Sequences(NamedTuple):
             moved(self.rnn_states, roster.full, roster, roster.packing_moves(places)),
         )
 
-    def draws(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
+    def minibatches_per_draw(self, batch_size: int) -> int:
+        """How many minibatches are gathered at once."""
+        n_sequences, length = self.shape
+        sequence_bytes = sum(array.nbytes for array in self.steps.values()) // max(n_sequences, 1)
+        minibatch_bytes = max(batch_size // length, 1) * sequence_bytes
+        return max(BYTES_PER_DRAW // max(minibatch_bytes, 1), 1)
+
+    def draws(self, batch_size: int, per_draw: int, rng: np.random.Generator) -> list[np.ndarray]:
         """One pass in random order, as indices of sequences: ``[minibatches, sequences]`` for each draw."""
         n_sequences, length = self.shape
         if not n_sequences:
             return []
         per_minibatch = max(batch_size // length, 1)
-        minibatch_bytes = per_minibatch * sum(array[0].nbytes for array in self.steps.values())
-        per_draw = max(BYTES_PER_DRAW // minibatch_bytes, 1)
-
         minibatches, rest = epoch(n_sequences, per_minibatch, rng)
         draws = [minibatches[first : first + per_draw] for first in range(0, len(minibatches), per_draw)]
         # Where the number of samples varies, the last few would otherwise get a whole update to themselves.

@@ -134,11 +134,13 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
         self.updater.full_batch_size = batch_size
         with self.round_of_updates(batch_size):
             self.policy.refresh_statistics()
-            self._bounds = {}
+            bounds = None
             # A loaded buffer may hold steps whose rewards the range has not seen.
             if self.bound_values and self._reward_range.n_steps >= buffer.store.size:
                 bounds = self._reward_range.value_bounds(self.policy.to_critic_units, self.device, self.gamma)
-                self._bounds["value_bounds"] = bounds
+            if self.bound_values and self.distributed:
+                bounds = self.updater.backend.pool_bounds(bounds)
+            self._bounds = {} if bounds is None else {"value_bounds": bounds}
             for first in range(0, gradient_steps, per_draw):
                 n_drawn = min(per_draw, gradient_steps - first)
                 drawn = self._sample(n_drawn * batch_size)

@@ -51,6 +51,7 @@ class Rollout:
         self._policy = policy
         self._roster: Roster = policy.roster
         self._ranks = backend.ranks
+        self._agreed = backend.agreed
         self._batch_size = batch_size
         self._normalize_advantage = normalize_advantage
         self._rng = rng
@@ -86,8 +87,12 @@ class Rollout:
 
     def minibatches(self, n_epochs: int = 1) -> Iterator[Minibatch]:
         """Passes over the rollout, each in a new random order."""
+        per_draw = self._sequences.minibatches_per_draw(self._batch_size)
+        if self._ranks is not None:
+            # The ranks standardise each draw's advantages together, and may have packed to different widths.
+            (per_draw,) = self._agreed([per_draw])
         for _ in range(n_epochs):
-            for chosen in self._sequences.draws(self._batch_size, self._rng):
+            for chosen in self._sequences.draws(self._batch_size, per_draw, self._rng):
                 yield from split_batch(self._draw(chosen), len(chosen))
 
     def pack(self, roster: PackedRoster) -> None:
