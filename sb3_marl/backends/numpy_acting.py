@@ -21,7 +21,7 @@ from sb3_marl.networks.layers import EPSILON, MASKED, StackedLayerNorm, StackedL
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.stacks import AgentNetworks
 from sb3_marl.spaces.layouts import VECTOR, ActionLayout
-from sb3_marl.spaces.roster import ACTING, STATE, WAITING, JointObservation, all_set
+from sb3_marl.spaces.roster import ACTING, STATE, WAITING, AgentID, Block, JointObservation, all_set
 from sb3_marl.utils.declines import Declines
 
 _ALL = slice(None)
@@ -32,27 +32,32 @@ _ZERO, _LOW, _HIGH = (np.array(number, np.float32) for number in (0, -Moments.li
 
 
 class _Views:
-    """Call it for arrays that share their memory with these parameters or buffers, even after one is replaced."""
+    """Call it for arrays that share their memory with these parameters or buffers, even after one is replaced.
 
-    def __init__(self, tensors: Sequence[tuple[nn.Module, str]]) -> None:
-        self._places = [
+    :param rows: the part of each tensor's first axis to give.
+    """
+
+    def __init__(self, tensors: Sequence[tuple[nn.Module, str]], rows: slice = _ALL) -> None:
+        self._places: list[tuple[dict[str, Any], str]] = [
             (owner._parameters if name in owner._parameters else owner._buffers, name) for owner, name in tensors
         ]
+        self._rows = rows
         self._addresses: list[int] = []
 
     def __call__(self) -> list[np.ndarray]:
-        addresses = [table[name].data_ptr() for table, name in self._places]  # type: ignore[union-attr]
+        addresses = [table[name].data_ptr() for table, name in self._places]
         if addresses != self._addresses:
             self._addresses = addresses
-            self._arrays = [table[name].detach().numpy() for table, name in self._places]  # type: ignore[union-attr]
+            self._arrays = [table[name].detach().numpy()[self._rows] for table, name in self._places]
         return self._arrays
 
 
 class _Mlp:
-    """The layers of one stack."""
+    """The layers of one stack, or of these slots and members of it."""
 
-    def __init__(self, network: ActorStack | MlpCriticStack) -> None:
+    def __init__(self, network: ActorStack | MlpCriticStack, slots: slice = _ALL, members: slice = _ALL) -> None:
         self.network = network
+        self._members = members
         #: The rows that it reads: of its block's observations, or of the critics' joint input.
         self.rows = _indices(network.rows_in_block if isinstance(network, ActorStack) else network.first_rows)
         self._activation = network.rest.activation
@@ -62,11 +67,11 @@ class _Mlp:
         self._depth = 1 + len(network.rest.linears)
         layers = [network.first, network.member, *(layer for step in network.rest.steps for layer in step)]
         tensors = [(layer, name) for layer in layers if layer is not None for name in layer._parameters]
-        self._weights = _Views([*tensors, (network, "log_std")] if self._has_log_std else tensors)
+        self._weights = _Views([*tensors, (network, "log_std")] if self._has_log_std else tensors, slots)
 
-    def __call__(self, hidden: np.ndarray, batch_size: int, slots: slice = _ALL, members: slice = _ALL) -> np.ndarray:
+    def __call__(self, hidden: np.ndarray, batch_size: int) -> np.ndarray:
         """From folded inputs to folded outputs."""
-        weights = iter(self._weights() if slots is _ALL else [array[slots] for array in self._weights()])
+        weights = iter(self._weights())
         for depth in range(self._depth):
             if depth and self._has_norms:
                 centred = hidden - hidden.mean(1, keepdims=True)
@@ -88,7 +93,9 @@ class _Mlp:
             hidden += next(weights)
             if self._has_members and not depth:
                 shape = hidden.shape[:2]
-                hidden = (hidden.reshape(*shape, -1, batch_size) + next(weights)[:, :, members]).reshape(*shape, -1)
+                hidden = (hidden.reshape(*shape, -1, batch_size) + next(weights)[:, :, self._members]).reshape(
+                    *shape, -1
+                )
         if self._has_log_std:
             return np.concatenate([hidden, next(weights).repeat(hidden.shape[2], axis=2)], axis=1)
         return hidden
@@ -132,9 +139,7 @@ class NumpyActing:
         reason = self._obstacle
         if reason is None and (rnn_state or (with_extras and critics is None)):
             reason = "this step needs LSTMs, or other extras than a critic's values"
-        if reason is None and (
-            self._first_layer["bias"].device.type != "cpu" or policy.acting_cost * batch_size >= LARGE_WORK
-        ):
+        if reason is None and (not self._first_layer["bias"].is_cpu or policy.acting_cost * batch_size >= LARGE_WORK):
             reason = "it is on a GPU, or the batch is large"
         if reason is None and any(self._hooks):
             reason = "a forward hook is set"
@@ -145,7 +150,7 @@ class NumpyActing:
             return self._act_alone(policy, observation, request), {}, rnn_state
 
         blocks = policy.roster.blocks
-        vectors = [self._standardized(observation[block.keys[VECTOR]], block.index) for block in blocks]
+        vectors = [_standardized(observation[block.keys[VECTOR]], self._statistics[block.index]) for block in blocks]
         actions = []
         log_probs = []
         for block, outputs in zip(blocks, self._outputs(vectors, batch_size), strict=True):
@@ -163,25 +168,13 @@ class NumpyActing:
 
     def _act_alone(self, policy: ActingPolicy, observation: JointObservation, request: Request) -> np.ndarray:
         """One agent's ``[batch, action]``. No other actor runs."""
-        block, rows, mlp, slot, member = self._places[request.only]
-        vector = self._standardized(observation[block.keys[VECTOR]], block.index, rows)
+        if request.only not in self._alone:
+            self._alone[request.only] = _parts_of_agent(policy, request.only)
+        block, rows, statistics, mlp = self._alone[request.only]
+        vector = _standardized(observation[block.keys[VECTOR]][:, rows], statistics)
         mask = observation[block.mask_key] if block.mask_key else None
         mask = None if mask is None or all_set(mask) else mask[:, rows].transpose(1, 2, 0)
-        return _choose(policy.head, block.action, mlp(vector, vector.shape[2], slot, member), mask, request)[0].T
-
-    def _standardized(self, raw: np.ndarray, part: int, rows: slice = _ALL) -> np.ndarray:
-        """From ``[batch, agents, features]`` to ``[agents, features, batch]``.
-
-        :param part: the index of a block, or -1 for the env's state.
-        """
-        values = np.array(raw[:, rows].transpose(1, 2, 0), np.float32, order="C")
-        if self._statistics:
-            shift, scale = self._statistics[part]()
-            values -= shift[rows]
-            values *= scale[rows]
-            np.minimum(values, _HIGH, out=values)
-            np.maximum(values, _LOW, out=values)
-        return values
+        return _choose(policy.head, block.action, mlp(vector, vector.shape[2]), mask, request)[0].T
 
     def _outputs(self, vectors: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
         """What ``Actors`` gives."""
@@ -214,7 +207,7 @@ class NumpyActing:
             vectors = [
                 part * alive[block.rows, None] for part, block in zip(vectors, policy.roster.blocks, strict=True)
             ]
-        state = [self._standardized(observation[STATE][:, None], -1)[0]] if policy.uses_state else []
+        state = [_standardized(observation[STATE][:, None], self._statistics[-1])[0]] if policy.uses_state else []
         joint = np.concatenate([*(part.reshape(-1, batch_size) for part in vectors), ~alive, *state])
 
         by_stack = []
@@ -246,23 +239,39 @@ class NumpyActing:
         #: Its tensors tell the device, quicker than the policy does.
         self._first_layer: dict[str, Any] = actors.networks[0].first._parameters
         self._critics = _Mlps(critics) if type(critics) is ConcatCritics and _are_plain(critics) else None
-        self._statistics = [_Views([(part, "shift"), (part, "scale")]) for part in moments]
-        units = None if critics is None else policy.value_moments
-        self._value_units = None if units is None else _Views([(units, "shift"), (units, "scale")])
-        #: For each agent: its block and its row there, its stack, its slot, and its place among the slot's members.
-        self._places = {}
-        for mlp in self._actors.stacks:
-            block = mlp.network.block
-            for number, index in enumerate(mlp.network.stack.agents):
-                row, slot, member = (
-                    slice(start, start + 1)
-                    for start in (index - block.rows.start, *divmod(number, mlp.network.n_members))
-                )
-                self._places[policy.roster.agents[index]] = block, row, mlp, slot, member
+        #: For each block, and then for the env's state.
+        self._statistics = [_shift_and_scale(part) for part in moments] or [None] * len(policy.roster.blocks)
+        self._value_units = None if critics is None else _shift_and_scale(policy.value_moments)
+        self._alone: dict[AgentID, tuple[Block, slice, _Views | None, _Mlp]] = {}
         #: torch keeps hooks in these dicts, so one ``any`` tells whether a layer that is skipped here has one.
         self._hooks = [_global_forward_hooks, _global_forward_pre_hooks]
         for layer in nn.ModuleList(part for part in (actors, critics, normalizer) if part is not None).modules():
             self._hooks += [layer._forward_hooks, layer._forward_pre_hooks]
+
+
+def _shift_and_scale(moments: Moments | None, rows: slice = _ALL) -> _Views | None:
+    return None if moments is None else _Views([(moments, "shift"), (moments, "scale")], rows)
+
+
+def _parts_of_agent(policy: ActingPolicy, agent: AgentID) -> tuple[Block, slice, _Views | None, _Mlp]:
+    """The agent's block and its row there, its observation statistics, and its actor."""
+    block, row = policy.roster.locate(agent)
+    network, slot, member = policy.acting_actor.locate(policy.roster.index[agent])
+    rows = slice(row, row + 1)
+    moments = None if policy.normalizer is None else policy.normalizer.moments[block.index]
+    return block, rows, _shift_and_scale(moments, rows), _Mlp(network, slice(slot, slot + 1), slice(member, member + 1))
+
+
+def _standardized(raw: np.ndarray, statistics: _Views | None) -> np.ndarray:
+    """From ``[batch, agents, features]`` to ``[agents, features, batch]``."""
+    values = np.array(raw.transpose(1, 2, 0), np.float32, order="C")
+    if statistics is not None:
+        shift, scale = statistics()
+        values -= shift
+        values *= scale
+        np.minimum(values, _HIGH, out=values)
+        np.maximum(values, _LOW, out=values)
+    return values
 
 
 def _choose(

@@ -75,7 +75,7 @@ class CriticInputs(NamedTuple):
 class ConcatStack(StackNetwork):
     """The critics of one stack, which read rows of the joint input. A subclass has the layers.
 
-    Its ``forward(inputs, observations, training, change=None)`` gives ``[agents, 1, batch]`` values. With a ``change``,
+    Its ``forward(inputs, observations, training, change=None)`` gives ``[agents, batch]`` values. With a ``change``,
     each is the agent's value once its own action, and no other, has moved by its row of that.
     """
 
@@ -171,7 +171,7 @@ class MlpCriticStack(ConcatStack):
         batch_norm_mask, members = self.sample_labels(observations, training)
         if change is None:
             hidden = self._up_to_actions(inputs, batch_size, batch_norm_mask, members)
-            return self.unfold(self.rest(hidden, batch_norm_mask), batch_size)
+            return self.rest(hidden, batch_norm_mask).reshape(-1, batch_size)
 
         with th.no_grad():
             # Detached, because autograd would copy a view that is changed in place.
@@ -179,12 +179,12 @@ class MlpCriticStack(ConcatStack):
         weight = (self.action_weight if self.late_actions else self.first.weight).detach()
         if self.n_members == 1:
             own_weight = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
-            return self.rest(hidden.baddbmm_(own_weight, change))
+            return self.rest(hidden.baddbmm_(own_weight, change)).reshape(-1, batch_size)
         n_rows = len(change) // self.n_slots
         own_columns = self.own_columns[..., : n_rows * change.shape[1]]
         own_weight = weight.gather(2, own_columns.expand(-1, weight.shape[1], -1))
         by_agent = own_weight.unflatten(2, (n_rows, -1)).transpose(1, 2).flatten(0, 1)
-        return self.unfold(self.rest(hidden + self.fold(by_agent @ change)), batch_size)
+        return self.rest(hidden + self.fold(by_agent @ change)).reshape(-1, batch_size)
 
     def _up_to_actions(
         self, inputs: CriticInputs, batch_size: int, batch_norm_mask: th.Tensor | None, members: th.Tensor | None
@@ -223,7 +223,7 @@ class CustomCriticStack(ConcatStack):
             own_columns = self.own_columns[..., : len(change) // self.n_slots * change.shape[1]]
             own_rows = own_columns.reshape(len(change), -1, 1).expand_as(change)
             folded = self.fold(self.unfold(folded, batch_size).scatter_add(1, own_rows, change))
-        return self.unfold(self.custom(folded, training, members), batch_size)
+        return self.custom(folded, training, members).reshape(-1, batch_size)
 
 
 class ConcatCritics(Critics[ConcatStack]):
@@ -272,7 +272,7 @@ class ConcatCritics(Critics[ConcatStack]):
     ) -> th.Tensor:
         by_stack = self._inputs(observations, actions, encoded or self.encode(observations, training))
         values = [network(inputs, observations, training) for network, inputs in by_stack]
-        return join(self.by_block(values, observations)).squeeze(1)
+        return join(self.by_block(values, observations))
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
         with th.no_grad():
@@ -285,7 +285,7 @@ class ConcatCritics(Critics[ConcatStack]):
         for network, inputs in by_stack:
             change = network.select(changes[network.block.index], observations)
             values.append(network(inputs, observations, False, change))
-        return join(self.by_block(values, observations)).squeeze(1)
+        return join(self.by_block(values, observations))
 
     def _inputs(
         self, observations: Observations, actions: list[th.Tensor], encoded: Sequence[Encoded]

@@ -192,7 +192,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         elif inputs.asks_for_one and self._is_decentralized:
             columns = self.roster.columns_of(inputs.agents[0])
             actions, _, _ = self.act(inputs.observation, (), sample=not deterministic, only=inputs.agents[0])
-            return inputs.lone_action(self._scale.to_env(actions, columns)), state
+            return inputs.lone_action(self._scale.to_env_unclipped(actions, columns)), state
         else:
             actions, _, _ = self.act(inputs.observation, (), sample=not deterministic)
         return inputs.actions(self._scale.to_env(actions)), state

@@ -122,7 +122,7 @@ class PredictInput:
         return len(self.agents) == 1 and not self._from_vec_env
 
     def lone_action(self, packed: np.ndarray) -> Any:
-        """The user's form of the one agent's ``[batch, action]``."""
+        """The user's form of the one agent's ``[batch, action]``, clipped to its space."""
         (agent,) = self.agents
         layout = self.roster.locate(agent)[0].action
         return self._actions_as_asked({agent: layout.unpack(packed if self.batch else packed[0])})

@@ -22,7 +22,6 @@ BYTES_PER_DRAW = 2**21
 _CPU = th.device("cpu")
 #: Envs often write the largest float for "no bound".
 _AS_GOOD_AS_INFINITE = 1e30
-_ALL = slice(None)
 
 
 class RnnSequence(NamedTuple):
@@ -239,12 +238,16 @@ class ActionScale:
         self.low, self.high, self.centre, self.reach = columns
         self._has_only_choices = not any(block.action.n_continuous for block in roster.blocks)
 
-    def to_env(self, scaled: np.ndarray, columns: slice = _ALL) -> np.ndarray:
-        """:param columns: the part of the joint action that ``scaled`` holds."""
+    def to_env(self, scaled: np.ndarray) -> np.ndarray:
+        """Joint actions in the env's units, clipped to its bounds."""
         if self._has_only_choices:
             return scaled.astype(np.float32)
-        actions = self.centre[columns] + self.reach[columns] * scaled.astype(np.float64)
-        return np.minimum(np.maximum(actions, self.low[columns]), self.high[columns]).astype(np.float32)
+        actions = self.centre + self.reach * scaled.astype(np.float64)
+        return np.minimum(np.maximum(actions, self.low), self.high).astype(np.float32)
+
+    def to_env_unclipped(self, scaled: np.ndarray, columns: slice) -> np.ndarray:
+        """The same for these columns of the joint action, for a caller that clips them itself."""
+        return (self.centre[columns] + self.reach[columns] * scaled.astype(np.float64)).astype(np.float32)
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:
         return np.asarray((actions - self.centre) / np.where(self.reach > 0, self.reach, 1.0), np.float32)
