@@ -171,7 +171,7 @@ class MlpCriticStack(ConcatStack):
         batch_norm_mask, members = self.sample_labels(observations, training)
         if change is None:
             hidden = self._up_to_actions(inputs, batch_size, batch_norm_mask, members)
-            return self.rest(hidden, batch_norm_mask).reshape(-1, batch_size)
+            return self.rest(hidden, batch_norm_mask).view(-1, batch_size)
 
         with th.no_grad():
             # Detached, because autograd would copy a view that is changed in place.
@@ -179,12 +179,12 @@ class MlpCriticStack(ConcatStack):
         weight = (self.action_weight if self.late_actions else self.first.weight).detach()
         if self.n_members == 1:
             own_weight = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
-            return self.rest(hidden.baddbmm_(own_weight, change)).reshape(-1, batch_size)
+            return self.rest(hidden.baddbmm_(own_weight, change)).view(-1, batch_size)
         n_rows = len(change) // self.n_slots
         own_columns = self.own_columns[..., : n_rows * change.shape[1]]
         own_weight = weight.gather(2, own_columns.expand(-1, weight.shape[1], -1))
         by_agent = own_weight.unflatten(2, (n_rows, -1)).transpose(1, 2).flatten(0, 1)
-        return self.rest(hidden + self.fold(by_agent @ change)).reshape(-1, batch_size)
+        return self.rest(hidden + self.fold(by_agent @ change)).view(-1, batch_size)
 
     def _up_to_actions(
         self, inputs: CriticInputs, batch_size: int, batch_norm_mask: th.Tensor | None, members: th.Tensor | None

@@ -16,6 +16,8 @@ from sb3_marl.utils.validation import check_flag
 MASKED = -1e30
 EPSILON = 1e-5
 _BATCH_NORM_MOMENTUM = 0.1
+#: For more slots, one large matmul of their common input saves more time than reshaping the weights for it takes.
+_FEW_SLOTS = 8
 #: ReLU may overwrite the results that have these gradient nodes: they are no views, and autograd does not keep them.
 _SAFE_TO_OVERWRITE = frozenset({"BaddbmmBackward0", "AddBackward0", "AddcmulBackward0"})
 
@@ -88,11 +90,14 @@ class StackedLinear(nn.Module):
         self.bias.zero_()
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        """Inputs without a slot axis go to every slot, in one large matmul."""
+        """Inputs without a slot axis go to every slot."""
         weight = self.weight
-        if inputs.dim() == 2:
-            return th.addmm(self.bias.flatten(0, 1), weight.flatten(0, 1), inputs).view(*weight.shape[:2], -1)
-        return th.baddbmm(self.bias, weight, inputs)
+        if inputs.dim() == 3:
+            return th.baddbmm(self.bias, weight, inputs)
+        n_slots, n_out, _ = weight.shape
+        if n_slots <= _FEW_SLOTS and not inputs.requires_grad:
+            return th.baddbmm(self.bias, weight, inputs.expand(n_slots, -1, -1))
+        return th.addmm(self.bias.flatten(0, 1), weight.flatten(0, 1), inputs).view(n_slots, n_out, -1)
 
 
 class MemberBias(nn.Module):

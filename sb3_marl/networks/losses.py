@@ -36,6 +36,11 @@ def _check_shapes(**tensors: th.Tensor) -> None:
         raise ValueError(f"Shapes must be equal: { ({name: tuple(t.shape) for name, t in tensors.items()}) }")
 
 
+def add_scaled(losses: th.Tensor, term: th.Tensor, weight: float | th.Tensor) -> th.Tensor:
+    """``losses + weight * term``, in one operation if the weight is a number."""
+    return losses + weight * term if isinstance(weight, th.Tensor) else losses.add(term, alpha=weight)
+
+
 def td_target(rewards: th.Tensor, discounts: th.Tensor, next_values: th.Tensor) -> th.Tensor:
     """``r + discount * Q'``, where the discount is 0 after a termination."""
     _check_shapes(rewards=rewards, discounts=discounts, next_values=next_values)
@@ -79,7 +84,7 @@ def bounded_values(values: th.Tensor, batch: Transitions, margin: float | th.Ten
     # A batch may hold rewards that the env never gave, such as a bonus for curiosity. Each could be repeated for ever.
     repeated = batch.rewards / (1 - batch.discounts).clamp_(min=_TINY)
     observations = batch.observations
-    if not observations.all_acting or observations.loss_mask is not None:
+    if not observations.all_counted:
         repeated = repeated * observations.counted
     low, high = th.aminmax(th.cat([batch.columns["value_bounds"], repeated.flatten()]))
     return values.clamp(low, high) if margin is None else values.clamp(low - margin, high + margin)
@@ -99,7 +104,7 @@ def chosen_values(q_values: list[th.Tensor], actions: list[th.Tensor]) -> th.Ten
 
 def squared_outputs(outputs: list[th.Tensor]) -> th.Tensor:
     """``[agents, batch]``: the mean square of an actor's outputs. As a penalty, it keeps tanh and softmax soft."""
-    return join([output.square().mean(1) for output in outputs])
+    return join([(output * output).sum(1) / output.shape[1] for output in outputs])
 
 
 def group_sums(
@@ -110,7 +115,7 @@ def group_sums(
     :param over_ranks: in a distributed run, the ``sum`` or the ``mean`` of ``Observations.ranks``.
     """
     by_group = th.zeros_like(per_agent).index_add_(0, group_of_agent, per_agent)
-    return (by_group if over_ranks is None else over_ranks(by_group))[group_of_agent]
+    return (by_group if over_ranks is None else over_ranks(by_group)).index_select(0, group_of_agent)
 
 
 def group_weights(counted: th.Tensor, group_of_agent: th.Tensor, ranks: RankTotals | None = None) -> th.Tensor:
@@ -164,10 +169,12 @@ def clipped_surrogate_loss(ratios: th.Tensor, advantages: th.Tensor, clip_range:
     """``-min(r A, clip(r) A)``, in the equal form ``max(-r A, -A - clip_range |A|)``, whose gradient costs less."""
     _check_shapes(ratios=ratios, advantages=advantages)
     costs = -advantages
-    return (costs * ratios).clamp_min(costs - clip_range * costs.abs())
+    return (costs * ratios).clamp_min(add_scaled(costs, costs.abs(), -clip_range))
 
 
-def probability_leak_loss(ratios: th.Tensor, observations: Observations, group_of_agent: th.Tensor) -> th.Tensor:
+def probability_leak_loss(
+    ratios: th.Tensor, observations: Observations, group_of_agent: th.Tensor, n_groups: int | None = None
+) -> th.Tensor:
     """Pulls back the probability that an actor has moved from the actions in the batch to actions that are not in it.
 
     The ratios of sampled actions average 1, up to sampling error. They fall below that when an action that was too rare
@@ -175,13 +182,25 @@ def probability_leak_loss(ratios: th.Tensor, observations: Observations, group_o
     standard errors, and this loss has the gradient of ``leak² / 2``, with the standard error held fixed.
 
     :param group_of_agent: the actors' attribute of that name.
+    :param n_groups: the same. With it, the usual cases take half the time.
     """
     counted = observations.counted
     _check_shapes(ratios=ratios, counted=counted)
-    falls = (1 - ratios.detach()) * counted
-    sums = th.stack([counted, falls, falls.square()], dim=1).sum(2)
-    over_ranks = None if observations.ranks is None else observations.ranks.sum
-    count, total, squares = group_sums(sums, observations.for_rows(group_of_agent), over_ranks).unbind(1)
-    # The standard error is taken about 0, so that a few samples never show a leak.
-    leak = (total - 2 * squares.sqrt()).relu() / count.clamp(min=1)
-    return leak[:, None] * (1 - ratios)
+    changes = ratios - 1
+    ranks = observations.ranks
+    count: th.Tensor | int
+    if n_groups in (1, len(ratios)) and observations.all_counted and ranks is None and observations.packing is None:
+        by_group = changes.detach().reshape(n_groups, -1)
+        count = by_group.shape[1]
+        total = by_group.sum(1, keepdim=True)
+        norm = th.linalg.vector_norm(by_group, dim=1, keepdim=True)
+    else:
+        own = changes.detach() * counted
+        sums = th.stack([counted, own, own.square()], dim=1).sum(2, keepdim=True)
+        sums = group_sums(sums, observations.for_rows(group_of_agent), None if ranks is None else ranks.sum)
+        count = sums[:, 0].clamp(min=1)
+        total = sums[:, 1]
+        norm = sums[:, 2].sqrt()
+    # The standard error, ``norm / count``, is taken about 0, so that a few samples never show a leak.
+    negative_leak = total.add(norm, alpha=2).clamp_(max=0) / count
+    return negative_leak * changes

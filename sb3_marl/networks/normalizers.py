@@ -11,7 +11,7 @@ from sb3_marl.networks.losses import horizon
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import ACTING, STATE, Block, JointObservation, Roster
-from sb3_marl.spaces.tensors import Observations
+from sb3_marl.spaces.tensors import Observations, to_device
 
 #: A deviation below this share of the mean is float32's rounding: two to four units in the last place.
 _RELATIVE_NOISE = 2.0**-22
@@ -300,24 +300,37 @@ class RewardRange:
         #: ``[agents, 2]`` in the env's units, and the number of joint steps that they come from.
         self._extremes = np.zeros((1, 2), np.float32)
         self.n_steps = 0
+        self._waiting: list[np.ndarray] = []
 
     def update(self, rewards: np.ndarray) -> None:
         """:param rewards: ``[batch, agents]``"""
-        low = np.minimum(self._extremes[:, 0], rewards.min(0, initial=0))
-        high = np.maximum(self._extremes[:, 1], rewards.max(0, initial=0))
-        self._extremes = np.array([low, high], np.float32).T
         self.n_steps += len(rewards)
+        # As in ``Moments``, small batches wait until the range is read.
+        self._waiting.append(rewards.copy())
+        if len(self._waiting) * rewards.size >= _MOST_WAITING_VALUES:
+            self._add_waiting()
 
     def value_bounds(
         self, to_critic_units: Callable[[th.Tensor], th.Tensor], device: th.device, gamma: float
     ) -> th.Tensor:
         """``[low, high]`` over all agents, in the critics' units: the extreme rewards, earned for ever."""
-        extremes = to_critic_units(th.from_numpy(self._extremes).to(device))
+        self._add_waiting()
+        extremes = to_critic_units(to_device(self._extremes, device))
         return th.stack(th.aminmax(extremes)) * horizon(gamma)
 
     def state_dict(self) -> dict[str, Any]:
+        self._add_waiting()
         return {"reward_range": {"extremes": self._extremes, "n_steps": self.n_steps}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._extremes = state["reward_range"]["extremes"]
         self.n_steps = state["reward_range"]["n_steps"]
+        self._waiting.clear()
+
+    def _add_waiting(self) -> None:
+        if self._waiting:
+            rewards = np.concatenate(self._waiting)
+            self._waiting.clear()
+            low = np.minimum(self._extremes[:, 0], rewards.min(0, initial=0))
+            high = np.maximum(self._extremes[:, 1], rewards.max(0, initial=0))
+            self._extremes = np.array([low, high], np.float32).T

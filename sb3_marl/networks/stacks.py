@@ -334,8 +334,7 @@ class AgentNetworks(nn.Module, Generic[_Network]):
         :param importance: ``[batch]`` weights from prioritized replay.
         """
         ranks = observations.ranks
-        all_count = observations.all_acting and (ranks is None or ranks.all_acting) and observations.loss_mask is None
-        if all_count and observations.packing is None:
+        if observations.all_counted and (ranks is None or ranks.all_acting) and observations.packing is None:
             weights = _equal_weights(self._group_sizes, observations.acting.shape[1], losses.device)
         else:
             weights = group_weights(observations.counted, self.groups_in(observations), ranks)

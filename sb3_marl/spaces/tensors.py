@@ -92,6 +92,11 @@ class Observations(NamedTuple):
         """``[all agents, batch]``: how much each sample counts in the losses."""
         return self.acting if self.loss_mask is None else self.loss_mask
 
+    @property
+    def all_counted(self) -> bool:
+        """Whether ``counted`` is all ones."""
+        return self.all_acting and self.loss_mask is None
+
     def rows_of(self, blocks: Sequence[Block]) -> list[slice]:
         """Where each of the policy's blocks is along an "all agents" axis of this batch."""
         return [block.rows for block in blocks] if self.packing is None else self.packing.blocks

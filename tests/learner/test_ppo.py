@@ -295,6 +295,18 @@ def test_the_values_statistics_fade_from_rollout_to_rollout(decay, mean, varianc
     np.testing.assert_allclose(moments.scale, variance**-0.5, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("groups", "leaks"), [([0, 1], [0.05, 0.0]), ([0, 0], [0.05 - 0.025 * 2**0.5] * 2)])
+@pytest.mark.parametrize("counts_groups", [False, True])
+def test_the_leak_where_all_samples_count(groups, leaks, counts_groups):
+    """In one group, 32 samples have lost 0.05 on average, and their standard error is ``0.1 / sqrt(32)``."""
+    ratios = th.tensor([[0.9] * 16, [0.9, 1.1] * 8], requires_grad=True)
+    ones = th.ones(2, 16)
+    observations = Observations([], [], [], ones, ones, 0 * ones, all_acting=True, state=None)
+    losses = probability_leak_loss(ratios, observations, th.tensor(groups), len(set(groups)) if counts_groups else None)
+    (gradient,) = th.autograd.grad(losses.sum(), ratios)
+    assert (-gradient[:, 0]).tolist() == pytest.approx(leaks, abs=1e-6)
+
+
 def test_the_leak_on_paper():
     """Agent 0 has lost 0.1 in each of 16 samples that count: 0.1 on average, less two standard errors of 0.025.
 

@@ -6,7 +6,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from sb3_marl.buffers.batches import Minibatch
 from sb3_marl.networks.heads import Distribution, distributions_of
 from sb3_marl.networks.layers import join
-from sb3_marl.networks.losses import clipped_surrogate_loss, group_sums, probability_leak_loss, td_loss
+from sb3_marl.networks.losses import add_scaled, clipped_surrogate_loss, group_sums, probability_leak_loss, td_loss
 from sb3_marl.policies.on_policy import ACTORS, StochasticPolicy, with_sequence
 from sb3_marl.policies.variants import policy_variants
 from sb3_marl.training.on_policy import OnPolicyLearner
@@ -75,6 +75,7 @@ class MAPPO(OnPolicyLearner):
     def compute_loss(self, batch: Minibatch) -> Loss:
         """The clipped surrogate and the leak loss, less the entropy bonus, plus the critics' squared error."""
         policy = self.policy
+        actor = policy.actor
         observations = batch.observations
         log_probs, entropy, values, distributions = policy.assess(observations, batch.actions, batch.lstm_inputs)
 
@@ -87,13 +88,13 @@ class MAPPO(OnPolicyLearner):
         surrogate = clipped_surrogate_loss(ratios, batch.advantages, clip_range)
         actor_losses = surrogate
         if self.leak_coef:
-            leak = probability_leak_loss(ratios, observations, policy.actor.group_of_agent)
-            actor_losses = actor_losses + self.leak_coef * leak
-        actor_losses = actor_losses - self.scheduled(self.ent_coef) * entropy
+            leak = probability_leak_loss(ratios, observations, actor.group_of_agent, actor.n_groups)
+            actor_losses = add_scaled(actor_losses, leak, self.leak_coef)
+        actor_losses = add_scaled(actor_losses, entropy, -self.scheduled(self.ent_coef))
         if self.anchor_coef:
             divergences = self._anchor_divergences(distributions, batch)
-            actor_losses = actor_losses + self.scheduled(self.anchor_coef) * divergences
-        actor_terms = policy.actor.averaged(actor_losses, observations)
+            actor_losses = add_scaled(actor_losses, divergences, self.scheduled(self.anchor_coef))
+        actor_terms = actor.averaged(actor_losses, observations)
 
         if self.clip_range_vf is not None:
             limit = self.scheduled(self.clip_range_vf)
@@ -109,7 +110,7 @@ class MAPPO(OnPolicyLearner):
             "approx_kl": changes - log_ratios.detach(),  # SB3's estimate of the KL divergence.
             "clip_fraction": changes.abs() > clip_range,
         }
-        return Loss(actor_terms + self.vf_coef * critic_terms, metrics)
+        return Loss(add_scaled(actor_terms, critic_terms, self.vf_coef), metrics)
 
     def _anchor_divergences(self, distributions: list[Distribution], batch: Minibatch) -> th.Tensor:
         """``[agents, batch]``: ``KL(actor || anchor)``, where an actor's anchor is a slowly following copy of it.
