@@ -9,10 +9,10 @@ import numpy as np
 
 from sb3_marl.backends.distributed.ranks import ALONE, Ranks
 from sb3_marl.diagnostics.infos import Successes
-from sb3_marl.envs.batched import LazyInfos
 from sb3_marl.envs.contract import SUCCESS, Step
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import EnvIdentity, Likeness
+from sb3_marl.envs.lazy_infos import LazyInfos
 from sb3_marl.envs.snapshots import restore_env, snapshot_env
 from sb3_marl.envs.transition import EpisodeInfo, Transition
 from sb3_marl.spaces.roster import ACTING, JointObservation
@@ -86,9 +86,9 @@ class RunningEpisodes:
 
     def _reports(self, step: Step, ended: np.ndarray) -> list[EpisodeInfo]:
         """What the infos say of the episodes. A monitor's return replaces ours, since wrappers may change rewards."""
-        if isinstance(step.infos, LazyInfos) and step.infos.successes is None:
+        if isinstance(step.infos, LazyInfos) and step.infos.successes is None and step.infos.episodes is not None:
             # Only the time is new here, and an info for each short game would cost more than playing it.
-            return [{"t": step.infos[ended[0]]["episode"]["t"]}] * len(ended)
+            return [{"t": step.infos.episodes.seconds}] * len(ended)
         reports = []
         for env_index in ended.tolist():
             info = step.infos[env_index]

@@ -31,7 +31,7 @@ from sb3_marl.training.subclasses.additions import Additions
 from sb3_marl.training.trainable import forwarded
 from sb3_marl.training.trainer import Trainer
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
-from sb3_marl.utils.schedules import present_rate
+from sb3_marl.utils.schedules import current_rate
 from sb3_marl.utils.validation import check_keys, without_sb3_defaults
 
 _Network = TypeVar("_Network", bound=nn.Module)
@@ -282,7 +282,7 @@ class Model(ModelSettings, Learner):
             self._follow_learning_rate()
         if self.compile != updater.backend.compiles:
             updater.backend = choose_backend(self, self.trainer.ranks)
-        learning_rate = present_rate(self.lr_schedule, self._current_progress_remaining, updater.n_updates)
+        learning_rate = current_rate(self.lr_schedule, self._current_progress_remaining, updater.n_updates)
         actor_rate = getattr(self, "actor_learning_rate", None)
         updater.max_grad_norm = self.max_grad_norm
         # Intervals in timesteps must also pass in a run that takes no steps.

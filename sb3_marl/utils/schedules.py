@@ -78,6 +78,3 @@ def current_rate(lr_schedule: Schedule, progress_remaining: float, n_updates: in
     if not isinstance(rate, DecayingRate):
         return lr_schedule(progress_remaining)
     return rate * max(1 / (1 + n_updates / rate.halved_after), _SMALLEST_SHARE)
-
-
-present_rate = current_rate
