@@ -12,7 +12,7 @@ from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.action_noise import random_actions
-from sb3_marl.training.opposed_sides import cancelling_sides
+from sb3_marl.training.scoring.opposed_sides import cancelling_sides
 
 #: Play goes on until there are this many episodes and steps, or until one of the two limits is reached.
 _ENOUGH_EPISODES = 12

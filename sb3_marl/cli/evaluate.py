@@ -18,7 +18,7 @@ from sb3_marl.experiments.baselines import Baseline, find_baselines
 from sb3_marl.experiments.pooling import differences
 from sb3_marl.experiments.scores import Scores, plain_returns, score_model, sides_of, summary
 from sb3_marl.experiments.tables import Table
-from sb3_marl.training.opposed_sides import Sides
+from sb3_marl.training.scoring.opposed_sides import Sides
 from sb3_marl.utils.text import printable
 
 

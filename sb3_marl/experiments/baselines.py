@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_marl.evaluation.evaluate import Evaluation
 from sb3_marl.experiments.scores import BeforeStep, score_model
 from sb3_marl.players.lineup import RANDOM
-from sb3_marl.training.opposed_sides import OpposedSides, Sides
+from sb3_marl.training.scoring.opposed_sides import OpposedSides, Sides
 from sb3_marl.utils.text import MAX_MESSAGE, printable, shortened
 
 RANDOM_NAME = "random"

@@ -18,7 +18,7 @@ from sb3_marl.experiments.methods import Model
 from sb3_marl.experiments.scores import score_model
 from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.storage.archive import CheckpointError
-from sb3_marl.training.opposed_sides import OpposedSides, Sides
+from sb3_marl.training.scoring.opposed_sides import OpposedSides, Sides
 from sb3_marl.training.step_callbacks import BlindCallback
 from sb3_marl.utils.files import backup_path, replacing
 

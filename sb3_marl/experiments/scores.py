@@ -17,7 +17,7 @@ from sb3_marl.experiments.tables import Table
 from sb3_marl.players.lineup import RANDOM
 from sb3_marl.spaces.groups import role_of
 from sb3_marl.spaces.roster import AgentID
-from sb3_marl.training.opposed_sides import OpposedSides, Sides
+from sb3_marl.training.scoring.opposed_sides import OpposedSides, Sides
 from sb3_marl.utils.text import printable
 from sb3_marl.utils.validation import listing
 
