@@ -8,11 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from sb3_marl.cli.arguments import (
-    add_compute_flags,
-    add_import_flag,
-    count,
-)
+from sb3_marl.cli.arguments import add_compute_flags, add_import_flag, count
 from sb3_marl.experiments.cluster import on_cluster
 from sb3_marl.experiments.jobs import Ended, Job, jobs_in
 from sb3_marl.experiments.logs import say, warning_if_unwritable

@@ -5,13 +5,7 @@ import shlex
 from pathlib import Path
 
 from sb3_marl.algorithms import algorithm_key
-from sb3_marl.cli.arguments import (
-    ALGO_HELP,
-    add_compute_flags,
-    add_env_flags,
-    count,
-    optional_count,
-)
+from sb3_marl.cli.arguments import ALGO_HELP, add_compute_flags, add_env_flags, count, optional_count
 from sb3_marl.cli.settings import add_settings_flags, chosen_settings
 from sb3_marl.experiments.folders import folder_name
 from sb3_marl.experiments.runs import Run

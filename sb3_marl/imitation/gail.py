@@ -35,7 +35,7 @@ from sb3_marl.storage.upgrades.imitation import upgraded_learned_reward
 from sb3_marl.storage.values import Decoder, Encoder
 from sb3_marl.utils.given_arguments import notes_given_arguments
 from sb3_marl.utils.schedules import storable_schedule
-from sb3_marl.utils.validation import check_choice, check_count, check_keys, check_number, keyword_defaults
+from sb3_marl.utils.validation import check_choice, check_count, check_number
 
 _KIND = "learned reward"
 #: The key of the discriminators' state in saved files, as the first release named it.
@@ -106,9 +106,7 @@ class GAILRewardWrapper(LearnedReward):
         buffer_size: int = 50_000,
         seed: int | None = None,
         device: th.device | str = "auto",
-        **unknown: object,
     ) -> None:
-        check_keys(type(self).__name__, unknown, keyword_defaults(type(self), below=LearnedReward))
         check_choice("discriminators", discriminators, ("auto", "whole", "ensemble"))
         if reward is not None:
             check_choice("reward", reward, ("absorbing", "logit", "centered", "positive"))
