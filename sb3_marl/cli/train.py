@@ -53,8 +53,6 @@ def main(args: argparse.Namespace) -> int:
             advice = recommendation(args)
             algo = advice.algo
             recommended = advice.settings
-            if args.launch is not None:
-                recommended = {key: value for key, value in recommended.items() if key != "compile"}
             if args.verbose:
                 say(f"{advice}\n")
         seed = secrets.randbelow(2**31) if args.seed is None else args.seed
