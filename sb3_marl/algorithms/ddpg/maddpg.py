@@ -8,6 +8,7 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_marl.algorithms.ddpg.return_bound import bound_losses, with_lower_bounds
 from sb3_marl.buffers.batches import Batch
+from sb3_marl.buffers.whole_returns import ReplayReturns
 from sb3_marl.networks.heads import smoothed
 from sb3_marl.networks.losses import bounded_values, lambda_returns, squared_outputs, td_loss, td_target
 from sb3_marl.policies.off_policy import DeterministicPolicy
@@ -131,9 +132,13 @@ class MADDPG(TdLambdaLearner):
             return "return_bound follows each agent through a whole episode"
         return super().why_not_packed()
 
+    def _init_parts(self) -> None:
+        super()._init_parts()
+        self._replay_returns = ReplayReturns()
+
     def _learn_from(self, batch: Batch) -> None:
         if self.return_bound:
-            returns = self._whole_returns(batch)
+            returns = self._replay_returns.of(batch, self._buffer().steps, self.gamma, self.relabel)
             decay = self.return_bound_decay
             batch = with_lower_bounds(batch, returns, self.policy, self.return_bound, decay, self.critic_loss)
         super()._learn_from(batch)
