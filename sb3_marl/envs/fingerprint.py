@@ -105,7 +105,7 @@ def _read(layers: list[Any], name: str, skipped: Collection[int], n_envs: int | 
     is_whole = True
     while queue and len(fingerprint.checksums) < _MOST_VALUES:
         key, value = queue.popleft()
-        if _is_ignored(type(value)):
+        if _is_ignored(value.__class__):
             continue
         try:
             summary, parts = _split(value)
