@@ -14,6 +14,7 @@ from sb3_marl.buffers.store import Arrays
 from sb3_marl.spaces.groups import group_numbers
 from sb3_marl.spaces.packed import NOBODY, PackedRoster, moved
 from sb3_marl.spaces.roster import MEMBERS, Roster
+from sb3_marl.utils.declines import Declines
 
 #: Widening copies the whole buffer, so it leaves some room.
 _GROWTH = 1.25
@@ -24,6 +25,7 @@ class Packer:
 
     def __init__(self, roster: PackedRoster) -> None:
         self.roster = roster
+        self._declines = Declines()
         self.start_episodes(0)
 
     def start_episodes(self, n_envs: int) -> None:
@@ -42,7 +44,10 @@ class Packer:
         if all(need <= width for need, width in pairs):
             return roster
         wider = roster.with_widths([w if need <= w else max(need, math.ceil(_GROWTH * w)) for need, w in pairs])
-        return wider if wider.is_worth_it else roster.full
+        if wider.is_worth_it:
+            return wider
+        self._declines.log("A replay buffer stops packing its agents, because more than half have been alive at once.")
+        return roster.full
 
     def pack(self, step: Arrays, needs_place: np.ndarray, leaves: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """A step in the packed layout that ``roster_for`` has asked for, and who is at each of its indices.

@@ -89,10 +89,10 @@ class Store:
         self.arrays |= {name: np.zeros((self.capacity, *shape), dtype) for name, (shape, dtype) in columns.items()}
 
     def add(self, step: Mapping[str, ArrayLike]) -> slice | np.ndarray:
-        """Write one step of all env copies, and return its rows.
+        """Write one step of all envs, or a block of steps up to the capacity, and return the rows.
 
-        :param step: an ``[envs, ...]`` array for each column, or past the first one value for all. Other names
-            are ignored.
+        :param step: a ``[rows, ...]`` array for each column. Any but the first may be one value for all rows. Other
+            names are ignored.
         """
         n_rows = np.shape(step[next(iter(self.arrays))])[0]
         end = self.position + n_rows
@@ -104,14 +104,6 @@ class Store:
         self.size = min(self.size + n_rows, self.capacity)
         self.n_written += n_rows
         return rows
-
-    def extend(self, block: Mapping[str, np.ndarray]) -> slice | np.ndarray:
-        """``add`` for many steps at once. Of more rows than the store holds, the newest are kept.
-
-        :param block: a ``[steps, envs, ...]`` array for each column.
-        """
-        rows = {name: block[name].reshape(math.prod(block[name].shape[:2]), *block[name].shape[2:]) for name in block}
-        return self.add({name: array[-self.capacity :] for name, array in rows.items()})
 
     def take(self, rows: np.ndarray, names: Iterable[str] | None = None) -> Arrays:
         """Copies of these rows, of all columns or of the named ones."""

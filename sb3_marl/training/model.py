@@ -64,8 +64,6 @@ class Model(ModelSettings, Learner):
     scope_is_critic_input: ClassVar[bool] = True
     #: Whether it updates so rarely that a contest should write its logs only after this model's updates.
     sets_log_pace: ClassVar[bool] = False
-    #: What a class among the saved settings must derive from, by setting.
-    _class_bases: ClassVar[dict[str, type]] = {"policy": MultiAgentPolicy}
 
     policy: MultiAgentPolicy
     _n_updates = forwarded("updater.n_updates")

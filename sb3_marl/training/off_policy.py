@@ -1,5 +1,6 @@
 """The base of algorithms that learn from a replay buffer."""
 
+import warnings
 import zlib
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -14,26 +15,37 @@ from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFreq
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.buffers.batches import Batch
 from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED
+from sb3_marl.buffers.store import Arrays, newest_part
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
 from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
 from sb3_marl.buffers.whole_returns import ReplayReturns
 from sb3_marl.diagnostics.values import q_values
+from sb3_marl.envs.identity import Likeness
+from sb3_marl.envs.learned_reward import RewardFunction
 from sb3_marl.envs.transition import Transition
 from sb3_marl.networks.normalizers import RewardRange
 from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.spaces.tensors import bounded, split_batch
+from sb3_marl.storage.archive import File
 from sb3_marl.training.action_noise import NoiseSetting
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.columns import checked_columns, column_entries
 from sb3_marl.training.metrics import record_latest
 from sb3_marl.training.opponent_check import OpponentCheck
-from sb3_marl.training.replay_files import ReplayOwner, n_recent_steps
+from sb3_marl.training.packing import Packing
+from sb3_marl.training.replay_files import n_recent_steps, read_replay_file, write_replay_file
 from sb3_marl.training.updater import HOLD_UPDATES
 from sb3_marl.utils.settings import count, flag, number, one_of, optional, options, setting
 from sb3_marl.utils.validation import (
     check_choice,
     check_count,
+    check_keys,
+    check_subclass,
+    format_bytes,
+    keyword_defaults,
+    without_sb3_defaults,
 )
 
 #: With ``gradient_steps=None``, there is one update for this many transitions, whatever the number of env copies.
@@ -47,7 +59,7 @@ def _check_train_freq(name: str, value: Any) -> TrainFreq:
     return TrainFreq(check_count(name, frequency), TrainFrequencyUnit(unit))
 
 
-class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
+class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     """Collects into a replay buffer, and calls ``update`` with batches from it.
 
     A subclass names its policies in ``policy_aliases``, and writes ``build_networks`` and ``update``.
@@ -93,7 +105,6 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
     )
 
     extras = ("replay_buffer",)
-    _class_bases: ClassVar[dict[str, type]] = {**MultiAgentAlgorithm._class_bases, "replay_buffer_class": ReplayBuffer}
     _sb3_defaults: ClassVar[dict[str, Any]] = {"optimize_memory_usage": False, "use_sde": False}
 
     #: The λ of TD(λ). Above 0, batches hold sequences.
@@ -102,6 +113,8 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
     policy: ValuePolicy
     _transitions_owed: int
     _bounds: dict[str, th.Tensor]
+    _n_trusted_steps: int | None
+    _steps_checksum: int
     replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
 
     @abstractmethod
@@ -117,6 +130,14 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
                     "actor needs a range to cover. Give the Box finite low and high bounds, or use MAPPO or IPPO."
                 )
         return None
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.replay_buffer_class is not None:
+            check_subclass("replay_buffer_class", self.replay_buffer_class, ReplayBuffer)
+        self.replay_buffer_kwargs = without_sb3_defaults(self.replay_buffer_kwargs, handle_timeout_termination=True)
+        buffer_options = keyword_defaults(self.replay_buffer_class or ReplayBuffer)
+        check_keys("replay_buffer_kwargs", self.replay_buffer_kwargs, buffer_options)
 
     def train(self, gradient_steps: int, batch_size: int = 256) -> None:
         """Update every agent ``gradient_steps`` times, each time from one batch that all of them share."""
@@ -167,6 +188,25 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
             With LSTMs, a pair of that and the next state.
         """
         return self.policy.ask_critics(self.policy.values, observations, actions, global_state, state, episode_start)
+
+    def save_replay_buffer(self, path: File) -> None:
+        """Write the buffer as plain arrays, with the state of a batched task. ``.npz`` is added to a bare name."""
+        write_replay_file(path, self._get_buffer_state(), self.roster, self.trainer.ranks)
+
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
+        """Replace the buffer's contents with saved ones. If they do not fit, nothing changes.
+
+        The statistics of observations and rewards take in the steps, unless they were saved along with this model.
+
+        :param truncate_last_traj: has no effect, as in SB3 without HER: returns never run across an env reset.
+        """
+        with read_replay_file(path, self.roster, self.trainer.ranks, self._steps_checksum) as state:
+            self._set_buffer_state(state)
+        # The user has chosen these steps, whatever env they are from.
+        self._has_recent_steps = False
+        self._n_trusted_steps = None
+        if not self._has_collected(state):
+            self._add_buffer_to_statistics()
 
     def why_not_packed(self) -> str | None:
         if self.policy.can_train and self.mixed_teams:
@@ -219,11 +259,9 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
         if buffer.rnn_size:
             row[RNN_STATES] = self.explorer.rnn_state[0]
         if buffer.declared:
-            row |= self._column_entries(buffer.declared, transition, self._policy_extras)
-        was_packed = isinstance(buffer.roster, PackedRoster)
+            given = {**self.read_columns(transition), **self._policy_extras}
+            row |= column_entries(buffer.declared, given, step.rewards.shape)
         buffer.add(observation, step.outcome, row)
-        if was_packed and not isinstance(buffer.roster, PackedRoster):
-            self._decline_packing("more than half of them have been alive at once")
         if self.mixed_teams:
             self._team_check.add(step.rewards, self.mixed_teams, self.roster, len(transition.ended))
         self._update_statistics(observation, step.rewards)
@@ -256,6 +294,15 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
             self.policy.normalizer.update(observation)
         if self.policy.reward_moments is not None:
             self.policy.reward_moments.update(rewards[..., None], observation[ACTING] | (rewards != 0))
+
+    def _add_buffer_to_statistics(self) -> None:
+        """Let the normalisers see the buffer's steps, as if the model had collected them."""
+        self._setup_training()
+        for observation, actions, rewards in self._buffer().steps.in_chunks():
+            self.policy.note_masks(observation)
+            self._update_statistics(
+                observation, rewards if self.relabel is None else self.relabel(observation, actions, rewards)
+            )
 
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
         return {
@@ -339,22 +386,57 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
         if batch.importance is not None and "q" in metrics and "td_target" in metrics:
             self._buffer().note_errors(batch, metrics["q"], metrics["td_target"])
 
-    # Building and saving.
+    # Steps of an env that may be another one only serve until there are enough new ones.
+
+    def review_steps(self, likeness: Likeness) -> bool:
+        if self._has_recent_steps and likeness is Likeness.UNKNOWN and self._n_trusted_steps is None:
+            self._n_trusted_steps = 0
+        return super().review_steps(likeness)
+
+    def _drop_steps(self) -> None:
+        self._keep_newest_steps(0)
+
+    def _keep_newest_steps(self, n_steps: int) -> None:
+        """Forget the older steps. An algorithm that keeps steps of its own extends this."""
+        buffer = self._buffer()
+        if not n_steps:
+            buffer.reset()
+        elif n_steps < buffer.size():
+            buffer.set_state(buffer.get_state(n_steps))
+        self._n_trusted_steps = None
+
+    # Building.
 
     def _init_sb3(self, policy: Any, device: th.device | str, verbose: int) -> None:
         OffPolicyAlgorithm.__init__(self, policy, None, 0.0, device=device, verbose=verbose, sde_support=False)  # type: ignore[arg-type]
 
     def _init_parts(self) -> None:
         super()._init_parts()
+        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
+        self._scaled_actions = np.zeros(0, np.float32)
+        self._policy_extras: Arrays = {}
+        self._next_rnn_state: tuple[np.ndarray, ...] = ()
+        self._packing = Packing(self.algorithm_name)
+        #: A checkpoint's newest steps, until the buffer is built.
+        self._saved_steps: dict[str, Any] | None = None
+        #: If the buffer's older steps may be from another env: how many have been added since.
+        self._n_trusted_steps = None
+        #: Runs over all steps that the model has collected, to tell its own saved buffer from another run's.
+        self._steps_checksum = 0
         #: Each metric as the latest update that had it gave it, with that update's batch.
         self._latest_metrics: dict[str, tuple[th.Tensor, Batch]] = {}
         self._reward_range = RewardRange()
         self._replay_returns = ReplayReturns()
-        #: The batches' column with the values that this range allows, in the present round of updates.
+        #: The batches' column with the values that the rewards allow, in the current round of updates.
         self._bounds = {}
         self._team_check = OpponentCheck()
         #: The steps and episodes since the last round of updates, and the transitions that have had no update yet.
         self._rollout_steps = self._rollout_episodes = self._transitions_owed = 0
+
+    def connect(self, n_envs: int, relabel: RewardFunction | None = None) -> None:
+        super().connect(n_envs, relabel)
+        if hasattr(self, "policy") and self.policy.can_train:
+            self._buffer()
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -363,17 +445,42 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
     def _setup_training(self) -> None:
         # The buffer comes first: if it cannot fit in memory, that is better heard before the critics are built.
         if self.is_connected:
-            self._setup_collecting()
+            if self.buffer_size < self.n_envs:
+                raise ValueError(
+                    f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} env copies. Raise it."
+                )
+            self._buffer()
+            self.explorer.use_noise(self.roster, self.action_noise, self.n_envs)
         super()._setup_training()
         self._fit_packing()
 
-    def _setup_collecting(self) -> None:
-        if self.buffer_size < self.n_envs:
-            raise ValueError(
-                f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} env copies. Raise it."
+    def _buffer(self) -> ReplayBuffer:
+        """The replay buffer, which is built when it is first needed."""
+        if self.replay_buffer is None:
+            if self.policy.has_lstms:  # Its rows hold the critics' state too, whose size is known once they are built.
+                super()._setup_training()
+            packed = self._packing.decide(self.policy, self.why_not_packed)
+            self.replay_buffer = (self.replay_buffer_class or ReplayBuffer)(
+                self.buffer_size,
+                packed or self.roster,
+                self.device,
+                self.policy.sharing.uses_state,
+                sum(self.policy.rnn_sizes),
+                checked_columns(self.declare_columns()),
+                **self.replay_buffer_kwargs,
             )
-        self._buffer()
-        self.explorer.use_noise(self.roster, self.action_noise, self.n_envs)
+            self._fix_settings("replay_buffer")
+            self._take_saved_steps()
+            if self.verbose and self.trainer.ranks.rank == 0 and packed is None:
+                print(f"The replay buffer will grow to {format_bytes(self.replay_buffer.n_bytes)}")
+        return self.replay_buffer
+
+    def _fit_packing(self) -> None:
+        """Unpack the buffer if the model as it is now, with its critics, cannot take packed batches."""
+        buffer = self.replay_buffer
+        is_packed = buffer is not None and isinstance(buffer.roster, PackedRoster)
+        if is_packed and self._packing.decide(self.policy, self.why_not_packed) is None:
+            self._buffer().unpack()
 
     def _build_statistics(self) -> None:
         self.policy.build_reward_moments(self.mixed_teams or self.policy.sharing.critics)
@@ -383,11 +490,15 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
         self.updater.hold_actors(hold_updates)
         super()._warm_start()
 
+    # What a checkpoint holds.
+
     def _get_progress(self) -> dict[str, Any]:
         counts_steps = self.train_freq.unit is TrainFrequencyUnit.STEP
         own = {
             "rollout_length": self._rollout_steps if counts_steps else self._rollout_episodes,
             "transitions_owed": self._transitions_owed,
+            "n_trusted_steps": self._n_trusted_steps,
+            "steps_checksum": self._steps_checksum,
         }
         return super()._get_progress() | self._reward_range.state_dict() | own
 
@@ -395,10 +506,57 @@ class OffPolicyLearner(ReplayOwner, OffPolicyAlgorithm):
         super()._set_progress(progress)
         self._reward_range.load_state_dict(progress)
         self._transitions_owed = progress["transitions_owed"]
+        self._n_trusted_steps = progress["n_trusted_steps"]
+        self._steps_checksum = progress["steps_checksum"]
         if self.train_freq.unit is TrainFrequencyUnit.STEP:
             self._rollout_steps = progress["rollout_length"]
         else:
             self._rollout_episodes = progress["rollout_length"]
+
+    def _get_buffer_state(self) -> dict[str, Any]:
+        if self.replay_buffer is None and self._saved_steps is None:
+            raise ValueError("This model has no replay buffer to save: it was loaded without one, and without an env.")
+        return {
+            "buffer": self._buffer().get_state(),
+            "lifetime_timesteps": self._lifetime_timesteps,
+            "steps_checksum": self._steps_checksum,
+            "env": self.collector.snapshot(),
+        }
+
+    def _set_buffer_state(self, state: Mapping[str, Any]) -> None:
+        buffer = self._buffer()
+        buffer.set_state(state["buffer"])
+        if self._has_collected(state):
+            self.collector.saved_env = state["env"]
+        else:
+            buffer.break_episodes()
+
+    def _has_collected(self, state: Mapping[str, Any]) -> bool:
+        """Whether a saved buffer is from the very step that this model is at."""
+        is_same_run = state["steps_checksum"] == self._steps_checksum
+        return bool(is_same_run and 0 < state["lifetime_timesteps"] == self._lifetime_timesteps)
+
+    def _get_recent_state(self) -> dict[str, Any] | None:
+        if self.replay_buffer is None:
+            return None if self._saved_steps is None else self._saved_steps | {"env": self.collector.snapshot()}
+        return self._get_buffer_state() | {"buffer": self.replay_buffer.get_state(n_recent_steps(self.replay_buffer))}
+
+    def _set_recent_state(self, state: dict[str, Any]) -> None:
+        """Until training needs a buffer, a loaded model builds none."""
+        self._saved_steps = state
+        self.collector.saved_env = state["env"]
+
+    def _take_saved_steps(self) -> None:
+        """Move a checkpoint's newest steps into the new buffer."""
+        saved = self._saved_steps
+        self._saved_steps = None
+        if saved is None:
+            return
+        fitting = saved["buffer"] | newest_part(saved["buffer"], self.buffer_size)
+        try:
+            self._set_buffer_state(saved | {"buffer": fitting, "env": self.collector.saved_env})
+        except ValueError as error:
+            warnings.warn(f"The replay buffer starts empty, and not with the checkpoint's: {error}.", stacklevel=2)
 
 
 class TdLambdaLearner(OffPolicyLearner):

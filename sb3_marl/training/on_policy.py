@@ -2,7 +2,7 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,23 +10,31 @@ import torch as th
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 
+from sb3_marl.backends.distributed.sync import checksum
 from sb3_marl.buffers.batches import Minibatch
 from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED, observation_to_bootstrap
 from sb3_marl.buffers.rollouts import RolloutBuffer
-from sb3_marl.buffers.sequences import LOSS_MASK, Sequences
+from sb3_marl.buffers.sequences import LOSS_MASK
 from sb3_marl.buffers.store import Arrays
+from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.on_policy import RolloutPolicy
-from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, all_set
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.columns import checked_columns, column_entries
+from sb3_marl.training.packing import Packing
 from sb3_marl.training.rollout import MeanMetrics, Rollout
-from sb3_marl.training.rollout_files import RolloutOwner
 from sb3_marl.training.trainable import forwarded
 from sb3_marl.utils.settings import count, flag, number, optional, setting
 from sb3_marl.utils.validation import listing
 
+#: With ``n_steps=None``, a rollout has this many joint steps, unless that leaves a copy too few to look ahead.
+_STEPS_PER_ROLLOUT = 2048
+_FEWEST_STEPS_PER_ENV = 16
+_NOT_REPLACED = (-1, 0)
 
-class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
+
+class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     """Collects a rollout, computes its advantages, and calls ``update`` with minibatches of it.
 
     A subclass names its policies in ``policy_aliases``, and writes ``build_networks`` and ``update``.
@@ -61,6 +69,9 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
 
     policy: RolloutPolicy  # type: ignore[assignment]
     rollout_buffer: RolloutBuffer | None  # type: ignore[assignment]
+    _former_actors: tuple[int, int]
+    _dropped_at_update: int
+    _saved_rollout: dict[str, Any] | None
 
     @abstractmethod
     def update(self, batch: Minibatch) -> None:
@@ -126,10 +137,12 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
             if self.policy.value_moments is not None:
                 self.policy.value_moments.fade(self.value_stats_decay)
             rollout = Rollout(sequences, self.policy, self.batch_size, self.normalize_advantage, self.rng, backend)
-            if self._packing is not None:
-                self._pack(rollout, self._packing, sequences)
+            packed = self._packing.narrowest and self._packing.roster_for(sequences)
+            if packed is not None:
+                rollout.pack(packed)
             if normalizer is not None:
-                # With no statistics yet, the networks ignored the first rollout's observations. Its update has some.
+                # The first rollout was collected without statistics, so its observations were zeroed.
+                # Its update needs them.
                 normalizer.refresh(only_blind=True)
             self.updater.full_batch_size = rollout.full_batch_size
             self.learn_from(rollout)
@@ -209,7 +222,8 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
             DONES: step.dones,
         }
         if buffer.declared:
-            row |= self._column_entries(buffer.declared, transition, self._policy_extras)
+            given = {**self.read_columns(transition), **self._policy_extras}
+            row |= column_entries(buffer.declared, given, step.rewards.shape)
         final_extras = self._values_at_time_limit(transition, truncated) if np.count_nonzero(truncated) else {}
         buffer.add(row, self._policy_extras, final_extras, self.explorer.rnn_state, step.outcome)
         if self.policy.normalizer is not None:
@@ -269,15 +283,40 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
         if self.update_is_due():
             self.train()
 
-    def _pack(self, rollout: Rollout, narrowest: PackedRoster, sequences: Sequences) -> None:
-        """Pack the rollout, if so few agents take part in each sequence that this pays."""
-        widths = narrowest.widths_for(sequences.takes_part())
-        # Each width is a graph of its own to a compiled update, so they are rounded up, by a quarter at most.
-        packed = narrowest.with_widths([width + -width % 2 ** max(width.bit_length() - 3, 0) for width in widths])
-        if packed.is_worth_it:
-            rollout.pack(packed)
-        else:
-            self._decline_packing("more than half of them take part in one sequence of steps")
+    # Steps that other actors have taken are not on-policy.
+
+    def review_steps(self, likeness: Likeness) -> bool:
+        """Also drop the steps of actors that have been replaced since the last run.
+
+        A script may replace actors before each of many short runs. So that it learns, an update follows each drop.
+        """
+        timestep, former_actors = self._former_actors
+        are_replaced = timestep == self._lifetime_timesteps and former_actors != self._actor_checksum()
+        if self.trainer.ranks.any("start training", are_replaced) and self._dropped_at_update != self.updater.n_updates:
+            self._dropped_at_update = self.updater.n_updates
+            self._drop_steps()
+        self._former_actors = _NOT_REPLACED
+        return super().review_steps(likeness)
+
+    def _warm_start(self, hold_updates: int = 0) -> None:
+        """Drop the steps that the former actors took. No hold is needed, since an on-policy update moves little."""
+        super()._warm_start()
+        self._drop_steps()
+
+    def _before_new_weights(self) -> None:
+        """The next run decides, so that weights which are put back, or set on one rank alone, cost no steps."""
+        rollout = self._rollout_state()
+        has_steps = rollout is not None and (len(rollout["arrays"][DONES]) or rollout["leftover"])
+        if has_steps and self._former_actors[0] != self._lifetime_timesteps:
+            self._former_actors = self._lifetime_timesteps, self._actor_checksum()
+
+    def _actor_checksum(self) -> int:
+        return checksum(list(self.policy.actor.parameters()))
+
+    def _drop_steps(self) -> None:
+        self._saved_rollout = None
+        if self.rollout_buffer is not None:
+            self.rollout_buffer.clear()
 
     # Building.
 
@@ -299,21 +338,71 @@ class OnPolicyLearner(RolloutOwner, OnPolicyAlgorithm):
 
     def _init_parts(self) -> None:
         super()._init_parts()
-        #: The narrowest packed roster, if updates can take packed batches.
-        self._packing: PackedRoster | None = None
+        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
+        self._scaled_actions = np.zeros(0, np.float32)
+        self._policy_extras: Arrays = {}
+        self._next_rnn_state: tuple[np.ndarray, ...] = ()
+        self._packing = Packing(self.algorithm_name)
+        self.rollout_buffer = None
+        #: The rollout as it was saved, until the model has an env to go on in.
+        self._saved_rollout = None
+        #: The lifetime timestep at which weights were replaced, and a checksum of the actors from before.
+        self._former_actors = _NOT_REPLACED
+        self._dropped_at_update = -1
         self._timesteps_per_step = 0
         self._mean_metrics = MeanMetrics()
 
     def _setup_training(self) -> None:
         super()._setup_training()
-        packing = self._narrowest_packing()
-        if packing is None or self._packing is None:  # A compiled update recognises the object that it has seen.
-            self._packing = packing
+        self._packing.decide(self.policy, self.why_not_packed)
         if self.is_connected:
             self._fit_buffer()
 
+    def _buffer(self) -> RolloutBuffer:
+        return self._fit_buffer() if self.rollout_buffer is None else self.rollout_buffer
+
+    def _fit_buffer(self) -> RolloutBuffer:
+        """Build the buffer anew if the settings or the number of env copies have changed."""
+        n_steps = self.n_steps or max(_STEPS_PER_ROLLOUT // self.n_envs, _FEWEST_STEPS_PER_ENV)
+        shape = n_steps, self.n_envs, self.sequence_length
+        buffer = self.rollout_buffer
+        saved = self._rollout_state()
+        if buffer is None or self._saved_rollout is not None or not buffer.has_shape(*shape):
+            with_state = self.policy.sharing.uses_state
+            buffer = RolloutBuffer(
+                *shape, self.roster, with_state, self.policy.rnn_sizes, checked_columns(self.declare_columns())
+            )
+            if saved is not None:
+                buffer.resume(saved, self._values_of, self.gamma, self.gae_lambda)
+        self.rollout_buffer = buffer
+        self._saved_rollout = None
+        return buffer
+
     def _build_statistics(self) -> None:
         self.policy.build_value_moments()
+
+    # What a checkpoint holds.
+
+    def _get_progress(self) -> dict[str, Any]:
+        replaced = {"former_actors": self._former_actors, "dropped_at_update": self._dropped_at_update}
+        return super()._get_progress() | replaced
+
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
+        super()._set_progress(progress)
+        self._former_actors = progress["former_actors"]
+        self._dropped_at_update = progress["dropped_at_update"]
+
+    def _rollout_state(self) -> dict[str, Any] | None:
+        if self._saved_rollout is None and self.rollout_buffer is not None:
+            return self.rollout_buffer.get_state()
+        return self._saved_rollout
+
+    def _get_buffer_state(self) -> dict[str, Any]:
+        return {"buffer": self._rollout_state(), "env": self.collector.snapshot()}
+
+    def _set_buffer_state(self, state: Mapping[str, Any]) -> None:
+        self._saved_rollout = state["buffer"]
+        self.collector.saved_env = state["env"]
 
 
 def _spread(extras: Arrays, envs: np.ndarray) -> Arrays:

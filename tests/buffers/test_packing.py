@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 
 from sb3_marl import IDDPG, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, evaluate_agents, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
-from sb3_marl.training import stored_columns
+from sb3_marl.training import packing
 from tests.games import UNIT, Game, team
 from tests.helpers import capture_logs, same_weights, weights
 from tests.helpers.buffers import stored
@@ -123,7 +123,7 @@ def unpacked(monkeypatch):
 
     def call(function):
         with monkeypatch.context() as patch:
-            patch.setattr(stored_columns, "FEWEST_PACKED_AGENTS", 10**6)
+            patch.setattr(packing, "FEWEST_PACKED_AGENTS", 10**6)
             return function()
 
     return call
@@ -159,7 +159,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_packed_training_gives_the_weights_of_the_full_roster(case, unpacked, monkeypatch):
+def test_packed_training_gives_the_weights_of_the_full_roster(case, unpacked, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "sb3_marl")
     # A draw of noise has the batch's shape, so only constant noise is the same in both.
     monkeypatch.setattr(th, "rand", lambda *shape, generator: th.ones(*shape) * 0.5)
     monkeypatch.setattr(th, "randn", lambda *shape, generator: th.ones(*shape) * 0.3)
@@ -171,7 +172,7 @@ def test_packed_training_gives_the_weights_of_the_full_roster(case, unpacked, mo
     logs = capture_logs(model)
     model.learn(48)
     assert rows[0] < 20
-    assert (rows[-1] == 49) == ("rush" in case)
+    assert (rows[-1] == 49) == ("rush" in case) == any("stops packing" in message for message in caplog.messages)
     assert not same_weights(before, model)
     assert np.isfinite([value for key, value in logs.items() if key.startswith("train/")]).all()
     th.testing.assert_close(weights(model), expected, atol=1e-5, rtol=1e-4)

@@ -25,11 +25,10 @@ def test_a_step_may_wrap_round_the_ring():
     assert store.ages(np.arange(5)).tolist() == [0, 4, 3, 2, 1]
 
 
-@pytest.mark.parametrize("n_steps", [2, 7])
-def test_a_block_is_stored_like_its_steps(n_steps):
-    store = ring(capacity=5, n_steps=0)
-    store.extend({"x": np.arange(2 * n_steps).reshape(n_steps, 2)})
-    assert oldest_first(store) == oldest_first(ring(capacity=5, n_steps=n_steps))
+def test_a_block_is_stored_like_its_steps():
+    store = ring(capacity=5, n_steps=1)
+    store.add({"x": np.arange(2, 6)})
+    assert oldest_first(store) == oldest_first(ring(capacity=5, n_steps=3))
 
 
 def test_a_new_column_holds_zeros_in_earlier_rows():
