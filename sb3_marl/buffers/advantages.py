@@ -58,7 +58,7 @@ class DecisionAdvantages:
                 rewards = [arrays[names.rewards][step] for names in reward_names]
                 timing.add(acting, rewards, arrives[step], arrays[TERMINATED][step], ~continues[step])
 
-        # A carried decision is followed from its env copy's first row. No search may run past the last step.
+        # A carried decision is followed from its env's first row. No search may run past the last step.
         rows, agents = _by_row(arrays[ACTING]).nonzero()
         self._decisions = self._fresh(rows, agents, sequence_length, len(reward_names))
         if carried is not None:

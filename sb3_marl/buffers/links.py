@@ -19,7 +19,7 @@ import numpy as np
 from sb3_marl.buffers.store import Store
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 
-#: ``[rows]`` columns: the number of env copies, which is how many rows apart one copy's steps lie; whether the episode
+#: ``[rows]`` columns: the number of envs, which is how many rows apart one env's steps lie; whether the episode
 #: ends at this step; and whether its next step is stored. Both flags are off where a reset has cut the episode short.
 N_ENVS = "n_envs"
 DONES = "dones"
@@ -80,7 +80,7 @@ class Timing:
         terminated: np.ndarray,
         dones: np.ndarray,
     ) -> None:
-        """Follow one step of all env copies. The arrays are ``[envs, agents]``, and ``dones`` is ``[envs]``.
+        """Follow one step of all envs. The arrays are ``[envs, agents]``, and ``dones`` is ``[envs]``.
 
         :param rewards: each kind of reward that is summed.
         :param arrives: who has a next observation to be valued at: it acts next, or has reached a time limit.
@@ -207,7 +207,7 @@ class Links:
 
 
 def rows_after(arrays: Mapping[str, np.ndarray], rows: np.ndarray, n_steps: np.ndarray | int) -> np.ndarray:
-    """The rows of the same env copies, that many steps later."""
+    """The rows of the same envs, that many steps later."""
     return np.asarray((rows + arrays[N_ENVS][rows] * n_steps) % len(arrays[N_ENVS]))
 
 

@@ -21,7 +21,7 @@ _GROWTH = 1.25
 
 
 class Packer:
-    """Knows which agent is at which packed index now, in each env copy."""
+    """Knows which agent is at which packed index now, in each env."""
 
     def __init__(self, roster: PackedRoster) -> None:
         self.roster = roster

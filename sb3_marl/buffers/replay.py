@@ -128,7 +128,7 @@ class ReplayBuffer:
         self.set_state(state)
 
     def add(self, observation: JointObservation, next_observation: JointObservation, step: Arrays) -> None:
-        """Store one step of every env copy.
+        """Store one step of every env.
 
         :param next_observation: from before any reset.
         :param step: ``"actions"``, ``"rewards"``, the env's flags under ``TERMINATED``, ``TRUNCATED`` and ``DONES``,

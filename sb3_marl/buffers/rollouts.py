@@ -94,7 +94,7 @@ class RolloutBuffer:
     def add(
         self, step: Arrays, extras: Arrays, finals: Arrays, rnn_state: tuple[np.ndarray, ...], outcome: JointObservation
     ) -> None:
-        """Store one step of every env copy.
+        """Store one step of every env.
 
         :param extras: the policy's. Each becomes a column.
         :param finals: its extras for the last observations of the truncated agents, if there are any.
@@ -207,7 +207,7 @@ class RolloutBuffer:
         return sequences if completed is None else sequences.joined(completed)
 
     def _sequences(self, arrays: Arrays) -> Sequences:
-        """From ``[steps, envs, ...]`` columns. Sequence ``i * n_envs + j`` is the ``i``-th of env copy ``j``."""
+        """From ``[steps, envs, ...]`` columns. Sequence ``i * n_envs + j`` is the ``i``-th of env ``j``."""
         columns = {name: array for name, array in arrays.items() if name not in self._outcome_names}
         if self._is_recurrent:
             # An LSTM is reset once its episode or its own agent has ended.
@@ -229,6 +229,7 @@ class RolloutBuffer:
             "arrays": {name: array[: self.pos] for name, array in self.arrays.items()},
             "rnn_states": self._rnn_states.state_dict()["arrays"],
             "sequence_length": self.sequence_length,
+            "declared": list(self.declared),
             "last_outcome": self.last_outcome if self.pos else None,
             "leftover": None if self._leftover is None else self._leftover._asdict(),
             "carried": None if carried is None else {name: part._asdict() for name, part in carried._asdict().items()},
@@ -236,8 +237,15 @@ class RolloutBuffer:
         }
 
     def resume(self, state: Mapping[str, Any], values_of: ValuesOf, gamma: float, gae_lambda: float) -> None:
-        """Go on from a saved part of a rollout. If it has another shape, it is finished, and joins the next update."""
+        """Go on from a saved part of a rollout. If it has another shape, it is finished, and joins the next update.
+
+        If its columns do not fit, this raises a ``ValueError``, and the buffer must not be used.
+        """
         pos, n_envs = state["arrays"][DONES].shape
+        if state["declared"] != list(self.declared):
+            if pos or state["leftover"] or state["carried"]:
+                raise ValueError(f"its declared columns are {state['declared']}, and not {list(self.declared)}")
+            return
         length = state["sequence_length"]
         is_cut_alike = length == self.sequence_length or pos <= min(length, self.sequence_length)
         if n_envs == self.n_envs and pos <= self.n_steps and is_cut_alike:
@@ -254,14 +262,9 @@ class RolloutBuffer:
     def _set_state(self, state: Mapping[str, Any]) -> None:
         rows = {name: a.reshape(math.prod(a.shape[:2]), *a.shape[2:]) for name, a in state["arrays"].items()}
         self._add_missing_columns(rows)
-        try:
-            self.store.load_state_dict({"arrays": rows, "position": 0})
-            if self._is_recurrent:
-                self._rnn_states.load_state_dict({"arrays": state["rnn_states"], "position": 0})
-        except ValueError as error:
-            raise ValueError(
-                f"The saved rollout does not fit this model: {error}. Load it with the settings that it had."
-            ) from None
+        self.store.load_state_dict({"arrays": rows, "position": 0})
+        if self._is_recurrent:
+            self._rnn_states.load_state_dict({"arrays": state["rnn_states"], "position": 0})
         self.store.arrays[N_ENVS][:] = self.n_envs
         self.last_outcome = state["last_outcome"]
         self._leftover = Sequences(**state["leftover"]) if state["leftover"] else None

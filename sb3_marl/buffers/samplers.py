@@ -30,7 +30,7 @@ def uniform(n_rows: int, count: int, rng: np.random.Generator, usable: np.ndarra
 def windows(first_rows: np.ndarray, length: int, strides: np.ndarray | int = 1) -> np.ndarray:
     """``[..., length, sequences]``: the rows of the sequences that start at the ``[..., 1, sequences]`` rows.
 
-    :param strides: how many rows apart a sequence's steps lie, which in a ``Store`` is the number of env copies.
+    :param strides: how many rows apart a sequence's steps lie, which in a ``Store`` is the number of envs.
     """
     return first_rows + strides * np.arange(length)[:, None]
 

@@ -37,13 +37,13 @@ def columns_of(arrays: Mapping[str, np.ndarray]) -> dict[str, Column]:
 
 
 class Store:
-    """One row for each step of each env copy. Once it is full, new rows replace the oldest.
+    """One row for each step of each env. Once it is full, new rows replace the oldest.
 
-    A step of all env copies fills consecutive rows, so one copy's steps lie ``n_envs`` rows apart::
+    A step of all envs fills consecutive rows, so one env's steps lie ``n_envs`` rows apart::
 
         row         0   1   2   3   4   5
         step        0   0   1   1   2   2
-        env copy    0   1   0   1   0   1
+        env         0   1   0   1   0   1
 
     :param what: names the store in the error that is raised if it cannot fit in memory.
     :param setting: the setting that this error asks the user to lower.

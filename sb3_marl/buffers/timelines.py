@@ -1,6 +1,6 @@
 """Replay of consecutive steps, for LSTMs and for TD(λ).
 
-A sequence is drawn around one row, and follows that row's env copy across the ends of episodes, so that an episode's
+A sequence is drawn around one row, and follows that row's env across the ends of episodes, so that an episode's
 first and last steps are replayed as often as the others. Its timeline has a slot for each observation::
 
     slot          0    1  |  2    3    4    5  |  6

@@ -18,7 +18,6 @@ from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED
 from sb3_marl.buffers.store import Arrays, newest_part
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
 from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
-from sb3_marl.buffers.whole_returns import ReplayReturns
 from sb3_marl.diagnostics.values import q_values
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
@@ -48,7 +47,7 @@ from sb3_marl.utils.validation import (
     without_sb3_defaults,
 )
 
-#: With ``gradient_steps=None``, there is one update for this many transitions, whatever the number of env copies.
+#: With ``gradient_steps=None``, there is one update for this many transitions, whatever the number of envs.
 TRANSITIONS_PER_UPDATE = 4
 
 
@@ -375,9 +374,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         rewards = policy.to_critic_units(batch.rewards, observations)
         return batch._replace(observations=observations, next_observations=next_obs, rewards=rewards)
 
-    def _whole_returns(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        return self._replay_returns.of(batch, self._buffer().steps, self.gamma, self.relabel)
-
     def _learn_from(self, batch: Batch) -> None:
         """Run one update. It only changes weights, so its metrics reach the logs and the buffer here."""
         metrics = self.updater.run(self.update, batch._replace(columns={**batch.columns, **self._bounds}))
@@ -426,7 +422,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         #: Each metric as the latest update that had it gave it, with that update's batch.
         self._latest_metrics: dict[str, tuple[th.Tensor, Batch]] = {}
         self._reward_range = RewardRange()
-        self._replay_returns = ReplayReturns()
         #: The batches' column with the values that the rewards allow, in the current round of updates.
         self._bounds = {}
         self._team_check = OpponentCheck()

@@ -28,7 +28,7 @@ from sb3_marl.training.trainable import forwarded
 from sb3_marl.utils.settings import count, flag, number, optional, setting
 from sb3_marl.utils.validation import listing
 
-#: With ``n_steps=None``, a rollout has this many joint steps, unless that leaves a copy too few to look ahead.
+#: With ``n_steps=None``, a rollout has this many joint steps, unless that leaves an env too few to look ahead.
 _STEPS_PER_ROLLOUT = 2048
 _FEWEST_STEPS_PER_ENV = 16
 _NOT_REPLACED = (-1, 0)
@@ -101,7 +101,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     ) -> Self:
         """Train the agents. Steps that do not fill a last rollout wait for the next call.
 
-        :param total_timesteps: joint steps to take, summed over env copies.
+        :param total_timesteps: joint steps to take, summed over envs.
         :param callback: SB3 callbacks, called after every step of the ``VecEnv``.
         :param log_interval: rollouts between logs.
         :param tb_log_name: the run's name in TensorBoard; by default the algorithm's.
@@ -196,7 +196,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         actions[:] = self.policy.unscale_action(self._scaled_actions)
 
     def _act_where_needed(self, observation: JointObservation) -> None:
-        """The networks only run for the env copies in which one of these agents acts."""
+        """The networks only run for the envs in which one of these agents acts."""
         is_needed = np.asarray(observation[ACTING].any(axis=1))
         self._scaled_actions = np.zeros((len(is_needed), self.roster.action_size), np.float32)
         if is_needed.any():
@@ -246,7 +246,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     def _extras_for(
         self, asked: np.ndarray, observation: JointObservation, rnn_state: tuple[np.ndarray, ...]
     ) -> Arrays:
-        """:param asked: ``[envs, agents]`` flags. The env copies in which none is set get zeros."""
+        """:param asked: ``[envs, agents]`` flags. The envs in which none is set get zeros."""
         envs = np.asarray(asked.any(axis=1))
         if not envs.any():
             return {}
@@ -362,18 +362,21 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         return self._fit_buffer() if self.rollout_buffer is None else self.rollout_buffer
 
     def _fit_buffer(self) -> RolloutBuffer:
-        """Build the buffer anew if the settings or the number of env copies have changed."""
+        """Build the buffer anew if the settings or the number of envs have changed."""
         n_steps = self.n_steps or max(_STEPS_PER_ROLLOUT // self.n_envs, _FEWEST_STEPS_PER_ENV)
         shape = n_steps, self.n_envs, self.sequence_length
         buffer = self.rollout_buffer
         saved = self._rollout_state()
         if buffer is None or self._saved_rollout is not None or not buffer.has_shape(*shape):
-            with_state = self.policy.sharing.uses_state
-            buffer = RolloutBuffer(
-                *shape, self.roster, with_state, self.policy.rnn_sizes, checked_columns(self.declare_columns())
-            )
-            if saved is not None:
-                buffer.resume(saved, self._values_of, self.gamma, self.gae_lambda)
+            declared = checked_columns(self.declare_columns())
+            layout = self.roster, self.policy.sharing.uses_state, self.policy.rnn_sizes, declared
+            buffer = RolloutBuffer(*shape, *layout)
+            try:
+                if saved is not None:
+                    buffer.resume(saved, self._values_of, self.gamma, self.gae_lambda)
+            except ValueError as error:
+                warnings.warn(f"The rollout starts empty, and not with the checkpoint's: {error}.", stacklevel=2)
+                buffer = RolloutBuffer(*shape, *layout)
         self.rollout_buffer = buffer
         self._saved_rollout = None
         return buffer
@@ -406,7 +409,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
 
 def _spread(extras: Arrays, envs: np.ndarray) -> Arrays:
-    """From arrays for the flagged env copies to arrays for all, with zeros for the others."""
+    """From arrays for the flagged envs to arrays for all, with zeros for the others."""
     result = {name: np.zeros((len(envs), *array.shape[1:]), array.dtype) for name, array in extras.items()}
     for name, array in result.items():
         array[envs] = extras[name]

@@ -55,7 +55,7 @@ class Rollout:
         self._batch_size = batch_size
         self._normalize_advantage = normalize_advantage
         self._rng = rng
-        #: The number of joint steps, over all env copies.
+        #: The number of joint steps, over all envs.
         self.n_steps = math.prod(sequences.shape)
         length = sequences.shape[1]
         #: The size of all minibatches but an epoch's last. Where agents wait, a rollout's own size varies.

@@ -98,3 +98,14 @@ def test_a_cost_waits_with_its_decision_for_the_rollout_that_completes_it():
 def test_a_column_that_cannot_work_is_refused(algorithm, changes, message):
     with pytest.raises(ValueError, match=message):
         type("Faulty", (algorithm,), changes)("MlpPolicy", costly_game()).learn(1)
+
+
+def test_a_subclass_with_a_column_goes_on_from_a_checkpoint_without_it():
+    columns = {
+        "declare_columns": lambda self: {"copy": AgentColumn()},
+        "read_columns": lambda self, transition: {"copy": transition.step.rewards},
+    }
+    IPPO("MlpPolicy", Game(), n_steps=2).learn(3).save(file := io.BytesIO())
+    with pytest.warns(UserWarning, match=r"rollout starts empty.*are \[\], and not \['copy'\]"):
+        model = type("Mine", (IPPO,), columns).load(file, Game()).learn(1)
+    assert model.rollout_buffer.pos == 1

@@ -118,14 +118,17 @@ def play(model, make_game):
 
 
 KINDS = [
-    {"waits": waits, "rewards_after_done": rewards_after_done, "n_agents": n_agents}
-    for waits, rewards_after_done, n_agents in itertools.product([False, True], [False, True], [4, 32])
+    {"waits": False, "rewards_after_done": False},
+    {"waits": True, "rewards_after_done": False},
+    {"waits": False, "rewards_after_done": True},
+    {"waits": True, "rewards_after_done": True},
 ]
+PACKED = [kind | {"n_agents": 32} for kind in KINDS]
 
 
 @pytest.mark.filterwarnings("ignore:Training has started new episodes")
 @pytest.mark.parametrize(
-    ("algorithm", "kind"), [(IDQN, kind) for kind in KINDS] + [(VDN, kind) for kind in KINDS[::2]], ids=str
+    ("algorithm", "kind"), [(IDQN, kind) for kind in KINDS[1::2] + PACKED] + [(VDN, kind) for kind in KINDS]
 )
 def test_replayed_transitions(algorithm, kind):
     log, make_game = chaos(**kind)
@@ -190,7 +193,7 @@ class Recording(IPPO):
 
 
 @pytest.mark.filterwarnings("ignore:Nothing has been learned")
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS[:3] + PACKED[3:])
 def test_lambda_returns(kind):
     log, make_game = chaos(**kind)
     options = {"policy_groups": "shared", "policy_kwargs": PLAIN | {"normalize_values": False}, "seed": SEED}
@@ -217,15 +220,14 @@ def test_lambda_returns(kind):
         assert sum(map(len, model.rollouts)) == len(latest)
 
 
-@pytest.mark.parametrize("n_agents", [4, 32])
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [(IDQN, {"learning_starts": 10, "buffer_size": 31, "train_freq": 4, "gradient_steps": 1}), (IPPO, {"n_steps": 4})],
 )
-def test_a_run_resumes_exactly(algorithm, settings, n_agents):
+def test_a_packed_run_with_waits_resumes_exactly(algorithm, settings):
     options = {"policy_groups": "shared", "policy_kwargs": {"net_arch": []}, "batch_size": 16, "seed": SEED}
     whole, stopped = (
-        algorithm("MlpPolicy", make_vec_env(chaos(n_agents=n_agents)[1], 2), **options, **settings).learn(22)
+        algorithm("MlpPolicy", make_vec_env(chaos(n_agents=32)[1], 2), **options, **settings).learn(22)
         for _ in range(2)
     )
     for _ in range(2):

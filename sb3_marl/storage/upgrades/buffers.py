@@ -38,7 +38,7 @@ def upgrade_replay(saved: dict[str, Any]) -> None:
 
 
 def _with_flags(old: Arrays, position: int, open_rows: np.ndarray, bootstrap_terminal: bool) -> Arrays:
-    """:param open_rows: for each env copy, its newest row, or -1 if nothing may be linked to that."""
+    """:param open_rows: for each env, its newest row, or -1 if nothing may be linked to that."""
     derived = ("following", "episode_starts", "returns", "steps_left")
     arrays = {name: array for name, array in old.items() if name not in derived and not name.startswith("decision_")}
     size = len(old["following"])
@@ -63,7 +63,7 @@ def _with_flags(old: Arrays, position: int, open_rows: np.ndarray, bootstrap_ter
 
 
 def _numbers_of_envs(offsets: np.ndarray, by_age: np.ndarray, newest: np.ndarray, n_newest: int) -> np.ndarray:
-    """A link is as long as there were env copies. A row at neither end of one has the number of the next that is."""
+    """A link is as long as there were envs. A row at neither end of one has the number of the next that is."""
     n_envs = offsets.astype(np.int32)
     linked = np.flatnonzero(offsets)
     n_envs[(linked + offsets[linked]) % max(len(offsets), 1)] = offsets[linked]
@@ -118,6 +118,7 @@ def upgrade_rollout(rollout: dict[str, Any], settings: Mapping[str, Any], progre
     kept = [state[: math.ceil(len(starts) / length)] for state in states if is_recurrent]
     rollout["rnn_states"] = {str(i): a.reshape(len(a) * a.shape[1], *a.shape[2:]) for i, a in enumerate(kept)}
     rollout["sequence_length"] = length
+    rollout["declared"] = []
     rollout["leftover"] = None
     rollout["carried"] = rollout.get("carried") and _upgraded_carried(rollout["carried"], settings.get("gamma", 0.95))
     rollout["timing"] = {
