@@ -4,8 +4,8 @@ Acting is a chain of tiny operations, each of which costs torch several times wh
 out as the tensors are, ``[agents, features, batch]``, and the random numbers are those that the heads would draw.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import KeysView, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch as th
@@ -17,7 +17,7 @@ from sb3_marl.backends.threads import LARGE_WORK, threads_for
 from sb3_marl.networks.actors import Actors, ActorStack
 from sb3_marl.networks.critics import ConcatCritics, Critics, MlpCriticStack
 from sb3_marl.networks.heads import HALF_LOG_TAU, LOG_STD_RANGE, GaussianHead, Head, QHead
-from sb3_marl.networks.layers import EPSILON, MASKED, StackedLayerNorm, StackedLayers, StackedLinear
+from sb3_marl.networks.layers import EPSILON, MASKED, MemberBias, StackedLayerNorm, StackedLayers, StackedLinear
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.stacks import AgentNetworks
 from sb3_marl.spaces.layouts import VECTOR, ActionLayout
@@ -25,6 +25,7 @@ from sb3_marl.spaces.roster import ACTING, STATE, WAITING, AgentID, Block, Joint
 from sb3_marl.utils.declines import Declines
 
 _ALL = slice(None)
+_PLAIN_LAYERS = (StackedLinear, MemberBias, StackedLayerNorm)
 #: NumPy's BLAS starts threads of its own for a product with more multiply-adds, whatever torch has been told.
 _LARGEST_PRODUCT = 2**18
 #: NumPy takes longer to convert a Python number than to compare a small array with it.
@@ -66,7 +67,7 @@ class _Mlp:
         self._has_log_std = getattr(network, "log_std", None) is not None
         self._depth = 1 + len(network.rest.linears)
         layers = [network.first, network.member, *(layer for step in network.rest.steps for layer in step)]
-        tensors = [(layer, name) for layer in layers if layer is not None for name in layer._parameters]
+        tensors = [(layer, name) for layer in layers for name in ("weight", "bias") if hasattr(layer, name)]
         self._weights = _Views([*tensors, (network, "log_std")] if self._has_log_std else tensors, slots)
 
     def __call__(self, hidden: np.ndarray, batch_size: int) -> np.ndarray:
@@ -93,9 +94,8 @@ class _Mlp:
             hidden += next(weights)
             if self._has_members and not depth:
                 shape = hidden.shape[:2]
-                hidden = (hidden.reshape(*shape, -1, batch_size) + next(weights)[:, :, self._members]).reshape(
-                    *shape, -1
-                )
+                member_bias = next(weights)[:, :, self._members]
+                hidden = (hidden.reshape(*shape, -1, batch_size) + member_bias).reshape(*shape, -1)
         if self._has_log_std:
             return np.concatenate([hidden, next(weights).repeat(hidden.shape[2], axis=2)], axis=1)
         return hidden
@@ -122,6 +122,8 @@ class NumpyActing:
     def __init__(self) -> None:
         self._declines = Declines()
         self._built_for: tuple[Actors | None, Critics | None] = None, None
+        self._tables: list[dict | KeysView] = []
+        self._tables_as_built: list[dict | set] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of a policy makes views of its own weights."""
@@ -132,7 +134,8 @@ class NumpyActing:
     ) -> Acted | None:
         with_extras = request.with_critics and bool(policy.extras)
         actors, critics = self._built_for
-        if policy.acting_actor is not actors or (with_extras and policy.acting_critics is not critics):
+        has_changed = policy.acting_actor is not actors or self._tables != self._tables_as_built
+        if has_changed or (with_extras and policy.acting_critics is not critics):
             actors, critics = self._built_for = policy.acting_actor, policy.acting_critics
             self._build(policy, actors, critics)
         batch_size = len(observation[ACTING])
@@ -141,8 +144,6 @@ class NumpyActing:
             reason = "this step needs LSTMs, or other extras than a critic's values"
         if reason is None and (not self._first_layer["bias"].is_cpu or policy.acting_cost * batch_size >= LARGE_WORK):
             reason = "it is on a GPU, or the batch is large"
-        if reason is None and any(self._hooks):
-            reason = "a forward hook is set"
         if reason is not None:
             self._declines.log(f"The policy acts in torch, and not in NumPy, because {reason}.")
             return None
@@ -156,7 +157,7 @@ class NumpyActing:
         for block, outputs in zip(blocks, self._outputs(vectors, batch_size), strict=True):
             mask = observation[block.mask_key] if block.mask_key else None
             mask = None if mask is None or all_set(mask) else mask.transpose(1, 2, 0)
-            chosen = _choose(policy.head, block.action, outputs, mask, request)
+            chosen = _choose(policy.action_head, block.action, outputs, mask, request)
             actions.append(chosen.reshape(-1, batch_size))
             if with_extras:
                 log_probs.append(_log_prob(block.action, outputs, mask, chosen))
@@ -174,7 +175,7 @@ class NumpyActing:
         vector = _standardized(observation[block.keys[VECTOR]][:, rows], statistics)
         mask = observation[block.mask_key] if block.mask_key else None
         mask = None if mask is None or all_set(mask) else mask[:, rows].transpose(1, 2, 0)
-        return _choose(policy.head, block.action, mlp(vector, vector.shape[2]), mask, request)[0].T
+        return _choose(policy.action_head, block.action, mlp(vector, vector.shape[2]), mask, request)[0].T
 
     def _outputs(self, vectors: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
         """What ``Actors`` gives."""
@@ -225,8 +226,22 @@ class NumpyActing:
     def _build(self, policy: ActingPolicy, actors: Actors, critics: Critics | None) -> None:
         normalizer = policy.normalizer
         moments = [] if normalizer is None else [part for part in (*normalizer.moments, normalizer.state) if part]
+        layers = list(nn.ModuleList(part for part in (actors, critics, normalizer) if part is not None).modules())
+        hooks = [_global_forward_hooks, _global_forward_pre_hooks]
+        hooks += [table for layer in layers for table in (layer._forward_hooks, layer._forward_pre_hooks)]
+        # torch keeps hooks, layers and weights in these live tables, so one comparison tells if any has come or gone.
+        self._tables = [*hooks, cast(nn.Module, policy)._modules, *(layer._modules for layer in layers)]
+        self._tables += [layer._parameters.keys() for layer in layers if layer._parameters]
+        self._tables_as_built = [table.copy() if isinstance(table, dict) else set(table) for table in self._tables]
+
         self._obstacle = None
-        if type(actors) is not Actors or not _are_plain(actors) or type(policy.head) not in (Head, GaussianHead, QHead):
+        if any(hooks):
+            self._obstacle = "a forward hook is set"
+        elif (
+            type(actors) is not Actors
+            or not _are_plain(actors)
+            or type(policy.action_head) not in (Head, GaussianHead, QHead)
+        ):
             self._obstacle = "its actors are no plain MLPs with a built-in head"
         elif policy.blank_hidden is not None or any(type(part) is not Moments for part in moments):
             self._obstacle = "its observations are not just standardised"
@@ -243,10 +258,6 @@ class NumpyActing:
         self._statistics = [_shift_and_scale(part) for part in moments] or [None] * len(policy.roster.blocks)
         self._value_units = None if critics is None else _shift_and_scale(policy.value_moments)
         self._alone: dict[AgentID, tuple[Block, slice, _Views | None, _Mlp]] = {}
-        #: torch keeps hooks in these dicts, so one ``any`` tells whether a layer that is skipped here has one.
-        self._hooks = [_global_forward_hooks, _global_forward_pre_hooks]
-        for layer in nn.ModuleList(part for part in (actors, critics, normalizer) if part is not None).modules():
-            self._hooks += [layer._forward_hooks, layer._forward_pre_hooks]
 
 
 def _shift_and_scale(moments: Moments | None, rows: slice = _ALL) -> _Views | None:
@@ -291,9 +302,8 @@ def _choose(
         epsilon, temperature = request.exploration if type(head) is QHead else (0.0, 1.0)
         if request.sample and temperature:
             uniform = th.rand(scores.shape, generator=generator).numpy()
-            scores = (scores if temperature == 1 else scores / temperature) - np.log(
-                -np.log(np.maximum(uniform, 1e-20))
-            )
+            logits = scores if temperature == 1 else scores / temperature
+            scores = logits - np.log(-np.log(np.maximum(uniform, 1e-20)))
         elif request.sample:
             draws = th.rand(len(scores), 1 + layout.n_logits, scores.shape[2], generator=generator).numpy()
             scores = np.where(draws[:, :1] < epsilon, draws[:, 1:], scores)
@@ -326,11 +336,10 @@ def _are_plain(networks: AgentNetworks) -> bool:
     for network in networks.networks:
         if network.custom or network.encoder or network.extractors or network.block.observation.image_shapes:
             return False
-        if type(network.rest) is not StackedLayers or any(
-            type(norm) is not StackedLayerNorm for norm in network.rest.norms
-        ):
+        if type(network.rest) is not StackedLayers:
             return False
-        if any(type(linear) is not StackedLinear for linear in (network.first, *network.rest.linears)):
+        layers = network.first, network.member, *network.rest.norms, *network.rest.linears
+        if any(type(layer) not in _PLAIN_LAYERS for layer in layers if layer is not None):
             return False
     return True
 

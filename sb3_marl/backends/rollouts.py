@@ -51,7 +51,7 @@ class ActingPolicy(Protocol):
     """What backends know of a policy. ``MultiAgentPolicy`` describes these."""
 
     roster: Roster
-    head: Head
+    action_head: Head
     normalizer: ObservationNormalizer | None
     blank_hidden: nn.ModuleList | None
     uses_state: bool

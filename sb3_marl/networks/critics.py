@@ -298,7 +298,7 @@ class ConcatCritics(Critics[ConcatStack]):
             features = self._masked(features, observations.alive, observations)
         if observations.packing is not None:
             return [(network, network.read_own(features, actions, observations)) for network in self.networks]
-        # The flags mark absence and not presence, so that they are 0 in an env that nobody leaves.
+        # The flags mark the absent agents, so that they are all 0 in an env that nobody leaves.
         observed = [tensor.flatten(0, 1) for tensor in features] + [observations.absent]
         if self._uses_state and observations.state is not None:
             observed.append(observations.state[0])

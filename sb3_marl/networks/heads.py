@@ -193,11 +193,7 @@ class Distribution:
             self.means = outputs[:, : layout.n_continuous]
             self.log_stds = outputs[:, layout.width :].clamp(*LOG_STD_RANGE)
         if layout.categories:
-            logits = outputs[:, layout.n_continuous : layout.width] if layout.n_continuous else outputs
-            if mask is not None:
-                logits = th.where(mask, logits, MASKED)
-            parts = logits.split(layout.categories, dim=1) if len(layout.categories) > 1 else [logits]
-            self.log_probabilities = join([part.log_softmax(1) for part in parts], dim=1)
+            self.log_probabilities = join([logits.log_softmax(1) for logits in _scores(layout, outputs, mask)], dim=1)
 
     def log_prob(self, actions: th.Tensor) -> th.Tensor:
         """The log probability of actions whose values are not squashed, and whose choices are one-hot."""

@@ -46,7 +46,7 @@ class ActorModule(nn.Module):
 
         self.network = policy.acting_actor.copy_for(roster.index[self.agent])
         self.network.log_std = None
-        self.head = policy.head
+        self.action_head = policy.action_head
         layout = self.network.block.observation
         #: The spaces of one observation and of one action.
         self.observation_space = layout.space
@@ -108,7 +108,7 @@ class ActorModule(nn.Module):
         mask = None if mask is None else mask.T[None]
         if self._choice_flags is not None:
             mask = without_hidden(vectors, self._choice_flags, layout.categories, mask)
-        chosen = self.head.mode(layout, outputs, mask)[0].T
+        chosen = self.action_head.mode(layout, outputs, mask)[0].T
         actions = nest(self.action_space, iter(self.to_actions(chosen)))
         return actions if next_state is None else (actions, next_state[0].T)
 

@@ -95,8 +95,9 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
             raise ValueError("pooled_critic shapes the built-in critic. With critic_class, drop it.")
         self._check_size()
         self._style = LayerStyle(self.activation_fn, self.layer_norm, self.batch_norm)
-        self.head = replace(self.make_head(), small=True) if self.reads_entities else self.make_head()
-        self._squash_output = self.head.squash
+        #: Its name leaves ``head`` free for a network that an algorithm adds.
+        self.action_head = replace(self.make_head(), small=True) if self.reads_entities else self.make_head()
+        self._squash_output = self.action_head.squash
         self.rnn_sizes = ()
         self.actor: Actors = self.make_actors()
         #: The width of the actors' RNN state, or 0.
@@ -153,12 +154,13 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         actor = self.acting_actor
         encoded = actor.encode(observations)
         outputs = actor(observations, False, encoded)
+        head = self.action_head
         actions = []
         for block, output, mask in zip(self.roster.blocks, outputs, observations.masks, strict=True):
             if request.sample:
-                actions.append(self.head.sample(block.action, output, mask, request.generator, request.exploration))
+                actions.append(head.sample(block.action, output, mask, request.generator, request.exploration))
             else:
-                actions.append(self.head.mode(block.action, output, mask))
+                actions.append(head.mode(block.action, output, mask))
         next_state = actor.next_state(encoded, observations) if self.rnn_size else None
         if request.with_critics:
             return self.run_critics(ActorPass(observations, encoded, outputs, actions, next_state), rnn_state, request)
@@ -287,7 +289,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         groups = self.sharing.actors
         factory = self.encoder_factory("actor")
         return Actors(
-            self.roster, groups, hidden, factory, self._style, self.agent_index, self.head, self.separate_actors
+            self.roster, groups, hidden, factory, self._style, self.agent_index, self.action_head, self.separate_actors
         )
 
     def _make_critic(
@@ -365,7 +367,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
             self.roster.blocks, self.actor(observations, True, encoded), observations.masks, actions, strict=True
         )
         return join(
-            [self.head.cloning_losses(block.action, out, mask, wanted) for block, out, mask, wanted in by_block]
+            [self.action_head.cloning_losses(block.action, out, mask, wanted) for block, out, mask, wanted in by_block]
         )
 
     def _check_size(self) -> None:

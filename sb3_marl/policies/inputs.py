@@ -172,7 +172,7 @@ def by_agent(roster: Roster, value: Any, name: str) -> Mapping[Any, Any]:
 def _start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
     flags = np.ravel(episode_start) != 0
     if len(flags) not in (1, n_envs):
-        raise ValueError(f"episode_start has {len(flags)} flags, for {n_envs} env copies. Pass one for each.")
+        raise ValueError(f"episode_start has {len(flags)} flags, for {n_envs} envs. Pass one for each.")
     return np.asarray(flags)
 
 

@@ -197,19 +197,18 @@ class DeterministicPolicy(ActorCriticPolicy):
         self, outputs: list[th.Tensor], observations: Observations, noise: th.Generator
     ) -> list[th.Tensor]:
         """Gumbel-softmax samples, which can be differentiated."""
-        by_block = zip(self.roster.blocks, outputs, observations.masks, strict=True)
-        return [
-            self.head.for_critics(block.action, out, mask, True, noise, relaxed=True) for block, out, mask in by_block
-        ]
+        return self._for_critics(outputs, observations, sample=True, generator=noise, relaxed=True)
 
     def sampled_actions(
         self, outputs: list[th.Tensor], observations: Observations, noise: th.Generator
     ) -> list[th.Tensor]:
         """One-hot samples."""
-        by_block = zip(self.roster.blocks, outputs, observations.masks, strict=True)
-        return [self.head.for_critics(block.action, output, mask, True, noise) for block, output, mask in by_block]
+        return self._for_critics(outputs, observations, sample=True, generator=noise)
 
     def greedy_actions(self, outputs: list[th.Tensor], observations: Observations) -> list[th.Tensor]:
         """The likeliest options, one-hot."""
+        return self._for_critics(outputs, observations)
+
+    def _for_critics(self, outputs: list[th.Tensor], observations: Observations, **how: Any) -> list[th.Tensor]:
         by_block = zip(self.roster.blocks, outputs, observations.masks, strict=True)
-        return [self.head.for_critics(block.action, output, mask) for block, output, mask in by_block]
+        return [self.action_head.for_critics(block.action, output, mask, **how) for block, output, mask in by_block]

@@ -69,7 +69,7 @@ class RolloutPolicy(MultiAgentPolicy):
         values, critic_state = self.state_values(actors, rnn_state[CRITICS] if rnn_state else None)
         by_block = zip(self.roster.blocks, actors.outputs, actors.observations.masks, actors.actions, strict=True)
         log_probs = [
-            self.head.log_prob(block.action, outputs, mask, actions, request.exploration)
+            self.action_head.log_prob(block.action, outputs, mask, actions, request.exploration)
             for block, outputs, mask, actions in by_block
         ]
         states = zip(rnn_state, (actors.next_state, critic_state), strict=False)

@@ -19,10 +19,10 @@ ENCODERS: dict[str, type[Encoder]] = {
 
 
 def policy_variants(policy_class: type[MultiAgentPolicy]) -> dict[str, type]:
-    """An algorithm's ``policy_aliases``: this class with each encoder, from ``"MlpPolicy"`` on."""
+    """An algorithm's ``policy_aliases``: this class as ``"MlpPolicy"``, and with each other encoder."""
     check_subclass("policy_class", policy_class, MultiAgentPolicy)
     # SB3 wants a class for each name. Each is kept as an attribute of its parent, so that it has a path to be saved by.
-    for name, encoder_class in ENCODERS.items():
+    for name, encoder_class in (ENCODERS | {"MlpPolicy": policy_class.encoder_class}).items():
         if name not in vars(policy_class):
             path = {"__module__": policy_class.__module__, "__qualname__": f"{policy_class.__qualname__}.{name}"}
             setattr(policy_class, name, type(name, (policy_class,), {"encoder_class": encoder_class, **path}))

@@ -54,7 +54,7 @@ class EpsilonGreedy(MultiAgentAlgorithm):
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         temperature = self.scheduled(self.boltzmann_temperature) if self.boltzmann_temperature else None
         self.explorer.exploration = Exploration(self.exploration_rate, temperature)
-        # ``predict`` explores as little as a long run's last steps do, as it would after ``save`` and ``load``.
+        # ``predict`` takes the final epsilon. Setting a module's attribute is slow, so that is only done for a change.
         if self.policy.exploration != (self.exploration_final_eps, temperature):
             self.policy.exploration = Exploration(self.exploration_final_eps, temperature)
         super().act(observation, actions)  # type: ignore[safe-super]  # The base that follows this class has it.

@@ -1,4 +1,4 @@
-"""How a model acts while it trains: the warm-up, epsilon, action noise, and the RNN state in each env copy."""
+"""How a model acts while it trains: the warm-up, epsilon, action noise, and the RNN state in each env."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ class NoiseProcess:
         self.n_envs = n_envs
         self.fingerprint = fingerprint(noise)
         self._terms, custom = read_noise(roster, noise)
-        #: Users' own ``ActionNoise`` subclasses: the columns, and an instance per env copy.
+        #: Users' own ``ActionNoise`` subclasses: the columns, and an instance per env.
         self._custom = [(columns, [copy.deepcopy(own) for _ in range(n_envs)]) for columns, own in custom]
         layouts = [block.action for block in roster.blocks for _ in block.agents]
         is_continuous = np.concatenate([np.arange(layout.size) < layout.n_continuous for layout in layouts])
@@ -61,7 +61,7 @@ class NoiseProcess:
         return {"value": self.value, "sigma": self.sigma, "terms": self._terms}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state if it is of the same noise. With other env copies, only the decay carries over."""
+        """Go on from a saved state of the same noise. With another number of envs, only the decay carries over."""
         if not all(np.array_equal(state["terms"][name], self._terms[name]) for name in TERMS):
             return
         if state["value"].shape == self.value.shape:
@@ -110,10 +110,8 @@ class Explorer:
     def use_noise(self, roster: Roster, action_noise: NoiseSetting, n_envs: int) -> None:
         """Follow the model's ``action_noise``, which its user may have replaced or edited since the last call."""
         if self.noise is not None and self.noise.n_envs == n_envs:
-            is_frozen = isinstance(action_noise, _FROZEN_NOISES)
-            if (is_frozen and action_noise is self._noise_setting) or fingerprint(
-                action_noise
-            ) == self.noise.fingerprint:
+            is_unchanged = action_noise is self._noise_setting and isinstance(action_noise, _FROZEN_NOISES)
+            if is_unchanged or fingerprint(action_noise) == self.noise.fingerprint:
                 return
         unsaved = find_unsaved(action_noise)
         if unsaved is not None:
@@ -129,7 +127,7 @@ class Explorer:
         self._saved_noise = None
 
     def start_episodes(self, n_envs: int, n_agents: int, rnn_sizes: Sequence[int]) -> None:
-        """Start anew in all env copies."""
+        """Start anew in all envs."""
         self.rnn_state = tuple(np.zeros((n_envs, n_agents, size), np.float32) for size in rnn_sizes)
         if self.noise is not None:
             self.noise.restart(np.arange(n_envs))

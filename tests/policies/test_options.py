@@ -11,10 +11,11 @@ from gymnasium.spaces import Box, Dict
 from torch import nn
 
 from sb3_marl import IDQN, MADDPG, MAPPO, MASAC, QMIX, load
+from sb3_marl.extend import policy_variants
 from sb3_marl.imitation import GAILRewardWrapper
 from sb3_marl.utils.validation import suggest
 from tests.deployment.actors import OFF, ON, PIXELS, game
-from tests.games import THREE_LEVELS, UNIT, Game
+from tests.games import THREE_LEVELS, UNIT, Game, team
 from tests.helpers import act
 from tests.helpers.networks import linear_layers
 
@@ -25,7 +26,7 @@ from tests.helpers.networks import linear_layers
 @pytest.mark.parametrize(
     ("policy", "observed"), [("CnnLstmPolicy", Box(0, 1, (4, 4))), ("MultiInputLstmPolicy", Dict(a=UNIT, b=PIXELS))]
 )
-def test_sb3_contribs_recurrent_policies_have_a_cnn_and_a_memory(algorithm, settings, policy, observed, tmp_path):
+def test_sb3_contribs_recurrent_policies_have_a_cnn_and_an_lstm(algorithm, settings, policy, observed, tmp_path):
     options = {"lstm_hidden_size": 2, "net_arch": [], "features_extractor_kwargs": {"cnn_output_dim": 2}}
     model = algorithm(policy, game(observed, THREE_LEVELS), policy_kwargs=options, **settings).learn(6)
     assert any(isinstance(module, nn.Conv2d) for module in model.policy.actor.modules())
@@ -114,3 +115,21 @@ def test_networks_that_cannot_fit_are_refused_before_they_are_allocated(algorith
 def test_discriminators_that_cannot_fit_are_refused():
     with pytest.raises(ValueError, match="Lower GAILRewardWrapper's net_arch"):
         GAILRewardWrapper(Game(), [{"a": ([1], [0])}], net_arch=[10**6, 10**6])
+
+
+def test_the_variants_of_a_subclass_of_an_lstm_policy_keep_its_lstm():
+    class Mine(MADDPG.policy_aliases["MlpLstmPolicy"]):
+        pass
+
+    model = MADDPG(policy_variants(Mine)["MlpPolicy"], Game(team("a")))
+    assert model.predict({"a": np.zeros(1, np.float32)})[1] is not None
+
+
+def test_an_algorithm_may_call_a_network_of_its_own_head():
+    class WithHead(MADDPG):
+        def build_networks(self):
+            super().build_networks()
+            self.policy.head = nn.Linear(1, 1)
+
+    model = WithHead("MlpPolicy", Game(team("a")), learning_starts=2, batch_size=2, buffer_size=9, gradient_steps=1)
+    assert "head.weight" in model.learn(4).get_parameters()["policy"]

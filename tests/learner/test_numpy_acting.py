@@ -8,6 +8,7 @@ import pytest
 import torch as th
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, MASAC, make_vec_env
 from sb3_marl.networks.actors import Actors
@@ -136,3 +137,23 @@ def test_acting_follows_weights_that_are_changed_replaced_or_copied():
     twin = copy.deepcopy(model)
     first_layer(twin.policy.actor).bias.data.fill_(0.4)
     assert [output(model), output(twin)] == pytest.approx([0.3, 0.4])
+
+
+def test_acting_follows_layers_that_are_pruned_parametrized_or_removed():
+    model = MADDPG("MlpPolicy", Game(team("a", action=Box(-1, 1, (1,)))), policy_kwargs={"net_arch": []}, device="cpu")
+    layer = first_layer(model.policy.actor)
+    layer.weight.data.fill_(0.2)
+    layer.bias.data.fill_(0.1)
+    model.policy.get_buffer("normalizer.blocks.0.scale").fill_(2.0)
+
+    def output():
+        return np.arctanh(act(model, {"a": np.ones(1, np.float32)})["a"].item())
+
+    prune.identity(layer, "weight")
+    assert output() == pytest.approx(0.5)
+    prune.remove(layer, "weight")
+    assert output() == pytest.approx(0.5)
+    model.policy.normalizer = None
+    assert output() == pytest.approx(0.3)
+    parametrize.register_parametrization(layer, "weight", nn.Hardtanh(0.0, 0.1))
+    assert output() == pytest.approx(0.2)
