@@ -227,15 +227,16 @@ def test_acting_and_updates_follow_an_object_that_a_network_reads():
         lambda model: model.num_timesteps,
         lambda model: model._current_progress_remaining,
         lambda model: model._n_updates,
-        lambda model: model.updater.losses.copy(),
+        lambda model: model.updater.targets_updated_at,
     ],
-    ids=["timesteps", "progress", "updates", "losses"],
+    ids=["timesteps", "progress", "updates", "targets"],
 )
 def test_the_counters_of_a_model_are_watched(read):
     """They live in its parts, and the model only forwards them."""
     model = trained(IDQN, False, lambda model: None)
     snapshot = snapshot_of_run(model, read, partial(read, model))
     assert not snapshot.changed()
+    model.target_update_interval = 1
     model.learn(8, lambda *_: model.num_timesteps < 20, reset_num_timesteps=False)
     assert snapshot.changed()
 

@@ -35,8 +35,8 @@ _ALWAYS |= {"fget", "func", "args", "keywords"}
 _NEVER = {"__dict__", "__class__", "__globals__", "__builtins__", "__weakref__"}
 #: These attributes of a policy's layers are set in each pass, before they are read.
 _SET_IN_EACH_PASS = {"training", "auxiliary"}
-#: Tracing itself replaces these attributes of the updater.
-_SET_BY_TRACING = {"backend", "metrics"}
+#: These attributes of the updater are set by each update, or by tracing it. They are no inputs.
+_SET_BY_UPDATES = {"backend", "losses", "metrics"}
 _MOST_VALUES = 200_000
 
 
@@ -160,7 +160,7 @@ class Snapshot:
         if owner is self._model:
             return self._names | (owner.SETTINGS.keys() if self._uses_reflection else set())
         if owner is self._model.updater:
-            return self._names - _SET_BY_TRACING
+            return self._names - _SET_BY_UPDATES
         names = self._names - _caches_of(owner)
         if self._uses_reflection and _is_the_users(owner):
             spelled_out = vars(owner) if isinstance(owner, type) else object.__dir__(owner)
