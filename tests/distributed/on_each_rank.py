@@ -50,14 +50,18 @@ class WholeBuffer(ReplayBuffer):
         return np.arange(self.size())
 
 
-def game_of(rank, algorithm, deaths=True):
-    """The two ranks' games have other observations and rewards, and only in rank 1's do b and c die."""
+def game_of(rank, algorithm, deaths=True, sparse=False):
+    """The two ranks' games have other observations and rewards, and only in rank 1's do b and c die.
+
+    :param sparse: rank 0's game gives no rewards at all.
+    """
+    scale = rank if sparse else 1
     action = Discrete(3) if issubclass(algorithm, IDQN) else UNIT
     return Game(
         team("a", "b", "c", observed=Box(-np.inf, np.inf, (2,)), action=action),
         length=4,
         observe=lambda game, agent: np.float32([game.t + 3 * rank, np.sin(game.t * ord(agent))]),
-        pay=lambda game, agent: (1 + rank) * np.cos(game.t) + 0.3 * float(np.sum(game.actions[agent])),
+        pay=lambda game, agent: scale * ((1 + rank) * np.cos(game.t) + 0.3 * float(np.sum(game.actions[agent]))),
         stays={"b": (0, 1), "c": (0, 3)} if rank and deaths else {},
     )
 
@@ -69,7 +73,7 @@ def equal_on_all_ranks(model):
     return th.equal(flat, first)
 
 
-def largest_difference_from_one_process(algorithm, deaths=True, **settings):
+def largest_difference_from_one_process(algorithm, deaths=True, sparse=False, **settings):
     """One process with both games, against a rank with each. Noise is constant, so both see the same samples.
 
     Plain SGD shows a wrong scale of the gradient, which Adam would hide.
@@ -85,9 +89,10 @@ def largest_difference_from_one_process(algorithm, deaths=True, **settings):
         if issubclass(algorithm, IDQN):
             settings |= {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
         n_timesteps = 48
-    games = iter([game_of(0, algorithm), game_of(1, algorithm, deaths)])
+    game = partial(game_of, algorithm=algorithm, deaths=deaths, sparse=sparse)
+    games = map(game, range(2))
     alone = algorithm("MlpPolicy", make_vec_env(lambda: next(games), 2), **settings)
-    together = algorithm("MlpPolicy", game_of(dist.get_rank(), algorithm, deaths), distributed=True, **settings)
+    together = algorithm("MlpPolicy", game(dist.get_rank()), distributed=True, **settings)
     at_first = weights(alone)
     with (
         mock.patch("torch.rand", lambda *shape, generator: th.ones(*shape) * 0.5),
@@ -111,6 +116,7 @@ def check_two_ranks_make_the_update_of_one_process():
     cases = [(algorithm, {}) for algorithm in ALGORITHMS.values() if algorithm is not GASIL]
     cases += [(MADDPG, {"max_grad_norm": 0.05}), (MAPPO, {"target_kl": 1e-5, "learning_rate": 0.2})]
     cases += [(MAPPO, {"deaths": False})]  # The ranks then exchange no counts.
+    cases += [(MADDPG, {"sparse": True})]  # Rank 0's own rewards would bound all values to 0.
     for algorithm, settings in cases:
         difference = largest_difference_from_one_process(algorithm, **settings)
         print(f"{algorithm.__name__} {settings}: {difference:.1e}")
@@ -144,6 +150,15 @@ def check_unlike_episodes_keep_the_ranks_in_step():
         model.learn(60)
         assert not same_weights(before, model)
         assert equal_on_all_ranks(model), algorithm
+
+
+@mock.patch("sb3_marl.buffers.sequences.BYTES_PER_DRAW", 10_000)
+def check_ranks_draw_alike_while_only_one_packs_its_rollout():
+    """More packed minibatches than plain ones fit into a draw, whose advantages the ranks standardise together."""
+    settings = QUICK_PPO | {"policy_groups": "by_role", "n_steps": 10, "batch_size": 2, "n_epochs": 1}
+    model = IPPO("MlpPolicy", Road(late_rush=14 * dist.get_rank()), distributed=True, **settings).learn(20)
+    assert (len(model.updater.metrics["value_loss"]) < len(model.agents)) == (dist.get_rank() == 0)
+    assert equal_on_all_ranks(model)
 
 
 @without_kernels()
