@@ -12,9 +12,10 @@ from sb3_marl.envs.reward_wrappers import ScoreBy, TeamReward
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.players.lineup import agents_by_policy, players_for
 from sb3_marl.players.player import Player, Pool
-from sb3_marl.players.policies import RandomPolicy, sampling_from
+from sb3_marl.players.policies import RandomPolicy
 from sb3_marl.players.views import AgentView
 from sb3_marl.spaces.roster import AgentID, JointObservation
+from sb3_marl.utils.seeds import sampling_from
 from sb3_marl.utils.validation import listing
 
 __all__ = ["FixedAgents", "ScoreBy", "TeamReward"]

@@ -14,10 +14,10 @@ from sb3_marl.envs.lazy_infos import LazyInfos
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import BATCHED_TASKS, as_vec_env, is_factory
 from sb3_marl.players.lineup import make_players
-from sb3_marl.players.policies import sampling_from
 from sb3_marl.spaces.roster import AgentID, JointObservation
 from sb3_marl.training.collector import Collector
 from sb3_marl.training.scoring.eval_envs import warn_if_endless
+from sb3_marl.utils.seeds import sampling_from
 from sb3_marl.utils.text import format_table
 from sb3_marl.utils.validation import check_count
 

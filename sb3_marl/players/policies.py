@@ -2,8 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.layouts import ActionLayout, Path, Shape, leaves_of
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster, agent_context
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.utils.seeds import sampling_from  # noqa: F401
 
 RNNState = tuple[np.ndarray, ...]
 
@@ -164,17 +164,6 @@ class RandomPolicy(FixedPolicy):
                 parts += [draws[:, choice].argmax(axis=1) for choice in layout.choices]
             actions[:, roster.columns_of(agent)] = np.column_stack(parts)
         return actions, ()
-
-
-@contextmanager
-def sampling_from(seed: int | None) -> Iterator[None]:
-    """Seed torch's global generator, from which models and random play sample, and restore it afterwards."""
-    if seed is None:
-        yield
-        return
-    with th.random.fork_rng(devices=[]):
-        th.default_generator.manual_seed(seed)
-        yield
 
 
 def _rnn_shapes(policy: MultiAgentPolicy) -> tuple[Shape, ...]:

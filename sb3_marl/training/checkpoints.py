@@ -37,6 +37,7 @@ from sb3_marl.training.subclasses import unopened
 from sb3_marl.training.subclasses.additions import NOT_SAVED, unaffected
 from sb3_marl.training.subclasses.classes import class_to_build, is_built_in
 from sb3_marl.training.subclasses.constructors import written_constructors
+from sb3_marl.utils.seeds import sampling_from
 from sb3_marl.utils.validation import check_choice, check_keys, listing
 
 _Model = TypeVar("_Model", bound=Model)
@@ -275,8 +276,7 @@ def _carried_to(venv: VecEnv, source: _Model) -> _Model:
     added = source.additions
     arguments = source.saved_settings() | added.arguments
     build = partial(construct, type(source), roster_of(venv), arguments, source.device, added.given_settings)
-    with th.random.fork_rng(devices=[]):
-        th.default_generator.manual_seed(seed)
+    with sampling_from(seed):
         model = build()
         attributes = unaffected(added.states(), added.first_checksums, build, ())
     model.additions.unopened_subclass = added.unopened_subclass

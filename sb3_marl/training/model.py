@@ -32,6 +32,7 @@ from sb3_marl.training.trainable import forwarded
 from sb3_marl.training.trainer import Trainer
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
 from sb3_marl.utils.schedules import current_rate
+from sb3_marl.utils.seeds import sampling_from
 from sb3_marl.utils.validation import check_keys, without_sb3_defaults
 
 _Network = TypeVar("_Network", bound=nn.Module)
@@ -355,11 +356,14 @@ class Model(ModelSettings, Learner):
 
     def _setup_training(self) -> None:
         """Build what training needs, as far as it does not exist. A model of only actors comes here in ``learn``."""
-        if not self.policy.can_train:
+        if self.policy.can_train:
+            return
+        # New networks draw their weights from the global generator, which ``load`` has not seeded.
+        with sampling_from(self.seed if self._actors_only else None):
             self.build_networks()
-            self._build_statistics()
-            self.policy.to(self.device).start_training()
-            self.additions.restore_built()
+        self._build_statistics()
+        self.policy.to(self.device).start_training()
+        self.additions.restore_built()
 
     @abstractmethod
     def _build_statistics(self) -> None:

@@ -65,6 +65,13 @@ def test_a_model_from_a_roster_seeds_the_env_that_it_gets():
     assert same_weights(direct.learn(12), late.learn(12))
 
 
+def test_a_seed_decides_the_new_critics_of_a_warm_start():
+    IPPO("MlpPolicy", aiming(), seed=0).save(file := io.BytesIO(), exclude=["critic"])
+    first, again, other = (IPPO.load(file, aiming(), seed=seed).learn(0) for seed in (1, 1, 2))
+    assert same_weights(first, again)
+    assert not same_weights(first, other)
+
+
 def test_an_on_policy_model_refuses_to_learn_offline():
     model = IPPO("MlpPolicy", Game())
     with pytest.raises(ValueError, match="own fresh steps"):
