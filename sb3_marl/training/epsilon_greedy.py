@@ -57,7 +57,7 @@ class EpsilonGreedy(MultiAgentAlgorithm):
         # ``predict`` takes the final epsilon. Setting a module's attribute is slow, so that is only done for a change.
         if self.policy.exploration != (self.exploration_final_eps, temperature):
             self.policy.exploration = Exploration(self.exploration_final_eps, temperature)
-        super().act(observation, actions)  # type: ignore[safe-super]  # The base that follows this class has it.
+        super().act(observation, actions)
 
     def dump_logs(self) -> None:
         if self.boltzmann_temperature is None:
