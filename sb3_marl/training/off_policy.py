@@ -114,6 +114,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     _bounds: dict[str, th.Tensor]
     _n_trusted_steps: int | None
     _steps_checksum: int
+    _policy_extras: Arrays
+    _next_rnn_state: tuple[np.ndarray, ...]
     replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
 
     @abstractmethod
@@ -410,8 +412,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         super()._init_parts()
         #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
         self._scaled_actions = np.zeros(0, np.float32)
-        self._policy_extras: Arrays = {}
-        self._next_rnn_state: tuple[np.ndarray, ...] = ()
+        self._policy_extras = {}
+        self._next_rnn_state = ()
         self._packing = Packing(self.algorithm_name)
         #: A checkpoint's newest steps, until the buffer is built.
         self._saved_steps: dict[str, Any] | None = None

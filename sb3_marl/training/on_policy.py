@@ -71,6 +71,8 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     rollout_buffer: RolloutBuffer | None  # type: ignore[assignment]
     _former_actors: tuple[int, int]
     _dropped_at_update: int
+    _policy_extras: Arrays
+    _next_rnn_state: tuple[np.ndarray, ...]
     _saved_rollout: dict[str, Any] | None
 
     @abstractmethod
@@ -340,8 +342,8 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         super()._init_parts()
         #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
         self._scaled_actions = np.zeros(0, np.float32)
-        self._policy_extras: Arrays = {}
-        self._next_rnn_state: tuple[np.ndarray, ...] = ()
+        self._policy_extras = {}
+        self._next_rnn_state = ()
         self._packing = Packing(self.algorithm_name)
         self.rollout_buffer = None
         #: The rollout as it was saved, until the model has an env to go on in.
@@ -364,22 +366,33 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     def _fit_buffer(self) -> RolloutBuffer:
         """Build the buffer anew if the settings or the number of envs have changed."""
         n_steps = self.n_steps or max(_STEPS_PER_ROLLOUT // self.n_envs, _FEWEST_STEPS_PER_ENV)
-        shape = n_steps, self.n_envs, self.sequence_length
         buffer = self.rollout_buffer
         saved = self._rollout_state()
-        if buffer is None or self._saved_rollout is not None or not buffer.has_shape(*shape):
-            declared = checked_columns(self.declare_columns())
-            layout = self.roster, self.policy.sharing.uses_state, self.policy.rnn_sizes, declared
-            buffer = RolloutBuffer(*shape, *layout)
+        is_current = buffer is not None and buffer.has_shape(n_steps, self.n_envs, self.sequence_length)
+        if buffer is None or not is_current or self._saved_rollout is not None:
+            buffer = self._new_buffer(n_steps)
             try:
                 if saved is not None:
                     buffer.resume(saved, self._values_of, self.gamma, self.gae_lambda)
             except ValueError as error:
                 warnings.warn(f"The rollout starts empty, and not with the checkpoint's: {error}.", stacklevel=2)
-                buffer = RolloutBuffer(*shape, *layout)
+                buffer = self._new_buffer(n_steps)
         self.rollout_buffer = buffer
         self._saved_rollout = None
         return buffer
+
+    def _new_buffer(self, n_steps: int) -> RolloutBuffer:
+        policy = self.policy
+        declared = checked_columns(self.declare_columns())
+        return RolloutBuffer(
+            n_steps,
+            self.n_envs,
+            self.sequence_length,
+            self.roster,
+            policy.sharing.uses_state,
+            policy.rnn_sizes,
+            declared,
+        )
 
     def _build_statistics(self) -> None:
         self.policy.build_value_moments()
