@@ -67,7 +67,9 @@ class _Mlp:
         self._has_log_std = getattr(network, "log_std", None) is not None
         self._depth = 1 + len(network.rest.linears)
         layers = [network.first, network.member, *(layer for step in network.rest.steps for layer in step)]
-        tensors = [(layer, name) for layer in layers for name in ("weight", "bias") if hasattr(layer, name)]
+        tensors: list[tuple[Any, str]] = [
+            (layer, name) for layer in layers for name in ("weight", "bias") if hasattr(layer, name)
+        ]
         self._weights = _Views([*tensors, (network, "log_std")] if self._has_log_std else tensors, slots)
 
     def __call__(self, hidden: np.ndarray, batch_size: int) -> np.ndarray:
