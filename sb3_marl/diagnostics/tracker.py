@@ -38,8 +38,10 @@ class ValuedModel(Protocol):
     """A model whose values the tracker compares with the returns that follow."""
 
     gamma: float
-    #: The teams whose value is that of their mean reward.
-    mixed_teams: Sequence[Group]
+
+    @property
+    def mixed_teams(self) -> Sequence[Group]:
+        """The teams whose value is that of their mean reward."""
 
     def step_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray: ...
 

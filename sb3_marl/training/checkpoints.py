@@ -150,7 +150,8 @@ def load(
             attributes = unaffected(attributes, saved["first_checksums"], build, changed)
     model.additions.unopened_subclass = unopened_subclass
     try:
-        model.set_parameters(tensors if same_optimizer else model.get_parameters() | {"policy": tensors["policy"]})
+        parameters: Any = tensors if same_optimizer else model.get_parameters() | {"policy": tensors["policy"]}
+        model.set_parameters(parameters)
         set_running_statistics(model.policy, saved["statistics"])
         model.policy.masked_agents.update(saved["masked_agents"])
         model.load_run_state(saved)
@@ -239,7 +240,7 @@ def _read_arguments(
     :param settings: as the file has them, still encoded.
     """
     policy = replacements.get("policy") or decoder.decode(settings.get("policy", "MlpPolicy"), "policy")
-    policy_class = cls.policy_aliases.get(policy) if isinstance(policy, str) else policy
+    policy_class: Any = cls.policy_aliases.get(policy) if isinstance(policy, str) else policy
     policy_options = policy_class.option_defaults() if hasattr(policy_class, "option_defaults") else {}
     saved = upgraded(settings, cls.SETTINGS, policy_options)
     arguments: dict[str, Any] = {"policy": policy}

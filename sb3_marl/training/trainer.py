@@ -319,7 +319,7 @@ class Trainer(Learner):
         return driver.learned_reward.state_dict()
 
 
-def _reward_bytes(mean_rewards: np.ndarray, infos: list[dict[str, Any]]) -> list[bytes]:
+def _reward_bytes(mean_rewards: np.ndarray, infos: Sequence[dict[str, Any]]) -> list[bytes]:
     """The rewards that a callback can reach, in a form that is quick to compare."""
     by_agent = [info[REWARDS] for info in infos if REWARDS in info]
     return [np.asarray(mean_rewards).tobytes(), np.array(by_agent).tobytes()]

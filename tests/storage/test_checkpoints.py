@@ -135,5 +135,5 @@ def test_a_replay_buffer_is_saved_whole_and_only_fits_its_env(model, make_model,
     np.testing.assert_equal(other.replay_buffer.arrays, model.replay_buffer.arrays)
     with pytest.raises(CheckpointError, match="from another env: its agents are"):
         make_model(Game(team("a"))).load_replay_buffer(tmp_path / "buffer")
-    with pytest.raises(CheckpointError, match="holds 20 steps.*Raise buffer_size"):
+    with pytest.raises(CheckpointError, match=r"holds 20 steps, more than buffer_size=10\. Raise"):
         make_model(Game(), buffer_size=10).load_replay_buffer(tmp_path / "buffer")

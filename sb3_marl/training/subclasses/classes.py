@@ -49,7 +49,7 @@ def missing_class(data: Mapping[str, Any]) -> str:
     return f"it holds a model of the class {saved['module']}.{saved['name']}, and loading never imports code"
 
 
-def _with_subclasses(cls: _Class) -> Iterator[_Class]:
+def _with_subclasses(cls: type[Any]) -> Iterator[Any]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _with_subclasses(subclass)
