@@ -16,9 +16,9 @@ from sb3_marl.cli.views import View, view_of
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.players.lineup import players_for
-from sb3_marl.players.policies import sampling_from
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster
 from sb3_marl.training.collector import Collector, Learner
+from sb3_marl.utils.seeds import sampling_from
 from sb3_marl.utils.text import printable, shortened
 from sb3_marl.utils.validation import listing
 

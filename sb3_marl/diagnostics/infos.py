@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import Logger
 
+from sb3_marl.envs.batched import LazyInfos
 from sb3_marl.envs.contract import INFOS, SUCCESS
-from sb3_marl.envs.lazy_infos import LazyInfos
 from sb3_marl.utils.text import log_label
 
 #: An env that puts a counter into its keys would otherwise grow the logs without end.

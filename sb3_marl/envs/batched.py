@@ -4,6 +4,7 @@ import time
 import zlib
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,9 +14,8 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn, tile_images
 
-from sb3_marl.envs.contract import Step
+from sb3_marl.envs.contract import REWARDS, SUCCESS, TERMINATED, TIMED_OUT, TRUNCATED, Info, Step
 from sb3_marl.envs.episode_monitor import EpisodeMonitor
-from sb3_marl.envs.lazy_infos import LazyInfos, MonitorReport
 from sb3_marl.envs.viewer import Window
 from sb3_marl.spaces.layouts import VECTOR, Shape
 from sb3_marl.spaces.masks import allowed_actions
@@ -40,6 +40,52 @@ class _Place(NamedTuple):
     block: Block
     members: slice
     rows: slice
+
+
+class MonitorReport(NamedTuple):
+    """Each env's return and length so far, and the seconds since the monitor was made."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    seconds: float
+
+
+@dataclass
+class LazyInfos(Sequence[Info]):
+    """A step's infos, each built when it is first read. Building them all can cost as much as the step."""
+
+    outcome: JointObservation
+    dones: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    #: ``[envs]``: whether each episode that has ended was a success, if the task says so.
+    successes: np.ndarray | None = None
+    #: A monitor sets this if any episode has ended.
+    episodes: MonitorReport | None = None
+    _built: dict[int, Info] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.dones)
+
+    def __getitem__(self, index: Any) -> Any:
+        wanted = range(len(self.dones))[index]
+        infos = self._built
+        for i in wanted if isinstance(wanted, range) else [wanted]:
+            if i in infos:
+                continue
+            infos[i] = {REWARDS: self.rewards[i], TERMINATED: self.terminated[i], TRUNCATED: self.truncated[i]}
+            infos[i][TIMED_OUT] = False
+            if not self.dones[i]:
+                continue
+            infos[i]["terminal_observation"] = {key: array[i] for key, array in self.outcome.items()}
+            infos[i][TIMED_OUT] = any(self.truncated[i].tolist())
+            if self.successes is not None:
+                infos[i][SUCCESS] = bool(self.successes[i])
+            if self.episodes is not None:
+                returns, lengths, seconds = self.episodes
+                infos[i]["episode"] = {"r": float(returns[i]), "l": int(lengths[i]), "t": seconds}
+        return [infos[i] for i in wanted] if isinstance(wanted, range) else infos[wanted]
 
 
 class BatchedTask(VecEnv):

@@ -9,8 +9,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.diagnostics.infos import Successes, as_number
+from sb3_marl.envs.batched import LazyInfos
 from sb3_marl.envs.driver import EnvDriver, Step
-from sb3_marl.envs.lazy_infos import LazyInfos
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import BATCHED_TASKS, as_vec_env, is_factory
 from sb3_marl.players.lineup import make_players

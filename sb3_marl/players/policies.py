@@ -15,7 +15,6 @@ from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.layouts import ActionLayout, Path, Shape, leaves_of
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster, agent_context
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-from sb3_marl.utils.seeds import sampling_from  # noqa: F401
 
 RNNState = tuple[np.ndarray, ...]
 

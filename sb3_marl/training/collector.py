@@ -9,10 +9,10 @@ import numpy as np
 
 from sb3_marl.backends.distributed.ranks import ALONE, Ranks
 from sb3_marl.diagnostics.infos import Successes
+from sb3_marl.envs.batched import LazyInfos
 from sb3_marl.envs.contract import SUCCESS, Step
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import EnvIdentity, Likeness
-from sb3_marl.envs.lazy_infos import LazyInfos
 from sb3_marl.envs.snapshots import restore_env, snapshot_env
 from sb3_marl.envs.transition import EpisodeInfo, Transition
 from sb3_marl.spaces.roster import ACTING, JointObservation

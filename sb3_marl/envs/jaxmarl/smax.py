@@ -11,9 +11,9 @@ import numpy as np
 from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO, SMAX, Scenario
 from PIL import Image, ImageDraw
 
+from sb3_marl.envs.batched import LazyInfos
 from sb3_marl.envs.contract import Step
 from sb3_marl.envs.jaxmarl.task import JaxMarlTask, View, make_env, stacked
-from sb3_marl.envs.lazy_infos import LazyInfos
 from sb3_marl.utils.validation import check_choice, check_count, check_keys
 
 _DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(SMAX).parameters.items()}
