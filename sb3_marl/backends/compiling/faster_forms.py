@@ -36,6 +36,8 @@ def bmm(left: th.Tensor, right: th.Tensor) -> th.Tensor:
     n_columns = right.shape[2]
     if 0 < n_terms <= _FEW_TERMS:
         return _sum_of_outer_products(left, right)
+    if right.stride(0) == 0:  # All networks have one input, so one large matmul serves them.
+        return (left.flatten(0, 1) @ right[0]).unflatten(0, left.shape[:2])
     # A weight's gradient has both sides stored along the sum. MKL takes half the time with the right one transposed.
     is_along_the_sum = left.stride(2) == right.stride(1) == 1 and right.stride(2) > 1
     if is_along_the_sum and min(n_rows, n_columns) > _FEW_TERMS:
