@@ -1,5 +1,6 @@
 """Real torchrun processes, on the loopback interface."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -20,6 +21,15 @@ def torchrun(*arguments, n_ranks=2):
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+def restarting_command(*arguments):
+    """``torchrun --max-restarts 1 -m sb3_marl``.
+
+    On Linux the ranks are forks of the launcher, which spares each start its imports.
+    """
+    start_method = "fork" if sys.platform == "linux" else "spawn"
+    return torchrun("--max-restarts", 1, "--start-method", start_method, "--run-path", __file__, *arguments)
 
 
 def finished(process, timeout=300):
@@ -43,4 +53,14 @@ def run_on_loopback(arguments):
 
 
 if __name__ == "__main__":
-    run_on_loopback(sys.argv[1:])
+    if "--run-path" in sys.argv:
+        import torch._dynamo  # noqa: F401  torch's optimisers would import it in each rank.
+
+        import sb3_marl.cli  # noqa: F401
+    if "--nproc-per-node" in sys.argv:
+        gc.freeze()
+        run_on_loopback(sys.argv[1:])
+    else:  # A rank of ``restarting_command``. After a ``sys.exit(0)``, torchrun would wait for its result.
+        from sb3_marl.cli import main
+
+        assert main(sys.argv[1:]) == 0

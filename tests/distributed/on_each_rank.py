@@ -1,6 +1,7 @@
 """The checks that two ranks run side by side. Starting ranks takes seconds, so one launch runs them all."""
 
 import copy
+import gc
 import json
 import os
 import sys
@@ -41,6 +42,7 @@ from tests.storage.make_fixtures import FOLDER
 from tests.storage.make_run_fixtures import ON_TWO_RANKS, answers, stored_rewards
 
 TINY = {"net_arch": [8]}
+LINEAR = {"policy_kwargs": {"net_arch": []}}
 QUICK = {"learning_starts": 16, "batch_size": 8, "buffer_size": 500, "policy_kwargs": TINY}
 QUICK_PPO = {"n_steps": 6, "batch_size": 8, "n_epochs": 2, "policy_kwargs": TINY}
 
@@ -147,7 +149,7 @@ def check_unlike_episodes_keep_the_ranks_in_step():
     ]:
         model = algorithm(policy, env(), distributed=True, **settings)
         before = weights(model)
-        model.learn(60)
+        model.learn(48)
         assert not same_weights(before, model)
         assert equal_on_all_ranks(model), algorithm
 
@@ -172,9 +174,9 @@ def check_compiled_ranks_learn_what_each_sees_half_of():
             observe=lambda game, agent: np.float32([2 * rank - 1]),
             pay=lambda game, agent: float(game.actions[agent] == 2 * rank),
         )
-        model = algorithm("MlpPolicy", game, 0.03, distributed=True, compile=True, seed=0, **settings)
+        model = algorithm("MlpPolicy", game, 0.1, distributed=True, compile=True, seed=0, **settings | LINEAR)
         with warnings.catch_warnings(action="error"):
-            model.learn(256)
+            model.learn(160)
         actions, _ = model.predict({"a": np.float32([[-1], [1]])}, deterministic=True)
         assert actions["a"].tolist() == [0, 2], algorithm
         assert n_graphs(model)
@@ -215,7 +217,7 @@ def check_compiled_ranks_make_the_eager_updates():
 
 @without_kernels()
 def check_compiled_ranks_train_while_only_one_packs_its_batches():
-    settings = QUICK | {"policy_groups": "by_role", "gradient_steps": 1, "learning_starts": 48}
+    settings = QUICK | LINEAR | {"policy_groups": "by_role", "gradient_steps": 1, "learning_starts": 48}
     model = IDDPG("MlpPolicy", Road(late_rush=14 * dist.get_rank()), distributed=True, compile=True, **settings)
     with warnings.catch_warnings(action="error"):
         model.learn(56)
@@ -260,12 +262,12 @@ def spread(algorithm, **changes):
 
 def check_exact_resume_with_no_shared_folder():
     for algorithm in (MAPPO, MADDPG, QMIX):
-        unbroken = spread(algorithm, distributed=True).learn(160)
-        first_part = spread(algorithm, distributed=True).learn(160, StopAt(84))
+        unbroken = spread(algorithm, distributed=True).learn(120)
+        first_part = spread(algorithm, distributed=True).learn(120, StopAt(84))
         first_part.save(algorithm.__name__, include=first_part.extras)
         assert Path(f"{algorithm.__name__}.zip").exists() == (dist.get_rank() == 0)
         resumed = load(algorithm.__name__, make_vec_env("batched/simple_spread", 2), distributed=True)
-        resumed.learn(160 - 84, reset_num_timesteps=False)
+        resumed.learn(120 - 84, reset_num_timesteps=False)
         assert same_weights(resumed, unbroken), algorithm
         assert same_weights(copy.deepcopy(resumed), resumed)
     with pytest.raises(FileNotFoundError, match="On rank 0: There is no checkpoint"):
@@ -329,21 +331,26 @@ def forget_the_moments(model):
 
 def check_parameters_set_on_rank_0_reach_all():
     is_first = dist.get_rank() == 0
-    for algorithm, settings in [(MAPPO, {}), (MADDPG, {"gradient_steps": 1})]:
-        trained = spread(algorithm, distributed=True).learn(48).get_parameters()
+    for algorithm in (MAPPO, MADDPG):
+        trained = spread(algorithm, distributed=True).learn(24).get_parameters()
         on_all, on_first = (spread(algorithm, distributed=True) for _ in range(2))
         on_all.set_parameters(trained)
         if is_first:
             on_first.set_parameters(trained)
         assert same_parameters(on_first.learn(0), on_all.learn(0))
-        assert equal_on_all_ranks(on_first.learn(48))
+        assert equal_on_all_ranks(on_first.learn(24))
 
-        for change in (swap_two_agents, forget_the_moments, lambda model: model.updater.hold_actors(2)):
-            on_all = spread(algorithm, distributed=True, **settings).learn(48, ChangeAt(48, change))
-            on_first = spread(algorithm, distributed=True, **settings).learn(
-                48, ChangeAt(48, change) if is_first else None
-            )
-            assert same_parameters(on_first, on_all), (algorithm, change)
+    for algorithm, settings, step, change in [
+        (MAPPO, {}, 48, swap_two_agents),
+        (MAPPO, {}, 48, forget_the_moments),
+        (MADDPG, {"gradient_steps": 1}, 28, swap_two_agents),
+        (MADDPG, {"gradient_steps": 1}, 28, forget_the_moments),
+        (MADDPG, {"gradient_steps": 1}, 28, lambda model: model.updater.hold_actors(2)),
+    ]:
+        on_all, on_first = (spread(algorithm, distributed=True, **settings) for _ in range(2))
+        on_all.learn(step, ChangeAt(step, change))
+        on_first.learn(step, ChangeAt(step, change) if is_first else None)
+        assert same_parameters(on_first, on_all), (algorithm, change)
 
 
 def same_parameters(first, second):
@@ -369,8 +376,8 @@ def check_a_setting_changed_on_one_rank_is_refused():
 
 def train_command(folder):
     settings = ["n_envs:4", "n_steps:25", "batch_size:50", "n_epochs:1"]
-    train = ["train", "--algo", "mappo", "--env", "batched/simple_reference", "--seed", "0", "-n", "8000"]
-    return [*train, "-f", str(folder), "--save-freq", "1000", "--eval-freq", "4000", "-params", *settings]
+    train = ["train", "--algo", "mappo", "--env", "batched/simple_reference", "--seed", "0", "-n", "4000"]
+    return [*train, "-f", str(folder), "--save-freq", "600", "--eval-freq", "2000", "-params", *settings]
 
 
 def check_the_command_trains():
@@ -431,6 +438,7 @@ def check_a_rank_that_leaves_is_reported():
 
 if __name__ == "__main__":
     MAPPO("MlpPolicy", Game(), distributed=True)  # It sets up the process group.
+    gc.freeze()  # The collector need not walk the imported modules again and again.
     folder = Path(sys.argv[1], f"rank_{dist.get_rank()}")
     folder.mkdir()
     with chdir(folder):

@@ -12,7 +12,7 @@ from sb3_marl.backends.distributed.ranks import own_device
 from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder, timesteps_in
 from tests.distributed import on_each_rank
-from tests.distributed.launching import finished, torchrun
+from tests.distributed.launching import finished, restarting_command, torchrun
 from tests.games import Game
 from tests.helpers import ROOT, same_weights, weights
 
@@ -39,11 +39,11 @@ def assert_the_files_go_on_in_one_process(tmp_path, monkeypatch):
 
 
 def assert_the_command_goes_on_exactly_after_a_rank_is_killed(tmp_path):
-    process = torchrun("--max-restarts", 1, "-m", "sb3_marl", *on_each_rank.train_command(tmp_path / "killed"))
+    process = restarting_command(*on_each_rank.train_command(tmp_path / "killed"))
     while process.poll() is None and not list(tmp_path.glob("killed/*/*/checkpoint.zip")):
         time.sleep(0.01)
     ranks = psutil.Process(process.pid).children()
-    next(rank for rank in ranks if rank.environ().get("RANK") == "1").kill()
+    max(ranks, key=lambda rank: rank.pid).kill()
     output = finished(process)
 
     assert output.count("2 ranks, each with 4 env copies") == 2
@@ -51,10 +51,10 @@ def assert_the_command_goes_on_exactly_after_a_rank_is_killed(tmp_path):
     (unbroken,) = RunFolder.within(tmp_path / "rank_0" / "unbroken")
     (killed,) = RunFolder.within(tmp_path / "killed")
     assert same_weights(load(unbroken.model), load(killed.model))
-    assert timesteps_in(killed.model) == 8000
+    assert timesteps_in(killed.model) == 4000
     assert killed.evaluations.read_bytes() == unbroken.evaluations.read_bytes()
-    assert main(["train", "--resume", str(killed.path), "-n", "8400"]) == 0
-    assert timesteps_in(killed.model) == 8400
+    assert main(["train", "--resume", str(killed.path), "-n", "4200"]) == 0
+    assert timesteps_in(killed.model) == 4200
 
 
 def test_what_cannot_be_distributed_is_refused(monkeypatch, capsys):

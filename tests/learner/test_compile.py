@@ -21,6 +21,7 @@ from sb3_marl.extend import Loss, setting
 from tests import process_state
 from tests.buffers.test_packing import Road
 from tests.families import CASES, Masked
+from tests.games import Game, team
 from tests.helpers import capture_logs, finite, same_weights, weights
 from tests.helpers.backends import n_graphs, with_a_twin_rank, without_kernels
 from tests.helpers.networks import first_layer
@@ -40,9 +41,12 @@ def kernels_only_if_marked(request):
 
 
 def build(algorithm, env, policy="MlpPolicy", options=None, **settings):
-    """With its usual ``eps``, Adam makes a full step even of a gradient that is only rounding."""
+    """Tracing takes time for each weight, so the networks are linear unless ``options`` say otherwise.
+
+    With its usual ``eps``, Adam makes a full step even of a gradient that is only rounding.
+    """
     own = {"n_steps": 8, "n_epochs": 2} if issubclass(algorithm, MAPPO | HAPPO) else {"learning_starts": 8}
-    options = {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-2}} | (options or {})
+    options = {"net_arch": [], "optimizer_kwargs": {"eps": 1e-2}} | (options or {})
     if policy in ("MultiInputPolicy", "CnnPolicy"):
         options["features_extractor_kwargs"] = {"cnn_output_dim": 8}
     common = {"batch_size": 8, "learning_rate": LinearSchedule(0.03, 0.01, 1), "seed": 0, "device": "cpu"}
@@ -72,7 +76,7 @@ def assert_agree(make_model, n_steps=24, callback=lambda: None):
 def test_agrees_with_plain_updates_while_agents_come_and_go(algorithm, policy, settings, options):
     def make_model(compile):
         env = Masked(algorithm, policy)
-        depth = {"net_arch": [8, 8]} if {"late_actions", "pooled_critic"} & options.keys() else {}
+        depth = {"net_arch": [8, 8]} if {"late_actions", "pooled_critic"} & options.keys() else {"net_arch": [8]}
         return build(algorithm, env, policy, options | depth, max_grad_norm=0.3, compile=compile, **settings)
 
     model = assert_agree(make_model)
@@ -86,7 +90,9 @@ def test_a_users_algorithm_compiles():
 
 @pytest.mark.built
 def test_built_kernels_agree_for_td3():
-    models = {compile: build(MATD3, spread(), policy_delay=1, compile=compile) for compile in (False, True)}
+    """The actors' sizes are such that each of the faster matrix products is used."""
+    settings = {"options": {"net_arch": {"pi": [12], "qf": []}}, "batch_size": 12, "policy_delay": 1}
+    models = {compile: build(MATD3, spread(), compile=compile, **settings) for compile in (False, True)}
     with process_state.unchanged("Compiling", process_state.settings, process_state.generators):
         assert_agree(lambda compile: models[compile])
 
@@ -95,14 +101,14 @@ def test_built_kernels_agree_for_td3():
 def test_built_kernels_agree_for_ppo_with_schedules_an_anchor_early_stops_and_another_rank():
     schedule = LinearSchedule(0.3, 0.1, 1)
     settings = {"ent_coef": schedule, "clip_range": schedule, "anchor_coef": schedule, "anchor_tau": 0.3, "n_epochs": 9}
-    settings["distributed"] = True
+    settings |= {"distributed": True, "n_steps": 12, "batch_size": 12}
 
     def make_model(compile):
         env = Masked(IPPO, "MlpPolicy")
         return build(IPPO, env, target_kl=0.01, compile=compile, **settings)
 
     with with_a_twin_rank():
-        model = assert_agree(make_model, n_steps=48)
+        model = assert_agree(make_model, n_steps=72)
     assert n_graphs(model) == 1
     assert n_updates(model) < 3 * 9
 
@@ -256,7 +262,7 @@ class WithArguments(IPPO):
 
 def test_arguments_that_never_settle_end_the_compiling():
     with pytest.warns(UserWarning, match="uncompiled, because its arguments keep changing"):
-        build(WithArguments, spread(), options={"net_arch": []}, n_epochs=10, compile=True).learn(8)
+        build(WithArguments, Game(team("a")), n_epochs=10, compile=True).learn(8)
 
 
 class Drawing(MADDPG):
@@ -299,7 +305,7 @@ def test_without_a_compiler_it_warns_and_goes_on(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", (str(tmp_path / "missing"),))
     with pytest.warns(UserWarning, match=r"The update runs uncompiled, because .* C\+\+ compiler") as caught:
-        model = build(IPPO, spread(), options={"net_arch": []}, compile=True).learn(16)
+        model = build(IPPO, spread(), compile=True).learn(16)
     assert (len(caught), n_updates(model)) == (1, 4)
 
 
@@ -349,6 +355,11 @@ def test_the_faster_products_are_torchs(n_terms):
             assert (operator, n_terms) == (th.ops.aten.bmm.default, 9)
         else:
             th.testing.assert_close(found, operator(*arguments))
+
+
+def test_networks_with_one_input_take_one_product():
+    left, right = th.randn(2, 3, 12, 12, generator=th.Generator().manual_seed(0))
+    th.testing.assert_close(bmm(left, right[0].expand(3, -1, -1)), left @ right[0])
 
 
 def test_a_weights_gradient_is_the_same_product_in_its_faster_layout():
