@@ -165,7 +165,7 @@ def test_compiled_updates_neither_wait_for_the_device_nor_upload_noise_or_observ
     with Accelerator() as running, without_kernels(graph_on_device), warnings.catch_warnings(action="error"):
         env = make_vec_env("batched/simple_spread")
         settings = {"compile": True, "gradient_steps": 0}
-        model = build(algorithm, "MlpPolicy", env, running.device, settings, {"net_arch": [8]}).learn(12)
+        model = build(algorithm, "MlpPolicy", env, running.device, settings, {"net_arch": []}).learn(12)
         monkeypatch.setattr(th, "Generator", running.new_generator)
         model.train(2, 8)  # MASAC has a graph with its actors' step, and one without.
         for n_updates in (2, 6):

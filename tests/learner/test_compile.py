@@ -252,6 +252,17 @@ def test_a_stop_lasts_for_the_rest_of_the_round():
     assert_agree(lambda compile: build(Stopping, spread(), train_freq=8, gradient_steps=10, compile=compile))
 
 
+class Agreeing(IPPO):
+    def update(self, batch):
+        self.updater.agreed([0, 1])
+        super().update(batch)
+
+
+def test_a_graph_does_not_leave_out_what_ranks_agree_on():
+    with with_a_twin_rank(), pytest.warns(UserWarning, match="uncompiled, because it calls self.updater.agreed"):
+        build(Agreeing, Game(team("a")), distributed=True, compile=True).learn(16)
+
+
 class WithArguments(IPPO):
     def numbered_update(self, number, batch):
         self.update(batch)

@@ -49,6 +49,7 @@ class Config:
         self.recent = deque([1.0], maxlen=1)
         self.event = threading.Event()
         self.teacher = nn.Sequential(nn.Dropout(0.5))
+        self.norm = nn.BatchNorm1d(1).eval()
         self.rng = np.random.default_rng(0)
 
     @property
@@ -99,6 +100,10 @@ def set_scale():
     CONFIG.scale = 2.0
 
 
+def normed():
+    return CONFIG.norm(th.ones(1, 1))
+
+
 def replace_the_dropout():
     CONFIG.teacher[0] = nn.Identity()
 
@@ -125,6 +130,8 @@ READS = {
     "the environment": (lambda: os.environ["SCALE_OF_THE_LOSS"], lambda: os.environ.update(SCALE_OF_THE_LOSS="2")),
     "a layer's mode": (lambda: CONFIG.teacher(th.ones(1)), lambda: CONFIG.teacher.eval()),
     "a layer's rate": (lambda: CONFIG.teacher(th.ones(1)), lambda: setattr(CONFIG.teacher[0], "p", 0.1)),
+    "another weight": (normed, lambda: setattr(CONFIG.norm, "weight", nn.Parameter(th.zeros(1)))),
+    "another buffer": (normed, lambda: setattr(CONFIG.norm, "running_mean", th.ones(1))),
     "another layer": (lambda: CONFIG.teacher(th.ones(1)), replace_the_dropout),
 }
 
@@ -249,6 +256,21 @@ def test_a_layer_that_gets_other_parameters_between_two_runs_compiles_again():
         return model.learn(8, reset_num_timesteps=False)
 
     th.testing.assert_close(weights(trained_twice(True)), weights(trained_twice(False)), atol=1e-5, rtol=1e-4)
+
+
+class Shifted(nn.Linear):
+    def forward(self, features):
+        return super().forward(features) + getattr(self, "shift", 0.0)
+
+
+def test_a_weight_that_a_callback_adds_takes_each_step_once():
+    def add_a_weight(model):
+        layer = next(layer for layer in model.actor.modules() if isinstance(layer, Shifted))
+        layer.shift = nn.Parameter(th.zeros(1))
+        (optimizer,) = model.updater.optimizers.values()
+        optimizer.add_param_group({"params": [layer.shift]})
+
+    assert_follows(IDQN, add_a_weight, actor_class=Shifted)
 
 
 def test_what_the_garbage_collector_calls_during_tracing_is_no_part_of_the_update():

@@ -29,8 +29,8 @@ _PLAIN = (Number, np.generic, str, bytes, type(None), range, slice, th.dtype, th
 _INPUTS = (th.Tensor, th.Generator)
 _MUTABLE = (np.ndarray, set, np.random.Generator, np.random.RandomState, random.Random)
 #: The attributes through which a module, a function, a method, a property or a partial holds values.
-_ALWAYS = {"_modules", "__closure__", "cell_contents", "__defaults__", "__kwdefaults__", "__self__", "__func__"}
-_ALWAYS |= {"fget", "func", "args", "keywords"}
+_ALWAYS = {"_modules", "_parameters", "_buffers", "__closure__", "cell_contents", "__defaults__", "__kwdefaults__"}
+_ALWAYS |= {"__self__", "__func__", "fget", "func", "args", "keywords"}
 #: These lead from any object to all of the process.
 _NEVER = {"__dict__", "__class__", "__globals__", "__builtins__", "__weakref__"}
 #: These attributes of a policy's layers are set in each pass, before they are read.
