@@ -130,7 +130,8 @@ class Store:
         saved = state["arrays"]
         size = n_rows_in(state)
         if size > self.capacity:
-            raise ValueError(f"it holds {size:,} steps, more than {self._setting}={self.capacity:,}. Raise that")
+            setting = self._setting
+            raise ValueError(f"it holds {size:,} steps, more than {setting}={self.capacity:,}. Raise {setting}")
         for name, array in self.arrays.items():
             if name not in saved:
                 raise ValueError(f"it has no {name!r}")

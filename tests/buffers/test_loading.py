@@ -10,9 +10,8 @@ from gymnasium.spaces import Box
 from sb3_marl import GASIL, IDDPG, MADDPG
 from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer, store
 from sb3_marl.spaces.roster import MEMBERS
-from tests.buffers.test_packing import build
 from tests.games import Game, noise, team
-from tests.helpers.buffers import episode_buffer
+from tests.helpers.buffers import Road, episode_buffer
 
 N_STEPS = 50
 
@@ -84,7 +83,7 @@ def test_links_that_lead_nowhere_are_refused(column, value):
     ],
 )
 def test_damaged_episodes_in_progress_are_refused(damage, message):
-    buffer = build(IDDPG).learn(4).replay_buffer
+    buffer = IDDPG("MlpPolicy", Road(), policy_groups="by_role", buffer_size=9).learn(2).replay_buffer
     state = buffer.get_state()
     damage(state)
     with pytest.raises(ValueError, match=message):

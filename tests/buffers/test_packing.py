@@ -6,62 +6,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch as th
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 
 from sb3_marl import IDDPG, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, evaluate_agents, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
 from sb3_marl.training import packing
-from tests.games import UNIT, Game, team
+from tests.games import Game, team
 from tests.helpers import capture_logs, same_weights, weights
-from tests.helpers.buffers import stored
+from tests.helpers.buffers import Road, stored
 
-SENSES = Box(-np.inf, np.inf, (2,))
 POOLED = {"pooled_critic": True}
 OFF_POLICY = {"learning_starts": 6, "batch_size": 8, "buffer_size": 90, "train_freq": 2, "gradient_steps": 1}
 ON_POLICY = {"n_steps": 12, "batch_size": 12, "n_epochs": 2, "sequence_length": 4}
-
-
-class Road(Game):
-    """Cars and buses come and go. More are there late in an episode, so the packing widens while the buffer fills."""
-
-    def __init__(self, action=UNIT, rewards_after_done=False, n_cars=24, late_rush=0, has_turns=False):
-        cars = [f"car_{number}" for number in range(n_cars)]
-        buses = [f"bus_{number}" for number in range(n_cars)]
-        tram = team("tram", observed=Box(-9, 9, (2,)), action=action)
-        stays = dict.fromkeys(cars + buses, (99, 99))
-        stays |= {car: (turn, turn + 1 + turn // 2) for turn, car in enumerate(cars[::-3])}
-        stays |= {bus: (3 * turn, 3 * turn + 4) for turn, bus in enumerate(buses[5:8])}
-        stays |= dict.fromkeys(buses[8 : 8 + late_rush] + cars[:late_rush], (8, 99))
-        stays |= {"bus_1": (0, 99)} if has_turns else {}
-        super().__init__(
-            team(*cars, *buses, observed=SENSES, action=action) | tram,
-            length=10,
-            observe=lambda game, agent: np.float32([game.t, game.rng.normal()]),
-            pay=lambda game, agent: game.rng.normal() + float(np.sum(game.actions[agent])),
-            inform=lambda game, agent: {"action_mask": np.array([1, game.t % 2, 1])} if action is not UNIT else {},
-            stays=stays,
-        )
-        self.rewards_after_done = rewards_after_done
-        self.metadata = {"name": "road", "has_turns": has_turns}
-
-    def reset(self, seed=None, options=None):
-        result = super().reset(seed)
-        self.agents = self._movers()
-        return result
-
-    def step(self, actions):
-        self.agents = self._present()
-        waiting = dict.fromkeys(self.agents, 0)
-        observations, rewards, *rest = super().step(waiting | actions)
-        self.agents = self._movers()
-        if self.rewards_after_done:  # Long after the first deaths, whose packed indices have passed to others by then.
-            rewards |= {agent: 1.0 for agent, (_, leaves) in self.stays.items() if leaves < self.t > 6}
-        return observations, rewards, *rest
-
-    def _movers(self):
-        if not self.metadata["has_turns"]:
-            return self.agents
-        return [agent for agent in self.agents if self.possible_agents.index(agent) % 2 == self.t % 2]
 
 
 class Tolls(Game):
