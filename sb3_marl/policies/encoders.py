@@ -25,6 +25,10 @@ from sb3_marl.spaces.tensors import Observations
 from sb3_marl.utils.settings import count, flag, optional, options, setting, settings_table
 from sb3_marl.utils.validation import check_subclass
 
+LSTM_HIDDEN_SIZE = setting(
+    64, "The width of the LSTM in each actor and each critic, and of `MlpLstmPolicy`'s dense layer before it.", count()
+)
+
 
 def _check_extractor_class(name: str, value: object) -> object:
     check_subclass(name, value, BaseFeaturesExtractor)
@@ -137,9 +141,7 @@ class LstmEncoder(Encoder):
 
     images: ClassVar[Literal["flatten", "cnn", "required"]] = "cnn"
 
-    lstm_hidden_size: int = setting(
-        64, "The width of the LSTM in each actor and each critic, and of the dense layer before it.", count()
-    )
+    lstm_hidden_size: int = LSTM_HIDDEN_SIZE
 
     def for_actors(self) -> EncoderFactory:
         return EncoderFactory(self._make_extractor, self._make_lstm)

@@ -17,7 +17,7 @@ from sb3_marl.networks.entities.specs import default_spec
 from sb3_marl.networks.layers import StackedBatchNorm, StackedLayerNorm
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.stacks import EncoderFactory, StackNetwork
-from sb3_marl.policies.encoders import Encoder
+from sb3_marl.policies.encoders import LSTM_HIDDEN_SIZE, Encoder
 from sb3_marl.spaces.groups import Stack, select
 from sb3_marl.spaces.roster import Block, Roster, agent_context
 from sb3_marl.spaces.tensors import Observations
@@ -142,7 +142,7 @@ class EntityEncoder(Encoder):
 class EntityLstmEncoder(EntityEncoder):
     """Entity layers that end in an LSTM."""
 
-    lstm_hidden_size: int = setting(64, "The width of the LSTM that ends the default entity layers.", count())
+    lstm_hidden_size: int = LSTM_HIDDEN_SIZE
 
 
 def _named_layers(networks: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Parameter]]:
