@@ -27,7 +27,6 @@ from sb3_marl.cli import main
 from sb3_marl.extend import OnPolicyLearner
 from sb3_marl.imitation import GAILRewardWrapper, record_demonstrations
 from sb3_marl.spaces.layouts import VECTOR
-from tests.buffers.test_packing import Road
 from tests.distributed.contests import (  # noqa: F401  They run with this module's own checks.
     check_contests_learn_what_only_one_rank_is_rewarded_for,
     check_contests_resume_exactly,
@@ -37,6 +36,7 @@ from tests.distributed.contests import (  # noqa: F401  They run with this modul
 from tests.games import UNIT, Game, Timetable, team
 from tests.helpers import same_weights, weights
 from tests.helpers.backends import n_graphs, without_kernels
+from tests.helpers.buffers import Road
 from tests.helpers.networks import first_layer
 from tests.storage.make_fixtures import FOLDER
 from tests.storage.make_run_fixtures import ON_TWO_RANKS, answers, stored_rewards

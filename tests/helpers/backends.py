@@ -15,6 +15,11 @@ def n_graphs(model):
     return sum(len(graphs) for key, forms in by_function.items() if key != "acting" for graphs in forms.values())
 
 
+def progress_remaining(model):
+    """SB3's attribute, which a user's update may read for a schedule of its own."""
+    return model._current_progress_remaining
+
+
 @contextmanager
 def without_kernels(build=lambda module, inputs: module):
     """Building kernels takes half a minute, so a graph runs as it was traced, with torch's own operators."""

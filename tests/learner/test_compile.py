@@ -19,11 +19,11 @@ from sb3_marl import HAPPO, IDDPG, IPPO, MADDPG, MAPPO, MATD3, League, load, mak
 from sb3_marl.backends.compiling.faster_forms import FASTER_FORMS, bmm, tanh
 from sb3_marl.extend import Loss, setting
 from tests import process_state
-from tests.buffers.test_packing import Road
 from tests.families import CASES, Masked
 from tests.games import Game, team
 from tests.helpers import capture_logs, finite, same_weights, weights
 from tests.helpers.backends import n_graphs, with_a_twin_rank, without_kernels
+from tests.helpers.buffers import Road
 from tests.helpers.networks import first_layer
 from tests.helpers.training import n_updates
 from tests.learner.changes import Change

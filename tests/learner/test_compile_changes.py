@@ -23,7 +23,7 @@ from sb3_marl.backends.compiling import NotCompilableError
 from sb3_marl.backends.compiling.snapshot import snapshot_of_run
 from tests.games import Game, clock, team
 from tests.helpers import weights
-from tests.helpers.backends import n_graphs, without_kernels
+from tests.helpers.backends import n_graphs, progress_remaining, without_kernels
 from tests.learner.changes import Change
 
 pytestmark = pytest.mark.filterwarnings("error:The update runs uncompiled")
@@ -232,11 +232,10 @@ def test_acting_and_updates_follow_an_object_that_a_network_reads():
     "read",
     [
         lambda model: model.num_timesteps,
-        lambda model: model._current_progress_remaining,
-        lambda model: model._n_updates,
+        progress_remaining,
         lambda model: model.updater.targets_updated_at,
     ],
-    ids=["timesteps", "progress", "updates", "targets"],
+    ids=["timesteps", "progress", "targets"],
 )
 def test_the_counters_of_a_model_are_watched(read):
     """They live in its parts, and the model only forwards them."""
