@@ -52,6 +52,8 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
     :param given: the ``policy_kwargs``, which are the settings of this class and of its encoder.
     """
 
+    #: What ``make_actors`` builds. A subclass of ``Actors`` may let agents read from each other.
+    actors_class: type[Actors] = Actors
     #: Whether every group of actors is a module of its own in ``actor.networks``, which can have its own optimiser.
     #: Otherwise groups of equal shape run as one, which is faster.
     separate_actors: ClassVar[bool] = False
@@ -288,7 +290,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         hidden = self._custom_actor or self._actor_widths
         groups = self.sharing.actors
         factory = self.encoder_factory("actor")
-        return Actors(
+        return self.actors_class(
             self.roster, groups, hidden, factory, self._style, self.agent_index, self.action_head, self.separate_actors
         )
 
