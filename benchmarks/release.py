@@ -50,7 +50,7 @@ def contender(package_folder: Path) -> subprocess.Popen:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit", nargs="?", default="03ab6a7", help="default: the first release")
+    parser.add_argument("commit", nargs="?", default="8eddcf6", help="default: the latest release")
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--rows", default="", help="only the rows whose titles hold this text")
     args = parser.parse_args()

@@ -365,6 +365,17 @@ class BatchedTask(VecEnv):
     def _array_checksums(self) -> list[int]:
         return [zlib.crc32(array.tobytes()) for array in self.__arrays().values()]
 
+    def _plain_values(self) -> dict[str, object]:
+        """The public attributes that are not arrays with a row for each env, in a form that is quick to compare."""
+        values: dict[str, object] = {}
+        for name in vars(self).keys() - {*self.__arrays(), "reset_infos", "sb3_marl_uses"}:
+            value = vars(self)[name]
+            if not name.startswith("_") and isinstance(value, np.ndarray | np.generic):
+                values[name] = value.tobytes()
+            elif not name.startswith("_") and isinstance(value, int | float | str | tuple | list | dict):
+                values[name] = repr(value)
+        return values
+
     def __arrays(self) -> dict[str, np.ndarray]:
         """The subclass's attributes that have a row for each env."""
         own = {name: value for name, value in vars(self).items() if not name.startswith("_BatchedTask__")}

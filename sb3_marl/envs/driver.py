@@ -58,6 +58,7 @@ class EnvDriver:
         self._task = root if isinstance(root, BatchedTask) else None
         self._task_uses = 0
         self._task_checksums: list[int] | None = None
+        self._task_values: dict[str, object] | None = None
         self._watch = EnvWatch(venv)
         self._is_paused = False
         #: The description of the env in the run that last started. It is None for a driver that does not train.
@@ -175,8 +176,9 @@ class EnvDriver:
 
         :param may_reset: whether no episodes are in progress, so that a trial reset costs nothing.
         """
-        if self._task is not None and identity is self._identity and not identity.is_newly_loaded:
-            return Likeness.SAME  # A task is only read when it is new to a model, and when the model is saved.
+        is_known = identity is self._identity and not identity.is_newly_loaded
+        if self._task is not None and is_known and not self._task_was_edited():
+            return Likeness.SAME  # Reading a task whole takes longer than a short run.
         self._watch.claim()
         self.note_state()  # For the run before, which may be another model's.
         self._is_first_step |= identity is not self._identity or identity.is_newly_loaded
@@ -187,7 +189,15 @@ class EnvDriver:
         """Tell the run's identity which of the env's values training has changed. Call this before it is saved."""
         if self._identity is not None and self._has_unnoted_steps:
             self._has_unnoted_steps = False
-            self._identity.note_state(self.venv)
+            if not self._task_was_edited():  # What the user has set since is a setting, and not state.
+                self._identity.note_state(self.venv)
+
+    def _task_was_edited(self) -> bool:
+        """Whether the user has set one of a batched task's attributes since the last run."""
+        if self._task is None or self._task_values is None or not self._is_paused:
+            return False
+        is_unused = self._task_uses == self._task.sb3_marl_uses
+        return self._task_values != self._task._plain_values() or (is_unused and self.was_played_on())
 
     def pause(self, for_callback: bool = False) -> None:
         """Call this before a user's code runs: at the end of a run, or before a callback."""
@@ -196,6 +206,7 @@ class EnvDriver:
             self._task_uses = self._task.sb3_marl_uses
             # A call of ``restart`` or ``advance`` only shows in the task's arrays. A callback may set parts of those.
             self._task_checksums = None if for_callback else self._task._array_checksums()
+            self._task_values = None if for_callback else self._task._plain_values()
             return
         if not for_callback:
             self.note_state()  # The user may change the env's settings, or close its workers, before saving.

@@ -65,6 +65,28 @@ def test_the_steps_go_on_only_in_an_env_that_pays_alike(algorithm, form):
     assert rewards_in(load(file, make_env(1.0)).learn(2)) == [1] * 5
 
 
+@pytest.mark.parametrize("name", ["bonus", "wages"])
+def test_a_batched_tasks_attribute_that_is_set_between_runs_is_a_setting(name):
+    class WithBonus(Wages):
+        def __init__(self, n_envs):
+            super().__init__(n_envs, {"each": 1.0})
+            self.bonus = 0.0
+
+        def advance(self, actions):
+            return {"worker": self.wages + self.bonus}
+
+    def raised(env):
+        setattr(env.unwrapped, name, getattr(env.unwrapped, name) + 1)
+        return env
+
+    model = build(MADDPG, make_vec_env(WithBonus)).learn(2)
+    raised(model.env)
+    assert rewards_in(load(saved(model), raised(make_vec_env(WithBonus))).learn(1)) == [2]
+    model.replay_buffer.reset()
+    file = saved(model.learn(2))
+    assert rewards_in(load(file, raised(make_vec_env(WithBonus))).learn(1)) == [2, 2, 2]
+
+
 def test_a_setting_that_changes_after_loading_counts_and_steps_that_were_asked_for_stay(tmp_path):
     game = by_attribute(1.0)
     model = build(MADDPG, game).learn(3)
