@@ -26,6 +26,8 @@ class SeparateActorsPolicy(StochasticPolicy):
                 "These actors learn one at a time, so the critics cannot train their features. "
                 "Leave share_features_extractor out."
             )
+        if not self.actor.decentralized:
+            raise ValueError("These actors learn one at a time, so they cannot read from each other. Use MAPPO.")
 
     def assess_actor(
         self, group: int, observations: Observations, actions: list[th.Tensor], lstm_inputs: LstmInputs

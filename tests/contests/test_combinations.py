@@ -114,7 +114,7 @@ def test_training_goes_on_from_cloned_actors(build):
     assert act(contest, dict.fromkeys("ab", ONE)) == code(spaces)
 
 
-def test_sides_with_few_agents_present_learn_packed():
+def test_sides_with_few_agents_alive_learn_packed():
     agents = [f"{kind}_{number}" for kind in ("car", "bus") for number in range(32)]
     stays = dict.fromkeys(agents, (9, 9)) | {"car_3": (0, 9), "bus_5": (0, 9)}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
-from sb3_marl import IDQN, IPPO, make_vec_env
+from sb3_marl import HAPPO, IDQN, IPPO, make_vec_env
 from sb3_marl.extend import Actors
 from tests.games import Game, team
 from tests.helpers import act
@@ -38,12 +38,21 @@ class Secret(Game):
         return super().reset(seed, options)
 
 
+def hearing_policy(algorithm):
+    return type("Hearing", (algorithm.policy_aliases["MlpPolicy"],), {"actors_class": HearingActors})
+
+
 @pytest.mark.parametrize("algorithm", [IDQN, IPPO])
 def test_an_agent_learns_to_act_on_what_another_sees(algorithm):
-    policy = type("Hearing", (algorithm.policy_aliases["MlpPolicy"],), {"actors_class": HearingActors})
+    policy = hearing_policy(algorithm)
     settings = {"n_steps": 8} if algorithm is IPPO else {"learning_starts": 64, "buffer_size": 999}
     model = algorithm(policy, make_vec_env(Secret, 8), 0.01, batch_size=64, seed=0, **settings).learn(640)
     guesses = [act(model, {"a": np.float32([secret]), "b": np.float32([0])})["b"] for secret in (0, 1)]
     assert guesses == [0, 1]
     with pytest.raises(ValueError, match="not decentralized"):
         model.actor_module("b")
+
+
+def test_actors_that_learn_one_at_a_time_are_refused():
+    with pytest.raises(ValueError, match="cannot read from each other"):
+        HAPPO(hearing_policy(HAPPO), Secret())
