@@ -38,6 +38,7 @@ ROWS = {
     "compiled update, MASAC, batch 256": ["compiled_update", "masac", 256],
     "compiled update, QMIX, batch 256": ["compiled_update", "qmix", 256],
     "compiled update, entity policy, batch 256": ["compiled_update", "entities", 256],
+    "compiled training step, IPPO, 16 copies": ["ippo", 16, 128],
 }
 
 

@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 
 from benchmarks.contenders import N_UPDATES, Work, serve
-from benchmarks.contenders.with_sb3_marl import ENVS, train, update
+from benchmarks.contenders.with_sb3_marl import ENVS, ippo, train, update
 from sb3_marl import MADDPG, MAPPO, MASAC, QMIX, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
 
@@ -80,4 +80,4 @@ def ppo(n_envs: int) -> Work:
 
 
 if __name__ == "__main__":
-    serve(update, compiled_update, collect, train, step, predict, pooled, prioritized, ppo)
+    serve(update, compiled_update, collect, train, step, predict, pooled, prioritized, ppo, ippo)

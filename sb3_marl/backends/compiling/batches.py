@@ -17,11 +17,12 @@ def general_form(batch: Any, roster: Roster, leaves: list[th.Tensor], constants:
     :param leaves: its tensors are appended here. A float becomes one, and a NumPy array is left out.
     :param constants: all else is appended here. A graph is built for these values alone.
     """
-    if isinstance(batch, (float, np.floating)):
-        batch = th.tensor(float(batch), device=leaves[0].device)
     if type(batch) is th.Tensor:
         leaves.append(batch)
         return batch
+    if isinstance(batch, (float, np.floating)):
+        leaves.append(th.tensor(float(batch), device=leaves[0].device))
+        return leaves[-1]
     if type(batch) is Observations:
         batch = _without_short_cuts(batch, roster)
     if type(batch) is dict:

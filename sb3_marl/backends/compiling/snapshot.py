@@ -73,7 +73,7 @@ class Snapshot:
         self._first_values = self._values
 
     def changed(self) -> str | None:
-        """The name of a value that has changed. Usually none has, which takes some 50 nanoseconds a value to see."""
+        """The name of a value that has changed. Usually none has, which takes some 30 nanoseconds a value to see."""
         if self.side_effect or (self._values is self._first_values and self._has_same_objects()):
             return self.side_effect
         # An object may have been replaced by an equal one, as ``learn`` does with the settings.
@@ -85,19 +85,31 @@ class Snapshot:
         return None
 
     def _has_same_objects(self) -> bool:
+        """Each pass over the values runs within C."""
         try:
-            is_same = all(map(is_, map(call, self._object_readers), self._objects))
+            has_same_items = all(map(is_, map(getitem, self._containers, self._keys), self._items))
         except LookupError:
             return False
-        return is_same and list(map(call, self._content_readers)) == self._contents
+        return (
+            has_same_items
+            and list(map(len, self._sized)) == self._sizes
+            and all(map(is_, map(call, self._attribute_readers), self._attributes))
+            and list(map(_comparable, self._mutables)) == self._contents
+        )
 
     def _walk(self) -> None:
         #: Every value that was met, with the name of the variable or attribute that led to it.
         self._values: list[tuple[str, object]] = []
-        #: For the quick check: functions that must return the same object again, and others an equal value.
-        self._object_readers: list[Callable[[], object]] = []
-        self._objects: list[object] = []
-        self._content_readers: list[Callable[[], object]] = []
+        #: For the quick check: containers and namespaces, with a key and the object that must still be under it.
+        self._containers: list[Any] = []
+        self._keys: list[object] = []
+        self._items: list[object] = []
+        #: The same for attributes that are in no namespace.
+        self._attribute_readers: list[Callable[[], object]] = []
+        self._attributes: list[object] = []
+        #: What must keep its length, and what must keep its contents.
+        self._sized: list[Any] = []
+        self._mutables: list[object] = []
         self._visited: dict[int, object] = {}
         self._layers = {id(layer) for layer in self._model.policy.modules()}
         self._visit("the model", self._model)
@@ -106,12 +118,19 @@ class Snapshot:
         self._visit("the update", self._function)
         for namespace, names in self._variables:
             self._visit_namespace(namespace, names)
-        self._contents = list(map(call, self._content_readers))
+        self._sizes = list(map(len, self._sized))
+        self._contents = list(map(_comparable, self._mutables))
 
-    def _follow(self, name: str, read: Callable[[], object]) -> None:
-        self._object_readers.append(read)
-        self._objects.append(read())
-        self._visit(name, self._objects[-1])
+    def _follow_item(self, name: str, container: Any, key: object) -> None:
+        self._containers.append(container)
+        self._keys.append(key)
+        self._items.append(container[key])
+        self._visit(name, self._items[-1])
+
+    def _follow_attribute(self, owner: object, name: str) -> None:
+        self._attribute_readers.append(partial(_attribute_or_none, owner, name))
+        self._attributes.append(_attribute_or_none(owner, name))
+        self._visit(name, self._attributes[-1])
 
     def _visit(self, name: str, value: object) -> None:
         self._values.append((name, _comparable(value)))
@@ -123,25 +142,25 @@ class Snapshot:
         elif isinstance(value, Iterator) or _is_a_clock(value):
             self.refusal = f"it reads {name}, which may give another value each time"
         elif isinstance(value, _MUTABLE):
-            self._content_readers.append(partial(_comparable, value))
+            self._mutables.append(value)
         elif not (isinstance(value, ModuleType | type | FunctionType | BuiltinFunctionType) and _is_librarys(value)):
             self._visit_items(name, value)
             self._visit_attributes(value)
 
     def _visit_namespace(self, namespace: Any, names: Set[str]) -> None:
-        self._content_readers.append(namespace.__len__)
+        self._sized.append(namespace)
         for name in sorted(key for key in namespace if key in names):
-            self._follow(name, partial(getitem, namespace, name))
+            self._follow_item(name, namespace, name)
 
     def _visit_items(self, name: str, container: object) -> None:
         if isinstance(container, tuple):
             for item in container:
                 self._visit(name, item)
         elif isinstance(container, dict | list | deque):
-            self._content_readers.append(container.__len__)
+            self._sized.append(container)
             for key in container if isinstance(container, dict) else range(len(container)):
                 self._values.append((name, _comparable(key)))
-                self._follow(name, partial(getitem, container, key))
+                self._follow_item(name, container, key)
 
     def _visit_attributes(self, owner: object) -> None:
         is_class = isinstance(owner, type)
@@ -154,7 +173,7 @@ class Snapshot:
                 self._visit(cls.__name__, cls)
             for name in [] if is_class else sorted(names & vars(cls).keys()):
                 if _is_computed_in_c(vars(cls)[name]):
-                    self._follow(name, partial(_attribute_or_none, owner, name))
+                    self._follow_attribute(owner, name)
 
     def _names_of(self, owner: Any) -> Set[str]:
         if owner is self._model:

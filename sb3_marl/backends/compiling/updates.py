@@ -12,6 +12,7 @@ from sb3_marl.backends.compiling.acting import CompiledActing
 from sb3_marl.backends.compiling.batches import batch_sizes, general_form
 from sb3_marl.backends.compiling.graph import layouts_of
 from sb3_marl.backends.compiling.graphs import MOST_CHANGES, Graphs
+from sb3_marl.backends.compiling.reads import is_library
 from sb3_marl.backends.compiling.traced_update import UpdateGraph
 from sb3_marl.backends.protocols import Learner, Trained
 from sb3_marl.backends.updates import Batch, UpdateBackend
@@ -27,6 +28,8 @@ class CompiledBackend(UpdateBackend):
         UpdateBackend.__init__(self, model.updater)
         self._model = model
         self._functions: set[Hashable] = set()
+        #: The tensors of the policy and its optimisers, and their form, for as long as no user's code can have run.
+        self._checked_state: tuple[list[th.Tensor], Hashable] | None = None
         #: The steps, results and loss sizes of the updates that a device may still be working on.
         self._unread: list[tuple[list[Trained], th.Tensor, Sequence[th.Tensor]]] = []
 
@@ -48,7 +51,10 @@ class CompiledBackend(UpdateBackend):
     @contextmanager
     def round(self, multiply_adds: float) -> Iterator[None]:
         with super().round(multiply_adds):
-            yield
+            try:
+                yield
+            finally:
+                self._checked_state = None
         self.graphs.is_interrupted = False
         self._read_results()
 
@@ -57,6 +63,7 @@ class CompiledBackend(UpdateBackend):
         state: list[th.Tensor] = []
         graph = self._graph_for(update, batch, leaves, state) if self._may_compile(batch) else None
         if not self._is_agreed(graph) or graph is None:
+            self._checked_state = None
             self._read_results()
             super().run(update, batch)
             return
@@ -84,7 +91,7 @@ class CompiledBackend(UpdateBackend):
         if batch_sizes(batch) != {self.updater.full_batch_size}:
             graphs.declines.log("A batch that is smaller than the others runs uncompiled, since its size may vary.")
             return False
-        if graphs.hooks.on_layers() or graphs.hooks.on_gradients_or_steps():
+        if self._checked_state is None and (graphs.hooks.on_layers() or graphs.hooks.on_gradients_or_steps()):
             graphs.declines.warn("The update runs uncompiled while a network or an optimiser has a hook.")
             return False
         return True
@@ -95,19 +102,28 @@ class CompiledBackend(UpdateBackend):
         """It appends the batch's tensors to ``leaves``, and those of the policy and its optimisers to ``state``."""
         try:
             function = self._identify(update)
-            state += [tensors[name] for tensors, name in self._places]
-            for optimizer in self.updater.optimizers.values():
-                state += adam.state_tensors(optimizer)
+            tensors, state_form = self._checked_state or self._read_state()
+            state += tensors
             constants: list[object] = []
             batch = general_form(batch, self._model.roster, leaves, constants)
-            is_frozen = tuple(not tensor.requires_grad for tensor in state)
-            form = (tuple(constants), tuple(leaf.shape for leaf in leaves), is_frozen, layouts_of(state))
+            form = (tuple(constants), tuple(leaf.shape for leaf in leaves), state_form)
             hash(form)  # A user's batch may hold something that cannot be a key.
         except Exception as error:
             self.graphs.give_up(error)
             return None
         trace = partial(self._graph_class, self._model, update, batch, state)
         return self.graphs.find("update", function, form, trace, state)
+
+    def _read_state(self) -> tuple[list[th.Tensor], Hashable]:
+        state = [tensors[name] for tensors, name in self._places]
+        for optimizer in self.updater.optimizers.values():
+            state += adam.state_tensors(optimizer)
+        is_frozen = tuple(not tensor.requires_grad for tensor in state)
+        # A frozenset keeps its hash, whereas that of a tuple is computed anew for each look-up.
+        result = state, frozenset([(is_frozen, layouts_of(state))])
+        if is_library(type(self._model).__module__):  # A user's subclass may change tensors between two updates.
+            self._checked_state = result
+        return result
 
     def _identify(self, update: Callable[[Any], None]) -> Hashable:
         """The function and its arguments, which are equal for two callables that do the same."""
