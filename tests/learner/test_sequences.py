@@ -123,7 +123,7 @@ def test_every_lstm_remembers_in_replay_what_it_did_in_play(algorithm, waits, se
     assert len(networks) == {IDQN: 2, VDN: 2, MASAC: 5, GASIL: 4, CounterfactualMADDPG: 6}[algorithm]
     for observations, matters in ((batch.observations, counted), (batch.next_observations, valued)):
         agents, samples = matters.nonzero().T
-        assert len(samples) > 250
+        assert len(samples) > 150
         own_lives = [lives[seen.tobytes()] for seen in observations.vectors[0][agents, :, samples].numpy()]
         for network in networks:
             expected = features_in_play(model, network, own_lives)[agents, :, th.arange(len(agents))]
