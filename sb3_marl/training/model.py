@@ -14,6 +14,7 @@ from torch import nn
 
 from sb3_marl.backends.choice import choose_backend
 from sb3_marl.buffers.batches import AgentColumn
+from sb3_marl.buffers.store import Arrays
 from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
@@ -27,6 +28,7 @@ from sb3_marl.training import env_fit
 from sb3_marl.training.collector import Learner
 from sb3_marl.training.explorer import Explorer
 from sb3_marl.training.model_settings import ModelSettings
+from sb3_marl.training.packing import Packing
 from sb3_marl.training.subclasses.additions import Additions
 from sb3_marl.training.trainable import forwarded
 from sb3_marl.training.trainer import Trainer
@@ -313,6 +315,11 @@ class Model(ModelSettings, Learner):
 
     def _init_parts(self) -> None:
         """Set the attributes that need neither an env nor networks."""
+        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
+        self._scaled_actions = np.zeros(0, np.float32)
+        self._policy_extras: Arrays = {}
+        self._next_rnn_state: tuple[np.ndarray, ...] = ()
+        self._packing = Packing(self.algorithm_name)
 
     def _check_env(self, driver: EnvDriver) -> None:
         env_fit.check_agents(self.policy, driver.roster)

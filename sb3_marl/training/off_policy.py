@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFreq
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.buffers.batches import Batch
 from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED
-from sb3_marl.buffers.store import Arrays, newest_part
+from sb3_marl.buffers.store import newest_part
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
 from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
 from sb3_marl.diagnostics.values import q_values
@@ -33,7 +33,6 @@ from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.columns import checked_columns, column_entries
 from sb3_marl.training.metrics import record_latest
 from sb3_marl.training.opponent_check import OpponentCheck
-from sb3_marl.training.packing import Packing
 from sb3_marl.training.replay_files import n_recent_steps, read_replay_file, write_replay_file
 from sb3_marl.training.updater import HOLD_UPDATES
 from sb3_marl.utils.settings import count, flag, number, one_of, optional, options, setting
@@ -114,8 +113,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     _bounds: dict[str, th.Tensor]
     _n_trusted_steps: int | None
     _steps_checksum: int
-    _policy_extras: Arrays
-    _next_rnn_state: tuple[np.ndarray, ...]
     replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
 
     @abstractmethod
@@ -248,7 +245,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     def observe(self, transition: Transition) -> None:
         observation = transition.observation
         step = transition.step
-        buffer = self.replay_buffer or self._buffer()
+        buffer = self._buffer()
         # The buffer keeps the env's own rewards. A learned reward is asked anew for each batch.
         row = {
             "actions": self._scaled_actions,
@@ -336,7 +333,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         n_transitions = self._transitions_owed
         self._transitions_owed = self._rollout_steps = self._rollout_episodes = 0
         # A model that was loaded without its buffer refills it first, so as not to overfit a handful of steps.
-        buffer = self.replay_buffer or self._buffer()
+        buffer = self._buffer()
         is_ready = self._lifetime_timesteps > self.learning_starts and (
             buffer.store.size >= self._n_steps_needed() or buffer.store.size >= n_recent_steps(buffer)
         )
@@ -354,7 +351,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def _sample(self, batch_size: int) -> Batch:
         """A batch as an update gets it."""
-        buffer = self.replay_buffer or self._buffer()
+        buffer = self._buffer()
         options = ReturnOptions(self.n_steps, self.gamma, self.relabel, self.mixed_teams)
         if not (buffer.rnn_size or self._trace_decay):
             return self._normalized(buffer.sample(batch_size, options, self.rng))
@@ -410,11 +407,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def _init_parts(self) -> None:
         super()._init_parts()
-        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
-        self._scaled_actions = np.zeros(0, np.float32)
-        self._policy_extras = {}
-        self._next_rnn_state = ()
-        self._packing = Packing(self.algorithm_name)
         #: A checkpoint's newest steps, until the buffer is built.
         self._saved_steps: dict[str, Any] | None = None
         #: If the buffer's older steps may be from another env: how many have been added since.

@@ -22,7 +22,6 @@ from sb3_marl.policies.on_policy import RolloutPolicy
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, all_set
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.columns import checked_columns, column_entries
-from sb3_marl.training.packing import Packing
 from sb3_marl.training.rollout import MeanMetrics, Rollout
 from sb3_marl.training.trainable import forwarded
 from sb3_marl.utils.settings import count, flag, number, optional, setting
@@ -71,8 +70,6 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     rollout_buffer: RolloutBuffer | None  # type: ignore[assignment]
     _former_actors: tuple[int, int]
     _dropped_at_update: int
-    _policy_extras: Arrays
-    _next_rnn_state: tuple[np.ndarray, ...]
     _saved_rollout: dict[str, Any] | None
 
     @abstractmethod
@@ -213,7 +210,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     def observe(self, transition: Transition) -> None:
         observation = transition.observation
         step = transition.step
-        buffer = self.rollout_buffer or self._buffer()
+        buffer = self._buffer()
         truncated = step.truncated & ~step.terminated
         row = {
             **observation,
@@ -257,7 +254,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         return _spread(self.policy.act(selected, state, sample=False, with_critics=True)[1], envs)
 
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
-        buffer = self.rollout_buffer or self._buffer()
+        buffer = self._buffer()
         return {
             **self._policy_extras,
             "env": self.env,
@@ -279,7 +276,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     # Updating.
 
     def update_is_due(self) -> bool:
-        return (self.rollout_buffer or self._buffer()).full
+        return self._buffer().full
 
     def update_if_due(self) -> None:
         if self.update_is_due():
@@ -340,11 +337,6 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
     def _init_parts(self) -> None:
         super()._init_parts()
-        #: What ``act`` chose last, with continuous values in [-1, 1], the policy's extras, and the LSTMs' next state.
-        self._scaled_actions = np.zeros(0, np.float32)
-        self._policy_extras = {}
-        self._next_rnn_state = ()
-        self._packing = Packing(self.algorithm_name)
         self.rollout_buffer = None
         #: The rollout as it was saved, until the model has an env to go on in.
         self._saved_rollout = None
