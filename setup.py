@@ -36,6 +36,7 @@ setup(
         "mpe2>=1.2,<2",
         f"{SUPERSUIT}; {SUPERSUIT_HAS_WHEELS}",
         "numpy>=2,<3",
+        "numba>=0.61.2,<1",
         "charset-normalizer>=3.3",
         "cloudpickle>=3",
         "filelock>=3.13",

@@ -1,4 +1,4 @@
-"""Only ``backends/`` uses torch's private or experimental names, so that a new torch breaks one folder at most."""
+"""Only ``backends/`` and ``kernels/`` use torch's private or experimental names, which a new torch may break."""
 
 import ast
 import re
@@ -58,9 +58,11 @@ def test_each_way_to_use_one_is_found(source):
     assert private_names(source)
 
 
-def test_only_the_backends_use_them():
+def test_only_the_backends_and_kernels_use_them():
     package = ROOT / "sb3_marl"
-    files = [path for path in package.rglob("*.py") if package / "backends" not in path.parents]
+    files = [
+        path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in ("backends", "kernels")
+    ]
     uses = [
         f"{path.relative_to(package)}:{line}: {name}"
         for path in files

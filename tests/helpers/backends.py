@@ -7,12 +7,19 @@ import torch as th
 
 from sb3_marl.backends import threads
 from sb3_marl.backends.distributed.ranks import Ranks
+from sb3_marl.kernels import building
 
 
 def n_graphs(model):
     """Those of the model's updates."""
     by_function = model.updater.backend.graphs.by_function
-    return sum(len(graphs) for key, forms in by_function.items() if key != "acting" for graphs in forms.values())
+    return sum(len(graphs) for forms in by_function.values() for graphs in forms.values())
+
+
+def forget_builds():
+    """Kernels are then built as in a new process."""
+    building._announce.cache_clear()
+    building._fingerprint.cache_clear()
 
 
 def progress_remaining(model):
