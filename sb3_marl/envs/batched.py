@@ -239,13 +239,19 @@ class BatchedTask(VecEnv):
             # An array cannot leave an agent out, so without turns the reward of one that is done means nothing.
             rewards = np.where(was_alive, rewards, 0.0)
         self.__steps += 1
-        terminated = was_alive & self.__by_agent("terminated", self.terminated(), np.bool_, every_role=False)
-        survives = was_alive & ~terminated
-        truncated = survives & (self.__steps >= self.max_cycles)[:, None]
-        self.__alive = survives & ~truncated
+        ends = self.terminated()
+        if not ends and self.__steps.max() < self.max_cycles:
+            # In most steps nobody ends, which spares all these flags.
+            terminated, truncated = np.zeros((2, *was_alive.shape), bool)
+            dones = np.zeros(self.num_envs, bool)
+        else:
+            terminated = was_alive & self.__by_agent("terminated", ends, np.bool_, every_role=False)
+            survives = was_alive & ~terminated
+            truncated = survives & (self.__steps >= self.max_cycles)[:, None]
+            self.__alive = survives & ~truncated
+            dones = ~self.__alive.any(axis=1)
         outcome = self.__observation(was_alive)
         new_obs = outcome
-        dones = np.zeros(self.num_envs, bool) if all_set(self.__alive) else ~self.__alive.any(axis=1)
         ended = dones.nonzero()[0]
         if len(ended):
             self.__steps[ended] = 0

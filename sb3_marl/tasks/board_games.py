@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_marl.envs.batched import BatchedTask, Role
+from sb3_marl.kernels.building import kernel
 from sb3_marl.tasks.drawing import draw_discs
 
 #: Who acts, by whose turn it is.
@@ -54,10 +55,6 @@ class InARow(BatchedTask):
         self.is_over = np.zeros(self.num_envs, bool)
 
     @abstractmethod
-    def cells_of(self, actions: np.ndarray, room: np.ndarray) -> np.ndarray:
-        """The cells that legal actions mark, given the room that each action has left."""
-
-    @abstractmethod
     def as_shown(self, cells: np.ndarray) -> np.ndarray:
         """A value for each cell, in the rows and columns that a person sees."""
 
@@ -76,31 +73,21 @@ class InARow(BatchedTask):
         return {"player": {"observation": self.views.reshape(self.num_envs, 2, *self.shape, 2), "action_mask": masks}}
 
     def advance(self, actions: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        env_indices = np.arange(self.num_envs)
-        movers = self.n_moves % 2
-        moves = actions["player"][env_indices, movers]
-        is_legal = (moves >= 0) & (moves < self.n_actions) & (self.room[env_indices, moves % self.n_actions] > 0)
-        rewards = np.zeros((self.num_envs, 2))
-        if not is_legal.all():
-            rewards[~is_legal, movers[~is_legal]] = -1
-            self.is_over[~is_legal] = True
-            env_indices = env_indices[is_legal]
-            movers = movers[is_legal]
-            moves = moves[is_legal]
-
-        cells = self.cells_of(moves, self.room[env_indices, moves])
-        self.room[env_indices, moves] -= 1
-        self.n_moves[env_indices] += 1
-        self.views[env_indices, movers, cells, 0] = 1
-        self.views[env_indices, 1 - movers, cells, 1] = 1
-        bits = self.bits[env_indices, movers] | (1 << cells)
-        self.bits[env_indices, movers] = bits
-
-        lines = self._lines[cells]
-        has_won = ((bits[:, None] & lines) == lines).any(axis=1)
-        rewards[env_indices[has_won], movers[has_won]] = 1
-        rewards[env_indices[has_won], 1 - movers[has_won]] = -1
-        self.is_over[env_indices] = has_won | (self.n_moves[env_indices] == self.max_cycles)
+        moves = np.asarray(actions["player"], np.int64)
+        n_envs = self.num_envs
+        arrays = moves, self.views, self.bits, self.room, self.n_moves, self.is_over
+        shapes = [
+            (n_envs, 2),
+            (n_envs, 2, len(self._lines), 2),
+            (n_envs, 2),
+            (n_envs, self.n_actions),
+            (n_envs,),
+            (n_envs,),
+        ]
+        if [array.shape for array in arrays] != shapes:  # Numba's code checks no bounds.
+            raise ValueError(f"The actions, views, bits, room, n_moves and is_over must have the shapes {shapes}.")
+        rewards = np.zeros((n_envs, 2))
+        _play.run(*arrays, self._lines, rewards)
         return {"player": rewards}
 
     def terminated(self) -> dict[str, np.ndarray]:
@@ -125,9 +112,6 @@ class TicTacToe(InARow):
     line_length = 3
     n_actions = 9
 
-    def cells_of(self, actions: np.ndarray, room: np.ndarray) -> np.ndarray:
-        return actions
-
     def as_shown(self, cells: np.ndarray) -> np.ndarray:
         return cells.reshape(self.shape).T
 
@@ -148,9 +132,6 @@ class ConnectFour(InARow):
     line_length = 4
     n_actions = 7
 
-    def cells_of(self, actions: np.ndarray, room: np.ndarray) -> np.ndarray:
-        return (room - 1) * self.n_actions + actions
-
     def as_shown(self, cells: np.ndarray) -> np.ndarray:
         return cells.reshape(self.shape)
 
@@ -158,6 +139,47 @@ class ConnectFour(InARow):
         """The last line holds each column's action."""
         rows = [*self.as_shown(_MARKS[self._owners(copy)]), map(str, range(self.n_actions))]
         return "\n".join(" ".join(row) for row in rows)
+
+
+@kernel(
+    "void(int64[:, :], int8[:, :, :, :], int64[:, :], int64[:, :], int64[:], boolean[:], "
+    "Array(int64, 2, 'C', readonly=True), float64[:, ::1])"
+)
+def _play(
+    moves: np.ndarray,
+    views: np.ndarray,
+    bits: np.ndarray,
+    room: np.ndarray,
+    n_moves: np.ndarray,
+    is_over: np.ndarray,
+    lines: np.ndarray,
+    rewards: np.ndarray,
+) -> None:
+    """Make one move in each env. The arrays are ``InARow``'s."""
+    n_envs, n_actions = room.shape
+    n_cells = len(lines)
+    for env in range(n_envs):
+        mover = n_moves[env] % 2
+        move = moves[env, mover]
+        if not (0 <= move < n_actions and 0 < room[env, move] <= n_cells // n_actions):
+            rewards[env, mover] = -1
+            is_over[env] = True
+            continue
+
+        # An action fills its cells from the last row to the first. In tic-tac-toe, it has only one.
+        room[env, move] -= 1
+        cell = room[env, move] * n_actions + move
+        n_moves[env] += 1
+        views[env, mover, cell, 0] = 1
+        views[env, 1 - mover, cell, 1] = 1
+        bits[env, mover] |= 1 << cell
+
+        is_over[env] = n_moves[env] == n_cells
+        for number in range(lines.shape[1]):
+            if bits[env, mover] & lines[cell, number] == lines[cell, number]:
+                rewards[env, mover] = 1
+                rewards[env, 1 - mover] = -1
+                is_over[env] = True
 
 
 def winning_lines(shape: tuple[int, int], length: int) -> list[list[int]]:

@@ -1,15 +1,22 @@
 """The physics of the multi-agent particle world (Lowe et al. 2017), for many envs at once."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
+from sb3_marl.kernels.building import kernel
+
 _TIME_STEP = 0.1
 _DAMPING = 0.25
 _CONTACT_FORCE = 100.0
 _CONTACT_MARGIN = 1e-3
+#: The columns of a body's traits.
+_MOVABLE, _ACCELERATION, _MAX_SPEED = range(3)
+#: Numba's type for ``[envs, bodies, 2]``, with any strides.
+VECTORS = "float64[:, :, :]"
 #: The direction of each of the five moves: stay, left, right, down, up.
 MOVES = np.array([[0.0, 0.0], [-1.0, 0.0], [1.0, 0.0], [0.0, -1.0], [0.0, 1.0]])
 
@@ -43,48 +50,77 @@ class Physics:
     def __init__(self, bodies: Sequence[Body], accelerate_first: bool = False) -> None:
         self._accelerate_first = accelerate_first
         self.radius = np.array([body.radius for body in bodies])
-        self._movable = np.array([[float(body.movable)] for body in bodies])
-        self._acceleration = np.array([[body.acceleration] for body in bodies])
-        self._max_speed = np.array([body.max_speed for body in bodies])
-        self._has_speed_limits = bool(np.isfinite(self._max_speed).any())
+        #: A row for each body. Forces do not move one whose ``movable`` is 0.
+        self._traits = np.array([(body.movable, body.acceleration, body.max_speed) for body in bodies], float)
         pairs = [
             (i, j)
             for (i, a), (j, b) in combinations(enumerate(bodies), 2)
             if a.collides and b.collides and (a.movable or b.movable)
         ]
         #: The two bodies of each pair that can push each other.
-        self._first, self._second = np.array(pairs, int).reshape(-1, 2).T
-        self._touching_distance = self.radius[self._first] + self.radius[self._second]
+        self._pairs = np.array(pairs, np.int64).reshape(-1, 2)
+        self._touching_distance = self.radius[self._pairs].sum(axis=1)
 
     def step(self, position: np.ndarray, velocity: np.ndarray, thrust: np.ndarray) -> None:
         """Advance in place. ``thrust`` is in units of each body's acceleration."""
-        force = thrust * self._acceleration
-        if len(self._first):
-            self._add_contacts(force, position)
-        if self._accelerate_first:
-            self._accelerate(velocity, force)
-            position += velocity * _TIME_STEP
-        else:
-            position += velocity * _TIME_STEP
-            self._accelerate(velocity, force)
+        check_vectors(len(self._traits), position, velocity, thrust)
+        thrust = np.asarray(thrust, np.float64)
+        contacts = self._pairs, self._touching_distance
+        _move.run(position, velocity, thrust, self._traits, *contacts, self._accelerate_first)
 
-    def _accelerate(self, velocity: np.ndarray, force: np.ndarray) -> None:
-        velocity *= 1 - _DAMPING
-        velocity += force * (self._movable * _TIME_STEP)
-        if self._has_speed_limits:
-            speed = lengths(velocity)
-            too_fast = speed > self._max_speed
-            velocity *= np.divide(self._max_speed, speed, out=np.ones_like(speed), where=too_fast)[..., None]
 
-    def _add_contacts(self, force: np.ndarray, position: np.ndarray) -> None:
-        offset = position.take(self._first, axis=1) - position.take(self._second, axis=1)
-        distance = lengths(offset)
-        overlap = (self._touching_distance - distance) / _CONTACT_MARGIN
-        # Beyond 40 margins the soft contact is below float64's precision, and most pairs are that far apart.
-        env_indices, pairs = np.nonzero((overlap > -40) & (distance > 0))
-        if not len(pairs):
-            return
-        depth = np.logaddexp(0, overlap[env_indices, pairs]) * _CONTACT_MARGIN
-        push = offset[env_indices, pairs] * (_CONTACT_FORCE * depth / distance[env_indices, pairs])[:, None]
-        np.add.at(force, (env_indices, self._first[pairs]), push)
-        np.subtract.at(force, (env_indices, self._second[pairs]), push)
+def check_vectors(n_bodies: int, *arrays: np.ndarray) -> None:
+    """Numba's code checks no bounds, and a user may have replaced a task's arrays."""
+    shape = len(arrays[0]), n_bodies, 2
+    for array in arrays:
+        if array.shape != shape:
+            raise ValueError(f"Positions, velocities and thrusts must have the shape {shape}, not {array.shape}.")
+
+
+@kernel(f"void({VECTORS}, {VECTORS}, {VECTORS}, float64[:, ::1], int64[:, ::1], float64[::1], boolean)")
+def _move(
+    position: np.ndarray,
+    velocity: np.ndarray,
+    thrust: np.ndarray,
+    traits: np.ndarray,
+    pairs: np.ndarray,
+    touching_distance: np.ndarray,
+    accelerate_first: bool,
+) -> None:
+    n_envs, n_bodies, _ = position.shape
+    force = np.empty((n_bodies, 2))
+    for env in range(n_envs):
+        for body in range(n_bodies):
+            for axis in range(2):
+                force[body, axis] = thrust[env, body, axis] * traits[body, _ACCELERATION]
+
+        # Bodies that overlap push each other apart.
+        for pair in range(len(pairs)):
+            first = pairs[pair, 0]
+            second = pairs[pair, 1]
+            x = position[env, first, 0] - position[env, second, 0]
+            y = position[env, first, 1] - position[env, second, 1]
+            distance = math.sqrt(x * x + y * y)
+            overlap = (touching_distance[pair] - distance) / _CONTACT_MARGIN
+            # Beyond 40 margins the soft contact is below float64's precision, and most pairs are that far apart.
+            if overlap > -40 and distance > 0:
+                softplus = max(overlap, 0.0) + math.log1p(math.exp(-abs(overlap)))
+                push = _CONTACT_FORCE * (softplus * _CONTACT_MARGIN) / distance
+                force[first, 0] += x * push
+                force[first, 1] += y * push
+                force[second, 0] -= x * push
+                force[second, 1] -= y * push
+
+        for body in range(n_bodies):
+            old_x = velocity[env, body, 0]
+            old_y = velocity[env, body, 1]
+            x = old_x * (1 - _DAMPING) + force[body, 0] * (traits[body, _MOVABLE] * _TIME_STEP)
+            y = old_y * (1 - _DAMPING) + force[body, 1] * (traits[body, _MOVABLE] * _TIME_STEP)
+            speed = math.sqrt(x * x + y * y)
+            if speed > traits[body, _MAX_SPEED]:
+                x *= traits[body, _MAX_SPEED] / speed
+                y *= traits[body, _MAX_SPEED] / speed
+            velocity[env, body, 0] = x
+            velocity[env, body, 1] = y
+            position[env, body, 0] += (x if accelerate_first else old_x) * _TIME_STEP
+            position[env, body, 1] += (y if accelerate_first else old_y) * _TIME_STEP

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from sb3_marl.envs.batched import BatchedTask, Role
 from sb3_marl.tasks.drawing import draw_discs
+from sb3_marl.tasks.mpe import geometry
 from sb3_marl.tasks.particles import MOVES, Body, Physics, lengths
 from sb3_marl.utils.validation import check_choice, check_count, check_flag, check_keys, check_number, keyword_defaults
 
@@ -208,7 +209,12 @@ class ParticleTask(BatchedTask):
         return _as_vectors(points.take(self.others[observers], axis=1) - points[:, observers, None])
 
     def distances(self, observers: slice, targets: slice) -> np.ndarray:
-        return lengths(self.offsets(observers, targets))
+        return geometry.distances(self.position, observers, targets)
+
+    def surroundings(self, role: str) -> np.ndarray:
+        """Return a role's observations, filled as far as ``geometry.surroundings`` goes."""
+        width = self.casts[role].observation_size
+        return geometry.surroundings(self.position, self.velocity, self.n_agents, self.of[role], width)
 
     def touching(self, observers: slice, targets: slice) -> np.ndarray:
         radius = self.physics.radius
@@ -220,7 +226,7 @@ class ParticleTask(BatchedTask):
         return np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2, dtype=np.float32)
 
     def advance(self, actions: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        thrust = np.zeros_like(self.position)
+        thrust = np.zeros(self.position.shape)
         for name, cast in self.casts.items():
             action = actions[name]
             bodies = self.of[name]
@@ -230,8 +236,8 @@ class ParticleTask(BatchedTask):
                 action = action[..., _N_MOVES:]
             elif cast.body.movable:
                 # The action is word * 5 + move.
-                thrust[:, bodies] = MOVES[action % _N_MOVES]
-                action = action // _N_MOVES
+                thrust[:, bodies] = MOVES.take(action, axis=0, mode="wrap")
+                action = action // _N_MOVES if cast.speaks else action
             if cast.speaks:
                 self.speech[:, bodies] = action if self.continuous_actions else np.eye(self.n_words)[action]
         self.physics.step(self.position, self.velocity, thrust)

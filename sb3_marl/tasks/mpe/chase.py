@@ -61,16 +61,11 @@ class Tag(_Chase):
         self.scatter(copies, _LANDMARK_HALF_RANGE)
 
     def vectors(self) -> dict[str, np.ndarray]:
-        return {
-            name: self.features(
-                self.velocity[:, bodies],
-                self.position[:, bodies],
-                self.offsets(bodies, self.landmarks),
-                self.offsets_to_others(bodies),
-                self.velocity.take(self._watched[name], axis=1),
-            )
-            for name, bodies in self.of.items()
-        }
+        observations = {name: self.surroundings(name) for name in self.of}
+        for name, vectors in observations.items():
+            prey_velocities = self.features(self.velocity.take(self._watched[name], axis=1))
+            vectors[..., vectors.shape[2] - prey_velocities.shape[2] :] = prey_velocities
+        return observations
 
     def entities(self) -> dict[str, Scene]:
         return {

@@ -1,11 +1,13 @@
 """Cooperative navigation: cover every landmark, without bumping into each other."""
 
+import math
 from typing import Unpack
 
 import numpy as np
 
+from sb3_marl.kernels.building import kernel
 from sb3_marl.tasks.mpe.base import FULL_OBSERVABILITY, LOCAL_RATIO, Cast, CommonArguments, ParticleTask, Scene
-from sb3_marl.tasks.particles import Body
+from sb3_marl.tasks.particles import VECTORS, Body, check_vectors
 from sb3_marl.utils.validation import check_count, check_flag
 
 _COVERED_WITHIN = 0.1
@@ -36,36 +38,53 @@ class Spread(ParticleTask):
         self.scatter(copies)
 
     def vectors(self) -> dict[str, np.ndarray]:
-        agents = self.agents
-        # mpe2 observes what the others say, although nobody speaks here.
-        silence = np.zeros((self.num_envs, self.n_agents, (self.n_agents - 1) * self.n_words))
-        return {
-            "agent": self.features(
-                self.velocity[:, agents],
-                self.position[:, agents],
-                self.offsets(agents, self.landmarks),
-                self.offsets_to_others(agents),
-                silence,
-            )
-        }
+        # The zeros at the end are what the others say. mpe2 observes that, although nobody speaks here.
+        return {"agent": self.surroundings("agent")}
 
     def entities(self) -> dict[str, Scene]:
         return {"agent": self.scene(self.agents, [self.velocity[:, self.agents], self.position[:, self.agents]])}
 
     def rewards(self) -> dict[str, np.ndarray]:
-        touches = self.touching(self.agents, self.agents).sum(axis=2)
-        uncovered = self._gaps().sum(axis=1, keepdims=True)
-        # Every agent touches itself. The original counts that as a collision, and mpe2 does not.
-        if self.is_original:
-            return {"agent": -(uncovered + touches).sum(axis=1, keepdims=True)}
-        collisions = touches - 1
-        return {"agent": -(1 - self.local_ratio) * uncovered - self.local_ratio * collisions}
+        count = self.n_agents
+        check_vectors(2 * count, self.position)
+        rewards = np.empty((len(self.position), count))
+        touching_distance = 2 * self.physics.radius[0]
+        _write_rewards.run(self.position, touching_distance, self.local_ratio, self.is_original, rewards)
+        return {"agent": rewards}
 
     def terminated(self) -> dict[str, np.ndarray]:
         if not self.terminate_on_success:
             return {}
-        return {"agent": self._gaps().max(axis=1, keepdims=True) < _COVERED_WITHIN}
+        gaps = self.distances(self.agents, self.landmarks).min(axis=1)
+        return {"agent": gaps.max(axis=1, keepdims=True) < _COVERED_WITHIN}
 
-    def _gaps(self) -> np.ndarray:
-        """Return the distance from each landmark to its nearest agent."""
-        return self.distances(self.agents, self.landmarks).min(axis=1)
+
+@kernel(f"void({VECTORS}, float64, float64, boolean, float64[:, ::1])")
+def _write_rewards(
+    position: np.ndarray, touching_distance: float, local_ratio: float, is_original: bool, rewards: np.ndarray
+) -> None:
+    n_envs, count = rewards.shape
+    for env in range(n_envs):
+        # The distance from each landmark to its nearest agent, summed.
+        uncovered = 0.0
+        for landmark in range(count, 2 * count):
+            nearest = math.inf
+            for agent in range(count):
+                x = position[env, landmark, 0] - position[env, agent, 0]
+                y = position[env, landmark, 1] - position[env, agent, 1]
+                nearest = min(nearest, x * x + y * y)
+            uncovered += math.sqrt(nearest)
+
+        team_reward = 0.0
+        for agent in range(count):
+            # Every agent touches itself. The original counts that as a collision, and mpe2 does not.
+            touches = 0
+            for other in range(count):
+                x = position[env, other, 0] - position[env, agent, 0]
+                y = position[env, other, 1] - position[env, agent, 1]
+                touches += math.sqrt(x * x + y * y) < touching_distance
+            team_reward -= uncovered + touches
+            rewards[env, agent] = -(1 - local_ratio) * uncovered - local_ratio * (touches - 1)
+        if is_original:
+            for agent in range(count):
+                rewards[env, agent] = team_reward
