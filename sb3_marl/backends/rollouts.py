@@ -26,13 +26,15 @@ Acted = tuple[np.ndarray, dict[str, np.ndarray], RnnState]
 
 
 class Request(NamedTuple):
-    """The keyword arguments of ``policy.act``."""
+    """What is asked of a step. All but the last are the keyword arguments of ``policy.act``."""
 
     sample: bool
     generator: th.Generator | None = None
     with_critics: bool = False
     exploration: Exploration = GREEDY
     only: AgentID | None = None
+    #: False leaves out the extra ``"values"``. Only ``KernelActing`` is asked to.
+    with_values: bool = True
 
 
 class Choice(NamedTuple):

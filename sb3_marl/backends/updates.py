@@ -14,6 +14,7 @@ from torch import nn
 
 from sb3_marl.backends.protocols import Trained, UpdaterState
 from sb3_marl.backends.threads import threads_for
+from sb3_marl.kernels.operator import gradients_of
 from sb3_marl.utils.rank_totals import RankTotals
 
 Batch = TypeVar("Batch")
@@ -82,7 +83,7 @@ class UpdateBackend:
         weights. ``.grad`` is None where the loss does not depend on a parameter.
         """
         parameters = [p for group in trained.optimizer.param_groups for p in group["params"] if p.requires_grad]
-        gradients = th.autograd.grad(loss, parameters, allow_unused=True) if parameters else ()
+        gradients = gradients_of(loss, parameters) if parameters else ()
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.contiguous()
         return loss

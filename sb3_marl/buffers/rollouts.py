@@ -15,6 +15,7 @@ from sb3_marl.buffers.returns import generalized_advantages
 from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, Sequences
 from sb3_marl.buffers.store import Arrays, Column, Store, columns_of
 from sb3_marl.spaces.roster import ACTING, STATE, JointObservation, Roster
+from sb3_marl.spaces.tensors import BYTES_PER_DRAW
 
 #: Gives the policy's ``[envs, agents]`` extras, such as ``"values"``, for the observation after the latest step.
 #: There are none if nobody acts on it.
@@ -51,6 +52,9 @@ class RolloutBuffer:
         self._leftover: Sequences | None = None
         self._carried: CarriedDecisions | None = None
         self._timing = Timing()
+        #: How many of the latest rows still lack their values, and what will give those.
+        self._n_unvalued = 0
+        self._values_of: ValuesOf | None = None
 
         n_agents = len(roster)
         sampled = {key: field for key, field in roster.fields.items() if with_state or key != STATE}
@@ -85,6 +89,7 @@ class RolloutBuffer:
     @property
     def arrays(self) -> Arrays:
         """``[steps, envs, ...]`` views of the columns."""
+        self.fill_in_values()
         return {name: a.reshape(self.n_steps, self.n_envs, *a.shape[1:]) for name, a in self.store.arrays.items()}
 
     def has_shape(self, n_steps: int, n_envs: int, sequence_length: int) -> bool:
@@ -92,7 +97,13 @@ class RolloutBuffer:
         return (self.n_steps, self.n_envs) == (n_steps, n_envs) and same_sequences
 
     def add(
-        self, step: Arrays, extras: Arrays, finals: Arrays, rnn_state: tuple[np.ndarray, ...], outcome: JointObservation
+        self,
+        step: Arrays,
+        extras: Arrays,
+        finals: Arrays,
+        rnn_state: tuple[np.ndarray, ...],
+        outcome: JointObservation,
+        values_of: ValuesOf | None = None,
     ) -> None:
         """Store one step of every env.
 
@@ -100,7 +111,12 @@ class RolloutBuffer:
         :param finals: its extras for the last observations of the truncated agents, if there are any.
         :param rnn_state: from before this step.
         :param outcome: the next observation, from before any reset.
+        :param values_of: if the extras lack ``"values"``, this gives them once they are read, for many steps at a time.
         """
+        if values_of is None:
+            self.fill_in_values()
+        else:
+            extras = {**extras, "values": self.store.arrays["values"][: self.n_envs]}  # Any numbers will do.
         if not self.store.n_written:
             self._check_extras(extras)
             self._add_missing_columns(extras)
@@ -110,7 +126,23 @@ class RolloutBuffer:
         if self._is_recurrent and self.pos % self.sequence_length == 0:
             self._rnn_states.add(dict(zip(self._rnn_states.arrays, rnn_state, strict=True)))
         self.store.add(row)
+        if values_of is not None:
+            self._n_unvalued += self.n_envs
+            self._values_of = values_of
         self.last_outcome = outcome
+
+    def fill_in_values(self) -> None:
+        """Give the latest steps the values that ``add`` has left out. Call it before the critics change."""
+        store = self.store
+        roster = self._layout[0]
+        block_size = max(BYTES_PER_DRAW // store.row_bytes, self.n_envs)
+        while self._n_unvalued and self._values_of is not None:
+            start = store.size - self._n_unvalued
+            rows = slice(start, min(start + block_size, store.size))
+            observation = {key: store.arrays[key][rows] for key in roster.fields if key in store.arrays}
+            store.arrays["values"][rows] = self._values_of(observation)["values"]
+            self._n_unvalued = store.size - rows.stop
+        self._values_of = None
 
     def _check_extras(self, extras: Arrays) -> None:
         for name in extras.keys() & {*self._outcome_names, "actions", "advantages", "returns"}:
@@ -126,6 +158,7 @@ class RolloutBuffer:
         self.store.add_columns(columns_of({name: a for name, a in arrays.items() if name not in self.store.arrays}))
 
     def clear(self) -> None:
+        self._n_unvalued = 0
         self.store.clear()
         self._rnn_states.clear()
         self._leftover = None

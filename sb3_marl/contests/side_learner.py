@@ -99,6 +99,9 @@ class SideLearner(Learner):
     def update_if_due(self) -> None:
         self.model.update_if_due()
 
+    def end_run(self) -> None:
+        self.model.end_run()
+
     def _seen(self, whole: JointObservation) -> JointObservation:
         """The model's observation. Where a snapshot plays, its agents are absent, so nothing is learned there."""
         reads_state = self.model.policy.sharing.uses_state

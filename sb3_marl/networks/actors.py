@@ -10,6 +10,7 @@ from torch import nn
 from sb3_marl.networks.custom import CustomModules, ModuleSpec
 from sb3_marl.networks.heads import GaussianHead, Head
 from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, StackedLinear, index_buffer
+from sb3_marl.networks.mlps import run_mlp
 from sb3_marl.networks.stacks import AgentNetworks, Encoded, EncoderFactory, StackNetwork, is_stacked
 from sb3_marl.spaces.groups import Group, Stack, make_stacks
 from sb3_marl.spaces.roster import Roster
@@ -78,10 +79,7 @@ class ActorStack(StackNetwork):
     ) -> th.Tensor:
         """The outputs that depend on the observation, from the results of ``encode``. All of these are folded."""
         if self.custom is None:
-            hidden = self.first(features)
-            if self.member is not None:
-                hidden = self.member(hidden, batch_size, members)
-            outputs = self.rest(hidden, batch_norm_mask)
+            outputs = run_mlp([self.first, self.member, self.rest], features, batch_size, batch_norm_mask, members)
         else:
             outputs = self.custom(features, training, members)
             if self.output_offset is not None:

@@ -19,6 +19,7 @@ from sb3_marl.networks.layers import (
     join,
     uniform_parameter,
 )
+from sb3_marl.networks.mlps import AddedProduct, Layers, run_mlp
 from sb3_marl.networks.stacks import AgentNetworks, Encoded, EncoderFactory, StackNetwork
 from sb3_marl.spaces.groups import CriticScope, Group, Stack, make_stacks
 from sb3_marl.spaces.roster import Roster
@@ -169,33 +170,35 @@ class MlpCriticStack(ConcatStack):
     ) -> th.Tensor:
         batch_size = observations.acting.shape[1]
         batch_norm_mask, members = self.sample_labels(observations, training)
+        if change is None and inputs.late is None:
+            values = run_mlp([self.first, self.member, self.rest], inputs.first, batch_size, batch_norm_mask, members)
+            return values.view(-1, batch_size)
         if change is None:
             hidden = self._up_to_actions(inputs, batch_size, batch_norm_mask, members)
-            return self.rest(hidden, batch_norm_mask).view(-1, batch_size)
+            return run_mlp([self.rest], hidden, batch_norm_mask=batch_norm_mask).view(-1, batch_size)
+
+        weight = (self.action_weight if self.late_actions else self.first.weight).detach()
+        if self.n_members == 1 and inputs.late is None:
+            own_weight = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
+            layers: Layers = [self.first, AddedProduct(own_weight, change, stops_gradient=True), self.rest]
+            return run_mlp(layers, inputs.first).view(-1, batch_size)
 
         with th.no_grad():
-            # Detached, because autograd would copy a view that is changed in place.
-            hidden = self._up_to_actions(inputs, batch_size, None, members).detach()
-        weight = (self.action_weight if self.late_actions else self.first.weight).detach()
-        if self.n_members == 1:
-            own_weight = weight.gather(2, self.own_columns.expand(-1, weight.shape[1], -1))
-            return self.rest(hidden.baddbmm_(own_weight, change)).view(-1, batch_size)
+            hidden = self._up_to_actions(inputs, batch_size, None, members)
         n_rows = len(change) // self.n_slots
         own_columns = self.own_columns[..., : n_rows * change.shape[1]]
         own_weight = weight.gather(2, own_columns.expand(-1, weight.shape[1], -1))
         by_agent = own_weight.unflatten(2, (n_rows, -1)).transpose(1, 2).flatten(0, 1)
-        return self.rest(hidden + self.fold(by_agent @ change)).view(-1, batch_size)
+        return run_mlp([self.rest], hidden + self.fold(by_agent @ change)).view(-1, batch_size)
 
     def _up_to_actions(
         self, inputs: CriticInputs, batch_size: int, batch_norm_mask: th.Tensor | None, members: th.Tensor | None
     ) -> th.Tensor:
         """The pre-activations of the layer that takes the actions."""
-        hidden = self.first(inputs.first)
-        if self.member is not None:
-            hidden = self.member(hidden, batch_size, members)
         if inputs.late is None:
-            return hidden
-        hidden = self.before_actions(hidden, batch_norm_mask)
+            return run_mlp([self.first, self.member], inputs.first, batch_size, members=members)
+        layers = [self.first, self.member, self.before_actions]
+        hidden = run_mlp(layers, inputs.first, batch_size, batch_norm_mask, members)
         from_actions = self.action_weight @ inputs.late
         return (hidden.unflatten(2, (-1, batch_size)) + from_actions.unflatten(2, (-1, batch_size))).flatten(2)
 
@@ -251,6 +254,7 @@ class ConcatCritics(Critics[ConcatStack]):
         self._encoder_factory = encoder_factory
         self.scopes = scopes
         self._uses_state = any(scope.uses_state for scope in scopes)
+        self._sees_only_itself = not self._uses_state and all(len(scope.agents) == 1 for scope in scopes)
 
         n_features = {network.block.index: network.n_features for network in networks}
         action_widths = [encoder_factory.action_width(block) if with_actions else 0 for block in roster.blocks]
@@ -296,7 +300,7 @@ class ConcatCritics(Critics[ConcatStack]):
         if not observations.all_acting:
             # An agent that waits for its turn shows its observation, though it has no action.
             features = self._masked(features, observations.alive, observations)
-        if observations.packing is not None:
+        if observations.packing is not None or self._sees_only_itself:
             return [(network, network.read_own(features, actions, observations)) for network in self.networks]
         # The flags mark the absent agents, so that they are all 0 in an env that nobody leaves.
         observed = [tensor.flatten(0, 1) for tensor in features] + [observations.absent]

@@ -6,6 +6,7 @@ import torch as th
 from torch import nn
 
 from sb3_marl.networks.layers import LayerStyle, StackedLayers, StackedLinear, join
+from sb3_marl.networks.mlps import run_mlp
 from sb3_marl.networks.stacks import AgentNetworks, EncoderFactory, StackNetwork
 from sb3_marl.spaces.groups import Group, Stack, make_stacks
 from sb3_marl.spaces.roster import Roster
@@ -27,7 +28,7 @@ class DiscriminatorStack(StackNetwork):
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
         features = self.encode(observations, training).features
         inputs = th.cat([features, self.select(actions[self.block.index], observations)], dim=1)
-        return self.unfold(self.rest(self.first(self.fold(inputs))), inputs.shape[2])
+        return self.unfold(run_mlp([self.first, self.rest], self.fold(inputs)), inputs.shape[2])
 
 
 class Discriminators(AgentNetworks[DiscriminatorStack]):

@@ -9,17 +9,13 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.kernels.chains import EPSILON
 from sb3_marl.networks.sizes import check_weights_fit
 from sb3_marl.utils.validation import check_flag
 
 #: Stands for minus infinity in a masked logit or score. It is finite, so that masking everything gives no NaN.
 MASKED = -1e30
-EPSILON = 1e-5
 _BATCH_NORM_MOMENTUM = 0.1
-#: For more slots, one large matmul of their common input saves more time than reshaping the weights for it takes.
-_FEW_SLOTS = 8
-#: ReLU may overwrite the results that have these gradient nodes: they are no views, and autograd does not keep them.
-_SAFE_TO_OVERWRITE = frozenset({"BaddbmmBackward0", "AddBackward0", "AddcmulBackward0"})
 
 
 def index_buffer(module: nn.Module, name: str, indices: Sequence | np.ndarray, total: int | None = None) -> None:
@@ -95,8 +91,6 @@ class StackedLinear(nn.Module):
         if inputs.dim() == 3:
             return th.baddbmm(self.bias, weight, inputs)
         n_slots, n_out, _ = weight.shape
-        if n_slots <= _FEW_SLOTS and not inputs.requires_grad:
-            return th.baddbmm(self.bias, weight, inputs.expand(n_slots, -1, -1))
         return th.addmm(self.bias.flatten(0, 1), weight.flatten(0, 1), inputs).view(n_slots, n_out, -1)
 
 
@@ -113,8 +107,13 @@ class MemberBias(nn.Module):
         :param members: in a packed batch, ``[slots, 1, rows * batch]``: the member that each sample is from.
         """
         if members is not None:
-            return inputs + self.bias.squeeze(3).gather(2, members.expand_as(inputs))
+            return inputs + self.of_samples(members)
         return (inputs.unflatten(2, (-1, batch_size)) + self.bias).flatten(2)
+
+    def of_samples(self, members: th.Tensor) -> th.Tensor:
+        """``[slots, width, rows * batch]``: each sample's bias in a packed batch."""
+        bias = self.bias.squeeze(3)
+        return bias.gather(2, members.expand(-1, bias.shape[1], -1))
 
 
 class StackedLayerNorm(nn.Module):
@@ -125,8 +124,7 @@ class StackedLayerNorm(nn.Module):
         self.weight = nn.Parameter(th.ones(n_slots, width, 1))
         self.bias = nn.Parameter(th.zeros(n_slots, width, 1))
 
-    def forward(self, inputs: th.Tensor, batch_norm_mask: th.Tensor | None = None) -> th.Tensor:
-        """The mask is ignored. It is taken so that the two norms can be called alike."""
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
         centred = inputs - inputs.mean(1, keepdim=True)
         scale = ((centred * centred).mean(1, keepdim=True) + EPSILON).rsqrt()
         return th.addcmul(self.bias, centred * scale, self.weight)
@@ -185,26 +183,15 @@ class StackedLayers(nn.Module):
         ]
         self.norms = nn.ModuleList(norms)
         self.linears = nn.ModuleList(linears)
-        #: None is ReLU, which runs in place where it can. That keeps the data in the cache.
-        self.activation = None if style.activation_fn is nn.ReLU else style.activation_fn()
-        #: For each hidden width, its norm and the linear layer after it. A list is quicker to walk than modules are.
-        self.steps = [
-            (norms[depth] if norms else None, linears[depth] if depth < len(linears) else None)
-            for depth in range(len(hidden))
-        ]
+        activation = style.activation_fn()
+        self.activation = activation if hidden else None
+        #: All of these, in the order in which they run. A list is quicker to walk than modules are.
+        self.in_order: list[nn.Module] = []
+        for depth in range(len(hidden)):
+            self.in_order += [*norms[depth : depth + 1], activation, *linears[depth : depth + 1]]
 
     def forward(self, hidden: th.Tensor, batch_norm_mask: th.Tensor | None = None) -> th.Tensor:
-        """This may overwrite ``hidden``. Pass the ``[slots, 1, batch]`` mask only while this network is trained."""
-        activation = self.activation
-        for norm, linear in self.steps:
-            if norm is not None:
-                hidden = norm(hidden, batch_norm_mask)
-            if activation is not None:
-                hidden = activation(hidden)
-            elif hidden.grad_fn is None or hidden.grad_fn.name() in _SAFE_TO_OVERWRITE:
-                hidden = hidden.relu_()
-            else:
-                hidden = hidden.relu()
-            if linear is not None:
-                hidden = linear(hidden)
+        """Pass the ``[slots, 1, batch]`` mask only while this network is trained."""
+        for layer in self.in_order:
+            hidden = layer(hidden, batch_norm_mask) if isinstance(layer, StackedBatchNorm) else layer(hidden)
         return hidden

@@ -1,11 +1,14 @@
 """From the values of a team's members to one value of the team."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch as th
 from torch import nn
 from torch.nn import functional
 
+from sb3_marl.kernels.chains import LAYER_NORM, LINEAR, RELU, Chain
+from sb3_marl.kernels.conditions import is_traced, plain_parameters, why_not_now
+from sb3_marl.kernels.operator import run_chain
 from sb3_marl.networks.layers import index_buffer
 from sb3_marl.networks.losses import Transitions, group_weights, lambda_returns, td_target, weighted
 from sb3_marl.spaces.groups import CriticScope, group_numbers
@@ -88,12 +91,36 @@ class _Hypernetwork(nn.Module):
         self.register_buffer("has_layer_norm", th.tensor(True))
 
     def forward(self, values: th.Tensor, inputs: th.Tensor) -> th.Tensor:
-        input_layer, activation, output_layer = self.layers
-        features = input_layer(inputs.T)
-        features = th.where(self.has_layer_norm, functional.layer_norm(features, features.shape[1:]), features)
-        first, first_bias, second, second_bias = output_layer(activation(features)).split(self._sizes, dim=1)
-        hidden = (first.abs().unflatten(1, (len(values), -1)) * values.T[..., None]).sum(1) + first_bias
-        return (functional.elu(hidden) * second.abs()).sum(1) + second_bias[:, 0]
+        """From the members' ``[members, batch]`` values and ``[features, batch]`` inputs to the team's values."""
+        outputs = self._layers_in_kernel(inputs)
+        if outputs is None:
+            input_layer, activation, output_layer = self.layers
+            features = input_layer(inputs.T)
+            features = th.where(self.has_layer_norm, functional.layer_norm(features, features.shape[1:]), features)
+            outputs = output_layer(activation(features)).T
+        first, first_bias, second, second_bias = outputs.split(self._sizes)
+        hidden = (first.abs().unflatten(0, (len(values), -1)) * values[:, None]).sum(0) + first_bias
+        return (functional.elu(hidden) * second.abs()).sum(0) + second_bias.squeeze(0)
+
+    def _layers_in_kernel(self, inputs: th.Tensor) -> th.Tensor | None:
+        # A compiled graph cannot branch on ``has_layer_norm``.
+        if why_not_now(inputs) or is_traced() or [*map(type, self.layers)] != [nn.Linear, nn.ReLU, nn.Linear]:
+            return None
+        first, activation, last = map(plain_parameters, self.layers)
+        if first is None or activation is None or last is None or not len(first) == len(last) == 2:
+            return None
+        kinds = [LINEAR, RELU, LINEAR]
+        tensors = [inputs, *_as_one_slot(first), *_as_one_slot(last)]
+        if self.has_layer_norm:
+            kinds.insert(1, LAYER_NORM)
+            tensors[3:3] = th.ones_like(tensors[2]), th.zeros_like(tensors[2])
+        outputs = run_chain(Chain(tuple(kinds), 0.0, n_slots=1, n_members=1, batch_size=inputs.shape[1]), tensors)
+        return None if outputs is None else outputs.squeeze(0)
+
+
+def _as_one_slot(linear: Mapping[str, th.Tensor]) -> tuple[th.Tensor, th.Tensor]:
+    """An ``nn.Linear``'s weight and bias, in the shapes of a ``StackedLinear``'s."""
+    return linear["weight"].unsqueeze(0), linear["bias"].view(1, -1, 1)
 
 
 class MonotonicMixers(SumMixers):
@@ -116,15 +143,18 @@ class MonotonicMixers(SumMixers):
 
     def forward(self, values: th.Tensor, features: list[th.Tensor], observations: Observations) -> th.Tensor:
         mixed = []
+        acting_values = values if observations.all_acting else values * observations.acting
         for scope, hypernetwork in zip(self.scopes, self.hypernetworks, strict=True):
-            members = list(scope.agents)
+            members = slice(None) if scope.agents == tuple(range(len(values))) else list(scope.agents)
             if scope.uses_state and observations.state is not None:
                 seen = [observations.state[0]]
+            elif observations.all_acting:
+                seen = [self._features_of(index, features) for index in scope.agents]
             else:
-                seen = [self._features_of(index, features) * observations.alive[index] for index in members]
+                seen = [self._features_of(index, features) * observations.alive[index] for index in scope.agents]
             inputs = th.cat([*seen, observations.absent[members]])
-            mixed.append(hypernetwork((values * observations.acting)[members], inputs))
-        return th.stack(mixed)[self.team_of_agent]
+            mixed.append(hypernetwork(acting_values[members], inputs))
+        return th.stack(mixed).index_select(0, self.team_of_agent)
 
     def _features_of(self, index: int, features: list[th.Tensor]) -> th.Tensor:
         block, row = self._places[index]

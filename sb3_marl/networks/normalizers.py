@@ -10,14 +10,14 @@ from torch import nn
 from sb3_marl.networks.losses import horizon
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.layouts import VECTOR
-from sb3_marl.spaces.roster import ACTING, STATE, Block, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, STATE, Block, JointObservation, Roster, all_set
 from sb3_marl.spaces.tensors import Observations, to_device
 
 #: A deviation below this share of the mean is float32's rounding: two to four units in the last place.
 _RELATIVE_NOISE = 2.0**-22
 #: A deviation below this is float64's rounding of a value that is meant to be 0, such as sin(pi).
 _ABSOLUTE_NOISE = 1e-15
-_MOST_WAITING_VALUES = 2**13
+_MOST_WAITING_VALUES = 2**14
 
 
 def _inverse_deviation(variance: np.ndarray, mean: np.ndarray) -> np.ndarray:
@@ -154,19 +154,25 @@ class Moments(nn.Module):
         return own
 
     def _add_waiting(self) -> None:
-        if not any(len(values) for values, _ in self._waiting):
+        if not any(values.size for values, _ in self._waiting):
             return
         values, acting = map(np.concatenate, zip(*self._waiting, strict=True))
         self._waiting.clear()
-        # 1, x and x², where the agent acts.
-        powers = np.empty((len(values), 3, *values.shape[1:]))
-        powers[:, 0] = acting[..., None]
-        np.multiply(values, powers[:, 0], out=powers[:, 1])
-        np.square(powers[:, 1], out=powers[:, 2])
+        n_rows, n_agents, n_features = values.shape
+        size = n_agents * n_features
+        sums = self.sums.numpy()
+        # Each row holds x, x² and 1, where the agent acts. The first one holds the old sums.
+        terms = np.empty((1 + n_rows, 2 * size + n_agents))
+        terms[0] = np.concatenate([sums[..., 1].ravel(), sums[..., 2].ravel(), sums[:, 0, 0]])
+        counted = values if all_set(acting) else values * acting[..., None]
+        terms[1:, :size] = counted.reshape(n_rows, size)
+        np.square(terms[1:, :size], out=terms[1:, size : 2 * size])
+        terms[1:, 2 * size :] = acting
         # Row after row is added to the old sums, so the rounding is the same whenever this is called.
-        sums = self.sums.numpy().transpose(2, 0, 1)
-        powers[0] += sums
-        sums[...] = powers.sum(0)
+        totals = terms.sum(0)
+        sums[..., 0] = totals[2 * size :, None]
+        sums[..., 1] = totals[:size].reshape(n_agents, n_features)
+        sums[..., 2] = totals[size : 2 * size].reshape(n_agents, n_features)
 
     def _statistics(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The count, the mean and the variance of each agent's group, ``[agents, features, 1]`` each."""

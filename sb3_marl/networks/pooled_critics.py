@@ -14,6 +14,7 @@ from sb3_marl.networks.layers import (
     join,
     uniform_parameter,
 )
+from sb3_marl.networks.mlps import AddedProduct, Layers, run_mlp
 from sb3_marl.networks.stacks import Encoded, EncoderFactory, StackNetwork
 from sb3_marl.spaces.groups import CriticScope, Group, Stack, make_stacks
 from sb3_marl.spaces.roster import Roster
@@ -51,10 +52,8 @@ class PooledStack(StackNetwork):
         """Each agent's embedding of its own features and action: ``[slots, embedding, members * batch]``."""
         batch_norm_mask, members = self.sample_labels(observations, training)
         inputs = [features, self.select(actions[self.block.index], observations)] if actions else [features]
-        hidden = self.first(join([self.fold(part) for part in inputs], dim=1))
-        if self.member is not None:
-            hidden = self.member(hidden, features.shape[2], members)
-        return self.embedder(hidden, batch_norm_mask)
+        folded = join([self.fold(part) for part in inputs], dim=1)
+        return run_mlp([self.first, self.member, self.embedder], folded, features.shape[2], batch_norm_mask, members)
 
     def forward(
         self, own: th.Tensor, others: th.Tensor, observations: Observations, training: bool = False
@@ -65,8 +64,10 @@ class PooledStack(StackNetwork):
         :param others: the mean embedding of each agent's others, ``[all agents, embedding, batch]``.
         """
         batch_norm_mask, _ = self.sample_labels(observations, training)
-        hidden = th.baddbmm(self.own(own), self.others_weight, self.fold(self.select_from_all(others, observations)))
-        return self.unfold(self.rest(hidden, batch_norm_mask), others.shape[2])
+        folded = self.fold(self.select_from_all(others, observations))
+        layers: Layers = [self.own, AddedProduct(self.others_weight, folded), self.rest]
+        values = run_mlp(layers, own, batch_norm_mask=batch_norm_mask)
+        return self.unfold(values, others.shape[2])
 
 
 class PooledCritics(Critics[PooledStack]):

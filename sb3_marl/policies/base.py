@@ -10,8 +10,8 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
+from sb3_marl.backends.acting.backend import KernelActing
 from sb3_marl.backends.adam import FusedAdam
-from sb3_marl.backends.numpy_acting import NumpyActing
 from sb3_marl.backends.rollouts import Acted, Choice, Request, RnnState, RolloutBackend, TorchActing
 from sb3_marl.backends.threads import multiply_adds_per_sample
 from sb3_marl.networks.actors import Actors
@@ -112,10 +112,10 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         #: Multiply-adds per sample, by which the number of threads is chosen.
         self.acting_cost = multiply_adds_per_sample(self.actor)
         self.training_cost = self.acting_cost
-        #: The ways to act, fastest first. NumPy would pass over a subclass's own version of these methods.
+        #: The ways to act, fastest first. The first would pass over a subclass's own version of these methods.
         self.backends: list[RolloutBackend] = [TorchActing()]
         if all(getattr(type(self), name) is getattr(MultiAgentPolicy, name) for name in ("choose", "normalized")):
-            self.backends.insert(0, NumpyActing())
+            self.backends.insert(0, KernelActing())
 
     # Acting.
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.backends.rollouts import Choice, Request
+from sb3_marl.backends.acting.backend import KernelActing
+from sb3_marl.backends.rollouts import Acted, Choice, Request, RnnState
 from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.heads import Distribution, GaussianHead, Head, QHead, distributions_of
 from sb3_marl.networks.layers import join
@@ -19,6 +20,7 @@ from sb3_marl.policies.base import ActorPass, MultiAgentPolicy
 from sb3_marl.policies.inputs import PredictInput
 from sb3_marl.policies.options import CRITIC_CLASS, CRITIC_KWARGS, POOLED_CRITIC
 from sb3_marl.spaces.groups import group_numbers
+from sb3_marl.spaces.roster import JointObservation
 from sb3_marl.spaces.tensors import Observations, RnnSequence
 from sb3_marl.utils.settings import flag, number, setting
 
@@ -77,6 +79,26 @@ class RolloutPolicy(MultiAgentPolicy):
         return Choice(
             actors.actions, {"values": self.to_reward_units(values), "log_probs": join(log_probs)}, next_state
         )
+
+    def sample_without_values(self, observation: JointObservation, generator: th.Generator) -> Acted | None:
+        """A training step of ``act`` without the extra ``"values"``, or None if those cannot wait for ``values_of``."""
+        kernel = self._kernel_acting()
+        request = Request(sample=True, generator=generator, with_critics=True, with_values=False)
+        return None if kernel is None else kernel.act(self, observation, (), request)
+
+    def values_of(self, observation: JointObservation, rnn_state: RnnState = ()) -> dict[str, np.ndarray]:
+        """The extras that do not depend on an action: ``"values"``, and any that a subclass adds."""
+        kernel = self._kernel_acting()
+        values = None if kernel is None or rnn_state else kernel.values(self, observation)
+        if values is None:
+            return self.act(observation, rnn_state, sample=False, with_critics=True)[1]
+        return {"values": values}
+
+    def _kernel_acting(self) -> KernelActing | None:
+        """The first backend, unless calling it would pass over a subclass's own ``act``."""
+        backend = self.backends[0]
+        is_own_act = getattr(self.act, "__func__", None) is MultiAgentPolicy.act
+        return backend if type(backend) is KernelActing and is_own_act else None
 
     def build_value_moments(self) -> None:
         groups = group_numbers(self.sharing.critics)

@@ -50,6 +50,10 @@ class Learner:
     def update_if_due(self) -> None:
         return
 
+    def end_run(self) -> None:
+        """Called after a run's last step, however it has ended."""
+        return
+
 
 class RunningEpisodes:
     """The returns and lengths of the episodes in progress, one for each env."""
@@ -245,6 +249,8 @@ class Collector:
         if self.driver.was_played_on():
             self.last_obs = None
         self.driver.pause()
+        for learner in self.learners:
+            learner.end_run()
 
     def training_step(self, may_be_played_on: bool) -> Transition:
         """``step``, after new episodes have been started if the last ones cannot go on.

@@ -188,9 +188,14 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         if all_set(observation[ACTING]) or any(self.policy.rnn_sizes):
-            chosen = self.explorer.act(self.policy, observation, self.rng, self.generator)
+            # The next step needs only the actions. Where the policy allows it, the critics run later, on a block.
+            may_wait = not (self.explorer.rnn_state or self._buffer().declared)
+            chosen = self.policy.sample_without_values(observation, self.generator) if may_wait else None
+            self._values_wait = chosen is not None
+            chosen = chosen or self.explorer.act(self.policy, observation, self.rng, self.generator)
             self._scaled_actions, self._policy_extras, self._next_rnn_state = chosen
         else:
+            self._values_wait = False
             self._act_where_needed(observation)
         actions[:] = self.policy.unscale_action(self._scaled_actions)
 
@@ -203,7 +208,9 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             actions, extras, _ = self.explorer.act(self.policy, selected, self.rng, self.generator)
             self._scaled_actions[is_needed] = actions
         else:  # The extras are all 0, but only the policy knows their names.
-            extras = self._policy_extras or self._extras_for(~observation[ACTING], observation, ())
+            extras = self._policy_extras
+            if "values" not in extras:
+                extras = self.policy.act(observation, (), sample=False, with_critics=True)[1]
             extras = {name: array[:0] for name, array in extras.items()}
         self._policy_extras = _spread(extras, is_needed)
 
@@ -224,12 +231,16 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             given = {**self.read_columns(transition), **self._policy_extras}
             row |= column_entries(buffer.declared, given, step.rewards.shape)
         final_extras = self._values_at_time_limit(transition, truncated) if np.count_nonzero(truncated) else {}
-        buffer.add(row, self._policy_extras, final_extras, self.explorer.rnn_state, step.outcome)
+        values_of = self.policy.values_of if self._values_wait else None
+        buffer.add(row, self._policy_extras, final_extras, self.explorer.rnn_state, step.outcome, values_of)
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(observation)
         self._timesteps_per_step = transition.n_timesteps
         self.explorer.end_step(step, self._next_rnn_state)
         super().observe(transition)
+
+    def end_run(self) -> None:
+        self._buffer().fill_in_values()  # The user may change the critics before the next run.
 
     def _values_at_time_limit(self, transition: Transition, truncated: np.ndarray) -> Arrays:
         """The policy's extras, such as ``"values"``, for the last observations of the ``truncated`` agents."""
@@ -239,7 +250,7 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
     def _values_of(self, next_observation: JointObservation) -> Arrays:
         """The same for the observation after the latest step."""
         if all_set(next_observation[ACTING]) or any(self.policy.rnn_sizes):
-            return self.policy.act(next_observation, self.explorer.rnn_state, sample=False, with_critics=True)[1]
+            return self.policy.values_of(next_observation, self.explorer.rnn_state)
         return self._extras_for(next_observation[ACTING], next_observation, ())
 
     def _extras_for(
@@ -251,11 +262,13 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
             return {}
         selected = {key: array[envs] for key, array in observation.items()}
         state = tuple(part[envs] for part in rnn_state)
-        return _spread(self.policy.act(selected, state, sample=False, with_critics=True)[1], envs)
+        return _spread(self.policy.values_of(selected, state), envs)
 
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
         buffer = self._buffer()
+        late = {"values": buffer.arrays["values"][buffer.pos - 1].copy()} if self._values_wait else {}
         return {
+            **late,
             **self._policy_extras,
             "env": self.env,
             "rollout_buffer": buffer,
@@ -266,7 +279,8 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         }
 
     def step_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
-        return self._policy_extras["values"][: len(asked)]
+        extras = self.policy.values_of(transition.observation) if self._values_wait else self._policy_extras
+        return extras["values"][: len(asked)]
 
     def final_values(self, transition: Transition, asked: np.ndarray) -> np.ndarray:
         step = transition.step
@@ -344,6 +358,8 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self._former_actors = _NOT_REPLACED
         self._dropped_at_update = -1
         self._timesteps_per_step = 0
+        #: Whether the extras of the latest step lack their values, which the buffer then asks for.
+        self._values_wait = False
         self._mean_metrics = MeanMetrics()
 
     def _setup_training(self) -> None:

@@ -113,16 +113,6 @@ def test_built_kernels_agree_for_ppo_with_schedules_an_anchor_early_stops_and_an
     assert n_updates(model) < 3 * 9
 
 
-@pytest.mark.parametrize("continuous", [False, True])
-def test_compiled_acting_follows_the_weights_and_the_statistics(continuous, capsys):
-    def make_model(compile):
-        env = make_vec_env("batched/simple_speaker_listener", 3, env_kwargs={"continuous_actions": continuous})
-        return build(MAPPO, env, compile=compile)
-
-    assert_agree(make_model, n_steps=96)
-    assert capsys.readouterr().err.count("Compiling MAPPO's acting") == 1
-
-
 @pytest.mark.parametrize("algorithm", [IDDPG, IPPO])
 def test_packed_batches_compile(algorithm):
     own = {"n_steps": 10, "batch_size": 10} if algorithm is IPPO else {"learning_starts": 12, "gradient_steps": 1}
@@ -229,7 +219,7 @@ def test_a_weight_with_another_layout_gets_new_kernels(capsys):
 
     build(IPPO, spread(), compile=True).learn(24, at_step_16(transpose_in_memory)())
     announced = capsys.readouterr().err
-    assert announced.count("Compiling IPPO's acting") == announced.count("Compiling IPPO's update") == 2
+    assert announced.count("Compiling IPPO's update") == 2
 
 
 def test_one_change_counts_once_however_many_graphs_read_it():

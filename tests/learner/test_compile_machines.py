@@ -14,7 +14,7 @@ from torch import fx
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 
-from sb3_marl import IDQN, IPPO
+from sb3_marl import IDQN, IPPO, MASAC
 from sb3_marl.backends.compiling import NotCompilableError, kernels
 from tests.accelerator import Accelerator, graph_on_device
 from tests.games import Game, clock, team
@@ -75,7 +75,6 @@ def test_adamw_compiles_on_a_device_also_after_plain_steps():
     th.testing.assert_close(found, weights(plain), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:Nothing has been learned")
 def test_no_generator_reaches_the_tracer(monkeypatch):
     """Before torch 2.13, it refuses one."""
     create_arg = PythonKeyTracer.create_arg
@@ -88,7 +87,7 @@ def test_no_generator_reaches_the_tracer(monkeypatch):
     monkeypatch.setattr(PythonKeyTracer, "create_arg", as_in_older_versions)
     compiled = mock.Mock(side_effect=lambda module, inputs: module)
     with without_kernels(compiled):
-        tiny(IPPO, compile=True, n_steps=100, device="cpu").learn(1, lambda *_: False)
+        tiny(MASAC, compile=True, learning_starts=1, gradient_steps=1, policy_delay=1, device="cpu").learn(2)
     assert compiled.call_count == 1
 
 

@@ -13,7 +13,7 @@ from sb3_marl.networks.heads import Exploration, GaussianHead, Head, QHead
 from sb3_marl.spaces.layouts import ActionLayout
 from tests.games import UNIT, Game, noise, team
 from tests.helpers import ONE, act
-from tests.helpers.networks import first_layer, full_and_packed, last_layer
+from tests.helpers.networks import full_and_packed, last_layer
 
 REPLAY = {"learning_starts": 4, "batch_size": 4, "buffer_size": 20, "gradient_steps": 1, "train_freq": 4, "seed": 0}
 ROLLOUTS = {"n_steps": 4, "n_epochs": 1, "seed": 0}
@@ -51,9 +51,6 @@ def test_a_hook_can_replace_a_layers_output_until_it_is_removed():
     with nn.modules.module.register_module_forward_hook(lambda _, __, out: out * 0 if th.is_tensor(out) else None):
         assert act(model, {"a": ONE})["a"] == 0
     assert act(model, {"a": ONE})["a"] == before
-    # autograd keeps a sigmoid's result, which ReLU must then leave alone.
-    first_layer(model.policy.actor).register_forward_hook(lambda _, __, outputs: outputs.sigmoid())
-    model.learn(8)
 
 
 @pytest.mark.parametrize(("algorithm", "sizes"), [(MASAC, [18]), (MAPPO, [6, 6])])

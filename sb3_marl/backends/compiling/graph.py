@@ -21,6 +21,7 @@ from sb3_marl.backends.compiling import NotCompilableError, kernels
 from sb3_marl.backends.compiling.faster_forms import FASTER_FORMS
 from sb3_marl.backends.compiling.snapshot import snapshot_of_run
 from sb3_marl.backends.protocols import Learner
+from sb3_marl.kernels.conditions import tracing_kernels
 
 _READS = {"__bool__", "__float__", "__int__", "__array__", "item", "tolist", "numpy"}
 _DRAWS: dict[Callable, Callable[..., th.Tensor]] = {th.rand: th.Tensor.uniform_, th.randn: th.Tensor.normal_}
@@ -49,7 +50,7 @@ class Graph:
 
         def recorded(*_inputs: th.Tensor) -> list[th.Tensor]:
             # The tracer knows its inputs by identity, so the networks need not be told of them.
-            with _TracingMode(self._noise_input):
+            with _TracingMode(self._noise_input), tracing_kernels():
                 self.snapshot = snapshot_of_run(self._model, function, lambda: outputs.extend(run()))
             return outputs
 

@@ -36,16 +36,15 @@ class Graphs:
         self._n_changes: Counter[tuple[Hashable, Hashable, str]] = Counter()
 
     def find(
-        self, part: str, function: Hashable, form: Hashable, trace: Callable[[], _Graph], state: Sequence[th.Tensor]
+        self, function: Hashable, form: Hashable, trace: Callable[[], _Graph], state: Sequence[th.Tensor]
     ) -> _Graph | None:
         """The graph that is right now, which is built if there is none. None leaves the work to eager code.
 
-        :param part: ``"update"`` or ``"acting"``, for messages.
         :param form: what a graph takes for granted about its inputs, such as their shapes.
         """
         forms = self.by_function[function]
         if form not in forms and len(forms) >= _MOST_FORMS:
-            self.declines.warn(f"The {part} runs uncompiled for further shapes of batch, after {_MOST_FORMS} of them.")
+            self.declines.warn(f"The update runs uncompiled for further shapes of batch, after {_MOST_FORMS} of them.")
             return None
         graphs: list[_Graph] = forms.setdefault(form, [])
         try:
@@ -54,7 +53,7 @@ class Graphs:
                     return graph
             self._drop_changed(graphs, function, form)
             name = type(self._model).__name__
-            print(f"Compiling {name}'s {part}, which takes up to a minute unless it is cached.", file=sys.stderr)
+            print(f"Compiling {name}'s update, which takes up to a minute unless it is cached.", file=sys.stderr)
             self.hooks = Hooks(self._model)  # There may be new layers.
             with ending_at_signals():
                 graph = trace()

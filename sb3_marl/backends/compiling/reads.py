@@ -23,7 +23,7 @@ _LIBRARIES = frozenset(
 #: The modules of those libraries that read the attributes of a model and its layers.
 _READERS = ("sb3_marl.", "stable_baselines3.", "torch.nn.modules.")
 #: But for ``max_grad_norm``, what these read reaches a graph in other ways: as inputs, or as the updater's answers.
-_MACHINERY = ("sb3_marl.backends.", "sb3_marl.training.updater")
+_MACHINERY = ("sb3_marl.backends.", "sb3_marl.kernels.", "sb3_marl.training.updater")
 #: What these call has no part in the result, such as a log's handler or a module that is being imported.
 _ASIDES = frozenset({"importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "weakref"})
 #: With one of these, code can read an attribute whose name it does not spell out.

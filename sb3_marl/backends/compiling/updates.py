@@ -8,7 +8,6 @@ from typing import Any
 import torch as th
 
 from sb3_marl.backends.compiling import NotCompilableError, adam
-from sb3_marl.backends.compiling.acting import CompiledActing
 from sb3_marl.backends.compiling.batches import batch_sizes, general_form
 from sb3_marl.backends.compiling.graph import layouts_of
 from sb3_marl.backends.compiling.graphs import MOST_CHANGES, Graphs
@@ -42,11 +41,8 @@ class CompiledBackend(UpdateBackend):
         return Graphs(self._model)
 
     def synchronize(self, must_be_equal: Mapping[str, object]) -> None:
-        """Training is about to start, so this also puts the compiled acting first among the policy's backends."""
         super().synchronize(must_be_equal)
         vars(self).pop("_places", None)  # Layers may have been added or replaced since the last run.
-        backends = self._model.policy.backends
-        backends[:] = [CompiledActing(self._model), *(one for one in backends if not isinstance(one, CompiledActing))]
 
     @contextmanager
     def round(self, multiply_adds: float) -> Iterator[None]:
@@ -112,7 +108,7 @@ class CompiledBackend(UpdateBackend):
             self.graphs.give_up(error)
             return None
         trace = partial(self._graph_class, self._model, update, batch, state)
-        return self.graphs.find("update", function, form, trace, state)
+        return self.graphs.find(function, form, trace, state)
 
     def _read_state(self) -> tuple[list[th.Tensor], Hashable]:
         state = [tensors[name] for tensors, name in self._places]

@@ -1,4 +1,4 @@
-"""Plain MLPs act in NumPy. A hook on the actors makes them act in torch, which is the reference here."""
+"""Plain MLPs act in the kernel, on arrays. A hook on the actors makes them act in torch, the reference here."""
 
 import copy
 from functools import partial
@@ -11,9 +11,11 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, MASAC, make_vec_env
+from sb3_marl.kernels.conditions import SWITCH
+from sb3_marl.kernels.plans import Plan
 from sb3_marl.networks.actors import Actors
 from tests.games import Game, noise, team
-from tests.helpers import act
+from tests.helpers import act, same_weights
 from tests.helpers.networks import first_layer
 
 SEEN = Box(-9, 9, (3,))
@@ -45,10 +47,10 @@ def in_both_ways(model, ask, monkeypatch):
     th.manual_seed(0)
     with monkeypatch.context() as patch:
         patch.setattr(Actors, "forward", None)
-        in_numpy = ask()
+        in_kernel = ask()
     th.manual_seed(0)
     with model.policy.acting_actor.register_forward_hook(lambda *_: None):
-        return in_numpy, ask()
+        return in_kernel, ask()
 
 
 def observations_of(model, n_copies):
@@ -73,7 +75,6 @@ def observations_of(model, n_copies):
 def test_off_policy_actions_are_torchs(algorithm, action, settings, policy_kwargs, deterministic, monkeypatch):
     settings = {"learning_starts": 4, "batch_size": 4, "buffer_size": 20, "seed": 0, "device": "cpu", **settings}
     model = with_random_weights(algorithm("MlpPolicy", game(action), policy_kwargs=policy_kwargs, **settings))
-    # So many copies make the product of the second layer a large one.
     observation = observations_of(model, 70)
     ours, torchs = in_both_ways(model, lambda: model.predict(observation, deterministic=deterministic)[0], monkeypatch)
     np.testing.assert_allclose(ours, torchs, atol=2e-4)
@@ -108,16 +109,18 @@ def test_values_of_states_and_of_turns_are_torchs(env, monkeypatch):
     np.testing.assert_allclose(*values, rtol=1e-3, atol=1e-3)
 
 
-def test_one_agent_acts_as_it_does_among_all_and_without_their_actors():
+def test_one_agent_acts_as_it_does_among_all_and_without_their_actors(monkeypatch):
     settings = {"policy_groups": GROUPS, "policy_kwargs": {"agent_index": True}, "learning_starts": 4, "batch_size": 4}
     model = with_random_weights(MADDPG("MlpPolicy", game(Box(-1, 1, (2,))), buffer_size=20, device="cpu", **settings))
     observations = {agent: SEEN.sample() for agent in "abcd"}
     together = act(model, observations)
     for agent in "abcd":
         np.testing.assert_allclose(act(model, {agent: observations[agent]})[agent], together[agent], atol=1e-5)
-    # The other actors would now raise an error.
-    first_layer(model.policy.actor, stack=1).weight.data = th.zeros(0)
-    np.testing.assert_allclose(act(model, {"d": observations["d"]})["d"], together["d"], atol=1e-5)
+    chains = []
+    forward = Plan.forward
+    monkeypatch.setattr(Plan, "forward", lambda plan, *given: chains.append(plan.chain) or forward(plan, *given))
+    act(model, {"d": observations["d"]})
+    assert [(chain.n_slots, chain.n_members) for chain in chains] == [(1, 1)]
 
 
 def test_acting_follows_weights_that_are_changed_replaced_or_copied():
@@ -157,3 +160,60 @@ def test_acting_follows_layers_that_are_pruned_parametrized_or_removed():
     assert output() == pytest.approx(0.3)
     parametrize.register_parametrization(layer, "weight", nn.Hardtanh(0.0, 0.1))
     assert output() == pytest.approx(0.2)
+
+
+def test_acting_follows_an_activations_options_and_the_switch(monkeypatch):
+    options = {"net_arch": [1], "normalize_observations": False, "activation_fn": nn.LeakyReLU}
+    model = MADDPG("MlpPolicy", Game(team("a", action=Box(-1, 1, (1,)))), policy_kwargs=options, device="cpu")
+    for name, parameter in model.policy.actor.named_parameters():
+        parameter.data.fill_("weight" in name)
+
+    def output():
+        return np.arctanh(act(model, {"a": -np.ones(1, np.float32)})["a"].item())
+
+    assert output() == pytest.approx(-0.01)
+    (activation,) = (layer for layer in model.policy.actor.modules() if isinstance(layer, nn.LeakyReLU))
+    activation.negative_slope = 0.5
+    assert output() == pytest.approx(-0.5)
+    monkeypatch.setenv(SWITCH, "0")
+    monkeypatch.setattr(Plan, "forward", None)
+    assert output() == pytest.approx(-0.5)
+
+
+def test_observations_of_another_shape_never_reach_the_kernel():
+    model = with_random_weights(IPPO("MlpPolicy", game(), n_steps=8, n_epochs=1, device="cpu"))
+    observation = observations_of(model, 2)
+    observation["block0.vector"] = observation["block0.vector"][..., :2]
+    with pytest.raises(ValueError, match="Expected observations of shape"):
+        model.policy.act(observation, (), sample=False)
+
+
+def on_spread(**settings):
+    env = make_vec_env("batched/simple_spread", 3, env_kwargs={"max_cycles": 4})
+    return MAPPO("MlpPolicy", env, n_steps=10, n_epochs=1, seed=0, device="cpu", **settings)
+
+
+@pytest.mark.parametrize("scope", ["all", "state"])
+def test_values_that_wait_for_a_block_are_those_that_a_callback_finds_at_each_step(scope, monkeypatch):
+    monkeypatch.setattr("sb3_marl.buffers.rollouts.BYTES_PER_DRAW", 5000)  # A few steps.
+    seen = []
+
+    def watch(found, _):
+        stored = found["rollout_buffer"].arrays["values"][found["n_steps"]]
+        seen.append(found["values"])
+        return np.array_equal(stored, found["values"])
+
+    watched = on_spread(critic_scope=scope).learn(81, watch)
+    unwatched = on_spread(critic_scope=scope).learn(81)
+    assert same_weights(watched, unwatched)
+    assert np.all(seen[20:])
+    np.testing.assert_array_equal(unwatched.rollout_buffer.arrays["values"][:7], seen[20:])
+    steps = {key: array[6] for key, array in unwatched.rollout_buffer.arrays.items()}
+    _, extras, _ = unwatched.policy.act(steps, (), sample=False, with_critics=True)
+    np.testing.assert_array_equal(extras["values"], seen[-1])
+
+
+def test_critics_that_change_between_runs_leave_the_stored_values_alone():
+    changed, kept = (on_spread().learn(45) for _ in range(2))
+    first_layer(changed.policy.critic[0]).weight.data.zero_()
+    np.testing.assert_array_equal(changed.rollout_buffer.arrays["values"], kept.rollout_buffer.arrays["values"])
