@@ -10,7 +10,7 @@ from sb3_marl import MADDPG, MAPPO, MASAC, QMIX, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer
 
 SPREAD = {"continuous_actions": True}
-COMPILED = {
+FAMILIES = {
     "maddpg": (MADDPG, "MlpPolicy", SPREAD),
     "masac": (MASAC, "MlpPolicy", SPREAD),
     "qmix": (QMIX, "MlpPolicy", {}),
@@ -35,10 +35,10 @@ def step(name: str, n_envs: int, repeats: int) -> Work:
     return repeated(lambda: env.step(actions), repeats)
 
 
-def compiled_update(name: str, batch_size: int) -> Work:
+def family_update(name: str, batch_size: int, compile: bool) -> Work:
     """With sampling. A release that cannot compile makes its plain update."""
-    algorithm, policy, env_kwargs = COMPILED[name]
-    settings = {"compile": True} if "compile" in inspect.signature(algorithm).parameters else {}
+    algorithm, policy, env_kwargs = FAMILIES[name]
+    settings = {"compile": compile} if "compile" in inspect.signature(algorithm).parameters else {}
     if algorithm is MASAC:
         settings["policy_delay"] = 1  # The releases' defaults differ, and both must do the same work.
     env = make_vec_env("batched/simple_spread", 100, env_kwargs=env_kwargs)
@@ -51,6 +51,12 @@ def collect() -> Work:
     env = make_vec_env(ENVS["mpe2"][0], env_kwargs=SPREAD)
     model = MADDPG("MlpPolicy", env, learning_starts=0, gradient_steps=0, seed=0, device="cpu")
     return repeated(lambda: model.learn(300, reset_num_timesteps=False), 1)
+
+
+def learn() -> Work:
+    """MADDPG with its defaults, once its warm-up is over."""
+    model = MADDPG("MlpPolicy", make_vec_env(ENVS["mpe2"][0], env_kwargs=SPREAD), seed=0, device="cpu").learn(2000)
+    return repeated(lambda: model.learn(200, reset_num_timesteps=False), 1)
 
 
 def predict(n_agents: int) -> Work:
@@ -80,4 +86,4 @@ def ppo(n_envs: int) -> Work:
 
 
 if __name__ == "__main__":
-    serve(update, compiled_update, collect, train, step, predict, pooled, prioritized, ppo, ippo)
+    serve(update, family_update, collect, learn, train, step, predict, pooled, prioritized, ppo, ippo)
