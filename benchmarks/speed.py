@@ -20,7 +20,8 @@ import torch as th
 from gymnasium import Env, spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from benchmarks.contenders import Work, ask, seconds_per_unit
+from benchmarks.contenders import N_UPDATES, Work, ask, seconds_per_unit
+from benchmarks.contenders.with_any_release import family_update
 from benchmarks.learning import SPREAD, Mpe2Clock
 from sb3_marl import MADDPG, MAPPO, make_vec_env
 from sb3_marl.buffers import PrioritizedReplayBuffer, ReplayBuffer
@@ -99,6 +100,14 @@ def jaxmarl() -> None:
                 compare(f"training step, IPPO, {n_envs} copies, {mode}", ours | theirs, turns=11)
 
 
+def compiling() -> None:
+    updates = [("maddpg", 256), ("maddpg", 1024), ("masac", 256), ("qmix", 256), ("entities", 256)]
+    for name, batch_size in updates:
+        sides = {"compiled": family_update(name, batch_size, True), "plain": family_update(name, batch_size, False)}
+        timers = {mode: timer(work, 1, 2 * N_UPDATES) for mode, work in sides.items()}
+        compare(f"update, {name}, batch {batch_size}", timers, turns=11)
+
+
 def stepper(env: VecEnv, repeats: int) -> Callable[[], float]:
     env.seed(0)
     env.reset()
@@ -174,7 +183,7 @@ def ppo() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (jaxmarl, peers, stepping, predict, scaling, prioritized, ppo)}
+    parts = {part.__name__: part for part in (jaxmarl, peers, compiling, stepping, predict, scaling, prioritized, ppo)}
     th.set_num_threads(1)
     for name in sys.argv[1:] or parts:
         check_choice("The benchmark", name, parts)

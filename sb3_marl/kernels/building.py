@@ -1,6 +1,5 @@
 """Builds a Python function with Numba when it is first called, and keeps the result on disk for later runs."""
 
-import gc
 import hashlib
 import inspect
 import os
@@ -50,26 +49,20 @@ class Kernel:
         from numba.core import event
 
         class Announcer(event.Listener):
-            has_built = False
-
             def on_start(self, event: event.Event) -> None:
-                self.has_built = True
                 _announce(is_kept=folder is not None)
 
             def on_end(self, event: event.Event) -> None:
                 return
 
-        announcer = Announcer()
         # Numba reads this setting while it decorates a function. The user's own functions keep theirs.
         users_folder = numba.config.CACHE_DIR
         numba.config.CACHE_DIR = str(folder or users_folder)
         try:
-            with event.install_listener("numba:compile", announcer):
+            with event.install_listener("numba:compile", Announcer()):
                 return numba.njit(self.signature, cache=folder is not None, **OPTIONS)(self.function)
         finally:
             numba.config.CACHE_DIR = users_folder
-            if announcer.has_built:
-                gc.collect()  # The compiler leaves tens of megabytes in cycles.
 
 
 def kernel(signature: str) -> Callable[[Callable], Kernel]:

@@ -4,7 +4,6 @@ Numba cannot be made to keep a block of sums in registers, so these are written 
 dense ``[rows, width]`` matrix of floats, with a column for each sample. Its width is a multiple of ``STRIP``.
 """
 
-from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -13,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from sb3_marl.kernels.instructions import Code
 from sb3_marl.kernels.vectors import FLOATS, LANES, Intrinsic
 
 #: A block has 12 vectors of sums at most. With their factors, they fill the 16 registers that AVX2 has.
@@ -22,10 +22,6 @@ _LEFT_ROWS_PER_BLOCK = (3, 1)
 _RIGHT_ROWS_PER_BLOCK = (4, 1)
 #: The samples that go through a product together.
 STRIP = _VECTORS_PER_STRIP * LANES
-
-_INDEX = ir.IntType(64)
-_LANE = ir.IntType(32)
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
 @intrinsic
@@ -45,14 +41,14 @@ def multiply(
         n_outputs, n_inputs, width = cgutils.unpack_tuple(builder, shape)
         weights, output_stride, input_stride = cgutils.unpack_tuple(builder, weight)
         biases, bias_stride = cgutils.unpack_tuple(builder, bias)
-        code = _Code(builder)
+        code = Code(builder)
         row_offsets = [None, *(code.in_register(output_stride, row) for row in range(1, max(_ROWS_PER_BLOCK)))]
 
         for strip in code.blocks(width, [STRIP]):
             columns = strip[::LANES]
             for rows in code.blocks(n_outputs, _ROWS_PER_BLOCK):
                 places = [[code.place(outputs, row, width, column) for column in columns] for row in rows]
-                sums = [[code.variable(_VECTOR(None)) for _ in columns] for _ in rows]
+                sums = [[code.variable() for _ in columns] for _ in rows]
                 with builder.if_else(adds) as (from_outputs, from_bias):
                     with from_outputs:
                         for place, total in zip(chain(*places), chain(*sums), strict=True):
@@ -87,11 +83,11 @@ def add_dot_products(typing_context: Any, results: Any, left: Any, right: Any, s
     def write(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> None:
         results, left, right, shape = arguments
         n_left, n_right, width = cgutils.unpack_tuple(builder, shape)
-        code = _Code(builder)
+        code = Code(builder)
 
         for left_rows in code.blocks(n_left, _LEFT_ROWS_PER_BLOCK):
             for right_rows in code.blocks(n_right, _RIGHT_ROWS_PER_BLOCK):
-                sums = [[code.variable(_VECTOR(None)) for _ in right_rows] for _ in left_rows]
+                sums = [[code.variable() for _ in right_rows] for _ in left_rows]
                 for columns in code.blocks(width, [LANES]):
                     left_values = [code.load(code.place(left, row, width, columns[0])) for row in left_rows]
                     for number, row in enumerate(right_rows):
@@ -104,87 +100,3 @@ def add_dot_products(typing_context: Any, results: Any, left: Any, right: Any, s
                     code.store(place, builder.fadd(code.load(place, totals.type), totals))
 
     return types.void(FLOATS, FLOATS, FLOATS, types.UniTuple(types.int64, 3)), write
-
-
-class _Code:
-    """Writes instructions. A Python loop repeats them in the code, while ``blocks`` writes a loop that the CPU runs."""
-
-    def __init__(self, builder: ir.IRBuilder) -> None:
-        self._builder = builder
-
-    def blocks(self, count: ir.Value, sizes: Sequence[int]) -> Iterator[list[ir.Value]]:
-        """Loop over ``range(count)`` in blocks of the first size, then over the rest in blocks of the next size."""
-        builder = self._builder
-        start = _INDEX(0)
-        for size in sizes:
-            n_blocks = builder.udiv(builder.sub(count, start), _INDEX(size))
-            with cgutils.for_range(builder, n_blocks) as loop:
-                first = builder.add(start, builder.mul(loop.index, _INDEX(size)))
-                yield [builder.add(first, _INDEX(number)) for number in range(size)]
-                last_block = builder.block
-            self._forbid_unrolling(last_block.terminator)
-            start = builder.add(start, builder.mul(n_blocks, _INDEX(size)))
-
-    def _forbid_unrolling(self, branch_back: ir.Instruction) -> None:
-        """Unrolled, the loops run out of registers, and take longer to build."""
-        module = self._builder.module
-        loop = ir.MDValue(module, [], name=str(len(module.metadata)))
-        loop.operands = loop, module.add_metadata(["llvm.loop.unroll.disable"])  # LLVM wants a loop to name itself.
-        branch_back.set_metadata("llvm.loop", loop)
-
-    def place(self, matrix: ir.Value, row: ir.Value, stride: ir.Value, column: ir.Value | None = None) -> ir.Value:
-        start = self._builder.gep(matrix, [self._builder.mul(row, stride)])
-        return start if column is None else self._builder.gep(start, [column])
-
-    def in_register(self, stride: ir.Value, factor: int) -> ir.Value:
-        """``stride * factor``, hidden from LLVM, which would else add up the strides anew in the innermost loop."""
-        product = self._builder.mul(stride, _INDEX(factor))
-        return self._builder.asm(ir.FunctionType(_INDEX, [_INDEX]), "", "=r,0", [product], side_effect=False)
-
-    def variable(self, value: ir.Value) -> ir.Value:
-        """LLVM turns it into a register."""
-        return cgutils.alloca_once_value(self._builder, value)
-
-    def load(self, place: ir.Value, vector: ir.VectorType = _VECTOR) -> ir.Value:
-        return self._builder.load(self._builder.bitcast(place, vector.as_pointer()), align=4)
-
-    def store(self, place: ir.Value, values: ir.Value) -> None:
-        self._builder.store(values, self._builder.bitcast(place, values.type.as_pointer()), align=4)
-
-    def broadcast(self, place: ir.Value) -> ir.Value:
-        """A vector with this float in every lane."""
-        first = self._builder.insert_element(_VECTOR(ir.Undefined), self._builder.load(place), _LANE(0))
-        return self._shuffle(first, first, [0] * LANES)
-
-    def add_product(self, total: ir.Value, left: ir.Value, right: ir.Value) -> None:
-        product = self._builder.fmul(left, right, flags=["contract"])
-        self._builder.store(self._builder.fadd(self._builder.load(total), product, flags=["contract"]), total)
-
-    def sum_lanes(self, vectors: list[ir.Value]) -> ir.Value:
-        """A short vector that holds the sum of each of one or four vectors."""
-        if len(vectors) == 1:
-            return self._pick(self.sum_lanes(vectors * 4), [0])
-        first, second, third, fourth = vectors
-        # After two rounds, every run of four lanes holds a part of each vector's sum.
-        sums = self._add_halves(
-            self._add_halves(first, second, size=1), self._add_halves(third, fourth, size=1), size=2
-        )
-        while sums.type.count > 4:
-            half = sums.type.count // 2
-            low = self._pick(sums, range(half))
-            sums = self._builder.fadd(low, self._pick(sums, range(half, 2 * half)))
-        return sums
-
-    def _add_halves(self, left: ir.Value, right: ir.Value, size: int) -> ir.Value:
-        """In each run of four lanes, add each vector's two halves, and interleave those sums in pieces of this size."""
-        pattern = (0, LANES, 1, LANES + 1) if size == 1 else (0, 1, LANES, LANES + 1)
-        low = [run + lane for run in range(0, LANES, 4) for lane in pattern]
-        high = [lane + 2 for lane in low]
-        return self._builder.fadd(self._shuffle(left, right, low), self._shuffle(left, right, high))
-
-    def _pick(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
-        return self._shuffle(vector, vector, lanes)
-
-    def _shuffle(self, left: ir.Value, right: ir.Value, lanes: Sequence[int]) -> ir.Value:
-        """A vector of these lanes. Those of the right vector are numbered after those of the left one."""
-        return self._builder.shuffle_vector(left, right, ir.VectorType(_LANE, len(lanes))(list(lanes)))

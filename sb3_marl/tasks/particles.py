@@ -66,7 +66,9 @@ class Physics:
         check_vectors(len(self._traits), position, velocity, thrust)
         thrust = np.asarray(thrust, np.float64)
         contacts = self._pairs, self._touching_distance
-        _move.run(position, velocity, thrust, self._traits, *contacts, self._accelerate_first)
+        _move.run(
+            position, velocity, thrust, self._traits, *contacts, self._accelerate_first, np.empty(thrust.shape[1:])
+        )
 
 
 def check_vectors(n_bodies: int, *arrays: np.ndarray) -> None:
@@ -77,7 +79,9 @@ def check_vectors(n_bodies: int, *arrays: np.ndarray) -> None:
             raise ValueError(f"Positions, velocities and thrusts must have the shape {shape}, not {array.shape}.")
 
 
-@kernel(f"void({VECTORS}, {VECTORS}, {VECTORS}, float64[:, ::1], int64[:, ::1], float64[::1], boolean)")
+@kernel(
+    f"void({VECTORS}, {VECTORS}, {VECTORS}, float64[:, ::1], int64[:, ::1], float64[::1], boolean, float64[:, ::1])"
+)
 def _move(
     position: np.ndarray,
     velocity: np.ndarray,
@@ -86,9 +90,10 @@ def _move(
     pairs: np.ndarray,
     touching_distance: np.ndarray,
     accelerate_first: bool,
+    force: np.ndarray,
 ) -> None:
+    """:param force: room for one env's ``[bodies, 2]``."""
     n_envs, n_bodies, _ = position.shape
-    force = np.empty((n_bodies, 2))
     for env in range(n_envs):
         for body in range(n_bodies):
             for axis in range(2):
