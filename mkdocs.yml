@@ -59,6 +59,7 @@ nav:
       - devices.md
       - distributed.md
       - many-agents.md
+      - kernel.md
       - compile.md
       - combinations.md
   - Algorithms:
