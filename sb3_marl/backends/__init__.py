@@ -1,1 +1,1 @@
-"""All that exists for speed or for ranks. Only this package may use the private names of torch."""
+"""The ways to run updates and to act, for speed or for ranks. Only this and ``kernels`` use the private names of torch."""

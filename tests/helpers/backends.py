@@ -32,7 +32,6 @@ def without_kernels(build=lambda module, inputs: module):
     """Building kernels takes half a minute, so a graph runs as it was traced, with torch's own operators."""
     with (
         mock.patch("sb3_marl.backends.compiling.kernels.compiled", build),
-        mock.patch("sb3_marl.backends.compiling.graph.FASTER_FORMS", {}),
         # Only Inductor reads the shapes that this notes for each node, and they take a third of the tracing time.
         mock.patch("torch.fx.experimental.proxy_tensor.set_meta", lambda proxy, value: proxy),
     ):

@@ -16,7 +16,6 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from examples.facmac import FACMAC
 from sb3_marl import HAPPO, IDDPG, IPPO, MADDPG, MAPPO, MATD3, League, load, make_vec_env
-from sb3_marl.backends.compiling.faster_forms import FASTER_FORMS, bmm, tanh
 from sb3_marl.extend import Loss, setting
 from tests import process_state
 from tests.families import CASES, Masked
@@ -335,34 +334,3 @@ def test_resumes_exactly_and_moves_between_the_modes(algorithm, tmp_path):
     plain.save(tmp_path / "plain", include=model.extras)
     back = load(tmp_path / "plain", spread(), device="cpu", compile=True).learn(8, reset_num_timesteps=False)
     th.testing.assert_close(weights(back), weights(model), atol=1e-4, rtol=1e-4)
-
-
-def test_the_faster_tanh_is_torchs_within_rounding():
-    inputs = th.cat([th.linspace(-12, 12, 100_001), th.tensor([1e-30, 1e30, -th.inf, th.nan])])
-    th.testing.assert_close(tanh(inputs), inputs.tanh(), atol=0, rtol=1e-6, equal_nan=True)
-
-
-@pytest.mark.parametrize("n_terms", [1, 8, 9])
-def test_the_faster_products_are_torchs(n_terms):
-    generator = th.Generator().manual_seed(0)
-    bias, left, right = (th.randn(2, *shape, generator=generator) for shape in [(3, 1), (3, n_terms), (n_terms, 5)])
-    for operator, arguments in [
-        (th.ops.aten.bmm.default, (left, right)),
-        (th.ops.aten.baddbmm.default, (bias, left, right)),
-        (th.ops.aten.addmm.default, (bias[0], left[0], right[0])),
-    ]:
-        found = FASTER_FORMS[operator](*arguments)
-        if found is NotImplemented:
-            assert (operator, n_terms) == (th.ops.aten.bmm.default, 9)
-        else:
-            th.testing.assert_close(found, operator(*arguments))
-
-
-def test_networks_with_one_input_take_one_product():
-    left, right = th.randn(2, 3, 12, 12, generator=th.Generator().manual_seed(0))
-    th.testing.assert_close(bmm(left, right[0].expand(3, -1, -1)), left @ right[0])
-
-
-def test_a_weights_gradient_is_the_same_product_in_its_faster_layout():
-    output_gradients, inputs = th.randn(2, 3, 12, 20, generator=th.Generator().manual_seed(0))
-    th.testing.assert_close(bmm(output_gradients, inputs[:, :10].mT), output_gradients @ inputs[:, :10].mT)

@@ -18,7 +18,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from sb3_marl.backends.compiling import NotCompilableError, kernels
-from sb3_marl.backends.compiling.faster_forms import FASTER_FORMS
 from sb3_marl.backends.compiling.snapshot import snapshot_of_run
 from sb3_marl.backends.protocols import Learner
 from sb3_marl.kernels.conditions import tracing_kernels
@@ -57,7 +56,7 @@ class Graph:
         # Without this context, the tracer would make a new fake mode to describe each node, which doubles its time.
         context = TracingContext(FakeTensorMode(allow_fallback_kernels=True))
         with _restoring(self._model, state), _refusing_draws_outside_torch(self._model), tracing(context):
-            self.module = make_fx(recorded, decomposition_table=FASTER_FORMS)(*state, *self.inputs)
+            self.module = make_fx(recorded)(*state, *self.inputs)
         self._make_inputs_of_constants()
         self._answers = [question() for question in self.questions]
         self._first_description = self._describe_constants()
