@@ -1,1 +1,1 @@
-"""The ways to run updates and to act, for speed or for ranks. Only this and ``kernels`` use the private names of torch."""
+"""Ways to update and to act, for speed or for ranks. Only this and ``kernels`` use the private names of torch."""
