@@ -99,8 +99,8 @@ class SideLearner(Learner):
     def update_if_due(self) -> None:
         self.model.update_if_due()
 
-    def end_run(self) -> None:
-        self.model.end_run()
+    def catch_up(self) -> None:
+        self.model.catch_up()
 
     def _seen(self, whole: JointObservation) -> JointObservation:
         """The model's observation. Where a snapshot plays, its agents are absent, so nothing is learned there."""

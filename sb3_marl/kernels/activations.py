@@ -23,7 +23,7 @@ _LOWEST_EXPONENT = float32(-87)
 #: log(2) as a short number, whose multiples are exact, and the rest.
 _LOG_TWO = float32(0.693359375), float32(math.log(2) - 0.693359375)
 _EXP_SERIES = tuple(float32(1 / math.factorial(power)) for power in range(7, -1, -1))
-#: Abramowitz and Stegun, 7.1.26: erfc(x) = t P(t) exp(-x²) within 1.5e-7 t = 1 / (1 + 0.3275911 x).
+#: Abramowitz and Stegun, 7.1.26: erfc(x) = t P(t) exp(-x²) within 1.5e-7, where t = 1 / (1 + 0.3275911 x).
 _ERFC_SCALE = float32(0.3275911 / math.sqrt(2))
 _ERFC_P = tuple(map(float32, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)))
 _NORMAL_PEAK = float32(1 / math.sqrt(math.tau))

@@ -35,22 +35,23 @@ class Kernel:
             try:
                 folder = _cache_folder(self.function)
             except OSError as error:
-                _declines.log(f"Kernels are built anew in each run, because {error}. Set NUMBA_CACHE_DIR.")
-                return self._build(None)
+                _declines.log(f"Kernels are built anew in each run, because {error}.")
+                return self._build(None, "To reuse them, set NUMBA_CACHE_DIR to a folder that only you can write.")
             try:
-                return self._build(folder)
+                return self._build(folder, "Later runs reuse them.")
             except Exception as error:  # A damaged file can raise anything, and a full disk must not end the run.
                 _declines.log(f"A kernel is built without its cache in {folder}, because of {error!r}.")
                 shutil.rmtree(folder, ignore_errors=True)
-                return self._build(None)
+                return self._build(None, f"Their cache in {folder.parent} was damaged, or its disk is full.")
 
-    def _build(self, folder: Path | None) -> Callable:
+    def _build(self, folder: Path | None, later: str) -> Callable:
+        """:param later: what the user is told after the reason for the wait."""
         import numba
         from numba.core import event
 
         class Announcer(event.Listener):
             def on_start(self, event: event.Event) -> None:
-                _announce(is_kept=folder is not None)
+                _announce(later)
 
             def on_end(self, event: event.Event) -> None:
                 return
@@ -71,8 +72,7 @@ def kernel(signature: str) -> Callable[[Callable], Kernel]:
 
 
 @cache
-def _announce(is_kept: bool) -> None:
-    later = "Later runs reuse them." if is_kept else "To reuse them, set NUMBA_CACHE_DIR to a folder of your own."
+def _announce(later: str) -> None:
     print(f"sb3_marl is building kernels for this CPU, which takes a few seconds. {later}", file=sys.stderr)
 
 

@@ -1,6 +1,7 @@
 """When the kernel may stand in for torch's operators: only where nobody could tell the difference."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +16,7 @@ from torch.nn.modules import module as torch_modules
 SWITCH = "SB3_MARL_KERNEL"
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(torch_modules, f"_global_{kind}") for kind in _HOOKS]
-# Numba reads this once too. Without Numba's compiler, there are no vector instructions to write.
+#: Numba's ``DISABLE_JIT``, until Numba is imported. Without its compiler, there are no vector instructions.
 _JIT_IS_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 _is_traced = ContextVar("is_traced", default=False)
 is_traced = _is_traced.get
@@ -26,7 +27,7 @@ def why_never() -> str | None:
     value = os.environ.get(SWITCH) or "1"
     if value not in ("0", "1"):
         raise ValueError(f"The environment variable {SWITCH} is {value!r}. Set it to 0 or 1, or leave it unset.")
-    if value == "0" or _JIT_IS_DISABLED:
+    if value == "0" or getattr(sys.modules.get("numba.core.config"), "DISABLE_JIT", _JIT_IS_DISABLED):
         return f"{SWITCH} or NUMBA_DISABLE_JIT turns the kernel off"
     return "a hook is set for all modules" if any(_GLOBAL_HOOKS) else None
 
@@ -34,7 +35,7 @@ def why_never() -> str | None:
 def why_not_now(inputs: th.Tensor) -> str | None:
     """What keeps the kernel from running on these inputs at this moment, whatever the layers are."""
     # This comes first, since torch's own compiler and exporter read the source from here on.
-    if th.compiler.is_compiling() and not is_traced():
+    if th.compiler.is_dynamo_compiling() or (th.compiler.is_compiling() and not is_traced()):
         return "torch is compiling or exporting it"
     if not (type(inputs) is th.Tensor and inputs.is_cpu):
         return "its inputs are no ordinary tensors on the CPU"

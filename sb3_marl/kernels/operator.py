@@ -11,7 +11,7 @@ from sb3_marl.kernels.chains import Chain, run_in_torch
 from sb3_marl.kernels.conditions import is_ordinary, is_traced
 from sb3_marl.kernels.plans import Plan, plan_for
 from sb3_marl.kernels.tensors import addresses_of, backward, forward
-from sb3_marl.kernels.workspaces import Workspace
+from sb3_marl.kernels.workspaces import Workspace, give_back, take_workspace
 
 #: The kernel has one thread. For a pass of this many multiply-adds, torch is quicker if it has more than two.
 _WORK_FOR_THREADS = 2e7
@@ -52,7 +52,7 @@ class _Mlp(th.autograd.Function):
         if is_traced():
             outputs, context.kept = traced.forward(tensors, True, *plan.chain)
             return outputs
-        context.kept = Workspace(plan.kept_size)
+        context.kept = take_workspace(plan.kept_size)
         context.addresses = addresses_of(tensors)
         return forward(plan, context.addresses, context.kept.address)
 
@@ -79,8 +79,10 @@ class _Mlp(th.autograd.Function):
             gradients = backward(plan, tensors, context.kept.address, output_gradient, is_needed)
         else:  # A weight's data has been replaced since the forward pass, or a hook has moved the saved tensors.
             gradients = _backward_in_torch(plan.chain, tensors, output_gradient, is_needed)
-        if not th._C._autograd._get_current_graph_task_keep_graph():
+        if isinstance(context.kept, Workspace) and not th._C._autograd._get_current_graph_task_keep_graph():
+            kept = context.kept
             context.kept = None
+            give_back(kept)
         remaining = iter(gradients)
         return None, *[next(remaining) if needed else None for needed in is_needed]
 

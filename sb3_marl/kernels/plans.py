@@ -21,7 +21,7 @@ from sb3_marl.kernels.chains import (
     TANH,
     Chain,
 )
-from sb3_marl.kernels.workspaces import Workspace
+from sb3_marl.kernels.workspaces import give_back, take_workspace
 
 #: The samples in a tile. Rows whose size is a power of two would compete for a few sets of the CPU's cache.
 TILE_WIDTH = 224
@@ -85,18 +85,21 @@ class Plan:
         :param addresses: of the chain's tensors.
         :param kept: the address of ``kept_size`` floats, if a backward pass follows.
         """
-        tile = None if kept else Workspace(self._tile_size)
+        tile = None if kept else take_workspace(self._tile_size)
         workspace = kept if tile is None else tile.address
         self._passes.forward.run(*self._tables, np.array([*addresses, outputs]), workspace, tile is None)
+        if tile is not None:
+            give_back(tile)
 
     def backward(self, addresses: Sequence[int], kept: int, gradients: Sequence[int]) -> None:
         """Write the gradients, all of which are dense.
 
         :param gradients: the address of each tensor's gradient, or 0 if none is wanted, and then that of the outputs'.
         """
-        scratch = Workspace(self._scratch_size)
+        scratch = take_workspace(self._scratch_size)
         tensors = np.array([*addresses, 0]), kept
         self._passes.backward.run(*self._tables, *tensors, self._gradient_layouts, np.array(gradients), scratch.address)
+        give_back(scratch)
 
     @cached_property
     def _passes(self) -> Any:

@@ -1,28 +1,38 @@
 """Memory for the kernel's tiles. It is used again, since fresh memory costs a page fault for every 4 kB."""
 
 from collections import deque
-from typing import ClassVar
+from typing import NamedTuple
 
 import torch as th
 
+_LARGEST_SPARE = 2**21
 
-class Workspace:
-    """Room for at least so many floats at ``address``, which is this object's alone for as long as it lives."""
 
-    #: Each is a size, an address, and the tensor that lies there. Threads may share a deque. It holds 48 MB at most.
-    _spares: ClassVar[deque[tuple[int, int, th.Tensor | None]]] = deque(maxlen=6)
-    _LARGEST_SPARE = 2**21
+class Workspace(NamedTuple):
+    """Room for so many floats. One that is not given back is freed as any tensor is."""
 
-    def __init__(self, n_floats: int) -> None:
-        try:
-            self._room = self._spares.pop()
-        except IndexError:
-            self._room = 0, 0, None
-        if self._room[0] < n_floats:
-            floats = th.empty(n_floats, dtype=th.float32, device="cpu")  # Unlike NumPy, torch aligns it to the cache.
-            self._room = n_floats, floats.data_ptr(), floats
-        self.address = self._room[1]
+    size: int
+    address: int
+    floats: th.Tensor
 
-    def __del__(self) -> None:
-        if self._room[0] <= self._LARGEST_SPARE:
-            self._spares.append(self._room)
+
+#: Threads may share a deque. This one holds 48 MB at most.
+_spares: deque[Workspace] = deque(maxlen=6)
+
+
+def take_workspace(n_floats: int) -> Workspace:
+    """One of at least this size, which is the caller's alone."""
+    try:
+        spare = _spares.pop()
+        if spare.size >= n_floats:
+            return spare
+    except IndexError:
+        pass
+    floats = th.empty(n_floats, dtype=th.float32, device="cpu")  # Unlike NumPy, torch aligns it to the cache.
+    return Workspace(n_floats, floats.data_ptr(), floats)
+
+
+def give_back(workspace: Workspace) -> None:
+    """This is no finalizer, since Python would swallow a Ctrl-C within one."""
+    if workspace.size <= _LARGEST_SPARE:
+        _spares.append(workspace)

@@ -183,15 +183,20 @@ class StackedLayers(nn.Module):
         ]
         self.norms = nn.ModuleList(norms)
         self.linears = nn.ModuleList(linears)
-        activation = style.activation_fn()
-        self.activation = activation if hidden else None
-        #: All of these, in the order in which they run. A list is quicker to walk than modules are.
-        self.in_order: list[nn.Module] = []
-        for depth in range(len(hidden)):
-            self.in_order += [*norms[depth : depth + 1], activation, *linears[depth : depth + 1]]
+        self.activation = style.activation_fn() if hidden else None
+        #: For each hidden width, its norm and the linear layer after it. A list is quicker to walk than modules are.
+        self._steps = [
+            (norms[depth] if norms else None, linears[depth] if depth < len(linears) else None)
+            for depth in range(len(hidden))
+        ]
+
+    def in_order(self) -> list[nn.Module]:
+        """The layers, in the order in which they run."""
+        activation = self.activation
+        return [layer for norm, linear in self._steps for layer in (norm, activation, linear) if layer is not None]
 
     def forward(self, hidden: th.Tensor, batch_norm_mask: th.Tensor | None = None) -> th.Tensor:
         """Pass the ``[slots, 1, batch]`` mask only while this network is trained."""
-        for layer in self.in_order:
+        for layer in self.in_order():
             hidden = layer(hidden, batch_norm_mask) if isinstance(layer, StackedBatchNorm) else layer(hidden)
         return hidden

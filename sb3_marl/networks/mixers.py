@@ -103,11 +103,15 @@ class _Hypernetwork(nn.Module):
         return (functional.elu(hidden) * second.abs()).sum(0) + second_bias.squeeze(0)
 
     def _layers_in_kernel(self, inputs: th.Tensor) -> th.Tensor | None:
-        # A compiled graph cannot branch on ``has_layer_norm``.
-        if why_not_now(inputs) or is_traced() or [*map(type, self.layers)] != [nn.Linear, nn.ReLU, nn.Linear]:
+        """``[outputs, batch]``, or None if torch must run the layers, as when a user has changed them."""
+        if why_not_now(inputs) or is_traced():  # A compiled graph cannot branch on ``has_layer_norm``.
+            return None
+        if [*map(type, self.layers)] != [nn.Linear, nn.ReLU, nn.Linear]:
             return None
         first, activation, last = map(plain_parameters, self.layers)
-        if first is None or activation is None or last is None or not len(first) == len(last) == 2:
+        if first is None or activation is None or last is None:
+            return None
+        if any(linear.get(name) is None for linear in (first, last) for name in ("weight", "bias")):
             return None
         kinds = [LINEAR, RELU, LINEAR]
         tensors = [inputs, *_as_one_slot(first), *_as_one_slot(last)]

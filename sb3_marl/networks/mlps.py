@@ -95,7 +95,7 @@ class KernelSteps:
                 self.kinds.append(_ACTIVATIONS[layer_class])
                 self.coefficient = float(vars(layer).get("negative_slope", vars(layer).get("alpha", 0)))
             elif type(layer) is StackedLayers:
-                obstacle = self.add(layer.in_order)
+                obstacle = self.add(layer.in_order())
                 if obstacle is not None:
                     return obstacle
             elif type(layer) is MemberBias and parameters:

@@ -53,6 +53,7 @@ class InARow(BatchedTask):
         self.room = np.zeros((self.num_envs, self.n_actions), np.int64)
         self.n_moves = np.zeros(self.num_envs, np.int64)
         self.is_over = np.zeros(self.num_envs, bool)
+        self._first_layouts = self._layouts()
 
     @abstractmethod
     def as_shown(self, cells: np.ndarray) -> np.ndarray:
@@ -74,19 +75,14 @@ class InARow(BatchedTask):
 
     def advance(self, actions: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         moves = np.asarray(actions["player"], np.int64)
-        n_envs = self.num_envs
         arrays = moves, self.views, self.bits, self.room, self.n_moves, self.is_over
-        shapes = [
-            (n_envs, 2),
-            (n_envs, 2, len(self._lines), 2),
-            (n_envs, 2),
-            (n_envs, self.n_actions),
-            (n_envs,),
-            (n_envs,),
-        ]
-        if [array.shape for array in arrays] != shapes:  # Numba's code checks no bounds.
-            raise ValueError(f"The actions, views, bits, room, n_moves and is_over must have the shapes {shapes}.")
-        rewards = np.zeros((n_envs, 2))
+        # Numba's code checks no bounds, and a user may have replaced an array.
+        if moves.shape != (self.num_envs, 2) or self._layouts() != self._first_layouts:
+            raise ValueError(
+                f"The actions must be {(self.num_envs, 2)}, and the game's arrays must keep their types and shapes: "
+                f"{self._first_layouts}. Change them in place."
+            )
+        rewards = np.zeros((self.num_envs, 2))
         _play.run(*arrays, self._lines, rewards)
         return {"player": rewards}
 
@@ -98,6 +94,9 @@ class InARow(BatchedTask):
         rows, columns = np.indices(owners.shape).reshape(2, -1)
         centres = np.stack([columns - columns.mean(), rows.mean() - rows], axis=1)
         return draw_discs(centres, np.full(owners.size, 0.45), _COLORS[owners.ravel()], max(owners.shape) / 2)
+
+    def _layouts(self) -> list[tuple[np.dtype, tuple[int, ...]]]:
+        return [(array.dtype, array.shape) for array in (self.views, self.bits, self.room, self.n_moves, self.is_over)]
 
     def _owners(self, env_index: int) -> np.ndarray:
         """For each cell, the player that has marked it, or ``_EMPTY``."""

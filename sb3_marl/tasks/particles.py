@@ -63,8 +63,8 @@ class Physics:
 
     def step(self, position: np.ndarray, velocity: np.ndarray, thrust: np.ndarray) -> None:
         """Advance in place. ``thrust`` is in units of each body's acceleration."""
-        check_vectors(len(self._traits), position, velocity, thrust)
         thrust = np.asarray(thrust, np.float64)
+        check_vectors(len(self._traits), position, velocity, thrust)
         contacts = self._pairs, self._touching_distance
         _move.run(
             position, velocity, thrust, self._traits, *contacts, self._accelerate_first, np.empty(thrust.shape[1:])
@@ -75,8 +75,8 @@ def check_vectors(n_bodies: int, *arrays: np.ndarray) -> None:
     """Numba's code checks no bounds, and a user may have replaced a task's arrays."""
     shape = len(arrays[0]), n_bodies, 2
     for array in arrays:
-        if array.shape != shape:
-            raise ValueError(f"Positions, velocities and thrusts must have the shape {shape}, not {array.shape}.")
+        if array.shape != shape or array.dtype != np.float64:
+            raise ValueError(f"Positions and velocities must be float64 {shape}, not {array.dtype} {array.shape}.")
 
 
 @kernel(

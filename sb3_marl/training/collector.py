@@ -50,8 +50,8 @@ class Learner:
     def update_if_due(self) -> None:
         return
 
-    def end_run(self) -> None:
-        """Called after a run's last step, however it has ended."""
+    def catch_up(self) -> None:
+        """Do the work that waits for a block of steps. A user's code runs next, and may change the networks."""
         return
 
 
@@ -250,7 +250,7 @@ class Collector:
             self.last_obs = None
         self.driver.pause()
         for learner in self.learners:
-            learner.end_run()
+            learner.catch_up()
 
     def training_step(self, may_be_played_on: bool) -> Transition:
         """``step``, after new episodes have been started if the last ones cannot go on.
@@ -269,6 +269,8 @@ class Collector:
             self._starts_since_an_end = 0
         if may_be_played_on:
             self.driver.pause(for_callback=True)
+            for learner in self.learners:
+                learner.catch_up()
         return transition
 
     def _start_training_episodes(self) -> None:

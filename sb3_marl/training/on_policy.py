@@ -239,8 +239,8 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         self.explorer.end_step(step, self._next_rnn_state)
         super().observe(transition)
 
-    def end_run(self) -> None:
-        self._buffer().fill_in_values()  # The user may change the critics before the next run.
+    def catch_up(self) -> None:
+        self._buffer().fill_in_values()
 
     def _values_at_time_limit(self, transition: Transition, truncated: np.ndarray) -> Arrays:
         """The policy's extras, such as ``"values"``, for the last observations of the ``truncated`` agents."""

@@ -7,6 +7,9 @@ for another one, set ``NUMBA_CPU_NAME`` and an empty ``NUMBA_CPU_FEATURES``.
 import os
 import re
 import runpy
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numba
 import numpy as np
@@ -16,6 +19,7 @@ from llvmlite import binding
 from sb3_marl.kernels import vectors
 from tests.helpers import ROOT, run_python
 
+KERNELS = ROOT / "sb3_marl" / "kernels"
 X86 = "x86_64-unknown-linux-gnu"
 ARM = "aarch64-unknown-linux-gnu"
 HOST_FEATURES = binding.get_host_cpu_features()
@@ -23,8 +27,10 @@ on_x86 = pytest.mark.skipif("sse2" not in HOST_FEATURES, reason="it needs an x86
 
 
 def products():
-    """Both, built from a fresh copy of their module, which reads ``vectors.LANES``."""
-    module = runpy.run_path(ROOT / "sb3_marl" / "kernels" / "products.py")
+    """Both, built from fresh copies of the modules that read ``vectors.LANES``."""
+    instructions = SimpleNamespace(**runpy.run_path(KERNELS / "instructions.py"))
+    with mock.patch.dict(sys.modules, {"sb3_marl.kernels.instructions": instructions}):
+        module = runpy.run_path(KERNELS / "products.py")
     multiply = module["multiply"]
     add_dot_products = module["add_dot_products"]
     at = vectors.floats_at

@@ -206,3 +206,35 @@ def test_large_work_goes_to_torch_if_that_has_many_threads(monkeypatch, passes):
     assert not passes
     run_mlp([layer], th.zeros(1, 200, 10))
     assert passes
+
+
+def test_an_actor_module_compiles_and_exports_as_one_graph(make_model):
+    actor = make_model(Game(team("a"))).actor_module("a")
+    inputs = th.randn(2, 1)
+    with th.no_grad():
+        expected = actor(inputs)
+        th.testing.assert_close(th.compile(actor, backend="eager", fullgraph=True)(inputs), expected)
+        th.testing.assert_close(th.export.export(actor, (inputs,), strict=True).module()(inputs), expected)
+
+
+def test_an_activation_that_is_replaced_takes_effect():
+    first, member, rest = layers = mlp(nn.Tanh)
+    inputs = th.randn(2, 3, 6)
+    run_mlp(layers, inputs, 3)
+    rest.activation = nn.SiLU()
+    expected = rest.linears[0](nn.functional.silu(member(first(inputs), 3)))
+    th.testing.assert_close(run_mlp(layers, inputs, 3), expected)
+
+
+def test_a_mixer_without_a_bias_is_left_to_torch(passes):
+    model = QMIX("MlpPolicy", make_vec_env("batched/simple_spread"), device="cpu")
+    (hypernetwork,) = model.policy.mixer.hypernetworks
+    hypernetwork.layers[0].bias = None
+    assert hypernetwork(th.randn(3, 5), th.randn(57, 5)).shape == (5,)
+    assert not passes
+
+
+def test_numbas_own_switch_turns_the_kernel_off(monkeypatch, passes):
+    monkeypatch.setattr("numba.core.config.DISABLE_JIT", True)
+    run_mlp(mlp(), th.randn(2, 3, 6), 3)
+    assert not passes

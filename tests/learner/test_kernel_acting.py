@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, MASAC, make_vec_env
+from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, MASAC, MixedTeams, make_vec_env
 from sb3_marl.kernels.conditions import SWITCH
 from sb3_marl.kernels.plans import Plan
 from sb3_marl.networks.actors import Actors
@@ -217,3 +217,41 @@ def test_critics_that_change_between_runs_leave_the_stored_values_alone():
     changed, kept = (on_spread().learn(45) for _ in range(2))
     first_layer(changed.policy.critic[0]).weight.data.zero_()
     np.testing.assert_array_equal(changed.rollout_buffer.arrays["values"], kept.rollout_buffer.arrays["values"])
+
+
+def test_critics_that_a_contests_callback_changes_leave_earlier_values_alone():
+    def stored_values(shift):
+        settings = {"n_steps": 8, "n_epochs": 1, "device": "cpu"}
+        env = make_vec_env("batched/simple_push", 2, env_kwargs={"max_cycles": 50})
+        teams = MixedTeams({"agent_0": (MAPPO, settings), "adversary_0": (IPPO, settings)}, env, seed=0)
+        model, _ = teams.model_for("agent_0")
+
+        def change(*_):
+            if teams.num_timesteps == 26:
+                first_layer(model.policy.critic[0]).bias.data += shift
+            return True
+
+        teams.learn(28, change)
+        return model.rollout_buffer.arrays["values"][:6]
+
+    changed, kept = stored_values(1.0), stored_values(0.0)
+    np.testing.assert_array_equal(changed[:5], kept[:5])
+    assert (changed[5] != kept[5]).all()
+
+
+def test_nan_logits_still_give_an_allowed_action():
+    model = IPPO("MlpPolicy", make_vec_env("batched/tictactoe"), device="cpu")
+    first_layer(model.policy.actor).bias.data.fill_(np.nan)
+    observation = {"observation": np.zeros((3, 3, 2), np.int8), "action_mask": np.arange(9) == 4}
+    assert act(model, {"player_1": observation}) == {"player_1": 4}
+
+
+def test_acting_keeps_to_float32_under_another_default():
+    model = with_random_weights(IPPO("MlpPolicy", game(), n_steps=8, n_epochs=1, device="cpu"))
+    observation = observations_of(model, 2)
+    th.set_default_dtype(th.float64)
+    try:
+        actions, _, _ = model.policy.act(observation, (), sample=True)
+    finally:
+        th.set_default_dtype(th.float32)
+    assert actions.dtype == np.float32

@@ -44,7 +44,7 @@ class KernelActing:
             self._declines.log(f"The policy acts through torch, because {reason}.")
             return None
         if not (request.with_values or team.has_plain_critics):
-            return None
+            return None  # torch's values depend on their batch by rounding, so they cannot wait for a block.
         if request.only is not None:
             return team.act_alone(policy, observation, request), {}, rnn_state
         return *team.act(policy, observation, request, with_extras), rnn_state

@@ -24,7 +24,7 @@ def choose(
     if n_continuous:
         values = outputs[:, :n_continuous]
         if request.sample and type(head) is GaussianHead:
-            noise = th.randn(values.shape, generator=request.generator).numpy()
+            noise = th.randn(values.shape, generator=request.generator, dtype=th.float32).numpy()
             values = values + np.exp(_log_stds(layout, outputs)) * noise
         actions[:, :n_continuous] = np.tanh(values) if head.squash else values
     if layout.categories:
@@ -55,11 +55,11 @@ def _with_noise(head: Head, logits: np.ndarray, request: Request) -> np.ndarray:
     """Scores whose largest is a sample: from the softmax, or epsilon-greedy."""
     epsilon, temperature = request.exploration if type(head) is QHead else (0.0, 1.0)
     if temperature:
-        uniform = th.rand(logits.shape, generator=request.generator).numpy()
+        uniform = th.rand(logits.shape, generator=request.generator, dtype=th.float32).numpy()
         gumbel_noise = -np.log(-np.log(np.maximum(uniform, 1e-20)))
         return (logits if temperature == 1 else logits / float(temperature)) + gumbel_noise
     n_agents, n_options, batch_size = logits.shape
-    draws = th.rand(n_agents, 1 + n_options, batch_size, generator=request.generator).numpy()
+    draws = th.rand(n_agents, 1 + n_options, batch_size, generator=request.generator, dtype=th.float32).numpy()
     return np.where(draws[:, :1] < epsilon, draws[:, 1:], logits)
 
 
@@ -79,7 +79,10 @@ def _take_best(
             best = start
             largest = logits[agent, start, sample]
             for option in range(start + 1, stop):
-                best = option if scores[agent, option, sample] > scores[agent, best, sample] else best
+                # As in argmax, the first NaN wins. A forbidden option's score is never one.
+                best_score = scores[agent, best, sample]
+                if not (scores[agent, option, sample] <= best_score or np.isnan(best_score)):
+                    best = option
                 largest = max(largest, logits[agent, option, sample])
             total = np.float32(0)
             for option in range(start, stop):

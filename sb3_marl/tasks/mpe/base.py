@@ -236,7 +236,7 @@ class ParticleTask(BatchedTask):
                 action = action[..., _N_MOVES:]
             elif cast.body.movable:
                 # The action is word * 5 + move.
-                thrust[:, bodies] = MOVES.take(action, axis=0, mode="wrap")
+                thrust[:, bodies] = MOVES.take(action % _N_MOVES, axis=0)
                 action = action // _N_MOVES if cast.speaks else action
             if cast.speaks:
                 self.speech[:, bodies] = action if self.continuous_actions else np.eye(self.n_words)[action]

@@ -48,8 +48,8 @@ class Spread(ParticleTask):
         count = self.n_agents
         check_vectors(2 * count, self.position)
         rewards = np.empty((len(self.position), count))
-        touching_distance = 2 * self.physics.radius[0]
-        _write_rewards.run(self.position, touching_distance, self.local_ratio, self.is_original, rewards)
+        radius = np.asarray(self.physics.radius, np.float64).reshape(2 * count)
+        _write_rewards.run(self.position, radius, self.local_ratio, self.is_original, rewards)
         return {"agent": rewards}
 
     def terminated(self) -> dict[str, np.ndarray]:
@@ -59,9 +59,9 @@ class Spread(ParticleTask):
         return {"agent": gaps.max(axis=1, keepdims=True) < _COVERED_WITHIN}
 
 
-@kernel(f"void({VECTORS}, float64, float64, boolean, float64[:, ::1])")
+@kernel(f"void({VECTORS}, float64[:], float64, boolean, float64[:, ::1])")
 def _write_rewards(
-    position: np.ndarray, touching_distance: float, local_ratio: float, is_original: bool, rewards: np.ndarray
+    position: np.ndarray, radius: np.ndarray, local_ratio: float, is_original: bool, rewards: np.ndarray
 ) -> None:
     n_envs, count = rewards.shape
     for env in range(n_envs):
@@ -72,7 +72,7 @@ def _write_rewards(
             for agent in range(count):
                 x = position[env, landmark, 0] - position[env, agent, 0]
                 y = position[env, landmark, 1] - position[env, agent, 1]
-                nearest = min(nearest, x * x + y * y)
+                nearest = np.minimum(nearest, x * x + y * y)  # Unlike min, this keeps a NaN.
             uncovered += math.sqrt(nearest)
 
         team_reward = 0.0
@@ -82,7 +82,7 @@ def _write_rewards(
             for other in range(count):
                 x = position[env, other, 0] - position[env, agent, 0]
                 y = position[env, other, 1] - position[env, agent, 1]
-                touches += math.sqrt(x * x + y * y) < touching_distance
+                touches += math.sqrt(x * x + y * y) < radius[agent] + radius[other]
             team_reward -= uncovered + touches
             rewards[env, agent] = -(1 - local_ratio) * uncovered - local_ratio * (touches - 1)
         if is_original:
