@@ -23,7 +23,7 @@ LOWEST_VENV ?= build/lowest
 LOWEST_TESTS ?= tests/cli tests/experiments tests/storage/test_formats.py tests/envs/test_registry.py \
 	tests/envs/test_sb3_tools.py tests/tasks/test_learning_rates.py tests/tasks/test_vmas.py \
 	tests/envs/test_jaxmarl.py tests/learner/test_compile_changes.py tests/learner/test_compile_machines.py \
-	tests/learner/test_compile.py::test_built_kernels_agree_for_td3 \
+	tests/learner/test_compile.py::test_built_kernels_agree_for_td3 tests/kernels \
 	tests/distributed/test_ranks.py::test_two_ranks \
 	tests/deployment/test_onnx.py tests/deployment/test_sb3_files.py \
 	tests/deployment/test_zoo.py::test_the_commands_fall_back_on_the_zoo

@@ -60,7 +60,7 @@ def check(both):
     ("triple", "name", "features", "lanes"),
     [
         (X86, "skylake-avx512", "", 16),
-        (X86, "znver4", "", 16),
+        (X86, "icelake-server", "", 16),
         (X86, "skylake-avx512", "-avx512f", 8),
         (X86, "haswell", "", 8),
         (X86, "generic", "", 4),
