@@ -24,12 +24,12 @@ def choose(
     if n_continuous:
         values = outputs[:, :n_continuous]
         if request.sample and type(head) is GaussianHead:
-            noise = th.randn(values.shape, generator=request.generator, dtype=th.float32).numpy()
+            noise = th.randn(values.shape, generator=request.generator).numpy()
             values = values + np.exp(_log_stds(layout, outputs)) * noise
         actions[:, :n_continuous] = np.tanh(values) if head.squash else values
     if layout.categories:
         logits = outputs[:, n_continuous : layout.width]
-        scores = _with_noise(head, logits, request) if request.sample else logits
+        scores = np.asarray(_with_noise(head, logits, request), np.float32) if request.sample else logits
         if mask is not None:
             logits = np.where(mask, logits, MASKED)
             scores = np.where(mask, scores, MASKED)
@@ -55,11 +55,11 @@ def _with_noise(head: Head, logits: np.ndarray, request: Request) -> np.ndarray:
     """Scores whose largest is a sample: from the softmax, or epsilon-greedy."""
     epsilon, temperature = request.exploration if type(head) is QHead else (0.0, 1.0)
     if temperature:
-        uniform = th.rand(logits.shape, generator=request.generator, dtype=th.float32).numpy()
+        uniform = th.rand(logits.shape, generator=request.generator).numpy()
         gumbel_noise = -np.log(-np.log(np.maximum(uniform, 1e-20)))
         return (logits if temperature == 1 else logits / float(temperature)) + gumbel_noise
     n_agents, n_options, batch_size = logits.shape
-    draws = th.rand(n_agents, 1 + n_options, batch_size, generator=request.generator, dtype=th.float32).numpy()
+    draws = th.rand(n_agents, 1 + n_options, batch_size, generator=request.generator).numpy()
     return np.where(draws[:, :1] < epsilon, draws[:, 1:], logits)
 
 
