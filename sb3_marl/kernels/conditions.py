@@ -14,8 +14,8 @@ from torch.nn.modules import module as torch_modules
 
 #: The environment variable that turns the kernel off, if it is 0.
 SWITCH = "SB3_MARL_KERNEL"
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(torch_modules, f"_global_{kind}") for kind in _HOOKS]
+HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+GLOBAL_HOOKS = [getattr(torch_modules, f"_global_{kind}") for kind in HOOK_KINDS]
 #: Numba's ``DISABLE_JIT``, until Numba is imported. Without its compiler, there are no vector instructions.
 _JIT_IS_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 _is_traced = ContextVar("is_traced", default=False)
@@ -29,7 +29,7 @@ def why_never() -> str | None:
         raise ValueError(f"The environment variable {SWITCH} is {value!r}. Set it to 0 or 1, or leave it unset.")
     if value == "0" or getattr(sys.modules.get("numba.core.config"), "DISABLE_JIT", _JIT_IS_DISABLED):
         return f"{SWITCH} or NUMBA_DISABLE_JIT turns the kernel off"
-    return "a hook is set for all modules" if any(_GLOBAL_HOOKS) else None
+    return "a hook is set for all modules" if any(GLOBAL_HOOKS) else None
 
 
 def why_not_now(inputs: th.Tensor) -> str | None:

@@ -3,14 +3,13 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
 
 import torch as th
 
 from sb3_marl.backends.compiling import NotCompilableError
-from sb3_marl.backends.compiling.graph import Graph
 from sb3_marl.backends.compiling.hooks import Hooks
 from sb3_marl.backends.compiling.interrupts import Interrupted, ending_at_signals
+from sb3_marl.backends.compiling.traced_update import UpdateGraph
 from sb3_marl.backends.protocols import Learner
 from sb3_marl.utils.declines import Declines
 
@@ -19,8 +18,6 @@ MOST_CHANGES = 3
 #: The most forms of its inputs for which one function is compiled, as packed batches come in several widths. Also the
 #: most graphs for one form.
 _MOST_FORMS = 8
-
-_Graph = TypeVar("_Graph", bound=Graph)
 
 
 class Graphs:
@@ -31,13 +28,13 @@ class Graphs:
         #: After a signal, training is about to stop. Until this round of updates has ended, nothing is compiled.
         self.is_interrupted = False
         #: For each function and each form of its inputs, the graphs for the different answers of the updater.
-        self.by_function: dict[Hashable, dict[Hashable, list[Any]]] = defaultdict(dict)
+        self.by_function: dict[Hashable, dict[Hashable, list[UpdateGraph]]] = defaultdict(dict)
         self._model = model
         self._n_changes: Counter[tuple[Hashable, Hashable, str]] = Counter()
 
     def find(
-        self, function: Hashable, form: Hashable, trace: Callable[[], _Graph], state: Sequence[th.Tensor]
-    ) -> _Graph | None:
+        self, function: Hashable, form: Hashable, trace: Callable[[], UpdateGraph], state: Sequence[th.Tensor]
+    ) -> UpdateGraph | None:
         """The graph that is right now, which is built if there is none. None leaves the work to eager code.
 
         :param form: what a graph takes for granted about its inputs, such as their shapes.
@@ -46,7 +43,7 @@ class Graphs:
         if form not in forms and len(forms) >= _MOST_FORMS:
             self.declines.warn(f"The update runs uncompiled for further shapes of batch, after {_MOST_FORMS} of them.")
             return None
-        graphs: list[_Graph] = forms.setdefault(form, [])
+        graphs: list[UpdateGraph] = forms.setdefault(form, [])
         try:
             for graph in graphs:
                 if graph.has_same_answers() and not graph.changed():
@@ -74,7 +71,7 @@ class Graphs:
         cause = first_line if isinstance(error, NotCompilableError) else f"of {type(error).__name__}: {first_line}"
         self.declines.warn(f"The update runs uncompiled, because {cause}.")
 
-    def _drop_changed(self, graphs: list[_Graph], function: Hashable, form: Hashable) -> None:
+    def _drop_changed(self, graphs: list[UpdateGraph], function: Hashable, form: Hashable) -> None:
         changes = {graph: name for graph in graphs if (name := graph.changed())}
         graphs[:] = [graph for graph in graphs if graph not in changes]
         for name in set(changes.values()):

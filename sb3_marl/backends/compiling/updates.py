@@ -87,7 +87,7 @@ class CompiledBackend(UpdateBackend):
         if batch_sizes(batch) != {self.updater.full_batch_size}:
             graphs.declines.log("A batch that is smaller than the others runs uncompiled, since its size may vary.")
             return False
-        if self._checked_state is None and (graphs.hooks.on_layers() or graphs.hooks.on_gradients_or_steps()):
+        if self._checked_state is None and graphs.hooks.any_is_set():
             graphs.declines.warn("The update runs uncompiled while a network or an optimiser has a hook.")
             return False
         return True
