@@ -1,28 +1,18 @@
-"""MAPPO and entities: ``python -m benchmarks.families NAME [--seeds 0 1 2]``, then ``draw``.
+"""MAPPO and entities: ``python -m benchmarks.families NAME [--seeds 0 1 2]``.
 
 Each trains with its tuned settings on a batched task. Final scores are from the real env, where there is one.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
-from benchmarks.foraging import Foraging
 from benchmarks.learning import FIRST_SCORING_SEED, random_team, score
-from benchmarks.runner import FOLDER, Result, draw, learn_with_curve, main, tuned_model
+from benchmarks.runner import FOLDER, Result, main, tuned_model
 from sb3_marl import IPPO, MAPPO, evaluate_agents, load, make_vec_env
-from sb3_marl.zoo.catalogue import tuned_settings
-from sb3_marl.zoo.settings import algorithm_arguments
 
 SPREAD, REAL_SPREAD = "batched/simple_spread", "mpe/simple_spread-v4"
-FORAGING = "lbforaging:Foraging-8x8-2p-2f-coop-v3"
-
-
-def batched_score(team: Any, task: Any, env_kwargs: dict | None = None) -> float:
-    return evaluate_agents(team, make_vec_env(task, 200, env_kwargs=env_kwargs), 200, seed=FIRST_SCORING_SEED).mean
 
 
 def through_entities(model: MAPPO) -> Callable[[dict], dict]:
@@ -51,15 +41,6 @@ def transfer(seed: int) -> Result:
     }
 
 
-def foraging(seed: int) -> Result:
-    """The score is the sum over the two players, which is 1 for a cleared field."""
-    settings = tuned_settings("mappo", FORAGING)
-    model = MAPPO("MlpPolicy", make_vec_env(Foraging, settings["n_envs"]), seed=seed, **algorithm_arguments(settings))
-    curve = learn_with_curve(model, settings["n_timesteps"], lambda team: 2 * batched_score(team, Foraging))
-    real = partial(evaluate_agents, model, make_vec_env(FORAGING, 20), 200, seed=FIRST_SCORING_SEED)
-    return {"curve": curve, "likeliest actions": 2 * real().mean, "sampled actions": 2 * real(deterministic=False).mean}
-
-
 def hide_and_seek(seed: int) -> Result:
     """Each figure is the hiders' return, of which the seeker gets the negative. It lies between -30 and 30."""
     model, n_steps = tuned_model("mappo", "batched/hide_and_seek", seed)
@@ -79,15 +60,9 @@ def hide_and_seek(seed: int) -> Result:
 
 
 BENCHMARKS = {
-    "foraging": foraging,
     "transfer": transfer,
     "hide-and-seek": hide_and_seek,
 }
 
 if __name__ == "__main__":
-    main(
-        __doc__,
-        BENCHMARKS,
-        3,
-        partial(draw, "families.png", {"foraging": ["foraging"]}, "score"),
-    )
+    main(__doc__, BENCHMARKS, 3)
