@@ -30,7 +30,7 @@ _QUOTED_VALUE = re.compile(r"\s*(dict\(|[(\[{]|[-\N{MINUS SIGN}]?\.?\d)")
 _PYTHON_STRING = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)""")
 _LOOKS_LIKE_NO_TEXT = re.compile(r"[-+]?\.?\d[\d.,_]*+(e[-+]?\d+)?|true|false|none|null", re.IGNORECASE)
 #: Beside the learning rates, these may be written as ``lin_0.1``, or with a start and an end.
-_SCHEDULED = ("clip_range", "clip_range_vf", "boltzmann_temperature", "ent_coef", "anchor_coef")
+_SCHEDULED = ("clip_range", "clip_range_vf", "boltzmann_temperature", "ent_coef", "anchor_coef", "novelty_coef")
 _NOISES: dict[str, type] = {
     "gaussian": GaussianNoise,
     "normal": GaussianNoise,

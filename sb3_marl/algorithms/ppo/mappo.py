@@ -3,13 +3,13 @@
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_marl.algorithms.ppo.novelty import NoveltyBonus
 from sb3_marl.buffers.batches import Minibatch
 from sb3_marl.networks.heads import Distribution, distributions_of
 from sb3_marl.networks.layers import join
 from sb3_marl.networks.losses import add_scaled, clipped_surrogate_loss, group_sums, probability_leak_loss, td_loss
 from sb3_marl.policies.on_policy import ACTORS, StochasticPolicy, with_sequence
 from sb3_marl.policies.variants import policy_variants
-from sb3_marl.training.on_policy import OnPolicyLearner
 from sb3_marl.training.updater import Loss
 from sb3_marl.utils.schedules import DecayingRate, storable_schedule
 from sb3_marl.utils.settings import number, optional, setting
@@ -23,12 +23,12 @@ LEAK_COEF = setting(
 )
 
 
-class MAPPO(OnPolicyLearner):
+class MAPPO(NoveltyBonus):
     """PPO with critics that see the whole team (Yu et al. 2022, arXiv 2103.01955)."""
 
     algorithm_name = "MAPPO"
     policy_aliases = policy_variants(StochasticPolicy)
-    policy: StochasticPolicy
+    policy: StochasticPolicy  # type: ignore[assignment]
 
     learning_rate: float | Schedule = DecayingRate(2e-3, halved_after=2000)
     gamma = 0.97
