@@ -1,8 +1,12 @@
 """The settings and the schedules of exploration, for Q-learning on either base."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_marl.envs.transition import Transition
 from sb3_marl.networks.heads import Exploration
 from sb3_marl.spaces.roster import JointObservation, Roster
 from sb3_marl.spaces.tensors import bounded
@@ -10,8 +14,9 @@ from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.settings import number, optional, setting
 
-#: The updates after which the default chance of a random action has halved.
-_EPSILON_HALVED_AFTER = 500
+#: The default chance of a random action has halved after so many updates, and so many steps with a reward.
+_UPDATES_TO_HALVE = 500
+_REWARDED_STEPS_TO_HALVE = 100
 
 
 class EpsilonGreedy(MultiAgentAlgorithm):
@@ -22,7 +27,8 @@ class EpsilonGreedy(MultiAgentAlgorithm):
     exploration_fraction: float | None = setting(
         None,
         "The share of training over which the chance of a random action falls in a line, as in SB3. With None, it "
-        "falls as `1 / (1 + updates / 500)`, however the run is cut into calls.",
+        "falls as `1 / (1 + updates / 500)`, however the run is cut into calls. Where rewards are rare it waits for "
+        "them, and stays above `1 / (1 + steps with a reward / 100)`.",
         optional(number(high=1.0)),
     )
     exploration_decay: float | None = setting(
@@ -36,6 +42,8 @@ class EpsilonGreedy(MultiAgentAlgorithm):
         "units of the normalised reward. It excludes the `exploration_*` settings.",
         optional(storable_schedule),
     )
+    #: The steps so far in which any agent got a reward.
+    _n_rewarded: int
 
     @property
     def exploration_rate(self) -> float:
@@ -45,7 +53,9 @@ class EpsilonGreedy(MultiAgentAlgorithm):
         if self.exploration_decay is not None:
             return max(floor, first * self.exploration_decay**self._lifetime_episodes)
         if self.exploration_fraction is None:
-            return max(floor, first / (1 + self.updater.n_updates / _EPSILON_HALVED_AFTER))
+            # Until rewards have been seen, the greedy action is arbitrary, and explores worse than a random one.
+            experience = min(self.updater.n_updates / _UPDATES_TO_HALVE, self._n_rewarded / _REWARDED_STEPS_TO_HALVE)
+            return max(floor, first / (1 + experience))
         progress = 1 - self._current_progress_remaining
         if progress >= self.exploration_fraction:
             return floor
@@ -58,6 +68,10 @@ class EpsilonGreedy(MultiAgentAlgorithm):
         if self.policy.exploration != (self.exploration_final_eps, temperature):
             self.policy.exploration = Exploration(self.exploration_final_eps, temperature)
         super().act(observation, actions)
+
+    def observe(self, transition: Transition) -> None:
+        self._n_rewarded += int(np.count_nonzero(transition.step.rewards.any(axis=1)))
+        super().observe(transition)
 
     def dump_logs(self) -> None:
         if self.boltzmann_temperature is None:
@@ -85,6 +99,17 @@ class EpsilonGreedy(MultiAgentAlgorithm):
                         f"{name} would have no effect, because boltzmann_temperature takes the place of random "
                         f"actions. Leave it at {entry.default}, or set boltzmann_temperature to None."
                     )
+
+    def _init_parts(self) -> None:
+        super()._init_parts()
+        self._n_rewarded = 0
+
+    def _get_progress(self) -> dict[str, Any]:
+        return super()._get_progress() | {"n_rewarded": self._n_rewarded}
+
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
+        super()._set_progress(progress)
+        self._n_rewarded = progress["n_rewarded"]
 
     def _setup_model(self) -> None:
         super()._setup_model()

@@ -111,7 +111,8 @@ class ModelSettings(Trainable):
         #: The settings that a part has been built from, as they were then.
         self._built_from: dict[str, Any] = {}
         self.check_settings()
-        self.policy_kwargs = {**self.default_policy_kwargs, **self.policy_kwargs}
+        own_norm = {"layer_norm": False} if self.policy_kwargs.get("batch_norm") else {}  # The two exclude each other.
+        self.policy_kwargs = {**self.default_policy_kwargs, **own_norm, **self.policy_kwargs}
         self._follow_learning_rate()
 
     @abstractmethod

@@ -70,4 +70,4 @@ svnerd-dqn:
   double_q: false
   exploration_decay: 0.995
   exploration_final_eps: 0.001
-  policy_kwargs: {normalize_observations: false, normalize_rewards: false}
+  policy_kwargs: {layer_norm: false, normalize_observations: false, normalize_rewards: false}

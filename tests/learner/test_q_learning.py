@@ -144,10 +144,25 @@ def test_epsilon_falls_in_a_line_or_by_episode_and_stays_on_its_floor():
 
 
 def test_the_default_epsilon_follows_the_updates_and_not_the_length_of_a_call():
-    model = IDQN("MlpPolicy", Game(PAIR), buffer_size=9).learn(8)
-    for n_updates, epsilon in ((0, 1), (500, 0.5), (2000, 0.2), (10**6, 0.05)):
+    model = IDQN("MlpPolicy", make_vec_env(lambda: Game(PAIR), 10), buffer_size=10, exploration_final_eps=0.25)
+    model.learn(400)
+    for n_updates, epsilon in ((0, 1), (500, 0.5), (1000, 1 / 3), (10**6, 0.25)):
         model.updater.n_updates = n_updates
         assert model.exploration_rate == pytest.approx(epsilon)
+
+
+def test_the_default_epsilon_waits_for_rare_rewards_also_after_loading(tmp_path):
+    env = Game(PAIR, length=5, pay=lambda game, agent: float(game.t == 5))
+    IDQN("MlpPolicy", env, buffer_size=9).learn(125).save(tmp_path / "model")
+    model = IDQN.load(tmp_path / "model")
+    model.updater.n_updates = 10**6
+    assert model.exploration_rate == pytest.approx(1 / (1 + 25 / 100))
+
+
+@pytest.mark.parametrize(("policy_kwargs", "has_layer_norm"), [({}, True), ({"batch_norm": True}, False)])
+def test_layer_norm_is_the_default_unless_batch_norm_is_asked_for(policy_kwargs, has_layer_norm, tmp_path):
+    IDQN("MlpPolicy", Game(PAIR), buffer_size=9, policy_kwargs=policy_kwargs).save(tmp_path / "model")
+    assert IDQN.load(tmp_path / "model").policy.layer_norm is has_layer_norm
 
 
 def test_predict_explores_little_even_after_a_short_run():

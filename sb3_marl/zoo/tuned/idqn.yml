@@ -14,6 +14,7 @@ batched/simple_spread:
   boltzmann_temperature: {start: 0.15, end: 0.02}
   policy_groups: shared
   policy_kwargs:
+    layer_norm: false
     # Each landmark is weighed beside the velocity and the other agents, and the strongest signals are kept.
     network_spec:
       - {type: slice, input: observation, of: 18, output: velocity, stop: 2}

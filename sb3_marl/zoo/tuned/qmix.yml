@@ -13,6 +13,7 @@ batched/simple_spread:
   policy_groups: shared
   critic_scope: state
   policy_kwargs:
+    layer_norm: false
     mixer_width: 16
     # Each landmark is weighed beside the velocity and the other agents, and the strongest signals are kept.
     network_spec:
