@@ -8,9 +8,10 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.spaces.layouts import VECTOR
+from sb3_marl.networks.entities.nodes import hidden_sets
+from sb3_marl.spaces.groups import Group, role_of
 from sb3_marl.spaces.roster import Roster
-from sb3_marl.spaces.tensors import ActionScale
+from sb3_marl.spaces.tensors import ActionScale, bounded
 from sb3_marl.training.action_noise import random_actions
 from sb3_marl.training.scoring.opposed_sides import cancelling_sides
 
@@ -19,6 +20,12 @@ _ENOUGH_EPISODES = 12
 _ENOUGH_STEPS = 500
 _MOST_STEPS = 5000
 _MOST_SECONDS = 15.0
+#: Rewards are sparse if a smaller share of the steps has any.
+_SPARSE = 0.25
+#: A reward of this many times the typical one is a spike.
+_SPIKE = 500
+#: Two roles are opposed if the correlation of their rewards is below this.
+_OPPOSED = -0.2
 
 
 class Episode(NamedTuple):
@@ -33,14 +40,12 @@ class Episode(NamedTuple):
 class Profile:
     roster: Roster
     episodes: list[Episode]
-    #: ``[steps, agents]``, over all envs.
+    #: ``[steps, agents]``, over all envs. A fixed cost for each step tells the agents nothing, and is left out.
     rewards: np.ndarray
     #: Steps that each env took.
     n_steps: int
     #: The median time of a step of the ``VecEnv``, divided by its number of envs.
     seconds_per_step: float
-    #: Whether every value outside of images was 0 or 1.
-    observes_only_flags: bool
 
     @property
     def episode_length(self) -> int:
@@ -68,9 +73,63 @@ class Profile:
         return float(np.abs(self.rewards).max())
 
     @property
+    def is_sparse(self) -> bool:
+        return self.share_of_rewarded_steps < _SPARSE
+
+    @property
+    def has_spikes(self) -> bool:
+        return self.largest_reward > _SPIKE * self.typical_reward
+
+    @property
+    def has_team_reward(self) -> bool:
+        """Whether all agents always got the same reward. If none has got any, nothing says so."""
+        return bool(self.rewards.any() and (self.rewards == self.rewards[:, :1]).all())
+
+    @property
+    def random_return(self) -> float:
+        """The mean over agents and episodes, or 0 if none has ended."""
+        return float(np.mean([episode.returns for episode in self.episodes])) if self.episodes else 0.0
+
+    @property
+    def has_opposed_roles(self) -> bool:
+        """Whether one role's rewards tend to fall as another's rise, as a predator's and its prey's do."""
+        by_role = [self.rewards[:, group].mean(axis=1) for group in self.like_agents]
+        varying = [rewards for rewards in by_role if rewards.std() > 0]
+        return len(varying) > 1 and bool(np.corrcoef(varying).min() < _OPPOSED)
+
+    @property
     def is_zero_sum(self) -> bool:
         returns = np.array([episode.returns for episode in self.episodes])
         return bool(self.episodes and cancelling_sides(self.roster, returns))
+
+    @property
+    def like_agents(self) -> list[Group]:
+        """The agents by role and spaces."""
+        members: dict[tuple[int, str], list[int]] = {}
+        for block in self.roster.blocks:
+            for agent in block.agents:
+                members.setdefault((block.index, role_of(agent)), []).append(self.roster.index[agent])
+        return [tuple(group) for group in members.values()]
+
+    @property
+    def has_discrete_actions(self) -> bool:
+        return any(block.action.categories for block in self.roster.blocks)
+
+    @property
+    def has_continuous_actions(self) -> bool:
+        return any(block.action.n_continuous for block in self.roster.blocks)
+
+    @property
+    def has_unbounded_actions(self) -> bool:
+        return not all(bounded(block.action).all() for block in self.roster.blocks)
+
+    @property
+    def has_entities(self) -> bool:
+        return any(hidden_sets(block.observation) for block in self.roster.blocks)
+
+    @property
+    def has_images(self) -> bool:
+        return any(block.observation.image_shapes for block in self.roster.blocks)
 
 
 def profile_of(venv: VecEnv) -> Profile:
@@ -86,12 +145,9 @@ def profile_of(venv: VecEnv) -> Profile:
     episodes: list[Episode] = []
     rewards = []
     durations: list[float] = []
-    vector_keys = [block.keys[VECTOR] for block in roster.blocks if VECTOR in block.keys]
-    only_flags = bool(vector_keys)
 
     observation = driver.read(driver.reset())
-    while len(durations) < _MOST_STEPS and sum(durations) < _MOST_SECONDS:
-        only_flags = only_flags and all(np.isin(observation[key], (0, 1)).all() for key in vector_keys)
+    while len(durations) < _MOST_STEPS and sum(durations[1:]) < _MOST_SECONDS:  # The first step may compile.
         actions = driver.to_env(scale.to_env(random_actions(roster, observation, venv.num_envs, rng)))
         started = time.perf_counter()
         step = driver.step(actions, len(durations) * venv.num_envs)
@@ -111,4 +167,9 @@ def profile_of(venv: VecEnv) -> Profile:
             break
     # The median leaves out the steps during which another program had the core.
     seconds_per_step = float(np.median(durations)) / venv.num_envs
-    return Profile(roster, episodes, np.concatenate(rewards), len(durations), seconds_per_step, only_flags)
+    return Profile(roster, episodes, _without_step_cost(np.concatenate(rewards)), len(durations), seconds_per_step)
+
+
+def _without_step_cost(rewards: np.ndarray) -> np.ndarray:
+    """A cost that most steps have is the median."""
+    return np.where(rewards == min(np.median(rewards), 0), 0.0, rewards)

@@ -5,6 +5,7 @@ from typing import Any
 
 from sb3_marl.advice.recommendation import Recommendation, recommend
 from sb3_marl.cli.arguments import add_import_flag, add_pairs, optional_count
+from sb3_marl.experiments.logs import say
 from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.runs import DEFAULT_TIMESTEPS
 from sb3_marl.experiments.settings_files import checked_run, read_settings
@@ -37,7 +38,7 @@ def chosen_settings(
     return checked_run(algo, env, _with_flags(settings, args)).settings
 
 
-def recommendation(args: argparse.Namespace) -> Recommendation:
+def recommendation(args: argparse.Namespace, seed: int) -> Recommendation:
     """What ``--algo auto`` chooses, for the env and the length that the flags give."""
     if args.conf_file or args.preset:
         raise ValueError(
@@ -45,7 +46,15 @@ def recommendation(args: argparse.Namespace) -> Recommendation:
             "that the file or the preset is for."
         )
     given = _with_flags({}, args)
-    return recommend(args.env, given["env_kwargs"], given.get("n_timesteps", DEFAULT_TIMESTEPS))
+    if args.minutes is None:
+        return recommend(args.env, given["env_kwargs"], given.get("n_timesteps", DEFAULT_TIMESTEPS))
+    if "n_timesteps" in given:
+        raise ValueError("--minutes and --n-timesteps both say how long to train. Pass one of them.")
+    if args.verbose:
+        say(f"Racing a few candidates, for about {args.minutes / 2:.2g} minutes.")
+    advice = recommend(args.env, given["env_kwargs"], minutes=args.minutes, seed=seed)
+    advice.model.env.close()  # The run starts anew, so that its folder's settings and seed repeat it.
+    return advice
 
 
 def _with_flags(settings: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:

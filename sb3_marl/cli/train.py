@@ -23,6 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_env_flags(parser)
     parser.add_argument("--seed", type=optional_count, help="default: a random one, which is recorded")
     add_settings_flags(parser)
+    parser.add_argument("--minutes", type=float, help="with --algo auto: race candidates, and train for about so long")
     parser.add_argument(
         "--resume", nargs="?", const="", metavar="RUN", help="go on with this run folder, or with the latest that fits"
     )
@@ -41,6 +42,8 @@ def main(args: argparse.Namespace) -> int:
     options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
     if not (args.env or args.resume):
         raise ValueError("Name an env, such as --env batched/simple_spread.")
+    if args.minutes is not None and (args.algo != AUTO or args.launch is not None):
+        raise ValueError("--minutes is the budget of --algo auto, in one process. Otherwise, pass --n-timesteps.")
     if options.ranks().rank:
         return _follow(args, options)
     restarted = None if args.launch is None else folder_of_launch(args.log_folder, args.launch)
@@ -48,14 +51,14 @@ def main(args: argparse.Namespace) -> int:
         args.resume = str(restarted.path)
     if args.resume is None:
         algo = args.algo or "maddpg"
+        seed = secrets.randbelow(2**31) if args.seed is None else args.seed
         recommended = None
         if algo == AUTO:
-            advice = recommendation(args)
+            advice = recommendation(args, seed)
             algo = advice.algo
             recommended = advice.settings
             if args.verbose:
                 say(f"{advice}\n")
-        seed = secrets.randbelow(2**31) if args.seed is None else args.seed
         run = Run(algo, args.env, seed, chosen_settings(args, algo, args.env, recommended))
         folder, signal_number = runs.start(run, args.log_folder, options)
     else:

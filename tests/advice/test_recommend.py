@@ -9,10 +9,13 @@ from gymnasium import spaces
 
 from sb3_marl import MADDPG, MAPPO, League, load, make_vec_env, recommend
 from sb3_marl.advice import choices
+from sb3_marl.advice.plans import changes_to_try, first_plan, other_families
 from sb3_marl.advice.profiles import profile_of
+from sb3_marl.advice.recommendation import advice_for
+from sb3_marl.advice.situations import Situation
 from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder
-from tests.games import LINE, UNIT, Game, clock, noise, team
+from tests.games import LINE, UNIT, Game, noise, team
 from tests.helpers.experiments import shorten_random_play
 
 PAIR = team("bot_0", "bot_1")
@@ -34,7 +37,7 @@ def game(spaces_by_agent=PAIR, **script):
 def choices_at(seconds_per_step, env, batched=False, total_timesteps=None):
     """The choices for an env of this speed, whatever the clock says."""
     profile = dataclasses.replace(profile_of(make_vec_env(env)), seconds_per_step=seconds_per_step)
-    return choices.choices_for(choices.Situation(profile, batched, None, total_timesteps))
+    return choices.choices_for(Situation(profile, batched, None, total_timesteps), first_plan(profile))
 
 
 def settings_at(*args, **kwargs):
@@ -63,9 +66,9 @@ def test_a_profile_holds_what_the_game_does():
         (game(team("a", observed=IMAGE) | team("b", observed=ENTITIES)), "mappo", "entities are flattened"),
         (game(team("a", observed=IMAGE) | PAIR, observe=lambda g, a: g.observation_space(a).sample()), "mappo", "CNN"),
         (game(pay=lambda game, agent: 1.0 if agent == "bot_0" else -1.0), "league", "add up to 0"),
-        (game(pay=lambda game, agent: float(len(game.history) % 3 == 0) == (agent == "bot_0")), "maddpg", "small"),
+        (game(pay=lambda game, agent: float(len(game.history) % 3 == 0) == (agent == "bot_0")), "maddpg", "continuous"),
         ("batched/tictactoe", "league", "add up to 0"),
-        ("batched/simple_tag", "maddpg", "share an actor"),
+        ("batched/simple_tag", "mappo", "The actions are discrete"),
         ("Pendulum-v1", "maddpg", "100% of random steps"),
     ],
 )
@@ -79,19 +82,19 @@ def test_the_algorithm_follows_the_env_and_its_model_trains(env, algo, reason):
     assert model.num_timesteps == 8
 
 
-@pytest.mark.parametrize(("length", "gamma"), [(1, 0.88), (50, 0.94), (150, 0.98), (400, 0.99), (10**9, 0.99)])
-def test_the_discount_looks_a_third_of_an_episode_ahead(length, gamma):
+@pytest.mark.parametrize(("length", "gamma"), [(1, 0.95), (25, 0.98), (48, 0.99), (400, 0.99), (10**9, 0.99)])
+def test_the_discount_looks_two_episodes_ahead(length, gamma):
     assert recommend(game(length=length)).build().gamma == gamma
 
 
 def test_episodes_that_a_random_team_ends_early_do_not_shorten_the_horizon():
     class Falls(Game):
         def reset(self, seed=None, options=None):
-            self.length = 110 - self.length
+            self.length = 45 - self.length
             return super().reset(seed, options)
 
-    assert recommend(partial(Falls, length=50, terminal=True)).settings["gamma"] == 0.99
-    assert recommend(partial(Falls, length=50, terminal=False)).settings["gamma"] == 0.95
+    assert recommend(partial(Falls, length=20, terminal=True)).settings["gamma"] == 0.99
+    assert recommend(partial(Falls, length=20, terminal=False)).settings["gamma"] == 0.98
 
 
 def test_a_shared_actor_is_told_its_agent_since_agents_that_look_alike_may_have_different_jobs():
@@ -104,16 +107,49 @@ def test_a_role_with_unlike_spaces_shares_only_where_it_can():
     assert recommend(game(agents)).build().policy.sharing.actors == [(0, 1), (2,)]
 
 
-@pytest.mark.parametrize(("fall", "decay"), [(-100.0, 0.8), (0.0, 1.0)])
+@pytest.mark.parametrize(("fall", "decay"), [(-100.0, 0.9), (0.0, 1.0)])
 def test_the_values_scale_forgets_where_rare_rewards_dwarf_the_rest(fall, decay):
     env = game(team("a", "b", action=LINE), pay=lambda game, agent: fall if game.t == 5 else 0.01)
     assert recommend(env).build().value_stats_decay == decay
 
 
-@pytest.mark.parametrize(("period", "is_normalized"), [(2, False), (3, True)])
-def test_observations_are_standardised_unless_all_are_flags(period, is_normalized):
-    model = recommend(game(observe=lambda game, agent: clock(game, agent) % period)).build()
-    assert (model.policy.normalizer is not None) is is_normalized
+@pytest.mark.parametrize(
+    ("pay", "scope"), [(lambda game, agent: 1.0, "all"), (lambda game, agent: float(agent == "bot_0"), "self")]
+)
+def test_ppos_critics_see_the_team_only_if_it_has_one_reward(pay, scope):
+    assert recommend(game(team("bot_0", "bot_1", action=LINE), pay=pay)).settings["critic_scope"] == scope
+
+
+@pytest.mark.parametrize(("period", "coefficient"), [(10, 0.005), (2, 0)])
+@pytest.mark.parametrize("cost", [0.0, -0.01])
+def test_only_rare_rewards_get_the_novelty_bonus(period, coefficient, cost):
+    env = game(team("a", action=LINE), length=10, pay=lambda game, agent: float(game.t % period == 0) or cost)
+    assert recommend(env).build().novelty_coef == coefficient
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        game(),
+        game(team("north", "south", action=spaces.Discrete(2))),
+        game(team(*NINE, observed=ENTITIES)),
+        game(team("bot_0", "bot_1", observed=ENTITIES)),
+        game(team("a", observed=IMAGE) | PAIR, observe=lambda g, a: g.observation_space(a).sample()),
+    ],
+)
+def test_every_plan_that_a_race_can_reach_builds(env):
+    venv = make_vec_env(env)
+    profile = profile_of(venv)
+    favourite = first_plan(profile)
+    plans = [favourite._replace(algo=algo) for algo in [favourite.algo, *other_families(profile, favourite)]]
+    for change in changes_to_try(profile, favourite):
+        plans += [plan._replace(**change) for plan in plans]
+    for plan in plans:
+        model = advice_for(Situation(profile, False, 1, None, is_timed=True), plan, venv).build(device="cpu")
+        is_shared = any(len(group) > 1 for group in model.policy.sharing.actors)
+        built = (model.algorithm_name.lower(), model.gamma, is_shared, model.policy.has_lstms)
+        assert built == (plan.algo, plan.gamma, plan.sharing != "independent", plan.has_memory)
+        assert not model.mixed_teams
 
 
 @pytest.mark.parametrize(
@@ -123,20 +159,19 @@ def test_observations_are_standardised_unless_all_are_flags(period, is_normalize
         (2e-3, 2, False, (8, 0, None)),
         (1e-4, 4, False, (8, 0, None)),
         (2e-3, 4, True, (32, 0, None)),
-        (1e-6, 4, True, (192, 0, 4)),
+        (1e-6, 4, True, (128, 0, 3)),
     ],
 )
 def test_copies_workers_and_updates_follow_the_speed(seconds, n_cores, batched, expected, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(n_cores), raising=False)
     settings = settings_at(seconds, game(), batched)
-    assert (settings["n_envs"], settings["n_workers"], settings["gradient_steps"]) == expected
+    assert (settings["n_envs"], settings["n_workers"], settings.get("gradient_steps")) == expected
 
 
-@pytest.mark.parametrize("env", [game(), game(team(*NINE))])
-@pytest.mark.parametrize(("seconds", "cause"), [(1e-6, "Few copies step"), (1e-3, "Steps cost more")])
-def test_a_fast_env_with_few_copies_is_not_called_slow(env, seconds, cause):
-    *_, updates, _ = choices_at(seconds, env)
-    assert updates.reason.startswith(cause)
+@pytest.mark.parametrize(("total_timesteps", "n_envs", "n_epochs"), [(50_000, 32, 6), (500_000, 128, 2)])
+def test_a_short_run_makes_the_most_of_its_steps_however_cheap_they_are(total_timesteps, n_envs, n_epochs):
+    settings = settings_at(1e-6, game(team("a", action=LINE)), batched=True, total_timesteps=total_timesteps)
+    assert (settings["n_envs"], settings["n_epochs"]) == (n_envs, n_epochs)
 
 
 @pytest.mark.parametrize(
@@ -150,9 +185,9 @@ def test_only_a_long_run_compiles(total_timesteps, compiler, compiles, monkeypat
 
 def test_build_takes_changes_as_the_constructor_would():
     advice = recommend("batched/simple_spread", {"N": 2}, total_timesteps=1000)
-    model = advice.build(3, gamma=0.5, learning_rate=lambda _: 0.25, policy_kwargs={"layer_norm": True})
+    model = advice.build(3, gamma=0.5, learning_rate=lambda _: 0.25, policy_kwargs={"net_arch": [8]})
     assert (model.seed, model.gamma, model.lr_schedule(1), len(model.agents)) == (3, 0.5, 0.25, 2)
-    assert model.policy_kwargs["layer_norm"]
+    assert model.policy_kwargs["net_arch"] == [8]
     assert model.policy_kwargs["agent_index"] is True
     with pytest.raises(TypeError, match="gamma"):
         advice.build(gama=0.5)
@@ -172,13 +207,13 @@ def test_an_env_that_is_built_stays_one_copy():
 def test_algo_auto_records_its_choices_and_resumes(tmp_path, capsys):
     flags = ["train", "--algo", "auto", "--env", "tests.games:Game", "--env-kwargs", "length:50", "-f", str(tmp_path)]
     assert main([*flags, "-n", "16", "-params", "batch_size:7"]) == 0
-    assert "gamma: 0.94" in capsys.readouterr().out
+    assert "gamma: 0.99" in capsys.readouterr().out
     (folder,) = RunFolder.within(tmp_path)
-    assert (folder.arguments()["algo"], folder.settings()["gamma"]) == ("maddpg", 0.94)
+    assert (folder.arguments()["algo"], folder.settings()["gamma"]) == ("maddpg", 0.99)
 
     assert main([*flags, "-n", "32", "--resume", str(folder.path)]) == 0
     model = load(folder.model)
-    assert (model.num_timesteps, model.gamma, model.batch_size) == (32, 0.94, 7)
+    assert (model.num_timesteps, model.gamma, model.batch_size) == (32, 0.99, 7)
 
     for more, message in ((["--resume"], "Name the folder"), (["--preset", "coach"], "chooses the settings itself")):
         assert main([*flags, *more]) == 1
