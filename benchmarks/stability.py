@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.runner import Result, main
-from benchmarks.tasks import TASKS
+from benchmarks.untuned.tasks import Task
 from sb3_marl import IDQN, QMIX, make_vec_env
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.evaluation.conformance.games import CHOICE, LEVER, Matching, Recall, Survivor
@@ -48,10 +48,10 @@ def overtrain(algo: str, policy: str, seed: int) -> Result:
 
 
 def qmix_on_spread(seed: int) -> Result:
-    task = TASKS["spread"]
-    model = QMIX("MlpPolicy", make_vec_env(task.env, task.n_envs), seed=seed, device="cpu")
+    task = Task("mpe/simple_spread-v4", n_episodes=96)
+    model = QMIX("MlpPolicy", make_vec_env(task.env, 8), seed=seed, device="cpu")
     mean_values = []
-    while model.num_timesteps < task.timesteps["qmix"]:
+    while model.num_timesteps < 20_000:
         model.learn(200, log_interval=None, reset_num_timesteps=False)
         if model.updater.n_updates:
             mean_values.append(model.policy.to_reward_units(model.updater.metrics["q"]).mean().item())
