@@ -24,9 +24,10 @@ SETTINGS: dict[str, Any] = {
     "learning_starts": 200,
     "gradient_steps": 1,
     "learning_rate": 1e-3,
+    "gamma": 0.95,
     "exploration_fraction": 0.5,
     # Its cells are flags and shares of health. Standardised, the rare ones would be huge.
-    "policy_kwargs": {"normalize_observations": False},
+    "policy_kwargs": {"normalize_observations": False, "layer_norm": False},
 }
 
 

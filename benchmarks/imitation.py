@@ -46,6 +46,7 @@ def replay(buffer: type[ReplayBuffer], seed: int) -> Result:
 
     env = make_vec_env(SPEAKER_LISTENER, 32)
     settings = {"learning_rate": 1e-3, "tau": 0.02, "gradient_steps": 1, "exploration_fraction": 0.1}
+    settings |= {"gamma": 0.95, "policy_kwargs": {"layer_norm": False}}
     model = IDQN("MlpPolicy", env, replay_buffer_class=buffer, seed=seed, **settings)
     return {"curve": (curve := learn_with_curve(model, 96_000, score)), "return": curve[-1][1]}
 

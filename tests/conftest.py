@@ -22,6 +22,8 @@ SLOW_FILES = (
     "tests/conformance/",
     "tests/test_docs.py",
     "tests/envs/test_jaxmarl.py",  # In the same process, it reuses what JAX has compiled for the docs.
+    "tests/tasks/test_smax_twin.py",  # These two import JAX too.
+    "tests/tasks/test_overcooked_twin.py",
     "tests/runs/test_resume.py",
     "tests/learner/test_compile.py",
     "tests/learner/test_memory.py",

@@ -41,6 +41,8 @@ def family_update(name: str, batch_size: int, compile: bool) -> Work:
     settings = {"compile": compile} if "compile" in inspect.signature(algorithm).parameters else {}
     if algorithm is MASAC:
         settings["policy_delay"] = 1  # The releases' defaults differ, and both must do the same work.
+    if algorithm is QMIX:
+        settings["policy_kwargs"] = {"layer_norm": False}
     env = make_vec_env("batched/simple_spread", 100, env_kwargs=env_kwargs)
     model = algorithm(policy, env, gradient_steps=0, seed=0, device="cpu", **settings).learn(20_000, log_interval=None)
     return repeated(lambda: model.train(N_UPDATES, batch_size), 2)

@@ -51,8 +51,16 @@ class Foraging(BatchedTask):
         self._seen = [[own, *(other for other in range(n_players) if other != own)] for own in range(n_players)]
 
     def restart(self, copies: np.ndarray) -> None:
-        _spawn(self.players, self.food, copies, self.side, self.cooperative, self.rng.integers(2**32))
-        self.total_food[copies] = self.food[copies, :, LEVEL].sum(axis=1)
+        players = self.players[copies]
+        food = self.food[copies]
+        _place(players, food, self.side, self.rng.integers(2**32))
+        players[..., LEVEL] = self.rng.integers(1, HIGHEST_PLAYER_LEVEL + 1, players.shape[:2])
+        strength = np.sort(players[..., LEVEL])[:, :3].sum(axis=1, keepdims=True)
+        food[..., LEVEL] = strength if self.cooperative else self.rng.integers(1, strength, food.shape[:2])
+        reading_order = np.argsort(food[..., ROW] * self.side + food[..., COLUMN])
+        self.players[copies] = players
+        self.food[copies] = np.take_along_axis(food, reading_order[..., None], axis=1)
+        self.total_food[copies] = food[..., LEVEL].sum(axis=1)
 
     def observe(self) -> dict[str, np.ndarray]:
         n_envs, n_players, _ = self.players.shape
@@ -62,7 +70,20 @@ class Foraging(BatchedTask):
 
     def advance(self, actions: dict[str, np.ndarray]) -> dict[str, np.ndarray]:  # type: ignore[override]
         _move(self.players, self.food, actions["agent"], self.side)
-        return {"agent": _load(self.players, self.food, actions["agent"]) / self.total_food[:, None]}
+        return {"agent": self._load(actions["agent"] == LOAD) / self.total_food[:, None]}
+
+    def _load(self, is_loading: np.ndarray) -> np.ndarray:
+        """Remove the food that is loaded. Returns each player's share of its level."""
+        offsets = np.abs(self.food[:, :, None] - self.players[:, None])
+        is_beside = offsets[..., ROW] + offsets[..., COLUMN] == 1
+        efforts = is_beside * (is_loading * self.players[..., LEVEL])[:, None]  # [envs, food, players]
+        total_efforts = np.maximum(efforts.sum(axis=2), 1)
+        loaded_levels = np.where(efforts.sum(axis=2) >= self.food[..., LEVEL], self.food[..., LEVEL], 0)
+        for env_index in np.flatnonzero(loaded_levels.any(axis=1)):
+            food = self.food[env_index]
+            food[loaded_levels[env_index] > 0] = -1, -1, 0
+            food[:] = food[np.argsort(food[:, LEVEL] == 0, kind="stable")]
+        return (efforts * (loaded_levels / total_efforts)[..., None]).sum(axis=1)
 
     def terminated(self) -> dict[str, np.ndarray]:
         return {"agent": self.food[:, :1, LEVEL] == 0}
@@ -85,26 +106,23 @@ def _is_within(things: np.ndarray, row: int, column: int, distance: int) -> bool
 
 
 @numba.njit(cache=True)
-def _spawn(players: np.ndarray, food: np.ndarray, envs: np.ndarray, side: int, cooperative: bool, seed: int) -> None:
+def _place(players: np.ndarray, food: np.ndarray, side: int, seed: int) -> None:
+    """Give each player and each piece of food a random cell."""
     np.random.seed(seed)  # This is Numba's own generator.
-    draw = np.random.randint
-    for env in envs:
+    for env in range(len(players)):
         placed = 0
         while placed < players.shape[1]:
-            row, column = draw(0, side), draw(0, side)
+            row = players[env, placed, ROW] = np.random.randint(0, side)
+            column = players[env, placed, COLUMN] = np.random.randint(0, side)
             if not _is_within(players[env, :placed], row, column, 0):
-                players[env, placed] = row, column, draw(1, HIGHEST_PLAYER_LEVEL + 1)
                 placed += 1
-
-        strength = np.sort(players[env, :, LEVEL])[:3].sum()
         placed = 0
         while placed < food.shape[1]:
             # Food is never at the edge, and no cell touches two pieces.
-            row, column = draw(1, side - 1), draw(1, side - 1)
+            row = food[env, placed, ROW] = np.random.randint(1, side - 1)
+            column = food[env, placed, COLUMN] = np.random.randint(1, side - 1)
             if not (_is_within(food[env, :placed], row, column, 2) or _is_within(players[env], row, column, 0)):
-                food[env, placed] = row, column, strength if cooperative else draw(1, strength)
                 placed += 1
-        food[env] = food[env][np.argsort(food[env, :, ROW] * side + food[env, :, COLUMN])]
 
 
 @numba.njit(cache=True)
@@ -119,24 +137,8 @@ def _move(players: np.ndarray, food: np.ndarray, actions: np.ndarray, side: int)
             is_free = 0 <= row < side and 0 <= column < side and not _is_within(food[env], row, column, 0)
             wanted[index] = row * side + column if is_free else player[ROW] * side + player[COLUMN]
         for index, player in enumerate(players[env]):
-            if np.count_nonzero(wanted == wanted[index]) == 1:
+            n_claims = 0
+            for cell in wanted:
+                n_claims += cell == wanted[index]
+            if n_claims == 1:
                 player[ROW], player[COLUMN] = divmod(wanted[index], side)
-
-
-@numba.njit(cache=True)
-def _load(players: np.ndarray, food: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """Remove the food that is loaded. Returns each player's share of its level."""
-    n_envs, n_players, _ = players.shape
-    shares = np.zeros((n_envs, n_players))
-    efforts = np.zeros(n_players)
-    for env in range(n_envs):
-        for piece in range(food.shape[1] - 1, -1, -1):
-            row, column, level = food[env, piece]
-            for index, player in enumerate(players[env]):
-                is_beside = abs(player[ROW] - row) + abs(player[COLUMN] - column) == 1
-                efforts[index] = player[LEVEL] if is_beside and actions[env, index] == LOAD else 0
-            if 0 < level <= efforts.sum():
-                shares[env] += level * efforts / efforts.sum()
-                food[env, piece:-1] = food[env, piece + 1 :].copy()
-                food[env, -1] = -1, -1, 0
-    return shares

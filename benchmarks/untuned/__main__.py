@@ -1,10 +1,12 @@
 """Trains and scores whatever is not done yet, and prints the tables: ``python -m benchmarks.untuned``.
 
-Runs go by the clock, so give each process a core of its own. Several processes share the work.
+Runs go by the clock, so give each process a core of its own. Several processes share the work. After a change
+to learning, delete ``logs/untuned``.
 """
 
 import argparse
 import json
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -51,11 +53,14 @@ def run(task: Task, method: str, seed: int, path: Path) -> Result:
     if method == "sb3-ppo":
         return sb3_ppo(task, seed)
     if method == "recommend":
+        started = time.monotonic()
         advice = recommend(task.training_env, task.env_kwargs, minutes=task.minutes, seed=seed)
         print(advice, flush=True)
         model = advice.learn()
+        minutes = (time.monotonic() - started) / 60
         model.save(path.with_suffix(".zip"), exclude=["critic"])
-        return scored(task, model) | {"algo": advice.algo, "settings": advice.settings, "advice": str(advice)}
+        chosen = {"algo": advice.algo, "settings": advice.settings, "advice": str(advice)}
+        return scored(task, model) | {"minutes": minutes} | chosen
     if method == "search":
         with FileLock(path.with_name("search.lock")):
             settings = search.best_settings(task, path.with_name("trials.log"))

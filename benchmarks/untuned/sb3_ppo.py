@@ -30,12 +30,12 @@ def _from_unit(action: Any, space: spaces.Space) -> Any:
 
 
 def with_equal_spaces(task: Task) -> ParallelEnv:
-    """The task's env as one policy needs it. Continuous actions are scaled to [-1, 1], as SB3's docs advise."""
+    """The task's env for one policy, which is told its agent. Actions are scaled to [-1, 1], as SB3's docs advise."""
     env = make_env(task.env, task.env_kwargs)
     env.unwrapped.render_mode = None  # SuperSuit reads it, and not every env has one.
     env = supersuit.action_lambda_v1(env, _from_unit, _unit_space)
     env = supersuit.pad_observations_v0(supersuit.flatten_v0(env))
-    return supersuit.pad_action_space_v0(env)
+    return supersuit.pad_action_space_v0(supersuit.agent_indicator_v0(env))
 
 
 def sb3_ppo(task: Task, seed: int) -> dict[str, float]:

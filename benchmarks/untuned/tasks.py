@@ -68,13 +68,14 @@ class Task:
             observations, _ = env.reset(seed=seed + episode)
             package = env.unwrapped.env.package
             start = package.position.x
+            state = None
             while env.agents:
                 if team == "random":
                     actions = {agent: env.action_space(agent).sample() for agent in env.agents}
                 elif callable(team):
                     actions = team(observations)
                 else:
-                    actions, _ = team.predict(observations, deterministic=True)
+                    actions, state = team.predict(observations, state, deterministic=True)
                 observations, *_ = env.step(actions)
             distances.append(package.position.x - start)
         return float(np.mean(distances))

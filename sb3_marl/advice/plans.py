@@ -24,7 +24,8 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         actors = "shared actors" if self.has_index else "shared actors without an index"
         actors = "own actors" if self.sharing == "independent" else actors
-        return f"{self.algo}, gamma {self.gamma}, {actors}{', LSTM' * self.has_memory}"
+        memory = ", LSTM" if self.has_memory else ""
+        return f"{self.algo}, gamma {self.gamma}, {actors}{memory}"
 
 
 def first_plan(profile: Profile) -> Plan:

@@ -93,9 +93,11 @@ class Profile:
     @property
     def has_opposed_roles(self) -> bool:
         """Whether one role's rewards tend to fall as another's rise, as a predator's and its prey's do."""
-        by_role = [self.rewards[:, group].mean(axis=1) for group in self.like_agents]
-        varying = [rewards for rewards in by_role if rewards.std() > 0]
-        return len(varying) > 1 and bool(np.corrcoef(varying).min() < _OPPOSED)
+        returns = np.array([episode.returns for episode in self.episodes]).reshape(-1, len(self.roster))
+        by_step = _correlations([self.rewards[:, group].mean(axis=1) for group in self.like_agents])
+        # Teammates that get their rewards at different steps do well in the same episodes.
+        by_episode = _correlations([returns[:, group].mean(axis=1) for group in self.like_agents])
+        return bool(((by_step < _OPPOSED) & (by_episode < 0)).any())
 
     @property
     def is_zero_sum(self) -> bool:
@@ -171,5 +173,13 @@ def profile_of(venv: VecEnv) -> Profile:
 
 
 def _without_step_cost(rewards: np.ndarray) -> np.ndarray:
-    """A cost that most steps have is the median."""
-    return np.where(rewards == min(np.median(rewards), 0), 0.0, rewards)
+    step_cost = min(np.median(rewards), 0)  # A cost that most steps have is the median.
+    return np.where(rewards == step_cost, 0.0, rewards)
+
+
+def _correlations(series: list[np.ndarray]) -> np.ndarray:
+    """``[series, series]``, with 0 for one that does not vary."""
+    if len(series[0]) < 2:
+        return np.zeros((len(series), len(series)))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.nan_to_num(np.atleast_2d(np.corrcoef(series)))

@@ -33,6 +33,8 @@ _FEWEST_EPISODES = 4
 _MOST_EPISODES = 128
 #: About what a call of the actors takes. All env copies share it.
 _SECONDS_TO_ACT = 4e-4
+#: Where random play ends episodes early, a team in the race is taken to last this many steps.
+_STEPS_OF_A_BETTER_TEAM = 250
 #: An episode is scored over this many steps at most, or twice the longest random one.
 _MOST_STEPS = 1000
 
@@ -53,11 +55,12 @@ class Candidate:
     def train(self, share: float, budget: float) -> None:
         """Take a turn of this share of the budget's seconds."""
         stint = time_budget.Stint(share * budget, (self.progress, self.progress + share / _WINNERS_SHARE))
+        started = time_budget.now()
         try:
             stint.train(self.model)
         finally:
             self.progress = stint.progress
-            self.seconds += share * budget
+            self.seconds += time_budget.now() - started  # A long update may overrun the turn.
             self.n_timesteps = self.model.num_timesteps
 
     @property
@@ -71,19 +74,20 @@ def why_no_race(profile: Profile, env: VecEnv, budget: float) -> str | None:
         return "the agents play against each other, so their mean return does not tell the better team"
     if learned_reward_of(env) is not None:
         return "a learned reward changes with each candidate that trains on it"
-    least_budget = _FEWEST_EPISODES * _seconds_per_episode(profile, env.num_envs) / HEAT
+    least_budget = _FEWEST_EPISODES * profile.episode_length * _seconds_per_step(profile, env.num_envs) / HEAT
     if budget < least_budget:
         return f"scoring would take longer than training. A race needs minutes={math.ceil(least_budget / 60)} or more"
     return None
 
 
 def n_scoring_episodes(profile: Profile, n_envs: int, budget: float) -> int:
-    affordable = _SCORING_SHARE * HEAT * budget / _seconds_per_episode(profile, n_envs)
+    length = max(profile.episode_length, _STEPS_OF_A_BETTER_TEAM if profile.episodes_end_early else 0)
+    affordable = _SCORING_SHARE * HEAT * budget / (length * _seconds_per_step(profile, n_envs))
     return int(np.clip(affordable, _FEWEST_EPISODES, _MOST_EPISODES))
 
 
-def _seconds_per_episode(profile: Profile, n_envs: int) -> float:
-    return profile.episode_length * (profile.seconds_per_step + _SECONDS_TO_ACT / n_envs)
+def _seconds_per_step(profile: Profile, n_envs: int) -> float:
+    return profile.seconds_per_step + _SECONDS_TO_ACT / n_envs
 
 
 def clearly_beats(challenger: Candidate, favourite: Candidate, random_return: float) -> bool:
@@ -193,7 +197,11 @@ class Race:
 def race_table(candidates: Sequence[Candidate], winner: Candidate) -> str:
     rows = []
     for candidate in candidates:
-        scores = [f"{returns.mean():.4g}" for returns in candidate.returns] + ["diverged"] * candidate.has_diverged
-        heat, final = [*scores, ""][:2]
-        rows.append([str(candidate.plan), f"{candidate.n_timesteps:,}", heat, final, "winner" * (candidate is winner)])
+        scores = ["", ""]  # The heat's and the final's.
+        for turn, returns in enumerate(candidate.returns):
+            scores[turn] = f"{returns.mean():.4g}"
+        if candidate.has_diverged:
+            scores[len(candidate.returns)] = "diverged"
+        verdict = "winner" if candidate is winner else ""
+        rows.append([str(candidate.plan), f"{candidate.n_timesteps:,}", *scores, verdict])
     return format_table(["candidate", "steps", "heat", "final", ""], rows)

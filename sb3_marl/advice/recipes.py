@@ -13,26 +13,29 @@ _MANY_ENVS = 32
 _FINAL_SHARE = 0.03
 #: A short run gets smaller rollouts, so that it has about this many.
 _FEWEST_ROLLOUTS = 50
+_BATCH_SIZE = 256
 _MOST_BUFFER_BYTES = 2**30
 
 
 def recipe_for(situation: Situation, algo: str, n_envs: int) -> tuple[list[Choice], float]:
     """Also returns the timesteps that there are to each update."""
     if algo == "league":
-        return [Choice({"n_epochs": 2}, "The opponents keep changing, so new games teach more than old ones.")], 128
+        reason = "The opponents keep changing, so new games teach more than old ones."
+        return [Choice({"n_epochs": 2}, reason)], _BATCH_SIZE / 2
     many_cheap_steps = situation.has_cheap_steps and n_envs >= _MANY_ENVS
     if algo == "mappo":
         updates, steps_per_update = _ppo_updates(situation, n_envs, many_cheap_steps)
-        rate = 3e-3 if many_cheap_steps else 1e-3 if situation.profile.has_spikes else 2e-3
         exploration = _ppo_exploration(situation)
     else:
         updates, steps_per_update = _replay_updates(situation, algo, n_envs, many_cheap_steps)
-        rate = 3e-3 if many_cheap_steps else 2e-3
         exploration = []
 
     layers = Choice({"policy_kwargs": {"layer_norm": True}}, "LayerNorm keeps a long horizon and a high rate stable.")
     choices = [updates, layers, *exploration]
     if situation.has_known_end:
+        # Where one mistake costs very much, the steps must be small.
+        rate = 1e-3 if situation.profile.has_spikes else 2e-3
+        rate = 3e-3 if many_cheap_steps else rate
         schedule = {"start": rate, "end": round(rate * _FINAL_SHARE, 8)}
         choices.append(Choice({"learning_rate": schedule}, "The rate falls over one call of learn."))
     return choices, steps_per_update
@@ -46,7 +49,7 @@ def _ppo_updates(situation: Situation, n_envs: int, many_cheap_steps: bool) -> t
         rollout_size = 2048
         if situation.total_timesteps is not None and not situation.is_timed:
             rollout_size = min(max(situation.total_timesteps // _FEWEST_ROLLOUTS, 512), rollout_size)
-        settings = {"n_steps": max(rollout_size // n_envs, 16), "batch_size": 256, "n_epochs": 6}
+        settings = {"n_steps": max(rollout_size // n_envs, 16), "batch_size": _BATCH_SIZE, "n_epochs": 6}
         reason = "Steps are few or cost more than updates, so each rollout gets several passes."
     return Choice(settings, reason), settings["batch_size"] / settings["n_epochs"]
 
@@ -61,7 +64,7 @@ def _ppo_exploration(situation: Situation) -> list[Choice]:
         choices = [Choice({"ent_coef": fading(0.01)}, "An entropy bonus keeps the agents trying all their actions.")]
     else:
         choices = [Choice({"ent_coef": 0.0}, "Continuous actions start with enough noise, and need no entropy bonus.")]
-    if profile.is_sparse:
+    if profile.is_sparse and any(block.observation.size for block in profile.roster.blocks):
         reason = "Rewards are rare, so a bonus for unusual observations leads the agents to the first ones."
         choices.append(Choice({"novelty_coef": fading(0.005)}, reason))
     if profile.has_spikes:

@@ -2,11 +2,11 @@
 
 import textwrap
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.advice import time_budget
@@ -43,8 +43,8 @@ class Recommendation:
     _env_kwargs: Mapping[str, Any] | None
     #: With ``minutes``: the race's winner, which ``learn`` goes on training.
     model: Any = None
-    _race: str = ""
-    _rest: time_budget.Stint = field(default_factory=lambda: time_budget.Stint(0.0, (0.0, 1.0)))
+    _race_report: str = ""
+    _last_stint: time_budget.Stint = field(default_factory=lambda: time_budget.Stint(0.0, (0.0, 1.0)))
 
     def build(self, seed: int | None = None, **changes: Any) -> Any:
         """A new model with these settings, on the recommended copies of the env.
@@ -68,13 +68,15 @@ class Recommendation:
         # The changes are Python's values already, and not a settings file's.
         own = {key: value for key, value in self.settings.items() if key not in changes}
         arguments = algorithm_arguments(own) | {key: settings[key] for key in changes}
+        if (changes.get("policy_kwargs") or {}).get("batch_norm"):  # It takes LayerNorm's place.
+            arguments["policy_kwargs"] |= {"layer_norm": False} | changes["policy_kwargs"]
         for key in ("policy", "n_envs", "n_workers", "algorithm"):
             arguments.pop(key, None)
         if self.algo == "league":
             return League(find_algorithm(settings["algorithm"]), env, seed=seed, policy=settings["policy"], **arguments)
         return find_algorithm(self.algo)(settings["policy"], env, seed=seed, **arguments)
 
-    def learn(self, callback: BaseCallback | list[BaseCallback] | None = None, progress_bar: bool = False) -> Any:
+    def learn(self, callback: MaybeCallback = None, progress_bar: bool = False) -> Any:
         """Train the race's winner for the rest of the ``minutes``, and return it. After Ctrl-C, another call goes on.
 
         :param callback: SB3 callbacks.
@@ -84,13 +86,13 @@ class Recommendation:
             raise ValueError(
                 "This advice has no time to spend. Pass minutes to recommend, or call build().learn(total_timesteps)."
             )
-        if not self._rest.seconds_left:
+        if not self._last_stint.seconds_left:
             raise ValueError("The minutes are spent. The team is in advice.model, whose own learn() trains it further.")
-        self._rest.train(self.model, callback, progress_bar)
+        self._last_stint.train(self.model, callback, progress_bar)
         return self.model
 
     def __repr__(self) -> str:
-        lines = [self._race, ""] if self._race else []
+        lines = [self._race_report, ""] if self._race_report else []
         for choice in self._choices:
             lines.append(", ".join(f"{key}: {printable(value)}" for key, value in choice.settings.items()))
             lines += textwrap.wrap(choice.reason, _LINE_WIDTH, initial_indent="    ", subsequent_indent="    ")
@@ -159,28 +161,30 @@ def _raced_advice(
 ) -> Recommendation:
     """:param budget: in seconds, as is the ``deadline``."""
     profile = situation.profile
-    copies = envs_and_workers(situation).settings
-    # The candidates take turns on one env.
-    venv = env
-    if not isinstance(env, VecEnv):
-        venv = make_vec_env(env, copies["n_envs"], seed, env_kwargs, copies["n_workers"])
-
-    def build(plan: Plan) -> Any:
-        return advice_for(situation, plan, env, env_kwargs)._build_on(venv, seed, {})
-
     favourite = first_plan(profile)
-    obstacle = why_no_race(profile, venv, budget)
-    if obstacle is None:
-        with _scoring_env(
-            env, env_kwargs, situation, n_scoring_episodes(profile, venv.num_envs, budget)
-        ) as scoring_env:
-            race = Race(build, scoring_env, profile, budget, (seed or 0) + _SCORING_SEED_OFFSET)
-            winner = race.run(favourite, other_families(profile, favourite), changes_to_try(profile, favourite))
-        shown = race_table(race.candidates, winner)
-    else:
-        winner = Candidate(favourite, build(favourite))
-        winner.train(HEAT, budget)
-        shown = f"There was no race, because {obstacle}."
+    with ExitStack() as on_error:
+        # The candidates take turns on one env, which the winner keeps.
+        venv = env
+        if not isinstance(env, VecEnv):
+            copies = envs_and_workers(situation).settings
+            venv = make_vec_env(env, copies["n_envs"], seed, env_kwargs, copies["n_workers"])
+            on_error.callback(venv.close)
+
+        def build(plan: Plan) -> Any:
+            return advice_for(situation, plan, env, env_kwargs)._build_on(venv, seed, {})
+
+        obstacle = why_no_race(profile, venv, budget)
+        if obstacle is None:
+            n_episodes = n_scoring_episodes(profile, venv.num_envs, budget)
+            with _scoring_env(env, env_kwargs, situation, n_episodes) as scoring_env:
+                race = Race(build, scoring_env, profile, budget, (seed or 0) + _SCORING_SEED_OFFSET)
+                winner = race.run(favourite, other_families(profile, favourite), changes_to_try(profile, favourite))
+            report = race_table(race.candidates, winner)
+        else:
+            winner = Candidate(favourite, build(favourite))
+            winner.train(HEAT, budget)
+            report = f"There was no race, because {obstacle}."
+        on_error.pop_all()
 
     seconds_left = max(deadline - time_budget.now(), time_budget.LEAST_SHARE_LEFT * budget)
     # With the winner's pace known, the rest of its run has a length, which decides on compiling.
@@ -190,7 +194,10 @@ def _raced_advice(
     if advice.settings["compile"]:
         winner.model.compile = True
     return replace(
-        advice, model=winner.model, _race=shown, _rest=time_budget.Stint(seconds_left, (winner.progress, 1.0))
+        advice,
+        model=winner.model,
+        _race_report=report,
+        _last_stint=time_budget.Stint(seconds_left, (winner.progress, 1.0)),
     )
 
 

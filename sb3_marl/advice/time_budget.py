@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
 from tqdm.auto import tqdm
 
 from sb3_marl.training.step_callbacks import BlindCallback
@@ -35,30 +36,37 @@ class Stint(BlindCallback):
     def progress(self) -> float:
         return self._last_progress - (self._last_progress - self._first_progress) * self.seconds_left / self._seconds
 
-    def train(
-        self, model: Any, callback: BaseCallback | list[BaseCallback] | None = None, progress_bar: bool = False
-    ) -> None:
+    def train(self, model: Any, callback: MaybeCallback = None, progress_bar: bool = False) -> None:
         """If this is interrupted, another call goes on for the seconds that are left."""
-        callbacks = callback if isinstance(callback, list) else [] if callback is None else [callback]
-        seconds_done = round(self._seconds - self.seconds_left)
-        with tqdm(total=round(self._seconds), initial=seconds_done, unit="s", disable=not progress_bar) as self._bar:
-            model.learn(_ENDLESS, [self, *callbacks], reset_num_timesteps=False)
+        if isinstance(callback, list):
+            callback = CallbackList(callback)
+        elif not isinstance(callback, BaseCallback):
+            callback = ConvertCallback(callback)
+        self._bar = tqdm(
+            total=round(self._seconds), initial=self._whole_seconds_done, unit="s", disable=not progress_bar
+        )
+        with self._bar:
+            model.learn(_ENDLESS, [self, callback], reset_num_timesteps=False)
+
+    @property
+    def _whole_seconds_done(self) -> int:
+        return round(self._seconds - self.seconds_left)
 
     def _on_training_start(self) -> None:
         # The clock starts after the first step, which may build or compile the env.
         self._last_step_at = None
-        self._set_progress()
+        self._move_schedules()
 
     def _on_step(self) -> bool:
         this_step_at = now()
         if self._last_step_at is not None:
             self.seconds_left = max(self.seconds_left - (this_step_at - self._last_step_at), 0.0)
         self._last_step_at = this_step_at
-        self._set_progress()
-        self._bar.update(round(self._seconds - self.seconds_left) - self._bar.n)
+        self._move_schedules()
+        self._bar.update(self._whole_seconds_done - self._bar.n)
         return self.seconds_left > 0
 
-    def _set_progress(self) -> None:
+    def _move_schedules(self) -> None:
         counters = self.model.trainer.counters  # type: ignore[attr-defined]
         counters.current_progress_remaining = 1 - self.progress
         if self.progress > 0 and counters.num_timesteps:

@@ -47,9 +47,14 @@ def recommendation(args: argparse.Namespace, seed: int) -> Recommendation:
         )
     given = _with_flags({}, args)
     if args.minutes is None:
-        return recommend(args.env, given["env_kwargs"], given.get("n_timesteps", DEFAULT_TIMESTEPS))
+        advice = recommend(args.env, given["env_kwargs"], given.get("n_timesteps", DEFAULT_TIMESTEPS))
+        if (given.get("policy_kwargs") or {}).get("batch_norm"):  # It takes LayerNorm's place.
+            advice.settings.get("policy_kwargs", {}).pop("layer_norm", None)
+        return advice
     if "n_timesteps" in given:
         raise ValueError("--minutes and --n-timesteps both say how long to train. Pass one of them.")
+    if given.keys() - {"env_kwargs"}:
+        raise ValueError("With --minutes a race chooses the settings, so --hyperparams cannot change them. Use -n.")
     if args.verbose:
         say(f"Racing a few candidates, for about {args.minutes / 2:.2g} minutes.")
     advice = recommend(args.env, given["env_kwargs"], minutes=args.minutes, seed=seed)

@@ -42,8 +42,8 @@ def main(args: argparse.Namespace) -> int:
     options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
     if not (args.env or args.resume):
         raise ValueError("Name an env, such as --env batched/simple_spread.")
-    if args.minutes is not None and (args.algo != AUTO or args.launch is not None):
-        raise ValueError("--minutes is the budget of --algo auto, in one process. Otherwise, pass --n-timesteps.")
+    if args.minutes is not None and (args.algo != AUTO or args.launch is not None or args.resume is not None):
+        raise ValueError("--minutes is the budget of --algo auto, for a new run in one process. Otherwise, pass -n.")
     if options.ranks().rank:
         return _follow(args, options)
     restarted = None if args.launch is None else folder_of_launch(args.log_folder, args.launch)

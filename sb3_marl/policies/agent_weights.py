@@ -94,6 +94,8 @@ def check_fit(given: Mapping[str, th.Tensor], own: Mapping[str, th.Tensor], exac
     advice = "Use the same spaces, groups, scope and policy_kwargs"
     unmatched = sorted(given.keys() ^ own.keys())
     if exact and unmatched:
+        if ".norms." in unmatched[0]:
+            advice += ", with the same layer_norm. Q-learners have it by default since version 0.3"
         raise ValueError(f"only one of the two has {unmatched[0]!r}. {advice}")
     for name in given.keys() & own.keys():
         if given[name].shape != own[name].shape:

@@ -65,6 +65,7 @@ hao2019:
 
 # The independent Q-learners of github.com/svnerd/deep_rl. For IDQN.
 svnerd-dqn:
+  gamma: 0.95
   tau: 0.1
   n_steps: 1
   double_q: false

@@ -124,7 +124,9 @@ def test_the_winner_goes_on_until_the_minutes_are_spent(clock, is_built):
 
     winner = advice.model
     n_race_steps = winner.num_timesteps
-    assert advice.learn() is winner
+    seen = []
+    assert advice.learn(lambda *_: seen.append(winner.num_timesteps) or True) is winner
+    assert seen[-1] == winner.num_timesteps
     assert winner.num_timesteps > n_race_steps > 0
     assert clock() - started == pytest.approx(9, abs=0.3)
     assert type(advice.build()) is type(winner)
@@ -185,6 +187,41 @@ def test_the_command_races_and_records_an_ordinary_run(clock, tmp_path, capsys):
     (folder,) = RunFolder.within(tmp_path)
     assert load(folder.model).num_timesteps >= folder.settings()["n_timesteps"] > 100
 
-    for more, message in ((["--algo", "mappo"], "budget of --algo auto"), (["--algo", "auto", "-n", "9"], "Pass one")):
-        assert main([*flags, *more]) == 1
+    refusals = {
+        "--algo mappo": "budget of --algo auto",
+        "--algo auto --resume": "for a new run",
+        "--algo auto -n 9": "Pass one",
+        "--algo auto -params gamma:0.9": "a race chooses the settings",
+    }
+    for more, message in refusals.items():
+        assert main([*flags, *more.split()]) == 1
         assert message in capsys.readouterr().err
+
+
+def test_teammates_that_get_their_rewards_in_turns_are_no_opponents(clock):
+    def pay(game, agent):
+        game.mood = game.rng.uniform(1, 2) if (game.t, agent) == (1, "cook") else game.mood
+        return game.mood * (game.t % 2 == (agent == "cook"))
+
+    assert not profile_of(make_vec_env(Game(team("cook", "waiter"), length=4, pay=pay))).has_opposed_roles
+
+
+def test_an_interrupted_race_closes_its_envs(clock):
+    open_envs = []
+
+    class Interrupted(Game):
+        def __init__(self):
+            super().__init__()
+            open_envs.append(self)
+
+        def step(self, actions):
+            if len(open_envs) > 1:
+                raise KeyboardInterrupt
+            return super().step(actions)
+
+        def close(self):
+            open_envs.remove(self)
+
+    with pytest.raises(KeyboardInterrupt):
+        recommend(Interrupted, minutes=1)
+    assert not open_envs

@@ -193,6 +193,11 @@ def test_build_takes_changes_as_the_constructor_would():
         advice.build(gama=0.5)
 
 
+def test_batch_norm_takes_the_place_of_the_recommended_layer_norm():
+    policy = recommend(game()).build(policy_kwargs={"batch_norm": True}).policy
+    assert (policy.batch_norm, policy.layer_norm) == (True, False)
+
+
 def test_an_env_that_is_built_stays_one_copy():
     env = Game(team("a", "b", action=UNIT))
     advice = recommend(env)
@@ -206,7 +211,7 @@ def test_an_env_that_is_built_stays_one_copy():
 
 def test_algo_auto_records_its_choices_and_resumes(tmp_path, capsys):
     flags = ["train", "--algo", "auto", "--env", "tests.games:Game", "--env-kwargs", "length:50", "-f", str(tmp_path)]
-    assert main([*flags, "-n", "16", "-params", "batch_size:7"]) == 0
+    assert main([*flags, "-n", "16", "-params", "batch_size:7", "policy_kwargs:dict(batch_norm=True)"]) == 0
     assert "gamma: 0.99" in capsys.readouterr().out
     (folder,) = RunFolder.within(tmp_path)
     assert (folder.arguments()["algo"], folder.settings()["gamma"]) == ("maddpg", 0.99)

@@ -29,7 +29,7 @@ class IDQN(EpsilonGreedy, TdLambdaLearner):
     scope_is_critic_input = False  # It names the teams whose values are mixed.
     policy_aliases = policy_variants(DqnPolicy)
     policy: DqnPolicy
-    # It keeps values from running away where a network extrapolates (Gallici et al. 2025, arXiv 2407.04811).
+    # It keeps values from running away where a network extrapolates (Gallici et al. 2024, arXiv 2407.04811).
     default_policy_kwargs = {"layer_norm": True}
 
     learning_rate: float | Schedule = DecayingRate(3e-3, halved_after=2000)

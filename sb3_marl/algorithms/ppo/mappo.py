@@ -31,7 +31,7 @@ class MAPPO(NoveltyBonus):
     policy: StochasticPolicy  # type: ignore[assignment]
 
     learning_rate: float | Schedule = DecayingRate(2e-3, halved_after=2000)
-    gamma = 0.97
+    gamma = 0.98
     clip_range: float | Schedule = setting(
         0.2, "How far the probability ratio may move with any gain. A number or a schedule.", storable_schedule
     )

@@ -47,7 +47,7 @@ jaxmarl/3m: &smax
   exploration_final_eps: 0.03
   policy_groups: shared
   critic_scope: state
-  policy_kwargs: {net_arch: [], agent_index: true}
+  policy_kwargs: {net_arch: [], layer_norm: false, agent_index: true}
 
 jaxmarl/2s3z:
   <<: *smax
