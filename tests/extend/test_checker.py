@@ -233,7 +233,8 @@ def test_plain_ppo_is_found_to_forget():
 
 @each_of(MADDPG, MASAC, IDQN, QMIX)
 def test_values_without_bounds_are_found_to_run_away(algorithm):
-    report = check_algorithm(algorithm, {"bound_values": False}, checks="stays solved")
+    unguarded = {"bound_values": False, "policy_kwargs": {"layer_norm": False}}
+    report = check_algorithm(algorithm, unguarded, checks="stays solved")
     assert "values have run away" in report.errors["stays solved"]
 
 

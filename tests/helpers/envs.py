@@ -15,3 +15,7 @@ def jaxmarl_episodes(env):
 
 def classifier_loss_and_gradient(parameters, images, labels):
     return learning_rates._cross_entropy(parameters, images, labels)
+
+
+def redraw_rware_grid(warehouse):
+    warehouse._recalc_grid()

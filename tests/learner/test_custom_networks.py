@@ -70,7 +70,7 @@ def test_a_copy_of_the_built_in_mlp_learns_the_same(algorithm, settings):
         action = Discrete(3) if algorithm is IDQN else PUSH
         spaces = team(*AGENTS, observed=VECTOR, action=action)
         env = Game(spaces, observe=noise, pay=lambda game, agent: game.rng.normal(), stays={"a_1": (0, 3)})
-        options |= {"net_arch": [8], "agent_index": True, "optimizer_class": th.optim.SGD}
+        options |= {"net_arch": [8], "layer_norm": False, "agent_index": True, "optimizer_class": th.optim.SGD}
         family = ON if algorithm is MAPPO else OFF | {"tau": 0.5, "train_freq": 2}
         return algorithm("MlpPolicy", env, learning_rate=0.05, policy_kwargs=options, **family, **settings)
 

@@ -95,7 +95,7 @@ def test_a_hint_names_only_what_is_misspelt(given, known, meant):
         (IDQN, "MlpPolicy", {"net_arch": [10**12]}),
         (MAPPO, "MlpPolicy", {"net_arch": {"pi": [], "vf": [10**4] * 10**4}}),
         (MASAC, "MlpPolicy", {"n_critics": 10**9}),
-        (QMIX, "MlpPolicy", {"mixer_width": 10**6}),
+        (QMIX, "MlpPolicy", {"mixer_width": 10**6, "layer_norm": False}),
         (MAPPO, "MlpLstmPolicy", {"lstm_hidden_size": 10**10}),
         (MAPPO, "EntityPolicy", {"embedding_size": 10**12}),
         (MAPPO, "CnnPolicy", {"features_extractor_kwargs": {"cnn_output_dim": 10**12}}),

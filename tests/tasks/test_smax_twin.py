@@ -9,7 +9,7 @@ import pytest
 from benchmarks.twins.smax import ATTACK, N_ALLIES, N_ENEMIES, N_TICKS, N_UNITS, STOP, Smax
 from sb3_marl import make_vec_env
 from sb3_marl.envs.contract import roster_of
-from tests.helpers.envs import report_state
+from tests.helpers.envs import jaxmarl_episodes, report_state
 
 N_ENVS = 8
 #: The enemies' share of their health at the start, by copy. Weak enemies lose even to simple play.
@@ -29,7 +29,7 @@ def real():
 
 
 def units_of(real):
-    return real._episodes.env_state.state
+    return jaxmarl_episodes(real).env_state.state
 
 
 def next_draws(key):
@@ -97,7 +97,7 @@ def test_same_observations_masks_states_rewards_and_ends(real):
         share_start(real, twin, np.flatnonzero(dones))
         # Collisions magnify the rounding of the real env's float32, so the positions are shared at every step.
         twin.position[:] = units_of(real).unit_positions
-        twin.rng = replaying(draws_of(real._episodes.key), rng)
+        twin.rng = replaying(draws_of(jaxmarl_episodes(real).key), rng)
         actions = choose(twin.observe()["ally"]["action_mask"], rng)
         observation, _, dones, infos = real.step(actions)
         own, _, own_dones, own_infos = twin.step(actions)

@@ -10,6 +10,7 @@ import pytest
 from benchmarks.twins.warehouse import AHEAD, FLOOR, FORWARD, GOALS, RACKS, REQUESTED, SHELF, STRIDE, Warehouse, X, Y
 from sb3_marl import make_vec_env
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, roster_of
+from tests.helpers.envs import redraw_rware_grid
 
 
 class Pair:
@@ -55,7 +56,7 @@ class Pair:
             if is_loaded:
                 agent.carrying_shelf = standing.get(cell) or spare.pop(rng.integers(len(spare)))
                 agent.carrying_shelf.x, agent.carrying_shelf.y = agent.x, agent.y
-        self.rware._recalc_grid()
+        redraw_rware_grid(self.rware)
         self.copy_state()
 
     def step(self, actions):

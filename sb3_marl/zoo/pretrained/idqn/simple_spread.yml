@@ -17,6 +17,7 @@ settings:
     end: 0.02
   policy_groups: shared
   policy_kwargs:
+    layer_norm: false
     network_spec:
     - type: slice
       input: observation

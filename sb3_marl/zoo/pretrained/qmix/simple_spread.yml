@@ -15,6 +15,7 @@ settings:
   policy_groups: shared
   critic_scope: state
   policy_kwargs:
+    layer_norm: false
     mixer_width: 16
     network_spec:
     - type: slice
