@@ -112,7 +112,7 @@ def recommend(
     :param env: anything that an algorithm takes. For copies and workers, pass a name or a function that builds it.
     :param env_kwargs: arguments for the env's constructor.
     :param total_timesteps: how long the model is going to learn, if that is known. Schedules then fall over that run.
-    :param minutes: in place of that, the time for everything. This call spends about half on a race between families,
+    :param minutes: in place of that, the time for everything. This call spends half or more on a race between families,
         horizons, sharing and memory, and the result's ``learn`` spends the rest on the winner.
     :param seed: seeds the race's models and envs.
     """

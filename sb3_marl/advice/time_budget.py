@@ -45,6 +45,8 @@ class Stint(BlindCallback):
         self._bar = tqdm(
             total=round(self._seconds), initial=self._whole_seconds_done, unit="s", disable=not progress_bar
         )
+        # A new model's clock starts after its first step, which may compile the env for all candidates.
+        self._last_step_at = now() if model.num_timesteps else None
         with self._bar:
             model.learn(_ENDLESS, [self, callback], reset_num_timesteps=False)
 
@@ -53,8 +55,6 @@ class Stint(BlindCallback):
         return round(self._seconds - self.seconds_left)
 
     def _on_training_start(self) -> None:
-        # The clock starts after the first step, which may build or compile the env.
-        self._last_step_at = None
         self._move_schedules()
 
     def _on_step(self) -> bool:

@@ -109,7 +109,7 @@ def test_schedules_follow_the_time_over_several_stints(clock):
 
     time_budget.Stint(2 / 16, (0, 0.2)).train(model, Rates())
     time_budget.Stint(4 / 16, (0.2, 1)).train(model, Rates())
-    np.testing.assert_allclose(progress, [0, 0.1, 0.2, 0.2, 0.4, 0.6, 0.8, 1], atol=1e-6)
+    np.testing.assert_allclose(progress, [0, 0.1, 0.2, 0.4, 0.6, 0.8, 1], atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:Nothing has been learned")
