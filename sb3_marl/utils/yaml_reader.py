@@ -133,7 +133,9 @@ def _tidied(text: str) -> str:
         n_blocks += _BLOCKS.get(type(token), 0)
         if n_brackets + n_blocks > MAX_NESTING:
             raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
-        span = slice(token.start_mark.index, token.end_mark.index)
+        start: Any = token.start_mark  # The stubs allow None, which the scanner never gives.
+        end: Any = token.end_mark
+        span = slice(start.index, end.index)
         if isinstance(token, yaml.ScalarToken) and not token.plain:
             # A block of text takes in the blank lines after it, where a tab would be refused.
             content = tidied[span].rstrip()
@@ -144,7 +146,7 @@ def _tidied(text: str) -> str:
             try:
                 check_commas(tidied, span.start)
             except ValueError as error:
-                raise yaml.MarkedYAMLError(problem=str(error), problem_mark=token.start_mark) from None
+                raise yaml.MarkedYAMLError(problem=str(error), problem_mark=start) from None
     return "".join(characters)
 
 
