@@ -40,6 +40,16 @@ def pytest_collection_modifyitems(items):
     items.sort(key=rank)
 
 
+@pytest.fixture(scope="module")
+def quick_compiling():
+    """These runs are too short to win back the time that JAX spends on optimising."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def algorithm():
     """The class that ``make_model`` and ``solve`` build. The marks of ``tests/families.py`` choose others."""

@@ -17,15 +17,7 @@ N_ENVS = 32
 STOP = 4
 SHOOT_FIRST = 5
 
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiling():
-    """These runs are too short to win back the time that JAX spends on optimising."""
-    import jax
-
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+pytestmark = pytest.mark.usefixtures("quick_compiling")
 
 
 def marines(seed=0, **env_kwargs):

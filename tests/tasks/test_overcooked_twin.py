@@ -27,15 +27,7 @@ from tests.helpers.envs import jaxmarl_episodes, report_state
 
 N_ENVS = 32
 
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiling():
-    """These runs are too short to win back the time that JAX spends on optimising."""
-    import jax
-
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+pytestmark = pytest.mark.usefixtures("quick_compiling")
 
 
 def clumsy_actions(twin, width, rng):

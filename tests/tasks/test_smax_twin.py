@@ -19,13 +19,8 @@ WANDERS, RETREATS, HIDES = 0, 1, 7
 
 
 @pytest.fixture(scope="module")
-def real():
-    """These runs are too short to win back the time that JAX spends on optimising."""
-    import jax
-
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield make_vec_env("jaxmarl/6h_vs_8z", N_ENVS, seed=0).unwrapped
-    jax.config.update("jax_disable_most_optimizations", False)
+def real(quick_compiling):
+    return make_vec_env("jaxmarl/6h_vs_8z", N_ENVS, seed=0).unwrapped
 
 
 def units_of(real):
