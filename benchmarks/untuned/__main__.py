@@ -1,7 +1,7 @@
 """Trains and scores whatever is not done yet, and prints the tables: ``python -m benchmarks.untuned``.
 
-Runs go by the clock, so give each process a core of its own. Several processes share the work. After a change
-to learning, delete ``logs/untuned``.
+A run's minutes are CPU time on one core, so other work on the machine does not shorten it. Several processes share
+the work. After a change to learning, delete ``logs/untuned``.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from benchmarks.untuned import search
 from benchmarks.untuned.sb3_ppo import sb3_ppo
 from benchmarks.untuned.tasks import TASKS, Task
 from sb3_marl import make_vec_env, recommend
+from sb3_marl.advice import time_budget
 from sb3_marl.advice.time_budget import Stint
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.envs.make import is_batched
@@ -53,11 +54,11 @@ def run(task: Task, method: str, seed: int, path: Path) -> Result:
     if method == "sb3-ppo":
         return sb3_ppo(task, seed)
     if method == "recommend":
-        started = time.monotonic()
+        started = time_budget.now()
         advice = recommend(task.training_env, task.env_kwargs, minutes=task.minutes, seed=seed)
         print(advice, flush=True)
         model = advice.learn()
-        minutes = (time.monotonic() - started) / 60
+        minutes = (time_budget.now() - started) / 60
         model.save(path.with_suffix(".zip"), exclude=["critic"])
         chosen = {"algo": advice.algo, "settings": advice.settings, "advice": str(advice)}
         return scored(task, model) | {"minutes": minutes} | chosen
@@ -115,6 +116,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     args = parser.parse_args()
     th.set_num_threads(1)
+    time_budget.now = time.process_time
     for seed in args.seeds:
         for name in args.tasks:
             for method in methods_of(TASKS[name]):

@@ -40,7 +40,7 @@ def with_equal_spaces(task: Task) -> ParallelEnv:
 
 def sb3_ppo(task: Task, seed: int) -> dict[str, float]:
     """PPO's defaults under ``VecNormalize``, on the real env, for as long as ``recommend`` gets."""
-    deadline = time.monotonic() + 60 * task.minutes
+    deadline = time.process_time() + 60 * task.minutes
     set_random_seed(seed)
     one_env = supersuit.pettingzoo_env_to_vec_env_v1(supersuit.black_death_v3(with_equal_spaces(task)))
     joined = supersuit.concat_vec_envs_v1(one_env, N_ENVS, num_cpus=0, base_class="stable_baselines3")
@@ -48,7 +48,7 @@ def sb3_ppo(task: Task, seed: int) -> dict[str, float]:
     env = VecNormalize(joined)
     # SB3's 2,048 steps are for one env. Here each agent of each copy counts as one.
     model = PPO("MlpPolicy", env, n_steps=max(2048 // env.num_envs // 64, 2) * 64, device="cpu")
-    model.learn(2**62, lambda *_: time.monotonic() < deadline)
+    model.learn(2**62, lambda *_: time.process_time() < deadline)
 
     def team(observations: dict) -> dict:
         batch = env.normalize_obs(np.stack(list(observations.values())))
