@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRAS := supersuit,digits,vmas,openspiel,jaxmarl,onnx,video,tune,dask
+EXTRAS := supersuit,digits,vmas,openspiel,jaxmarl,onnx,video,tune,dask,tables,minari
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Packages are installed uncompiled. Without cached bytecode, every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, by_agent
+from sb3_marl.envs.as_roster import show_infos
+from sb3_marl.envs.contract import TERMINATED, TRUNCATED, by_agent
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.envs.reward_wrappers import ScoreBy, TeamReward
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.players.lineup import agents_by_policy, players_for
 from sb3_marl.players.player import Player, Pool
 from sb3_marl.players.policies import RandomPolicy
-from sb3_marl.players.views import AgentView
 from sb3_marl.spaces.roster import AgentID, JointObservation
+from sb3_marl.spaces.views import AgentView
 from sb3_marl.utils.seeds import sampling_from
 from sb3_marl.utils.validation import listing
 
@@ -90,18 +91,13 @@ class FixedAgents(MultiAgentVecWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         _, dones, infos = self.step_inner()
-        results = {key: by_agent(infos, key) for key in (REWARDS, TERMINATED, TRUNCATED)}
-        ended = results[TERMINATED] | results[TRUNCATED] | dones[:, None]
+        ended = by_agent(infos, TERMINATED) | by_agent(infos, TRUNCATED) | dones[:, None]
         for player in _players_of(self._opponents):
             player.reset_rnn_state(ended)
         if dones.any():
             self._draw_from_pools(self._opponents, np.flatnonzero(dones))
-        results = {key: self._view.by_agent(values) for key, values in results.items()}
-        for env_index, info in enumerate(infos):
-            info.update({key: values[env_index] for key, values in results.items()})
-            if "terminal_observation" in info:
-                info["terminal_observation"] = self._seen_by_learners(info["terminal_observation"])
-        return self.scored(self._view.observation(self.inner_observation), results[REWARDS].mean(axis=1), dones, infos)
+        rewards = show_infos(self._view, infos)
+        return self.scored(self._view.observation(self.inner_observation), rewards.mean(axis=1), dones, infos)
 
     def _make_opponents(self, policies: object) -> list[Player | Pool]:
         if not isinstance(policies, Mapping) or not policies:
@@ -127,11 +123,6 @@ class FixedAgents(MultiAgentVecWrapper):
             if isinstance(pool, Pool):
                 rng = np.random.default_rng(self._next_seed())
                 pool.in_charge[env_indices] = rng.integers(len(pool.members), size=len(env_indices))
-
-    def _seen_by_learners(self, observation: JointObservation) -> JointObservation:
-        """The learners' part of one env copy's observation."""
-        batch = self.inner_roster.latest({key: array[None] for key, array in observation.items()})
-        return {key: array[0] for key, array in self._view.observation(batch).items()}
 
 
 def _players_of(opponents: Iterable[Player | Pool]) -> list[Player]:

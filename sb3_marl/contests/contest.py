@@ -15,10 +15,10 @@ from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.side_logger import SideLogger
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.players.views import AgentView, Side
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.policies.inputs import PredictInput
 from sb3_marl.spaces.roster import ACTING, AgentID, Roster
+from sb3_marl.spaces.views import AgentView, Side
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Learner
 from sb3_marl.training.trainable import Trainable

@@ -15,9 +15,9 @@ from sb3_marl.contests.side_check import SideCheck
 from sb3_marl.contests.side_learner import SideLearner
 from sb3_marl.contests.sides import algorithm_class, like_sides, make_sides, settings_agree, settings_for_sides
 from sb3_marl.envs.transition import Transition
-from sb3_marl.players.views import Side
 from sb3_marl.spaces.groups import Groups
 from sb3_marl.spaces.roster import Roster
+from sb3_marl.spaces.views import Side
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.schedules import DecayingRate
 from sb3_marl.utils.settings import count, flag, number, optional

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_marl.players.views import AgentView
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import ACTING, JointObservation
+from sb3_marl.spaces.views import AgentView
 
 #: The largest error allowed in a predicted one-hot side.
 _TOLERANCE = 0.25

@@ -8,8 +8,8 @@ from sb3_marl.envs.contract import Step
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.transition import Transition
-from sb3_marl.players.views import AgentView, Side
 from sb3_marl.spaces.roster import ACTING, STATE, WAITING, JointObservation, Roster
+from sb3_marl.spaces.views import AgentView, Side
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Learner
 from sb3_marl.utils.declines import Declines

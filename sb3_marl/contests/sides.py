@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sb3_marl.algorithms import check_algorithm_class, find_algorithm
-from sb3_marl.players.views import Side
 from sb3_marl.spaces.groups import Groups, partition, per_agent, role_of, select
 from sb3_marl.spaces.roster import AgentID, Roster
+from sb3_marl.spaces.views import Side
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 
 #: The settings that may be a dict of values by agent, and those that may be a dict of groups.

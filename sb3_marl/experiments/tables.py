@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_marl.utils.files import write_file
-from sb3_marl.utils.text import format_table
-
-#: A spreadsheet runs a cell that starts with one of these.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from sb3_marl.utils.text import as_text_cell, format_table
 
 
 @dataclass(frozen=True)
@@ -33,12 +30,8 @@ class Table:
 
     def write_csv(self, path: str | Path) -> None:
         text = io.StringIO()
-        csv.writer(text).writerows([_as_text(cell) for cell in row] for row in (self.header, *self.rows))
+        csv.writer(text).writerows([as_text_cell(cell) for cell in row] for row in (self.header, *self.rows))
         write_file(path, text.getvalue())
 
     def write_json(self, path: str | Path, **details: Any) -> None:
         write_file(path, json.dumps({"table": self.records(), **details}, indent=1))
-
-
-def _as_text(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

@@ -11,7 +11,8 @@ from sb3_marl.backends.adam import FusedAdam
 from sb3_marl.backends.threads import multiply_adds_per_sample, threads_for
 from sb3_marl.buffers.samplers import shuffled_episodes
 from sb3_marl.buffers.store import Arrays
-from sb3_marl.imitation.demonstrations import Demonstrations, DemonstrationSource, Episode, as_demonstrations
+from sb3_marl.datasets.demonstrations import Demonstrations, DemonstrationSource, as_demonstrations
+from sb3_marl.datasets.trajectories import Episode
 from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.players.lineup import SeveralModels, model_views
 from sb3_marl.spaces.tensors import RnnSequence, action_tensors, observation_tensors

@@ -36,10 +36,10 @@ from sb3_marl.networks.imitation_losses import NEUTRAL_LOGIT, discriminator_loss
 from sb3_marl.networks.losses import weighted
 from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.pair_discriminators import PairDiscriminators, Peers, TeamPairDiscriminators, blocks_as_groups
-from sb3_marl.players.views import Side
 from sb3_marl.spaces.groups import Group
 from sb3_marl.spaces.roster import JointObservation
 from sb3_marl.spaces.tensors import Observations, action_tensors, observation_tensors
+from sb3_marl.spaces.views import Side
 from sb3_marl.training.updater import Loss
 from sb3_marl.utils.validation import listing
 

@@ -19,10 +19,10 @@ from sb3_marl.networks.losses import group_weights, weighted
 from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.sizes import check_weights_fit, mlp_weights
 from sb3_marl.networks.stacks import EncoderFactory
-from sb3_marl.players.views import Side
 from sb3_marl.spaces.groups import Group, group_numbers
 from sb3_marl.spaces.roster import ACTING, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, observation_tensors
+from sb3_marl.spaces.views import Side
 from sb3_marl.training.updater import Loss, Updater
 from sb3_marl.utils.validation import listing
 

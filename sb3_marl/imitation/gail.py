@@ -14,22 +14,23 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from sb3_marl.datasets.agent_steps import split
+from sb3_marl.datasets.demonstrations import Demonstrations, DemonstrationSource, as_demonstrations
 from sb3_marl.envs.contract import REWARDS
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward, RewardFunction
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.imitation.absorbing import AbsorbingState
 from sb3_marl.imitation.cross_validation import CrossValidatedTrainer
-from sb3_marl.imitation.demonstrations import Demonstrations, DemonstrationSource, as_demonstrations
 from sb3_marl.imitation.discriminator_trainer import DiscriminatorTrainer
 from sb3_marl.imitation.ensemble_choice import needs_ensemble
 from sb3_marl.imitation.length_bias import LengthCheck
 from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.networks.imitation_losses import imitation_reward
-from sb3_marl.players.views import AgentView, Side
 from sb3_marl.spaces.groups import Groups, resolve_groups
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.spaces.tensors import ActionScale
+from sb3_marl.spaces.views import AgentView, Side
 from sb3_marl.storage.archive import File, read_archive, write_archive
 from sb3_marl.storage.upgrades.imitation import upgraded_learned_reward
 from sb3_marl.storage.values import Decoder, Encoder
@@ -206,7 +207,7 @@ class GAILRewardWrapper(LearnedReward):
         recent = {key: ring[: int(trainer.n_written)] for key, ring in trainer.recent.arrays.items()}
         data = {
             "team": self._driver.roster,
-            "agents": self._demonstrations._by_agent(),
+            "agents": self._demonstrations.by_agent(),
             "progress": self.state_dict(),
             "recent": {"steps": recent, "n_written": int(trainer.n_written)},
         }
@@ -217,7 +218,7 @@ class GAILRewardWrapper(LearnedReward):
         """Wrap ``vec_env`` with the settings, demonstrations and discriminators that ``save`` wrote."""
         with read_archive(path, _KIND) as archive:
             data = Decoder(archive.array).decode(archive.data)
-            demonstrations = Demonstrations._from_agents(data["agents"])
+            demonstrations = Demonstrations(split(data["agents"]))
             state: Any = upgraded_learned_reward(data["progress"]) if archive.version == 1 else data["progress"]
         wrapper = cls(vec_env, demonstrations, device=device, **state["settings"])
         difference = data["team"].difference(wrapper._driver.roster)

@@ -1,16 +1,13 @@
 """Demonstrations that have been checked against an env's roster, and packed into its arrays."""
 
-import warnings
-
 import numpy as np
-from gymnasium import spaces
 
 from sb3_marl.buffers.store import Arrays, Store
-from sb3_marl.imitation.demonstrations import AgentSteps, Demonstrations, Nested
-from sb3_marl.spaces.layouts import ActionLayout
-from sb3_marl.spaces.roster import ACTING, STATE, AgentID, Roster
+from sb3_marl.datasets.agent_steps import AgentSteps
+from sb3_marl.datasets.demonstrations import Demonstrations
+from sb3_marl.datasets.packing import write_steps
+from sb3_marl.spaces.roster import ACTING, STATE, Roster
 from sb3_marl.spaces.tensors import ActionScale
-from sb3_marl.utils.validation import suggest
 
 #: The column of joint actions, in [-1, 1]. The other columns are those of a joint observation.
 ACTIONS = "actions"
@@ -29,7 +26,7 @@ class ExpertSteps:
     FOLDS = (0, 1)
 
     def __init__(self, demonstrations: Demonstrations, roster: Roster) -> None:
-        entries = demonstrations._by_agent()
+        entries = demonstrations.by_agent()
         self.roster = roster
         #: How many steps each agent has.
         self.counts = np.zeros(len(roster), np.int64)
@@ -50,13 +47,10 @@ class ExpertSteps:
         scale = ActionScale(roster)
         joint_actions = np.tile(scale.centre.astype(np.float32), (n_rows, 1))
         for entry in entries:
-            try:
-                self._write_agent(entry, columns, joint_actions)
-            except ValueError as error:
-                raise ValueError(
-                    f"The demonstrations do not fit the env. {error} Arrays have the steps as their first axis. "
-                    "Record in an env with the same arguments and wrappers."
-                ) from None
+            rows = slice(entry["lengths"].sum())
+            write_steps(roster, entry, columns, joint_actions, rows)
+            columns[ACTING][rows, roster.index[entry["agent"]]] = True
+            self._count_steps(entry)
         roster.check_values(columns, " in the demonstrations", masks=False)
         #: For each agent, whether others with its spaces acted at all its steps, and at no others.
         self.has_peers = _find_peers(entries, roster)
@@ -81,27 +75,11 @@ class ExpertSteps:
                 batch[key] = columns[key][rows[:, block.rows], np.arange(len(block))]
         return batch | {ACTIONS: np.take_along_axis(columns[ACTIONS], rows[:, self._agent_of_column], axis=0)}
 
-    def _write_agent(self, entry: AgentSteps, columns: Arrays, joint_actions: np.ndarray) -> None:
-        roster = self.roster
-        agent = entry["agent"]
-        if agent not in roster.index:
-            raise ValueError(f"It has no agent {agent!r}. {suggest(agent, roster.agents)}")
-        index = roster.index[agent]
-        block, _ = roster.locate(agent)
-        count = int(entry["lengths"].sum())
-        own_rows = {key: array[:count] for key, array in columns.items()}
-        masks = entry.get("action_masks")
-        if masks is not None and not block.mask_key:
-            raise ValueError(f"Agent {agent!r} has action masks, but no discrete action.")
-        roster.write(own_rows, agent, _nested_like(block.observation.space, entry["observations"]), masks)
-        actions = _nested_like(block.action.space, entry["actions"])
-        joint_actions[:count, roster.columns_of(agent)] = _packed(block.action, actions, count, agent)
-        if masks is not None:
-            _check_allowed(block.action, joint_actions[:count, roster.columns_of(agent)], masks, agent)
-        columns[ACTING][:count, index] = True
+    def _count_steps(self, entry: AgentSteps) -> None:
+        index = self.roster.index[entry["agent"]]
         terminal_rows = np.flatnonzero(entry.get("terminated", []))
         lengths = entry["lengths"][entry["lengths"] > 0]
-        self.counts[index] = count
+        self.counts[index] = lengths.sum()
         self.terminations[index] = len(terminal_rows)
         self.episode_lengths[index] = lengths
         self.life_lengths[index] = np.diff(np.union1d(lengths.cumsum(), terminal_rows + 1), prepend=0)
@@ -110,7 +88,7 @@ class ExpertSteps:
 
 
 def _find_peers(entries: list[AgentSteps], roster: Roster) -> np.ndarray:
-    """Demonstrations hold no times. Without turns, agents with equally many steps in each episode acted together."""
+    """Without turns, agents with equally many steps in each episode acted together."""
     has_peers = np.zeros(len(roster), bool)
     lengths = {entry["agent"]: tuple(entry["lengths"]) for entry in entries}
     for block in roster.blocks:
@@ -126,41 +104,3 @@ def _rows_of_fold(lengths: np.ndarray, fold: int) -> np.ndarray:
         return np.arange(lengths[0])
     episode_of_row = np.repeat(np.arange(len(lengths)), lengths)
     return np.flatnonzero(episode_of_row % 2 == fold)
-
-
-def _nested_like(space: spaces.Space, value: Nested) -> Nested:
-    """Steps that were logged as ``(x, y)`` may be a Tuple space's or a Box's. Nest them as ``space`` says."""
-    if isinstance(space, spaces.Dict) and isinstance(value, dict):
-        return {key: _nested_like(space[key], part) if key in space.spaces else part for key, part in value.items()}
-    if isinstance(space, spaces.Tuple):
-        if isinstance(value, np.ndarray) and value.ndim > 1:
-            value = tuple(value.swapaxes(0, 1))
-        if isinstance(value, tuple):
-            return tuple(map(_nested_like, space.spaces, value))
-    elif isinstance(value, tuple):
-        return np.stack([np.asarray(_nested_like(space, part)) for part in value], axis=1)
-    return value
-
-
-def _check_allowed(layout: ActionLayout, packed: np.ndarray, masks: np.ndarray, agent: AgentID) -> None:
-    chosen = packed[:, layout.n_continuous :].astype(np.int64) + layout.offsets
-    forbidden = np.flatnonzero(~np.take_along_axis(masks, chosen, axis=1).all(axis=1))
-    if len(forbidden):
-        warnings.warn(
-            f"In the demonstrations, agent {agent!r} takes an action that its mask forbids, first at its step "
-            f"{forbidden[0]}. That action counts as allowed. Check that each mask is from before its action.",
-            stacklevel=5,
-        )
-
-
-def _packed(layout: ActionLayout, actions: Nested, count: int, agent: AgentID) -> np.ndarray:
-    try:
-        packed = layout.pack(actions, (count,))
-    except ValueError as error:
-        raise ValueError(f"The action of agent {agent!r} {error}.") from None
-    values = packed[:, : layout.n_continuous]
-    inside = np.clip(values, layout.low, layout.high)
-    outside = np.flatnonzero(~np.isclose(values, inside, atol=1e-4).all(axis=1))
-    if len(outside):
-        raise ValueError(f"An action of agent {agent!r} is {values[outside[0]].tolist()}, outside {layout.space}.")
-    return packed

@@ -10,10 +10,10 @@ from sb3_marl.algorithms import load
 from sb3_marl.players.model_agents import assign_model_agents
 from sb3_marl.players.player import Player
 from sb3_marl.players.policies import FixedPolicy, FunctionPolicy, ModelPolicy, RandomPolicy, SB3Policy
-from sb3_marl.players.views import AgentView
 from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.groups import per_agent
 from sb3_marl.spaces.roster import AgentID, Roster
+from sb3_marl.spaces.views import AgentView
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.env_fit import check_agents
 from sb3_marl.utils.validation import listing

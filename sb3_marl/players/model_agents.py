@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sb3_marl.spaces.groups import role_of, select
-from sb3_marl.spaces.roster import AgentID, Roster, same_space
+from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.utils.validation import listing
 
 
@@ -22,10 +22,7 @@ def assign_model_agents(
         difference = _difference(trained, model_agent, roster, agent)
         if difference is not None:
             as_whom = "" if model_agent == agent else f" as its {model_agent!r}"
-            raise ValueError(
-                f"The model cannot drive agent {agent!r}{as_whom}: {difference}. "
-                "Build the env with the arguments and wrappers that the model was trained with."
-            )
+            raise ValueError(f"The model cannot drive agent {agent!r}{as_whom}: {difference}. {trained.how_to_fit}")
     return assigned
 
 
@@ -78,6 +75,6 @@ def _difference(trained: Roster, model_agent: AgentID, roster: Roster, agent: Ag
     for kind in ("observation", "action"):
         model_space = getattr(model_block, kind).space
         env_space = getattr(env_block, kind).space
-        if not same_space(model_space, env_space):
+        if not trained.can_use(kind, model_space, env_space):
             return f"its {kind} space is {env_space} here, and was {model_space} in training"
     return None

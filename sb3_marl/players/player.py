@@ -6,8 +6,8 @@ import numpy as np
 
 from sb3_marl.envs.transition import Transition
 from sb3_marl.players.policies import FixedPolicy
-from sb3_marl.players.views import AgentView
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation
+from sb3_marl.spaces.views import AgentView
 from sb3_marl.training.collector import Learner
 
 #: In ``Pool.in_charge``: no member of the pool plays in this env copy.

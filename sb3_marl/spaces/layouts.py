@@ -126,7 +126,7 @@ def nest(space: spaces.Space, values: Iterator[Any]) -> Any:
     return next(values)
 
 
-def _is_image(space: spaces.Space) -> bool:
+def is_image(space: spaces.Space) -> bool:
     if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or len(space.shape) not in (2, 3):
         return False
     return bool(np.all(space.low == 0) and np.all(space.high == 255))
@@ -150,7 +150,7 @@ class ObservationLayout:
         self.image_shapes: dict[str, Shape] = {}
         measured: list[bool] = []
         for leaf in self.leaves:
-            if _is_image(leaf.space):
+            if is_image(leaf.space):
                 name = f"image{len(self.image_shapes)}"
                 self.image_shapes[name] = self._to_image(leaf, np.empty(leaf.shape, np.uint8)).shape
                 self.places.append(name)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_marl.spaces.comparisons import lies_within, same_shape, same_space
 from sb3_marl.spaces.layouts import MASK_KEY, VECTOR, ActionLayout, ObservationLayout, Shape
 from sb3_marl.spaces.masks import allowed_actions, other_mask_keys
 from sb3_marl.utils.validation import listing, suggest
@@ -84,6 +85,7 @@ class Roster:
     :param state_is_others: the agents are one side of a larger env, and the state is what the other sides observe.
     :param mask_keys: the declared observation keys, apart from ``"action_mask"``, that may be read as action masks. By
         default, their names decide. A saved team brings its own, so that it acts as it was trained.
+    :param from_logs: it describes logs, which do not tell an env's exact bounds. So more envs fit it.
     """
 
     def __init__(
@@ -95,7 +97,9 @@ class Roster:
         has_turns: bool = False,
         state_is_others: bool = False,
         mask_keys: Collection[str] | None = None,
+        from_logs: bool = False,
     ) -> None:
+        self.from_logs = from_logs
         self.has_turns = has_turns
         self.state_is_others = state_is_others
         self.agent_spaces = {plain_id(agent): pair for agent, pair in agent_spaces.items()}
@@ -279,31 +283,43 @@ class Roster:
                     )
 
     def difference(self, other: "Roster") -> str | None:
-        """Why a model of this roster cannot act for ``other``, or None if it can."""
+        """Why a model of this roster cannot take the arrays of ``other``, or None if it can."""
+        return self.agents_difference(other) or self._layout_difference(other)
+
+    def agents_difference(self, other: "Roster") -> str | None:
         if set(self.agents) != set(other.agents):
             return f"its agents are {listing(other.agents)}, where the model's are {listing(self.agents)}"
         for agent in self.agents:
             for kind, ours, theirs in zip(
                 ("observation", "action"), self.agent_spaces[agent], other.agent_spaces[agent], strict=True
             ):
-                if not same_space(ours, theirs):
+                if not self.can_use(kind, ours, theirs):
                     return f"agent {agent!r} has the {kind} space {theirs}, where the model's has {ours}"
-        if self.agents != other.agents:
-            return f"its agents come in the order {listing(other.agents)}, the model's as {listing(self.agents)}"
-        if self.has_turns != other.has_turns:
-            return "its agents take turns, or the model's do, but not both"
         if self.n_frames != other.n_frames:
             return f"it stacks {other.n_frames} frames, where the model needs {self.n_frames}"
         return None
 
+    def _layout_difference(self, other: "Roster") -> str | None:
+        if self.agents != other.agents:
+            return f"its agents come in the order {listing(other.agents)}, the model's as {listing(self.agents)}"
+        if [block.agents for block in self.blocks] != [block.agents for block in other.blocks]:
+            return "other agents have equal spaces there than in the model"
+        if self.has_turns != other.has_turns:
+            return "its agents take turns, or the model's do, but not both"
+        return None
 
-def same_space(first: spaces.Space, second: spaces.Space) -> bool:
-    """Equality that also minds the order of a Dict's keys, which decides the layout."""
-    if isinstance(first, spaces.Dict) and isinstance(second, spaces.Dict):
-        return list(first.spaces) == list(second.spaces) and all(same_space(first[k], second[k]) for k in first.spaces)
-    if isinstance(first, spaces.Tuple) and isinstance(second, spaces.Tuple):
-        return len(first) == len(second) and all(map(same_space, first.spaces, second.spaces))
-    return first is second or first == second
+    def can_use(self, kind: str, own: spaces.Space, other: spaces.Space) -> bool:
+        """Whether a model of this roster, with its ``"observation"`` or ``"action"`` space, can take an env's."""
+        if not self.from_logs:
+            return same_space(own, other)
+        return same_space(own, other, same_shape if kind == "observation" else lies_within)
+
+    @property
+    def how_to_fit(self) -> str:
+        """The advice that goes with a ``difference``."""
+        if self.from_logs:
+            return "The model was built from logs. Read those with the env's ids, observation_space and action_space."
+        return "Build the env with the arguments and wrappers that the model was trained with."
 
 
 def plain_id(agent: Any) -> AgentID:

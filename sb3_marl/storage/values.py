@@ -75,7 +75,7 @@ def _roster_fields(roster: Roster) -> dict[str, object]:
     blocks = [(list(block.agents), *roster.agent_spaces[block.agents[0]]) for block in roster.blocks]
     fields = {"blocks": blocks, "state_size": roster.state_size, "solo": roster.solo, "n_frames": roster.n_frames}
     # Flags that are off are left out, so that a simultaneous env's record is that of format version 1.
-    optional = {name: getattr(roster, name) for name in ("has_turns", "state_is_others", "mask_keys")}
+    optional = {name: getattr(roster, name) for name in ("has_turns", "state_is_others", "mask_keys", "from_logs")}
     return fields | {name: value for name, value in optional.items() if value}
 
 

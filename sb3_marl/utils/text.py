@@ -13,6 +13,8 @@ from rich.text import Text
 
 #: The most characters of an error message. It may quote a user's file, whose values can be of any length.
 MAX_MESSAGE = 600
+#: A spreadsheet runs a cell that starts with one of these.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -46,6 +48,16 @@ def shortened(text: object, limit: int = 80) -> str:
 def log_label(name: object, longest: int) -> str:
     """A name that is safe in a CSV header, a console table and a TensorBoard tag. Two names may give the same."""
     return re.sub(r"[^\w.-]", "_", str(name))[:longest]
+
+
+def as_text_cell(cell: object) -> object:
+    """A cell for a CSV file. An apostrophe keeps a spreadsheet from running a text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+
+def from_text_cell(cell: str) -> str:
+    """The inverse of ``as_text_cell``."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
 
 
 def _cell(value: object) -> Text:

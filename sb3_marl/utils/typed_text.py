@@ -21,11 +21,15 @@ _SPACED_ITEM_AFTER = re.compile(r", +[^\s#\])}]")
 
 
 def decode_text(raw: bytes) -> str:
+    return str(best_reading(raw))
+
+
+def best_reading(raw: bytes) -> charset_normalizer.CharsetMatch:
     # The library ranks readings by how much they look like prose, which our files do not. So our order decides.
     readings = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf)
     if not readings:
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8")
-    return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
+    return min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))
 
 
 def check_commas(text: str, position: int) -> None:

@@ -3,8 +3,8 @@
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from sb3_marl.players.views import AgentView
 from sb3_marl.spaces.roster import ACTING, STATE, WAITING, Roster
+from sb3_marl.spaces.views import AgentView
 from tests.games import UNIT, team
 
 #: Two env copies, with two stacked frames. Agent "c" has ended in the second.

@@ -6,8 +6,8 @@ import pytest
 from sb3_marl import IDDPG, IPPO, League, MixedTeams
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning
-from sb3_marl.players.views import AgentView
 from sb3_marl.spaces.roster import ACTING
+from sb3_marl.spaces.views import AgentView
 from tests.games import UNIT, Game, team
 from tests.helpers import ONE, act
 

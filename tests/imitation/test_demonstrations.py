@@ -139,11 +139,11 @@ def test_a_damaged_file_or_one_of_another_kind_is_refused(tmp_path):
             Demonstrations.load(tmp_path / name)
 
 
-def test_a_table_is_refused_with_a_recipe_that_works(tmp_path):
+def test_a_table_is_pointed_to_from_table_and_can_still_be_grouped_by_hand(tmp_path):
     table = pd.DataFrame({"episode": [0, 0, 1], "agent": ["a", "b", "a"], "x": [1, 2, 3], "push": [0, 0.5, 1]})
     table.to_csv(tmp_path / "logs.csv")
     for source in (table, [table], [{"a": table}], tmp_path / "logs.csv", str(tmp_path / "logs.csv")):
-        with pytest.raises(ValueError, match=r"cannot be a table.*groupby\('episode'\)"):
+        with pytest.raises(ValueError, match=r"Demonstrations\.from_table"):
             GAILRewardWrapper(Game(), source)
     episodes = [
         {agent: (rows[["x"]], rows[["push"]]) for agent, rows in episode.groupby("agent")}
