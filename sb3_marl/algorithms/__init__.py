@@ -14,6 +14,7 @@ from sb3_marl.algorithms.ddpg.gasil import GASIL
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.algorithms.ddpg.variants import IDDPG, ITD3, MATD3
 from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
+from sb3_marl.algorithms.iql.iql import ImplicitQLearning
 from sb3_marl.algorithms.ppo.happo import HAPPO
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
@@ -28,6 +29,7 @@ _FAMILIES = (
     (MADDPG, MATD3, IDDPG, ITD3, CounterfactualMADDPG, GASIL),
     (MASAC, ISAC),
     (IDQN, VDN, QMIX),
+    (ImplicitQLearning,),
     (MAPPO, IPPO, HAPPO),
 )
 ALGORITHMS: dict[str, type[MultiAgentAlgorithm]] = {

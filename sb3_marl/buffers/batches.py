@@ -35,6 +35,8 @@ class Batch(NamedTuple):
     importance: th.Tensor | None = None
     #: Further tensors, by name. Those that the algorithm has declared are ``[all agents, ..., batch]``
     columns: Mapping[str, th.Tensor] = {}
+    #: Whether the steps are from logs, and not ones that the model has collected
+    is_logged: bool = False
 
 
 class Minibatch(NamedTuple):

@@ -80,7 +80,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         super().set_state(state | {"arrays": saved | {"priorities": priorities}})
         self._tree = SumTree(self.buffer_size)
         self._largest = largest
-        self._tree.fill(self.arrays["priorities"][: self.size()].astype(np.float64) ** self.alpha)
+        self._tree.fill(self.arrays["priorities"][: self.store.size].astype(np.float64) ** self.alpha)
 
     def _columns(self, roster: Roster) -> Columns:
         return {**super()._columns(roster), "priorities": ((), np.float32)}

@@ -20,7 +20,7 @@ from sb3_marl.buffers.links import (
 )
 from sb3_marl.buffers.on_device import DeviceCopy
 from sb3_marl.buffers.packing import Packer, check_packing, laid_out_for
-from sb3_marl.buffers.store import Arrays, Columns, Store, newest_part
+from sb3_marl.buffers.store import Arrays, Columns, Store, n_rows_in, newest_part
 from sb3_marl.buffers.transitions import NEXT, NOW, RNN_STATES, ReplaySteps, ReturnOptions
 from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, MEMBERS, STATE, WAITING, JointObservation, Roster
@@ -59,6 +59,9 @@ class ReplayBuffer:
         self.declared = dict(declared)
         self._reward_names = ["rewards", *(name for name, column in declared.items() if column.is_reward)]
         self._timing = Timing()
+        #: Logged steps, which no new step replaces, and how many there were before a checkpoint cut them short.
+        self.logs: ReplayBuffer | None = None
+        self.n_logged = 0
         self._given_keys = [key for key in roster.fields if key != MEMBERS and (with_state or key != STATE)]
         self._allocate(roster)
         self.reset()
@@ -99,13 +102,40 @@ class ReplayBuffer:
         return self.store.arrays
 
     def size(self) -> int:
-        """The number of joint steps held."""
-        return self.store.size
+        """The number of joint steps held, with those of any logs."""
+        return self.store.size + (0 if self.logs is None else self.logs.size())
 
     def reset(self) -> None:
         """Forget all steps."""
         self.store.clear()
         self.break_episodes()
+        self.logs = None
+
+    def keep_newest(self, n_steps: int) -> None:
+        """Forget the older steps that were collected. The logs stay."""
+        logs, n_logged = self.logs, self.n_logged
+        self.logs = None
+        if not n_steps:
+            self.reset()
+        elif n_steps < self.store.size:
+            self.set_state(self.get_state(n_steps))
+        self.logs, self.n_logged = logs, n_logged
+
+    def set_logs(self, columns: Arrays) -> None:
+        """Replace the logs by these steps of one env."""
+        has_next_decision = columns[NEXT + ACTING] | columns[TERMINATED]
+        timing = Timing()
+        timing.agents_wait = bool(np.any(columns[NOW + ACTING] & ~has_next_decision))
+        state = {"arrays": columns, "position": 0, "n_open_rows": 0, "timing": timing.state_dict(), "packing": None}
+        self.logs = self._buffer_of_logs(state | {"bootstrap_terminal": self.bootstrap_terminal})
+        self.n_logged = self.logs.size()
+
+    def _buffer_of_logs(self, state: dict[str, Any]) -> "ReplayBuffer":
+        roster = self.roster.full if isinstance(self.roster, PackedRoster) else self.roster
+        arguments = (roster, self.device, self.with_state, self.rnn_size, self.declared)
+        logs = ReplayBuffer(n_rows_in(state), *arguments, bootstrap_terminal=self.bootstrap_terminal)  # type: ignore[arg-type]
+        logs.set_state(state)
+        return logs
 
     def break_episodes(self) -> None:
         """Say that the next steps do not continue the last ones, because the env was reset."""
@@ -207,8 +237,10 @@ class ReplayBuffer:
         """Hear how far off the ``[agents, batch]`` values of a drawn batch were."""
 
     def get_state(self, n_newest: int | None = None) -> dict[str, Any]:
-        """:param n_newest: the most rows that it holds."""
+        """:param n_newest: the most rows that it holds of the collected steps, and of the logs."""
+        logs = {} if self.logs is None else {"logs": self.logs.get_state(n_newest), "n_logged": self.n_logged}
         return {
+            **logs,
             **newest_part(self.store.state_dict(), n_newest or self.buffer_size),
             "n_open_rows": self._n_open_rows,
             "bootstrap_terminal": self.bootstrap_terminal,
@@ -219,8 +251,11 @@ class ReplayBuffer:
     def set_state(self, state: dict[str, Any]) -> None:
         """Take over saved steps. Nothing changes unless they all fit. Arrays that are not views end up empty."""
         self._check_fit(state)
+        logs = self._buffer_of_logs(state["logs"]) if "logs" in state else None
         state = self._in_common_layout(state)
         self.store.load_state_dict({"arrays": state["arrays"], "position": state["position"]})
+        self.logs = logs
+        self.n_logged = state.get("n_logged", 0)
         self._timing.load_state_dict(state["timing"])
         self._n_open_rows = state["n_open_rows"]
         self._open_rows = self.store.newest_rows(self._n_open_rows)

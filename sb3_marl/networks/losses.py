@@ -97,6 +97,12 @@ def td_loss(values: th.Tensor, targets: th.Tensor, kind: str = "mse") -> th.Tens
     return loss(values, targets, reduction="none")
 
 
+def expectile_weights(values: th.Tensor, q_values: th.Tensor, expectile: float) -> th.Tensor:
+    """The weights of expectile regression: ``expectile`` for an action above the value, and else ``1 - expectile``."""
+    _check_shapes(values=values, q_values=q_values)
+    return th.where(q_values > values, expectile, 1 - expectile)
+
+
 def chosen_values(q_values: list[th.Tensor], actions: list[th.Tensor]) -> th.Tensor:
     """``Q(s, a)`` as ``[agents, batch]``, from each block's values of all options and its one-hot actions."""
     return join([(values * one_hot).sum(1) for values, one_hot in zip(q_values, actions, strict=True)])

@@ -17,7 +17,7 @@ from sb3_marl.networks.entities.graph import Graph
 from sb3_marl.networks.entities.picks import Pick
 from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.layers import LayerStyle, index_buffer, join
-from sb3_marl.networks.losses import group_weights, weighted
+from sb3_marl.networks.losses import group_sums, group_weights, weighted
 from sb3_marl.spaces.groups import Stack, group_numbers
 from sb3_marl.spaces.roster import Block, Roster
 from sb3_marl.spaces.tensors import Observations, RnnSequence, take_samples
@@ -339,6 +339,10 @@ class AgentNetworks(nn.Module, Generic[_Network]):
         else:
             weights = group_weights(observations.counted, self.groups_in(observations), ranks)
         return weighted(losses, weights, importance)
+
+    def group_means(self, values: th.Tensor, observations: Observations) -> th.Tensor:
+        """``[agents, 1]``: the mean of ``[agents, batch]`` values over the counted samples of each agent's group."""
+        return group_sums(self.averaged(values, observations).sum(1, keepdim=True), self.groups_in(observations))
 
     def take_auxiliary_losses(self) -> list[th.Tensor]:
         """The encoders' auxiliary losses from the last training pass, as one weighted total per stack."""

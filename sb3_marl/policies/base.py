@@ -365,9 +365,13 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
 
         :param encoded: from ``actor.encode``, for a caller that needs the next RNN state too.
         """
-        by_block = zip(
-            self.roster.blocks, self.actor(observations, True, encoded), observations.masks, actions, strict=True
-        )
+        return self.cloning_losses_of(self.actor(observations, True, encoded), observations, actions)
+
+    def cloning_losses_of(
+        self, outputs: list[th.Tensor], observations: Observations, actions: list[th.Tensor]
+    ) -> th.Tensor:
+        """The same for the actors' outputs."""
+        by_block = zip(self.roster.blocks, outputs, observations.masks, actions, strict=True)
         return join(
             [self.action_head.cloning_losses(block.action, out, mask, wanted) for block, out, mask, wanted in by_block]
         )

@@ -1,8 +1,8 @@
 """The policies of off-policy algorithms, which learn the values of actions."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -10,6 +10,7 @@ from torch import nn
 
 from sb3_marl.backends.rollouts import Choice, Request, RnnState
 from sb3_marl.backends.threads import threads_for
+from sb3_marl.buffers.batches import Batch
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.normalizers import Moments
@@ -24,6 +25,10 @@ from sb3_marl.utils.settings import count, flag, setting
 
 #: From normalised observations and actions to ``[agents, batch]`` in the critics' units.
 ValueFunction = Callable[[Observations, list[th.Tensor]], th.Tensor]
+#: Keeps a ratio finite where the actors reproduce the logs.
+_TINY = 1e-4
+#: Advantages below this share of the TD errors may well be errors too, and are not scaled up.
+_ERROR_SHARE = 1 / 3
 _Networks = TypeVar("_Networks", bound=AgentNetworks)
 
 
@@ -41,6 +46,9 @@ class ValuePolicy(MultiAgentPolicy):
         True, "Learns values for rewards that are divided by their running root mean square.", flag
     )
 
+    #: Whether targets choose an action at the next observation, and so must obey its mask.
+    targets_choose_actions: ClassVar[bool] = True
+
     reward_moments: Moments | None
     #: The networks with LSTMs, from the actors on.
     _recurrent: tuple[AgentNetworks, ...] = ()
@@ -48,6 +56,10 @@ class ValuePolicy(MultiAgentPolicy):
     @abstractmethod
     def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
         """Each agent's value of the joint action: ``[agents, batch]``, in the critics' units."""
+
+    def cloning_term(self, batch: Batch, critic_metrics: Mapping[str, th.Tensor]) -> th.Tensor:
+        """``[agents, batch]``: what keeps the actors near a batch's logged actions, in the units of their own loss."""
+        return self.cloning_losses(batch.observations, batch.actions)
 
     @property
     def value_moments(self) -> Moments | None:
@@ -165,6 +177,43 @@ class ActorCriticPolicy(ValuePolicy):
 
     def values(self, observations: Observations, actions: list[th.Tensor]) -> th.Tensor:
         return self.critic[0](observations, actions)
+
+    def cloning_term(self, batch: Batch, critic_metrics: Mapping[str, th.Tensor]) -> th.Tensor:
+        """The cloning loss, as in TD3+BC (Fujimoto and Gu 2021, arXiv 2106.06860), scaled to a typical advantage.
+
+        So actors move from the logs' mean action by a share of the logs' own noise, whatever the rewards' scale and
+        offset.
+        """
+        observations = batch.observations
+        outputs = self.actor(observations, training=True)
+        losses = self.cloning_losses_of(outputs, observations, batch.actions)
+        unit = self.advantage_unit(self.logged_advantages(batch, outputs), observations, critic_metrics)
+        return losses * unit / (self.actor.group_means(losses.detach(), observations) + _TINY)
+
+    @th.no_grad()
+    def logged_advantages(self, batch: Batch, outputs: list[th.Tensor]) -> th.Tensor:
+        """``[agents, batch]``: how much more each logged action is worth than the actor's likeliest one.
+
+        The others' actions stay as they were logged, so an agent gets no credit for those.
+        """
+        observations = batch.observations
+        own_actions = [
+            self.action_head.for_critics(block.action, own[:, : block.action.width], mask)
+            for block, own, mask in zip(self.roster.blocks, outputs, observations.masks, strict=True)
+        ]
+        critic = self.critic[0]
+        return critic(observations, batch.actions) - critic.with_own_actions(observations, batch.actions, own_actions)
+
+    @th.no_grad()
+    def advantage_unit(
+        self, advantages: th.Tensor, observations: Observations, critic_metrics: Mapping[str, th.Tensor]
+    ) -> th.Tensor:
+        """``[agents, 1]``: their root mean square, or more if that is small beside the critics' own errors."""
+        mean_square = self.actor.group_means(advantages.square(), observations)
+        if "q" in critic_metrics and "td_target" in critic_metrics:
+            errors = _ERROR_SHARE * (critic_metrics["q"] - critic_metrics["td_target"])
+            mean_square = mean_square.maximum(self.actor.group_means(errors.square(), observations))
+        return mean_square.sqrt() + _TINY
 
     def make_critics(self) -> nn.ModuleList:
         """``n_critics`` new critics for each agent, to be assigned to ``policy.critic``."""

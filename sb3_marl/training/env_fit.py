@@ -8,7 +8,7 @@ def check_agents(policy: MultiAgentPolicy, roster: Roster) -> None:
     difference = policy.roster.difference(roster)
     if difference is None:
         return
-    advice = "Build the env with the arguments and wrappers that the model was trained with."
+    advice = policy.roster.how_to_fit
     if policy.reads_entities:
         advice += " For other numbers of agents or entities, use load(path, env)."
     raise ValueError(f"The env does not fit this model: {difference}. {advice}")

@@ -4,19 +4,21 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from torch import nn
 
 from sb3_marl.backends.choice import choose_backend
 from sb3_marl.buffers.batches import AgentColumn
 from sb3_marl.buffers.store import Arrays
+from sb3_marl.datasets.demonstrations import Demonstrations
 from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.tracker import Tracker
+from sb3_marl.envs.as_roster import laid_out_as
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
@@ -33,7 +35,7 @@ from sb3_marl.training.subclasses.additions import Additions
 from sb3_marl.training.trainable import forwarded
 from sb3_marl.training.trainer import Trainer
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
-from sb3_marl.utils.schedules import current_rate
+from sb3_marl.utils.schedules import DecayingRate, current_rate
 from sb3_marl.utils.seeds import sampling_from
 from sb3_marl.utils.validation import check_keys, without_sb3_defaults
 
@@ -83,7 +85,8 @@ class Model(ModelSettings, Learner):
         """Build a model for the agents of ``env``.
 
         :param policy: a name such as ``"MlpPolicy"``, or a policy class.
-        :param env: a PettingZoo or Gymnasium env, an env's name, or a ``make_vec_env`` result.
+        :param env: a PettingZoo or Gymnasium env, an env's name, or a ``make_vec_env`` result. ``Demonstrations`` may
+            stand in for it.
         """
         settings = without_sb3_defaults(settings, **self._sb3_defaults)
         check_keys(type(self).__name__, settings, self.SETTINGS)
@@ -124,7 +127,7 @@ class Model(ModelSettings, Learner):
         self._init_parts()
         self.additions = Additions(self, library_attributes=set(vars(self)) - subclass_attributes)
 
-        if isinstance(env, Blueprint | Roster):
+        if isinstance(env, Blueprint | Roster | Demonstrations):
             self._adopt(env if isinstance(env, Roster) else env.roster)
         elif env is not None:
             driver = EnvDriver(self._wrap_env(env))
@@ -134,6 +137,39 @@ class Model(ModelSettings, Learner):
             self._setup_model()
             if not self._is_loaded:
                 self.updater.backend.synchronize({"numbers of env copies": self.n_envs})
+            if isinstance(env, Demonstrations):
+                self._take_logs(env)
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """Train on another env with the same agents and spaces. The number of copies may differ.
+
+        :param env: anything that the constructor takes.
+        :param force_reset: False goes on from the last observation, for an env that is in the middle of that episode.
+        """
+        if isinstance(env, Demonstrations):
+            self._take_logs(env)
+            return
+        venv = laid_out_as(self.roster, self._wrap_env(env))
+        super().set_env(venv, force_reset or venv is not env)
+
+    def learn_offline(
+        self,
+        n_updates: int | None = None,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1000,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train from logs, or from the replay buffer, without a step in any env. Each update counts as a timestep.
+
+        :param n_updates: by default, enough for 100 passes over the steps, and from 3,000 to 15,000. A default learning
+            rate falls to 0 over them.
+        :param callback: SB3 callbacks, called after every update.
+        :param log_interval: updates between logs.
+        :param progress_bar: show a progress bar.
+        """
+        default = self.default_n_updates()
+        self.trainer.run_offline(default if n_updates is None else n_updates, callback, log_interval, progress_bar)
+        return self
 
     # What an algorithm fills in.
 
@@ -241,7 +277,17 @@ class Model(ModelSettings, Learner):
 
     def update_offline(self) -> None:
         """Make one update from the stored steps."""
-        raise ValueError(f"{self.algorithm_name} only learns from its own fresh steps. Use an off-policy algorithm.")
+        raise self._cannot_learn_offline()
+
+    def default_n_updates(self) -> int:
+        """The length of ``learn_offline``, for the steps that are stored."""
+        raise self._cannot_learn_offline()
+
+    def _cannot_learn_offline(self) -> ValueError:
+        return ValueError(
+            f"{self.algorithm_name} only learns from its own fresh steps. Use an off-policy algorithm, such as "
+            "ImplicitQLearning, or behavior_cloning."
+        )
 
     def warn_if_untrained(self, agents: Sequence[AgentID] | None = None) -> None:
         """Hear that a run has reached its end. A contest passes the ids that the model's agents have in its env."""
@@ -284,6 +330,8 @@ class Model(ModelSettings, Learner):
         if self.compile != updater.backend.compiles:
             updater.backend = choose_backend(self, self.trainer.ranks)
         learning_rate = current_rate(self.lr_schedule, self._current_progress_remaining, updater.n_updates)
+        if self.trainer.is_offline and isinstance(self.learning_rate, DecayingRate):
+            learning_rate *= self._current_progress_remaining  # No new steps will come, so the fit may settle.
         actor_rate = getattr(self, "actor_learning_rate", None)
         updater.max_grad_norm = self.max_grad_norm
         # Intervals in timesteps must also pass in a run that takes no steps.
@@ -380,6 +428,9 @@ class Model(ModelSettings, Learner):
         """Hear that the actors have been trained elsewhere: on demonstrations, or in another run."""
         for target in self.policy.copies_of("actor")[1:]:
             target.load_state_dict(self.policy.actor.state_dict())
+
+    def _take_logs(self, logs: Demonstrations) -> None:
+        """Hear of logs that stand in for the env."""
 
     def _before_new_weights(self) -> None:
         """Hear that the user is about to replace weights."""

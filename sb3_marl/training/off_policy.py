@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -18,6 +18,9 @@ from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED
 from sb3_marl.buffers.store import newest_part
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
 from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
+from sb3_marl.datasets.agent_steps import has_rewards
+from sb3_marl.datasets.demonstrations import Demonstrations
+from sb3_marl.datasets.joint_steps import NEEDS_REWARDS
 from sb3_marl.diagnostics.values import q_values
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
@@ -31,6 +34,12 @@ from sb3_marl.storage.archive import File
 from sb3_marl.training.action_noise import NoiseSetting
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.columns import checked_columns, column_entries
+from sb3_marl.training.logged_steps import (
+    UPDATES_PER_RNN_REFRESH,
+    default_n_updates,
+    refresh_rnn_states,
+    replay_columns,
+)
 from sb3_marl.training.metrics import record_latest
 from sb3_marl.training.opponent_check import OpponentCheck
 from sb3_marl.training.replay_files import n_recent_steps, read_replay_file, write_replay_file
@@ -95,6 +104,9 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     )
     critic_loss: str = setting("mse", 'The loss on TD errors: `"mse"` or `"huber"`.', one_of("mse", "huber"))
     bound_values: bool = setting(True, "Targets bootstrap only from values that the rewards so far allow.", flag)
+    cloning_weight: float = setting(
+        1.0, "How firmly updates from logs hold the actors to the logged actions. 0 lets them go anywhere.", number()
+    )
     replay_buffer_class: Any = setting(
         None, "A class from `sb3_marl.buffers`. None is `ReplayBuffer`.", fixed_by="replay_buffer"
     )
@@ -140,32 +152,26 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     def train(self, gradient_steps: int, batch_size: int = 256) -> None:
         """Update every agent ``gradient_steps`` times, each time from one batch that all of them share."""
         buffer = self.replay_buffer
-        if buffer is None or not buffer.store.size:
+        if buffer is None or not buffer.size():
             raise ValueError("The replay buffer is empty. Call learn() or load_replay_buffer() before train().")
         if isinstance(buffer.roster, PackedRoster) and self.why_not_packed():  # A setting has changed.
             self._fit_packing()
         if buffer.rnn_size or self._trace_decay:
             batch_size -= batch_size % min(self.sequence_length, batch_size)
-            per_draw = 1
-        else:
-            per_draw = buffer.batches_per_draw(batch_size)
         self.updater.tau = self.tau
         self.updater.full_batch_size = batch_size
         with self.round_of_updates(batch_size):
             self.policy.refresh_statistics()
             bounds = None
             # A loaded buffer may hold steps whose rewards the range has not seen.
-            if self.bound_values and self._reward_range.n_steps >= buffer.store.size:
+            if self.bound_values and self._reward_range.n_steps >= buffer.size():
                 bounds = self._reward_range.value_bounds(self.policy.to_critic_units, self.device, self.gamma)
             if self.bound_values and self.distributed:
                 bounds = self.updater.backend.pool_bounds(bounds)
             self._bounds = {} if bounds is None else {"value_bounds": bounds}
-            for first in range(0, gradient_steps, per_draw):
-                n_drawn = min(per_draw, gradient_steps - first)
-                drawn = self._sample(n_drawn * batch_size)
-                for batch in split_batch(drawn, n_drawn) if n_drawn > 1 else [drawn]:
-                    self.updater.n_updates += 1
-                    self._learn_from(batch)
+            for batch in self._batches(gradient_steps, batch_size):
+                self.updater.n_updates += 1
+                self._learn_from(batch)
 
     def q_values(
         self,
@@ -191,30 +197,57 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         """Write the buffer as plain arrays, with the state of a batched task. ``.npz`` is added to a bare name."""
         write_replay_file(path, self._get_buffer_state(), self.roster, self.trainer.ranks)
 
-    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(self, path: File | Demonstrations, truncate_last_traj: bool = True) -> None:
         """Replace the buffer's contents with saved ones. If they do not fit, nothing changes.
 
         The statistics of observations and rewards take in the steps, unless they were saved along with this model.
 
+        :param path: a file, or ``Demonstrations`` with rewards. Those only replace earlier logs. They stay beside the
+            collected steps for good, and half of the batches are from them.
         :param truncate_last_traj: has no effect, as in SB3 without HER: returns never run across an env reset.
         """
+        if isinstance(path, Demonstrations):
+            self._load_logs(path)
+            return
         with read_replay_file(path, self.roster, self.trainer.ranks, self._steps_checksum) as state:
             self._set_buffer_state(state)
         # The user has chosen these steps, whatever env they are from.
         self._has_recent_steps = False
         self._n_trusted_steps = None
         if not self._has_collected(state):
-            self._add_buffer_to_statistics()
+            for buffer in filter(None, (self._buffer(), self._buffer().logs)):
+                self._add_to_statistics(buffer)
 
     def why_not_packed(self) -> str | None:
         if self.policy.can_train and self.mixed_teams:
             return "the values of a team's members are mixed into one"
+        if self.replay_buffer is not None and self.replay_buffer.logs is not None:
+            return "logs keep a place for every agent"
         if self.relabel is not None:
             return "a learned reward reads each agent at its own index"
         return super().why_not_packed()
 
     def update_offline(self) -> None:
         self.train(gradient_steps=1, batch_size=self.batch_size)
+
+    def default_n_updates(self) -> int:
+        n_steps = 0 if self.replay_buffer is None and self._saved_steps is None else self._buffer().size()
+        if not n_steps:
+            raise ValueError(
+                "There are no steps with rewards to learn from. Pass Demonstrations to the constructor or to "
+                f"load_replay_buffer. {NEEDS_REWARDS}"
+            )
+        return default_n_updates(n_steps, self.batch_size)
+
+    def prepare_run(self) -> None:
+        super().prepare_run()
+        buffer = self.replay_buffer
+        if buffer is not None and buffer.logs is not None and buffer.logs.size() < buffer.n_logged:
+            warnings.warn(
+                f"The checkpoint held only the last {buffer.logs.size():,} of {buffer.n_logged:,} logged steps. To "
+                "learn from all, pass the logs to load_replay_buffer.",
+                stacklevel=2,
+            )
 
     def dump_logs(self) -> None:
         record_latest(self._latest_metrics, self.policy, self.logger, self._labels)
@@ -293,10 +326,10 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if self.policy.reward_moments is not None:
             self.policy.reward_moments.update(rewards[..., None], observation[ACTING] | (rewards != 0))
 
-    def _add_buffer_to_statistics(self) -> None:
-        """Let the normalisers see the buffer's steps, as if the model had collected them."""
+    def _add_to_statistics(self, buffer: ReplayBuffer) -> None:
+        """Let the normalisers see a buffer's steps, as if the model had collected them."""
         self._setup_training()
-        for observation, actions, rewards in self._buffer().steps.in_chunks():
+        for observation, actions, rewards in buffer.steps.in_chunks():
             self.policy.note_masks(observation)
             self._update_statistics(
                 observation, rewards if self.relabel is None else self.relabel(observation, actions, rewards)
@@ -349,9 +382,38 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     def _n_steps_needed(self) -> int:
         return max(min(self.learning_starts // self.trainer.ranks.world_size, self.buffer_size), 1)
 
-    def _sample(self, batch_size: int) -> Batch:
-        """A batch as an update gets it."""
+    def _batches(self, n_batches: int, batch_size: int) -> Iterator[Batch]:
+        """Half are from the logs, if there are any, as in RLPD (Ball et al. 2023, arXiv 2302.02948)."""
         buffer = self._buffer()
+        logs = buffer.logs
+        if logs is None:
+            yield from self._drawn_together(n_batches, batch_size)
+            return
+        for _ in range(n_batches):
+            n_updates = self.updater.n_updates
+            if logs.rnn_size and n_updates % UPDATES_PER_RNN_REFRESH == 0:
+                refresh_rnn_states(self.policy, logs)
+            # By chance and not in turn, or actors that learn in every other update would only see one of the two.
+            if buffer.store.size and self.rng.random() < 0.5:
+                yield self._sample(batch_size)
+            else:
+                yield self._sample(batch_size, logs)._replace(is_logged=True)
+
+    def _drawn_together(self, n_batches: int, batch_size: int) -> Iterator[Batch]:
+        buffer = self._buffer()
+        per_draw = 1 if buffer.rnn_size or self._trace_decay else buffer.batches_per_draw(batch_size)
+        for first in range(0, n_batches, per_draw):
+            n_drawn = min(per_draw, n_batches - first)
+            drawn = self._sample(n_drawn * batch_size)
+            yield from split_batch(drawn, n_drawn) if n_drawn > 1 else [drawn]
+
+    def _source_of(self, batch: Batch) -> ReplayBuffer:
+        buffer = self._buffer()
+        return buffer.logs if batch.is_logged and buffer.logs is not None else buffer
+
+    def _sample(self, batch_size: int, logs: ReplayBuffer | None = None) -> Batch:
+        """A batch as an update gets it, of the collected steps or of these logs."""
+        buffer = logs or self._buffer()
         options = ReturnOptions(self.n_steps, self.gamma, self.relabel, self.mixed_teams)
         if not (buffer.rnn_size or self._trace_decay):
             return self._normalized(buffer.sample(batch_size, options, self.rng))
@@ -375,11 +437,39 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def _learn_from(self, batch: Batch) -> None:
         """Run one update. It only changes weights, so its metrics reach the logs and the buffer here."""
-        metrics = self.updater.run(self.update, batch._replace(columns={**batch.columns, **self._bounds}))
+        is_logged = batch.is_logged or self.trainer.is_offline
+        update = self._update_near_logs if is_logged and self.cloning_weight else self.update
+        metrics = self.updater.run(update, batch._replace(columns={**batch.columns, **self._bounds}))
         for name, values in metrics.items():
             self._latest_metrics[name] = values, batch
         if batch.importance is not None and "q" in metrics and "td_target" in metrics:
-            self._buffer().note_errors(batch, metrics["q"], metrics["td_target"])
+            self._source_of(batch).note_errors(batch, metrics["q"], metrics["td_target"])
+
+    def _update_near_logs(self, batch: Batch) -> None:
+        """No env corrects a critic that overrates an action which the logs lack. So the actors' loss gains a term."""
+        actor = self.policy.actor
+
+        def cloning_terms() -> th.Tensor:
+            losses = self.policy.cloning_term(batch, self.updater.metrics)
+            return self.cloning_weight * actor.averaged(losses, batch.observations)
+
+        with self.updater.adding(actor, cloning_terms):
+            self.update(batch)
+
+    # Logs.
+
+    def _take_logs(self, logs: Demonstrations) -> None:
+        if any(map(has_rewards, logs.by_agent())):  # Others can still be cloned.
+            self._load_logs(logs)
+
+    def _load_logs(self, logs: Demonstrations) -> None:
+        self._setup_training()
+        buffer = self._buffer()
+        buffer.set_logs(replay_columns(logs, self.roster, buffer))
+        self._fit_packing()
+        assert buffer.logs is not None
+        self._add_to_statistics(buffer.logs)
+        self.policy.refresh_statistics()
 
     # Steps of an env that may be another one only serve until there are enough new ones.
 
@@ -393,11 +483,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def _keep_newest_steps(self, n_steps: int) -> None:
         """Forget the older steps. An algorithm that keeps steps of its own extends this."""
-        buffer = self._buffer()
-        if not n_steps:
-            buffer.reset()
-        elif n_steps < buffer.size():
-            buffer.set_state(buffer.get_state(n_steps))
+        self._buffer().keep_newest(n_steps)
         self._n_trusted_steps = None
 
     # Building.

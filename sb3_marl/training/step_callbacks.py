@@ -16,8 +16,8 @@ def reads_locals(callback: BaseCallback) -> bool:
     return not (type(callback) is ProgressBarCallback or isinstance(callback, BlindCallback))
 
 
-class AllRanksProgressBar(ProgressBarCallback, BlindCallback):
-    """SB3's bar counts the steps of this process's env alone."""
+class TimestepsProgressBar(ProgressBarCallback, BlindCallback):
+    """SB3's bar counts the steps of this process's env. This one also counts other ranks', and offline updates."""
 
     def _on_training_start(self) -> None:
         super()._on_training_start()

@@ -15,7 +15,7 @@ from sb3_marl.envs.make import as_vec_env
 from sb3_marl.envs.transition import Transition
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.training.scoring.eval_callbacks import init_callback
-from sb3_marl.training.step_callbacks import AllRanksProgressBar
+from sb3_marl.training.step_callbacks import TimestepsProgressBar
 from sb3_marl.training.trainer import Trainer
 from sb3_marl.utils.validation import check_count
 
@@ -175,7 +175,7 @@ class Trainable(BaseAlgorithm):
         ranks = self.trainer.ranks
         callback = self._init_callback(callback, progress_bar and ranks.is_alone)
         if progress_bar and not ranks.is_alone and ranks.rank == 0:
-            callback = self._init_callback(CallbackList([callback, AllRanksProgressBar()]))
+            callback = self._init_callback(CallbackList([callback, TimestepsProgressBar()]))
         return self._total_timesteps, callback
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:

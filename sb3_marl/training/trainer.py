@@ -22,7 +22,7 @@ from sb3_marl.envs.contract import REWARDS
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.transition import EpisodeInfo, Transition
 from sb3_marl.training.collector import Collector, Learner
-from sb3_marl.training.step_callbacks import reads_locals
+from sb3_marl.training.step_callbacks import TimestepsProgressBar, reads_locals
 from sb3_marl.training.updater import Updater
 from sb3_marl.utils.validation import check_count
 
@@ -217,7 +217,13 @@ class Trainer(Learner):
 
     # Without an env.
 
-    def run_offline(self, n_updates: int, callback: MaybeCallback = None, log_interval: int | None = None) -> None:
+    def run_offline(
+        self,
+        n_updates: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = None,
+        progress_bar: bool = False,
+    ) -> None:
         """Update each model ``n_updates`` times from its stored steps, as a new run that counts an update as a step.
 
         :param callback: is called after each update. SB3's ``EvalCallback`` needs a model that has an env, though
@@ -227,6 +233,8 @@ class Trainer(Learner):
         log_interval = None if log_interval is None else check_count("log_interval", log_interval)
         self._start_models(check_count("n_updates", n_updates, 0), True, self.owner.algorithm_name)
         ready: BaseCallback = self.owner._init_callback(callback)
+        if progress_bar and self.ranks.rank == 0:
+            ready = self.owner._init_callback([ready, TimestepsProgressBar()])
         with threads_for(max(model.update_cost() for model in self.models)):
             ready.on_training_start({"self": self.owner, "total_timesteps": n_updates}, globals())
             try:
@@ -244,9 +252,9 @@ class Trainer(Learner):
     def _update_offline(self, n_updates: int, callback: BaseCallback, log_interval: int | None) -> None:
         counters = self.counters
         while counters.num_timesteps < n_updates:
-            counters.advance(1)
             for model in self.models:
                 model.update_offline()
+            counters.advance(1)
             if self.ranks.any("go on training", not callback.on_step()):
                 return
             if log_interval and counters.num_timesteps % log_interval == 0:

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
@@ -61,6 +62,7 @@ class Updater:
         self.metrics: Metrics = {}
 
         self._trained: dict[str, Trained] = {}
+        self._added_losses: dict[nn.Module, Callable[[], th.Tensor]] = {}
         self._online_weights: list[th.Tensor] = []
         self._target_weights: list[th.Tensor] = []
         self._online_statistics: list[th.Tensor] = []
@@ -120,6 +122,15 @@ class Updater:
         self.backend.run(update, batch)
         return self.metrics
 
+    @contextmanager
+    def adding(self, networks: AgentNetworks, terms: Callable[[], th.Tensor]) -> Iterator[None]:
+        """Meanwhile, each step that trains these networks has a further loss, whatever the algorithm."""
+        self._added_losses[networks] = terms
+        try:
+            yield
+        finally:
+            del self._added_losses[networks]
+
     def every(self, n_updates: int) -> bool:
         """True in one update out of ``n_updates``."""
         return self.backend.ask(lambda: self.n_updates % n_updates == 0)
@@ -154,6 +165,8 @@ class Updater:
         self.metrics |= {key: value.detach() for key, value in loss.metrics.items()}
         total = loss.terms.sum()
         for owner in trained.owners:
+            if owner in self._added_losses:
+                total = total + self._added_losses[owner]().sum()
             total = sum(owner.take_auxiliary_losses(), total)
         if self.stopped:
             return

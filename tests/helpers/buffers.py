@@ -66,9 +66,16 @@ def stored(model, n_steps=1):
     return read(model, np.arange(model.replay_buffer.size()), n_steps)
 
 
+def logged(model, n_steps=1):
+    """Every transition of the model's logs, in the order of their rows and in the env's units."""
+    logs = model.replay_buffer.logs
+    options = ReturnOptions(n_steps, model.gamma, None, model.mixed_teams)
+    return logs.steps.read(np.arange(logs.size()), options, np.random.default_rng(0))[0]
+
+
 def whole_returns(model, batch):
     """``[agents, batch]``: the return that followed each sample, and the steps that were left, or -1."""
-    returns = vars(model).setdefault("_replay_returns", ReplayReturns())
+    returns = vars(model).setdefault("_replay_returns", [ReplayReturns()])[0]
     return tuple(array.T for array in returns.of(batch, model.replay_buffer.steps, model.gamma, model.relabel))
 
 

@@ -134,11 +134,13 @@ class MADDPG(TdLambdaLearner):
 
     def _init_parts(self) -> None:
         super()._init_parts()
-        self._replay_returns = ReplayReturns()
+        #: Those of the collected steps, and of the logs.
+        self._replay_returns = (ReplayReturns(), ReplayReturns())
 
     def _learn_from(self, batch: Batch) -> None:
         if self.return_bound:
-            returns = self._replay_returns.of(batch, self._buffer().steps, self.gamma, self.relabel)
+            steps = self._source_of(batch).steps
+            returns = self._replay_returns[batch.is_logged].of(batch, steps, self.gamma, self.relabel)
             decay = self.return_bound_decay
             batch = with_lower_bounds(batch, returns, self.policy, self.return_bound, decay, self.critic_loss)
         super()._learn_from(batch)

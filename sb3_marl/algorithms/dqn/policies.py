@@ -1,9 +1,11 @@
 """The policies of the Q-learning family."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch as th
 
+from sb3_marl.buffers.batches import Batch
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.heads import Head, QHead
 from sb3_marl.networks.losses import chosen_values
@@ -14,6 +16,9 @@ from sb3_marl.spaces.groups import Sharing
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.spaces.tensors import Observations
 from sb3_marl.utils.settings import count, setting
+
+#: In units of the normalised reward.
+_CONSERVATISM = 0.3
 
 
 class DqnPolicy(ValuePolicy):
@@ -34,6 +39,10 @@ class DqnPolicy(ValuePolicy):
         if self.mixer is None:
             return chosen
         return self.mixer(chosen, self.actor.features(encoded, observations), observations)
+
+    def cloning_term(self, batch: Batch, critic_metrics: Mapping[str, th.Tensor]) -> th.Tensor:
+        """``logsumexp Q - Q(logged action)``: conservative Q-learning (Kumar et al. 2020, arXiv 2006.04779)."""
+        return _CONSERVATISM * super().cloning_term(batch, critic_metrics)
 
 
 class QmixPolicy(DqnPolicy):

@@ -188,7 +188,7 @@ def check_masks(subject: Subject) -> None:
     # On-policy Q-learning has no use for them: its targets are computed before the update, from allowed actions.
     if not (subject.is_off_policy or isinstance(model.policy, StochasticPolicy)):
         return
-    field = "next_observations" if subject.is_off_policy else "observations"
+    field = "next_observations" if getattr(model.policy, "targets_choose_actions", False) else "observations"
 
     def without_masks(batch: Any) -> Any:
         return batch._replace(**{field: getattr(batch, field)._replace(masks=[None])})

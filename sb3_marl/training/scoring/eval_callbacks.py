@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalC
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_marl.envs.as_roster import laid_out_as
 from sb3_marl.envs.contract import roster_of, speaks_contract
 from sb3_marl.envs.forms.masks import MASK_METHOD
 from sb3_marl.envs.vectorize import vectorize
@@ -19,6 +20,9 @@ from sb3_marl.training.scoring.opposed_sides import OpposedSides, Sides
 
 def init_callback(model: BaseAlgorithm, callback: MaybeCallback, progress_bar: bool) -> BaseCallback:
     """SB3's ``_init_callback``, after which each ``EvalCallback`` has an env that scores the model rightly."""
+    given = CallbackList(callback) if isinstance(callback, list) else callback
+    if model.env is None and any(_eval_callbacks(given)):
+        raise ValueError("SB3's EvalCallback asks for the model's own env. Call set_env first: it is never stepped.")
     with warnings.catch_warnings():
         # SB3 compares the VecEnvs' classes, which also differ for envs that fit, as with and without workers.
         warnings.filterwarnings("ignore", "Training and eval env are not of the same type")
@@ -46,7 +50,7 @@ def _fit(callback: EvalCallback) -> None:
     env = callback.eval_env
     is_fitted = isinstance(env, EndlessEpisodeWarning)
     if speaks_contract(callback.training_env):
-        env = _with_joint_observations(callback)
+        env = laid_out_as(callback.model.roster, _with_joint_observations(callback))  # type: ignore[attr-defined]
         difference = roster_of(callback.training_env).difference(roster_of(env))
         if difference is not None:
             raise ValueError(

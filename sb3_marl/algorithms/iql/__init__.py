@@ -1,0 +1,1 @@
+"""Implicit Q-learning, which learns from logs."""
