@@ -11,6 +11,7 @@ from sb3_marl.algorithms.ddpg.gasil import GASIL
 from sb3_marl.algorithms.ddpg.maddpg import MADDPG
 from sb3_marl.algorithms.ddpg.variants import DDPG, IDDPG, ITD3, MATD3
 from sb3_marl.algorithms.dqn.idqn import IDQN, QMIX, VDN
+from sb3_marl.algorithms.iql.iql import ImplicitQLearning
 from sb3_marl.algorithms.ppo.happo import HAPPO
 from sb3_marl.algorithms.ppo.mappo import IPPO, MAPPO
 from sb3_marl.algorithms.sac.masac import ISAC, MASAC
@@ -23,6 +24,7 @@ from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.env_checker import EnvReport, check_env
 from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
 from sb3_marl.export import export_onnx
+from sb3_marl.offline.evaluation import OfflineEvaluation, evaluate_offline
 from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.storage.archive import CheckpointError
 from sb3_marl.version import __version__
@@ -46,8 +48,10 @@ __all__ = [
     "CounterfactualMADDPG",
     "EnvReport",
     "Evaluation",
+    "ImplicitQLearning",
     "League",
     "MixedTeams",
+    "OfflineEvaluation",
     "Recommendation",
     "SB3Model",
     "Tournament",
@@ -57,6 +61,7 @@ __all__ = [
     "callbacks",
     "check_env",
     "evaluate_agents",
+    "evaluate_offline",
     "export_onnx",
     "extend",
     "imitation",

@@ -1,0 +1,1 @@
+"""Judges a team from logs alone."""
