@@ -11,6 +11,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.cli.arguments import add_baseline_flags, add_playing_flags, add_table_flags, side_named, write_table
+from sb3_marl.cli.from_logs import add_log_flags, evaluate_from_logs, uses_logs
 from sb3_marl.cli.models import Saved, add_model_flags, find_models
 from sb3_marl.contests.league import League
 from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
@@ -40,11 +41,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cross-play", metavar="AGENTS", help="let each model drive these agents, such as 'adversary_*', against each"
     )
+    add_log_flags(parser, "estimate the returns from these logs, with no env")
     add_baseline_flags(parser)
     add_table_flags(parser)
 
 
 def main(args: argparse.Namespace) -> int:
+    if uses_logs(args):
+        return evaluate_from_logs(args)
     if args.cross_play and args.baselines:
         raise ValueError("--cross-play compares models with each other. Score --baseline in a command of its own.")
     baselines = find_baselines(args.baselines, with_random=not args.no_random)

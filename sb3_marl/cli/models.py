@@ -49,7 +49,9 @@ class Saved:
         """The env to play in."""
         name = _full_name(self.args.env) if self.args.env else self.env
         if name is None:
-            raise ValueError(f"{self.name} is not in a run's folder, so its env is unknown. Add --env.")
+            raise ValueError(
+                f"{self.name} is not in the folder of a run with an env, so its env is unknown. Add --env."
+            )
         check_trusted(name, self.args.env)
         return name
 
@@ -174,9 +176,8 @@ def _of_run(args: argparse.Namespace, folder: RunFolder, path: Path | None = Non
     arguments = folder.arguments()
     algo = str(arguments["algo"])
     names = method_of(algo).algorithm_names(folder.settings())
-    return Saved(
-        args, path, str(folder.path), algo, str(arguments["env"]), folder.env_kwargs(), arguments["seed"], names
-    )
+    env = None if "table" in arguments else str(arguments["env"])
+    return Saved(args, path, str(folder.path), algo, env, folder.env_kwargs(), arguments["seed"], names)
 
 
 def of_zoo(args: argparse.Namespace, algo: str | None) -> Saved:

@@ -36,6 +36,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     folder = _one_run(args.folder)
+    if "table" in folder.arguments():
+        raise ValueError(
+            f"{folder.path} has learned from a table, and wrote its report itself: open report.html there."
+        )
     output = _output_path(args.output, folder)
     history = read_history(folder)
     env_name = args.env or str(folder.arguments()["env"])

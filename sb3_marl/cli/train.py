@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 
 from sb3_marl.algorithms import AUTO, algorithm_key
 from sb3_marl.cli.arguments import ALGO_HELP, add_compute_flags, add_env_flags, check_trusted, count, optional_count
+from sb3_marl.cli.from_logs import add_log_flags, train_from_logs, uses_logs
 from sb3_marl.cli.settings import add_settings_flags, chosen_settings, recommendation
 from sb3_marl.experiments import runs
 from sb3_marl.experiments.folders import RunFolder
@@ -21,6 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--algo", type=algorithm_key, help=f"auto, which chooses one and its settings for the env, or {ALGO_HELP}"
     )
     add_env_flags(parser)
+    add_log_flags(parser, "learn from these logs, with no env. -n then counts updates")
     parser.add_argument("--seed", type=optional_count, help="default: a random one, which is recorded")
     add_settings_flags(parser)
     parser.add_argument("--minutes", type=float, help="with --algo auto: race candidates, and train for about so long")
@@ -38,10 +40,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    if uses_logs(args):
+        return train_from_logs(args)
     args.launch = launch_id(vars(args)) if has_other_ranks() else None
     options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
     if not (args.env or args.resume):
-        raise ValueError("Name an env, such as --env batched/simple_spread.")
+        raise ValueError("Name an env, such as --env batched/simple_spread, or logs with --table.")
     if args.minutes is not None and (args.algo != AUTO or args.launch is not None or args.resume is not None):
         raise ValueError("--minutes is the budget of --algo auto, for a new run in one process. Otherwise, pass -n.")
     if options.ranks().rank:
@@ -102,6 +106,8 @@ def _resumed_run(args: argparse.Namespace, folder: RunFolder) -> Run:
     if args.algo == AUTO:  # The run has recorded what was chosen.
         args.algo = None
     import_named(args.algo)
+    if "table" in folder.arguments():
+        raise ValueError(f"{folder.path} has learned from a table, and cannot be resumed. Train anew with a larger -n.")
     run = Run.read(folder)
     check_trusted(run.env, args.env)
     settings = {"n_timesteps": run.n_timesteps} | chosen_settings(args, run.algo, run.env, run.settings)

@@ -1,4 +1,4 @@
-"""Fills in the template ``page.html``, and draws its charts with matplotlib."""
+"""Fills in the pages' templates, and draws their charts with matplotlib."""
 
 import base64
 import io
@@ -34,27 +34,33 @@ def report_page(folder: RunFolder, history: History, film: bytes | None, left_ou
     """:param film: a GIF.
     :param left_out: a sentence for each part that could not be made.
     """
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True, trim_blocks=True)
-    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    templates.filters["thousands"] = "{:,}".format
     arguments = folder.arguments()
     settings = folder.settings()
     n_timesteps = int(history.columns["timesteps"].max(initial=0))
     last_timestep = max(n_timesteps, history.evaluation_timesteps.max(initial=1))
+    return render(
+        "page.html",
+        last_timestep,
+        arguments=arguments,
+        settings=settings,
+        rows=arguments | settings,
+        n_timesteps=n_timesteps,
+        n_agents=len(history.by_agent("ep_rew")),
+        most_agents=len(COLOURS),
+        diagnoses=diagnose(history),
+        notes=[*_caveats(history, n_timesteps), *left_out],
+        charts=Charts(history),
+        film=film,
+    )
+
+
+def render(template: str, last_timestep: float, **values: object) -> str:
+    """:param last_timestep: where the charts end."""
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True, trim_blocks=True)
+    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    templates.filters["thousands"] = "{:,}".format
     with matplotlib.style.context(_STYLE, after_reset=True):
-        return templates.get_template("page.html").render(
-            arguments=arguments,
-            settings=settings,
-            rows=arguments | settings,
-            n_timesteps=n_timesteps,
-            n_agents=len(history.by_agent("ep_rew")),
-            most_agents=len(COLOURS),
-            diagnoses=diagnose(history),
-            notes=[*_caveats(history, n_timesteps), *left_out],
-            charts=Charts(history),
-            svg_of=lambda chart: _svg_of(chart, last_timestep),
-            film=film,
-        )
+        return templates.get_template(template).render(svg_of=lambda chart: _svg_of(chart, last_timestep), **values)
 
 
 def _caveats(history: History, n_timesteps: int) -> list[str]:

@@ -1,0 +1,115 @@
+"""Fitted Q evaluation on logs whose teams' returns are known."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Discrete
+
+from sb3_marl import MAPPO, evaluate_agents, evaluate_offline
+from sb3_marl.cli import main
+from sb3_marl.imitation import Trajectory, record_demonstrations
+from sb3_marl.offline import evaluation
+from tests.games import Game, team
+
+
+class Savings(Game):
+    """Each of a's choices of 1 costs it 1 now, and earns b 3 at the next step. The last step's is lost."""
+
+    def __init__(self):
+        super().__init__(team("a", "b", action=Discrete(2)), length=4, observe=self.look, pay=self.earn)
+
+    @staticmethod
+    def look(game, agent):
+        return np.float32([game.actions.get("a", 0)])
+
+    @staticmethod
+    def earn(game, agent):
+        return -float(game.actions["a"]) if agent == "a" else 3.0 * (game.t > 1 and game.history[-2][1]["a"])
+
+
+def always(action):
+    return lambda seen: dict.fromkeys(seen, action)
+
+
+def test_a_team_that_the_logs_cover_gets_its_own_return_and_not_theirs():
+    logs = record_demonstrations("random", Savings(), 100, seed=0)
+    result = evaluate_offline(always(1), logs, n_updates=600)
+    assert [result.returns[agent].mean() for agent in "ab"] == pytest.approx([-4, 9], abs=0.3)
+    assert result.logged_mean == pytest.approx(evaluate_agents("random", Savings(), 100, seed=0).mean)
+    assert result.interval[0] < 2.5 < result.interval[1] < result.interval[0] + 1
+    assert result.is_reliable
+    assert "95% interval of the mean, from 100 logged episodes" in repr(result)
+
+
+def test_the_logging_team_gets_the_logged_return_with_students_interval():
+    episodes = [(Trajectory([[0.0]], [1], rewards=[reward], terminated=[1])) for reward in (1, 2, 3, 4, 5)]
+    result = evaluate_offline(always(1), episodes, n_updates=100)
+    margin = 2.776 * np.sqrt(2.5 / 5)
+    assert (result.mean, *result.interval) == pytest.approx((3, 3 - margin, 3 + margin), abs=0.01)
+    assert "One episode gives no interval" in repr(evaluate_offline(always(1), episodes[:1], n_updates=100))
+
+
+@pytest.mark.parametrize("is_discrete", [True, False])
+def test_a_team_far_from_the_logs_is_called_so(is_discrete):
+    rng = np.random.default_rng(0)
+    if is_discrete:
+        logs = record_demonstrations(always(0), Savings(), 20)
+        near, far = always(0), lambda _: {"a": 0, "b": 1}
+    else:
+        logs = record_demonstrations(lambda seen: {agent: rng.normal(0, 0.1, 1) for agent in seen}, Game(), 40)
+        near, far = always([0.15]), lambda _: {"a": [0.0], "b": [0.6]}
+    assert evaluate_offline(near, logs, n_updates=300).is_reliable
+    result = evaluate_offline(far, logs, n_updates=300)
+    assert result.coverage == {"a": 1, "b": 0}
+    assert not result.is_reliable
+    assert "too far from the logs" in repr(result)
+
+
+def test_fits_that_disagree_make_an_estimate_unreliable(monkeypatch):
+    logs = record_demonstrations("random", Savings(), 20, seed=0)
+    gains = np.float64([-9, 9, 0, 0, 0])[:, None, None] * np.ones((20, 2))
+    monkeypatch.setattr(evaluation, "fitted_gains", lambda *_: gains)
+    result = evaluate_offline(always(1), logs, n_updates=20)
+    assert min(result.coverage.values()) == 1
+    assert not result.is_reliable
+    assert result.interval[1] - result.mean == pytest.approx(2.776 * np.sqrt(162 / 4), rel=0.01)
+
+
+def test_a_model_with_memory_reads_the_logged_episodes():
+    model = MAPPO("MlpLstmPolicy", Game(length=3), seed=0)
+    logs = record_demonstrations(model, Game(length=3, pay=lambda game, _: game.rng.normal()), 3, seed=0)
+    result = evaluate_offline(model, logs, n_updates=40)
+    np.testing.assert_allclose(result.returns["a"], result.logged_returns["a"], atol=1e-5)
+
+
+def test_the_command_line_trains_from_a_table_reports_and_estimates(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(evaluate_offline.__kwdefaults__, "n_updates", 40)
+    table = record_demonstrations("random", Savings(), 10, seed=0).to_table().replace({"agent": {"a": "<b>"}})
+    table.rename(columns={"reward": "Net profit"}).to_csv("plant.csv", sep=";")
+    columns = ["--columns", "observation:observation_0", "action:action_0", "reward:net profit"]
+    assert main(["train", "--table", "plant.csv", *columns, "--n-choices", "3", "-n", "4", "--seed", "0"]) == 0
+    run = tmp_path / "logs/implicitqlearning/plant_1"
+    page = (run / "report.html").read_text()
+    assert "&lt;b&gt;" in page
+    assert "train/critic_loss" in page
+    trained = capsys.readouterr().out
+
+    assert main(["eval", str(run), "--table", "plant.csv", "--baseline", "random", "--csv", "teams.csv"]) == 0
+    (line,) = (line for line in trained.splitlines() if line.startswith("mean over agents"))
+    assert line in capsys.readouterr().out
+    assert len((tmp_path / "teams.csv").read_text().splitlines()) == 3
+
+    refusals = {
+        "needs an env": ["train", "--table", "plant.csv", "--eval-freq", "5"],
+        "only goes with --table": ["train", "--env", "batched/simple_spread", *columns],
+        "fresh steps": ["train", "--table", "plant.csv", *columns, "--algo", "mappo"],
+        "no steps with rewards": ["train", "--table", "plant.csv", *columns[:3]],
+        "Did you mean 'reward'": ["train", "--table", "plant.csv", "--columns", "rewards:x"],
+        "cannot be resumed": ["train", "--resume", str(run)],
+        "Add --env": ["eval", str(run)],
+        "wrote its report itself": ["report", str(run)],
+    }
+    for message, command in refusals.items():
+        assert main(command) == 1
+        assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.glob("logs/*/*")] == ["plant_1"]
