@@ -20,7 +20,7 @@ from benchmarks.untuned import search
 from benchmarks.untuned.sb3_ppo import sb3_ppo
 from benchmarks.untuned.tasks import TASKS, Task
 from sb3_marl import make_vec_env, recommend
-from sb3_marl.advice import time_budget
+from sb3_marl.advice import choices, time_budget
 from sb3_marl.advice.time_budget import Stint
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.envs.make import is_batched
@@ -117,6 +117,7 @@ def main() -> None:
     args = parser.parse_args()
     th.set_num_threads(1)
     time_budget.now = time.process_time
+    choices.usable_cores = lambda: 1  # Or recommend would take workers, whose time would not count.
     for seed in args.seeds:
         for name in args.tasks:
             for method in methods_of(TASKS[name]):

@@ -1,0 +1,1 @@
+"""Learning from logs, judging from logs, and reading large tables."""
