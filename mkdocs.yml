@@ -35,6 +35,7 @@ nav:
   - Start:
       - index.md
       - tutorial.md
+      - offline.md
       - connect-four.md
       - from-sb3.md
       - zoo.md

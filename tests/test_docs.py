@@ -61,6 +61,8 @@ def shorten_training(monkeypatch, n_steps):
         partialmethod(lambda model, _, *args, learn, **kwargs: learn(model, 0, *args, **kwargs), learn=PPO.learn),
     )
     monkeypatch.setattr(sb3_marl, "evaluate_agents", evaluate_briefly)
+    monkeypatch.setattr(OffPolicyLearner, "default_n_updates", lambda _: 2)
+    monkeypatch.setitem(sb3_marl.evaluate_offline.__kwdefaults__, "n_updates", 2)
     monkeypatch.setitem(behavior_cloning.__kwdefaults__, "gradient_steps", 2)
     monkeypatch.setattr(Run, "n_timesteps", property(lambda run: n_steps * run.settings.get("n_envs", 1)))
     # Other processes would not be cut short.
