@@ -113,13 +113,13 @@ class ReplayBuffer:
 
     def keep_newest(self, n_steps: int) -> None:
         """Forget the older steps that were collected. The logs stay."""
-        logs, n_logged = self.logs, self.n_logged
+        logs = self.logs
         self.logs = None
         if not n_steps:
             self.reset()
         elif n_steps < self.store.size:
             self.set_state(self.get_state(n_steps))
-        self.logs, self.n_logged = logs, n_logged
+        self.logs = logs
 
     def set_logs(self, columns: Arrays) -> None:
         """Replace the logs by these steps of one env."""
@@ -249,13 +249,16 @@ class ReplayBuffer:
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Take over saved steps. Nothing changes unless they all fit. Arrays that are not views end up empty."""
+        """Take over saved steps, and any logs among them.
+
+        Nothing changes unless they all fit. Arrays that are not views end up empty.
+        """
         self._check_fit(state)
-        logs = self._buffer_of_logs(state["logs"]) if "logs" in state else None
+        logs = self._buffer_of_logs(state["logs"]) if "logs" in state else self.logs
         state = self._in_common_layout(state)
         self.store.load_state_dict({"arrays": state["arrays"], "position": state["position"]})
         self.logs = logs
-        self.n_logged = state.get("n_logged", 0)
+        self.n_logged = state.get("n_logged", self.n_logged)
         self._timing.load_state_dict(state["timing"])
         self._n_open_rows = state["n_open_rows"]
         self._open_rows = self.store.newest_rows(self._n_open_rows)

@@ -86,10 +86,17 @@ def evaluate_from_logs(args: argparse.Namespace) -> int:
     if not (args.model or args.baselines):
         raise ValueError("Name the checkpoint or the run's folder whose return to estimate, or a --baseline.")
     models = find_models(args, args.model) if args.model else []
-    # Without flags of its own, the table is read as the first model's was.
+    # The table is read as the first model's was, as far as the flags do not say otherwise.
     folder = RunFolder.at(models[0].path.parent) if models and models[0].path else None
     recorded = {name: value for name, value in (folder.arguments() if folder else {}).items() if name in _READING_FLAGS}
-    logs = _read_logs(args.table, **(recorded | _reading_flags(args)))
+    given = _reading_flags(args)
+    if _holds_demonstrations(args.table):
+        recorded = {}
+    elif "columns" in recorded:
+        given["columns"] = [*recorded["columns"], *args.columns]
+    if "action_range" in given or "n_choices" in given:
+        recorded = {}
+    logs = _read_logs(args.table, **(recorded | given))
 
     teams = [(saved.name, saved.load()) for saved in models]
     teams += [(baseline.name, baseline.policy) for baseline in find_baselines(args.baselines, with_random=False)]
@@ -108,10 +115,16 @@ def _reading_flags(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _READING_FLAGS if getattr(args, name)}
 
 
+def _holds_demonstrations(path: str) -> bool:
+    return Path(path).suffix.lower() == ".npz"
+
+
 def _read_logs(
     path: str, columns: list[str] | None = None, action_range: list[float] | None = None, n_choices: int | None = None
 ) -> Demonstrations:
-    if Path(path).suffix.lower() == ".npz":
+    if _holds_demonstrations(path):
+        if columns or action_range or n_choices:
+            raise ValueError(f"{path} is no table. Leave out --columns, --action-range and --n-choices.")
         return Demonstrations.load(path)
     arguments = dict(map(_argument, columns or []))
     known = inspect.signature(Demonstrations.from_table).parameters.keys() - {
@@ -120,15 +133,21 @@ def _read_logs(
         "action_space",
     }
     check_keys("--columns", arguments, sorted(known))
-    n_entries = len(arguments.get("action") or [None])
-    if action_range:
-        if not action_range[0] < action_range[1]:
-            raise ValueError(f"--action-range takes the lower bound first, not {action_range[0]:g}.")
-        arguments["action_space"] = spaces.Box(action_range[0], action_range[1], (n_entries,))
-    elif n_choices:
-        many = spaces.MultiDiscrete([n_choices] * n_entries)
-        arguments["action_space"] = spaces.Discrete(n_choices) if n_entries == 1 else many
-    return Demonstrations.from_table(path, **arguments)
+    if action_range and not action_range[0] < action_range[1]:
+        raise ValueError(f"--action-range takes the lower bound first, not {action_range[0]:g}.")
+    logs = Demonstrations.from_table(path, **arguments)
+    if not (action_range or n_choices):
+        return logs
+
+    def action_space(size: int) -> spaces.Space:
+        if action_range:
+            return spaces.Box(action_range[0], action_range[1], (size,))
+        assert n_choices is not None
+        return spaces.Discrete(n_choices) if size == 1 else spaces.MultiDiscrete([n_choices] * size)
+
+    # The first reading has told each agent's number of columns. The second names a cell that is outside its space.
+    given = {agent: action_space(block.action.size) for block in logs.roster.blocks for agent in block.agents}
+    return Demonstrations.from_table(path, action_space=given, **arguments)
 
 
 def _argument(pair: str) -> tuple[str, Any]:

@@ -27,6 +27,8 @@ class AgentSteps(TypedDict):
     lengths: np.ndarray
     action_masks: NotRequired[np.ndarray]
     terminated: NotRequired[np.ndarray]
+    #: The numbers of the episodes that came without ``terminated``, and count as having no termination.
+    unmarked_episodes: NotRequired[np.ndarray]
     #: NaN in an episode that has none.
     rewards: NotRequired[np.ndarray]
     steps: NotRequired[np.ndarray]
@@ -45,19 +47,23 @@ def joined(episodes: Sequence[Episode], agent: AgentID) -> AgentSteps:
     # What stands in where only some episodes have an array, for a number of steps and a step's shape.
     stand_ins: dict[str, Callable[[int, tuple[int, ...]], np.ndarray]] = {
         "action_masks": lambda n_steps, shape: np.ones((n_steps, *shape), bool),
+        "terminated": lambda n_steps, _: np.zeros(n_steps, bool),
         "rewards": lambda n_steps, _: np.full(n_steps, np.nan, np.float32),
         "steps": lambda n_steps, _: np.arange(n_steps, dtype=np.int32),
     }
     for name in STEP_ARRAYS:
         arrays = [getattr(trajectory, name) for trajectory in trajectories]
         given = [array for array in arrays if array is not None]
-        if given and (name in stand_ins or len(given) == len(arrays)):
+        if given:
             entry[name] = np.concatenate(  # type: ignore[literal-required]
                 [
                     stand_ins[name](n_steps, given[0].shape[1:]) if array is None else array
                     for array, n_steps in zip(arrays, lengths[lengths > 0], strict=True)
                 ]
             )
+    unmarked = [number for number, trajectory in own.items() if trajectory.terminated is None]
+    if unmarked and "terminated" in entry:
+        entry["unmarked_episodes"] = np.array(unmarked)
 
     finals = {number: each.final_observation for number, each in own.items() if each.final_observation is not None}
     if finals:
@@ -79,6 +85,8 @@ def split(entries: Sequence[AgentSteps]) -> list[Episode]:
             if "rewards" in arrays and np.isnan(arrays["rewards"]).all():
                 del arrays["rewards"]
             episodes[number][entry["agent"]] = Trajectory(*rows_of(pair, rows), **arrays)
+        for number in entry.get("unmarked_episodes", ()):
+            episodes[number][entry["agent"]].terminated = None
         for row, number in enumerate(entry.get("final_episodes", ())):
             episodes[number][entry["agent"]].final_observation = rows_of(entry["final_observations"], row)
     return episodes

@@ -124,7 +124,16 @@ class Demonstrations:
     @property
     def roster(self) -> Roster:
         """Internal: the agents and spaces of a model that is built from these logs."""
-        return self._roster or roster_of_logs(self.by_agent())
+        known = self._roster
+        if known is None:
+            return roster_of_logs(self.by_agent())
+        if set(known.agents) == set(self.agents):
+            return known
+        # The user has added or taken away agents.
+        kept = {agent: pair for agent, pair in known.agent_spaces.items() if agent in self.agents}
+        return roster_of_logs(
+            self.by_agent(), *({agent: pair[part] for agent, pair in kept.items()} for part in (0, 1))
+        )
 
     def by_agent(self) -> list[AgentSteps]:
         """Internal: each agent's episodes, end to end."""
@@ -132,6 +141,14 @@ class Demonstrations:
 
     def __len__(self) -> int:
         return len(self._entries[0]["lengths"] if self._entries else self._episodes)
+
+    def __getitem__(self, episodes: slice) -> Self:
+        """Some of the episodes, with the same spaces: ``logs[:100]``."""
+        if not isinstance(episodes, slice):
+            raise TypeError("Demonstrations take a slice, as in logs[:100]. For one episode, use logs.episodes[0].")
+        part = type(self)(self.episodes[episodes])
+        part._roster = self.roster
+        return part
 
     def __repr__(self) -> str:
         return f"Demonstrations({len(self)} episodes of {listing(self.agents)})"

@@ -22,7 +22,7 @@ NEEDS_REWARDS = (
 class JointSteps:
     """The episodes end to end, in a roster's arrays. An agent that does not act at a step is absent from its row."""
 
-    def __init__(self, logs: Demonstrations, roster: Roster) -> None:
+    def __init__(self, logs: Demonstrations, roster: Roster, minds_bounds: bool = True) -> None:
         self._entries = entries = logs.by_agent()
         self.roster = roster
         self._rows_of_agents, episode_of_row = _rows_of_agents(entries)
@@ -39,7 +39,7 @@ class JointSteps:
         scale = ActionScale(roster)
         actions = np.tile(scale.centre.astype(np.float32), (n_rows, 1))
         for entry, rows in zip(entries, self._rows_of_agents, strict=True):
-            write_steps(roster, entry, self.observation, actions, rows)
+            write_steps(roster, entry, self.observation, actions, rows, minds_bounds)
             if not has_rewards(entry):
                 raise ValueError(f"The logs lack the rewards of agent {entry['agent']!r}. {NEEDS_REWARDS}")
             index = roster.index[entry["agent"]]

@@ -18,7 +18,14 @@ from sb3_marl.utils.validation import suggest
 Rows = slice | np.ndarray
 
 
-def write_steps(roster: Roster, entry: AgentSteps, into: JointObservation, actions: np.ndarray, rows: Rows) -> None:
+def write_steps(
+    roster: Roster,
+    entry: AgentSteps,
+    into: JointObservation,
+    actions: np.ndarray,
+    rows: Rows,
+    minds_bounds: bool = True,
+) -> None:
     """Write an agent's observations, masks and actions into these rows. The joint actions are in the env's units."""
     agent = entry["agent"]
     masks = entry.get("action_masks")
@@ -29,7 +36,7 @@ def write_steps(roster: Roster, entry: AgentSteps, into: JointObservation, actio
         if masks is not None and not block.mask_key:
             raise ValueError(f"Agent {agent!r} has action masks, but no discrete action.")
         write_observations(roster, agent, entry["observations"], into, rows, masks)
-        packed = _packed_actions(block.action, nested_like(block.action.space, entry["actions"]), agent)
+        packed = _packed_actions(block.action, nested_like(block.action.space, entry["actions"]), agent, minds_bounds)
     if masks is not None:
         _check_allowed(block.action, packed, masks, agent)
     actions[rows, roster.columns_of(agent)] = packed
@@ -93,7 +100,7 @@ def _check_allowed(layout: ActionLayout, packed: np.ndarray, masks: np.ndarray, 
         )
 
 
-def _packed_actions(layout: ActionLayout, actions: Nested, agent: AgentID) -> np.ndarray:
+def _packed_actions(layout: ActionLayout, actions: Nested, agent: AgentID, minds_bounds: bool) -> np.ndarray:
     try:
         packed = layout.pack(actions, (count_rows(actions),))
     except ValueError as error:
@@ -101,6 +108,6 @@ def _packed_actions(layout: ActionLayout, actions: Nested, agent: AgentID) -> np
     values = packed[:, : layout.n_continuous]
     inside = np.clip(values, layout.low, layout.high)
     outside = np.flatnonzero(~np.isclose(values, inside, atol=ROUNDING).all(axis=1))
-    if len(outside):
+    if len(outside) and minds_bounds:
         raise ValueError(f"An action of agent {agent!r} is {values[outside[0]].tolist()}, outside {layout.space}.")
     return packed

@@ -7,6 +7,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_marl.envs.contract import REWARDS, TERMINATED, TRUNCATED, by_agent, roster_of
+from sb3_marl.envs.learned_reward import learned_reward_of
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.spaces.roster import JointObservation, Roster
 from sb3_marl.spaces.views import AgentView
@@ -19,6 +20,11 @@ def laid_out_as(roster: Roster, venv: VecEnv) -> VecEnv:
     inner = roster_of(venv)
     if roster.difference(inner) is None or roster.agents_difference(inner) is not None:
         return venv
+    if learned_reward_of(venv) is not None:
+        raise ValueError(
+            f"A learned reward needs a model that was built from its env: {roster.difference(inner)}. Build the "
+            "model from the env, and pass the logs to load_replay_buffer or behavior_cloning."
+        )
     return AsRoster(venv, roster)
 
 

@@ -32,7 +32,7 @@ class ExpertSteps:
         self.counts = np.zeros(len(roster), np.int64)
         #: How many terminations each agent has, and whether the demonstrations tell that for every agent in them.
         self.terminations = np.zeros(len(roster), np.int64)
-        self.knows_terminations = all("terminated" in entry for entry in entries)
+        self.knows_terminations = all("terminated" in entry and "unmarked_episodes" not in entry for entry in entries)
         #: For each agent, its steps in each episode that it took part in.
         self.episode_lengths = [np.zeros(0, np.int64)] * len(roster)
         #: For each agent, its steps in each life, which a termination ends too. Without any, it has the first row.

@@ -96,7 +96,8 @@ def evaluate_offline(
     rng = np.random.default_rng(check_count("seed", seed, 0))
     logs = as_demonstrations(logs)
     model = load_policy(model)
-    steps = JointSteps(logs, getattr(model, "roster", None) or logs.roster)
+    # New logs may exceed the range of those that a model was built from.
+    steps = JointSteps(logs, getattr(model, "roster", None) or logs.roster, minds_bounds=False)
     observations = observation_features(steps)
     with sampling_from(seed), threads_for(0):
         team_actions = _actions_of(model, steps, deterministic)
@@ -108,17 +109,21 @@ def evaluate_offline(
     by_episode = returns.mean(axis=1)
     by_network = gains.mean(axis=(1, 2))
     margin = math.hypot(_margin(by_episode) / math.sqrt(len(by_episode)), _margin(by_network))
-    logged = logged_returns.mean(axis=1)
-    # Where episodes hardly differ, a small share of the gain or of the return is still no disagreement.
-    tolerance = max(logged.std(), 0.1 * abs(by_network.mean()), 0.02 * abs(logged.mean()))
     agents = steps.roster.agents
     return OfflineEvaluation(
         dict(zip(agents, returns.T, strict=True)),
         dict(zip(agents, logged_returns.T, strict=True)),
         (float(by_episode.mean() - margin), float(by_episode.mean() + margin)),
         dict(zip(agents, coverage.tolist(), strict=True)),
-        bool(_margin(by_network) <= tolerance),
+        all(map(_fits_agree, gains.mean(axis=1).T, logged_returns.T)),
     )
+
+
+def _fits_agree(gains: np.ndarray, logged_returns: np.ndarray) -> bool:
+    """For one agent: its gain by each network, and its return in each episode."""
+    # Where episodes hardly differ, a small share of the gain or of the return is still no disagreement.
+    tolerance = max(logged_returns.std(), 0.1 * abs(gains.mean()), 0.02 * abs(logged_returns.mean()))
+    return bool(_margin(gains) <= tolerance)
 
 
 def _margin(samples: np.ndarray) -> float:

@@ -75,6 +75,7 @@ def _difference(trained: Roster, model_agent: AgentID, roster: Roster, agent: Ag
     for kind in ("observation", "action"):
         model_space = getattr(model_block, kind).space
         env_space = getattr(env_block, kind).space
-        if not trained.can_use(kind, model_space, env_space):
+        # The env may be logs too, whose spaces are no more exact than those of a model from logs.
+        if not (trained.can_use(kind, model_space, env_space) or roster.can_use(kind, env_space, model_space)):
             return f"its {kind} space is {env_space} here, and was {model_space} in training"
     return None

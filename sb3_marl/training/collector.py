@@ -152,7 +152,10 @@ class Collector:
 
     def attached_driver(self) -> EnvDriver:
         if self.driver is None:
-            raise ValueError("This model has no env to learn from. Pass env to load(), or call set_env(env).")
+            raise ValueError(
+                "This model has no env to learn from. Pass env to load(), or call set_env(env). "
+                "For logs, call learn_offline()."
+            )
         return self.driver
 
     def start_run(self, timestep: int, is_new_run: bool) -> None:

@@ -21,6 +21,7 @@ from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
 from sb3_marl.datasets.agent_steps import has_rewards
 from sb3_marl.datasets.demonstrations import Demonstrations
 from sb3_marl.datasets.joint_steps import NEEDS_REWARDS
+from sb3_marl.datasets.trajectories import refuse_table
 from sb3_marl.diagnostics.values import q_values
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
@@ -209,13 +210,15 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if isinstance(path, Demonstrations):
             self._load_logs(path)
             return
+        refuse_table(path)
         with read_replay_file(path, self.roster, self.trainer.ranks, self._steps_checksum) as state:
             self._set_buffer_state(state)
         # The user has chosen these steps, whatever env they are from.
         self._has_recent_steps = False
         self._n_trusted_steps = None
         if not self._has_collected(state):
-            for buffer in filter(None, (self._buffer(), self._buffer().logs)):
+            new_logs = self._buffer().logs if "logs" in state["buffer"] else None
+            for buffer in filter(None, (self._buffer(), new_logs)):
                 self._add_to_statistics(buffer)
 
     def why_not_packed(self) -> str | None:

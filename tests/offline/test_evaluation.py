@@ -6,7 +6,7 @@ from gymnasium.spaces import Discrete
 
 from sb3_marl import MAPPO, evaluate_agents, evaluate_offline
 from sb3_marl.cli import main
-from sb3_marl.imitation import Trajectory, record_demonstrations
+from sb3_marl.imitation import Demonstrations, Trajectory, record_demonstrations
 from sb3_marl.offline import evaluation
 from tests.games import Game, team
 
@@ -72,6 +72,28 @@ def test_fits_that_disagree_make_an_estimate_unreliable(monkeypatch):
     assert min(result.coverage.values()) == 1
     assert not result.is_reliable
     assert result.interval[1] - result.mean == pytest.approx(2.776 * np.sqrt(162 / 4), rel=0.01)
+
+
+def test_each_agents_fits_are_judged_by_its_own_returns(monkeypatch):
+    """In a zero-sum game the mean over agents never varies, and opposite errors cancel in it."""
+    game = Game(
+        team("a", "b", action=Discrete(2)),
+        length=1,
+        pay=lambda game, agent: (1 if agent == "a" else -1) * game.actions["a"],
+    )
+    logs = record_demonstrations("random", game, 20, seed=0)
+    for errors, agree in (([0.01, 0.01], True), ([5, -5], False)):
+        gains = np.float64([-1, 1, 0, 0, 0])[:, None, None] * np.ones((20, 1)) * errors
+        monkeypatch.setattr(evaluation, "fitted_gains", lambda *_, gains=gains: gains)
+        assert evaluate_offline("random", logs, n_updates=2).fits_agree is agree
+
+
+def test_new_logs_may_exceed_the_range_of_the_old_and_teams_may_be_mixed():
+    def logs_up_to(high):
+        return Demonstrations([dict.fromkeys("ab", Trajectory([[0.0], [1.0]], [[0.0], [high]], rewards=[1, 2]))])
+
+    teams = [MAPPO("MlpPolicy", logs_up_to(0.5)), {"a": MAPPO("MlpPolicy", Game()), "b": "random"}]
+    assert [evaluate_offline(each, logs_up_to(0.9), n_updates=2).logged_mean for each in teams] == [3, 3]
 
 
 def test_a_model_with_memory_reads_the_logged_episodes():

@@ -10,6 +10,7 @@ from sb3_marl import GASIL, IDQN, MADDPG, MASAC, QMIX, CounterfactualMADDPG, Imp
 from sb3_marl.imitation import Demonstrations, Trajectory, record_demonstrations
 from tests.families import CASES, Masked, each_of
 from tests.games import UNIT
+from tests.helpers.backends import n_graphs, without_kernels
 from tests.helpers.buffers import logged
 
 QUICK = {"seed": 0, "device": "cpu", "batch_size": 64, "learning_rate": 1e-2, "tau": 0.2}
@@ -82,6 +83,15 @@ def test_an_agent_gets_no_credit_for_what_its_teammate_did_at_the_same_time():
     logs = one_step_logs(actions, 4.0 * actions["b"] - actions["a"], Discrete(2))
     assert chosen(ImplicitQLearning("MlpPolicy", logs, **QUICK).learn_offline(150)) == 0
     assert chosen(ImplicitQLearning("MlpPolicy", logs, critic_scope="self", **QUICK).learn_offline(150)) == 1
+
+
+def test_a_compiled_update_from_logs_has_the_cloning_term():
+    actions = np.random.default_rng(0).normal(0, 0.1, (50, 1))
+    logs = one_step_logs({"a": actions}, actions[:, 0], UNIT)
+    with without_kernels():
+        eager, compiled = (MADDPG("MlpPolicy", logs, compile=own, **QUICK).learn_offline(6) for own in (False, True))
+    assert n_graphs(compiled)
+    assert chosen(compiled) == pytest.approx(chosen(eager), abs=1e-4)
 
 
 OFF_POLICY_CASES = [case for case in CASES if hasattr(case[0], "load_replay_buffer")] + [

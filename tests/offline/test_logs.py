@@ -44,6 +44,14 @@ def test_a_last_row_that_does_not_terminate_only_supplies_the_next_observation()
     assert model.replay_buffer.size() == 4
 
 
+def test_an_episode_without_flags_does_not_erase_the_terminations_of_others(tmp_path):
+    unmarked = Trajectory([[5.0], [6.0]], [[0.0], [0.0]], rewards=[0, 0])
+    Demonstrations([{"a": unmarked}, {"a": steps_at([1], terminated=True)}]).save(tmp_path / "logs")
+    episodes = Demonstrations.load(tmp_path / "logs").episodes
+    assert episodes[0]["a"].terminated is None
+    assert transitions(model_of(*episodes)) == [[5, 0, 0.5, 6], [1, 2, 0, 0]]
+
+
 def test_a_final_observation_is_bootstrapped_from():
     model = model_of({"a": steps_at([0, 1], final_observation=[7])}, {"a": steps_at([3, 4])})
     assert transitions(model, n_steps=3) == [[0, 2, 0.25, 7], [1, 2, 0.5, 7], [3, 4, 0.5, 4]]
@@ -88,6 +96,18 @@ def test_half_of_the_batches_stay_logged_online_and_after_loading(logs, tmp_path
     in_other_env = load(tmp_path / "model", Game(length=7)).learn(10)
     for each in (model, load(tmp_path / "model", Game()), fresh, in_other_env):
         assert 0.35 < share_of_logged(each) < 0.65
+
+
+def test_a_saved_buffer_without_logs_leaves_them_in_place(logs, tmp_path):
+    MADDPG("MlpPolicy", Game(), **SMALL).learn(3).save_replay_buffer(tmp_path / "steps")
+    model = MADDPG("MlpPolicy", logs, **SMALL)
+    model.load_replay_buffer(tmp_path / "steps")
+    assert model.replay_buffer.size() == 20 + 3
+
+
+def test_a_vec_env_in_another_order_is_pointed_out(logs):
+    with pytest.warns(UserWarning, match="another order.*get_env"):
+        MADDPG("MlpPolicy", logs, **SMALL).set_env(make_vec_env(lambda: Game(team("b", "a"))))
 
 
 def test_a_checkpoint_goes_on_offline_as_if_unbroken(logs, tmp_path):
@@ -159,6 +179,8 @@ def test_what_cannot_be_learned_from_is_refused(logs):
         MADDPG("MlpPolicy", Game(team("a"))).load_replay_buffer(bare)
     with pytest.raises(ValueError, match="no step of 'c'"):
         MADDPG("MlpPolicy", Game(team("a", "b", "c"))).load_replay_buffer(logs)
+    with pytest.raises(ValueError, match="from_table"):
+        MADDPG("MlpPolicy", logs.to_table())
     with pytest.raises(ValueError, match="hold no transition"):
         model_of({"a": steps_at([0])})
     with pytest.raises(ValueError, match="only learns from its own fresh steps"):

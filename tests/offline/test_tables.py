@@ -100,6 +100,8 @@ VARIANTS = {
     "times of day": with_times("9:50", "10:00", "10:10"),
     "dates as episodes": with_cells("day", ["31/12/2023"] * 5 + ["01/01/2024"]),
     "names as episodes": with_cells("day", ["run 9"] * 5 + ["run 10"]),
+    "episodes that start like dates": with_cells("day", ["2026-01-01_a"] * 5 + ["2026-01-01_b"]),
+    "versions as episodes": with_cells("day", ["1.0.0"] * 5 + ["1.0.1"]),
     "episodes that are equal as numbers": with_cells("day", ["1.1"] * 5 + ["1.10"]),
 }
 
@@ -121,6 +123,20 @@ def test_frames_and_other_files_do_too(read, tmp_path):
         assert plain(Demonstrations.from_table(table, **COLUMNS)) == EPISODES
 
 
+def test_a_frames_own_numbers_and_ids_are_not_read_as_text():
+    cells = pd.Series([1.125, "2,5", 3], dtype=object)
+    frame = pd.DataFrame({"episode": 0, "step": range(3), "agent": "0", "observation_0": cells, "action_0": 1})
+    assert Demonstrations.from_table(frame).episodes[0]["0"][0].tolist() == [[1.125], [2.5], [3]]
+
+
+def test_a_slice_and_an_edit_keep_the_spaces(read):
+    logs = read(CLEAN, action_space=Box(0, 30, (1,)))
+    assert plain(logs[1:]) == EPISODES[1:]
+    del logs.episodes[0]["unit_2"]
+    for each in (logs, logs[1:]):
+        assert [action for _, action in each.roster.agent_spaces.values()] == [Box(0, 30, (1,))]
+
+
 AMBIGUOUS_DATES = with_times("01/02/2024", "02/02/2024", "01/03/2024")
 REFUSED = {
     "hole": ("Title\n\n" + CLEAN.replace("3.5,0.75", "3.5,"), "row 7, column 'price' is empty"),
@@ -128,6 +144,8 @@ REFUSED = {
     "short row": (CLEAN + "2,1,unit_10,5.5", "row 8, column 'done' is empty"),
     "doubled row": (CLEAN + ROWS[2], "row 8 repeats row 4 in the columns 'day', 'time', 'unit'"),
     "ambiguous date": (AMBIGUOUS_DATES, "row 2, column 'time' holds '01/02/2024', which is ambiguous.*date_format"),
+    "night": (with_times("23:00", "00:00", "01:00"), "row 2, column 'time' is ambiguous.*past midnight"),
+    "ambiguous episode": (with_cells("day", ["01/02/2024"] * 5 + ["02/01/2024"]), "row 2, column 'day' .*ambiguous"),
     "mixed dates": (with_times("13/01/2024", "14/01/2024", "01/15/2024"), "row 5, column 'time' holds '01/15/2024'"),
     "text as a step": (with_times("early", "noon", "late"), "row 2, column 'time' holds 'early'"),
     "text": (CLEAN.replace("22.0", "n/a"), "row 5, column 'power' holds 'n/a', which is not a number"),
@@ -140,6 +158,7 @@ REFUSED = {
     "many cells too many": (CLEAN.replace(ROWS[3], ROWS[3].replace(".", ",")), "row 5 has more cells"),
     "no flag": (CLEAN.replace("true", "2"), "row 5, column 'done' holds 2, which is no flag"),
     "respelt agent": (CLEAN.replace("1,1,unit_2", "1,1,Unit_2"), "row 4, column 'unit' holds 'Unit_2'"),
+    "stray code": (CLEAN.replace("1,1,unit_2", "1,1,unit_2\x1b[0m"), "row 4, column 'unit' .*control character"),
     "misspelt column": (CLEAN.replace("profit", "proffit"), "no column 'profit' for reward. Did you mean 'proffit'"),
     "doubled column": (CLEAN.replace("load,price", "load,load"), "several columns of one name"),
     "only a header": (HEADER, "it has no rows"),

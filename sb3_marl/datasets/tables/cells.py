@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from itertools import product
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,10 @@ _DAYS = [
     *("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", ""),
 ]
 _TIMES = ["", "%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"]
+
+
+class AmbiguousDateError(ValueError):
+    """The day and the month of a date could change places."""
 
 
 def cell_error(column: pd.Series, is_bad: np.ndarray | pd.Series, problem: str) -> ValueError:
@@ -40,6 +45,11 @@ def as_text(column: pd.Series) -> pd.Series:
     return text.mask(text == "")
 
 
+def _are_numbers(column: pd.Series) -> pd.Series:
+    """For a column of any objects, as pandas makes of numbers with a text among them."""
+    return column.map(lambda cell: isinstance(cell, Real) and not pd.isna(cell)).astype(bool)
+
+
 def _with_plain_spaces(text: pd.Series) -> pd.Series:
     return text.str.replace("\N{NO-BREAK SPACE}", " ").str.replace("\N{NARROW NO-BREAK SPACE}", " ")
 
@@ -51,6 +61,7 @@ def _grouped(mark: str) -> str:
 
 def decimal_mark(columns: Iterable[pd.Series], separator: str | None) -> str | None:
     """The mark that these cells show to be the decimal one, or None. ``1,234`` shows nothing, and ``0,234`` does."""
+    columns = [column.mask(_are_numbers(column)) if column.dtype == object else column for column in columns]
     texts = [_with_plain_spaces(as_text(column).dropna()) for column in columns if not is_numeric(column)]
     for mark in ",.":
         pattern = rf"[-+]?[\d{_OTHER_MARK[mark]} ']*[{mark}]\d+(?:[eE][-+]?\d+)?"
@@ -73,6 +84,10 @@ def numbers_in(column: pd.Series, decimal: str | None) -> np.ndarray:
     """float64, with NaN for an empty cell. True and yes are 1."""
     if is_numeric(column):
         return np.asarray(column.to_numpy(np.float64, na_value=np.nan))
+    if column.dtype == object and _are_numbers(column).any():  # Those have no marks to be read.
+        is_number = _are_numbers(column)
+        read = numbers_in(column.mask(is_number), decimal)
+        return np.where(is_number, column.where(is_number).to_numpy(np.float64), read)
     text = as_text(column)
     plain = _with_plain_spaces(text).str.replace("\N{MINUS SIGN}", "-").str.lower().replace(_WORDS)
     if decimal is None:
@@ -137,19 +152,17 @@ class Times:
             problem = f", which is ambiguous: either the day or the month may come first. Pass {formats}"
             self._ambiguity = cell_error(text, first != others[0], problem)
 
+    @property
+    def has_no_dates(self) -> bool:
+        """Whether the cells are times of day alone."""
+        return any(own and own.startswith(("%H", "%I")) and "%d" not in own for own in self._readings)
+
     def finish(self) -> np.ndarray:
         if len(self._readings) > 1 and self._ambiguity is not None:
-            raise self._ambiguity
+            raise AmbiguousDateError(str(self._ambiguity))
         _, times = self._readings.popitem()
         self._readings.clear()
         return times.take()
-
-    def can_read(self, column: pd.Series) -> bool:
-        """Whether the first cell is a number or a date."""
-        try:
-            return bool(self._formats_of(column))
-        except ValueError:
-            return False
 
     def _formats_of(self, column: pd.Series) -> list[str | None]:
         """Those that fit the first cell."""

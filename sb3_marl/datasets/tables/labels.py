@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sb3_marl.datasets.tables.cells import Times, as_text, cell_error, is_numeric
+from sb3_marl.datasets.tables.cells import AmbiguousDateError, Times, as_text, cell_error, is_numeric
 from sb3_marl.datasets.tables.growing import GrowingArray
 from sb3_marl.datasets.tables.sources import plain_name
 from sb3_marl.spaces.roster import AgentID
@@ -40,24 +40,33 @@ class Labels:
     def as_episodes(self, times: Times) -> np.ndarray:
         """Each row's episode. Numbers and dates keep their order, and other labels are sorted by name."""
         labels = self._labels()
-        if times.can_read(labels) and not _are_names(labels):
-            times.add(labels)
-            return self._row_codes(np.unique(times.finish(), return_inverse=True)[1])
+        try:
+            if not _are_names(labels):
+                times.add(labels)
+                return self._row_codes(np.unique(times.finish(), return_inverse=True)[1])
+        except AmbiguousDateError:
+            raise
+        except ValueError:
+            pass  # Any text can name an episode.
         names = as_text(labels).tolist()
         return self._row_codes(_ranks(names, sorted(set(names), key=_natural_order)))
 
-    def as_agents(self) -> tuple[np.ndarray, list[AgentID]]:
-        """Each row's index into the agents' ids. Those are integers if all are written as such."""
+    def as_agents(self, is_from_text: bool) -> tuple[np.ndarray, list[AgentID]]:
+        """Each row's index into the agents' ids. In a text file, those are integers if all are written as such."""
         labels = self._labels()
         is_whole = is_numeric(labels) and (labels % 1 == 0).all()
         names = [from_text_cell(name) for name in as_text(labels.astype(np.int64) if is_whole else labels)]
+        has_stray_codes = np.array([bool(re.search(r"[\x00-\x1f\x7f]", name)) for name in names])
+        if has_stray_codes.any():  # They do not show, and would make a further agent of a few rows.
+            raise cell_error(labels, has_stray_codes, ", which has a control character. Delete that")
         spelling_of: dict[str, str] = {}
         is_respelt = np.array([spelling_of.setdefault(plain_name(name), name) != name for name in names])
         if is_respelt.any():
             other = spelling_of[plain_name(names[is_respelt.argmax()])]
             raise cell_error(labels, is_respelt, f", and an earlier row {other!r}. Spell each agent in one way")
         agents = sorted(set(names), key=_natural_order)
-        are_integers = all(re.fullmatch(r"0|[1-9][0-9]{0,17}", name) for name in agents)
+        may_be_integers = is_whole or is_from_text
+        are_integers = may_be_integers and all(re.fullmatch(r"0|[1-9][0-9]{0,17}", name) for name in agents)
         return self._row_codes(_ranks(names, agents)), [int(name) if are_integers else name for name in agents]
 
     def _labels(self) -> pd.Series:

@@ -22,6 +22,8 @@ from sb3_marl.spaces.groups import role_of
 from sb3_marl.spaces.roster import SOLO_AGENT, AgentID
 from sb3_marl.utils.validation import check_choice, listing
 
+#: In microseconds, as times are read.
+_DAY = 86_400e6
 _KEYS = ("episode", "step", "agent")
 _VALUES = ("observation", "action", "reward", "terminated", "action_mask")
 #: The columns that ``to_table`` writes for those.
@@ -135,7 +137,8 @@ class _Rows:
         if self._positions["episode"]:
             episode = episodes.as_episodes(Times(self._decimal, self._date_format))
         if self._positions["agent"]:
-            agent, self.agents = agents.as_agents()
+            agent, self.agents = agents.as_agents(is_from_text=self._source.separator is not None)
+        self._has_no_dates = times.has_no_dates
         return episode, times.finish(), agent
 
     def _finite_numbers(self, column: pd.Series) -> np.ndarray:
@@ -155,6 +158,8 @@ class _Rows:
         is_doubled = ~is_new_step[1:] & (agent[1:] == agent[:-1])
         if is_doubled.any():
             raise self._doubled(*self._row_numbers[order[is_doubled.argmax() :][:2]])
+        if self._has_no_dates:
+            self._refuse_nights(time, is_new_episode, order)
 
         step = is_new_step.cumsum(dtype=np.int32)
         step -= step[is_new_episode][episode]
@@ -167,6 +172,19 @@ class _Rows:
         self._rows_of_agent = [slice(start, stop) for start, stop in pairwise([0, *stops])]
         n_episodes = int(episode[-1]) + 1
         self._lengths = [np.bincount(episode[by_agent[rows]], minlength=n_episodes) for rows in self._rows_of_agent]
+
+    def _refuse_nights(self, time: np.ndarray, is_new_episode: np.ndarray, order: np.ndarray) -> None:
+        """A gap between times of day that is longer than the one across midnight may be where the episode starts."""
+        first_rows = np.flatnonzero(is_new_episode)
+        across_midnight = _DAY - (np.maximum.reduceat(time, first_rows) - time[first_rows])
+        gaps = np.diff(time, prepend=0) * ~is_new_episode
+        is_ambiguous = gaps > across_midnight[is_new_episode.cumsum() - 1]
+        if is_ambiguous.any():
+            row = self._row_numbers[order[is_ambiguous.argmax()]]
+            raise ValueError(
+                f"row {row}, column {self._source.header[self._positions['step'][0]]!r} is ambiguous: its episode "
+                "may start there, and run past midnight. Write the date with each time"
+            )
 
     def _doubled(self, first: int, second: int) -> ValueError:
         names = listing(self._source.header[at] for part in _KEYS for at in self._positions[part])
