@@ -342,7 +342,9 @@ class AgentNetworks(nn.Module, Generic[_Network]):
 
     def group_means(self, values: th.Tensor, observations: Observations) -> th.Tensor:
         """``[agents, 1]``: the mean of ``[agents, batch]`` values over the counted samples of each agent's group."""
-        return group_sums(self.averaged(values, observations).sum(1, keepdim=True), self.groups_in(observations))
+        ranks = observations.ranks
+        sums = self.averaged(values, observations).sum(1, keepdim=True)
+        return group_sums(sums, self.groups_in(observations), None if ranks is None else ranks.mean)
 
     def take_auxiliary_losses(self) -> list[th.Tensor]:
         """The encoders' auxiliary losses from the last training pass, as one weighted total per stack."""

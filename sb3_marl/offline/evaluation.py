@@ -22,6 +22,9 @@ from sb3_marl.utils.validation import check_count
 #: An estimate is only reliable if the logs cover this share of every agent's actions.
 _LEAST_COVERAGE = 0.9
 _ROWS_PER_CALL = 4096
+#: The default fit has an update for so many logged steps, within these limits.
+_ROWS_PER_UPDATE = 4
+_DEFAULT_UPDATES = (4000, 16_000)
 _TOO_FAR = "The team acts too far from the logs for this estimate to mean anything"
 
 
@@ -82,23 +85,26 @@ class OfflineEvaluation:
 
 
 def evaluate_offline(
-    model: Any, logs: DemonstrationSource, *, n_updates: int = 4000, deterministic: bool = True, seed: int = 0
+    model: Any, logs: DemonstrationSource, *, n_updates: int | None = None, deterministic: bool = True, seed: int = 0
 ) -> OfflineEvaluation:
     """Estimate a team's return per episode from logs, by fitted Q evaluation. No env is needed.
 
     :param model: anything that ``evaluate_agents`` takes, such as a model or a rule.
     :param logs: ``Demonstrations`` with rewards, or their file. Those that a model has learned from flatter it.
-    :param n_updates: the gradient steps that fit the values.
+    :param n_updates: the gradient steps that fit the values. By default, there are more for larger logs, from 4,000 to
+        16,000. With too few, the estimate stays too near the logs' own return.
     :param deterministic: take the likeliest actions and not samples.
     :param seed: the same seed gives the same estimate.
     """
-    n_updates = check_count("n_updates", n_updates)
     rng = np.random.default_rng(check_count("seed", seed, 0))
     logs = as_demonstrations(logs)
     model = load_policy(model)
     # New logs may exceed the range of those that a model was built from.
     steps = JointSteps(logs, getattr(model, "roster", None) or logs.roster, minds_bounds=False)
     observations = observation_features(steps)
+    if n_updates is None:
+        n_updates = int(np.clip(len(observations) // _ROWS_PER_UPDATE, *_DEFAULT_UPDATES))
+    n_updates = check_count("n_updates", n_updates)
     with sampling_from(seed), threads_for(0):
         team_actions = _actions_of(model, steps, deterministic)
         gains = fitted_gains(steps, observations, team_actions, n_updates, rng)

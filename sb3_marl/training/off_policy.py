@@ -397,7 +397,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             if logs.rnn_size and n_updates % UPDATES_PER_RNN_REFRESH == 0:
                 refresh_rnn_states(self.policy, logs)
             # By chance and not in turn, or actors that learn in every other update would only see one of the two.
-            if buffer.store.size and self.rng.random() < 0.5:
+            if buffer.store.size and self.updater.agreed([int(self.rng.random() < 0.5)])[0]:
                 yield self._sample(batch_size)
             else:
                 yield self._sample(batch_size, logs)._replace(is_logged=True)

@@ -154,6 +154,15 @@ def check_unlike_episodes_keep_the_ranks_in_step():
         assert equal_on_all_ranks(model), algorithm
 
 
+def check_ranks_learn_from_their_own_logs_and_go_on_online():
+    game = partial(Game, length=3 + dist.get_rank(), pay=lambda game, agent: game.rng.normal())
+    model = MADDPG("MlpPolicy", record_demonstrations("random", game(), 2), distributed=True, **QUICK)
+    before = weights(model)
+    model.learn_offline(4).set_env(game())
+    assert not same_weights(before, model)
+    assert equal_on_all_ranks(model.learn(48))
+
+
 @mock.patch("sb3_marl.buffers.sequences.BYTES_PER_DRAW", 10_000)
 def check_ranks_draw_alike_while_only_one_packs_its_rollout():
     """More packed minibatches than plain ones fit into a draw, whose advantages the ranks standardise together."""
