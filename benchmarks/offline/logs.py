@@ -41,10 +41,8 @@ class Task:
     #: Whether teams are scored with sampled actions. In LBF, the likeliest ones run in circles.
     is_sampled: bool = False
 
-    def make_env(self, n_copies: int = 8, n_batched_copies: int = 128) -> Any:
-        return make_vec_env(
-            self.env, n_batched_copies if is_batched(self.env) else n_copies, env_kwargs=self.env_kwargs
-        )
+    def make_env(self) -> Any:
+        return make_vec_env(self.env, 128 if is_batched(self.env) else 8, env_kwargs=self.env_kwargs)
 
     def score(self, team: Any, deterministic: bool = True, seed: int = FIRST_SCORING_SEED) -> float:
         deterministic = deterministic and not self.is_sampled

@@ -127,10 +127,11 @@ class Demonstrations:
         known = self._roster
         if known is None:
             return roster_of_logs(self.by_agent())
-        if set(known.agents) == set(self.agents):
+        agents = set(self.agents)
+        if set(known.agents) == agents:
             return known
         # The user has added or taken away agents.
-        kept = {agent: pair for agent, pair in known.agent_spaces.items() if agent in self.agents}
+        kept = {agent: pair for agent, pair in known.agent_spaces.items() if agent in agents}
         return roster_of_logs(
             self.by_agent(), *({agent: pair[part] for agent, pair in kept.items()} for part in (0, 1))
         )

@@ -1,6 +1,6 @@
 """Logs as joint steps, in which each row holds all agents that acted at one time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -50,7 +50,8 @@ class JointSteps:
         self.actions = scale.from_env(actions)
 
         roster.check_values(self.observation, " in the logs")
-        missing = [agent for agent in roster.agents if agent not in logs.agents]
+        logged_agents = {entry["agent"] for entry in entries}
+        missing = [agent for agent in roster.agents if agent not in logged_agents]
         if missing:
             raise ValueError(f"The logs have no step of {listing(missing)}. Log every agent of the model.")
 
@@ -84,10 +85,14 @@ class JointSteps:
         for key, array in next_observation.items():
             array[self.last_rows] = self.roster.blank()[key]
         truncated = np.zeros_like(terminated)
-        for entry, last_rows in self._rows_before_final_observations():
+        for entry, rows in zip(self._entries, self._rows_of_agents, strict=True):
+            if "final_episodes" not in entry:
+                continue
+            last_steps = entry["lengths"].cumsum()[entry["final_episodes"]] - 1
+            last_rows = rows[last_steps]
             index = self.roster.index[entry["agent"]]
             # Without a mask of its own, a final observation has that of the step before.
-            masks = entry["action_masks"][_final_places(entry)] if "action_masks" in entry else None
+            masks = entry["action_masks"][last_steps] if "action_masks" in entry else None
             write_observations(
                 self.roster, entry["agent"], entry["final_observations"], next_observation, last_rows, masks
             )
@@ -111,16 +116,6 @@ class JointSteps:
             NEXT_STEP: (continues & ~truncated.any(axis=1)).astype(np.int32),
         }
         return {name: array[is_kept] for name, array in columns.items()}
-
-    def _rows_before_final_observations(self) -> Iterator[tuple[AgentSteps, np.ndarray]]:
-        for entry, rows in zip(self._entries, self._rows_of_agents, strict=True):
-            if "final_episodes" in entry:
-                yield entry, rows[_final_places(entry)]
-
-
-def _final_places(entry: AgentSteps) -> np.ndarray:
-    """Which of an agent's steps a final observation follows."""
-    return np.asarray(entry["lengths"].cumsum()[entry["final_episodes"]] - 1)
 
 
 def _rows_of_agents(entries: Sequence[AgentSteps]) -> tuple[list[np.ndarray], np.ndarray]:

@@ -11,6 +11,7 @@ import filelock
 
 from sb3_marl.storage.archive import CheckpointError, open_zip
 from sb3_marl.utils.files import write_file
+from sb3_marl.utils.text import natural_order
 from sb3_marl.utils.yaml_reader import read_yaml
 from sb3_marl.utils.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import plain_settings
@@ -19,12 +20,6 @@ from sb3_marl.zoo.settings import plain_settings
 def folder_name(name: str) -> str:
     """The name of an env or an algorithm as one harmless part of a path."""
     return re.sub(r"[^\w.-]", "-", name).lstrip(".")[:120] or "env"
-
-
-def _natural_order(path: Path) -> list[int | str]:
-    """A sorting key that puts ``env_2`` before ``env_10``."""
-    parts = re.split(r"([0-9]+)", str(path))  # The odd ones are the numbers.
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def timesteps_in(path: Path) -> int | None:
@@ -85,7 +80,7 @@ class RunFolder:
     def within(cls, path: str | Path) -> "list[RunFolder]":
         """The runs in a log folder, or in one algorithm's part of it."""
         files = list(Path(path).glob("*/*/args.yml")) or list(Path(path).glob("*/*/*/args.yml"))
-        return [cls(file.parents[1], file.parent.name) for file in sorted(files, key=_natural_order)]
+        return [cls(file.parents[1], file.parent.name) for file in sorted(files, key=natural_order)]
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -45,9 +45,9 @@ def replay_columns(logs: Demonstrations, roster: Roster, buffer: ReplayBuffer) -
 def refresh_rnn_states(policy: MultiAgentPolicy, logs: ReplayBuffer) -> None:
     """Let the LSTMs read the logged episodes, and store their state before each step."""
     arrays = logs.arrays
-    starts_piece = np.append(True, ~arrays[CONTINUES][:-1])
-    row_numbers = np.arange(len(starts_piece))
-    steps_into_episode = row_numbers - np.maximum.accumulate(row_numbers * starts_piece)
+    starts_episode = np.append(True, ~arrays[CONTINUES][:-1])
+    row_numbers = np.arange(len(starts_episode))
+    steps_into_episode = row_numbers - np.maximum.accumulate(row_numbers * starts_episode)
     starts_piece = steps_into_episode % LONGEST_PIECE == 0
     rows = np.flatnonzero(starts_piece)
     while len(rows := rows[arrays[CONTINUES][rows]]):

@@ -50,6 +50,12 @@ def log_label(name: object, longest: int) -> str:
     return re.sub(r"[^\w.-]", "_", str(name))[:longest]
 
 
+def natural_order(text: object) -> list[tuple[int, str]]:
+    """A sorting key that puts ``unit_2`` before ``unit_10``."""
+    parts = re.split(r"([0-9]+)", str(text))  # The odd ones are the numbers, of which a longer one is larger.
+    return [(len(part.lstrip("0")), part.lstrip("0")) if place % 2 else (0, part) for place, part in enumerate(parts)]
+
+
 def as_text_cell(cell: object) -> object:
     """A cell for a CSV file. An apostrophe keeps a spreadsheet from running a text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

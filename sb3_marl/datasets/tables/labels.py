@@ -11,7 +11,7 @@ from sb3_marl.datasets.tables.cells import AmbiguousDateError, Times, as_text, c
 from sb3_marl.datasets.tables.growing import GrowingArray
 from sb3_marl.datasets.tables.sources import plain_name
 from sb3_marl.spaces.roster import AgentID
-from sb3_marl.utils.text import from_text_cell
+from sb3_marl.utils.text import from_text_cell, natural_order
 
 
 class Labels:
@@ -49,7 +49,7 @@ class Labels:
         except ValueError:
             pass  # Any text can name an episode.
         names = as_text(labels).tolist()
-        return self._row_codes(_ranks(names, sorted(set(names), key=_natural_order)))
+        return self._row_codes(_ranks(names, _sorted_names(names)))
 
     def as_agents(self, is_from_text: bool) -> tuple[np.ndarray, list[AgentID]]:
         """Each row's index into the agents' ids. In a text file, those are integers if all are written as such."""
@@ -64,7 +64,7 @@ class Labels:
         if is_respelt.any():
             other = spelling_of[plain_name(names[is_respelt.argmax()])]
             raise cell_error(labels, is_respelt, f", and an earlier row {other!r}. Spell each agent in one way")
-        agents = sorted(set(names), key=_natural_order)
+        agents = _sorted_names(names)
         may_be_integers = is_whole or is_from_text
         are_integers = may_be_integers and all(re.fullmatch(r"0|[1-9][0-9]{0,17}", name) for name in agents)
         return self._row_codes(_ranks(names, agents)), [int(name) if are_integers else name for name in agents]
@@ -84,12 +84,9 @@ def _are_names(labels: pd.Series) -> bool:
     return bool(pd.notna(numbers.iloc[0]) and (numbers.isna().any() or numbers.nunique() < text.nunique()))
 
 
-def _natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
-    """``unit_2`` comes before ``unit_10``."""
-    parts = re.split(r"([0-9]+)", name.casefold())
-    return [
-        (len(part.lstrip("0")), part.lstrip("0")) if place % 2 else (0, part) for place, part in enumerate(parts)
-    ], name
+def _sorted_names(names: list[str]) -> list[str]:
+    """Each once. Case only decides between names that are otherwise equal."""
+    return sorted(set(names), key=lambda name: (natural_order(name.casefold()), name))
 
 
 def _ranks(names: list[str], ordered: list[str]) -> np.ndarray:
