@@ -97,7 +97,7 @@ TASKS = {
     "lbf-15x15-4p-3f": _foraging(6, side=15, n_players=4, n_food=3),
     "lbf-10x10-3p-3f-one-reward": _foraging(4, TeamForaging, side=10, n_players=3, n_food=3),
     "overcooked-cramped-room": _overcooked(3, "cramped_room"),
-    "overcooked-coordination-ring": _overcooked(10, "coord_ring"),
+    "overcooked-coordination-ring": _overcooked(20, "coord_ring"),
     "smax-6h-vs-8z": Task("jaxmarl/6h_vs_8z", {}, 4, 500, Smax, "win rate"),
     "rware-tiny-4ag": Task("rware:rware-tiny-4ag-v2", {}, 5, 40, Warehouse, "team return", is_sampled=True),
     "half-cheetah-2x3": Task(MAMUJOCO, {"scenario": "HalfCheetah", "agent_conf": "2x3"}, 8, 16),
