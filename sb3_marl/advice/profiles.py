@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.driver import EnvDriver
+from sb3_marl.envs.learned_reward import learned_reward_of, without_learned_reward
 from sb3_marl.networks.entities.nodes import hidden_sets
 from sb3_marl.spaces.groups import Group, role_of
 from sb3_marl.spaces.roster import Roster
@@ -46,6 +47,8 @@ class Profile:
     n_steps: int
     #: The median time of a step of the ``VecEnv``, divided by its number of envs.
     seconds_per_step: float
+    #: Whether agents learn from a reward such as GAIL's. It is dense and each agent's own, whatever the env's is like.
+    has_learned_reward: bool = False
 
     @property
     def episode_length(self) -> int:
@@ -60,7 +63,7 @@ class Profile:
 
     @property
     def share_of_rewarded_steps(self) -> float:
-        return float(self.rewards.any(axis=1).mean())
+        return 1.0 if self.has_learned_reward else float(self.rewards.any(axis=1).mean())
 
     @property
     def typical_reward(self) -> float:
@@ -78,12 +81,13 @@ class Profile:
 
     @property
     def has_spikes(self) -> bool:
-        return self.largest_reward > _SPIKE * self.typical_reward
+        return not self.has_learned_reward and self.largest_reward > _SPIKE * self.typical_reward
 
     @property
     def has_team_reward(self) -> bool:
         """Whether all agents always got the same reward. If none has got any, nothing says so."""
-        return bool(self.rewards.any() and (self.rewards == self.rewards[:, :1]).all())
+        is_shared = self.rewards.any() and (self.rewards == self.rewards[:, :1]).all()
+        return bool(is_shared and not self.has_learned_reward)
 
     @property
     def random_return(self) -> float:
@@ -135,8 +139,8 @@ class Profile:
 
 
 def profile_of(venv: VecEnv) -> Profile:
-    """Play random episodes."""
-    driver = EnvDriver(venv)
+    """Play random episodes. A learned reward must not learn from them, nor its updates count as the env's time."""
+    driver = EnvDriver(without_learned_reward(venv))
     driver.report_waiting(False)
     roster = driver.roster
     scale = ActionScale(roster)
@@ -169,7 +173,9 @@ def profile_of(venv: VecEnv) -> Profile:
             break
     # The median leaves out the steps during which another program had the core.
     seconds_per_step = float(np.median(durations)) / venv.num_envs
-    return Profile(roster, episodes, _without_step_cost(np.concatenate(rewards)), len(durations), seconds_per_step)
+    step_rewards = _without_step_cost(np.concatenate(rewards))
+    has_learned_reward = learned_reward_of(venv) is not None
+    return Profile(roster, episodes, step_rewards, len(durations), seconds_per_step, has_learned_reward)
 
 
 def _without_step_cost(rewards: np.ndarray) -> np.ndarray:

@@ -14,7 +14,6 @@ from sb3_marl.advice import time_budget
 from sb3_marl.advice.plans import Plan
 from sb3_marl.advice.profiles import Profile
 from sb3_marl.envs.driver import EnvDriver
-from sb3_marl.envs.learned_reward import learned_reward_of
 from sb3_marl.evaluation.evaluate import moves
 from sb3_marl.utils.text import format_table
 
@@ -72,7 +71,7 @@ def why_no_race(profile: Profile, env: VecEnv, budget: float) -> str | None:
     """:param budget: in seconds."""
     if profile.is_zero_sum or profile.has_opposed_roles:
         return "the agents play against each other, so their mean return does not tell the better team"
-    if learned_reward_of(env) is not None:
+    if profile.has_learned_reward:
         return "a learned reward changes with each candidate that trains on it"
     least_budget = _FEWEST_EPISODES * profile.episode_length * _seconds_per_step(profile, env.num_envs) / HEAT
     if budget < least_budget:
