@@ -77,6 +77,7 @@ def clone(scale: float, seed: int) -> Any:
 def gail(scale: float, seed: int) -> Any:
     demonstrations = record_demonstrations(expert, Largest(N_ENVS, scale), 128, seed=seed)
     settings = {"discriminators": "whole", "reward": "logit", "steps_per_update": 16}
+    settings |= {"cloning_steps": 0, "cloning_weight": 0}  # Only the discriminators teach.
     env = GAILRewardWrapper(Largest(N_ENVS, scale), demonstrations, seed=seed, device="cpu", **settings)
     return build(MAPPO, env, seed).learn(N_STEPS)
 

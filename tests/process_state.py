@@ -116,7 +116,9 @@ def make_calls(folder):
         demonstrations = record_demonstrations("random", spread(), 2, seed=0)
         models = [
             sb3_marl.MAPPO("MlpPolicy", spread(), **rollout),
-            sb3_marl.MADDPG("MlpPolicy", GAILRewardWrapper(spread(), demonstrations, batch_size=4), **replay),
+            sb3_marl.MADDPG(
+                "MlpPolicy", GAILRewardWrapper(spread(), demonstrations, batch_size=4, cloning_steps=1), **replay
+            ),
             sb3_marl.IDQN("MlpPolicy", crowd, policy_groups="shared", **replay),
             sb3_marl.League(sb3_marl.IPPO, "batched/tictactoe", **rollout),
         ]

@@ -97,7 +97,14 @@ def test_a_new_model_imitates_as_on_the_cpu(accelerator, algorithm, policy, kind
     demonstrations = record_demonstrations(expert, Masked(algorithm, policy), 2, seed=0)
 
     def gail(device):
-        settings = {"batch_size": 4, "steps_per_update": 6, "buffer_size": 50, "net_arch": [8], "seed": 0}
+        settings = {
+            "batch_size": 4,
+            "steps_per_update": 6,
+            "buffer_size": 50,
+            "net_arch": [8],
+            "cloning_steps": 2,
+            "seed": 0,
+        }
         return GAILRewardWrapper(
             Masked(algorithm, policy), demonstrations, discriminators=kind, device=device, **settings
         )

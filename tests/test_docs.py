@@ -64,6 +64,7 @@ def shorten_training(monkeypatch, n_steps):
     monkeypatch.setattr(OffPolicyLearner, "default_n_updates", lambda _: 2)
     monkeypatch.setitem(sb3_marl.evaluate_offline.__kwdefaults__, "n_updates", 2)
     monkeypatch.setitem(behavior_cloning.__kwdefaults__, "gradient_steps", 2)
+    monkeypatch.setitem(inspect.unwrap(GAILRewardWrapper.__init__).__kwdefaults__, "cloning_steps", 2)
     monkeypatch.setattr(Run, "n_timesteps", property(lambda run: n_steps * run.settings.get("n_envs", 1)))
     # Other processes would not be cut short.
     monkeypatch.setattr(sweep, "in_processes", lambda jobs, _: ((n, job.carry_out(bool)) for n, job in enumerate(jobs)))

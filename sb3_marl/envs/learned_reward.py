@@ -32,6 +32,10 @@ class LearnedReward(VecEnvWrapper):
         """
 
     @abstractmethod
+    def guide(self, learner: Any) -> None:
+        """Hear that a model or a contest is about to learn here. It may pretrain its actors, or add to their loss."""
+
+    @abstractmethod
     def record_metrics(self, logger: Logger) -> None:
         """Log how its learning goes."""
 

@@ -21,15 +21,20 @@ from sb3_marl.training.updater import HOLD_UPDATES, Loss, Updater
 from sb3_marl.utils.validation import check_count, check_number
 
 _Model = TypeVar("_Model", bound=MultiAgentAlgorithm | SeveralModels)
+CLONING_STEPS = 2000
+_BATCH_SIZE = 256
+_LEARNING_RATE = 3e-3
+#: A clone's observation statistics count as this many steps. Or the first steps of ``learn`` would rescale its inputs.
+_SETTLED_COUNT = 100_000
 
 
 def behavior_cloning(
     model: _Model,
     demonstrations: DemonstrationSource,
     *,
-    gradient_steps: int = 2000,
-    batch_size: int = 256,
-    learning_rate: float = 3e-3,
+    gradient_steps: int = CLONING_STEPS,
+    batch_size: int = _BATCH_SIZE,
+    learning_rate: float = _LEARNING_RATE,
     hold_updates: int = HOLD_UPDATES,
 ) -> _Model:
     """Train a model's actors to choose the demonstrated actions, and return the model.
@@ -52,14 +57,22 @@ def behavior_cloning(
     batch_size = check_count("batch_size", batch_size)
     learning_rate = check_number("learning_rate", learning_rate, above=True)
     hold_updates = check_count("hold_updates", hold_updates, 0)
-    demonstrations = as_demonstrations(demonstrations)
-    by_model = _split_by_model(model, demonstrations) if isinstance(model, SeveralModels) else [(model, demonstrations)]
     # All demonstrations are checked before any model changes.
-    checked = [(own_model, ExpertSteps(own, own_model.roster)) for own_model, own in by_model]
-    for own_model, steps in checked:
-        _fit_actors(own_model, steps, gradient_steps, batch_size, learning_rate)
+    for own_model, steps in steps_by_model(model, as_demonstrations(demonstrations)):
+        fit_actors(own_model, steps, gradient_steps, batch_size, learning_rate)
+        if own_model.policy.normalizer is not None:
+            own_model.policy.normalizer.settle(_SETTLED_COUNT)
         own_model._warm_start(hold_updates)
     return model
+
+
+def steps_by_model(
+    learner: MultiAgentAlgorithm | SeveralModels, demonstrations: Demonstrations
+) -> list[tuple[MultiAgentAlgorithm, ExpertSteps]]:
+    """Each model that plays a demonstrated agent, with its experts' steps."""
+    if not isinstance(learner, SeveralModels):
+        return [(learner, ExpertSteps(demonstrations, learner.roster))]
+    return [(model, ExpertSteps(own, model.roster)) for model, own in _split_by_model(learner, demonstrations)]
 
 
 def _split_by_model(
@@ -76,9 +89,14 @@ def _split_by_model(
     return [(model, Demonstrations(own)) for model, own in episodes.items()]
 
 
-def _fit_actors(
-    model: MultiAgentAlgorithm, steps: ExpertSteps, gradient_steps: int, batch_size: int, learning_rate: float
+def fit_actors(
+    model: MultiAgentAlgorithm,
+    steps: ExpertSteps,
+    gradient_steps: int,
+    batch_size: int = _BATCH_SIZE,
+    learning_rate: float = _LEARNING_RATE,
 ) -> None:
+    """Minimise the cloning loss. The target actors get the result too."""
     policy = model.policy
     roster = model.roster
     batches = _sequences(model, steps, batch_size) if policy.rnn_size else _steps(model, steps, batch_size)
@@ -103,6 +121,7 @@ def _fit_actors(
                 rnn_state = policy.actor.next_state(encoded, observations).detach()
             updater.start_round(step, learning_rate * (1 - step / gradient_steps))
             updater.step("cloning", Loss(policy.actor.averaged(losses, observations)))
+    policy.copy_actors_to_targets()
 
 
 def _steps(model: MultiAgentAlgorithm, steps: ExpertSteps, batch_size: int) -> Iterator[tuple[Arrays, None]]:

@@ -37,11 +37,10 @@ from sb3_marl.networks.losses import weighted
 from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.pair_discriminators import PairDiscriminators, Peers, TeamPairDiscriminators, blocks_as_groups
 from sb3_marl.spaces.groups import Group
-from sb3_marl.spaces.roster import JointObservation
+from sb3_marl.spaces.roster import AgentID, JointObservation
 from sb3_marl.spaces.tensors import Observations, action_tensors, observation_tensors
 from sb3_marl.spaces.views import Side
 from sb3_marl.training.updater import Loss
-from sb3_marl.utils.validation import listing
 
 #: The learning rates of the pairs and of the weights, as multiples of the networks'. Both have far to move.
 _PAIR_RATE = 20
@@ -57,7 +56,7 @@ _NEUTRAL_RATE = 0.1
 class CrossValidatedTrainer(DiscriminatorTrainer):
     """Has a member for each pair of an agent's features, one for each pair over its peers, and one for its step."""
 
-    _first_steps_share = 0.1
+    _first_steps_share = 0.02
 
     def _build_networks(self, groups: Sequence[Group], net_arch: Sequence[int], learning_rate: float) -> None:
         roster = self.roster
@@ -68,13 +67,14 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
         self.team_normalizer.update(experts.store.arrays)
         self.team_normalizer.refresh()
 
+        steps = observation_tensors(roster, experts.store.arrays, th.device("cpu"))
         #: For each fold: the agents' own pairs, and the teams' if anyone has peers.
-        self.pairs = [[PairDiscriminators(roster, groups)] for _ in ExpertSteps.FOLDS]
+        self.pairs = [[PairDiscriminators(roster, groups, self.normalizer.forward(steps))] for _ in ExpertSteps.FOLDS]
         n_pairs = self.pairs[0][0].n_pairs
         n_team_pairs = n_pairs if experts.has_peers.any() else 0
         if n_team_pairs:
             for pairs in self.pairs:
-                pairs.append(TeamPairDiscriminators(roster, peers))
+                pairs.append(TeamPairDiscriminators(roster, peers, self.team_normalizer.forward(steps)))
         self.pair_weights = MemberWeights(groups, peers, experts.n_independent, n_pairs, n_team_pairs)
         self.wholes = [make_discriminators(roster, groups, net_arch) for _ in ExpertSteps.FOLDS]
         self.whole_weights = MemberWeights(groups, peers, experts.n_independent, n_own=1)
@@ -108,15 +108,12 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
         self.normalizer.scale_ignored(batch)
         self._update_whole(fold, batch, rng)
 
-    def check_separable(self, sides: Sequence[Side]) -> None:
-        super().check_separable(sides)
+    def peers_across(self, sides: Sequence[Side]) -> list[AgentID]:
         for block in self.roster.blocks:
             peers = [agent for agent in block.agents if self.experts.has_peers[self.roster.index[agent]]]
-            if len(self.pairs[0]) > 1 and any(0 < len(set(peers) & set(side)) < len(peers) for side in sides):
-                raise ValueError(
-                    f"GAIL's ensemble scores {listing(peers)} together, but each side's replay buffer holds only its "
-                    "own agents. Pass discriminators='whole' to GAILRewardWrapper, or use an on-policy algorithm."
-                )
+            if any(0 < len(set(peers) & set(side)) < len(peers) for side in sides):
+                return peers
+        return []
 
     def get_state(self) -> TrainerState:
         """A run that goes on without its buffers needs the first steps too, since it will take no more like them."""
@@ -145,6 +142,8 @@ class CrossValidatedTrainer(DiscriminatorTrainer):
         for pairs in self.pairs[fold]:
             losses = losses + _HEIGHT_PENALTY * pairs.heights.square().sum(1)[pairs.group_of_agent]
         self._updater.step(f"pairs {fold}", Loss(weighted(losses, self._loss_weights(mask))))
+        for pairs in self.pairs[fold]:
+            pairs.drop_negative()
 
     def _update_whole(self, fold: int, batch: Arrays, rng: np.random.Generator) -> None:
         inputs = self._standardised(batch)

@@ -20,7 +20,7 @@ from sb3_marl.networks.normalizers import ObservationNormalizer
 from sb3_marl.networks.sizes import check_weights_fit, mlp_weights
 from sb3_marl.networks.stacks import EncoderFactory
 from sb3_marl.spaces.groups import Group, group_numbers
-from sb3_marl.spaces.roster import ACTING, Block, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, AgentID, Block, JointObservation, Roster
 from sb3_marl.spaces.tensors import Observations, action_tensors, batch_last, observation_tensors
 from sb3_marl.spaces.views import Side
 from sb3_marl.training.updater import Loss, Updater
@@ -108,6 +108,15 @@ class DiscriminatorTrainer(nn.Module):
                 f"{listing(sides)} share a model, whose replay buffer does not tell them apart, but have their own "
                 "discriminators. Pass discriminator_groups='shared' to GAILRewardWrapper, or share_sides=False."
             )
+        if peers := self.peers_across(sides):
+            raise ValueError(
+                f"GAIL's ensemble scores {listing(peers)} together, but each side's replay buffer holds only its "
+                "own agents. Pass discriminators='whole' to GAILRewardWrapper, or use an on-policy algorithm."
+            )
+
+    def peers_across(self, sides: Sequence[Side]) -> list[AgentID]:
+        """Agents that are scored together, although one of these sides holds only some of them."""
+        return []
 
     def add(self, step: Arrays) -> None:
         """Store one step of all envs."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -21,12 +22,15 @@ from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward, RewardFunction
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.imitation.absorbing import AbsorbingState
+from sb3_marl.imitation.cloning import CLONING_STEPS, fit_actors, steps_by_model
+from sb3_marl.imitation.cloning_term import CloningTerm
 from sb3_marl.imitation.cross_validation import CrossValidatedTrainer
 from sb3_marl.imitation.discriminator_trainer import DiscriminatorTrainer
-from sb3_marl.imitation.ensemble_choice import needs_ensemble
 from sb3_marl.imitation.length_bias import LengthCheck
 from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.networks.imitation_losses import imitation_reward
+from sb3_marl.networks.pair_discriminators import has_pairs
+from sb3_marl.players.lineup import SeveralModels
 from sb3_marl.spaces.groups import Groups, resolve_groups
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.spaces.tensors import ActionScale
@@ -34,6 +38,7 @@ from sb3_marl.spaces.views import AgentView, Side
 from sb3_marl.storage.archive import File, read_archive, write_archive
 from sb3_marl.storage.upgrades.imitation import upgraded_learned_reward
 from sb3_marl.storage.values import Decoder, Encoder
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.given_arguments import notes_given_arguments
 from sb3_marl.utils.schedules import storable_schedule
 from sb3_marl.utils.validation import check_choice, check_count, check_number
@@ -42,6 +47,8 @@ _KIND = "learned reward"
 #: The key of the discriminators' state in saved files, as the first release named it.
 _DISCRIMINATORS = "judge"
 _FEWEST_STEPS_PER_UPDATE = 16
+#: A cloning error is small beside a critic's values, so it takes this much to hold an actor to the demonstrations.
+_CLONING_WEIGHT = 100.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,8 @@ class _Settings:
     discriminator_groups: Groups
     reward: str
     env_reward_weight: float | Schedule
+    cloning_steps: int
+    cloning_weight: float | Schedule | None
     schedule_steps: int | None
     net_arch: list[int]
     learning_rate: float
@@ -64,25 +73,29 @@ class _Settings:
 class GAILRewardWrapper(LearnedReward):
     """Rewards each agent for acting like its expert. Discriminators learn to tell the two apart as the env is stepped.
 
-    An agent whose group has no demonstrations keeps the env's reward.
+    Untrained actors start as clones of the experts, and keep a cloning term in their loss. An agent whose group has no
+    demonstrations keeps the env's reward.
 
     :param vec_env: any env that an algorithm takes. Make this the outermost wrapper.
     :param demonstrations: ``Demonstrations``, or the path of their file.
     :param discriminators: ``"whole"`` is one network on the observation and action. ``"ensemble"`` adds small ones for
-        pairs of features, and weights all by how they do on held-out episodes. ``"auto"`` takes the second if each
-        demonstrated episode has a layout of its own, such as where the goals lie, and they do not end early.
+        pairs of features, and weights all by how they do on held-out episodes. ``"auto"`` takes the second wherever it
+        can work.
     :param discriminator_groups: who shares a discriminator, written like ``policy_groups``.
     :param reward: ``"logit"`` is ``ln D - ln(1 - D)``; ``"absorbing"`` is that, corrected for terminations;
         ``"positive"`` is ``-ln(1 - D)``; ``"centered"`` is that less ``ln 2``, within [-0.5, 1.5]. None is
         ``"absorbing"``.
     :param env_reward_weight: how much of the env's reward is added: a number, or a function of the remaining progress.
+    :param cloning_steps: the gradient steps of behaviour cloning with which untrained actors start.
+    :param cloning_weight: the weight of the cloning term in the actors' loss, as a number or such a function. None is
+        100, or 0 if the env's reward is added, since a team may then be right to depart from its experts.
     :param schedule_steps: the steps over which that progress falls from 1 to 0.
     :param net_arch: the hidden widths of a whole step's discriminator.
     :param learning_rate: its rate. The rates of the pairs and of the weights are in proportion.
     :param batch_size: the experts' steps in one update, and as many of the learner's.
     :param steps_per_update: joint steps between updates. None is 16, or the number of envs if that is more.
     :param buffer_size: how many of the learner's latest steps the discriminators learn from. An ensemble keeps
-        the first steps in a tenth of it.
+        the first steps in a fiftieth of it.
     :param seed: seeds the discriminators. None follows the seed that a model gives its env.
     :param device: where the discriminators go.
     """
@@ -99,6 +112,8 @@ class GAILRewardWrapper(LearnedReward):
         discriminator_groups: Groups = "independent",
         reward: str | None = None,
         env_reward_weight: float | Schedule = 0.0,
+        cloning_steps: int = CLONING_STEPS,
+        cloning_weight: float | Schedule | None = None,
         schedule_steps: int | None = None,
         net_arch: Sequence[int] = (64, 64),
         learning_rate: float = 1e-3,
@@ -111,7 +126,7 @@ class GAILRewardWrapper(LearnedReward):
         check_choice("discriminators", discriminators, ("auto", "whole", "ensemble"))
         if reward is not None:
             check_choice("reward", reward, ("absorbing", "logit", "centered", "positive"))
-        if callable(env_reward_weight) and schedule_steps is None:
+        if (callable(env_reward_weight) or callable(cloning_weight)) and schedule_steps is None:
             raise ValueError("A wrapper is not told how long training lasts. With a schedule, pass schedule_steps.")
         if not isinstance(net_arch, list | tuple):
             raise ValueError(f"net_arch must be a list of widths, not {net_arch!r}.")
@@ -120,6 +135,8 @@ class GAILRewardWrapper(LearnedReward):
             discriminator_groups=discriminator_groups,
             reward=reward or "absorbing",
             env_reward_weight=storable_schedule("env_reward_weight", env_reward_weight),
+            cloning_steps=check_count("cloning_steps", cloning_steps, 0),
+            cloning_weight=None if cloning_weight is None else storable_schedule("cloning_weight", cloning_weight),
             schedule_steps=None if schedule_steps is None else check_count("schedule_steps", schedule_steps),
             net_arch=[check_count("A width in net_arch", width) for width in net_arch],
             learning_rate=check_number("learning_rate", learning_rate),
@@ -147,7 +164,8 @@ class GAILRewardWrapper(LearnedReward):
             name for name in vars(self._settings) if name not in self._given_arguments or is_automatic.get(name)
         }
         if discriminators == "auto":
-            kind = "ensemble" if needs_ensemble(self._experts) else "whole"
+            can_hold_out = any(len(lengths) > 1 for lengths in self._experts.episode_lengths)
+            kind = "ensemble" if can_hold_out and any(map(has_pairs, roster.blocks)) else "whole"
             self._settings = replace(self._settings, discriminators=kind)
         self._build_trainer(seed)
         self._last_obs = roster.blank((self.num_envs,))
@@ -237,11 +255,15 @@ class GAILRewardWrapper(LearnedReward):
         imitation_rewards = imitation_reward(logits, form, self._trainer.neutral_logits).cpu().numpy().T
         if self._corrects_lengths():
             imitation_rewards = imitation_rewards - self._absorbing.logits()
-        mixed = np.where(observation[ACTING], imitation_rewards, 0) + self._env_reward_weight() * env_rewards
+        env_reward_weight = self._current(self._settings.env_reward_weight)
+        mixed = np.where(observation[ACTING], imitation_rewards, 0) + env_reward_weight * env_rewards
         return np.where(self._trainer.imitates, mixed, env_rewards).astype(np.float32)
 
     def relabel_for(self, roster: Roster, sides: Sequence[Side]) -> RewardFunction:
         whole = self._driver.roster
+        if "discriminators" in self._left_open and not self._n_steps and self._trainer.peers_across(sides):
+            self._settings = replace(self._settings, discriminators="whole")
+            self._build_trainer(self._seed)
         self._trainer.check_separable(sides)
         # The reverse of the model's view. The agents outside its first side are absent.
         view = AgentView(roster, [roster.agents], whole, sides[0])
@@ -254,11 +276,22 @@ class GAILRewardWrapper(LearnedReward):
 
         return relabel
 
+    def guide(self, learner: MultiAgentAlgorithm | SeveralModels) -> None:
+        settings = self._settings
+        weight = settings.cloning_weight
+        if weight is None:
+            weight = _CLONING_WEIGHT if settings.env_reward_weight == 0 else 0.0
+        for model, steps in steps_by_model(learner, self._demonstrations):
+            # The warm-up stays random, since its steps show the discriminators what the experts do better than chance.
+            if settings.cloning_steps and model.has_new_actors():
+                fit_actors(model, steps, settings.cloning_steps)
+            if weight:
+                model.updater.regularizer = CloningTerm(model, steps, partial(self._current, weight))
+
     def _corrects_lengths(self) -> bool:
         return self._settings.reward == "absorbing" and self._experts.knows_terminations
 
-    def _env_reward_weight(self) -> float:
-        weight = self._settings.env_reward_weight
+    def _current(self, weight: float | Schedule) -> float:
         if not callable(weight):
             return weight
         assert self._settings.schedule_steps is not None
@@ -295,6 +328,7 @@ class GAILRewardWrapper(LearnedReward):
         return [*self._last_obs.values(), self._episode_steps, *trainer.recent.arrays.values(), trainer.n_written]
 
     def _build_trainer(self, seed: int | None) -> None:
+        self._seed = seed
         self._rng = np.random.default_rng(None if seed is None else [seed, 1])
         groups = resolve_groups(self._driver.roster, self._settings.discriminator_groups, "discriminator_groups")
         self._absorbing = AbsorbingState(self._experts, groups, horizon=self._settings.buffer_size)

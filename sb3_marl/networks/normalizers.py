@@ -79,6 +79,12 @@ class Moments(nn.Module):
         self._add_waiting()
         self.sums.mul_(factor)
 
+    def settle(self, count: int) -> None:
+        """Let the values so far count as at least this many."""
+        counts, _, _ = self._statistics()
+        if counts.any():
+            self.fade(max(count / counts.max(), 1.0))
+
     def refresh(self, only_blind: bool = False) -> None:
         """Set ``shift`` and ``scale`` from the sums.
 
@@ -278,6 +284,11 @@ class ObservationNormalizer(nn.Module):
     def ignore_unseen(self) -> None:
         for moments in self._all_moments:
             moments.ignore_unseen()
+
+    def settle(self, n_steps: int) -> None:
+        """Let the steps so far count as at least this many, so that the next ones move the statistics slowly."""
+        for moments in self.moments:
+            moments.settle(n_steps)
 
     def scale_ignored(self, observation: JointObservation) -> None:
         for moments, block in zip(self.moments, self._roster.blocks, strict=True):

@@ -1,4 +1,4 @@
-"""Discriminators that each see two neighbouring features of an observation, such as the x and y of an offset."""
+"""Discriminators that each see two features of an observation that belong together, such as an offset's x and y."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,8 @@ MOST_FEATURES = 128
 PEAK_WIDTH = 0.8
 #: Rounds a peak's tip, where the distance has no gradient.
 _TIP = 1e-3
+#: A constant feature has no covariance with any other. This pairs it with the one that is most often near its mean.
+_TIE_BREAK = 1e-3
 
 
 def has_pairs(block: Block) -> bool:
@@ -29,15 +31,23 @@ class PairDiscriminators(nn.Module):
 
     With so few weights, a pair cannot memorise many episodes. All agents get as many pairs as the widest one: the
     features that an agent lacks are 0.
+
+    :param experts: their standardised steps, which decide which features are paired.
     """
 
     group_of_agent: th.Tensor
+    #: ``[groups, pairs, 2]``: the indices of each pair's features.
+    features: th.Tensor
 
-    def __init__(self, roster: Roster, groups: Sequence[Group]) -> None:
+    def __init__(self, roster: Roster, groups: Sequence[Group], experts: Observations) -> None:
         super().__init__()
         self._widths = [block.observation.size if has_pairs(block) else 0 for block in roster.blocks]
         self.n_pairs = max(*self._widths, 2) - 1
         index_buffer(self, "group_of_agent", group_numbers(groups))
+        values = self._padded(experts)
+        is_step = experts.acting > 0
+        by_group = [th.cat([values[agent][:, is_step[agent]] for agent in group], dim=1) for group in groups]
+        self.register_buffer("features", th.stack([related_pairs(own) for own in by_group]))
         # A peak starts at the experts' mean, which is where an error that they correct comes to rest.
         self.centres = nn.Parameter(th.zeros(len(groups), self.n_pairs, 2))
         self.heights = nn.Parameter(th.zeros(len(groups), self.n_pairs, 1))
@@ -47,18 +57,45 @@ class PairDiscriminators(nn.Module):
         """``[agents, pairs, batch]`` logits, for standardised observations."""
         return self.bias[self.group_of_agent].addcmul(self.heights[self.group_of_agent], self._nearness(observations))
 
+    @th.no_grad()
+    def drop_negative(self) -> None:
+        """A pit would reward any way out of it, also those that no expert takes."""
+        self.heights.clamp_(min=0)
+
     def _nearness(self, observations: Observations) -> th.Tensor:
         """``[agents, pairs, batch]``: 1 at the peak's centre, and 0 far from it."""
-        padded = [
-            functional.pad(vectors[:, :width], (0, 0, 0, self.n_pairs + 1 - width))
-            for vectors, width in zip(observations.vectors, self._widths, strict=True)
-        ]
-        features = join(padded) / PEAK_WIDTH
-        centres = self.centres[self.group_of_agent] / PEAK_WIDTH
-        along_first = features[:, :-1] - centres[..., :1]
-        along_second = features[:, 1:] - centres[..., 1:]
-        distances = (along_first.square() + along_second.square() + _TIP).sqrt()
+        values = self._padded(observations)
+        agents = th.arange(len(values), device=values.device)[:, None, None]
+        pairs = values[agents, self.features[self.group_of_agent]]
+        offsets = (pairs - self.centres[self.group_of_agent][..., None]) / PEAK_WIDTH
+        distances = (offsets.square().sum(2) + _TIP).sqrt()
         return (-distances).exp()
+
+    def _padded(self, observations: Observations) -> th.Tensor:
+        """``[agents, features, batch]``"""
+        by_block = zip(observations.vectors, self._widths, strict=True)
+        return join([functional.pad(own[:, :width], (0, 0, 0, self.n_pairs + 1 - width)) for own, width in by_block])
+
+
+def related_pairs(values: th.Tensor) -> th.Tensor:
+    """``[features - 1, 2]``: pairs among ``[features, steps]`` that tend to be near their means at the same steps.
+
+    They are the edges of a maximum spanning tree, as in Chow and Liu (1968). So each feature is paired with its closest
+    relative, wherever the observation lists the two.
+    """
+    nearness = (-values.abs().double() / PEAK_WIDTH).exp()
+    n_steps = max(values.shape[1], 1)
+    means = nearness.sum(1) / n_steps
+    scores = nearness @ nearness.T / n_steps - (1 - _TIE_BREAK) * means.outer(means)
+
+    # Prim's algorithm: each round adds the best edge from the tree to a feature outside it.
+    is_in_tree = th.arange(len(values)) == 0
+    pairs = []
+    while not is_in_tree.all():
+        leads_out = is_in_tree[:, None] & ~is_in_tree
+        pairs.append(divmod(int(scores.where(leads_out, -th.inf).argmax()), len(values)))
+        is_in_tree[pairs[-1][1]] = True
+    return th.tensor(pairs)
 
 
 class Peers(nn.Module):
@@ -95,8 +132,8 @@ class TeamPairDiscriminators(PairDiscriminators):
     in each episode who goes where.
     """
 
-    def __init__(self, roster: Roster, peers: Peers) -> None:
-        super().__init__(roster, blocks_as_groups(roster))
+    def __init__(self, roster: Roster, peers: Peers, experts: Observations) -> None:
+        super().__init__(roster, blocks_as_groups(roster), experts)
         self.peers = peers
 
     def _nearness(self, observations: Observations) -> th.Tensor:

@@ -358,6 +358,10 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
             reason = reason or f"its parameter {name} may need a row for every agent"
         return reason
 
+    def copy_actors_to_targets(self) -> None:
+        for target in self.copies_of("actor")[1:]:
+            target.load_state_dict(self.actor.state_dict())
+
     def cloning_losses(
         self, observations: Observations, actions: list[th.Tensor], encoded: list[Encoded] | None = None
     ) -> th.Tensor:

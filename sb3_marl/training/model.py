@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_marl.backends.choice import choose_backend
+from sb3_marl.backends.distributed.sync import checksum
 from sb3_marl.buffers.batches import AgentColumn
 from sb3_marl.buffers.store import Arrays
 from sb3_marl.datasets.demonstrations import Demonstrations
@@ -126,6 +127,8 @@ class Model(ModelSettings, Learner):
         self._actors_only = isinstance(env, Blueprint) and env.actors_only
         #: Whether the stored steps are a default checkpoint's, whose env no run has compared with its own yet.
         self._has_recent_steps = False
+        #: A checksum of the actors' random first weights. A loaded model has none.
+        self._new_actors: int | None = None
         self._lifetime_timesteps = 0
         self._lifetime_episodes = 0
         self.generator = th.Generator()
@@ -144,6 +147,7 @@ class Model(ModelSettings, Learner):
             self._setup_model()
             if not self._is_loaded:
                 self.updater.backend.synchronize({"numbers of env copies": self.n_envs})
+                self._new_actors = self._actor_checksum()
             if isinstance(env, Demonstrations):
                 self._take_logs(env)
 
@@ -443,10 +447,16 @@ class Model(ModelSettings, Learner):
     def _build_statistics(self) -> None:
         """Add what scales rewards or values."""
 
+    def has_new_actors(self) -> bool:
+        """Internal: whether the actors still have their random first weights, and have never acted in training."""
+        return not self._lifetime_timesteps and self._new_actors == self._actor_checksum()
+
+    def _actor_checksum(self) -> int:
+        return checksum(list(self.policy.actor.parameters()))
+
     def _warm_start(self, hold_updates: int = HOLD_UPDATES) -> None:
         """Hear that the actors have been trained elsewhere: on demonstrations, or in another run."""
-        for target in self.policy.copies_of("actor")[1:]:
-            target.load_state_dict(self.policy.actor.state_dict())
+        self.policy.copy_actors_to_targets()
 
     def _take_logs(self, logs: Demonstrations) -> None:
         """Hear of logs that stand in for the env."""

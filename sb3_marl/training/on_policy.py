@@ -10,7 +10,6 @@ import torch as th
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from sb3_marl.backends.distributed.sync import checksum
 from sb3_marl.buffers.batches import Minibatch
 from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED, observation_to_bootstrap
 from sb3_marl.buffers.rollouts import RolloutBuffer
@@ -322,9 +321,6 @@ class OnPolicyLearner(MultiAgentAlgorithm, OnPolicyAlgorithm):
         has_steps = rollout is not None and (len(rollout["arrays"][DONES]) or rollout["leftover"])
         if has_steps and self._former_actors[0] != self._lifetime_timesteps:
             self._former_actors = self._lifetime_timesteps, self._actor_checksum()
-
-    def _actor_checksum(self) -> int:
-        return checksum(list(self.policy.actor.parameters()))
 
     def _drop_steps(self) -> None:
         self._saved_rollout = None

@@ -20,6 +20,7 @@ from sb3_marl.diagnostics.episodes import episodes_as_columns, episodes_from_col
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.contract import REWARDS
 from sb3_marl.envs.driver import EnvDriver
+from sb3_marl.envs.learned_reward import LearnedReward
 from sb3_marl.envs.transition import EpisodeInfo, Transition
 from sb3_marl.training.collector import Collector, Learner
 from sb3_marl.training.step_callbacks import TimestepsProgressBar, reads_locals
@@ -134,7 +135,7 @@ class Trainer(Learner):
         if self.is_enlisted and self.collector.driver is None:
             raise ValueError("This model is one side of a League or of MixedTeams. Call learn() on that.")
         driver = self.collector.attached_driver()
-        self._start_models(check_count("total_timesteps", n_timesteps, 0), is_new_run, log_name)
+        self._start_models(check_count("total_timesteps", n_timesteps, 0), is_new_run, log_name, driver.learned_reward)
         driver.report_state(any(model.reads_env_state() for model in self.models))
         driver.report_waiting(any(model.reads_other_agents() for model in self.models))
         self.collector.start_run(self.counters.num_timesteps, is_new_run)
@@ -262,12 +263,17 @@ class Trainer(Learner):
 
     # Both.
 
-    def _start_models(self, n_timesteps: int, is_new_run: bool, log_name: str) -> None:
+    def _start_models(
+        self, n_timesteps: int, is_new_run: bool, log_name: str, learned_reward: LearnedReward | None = None
+    ) -> None:
         owner = self.owner
         if self.is_enlisted:
             self.counters = replace(self.counters)  # A side's run of its own must leave the contest's counts alone.
         for model in self.models:
             model.prepare_run()
+            model.updater.regularizer = None
+        if learned_reward is not None:
+            learned_reward.guide(owner)
         if is_new_run:
             self.restart()
         self.start_time = time.time_ns()

@@ -2,10 +2,12 @@
 
 import copy
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import MappingProxyType
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch as th
 from stable_baselines3.common.utils import update_learning_rate
@@ -36,6 +38,21 @@ class Loss(NamedTuple):
         return self.terms.detach().abs().sum(-1)
 
 
+class Regularizer(ABC):
+    """A further loss for some networks, on batches of its own. It joins every update, whatever the algorithm."""
+
+    def __init__(self, networks: AgentNetworks) -> None:
+        self.networks = networks
+
+    @abstractmethod
+    def sample(self, batch_size: int) -> Any:
+        """All that differs between two calls of ``losses``, since a compiled update reads nothing else anew."""
+
+    @abstractmethod
+    def losses(self, batch: Any) -> th.Tensor:
+        """Terms whose sum is the loss."""
+
+
 class Updater:
     """An algorithm's ``update`` says which losses to step down, and when. This does the rest."""
 
@@ -50,6 +67,7 @@ class Updater:
         self.backend = UpdateBackend(self)
         #: Only batches of this size are compiled, since an epoch's smaller last one may differ every time.
         self.full_batch_size = 0
+        self.regularizer: Regularizer | None = None
 
         self.n_updates = 0
         self.actors_held_until = 0
@@ -62,7 +80,7 @@ class Updater:
         self.metrics: Metrics = {}
 
         self._trained: dict[str, Trained] = {}
-        self._added_losses: dict[nn.Module, Callable[[], th.Tensor]] = {}
+        self._added_losses: list[tuple[nn.Module, Callable[[], th.Tensor]]] = []
         self._online_weights: list[th.Tensor] = []
         self._target_weights: list[th.Tensor] = []
         self._online_statistics: list[th.Tensor] = []
@@ -119,17 +137,29 @@ class Updater:
     def run(self, update: Callable[[Batch], None], batch: Batch) -> Metrics:
         """Make one update, and return the metrics of its losses."""
         self.metrics = {}
-        self.backend.run(update, batch)
+        if self.regularizer is None:
+            self.backend.run(update, batch)
+        else:
+            # A compiled backend knows an update by its function and arguments, so those must stay in plain view.
+            call = partial(update)
+            regularized = partial(self._run_regularized, call.func, call.args, **call.keywords)
+            self.backend.run(regularized, (batch, self.regularizer.sample(self.full_batch_size)))
         return self.metrics
+
+    def _run_regularized(self, update: Callable[..., None], args: tuple, batches: tuple, **keywords: Any) -> None:
+        batch, own_batch = batches
+        assert self.regularizer is not None
+        with self.adding(self.regularizer.networks, partial(self.regularizer.losses, own_batch)):
+            update(*args, batch, **keywords)
 
     @contextmanager
     def adding(self, networks: AgentNetworks, terms: Callable[[], th.Tensor]) -> Iterator[None]:
         """Meanwhile, each step that trains these networks has a further loss, whatever the algorithm."""
-        self._added_losses[networks] = terms
+        self._added_losses.append((networks, terms))
         try:
             yield
         finally:
-            del self._added_losses[networks]
+            self._added_losses.pop()
 
     def every(self, n_updates: int) -> bool:
         """True in one update out of ``n_updates``."""
@@ -165,8 +195,7 @@ class Updater:
         self.metrics |= {key: value.detach() for key, value in loss.metrics.items()}
         total = loss.terms.sum()
         for owner in trained.owners:
-            if owner in self._added_losses:
-                total = total + self._added_losses[owner]().sum()
+            total = sum((terms().sum() for networks, terms in self._added_losses if networks is owner), total)
             total = sum(owner.take_auxiliary_losses(), total)
         if self.stopped:
             return

@@ -18,7 +18,14 @@ ROLLOUT = SMALL | {"n_steps": 4, "n_epochs": 2}
 REPLAY = SMALL | {"buffer_size": 2000, "learning_starts": 64, "gradient_steps": 1}
 POOL = {"snapshot_interval": 128, "self_play": 0.7, "seed": 0}
 SPACES = team("a", "b", action=Discrete(2))
-TINY_GAIL = {"net_arch": [8], "batch_size": 16, "learning_rate": 0.03, "seed": 0}
+TINY_GAIL = {
+    "net_arch": [8],
+    "batch_size": 16,
+    "learning_rate": 0.03,
+    "cloning_steps": 0,
+    "cloning_weight": 0,
+    "seed": 0,
+}
 
 each_contest = pytest.mark.parametrize(
     "build",

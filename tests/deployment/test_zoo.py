@@ -73,7 +73,7 @@ def test_a_team_as_an_opponent_and_as_an_expert():
     before, settings = weights(team), {"learning_starts": 4, "batch_size": 4, "buffer_size": 100}
     assert MADDPG("MlpPolicy", FixedAgents(env, {"adversary_*": team}), **settings).learn(12).agents == ["agent_0"]
     assert (
-        MADDPG("MlpPolicy", GAILRewardWrapper(env, record_demonstrations(team, env, 2)), **settings)
+        MADDPG("MlpPolicy", GAILRewardWrapper(env, record_demonstrations(team, env, 2), cloning_steps=2), **settings)
         .learn(12)
         .updater.n_updates
     )

@@ -133,7 +133,7 @@ def check_unlike_episodes_keep_the_ranks_in_step():
     demos = record_demonstrations("random", unlike_lengths(), 2)
 
     def under_gail():
-        return GAILRewardWrapper(unlike_lengths(), demos)
+        return GAILRewardWrapper(unlike_lengths(), demos, cloning_steps=2)
 
     with_batch_norm = {"policy_kwargs": TINY | {"batch_norm": True}}
     for algorithm, policy, env, settings in [

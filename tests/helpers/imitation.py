@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+#: For tests of what the reward alone teaches, and for those that need not wait for a cloning.
+NO_CLONING = {"cloning_steps": 0, "cloning_weight": 0}
+
 
 def gail_trainer(wrapper):
     return wrapper._trainer
@@ -39,3 +42,7 @@ def learner_actions(wrapper, batch_size):
 def expert_fold(wrapper, fold):
     """The actions in one fold of the demonstrations."""
     return set(wrapper._experts.sample(200, np.random.default_rng(0), fold)["actions"].ravel().tolist())
+
+
+def cloning_term(model):
+    return model.updater.regularizer

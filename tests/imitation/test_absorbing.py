@@ -9,7 +9,7 @@ import pytest
 from sb3_marl import IDQN, evaluate_agents, make_vec_env
 from sb3_marl.imitation import GAILRewardWrapper, Trajectory, record_demonstrations
 from tests.games import Game, noise, team
-from tests.helpers.imitation import gail_trainer, rewards_in_form
+from tests.helpers.imitation import NO_CLONING, gail_trainer, rewards_in_form
 from tests.imitation.verdicts import fix_verdict
 
 FROZEN = {"steps_per_update": 1000, "buffer_size": 10**6}
@@ -103,7 +103,7 @@ class Corridor(gymnasium.Env):
 @pytest.mark.parametrize(("reward", "length"), [("absorbing", 3), ("positive", 20)])
 def test_an_imitator_leaves_with_its_expert_where_a_positive_reward_makes_it_linger(reward, length):
     demos = record_demonstrations(lambda seen: {"agent_0": 1}, Corridor, 2)
-    env = GAILRewardWrapper(make_vec_env(Corridor, 16), demos, reward=reward, net_arch=[8], batch_size=32)
+    env = GAILRewardWrapper(make_vec_env(Corridor, 16), demos, reward=reward, net_arch=[8], batch_size=32, **NO_CLONING)
     settings = {"learning_rate": 0.01, "gradient_steps": 2, "batch_size": 64, "learning_starts": 160, "tau": 0.3}
     model = IDQN("MlpPolicy", env, buffer_size=2000, seed=0, device="cpu", **settings).learn(1280)
     assert evaluate_agents(model, Corridor, 1).lengths.tolist() == [length]

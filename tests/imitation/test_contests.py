@@ -61,9 +61,11 @@ def test_a_sides_steps_get_the_reward_that_they_have_in_the_whole_env():
     ],
 )
 def test_a_reward_that_a_sides_steps_do_not_determine_is_refused(settings, sides, message):
-    demos = [{"a": steps(1, 0.5), "b": steps(1, 0.5)}]
+    demos = [{"a": steps(1, 0.5), "b": steps(1, 0.5)}] * 2
     shared = GAILRewardWrapper(Game(), demos, discriminator_groups="shared")
+    assert shared.discriminators == "ensemble"
     roster = AgentView.of_sides(roster_of(shared), sides).roster
     shared.relabel_for(roster, sides)
+    assert shared.discriminators == "whole"
     with pytest.raises(ValueError, match=message):
         GAILRewardWrapper(Game(), demos, **settings).relabel_for(roster, sides)

@@ -8,9 +8,9 @@ import torch as th
 from gymnasium.spaces import Box
 
 from sb3_marl import IDDPG, make_vec_env
-from sb3_marl.imitation import GAILRewardWrapper, Trajectory
+from sb3_marl.imitation import GAILRewardWrapper
 from tests.games import LINE, UNIT, Game
-from tests.helpers.imitation import expert_fold, gail_trainer, learner_actions
+from tests.helpers.imitation import NO_CLONING, expert_fold, gail_trainer, learner_actions
 from tests.imitation.verdicts import NEUTRAL
 
 
@@ -29,6 +29,11 @@ def pairs_only(game, demos):
     return env, gail_trainer(env)
 
 
+def pair_neighbours(env):
+    for fold in gail_trainer(env).pairs:
+        fold[0].features[0] = th.arange(fold[0].n_pairs)[:, None] + th.tensor([0, 1])
+
+
 def first_logits(env, n_agents):
     env.reset()
     return (env.step(np.zeros((1, n_agents)))[3][0]["agent_rewards"] + NEUTRAL).tolist()
@@ -37,6 +42,7 @@ def first_logits(env, n_agents):
 def test_the_reward_on_paper():
     game = Game({"a": (vectors(3), UNIT)}, observe=lambda game, agent: np.float32([2.4, 3.2, 0]))
     env, trainer = pairs_only(game, [{"a": standard_steps(3)}])
+    pair_neighbours(env)
     # Each peak lies at 0. In widths of 0.8, the pairs are 5 and 4 away from it.
     trainer.pairs[0][0].heights.data[0, :, 0] = th.tensor([100.0, 10.0])
     trainer.pairs[1][0].bias.data[0, :, 0] = th.tensor([1.0, 3.0])
@@ -101,70 +107,75 @@ def test_features_that_only_tell_the_demonstrated_episodes_apart_lose_their_weig
         return Game({"a": (vectors(4), UNIT)}, observe=lambda game, agent: rng.normal(size=4).astype(np.float32))
 
     env = GAILRewardWrapper(make_vec_env(game, 16), demos, discriminators="ensemble", learning_rate=0.003, seed=0)
+    pair_neighbours(env)
     env.reset()
     for _ in range(120):
         env.step(np.zeros((16, 1)))
-    skill, _, layout = gail_trainer(env).pair_weights.weight.flatten().tolist()
-    assert skill > 0.3
-    assert 0 <= layout < 0.05
+    trainer = gail_trainer(env)
+    heights = sum(fold[0].heights for fold in trainer.pairs) / 2
+    skill, _, layout = (trainer.pair_weights.weight * heights).flatten().tolist()
+    assert skill > 0.5
+    assert 0 <= layout < 0.05 * skill
 
 
 def test_the_learners_first_steps_outlast_the_buffer_and_fill_most_of_the_pairs_batches():
-    settings = {"discriminators": "ensemble", "buffer_size": 20, "steps_per_update": 1000}
+    settings = {"discriminators": "ensemble", "buffer_size": 100, "steps_per_update": 1000}
     env = GAILRewardWrapper(Game({"a": (LINE, UNIT)}), [{"a": ([1], [0])}], **settings)
     env.reset()
-    for step in range(50):
-        env.step(np.full((1, 1), step / 64))
-    steps = 64 * learner_actions(env, 1000)
-    assert set(steps.tolist()) == {0, 1, *range(32, 50)}
-    # Four in five are drawn from the first two steps, and those are also a tenth of the rest.
-    assert np.mean(steps < 2) == pytest.approx(0.82, abs=0.03)
+    for step in range(130):
+        env.step(np.full((1, 1), step / 256))
+    steps = 256 * learner_actions(env, 10_000)
+    assert set(steps.tolist()) == {0, 1, *range(32, 130)}
+    # Four in five are drawn from the first two steps, and those are also a fiftieth of the rest.
+    assert np.mean(steps < 2) == pytest.approx(0.804, abs=0.01)
 
 
-@pytest.mark.parametrize(
-    ("episodes", "width", "kind"),
-    [
-        ([[1, 1, 1], [5, 5, 5]], 1, "ensemble"),
-        ([[1, 1, 1], [5, 5, 5]], 129, "whole"),  # Too wide for pairs.
-        ([[1, 1, 1]], 1, "whole"),
-        ([[0, 1, 1], [0, 5, 5]], 1, "whole"),  # They start alike, so the learner can retrace either.
-        ([[1] + [0] * 9, [-1] + [0] * 9], 1, "whole"),  # They soon meet.
-        ([[3, 3, 3], [3, 3]], 1, "whole"),
-    ],
-)
-def test_auto_takes_the_ensemble_where_episodes_differ_from_their_start_on(episodes, width, kind):
-    demos = [{"a": (np.outer(values, np.ones(width)), np.zeros(len(values)))} for values in episodes]
+@pytest.mark.parametrize(("width", "n_episodes", "kind"), [(128, 2, "ensemble"), (129, 2, "whole"), (1, 1, "whole")])
+def test_auto_takes_the_ensemble_if_there_are_pairs_and_an_episode_to_hold_out(width, n_episodes, kind):
+    demos = [{"a": standard_steps(width)}] * n_episodes
     assert GAILRewardWrapper(Game({"a": (vectors(width), UNIT)}), demos, buffer_size=8).discriminators == kind
 
 
-@pytest.mark.parametrize(
-    ("lengths", "terminates", "kind"),
-    [((2, 3), True, "whole"), ((2, 3), False, "ensemble"), ((3, 3), True, "ensemble")],
-)
-def test_auto_takes_one_network_for_experts_that_end_their_episodes_early(lengths, terminates, kind):
-    demos = [
-        {"a": Trajectory(np.full(length, layout), np.zeros(length), terminated=[False] * (length - 1) + [terminates])}
-        for layout, length in enumerate(lengths)
-    ]
-    assert GAILRewardWrapper(Game({"a": (LINE, UNIT)}), demos, buffer_size=8).discriminators == kind
+@pytest.mark.parametrize("order", [[0, 1, 2, 3, 4], [0, 2, 4, 1, 3], [4, 3, 0, 2, 1]])
+def test_features_that_come_to_rest_together_are_paired_wherever_they_lie(order):
+    """Features 0 and 1 are one offset, 2 and 3 are another, and 4 is constant."""
+    rng = np.random.default_rng(0)
+    distances = rng.choice([0.01, 1], size=(300, 2)).repeat(2, axis=1)
+    observations = np.c_[rng.normal(size=(300, 4)) * distances, np.ones(300)]
+
+    def pairs(order):
+        demos = [{"a": (observations[:, order], np.zeros(300))}] * 2
+        trainer = gail_trainer(GAILRewardWrapper(Game({"a": (vectors(5), UNIT)}), demos, buffer_size=8))
+        return {frozenset(np.take(order, pair)) for pair in trainer.pairs[0][0].features[0].tolist()}
+
+    assert pairs(order) == pairs(range(5)) > {frozenset({0, 1}), frozenset({2, 3})}
 
 
-def test_a_run_keeps_its_kind_when_new_demonstrations_would_choose_the_other(tmp_path):
-    def wrapped(*values):
-        return GAILRewardWrapper(Game({"a": (LINE, UNIT)}), [{"a": ([value] * 2, [0, 0])} for value in values])
+def test_a_pair_never_rewards_leaving_where_the_experts_are():
+    """The learner stays at the experts' mean, so a pit there would tell the two apart."""
+    game = Game({"a": (vectors(2), UNIT)}, observe=lambda game, agent: np.zeros(2, np.float32))
+    env = GAILRewardWrapper(game, [{"a": standard_steps(2)}] * 2, steps_per_update=1, batch_size=8, seed=0)
+    env.reset()
+    for _ in range(4):
+        env.step(np.zeros((1, 1)))
+    assert min(pairs[0].heights.min() for pairs in gail_trainer(env).pairs) == 0
 
-    IDDPG("MlpPolicy", wrapped(0, 1), buffer_size=100).learn(20).save(tmp_path / "model")
-    env = wrapped(1)
-    assert env.discriminators == "whole"
+
+def test_a_run_keeps_its_kind_when_a_new_wrapper_would_choose_the_other(tmp_path):
+    def wrapped(**settings):
+        return GAILRewardWrapper(Game({"a": (LINE, UNIT)}), [{"a": ([1, 1], [0, 0])}] * 2, **settings, **NO_CLONING)
+
+    IDDPG("MlpPolicy", wrapped(discriminators="whole"), buffer_size=100).learn(20).save(tmp_path / "model")
+    env = wrapped()
     IDDPG.load(tmp_path / "model", env)
-    assert env.discriminators == "ensemble"
+    assert env.discriminators == "whole"
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_run_keeps_the_settings_that_the_caller_leaves_open_and_its_first_steps(tmp_path):
     def wrapped(**settings):
         demos = [{"a": ([value] * 2, [0, 0])} for value in (0, 1)]
-        return GAILRewardWrapper(Game({"a": (LINE, UNIT)}), demos, buffer_size=40, **settings)
+        return GAILRewardWrapper(Game({"a": (LINE, UNIT)}), demos, buffer_size=200, **settings, **NO_CLONING)
 
     env = wrapped(reward="positive", steps_per_update=5)
     model = IDDPG("MlpPolicy", env, buffer_size=100).learn(20)

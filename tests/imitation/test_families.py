@@ -9,6 +9,7 @@ from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demon
 from tests.families import action_for, each_family, each_of
 from tests.games import Game, one_shot, team
 from tests.helpers import ONE, act, finite
+from tests.helpers.imitation import NO_CLONING
 from tests.helpers.training import n_updates
 
 
@@ -27,7 +28,7 @@ def assert_expert(model, seen):
 @each_of(MADDPG, GASIL, MAPPO)
 def test_demonstrations_of_3_and_7_steps_train(make_model):
     demos = [{"a": (np.ones(length), np.zeros(length))} for length in (3, 7)]
-    env = GAILRewardWrapper(Game(), demos, batch_size=8)
+    env = GAILRewardWrapper(Game(), demos, batch_size=8, cloning_steps=2)
     assert finite(model := make_model(env).learn(20))
     assert n_updates(model)
 
@@ -39,7 +40,8 @@ def test_gail_copies_a_script_although_the_hidden_reward_favours_the_opposite(so
         team("a", "b", action=action_for(algorithm)),
         lambda game, agent: 100 * (game.actions["b"] - game.actions["a"])[0],
     )
-    env = GAILRewardWrapper(make_vec_env(game, 8), record_demonstrations(expert, game, 2), learning_rate=0.01)
+    demos = record_demonstrations(expert, game, 2)
+    env = GAILRewardWrapper(make_vec_env(game, 8), demos, learning_rate=0.01, **NO_CLONING)
     assert_expert(
         solve(env, updates=105, replay={} if issubclass(algorithm, IDQN) else {"actor_learning_rate": 0.02}), ONE
     )

@@ -16,7 +16,7 @@ from sb3_marl.networks.imitation_losses import discriminator_loss, imitation_rew
 from tests.games import Game, clock, team
 from tests.helpers import ONE, act, capture_logs, same_weights
 from tests.helpers.buffers import sample
-from tests.helpers.imitation import gail_steps
+from tests.helpers.imitation import NO_CLONING, gail_steps
 from tests.helpers.training import n_updates
 from tests.imitation.verdicts import NEUTRAL, fix_verdict
 
@@ -67,7 +67,9 @@ def test_one_members_demonstrations_teach_its_group():
 
 
 def test_a_batch_is_rewarded_by_todays_discriminator_at_each_of_its_steps():
-    env = GAILRewardWrapper(Game(length=2, observe=clock), [{"a": (np.arange(2), np.zeros(2))}], reward="centered")
+    env = GAILRewardWrapper(
+        Game(length=2, observe=clock), [{"a": (np.arange(2), np.zeros(2))}], reward="centered", **NO_CLONING
+    )
     model = MADDPG("MlpPolicy", env, gamma=0.5, n_steps=2, **SMALL).learn(10)
     for probability, each in ((0.75, math.log(2)), (0.01, -0.5)):
         fix_verdict(env, probability)
@@ -79,7 +81,9 @@ def test_a_batch_is_rewarded_by_todays_discriminator_at_each_of_its_steps():
 
 def test_the_envs_reward_is_hidden_from_the_learner_but_logged():
     def run(pay):
-        model = MADDPG("MlpPolicy", GAILRewardWrapper(Game(pay=lambda game, agent: pay), DEMOS), **SMALL)
+        model = MADDPG(
+            "MlpPolicy", GAILRewardWrapper(Game(pay=lambda game, agent: pay), DEMOS, cloning_steps=2), **SMALL
+        )
         return capture_logs(model), model.learn(60)
 
     (logs, model), (_, other) = run(3.0), run(-100.0)
@@ -139,7 +143,7 @@ def test_sb3s_ppo_learns_to_copy_an_expert_who_does_what_the_env_does_not_reward
 @pytest.mark.filterwarnings("error")
 def test_lengths_that_cannot_be_corrected_are_refused_unless_the_reward_is_chosen():
     def learn(game, demos=DEMOS, **settings):
-        MADDPG("MlpPolicy", GAILRewardWrapper(game, demos, **settings), **SMALL).learn(6)
+        MADDPG("MlpPolicy", GAILRewardWrapper(game, demos, **settings, **NO_CLONING), **SMALL).learn(6)
 
     with pytest.raises(ValueError, match=r"differ in length .from 2 to 5 steps for agent 'a'.*terminated="):
         learn(Game(length=2, terminal=True))

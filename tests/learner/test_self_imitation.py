@@ -135,7 +135,7 @@ def test_gasil_with_an_lstm_learns_to_repeat_a_cue():
 @pytest.mark.parametrize("algorithm", [IDDPG, GASIL])
 def test_under_gail_the_bound_is_the_return_of_the_learned_reward(algorithm, monkeypatch):
     env = make_vec_env(partial(Game, length=2), 1)
-    env = GAILRewardWrapper(env, record_demonstrations("random", env, n_episodes=2, seed=0), seed=0)
+    env = GAILRewardWrapper(env, record_demonstrations("random", env, n_episodes=2, seed=0), cloning_steps=0, seed=0)
     options = {"return_bound": 1, "return_bound_decay": 1, "policy_kwargs": {"normalize_rewards": False}}
     model = algorithm("MlpPolicy", env, **options, **QUIET).learn(2)
     model.relabel = lambda observation, actions, rewards: -4 * rewards

@@ -194,7 +194,7 @@ def test_a_learned_reward_outlasts_envs_without_its_wrapper():
     demos = record_demonstrations("random", spread(), 2, seed=0)
 
     def imitating():
-        return GAILRewardWrapper(spread(), demos, discriminators="whole", batch_size=8, net_arch=[8])
+        return GAILRewardWrapper(spread(), demos, discriminators="whole", batch_size=8, net_arch=[8], cloning_steps=2)
 
     model = build(IPPO, imitating()).learn(32)
     learned = discriminators_of(model)

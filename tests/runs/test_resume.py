@@ -61,7 +61,7 @@ def elaborate(algorithm):
         return env
     learners = ["agent_0", "agent_1"]
     demos = record_demonstrations(rival, spread(algorithm, entity_observations=True), 2, agents=learners, seed=0)
-    return GAILRewardWrapper(env, demos, discriminators="ensemble", batch_size=8, buffer_size=40, net_arch=[8])
+    return GAILRewardWrapper(env, demos, batch_size=8, buffer_size=100, net_arch=[8], cloning_steps=2)
 
 
 def with_lstm(algorithm):

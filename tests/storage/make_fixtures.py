@@ -128,7 +128,7 @@ def demonstrations():
 
 
 def imitating():
-    return GAILRewardWrapper(spread(), demonstrations(), net_arch=[4], batch_size=4, buffer_size=8)
+    return GAILRewardWrapper(spread(), demonstrations(), net_arch=[4], batch_size=4, buffer_size=8, cloning_steps=2)
 
 
 def others():
