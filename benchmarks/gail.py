@@ -1,36 +1,34 @@
-"""GAIL beside cloning: ``python -m benchmarks.gail NAME [--seeds 0 1 2]``, then ``draw``.
+"""GAIL beside cloning, on shuffled features: ``python -m benchmarks.gail NAME [--seeds 0 1 2]``, then ``draw``.
 
 A task's name alone runs the wrapper's defaults. Each ending of ``ABLATIONS`` changes what it names.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from benchmarks.learning import FIRST_SCORING_SEED
-from benchmarks.runner import Result, draw, learn_with_curve, main
+from benchmarks.runner import FOLDER, Result, draw, learn_with_curve, main, results_of
+from benchmarks.shuffled import ShuffledFeatures
+from benchmarks.untuned.tasks import MAMUJOCO
+from examples.heating import thermostat
 from examples.imitate import steer_to_own_landmark
-from sb3_marl import IDDPG, MADDPG, MAPPO, evaluate_agents, make_vec_env, zoo
+from examples.restocking import order_up_to
+from sb3_marl import IDDPG, MADDPG, MAPPO, evaluate_agents, load, make_vec_env, zoo
+from sb3_marl.envs.make import is_batched
 from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
-from sb3_marl.zoo.catalogue import tuned_settings
-from sb3_marl.zoo.settings import algorithm_arguments
 
 #: Seeds from this one on are for choosing settings, and are scored on other episodes.
 FIRST_TUNING_SEED = 100
 FIRST_TUNING_EPISODE = 5500
 
 
-def small_iddpg(env: Any, seed: int, **changes: Any) -> IDDPG:
-    """Fewer and smaller updates than by default, so that a run takes a minute or two."""
-    return IDDPG("MlpPolicy", env, seed=seed, **{"gradient_steps": 4, "batch_size": 128, "gamma": 0.9} | changes)
-
-
-def tuned_maddpg(env: Any, seed: int) -> MADDPG:
-    """The zoo's team has no fixed landmark for each agent. That takes its settings to learn, whatever the reward."""
-    return MADDPG("MlpPolicy", env, seed=seed, **algorithm_arguments(tuned_settings("maddpg", "batched/simple_spread")))
+def make_learner(env: Any, seed: int) -> IDDPG:
+    """The same for all tasks. It has fewer and smaller updates than by default, so that a run takes a minute or two."""
+    return IDDPG("MlpPolicy", env, gamma=0.9, batch_size=128, gradient_steps=max(env.num_envs // 16, 1), seed=seed)
 
 
 @dataclass(frozen=True)
@@ -39,16 +37,15 @@ class Task:
     env_kwargs: dict[str, Any]
     make_expert: Callable[[], Any]
     n_demonstrations: int
-    n_steps: int
+    n_steps: int = 80_000
     n_envs: int = 64
-    make_learner: Callable[[Any, int], Any] = small_iddpg
     n_scored: int = 200
 
 
 SPREAD = {"continuous_actions": True}
 NAVIGATION = {"n_agents": 3}
-MAMUJOCO = "gymnasium_robotics:mamujoco_v1.parallel_env"
 CHEETAH = {"scenario": "HalfCheetah", "agent_conf": "2x3"}
+HOPPER = {"scenario": "Hopper", "agent_conf": "3x1"}
 
 
 def name_and_seek_the_goal(observations: dict) -> dict:
@@ -60,63 +57,68 @@ def name_and_seek_the_goal(observations: dict) -> dict:
     return {"speaker_0": observations["speaker_0"].argmax(), "listener_0": move}
 
 
-@cache
+def kept(name: str, train: Callable[[], Any]) -> Any:
+    """An expert that is trained only once."""
+    path = FOLDER / f"{name}-expert.zip"
+    if not path.is_file():
+        train().save(path, exclude=["critic"])
+    return load(path)
+
+
 def navigation_expert() -> MAPPO:
     env = make_vec_env("vmas/navigation", 128, env_kwargs=NAVIGATION)
     settings = {"n_steps": 16, "batch_size": 512, "n_epochs": 4, "learning_rate": 3e-3, "gamma": 0.9}
     return MAPPO("MlpPolicy", env, policy_groups="shared", seed=0, **settings).learn(51_200)
 
 
-@cache
-def cheetah_expert() -> MADDPG:
-    return MADDPG("MlpPolicy", make_vec_env(MAMUJOCO, 8, env_kwargs=CHEETAH), seed=0).learn(48_000)
+def robot_expert(env_kwargs: dict[str, Any]) -> MADDPG:
+    return MADDPG("MlpPolicy", make_vec_env(MAMUJOCO, 8, env_kwargs=env_kwargs), seed=0).learn(48_000)
 
 
-def zoo_expert() -> Any:
-    return zoo.load("maddpg", "simple_spread")
+def _robot(name: str, env_kwargs: dict[str, Any]) -> Task:
+    return Task(MAMUJOCO, env_kwargs, partial(kept, name, partial(robot_expert, env_kwargs)), 2, n_envs=16, n_scored=10)
 
 
 TASKS = {
-    "script-10": Task("batched/simple_spread", SPREAD, lambda: steer_to_own_landmark, 10, 64_000),
-    "zoo-100": Task("batched/simple_spread", SPREAD, zoo_expert, 100, 672_000, 192, tuned_maddpg),
-    "cheetah-2": Task(MAMUJOCO, CHEETAH, cheetah_expert, 2, 48_000, 16, partial(small_iddpg, gamma=0.97), n_scored=10),
-    "speaker-listener-100": Task("batched/simple_speaker_listener", {}, lambda: name_and_seek_the_goal, 100, 64_000),
+    "script-10": Task("batched/simple_spread", SPREAD, lambda: steer_to_own_landmark, 10),
+    "zoo-100": Task("batched/simple_spread", SPREAD, partial(zoo.load, "maddpg", "simple_spread"), 100, 320_000),
+    "cheetah-2": _robot("cheetah", CHEETAH),
+    "speaker-listener-100": Task("batched/simple_speaker_listener", {}, lambda: name_and_seek_the_goal, 100),
     # An episode terminates once every agent is at its goal.
-    "navigation-10": Task(
-        "vmas/navigation",
-        NAVIGATION,
-        navigation_expert,
-        10,
-        51_200,
-        make_learner=partial(small_iddpg, policy_groups="shared", tau=0.07),
-    ),
+    "navigation-10": Task("vmas/navigation", NAVIGATION, partial(kept, "navigation", navigation_expert), 10),
+    # These three played no part in choosing any default.
+    "hopper-2": _robot("hopper", HOPPER),
+    "heating-2": Task("examples.heating:Heating", {}, lambda: thermostat, 2, n_envs=16, n_scored=48),
+    "restocking-2": Task("examples.restocking:Restocking", {}, lambda: order_up_to, 2, n_envs=16, n_scored=48),
 }
-ABLATIONS = {"": {}, "-whole": {"discriminators": "whole"}, "-ensemble": {"discriminators": "ensemble"}}
+ABLATIONS = {"": {}, "-whole": {"discriminators": "whole"}, "-no-cloning": {"cloning_steps": 0, "cloning_weight": 0}}
 
 
 def gail(task: Task, changes: dict[str, Any], seed: int) -> Result:
-    """Each seed has demonstrations of its own. Scores are over episodes that none of them shows."""
-    make_env = partial(make_vec_env, task.env, env_kwargs=task.env_kwargs)
-    scored_env = make_env(task.n_scored)
+    """Each seed has its own demonstrations and order of features. Scores are over episodes that none of them shows."""
+
+    def make_env(n_envs: int) -> ShuffledFeatures:
+        return ShuffledFeatures(make_vec_env(task.env, n_envs, env_kwargs=task.env_kwargs), seed)
+
+    scored_env = make_env(task.n_scored if is_batched(task.env) else 8)
     first_episode = FIRST_SCORING_SEED if seed < FIRST_TUNING_SEED else FIRST_TUNING_EPISODE
-    evaluate = partial(evaluate_agents, env=scored_env, n_eval_episodes=task.n_scored, seed=first_episode)
+
+    def score(team: Any, env: Any = scored_env) -> float:
+        return evaluate_agents(team, env, task.n_scored, seed=first_episode).mean
 
     expert = task.make_expert()
-    demos = record_demonstrations(
-        expert, make_env(task.n_demonstrations), task.n_demonstrations, seed=1000 * (seed + 20)
-    )
-    env = GAILRewardWrapper(make_env(task.n_envs), demos, **changes)
-    model = task.make_learner(env, seed)
-    result: Result = {"curve": learn_with_curve(model, task.n_steps, lambda team: evaluate(team).mean, n_points=8)}
-    result["is an ensemble"] = env.discriminators == "ensemble"
+    recorded_env = make_env(task.n_demonstrations)
+    shown = recorded_env.policy_for(expert)
+    demos = record_demonstrations(shown, recorded_env, task.n_demonstrations, seed=1000 * (seed + 20))
+    model = make_learner(GAILRewardWrapper(make_env(task.n_envs), demos, **changes), seed)
+    curve = learn_with_curve(model, task.n_steps, score, n_points=6)
+    clone = behavior_cloning(make_learner(make_env(1), seed), demos)
 
-    teams = {"random": "random", "expert": expert, "GAIL": model}
-    if not changes:
-        teams["cloning"] = behavior_cloning(task.make_learner(make_env(), seed), demos)
-    for name, team in teams.items():
-        evaluation = evaluate(team)
-        result |= {name: evaluation.mean, f"{name}'s steps": evaluation.lengths.mean()}
-    return result | {"share of the gap": (result["GAIL"] - result["random"]) / (result["expert"] - result["random"])}
+    random, best = score("random"), score(expert, scored_env.venv)
+    result: Result = {"curve": curve, "random": random, "expert": best}
+    for name, team_score in (("GAIL", curve[-1][1]), ("cloning", score(clone))):
+        result[f"{name}'s share of the gap"] = 100 * (team_score - random) / (best - random)
+    return result
 
 
 BENCHMARKS = {
@@ -125,14 +127,17 @@ BENCHMARKS = {
 
 
 def draw_all() -> None:
-    draw(
-        "gail.png",
-        {
-            name: [name, name + other]
-            for name, other in (("script-10", "-whole"), ("zoo-100", "-whole"), ("cheetah-2", "-ensemble"))
-        },
-        "the env's return",
-    )
+    """Also prints the table."""
+    shares = []
+    for name in TASKS:
+        results = results_of(name)
+        cells = [[result[f"{team}'s share of the gap"] for result in results] for team in ("GAIL", "cloning")]
+        print(f"| `{name}` |", " | ".join("; ".join(f"{share:.0f}" for share in cell) for cell in cells), "|")
+        shares += cells[0]
+    middle = np.sort(shares)[len(shares) // 4 : len(shares) - len(shares) // 4]
+    print(f"GAIL's interquartile mean: {middle.mean():.0f}")
+    panels = {name: [name] for name in ("script-10", "navigation-10", "cheetah-2")}
+    draw("gail.png", panels, "the env's return")
 
 
 if __name__ == "__main__":
