@@ -25,6 +25,8 @@ _ROWS_PER_CALL = 4096
 #: The default fit has an update for so many logged steps, within these limits.
 _ROWS_PER_UPDATE = 4
 _DEFAULT_UPDATES = (4000, 16_000)
+#: All fits lean towards the logs' own return, by up to this share of what they add to an episode's or take from it.
+_BIAS_SHARE = 0.4
 _TOO_FAR = "The team acts too far from the logs for this estimate to mean anything"
 
 
@@ -35,7 +37,7 @@ class OfflineEvaluation:
     #: For each agent, its estimated return in each logged episode, and the return that was logged.
     returns: dict[AgentID, np.ndarray]
     logged_returns: dict[AgentID, np.ndarray]
-    #: The 95% interval of ``mean``. It covers the luck of the logged episodes and of the fit, and no bias.
+    #: The 95% interval of ``mean``. It covers the luck of the episodes and of the fit, and the fit's usual bias.
     interval: tuple[float, float]
     #: For each agent, the share of the logged steps at which the logs try the team's action too.
     coverage: dict[AgentID, float]
@@ -114,7 +116,8 @@ def evaluate_offline(
     returns = logged_returns + gains.mean(axis=0)
     by_episode = returns.mean(axis=1)
     by_network = gains.mean(axis=(1, 2))
-    margin = math.hypot(_margin(by_episode) / math.sqrt(len(by_episode)), _margin(by_network))
+    inferred = np.abs(gains.mean(axis=(0, 2))).mean()
+    margin = math.hypot(_margin(by_episode) / math.sqrt(len(by_episode)), _margin(by_network), _BIAS_SHARE * inferred)
     agents = steps.roster.agents
     return OfflineEvaluation(
         dict(zip(agents, returns.T, strict=True)),

@@ -35,7 +35,7 @@ def test_a_team_that_the_logs_cover_gets_its_own_return_and_not_theirs():
     result = evaluate_offline(always(1), logs, n_updates=600)
     assert [result.returns[agent].mean() for agent in "ab"] == pytest.approx([-4, 9], abs=0.3)
     assert result.logged_mean == pytest.approx(evaluate_agents("random", Savings(), 100, seed=0).mean)
-    assert result.interval[0] < 2.5 < result.interval[1] < result.interval[0] + 1
+    assert result.interval[0] < 2.5 < result.interval[1] < result.interval[0] + 2
     assert result.is_reliable
     assert "95% interval of the mean, from 100 logged episodes" in repr(result)
 
@@ -72,6 +72,14 @@ def test_fits_that_disagree_make_an_estimate_unreliable(monkeypatch):
     assert min(result.coverage.values()) == 1
     assert not result.is_reliable
     assert result.interval[1] - result.mean == pytest.approx(2.776 * np.sqrt(162 / 4), rel=0.01)
+
+
+def test_the_interval_allows_for_a_bias_that_all_fits_share(monkeypatch):
+    """The fits agree that the team earns 3 in every episode: 2 more than in one that was logged, and 2 less than in
+    the other."""
+    episodes = [Trajectory([[0.0]], [1], rewards=[reward], terminated=[1]) for reward in (1, 5)]
+    monkeypatch.setattr(evaluation, "fitted_gains", lambda *_: np.tile([[2.0], [-2.0]], (5, 1, 1)))
+    assert evaluate_offline(always(1), episodes, n_updates=20).interval == pytest.approx((3 - 0.8, 3 + 0.8))
 
 
 def test_each_agents_fits_are_judged_by_its_own_returns(monkeypatch):
