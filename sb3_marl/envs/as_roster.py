@@ -28,6 +28,23 @@ def laid_out_as(roster: Roster, venv: VecEnv) -> VecEnv:
     return AsRoster(venv, roster)
 
 
+def check_order_is_known(roster: Roster, venv: VecEnv | None) -> None:
+    """A ``VecEnv``'s arrays carry no ids. A model from logs can only read them if its own env has the logs' order."""
+    if not roster.from_logs or len(roster) == 1:
+        return
+    if venv is None:
+        raise ValueError(
+            "This model was built from logs, so it does not know in which order a VecEnv lists the agents. Call "
+            "set_env with that env first, or pass {agent: observation}."
+        )
+    if isinstance(venv, AsRoster) and venv.inner_roster.agents != roster.agents:
+        raise ValueError(
+            "This model's env lists the agents in another order than its logs, so a VecEnv's arrays could be in "
+            "either. Pass {agent: observation}, use evaluate_agents, or build the model from the env and pass the "
+            "logs to load_replay_buffer."
+        )
+
+
 class AsRoster(MultiAgentVecWrapper):
     """Shows the agents of an env in another roster's arrays."""
 

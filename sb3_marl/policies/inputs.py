@@ -38,11 +38,7 @@ class PredictInput:
     def __init__(self, roster: Roster, observation: Any, action_masks: Any = None, must_act: bool = True) -> None:
         self.roster = roster
         masks = {} if action_masks is None else _masks_by_agent(roster, action_masks)
-        self._from_vec_env = (
-            isinstance(observation, Mapping)
-            and ACTING in observation
-            and bool(observation.keys() - roster.index.keys())
-        )
+        self._from_vec_env = is_from_vec_env(roster, observation)
         self._masks = masks
         self._bare = False
         self._sequence_type: type | None = None
@@ -141,6 +137,10 @@ class PredictInput:
 
     def _as_asked(self, answers: dict) -> Any:
         return answers if self._sequence_type is None else self._sequence_type(answers.values())
+
+
+def is_from_vec_env(roster: Roster, observation: Any) -> bool:
+    return isinstance(observation, Mapping) and ACTING in observation and bool(observation.keys() - roster.index.keys())
 
 
 def by_agent(roster: Roster, value: Any, name: str) -> Mapping[Any, Any]:

@@ -6,8 +6,10 @@ from typing import Any, Self
 
 import torch as th
 
+from sb3_marl.envs.as_roster import check_order_is_known
 from sb3_marl.policies import agent_weights
 from sb3_marl.policies.actor_module import ActorModule
+from sb3_marl.policies.inputs import is_from_vec_env
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.storage.archive import File
 from sb3_marl.training import checkpoints
@@ -47,6 +49,8 @@ class MultiAgentAlgorithm(Model):
         :param action_masks: ``{agent: mask}``, for envs that put their masks in ``info``.
         :return: the actions, in the form that goes with ``observation``, and the next state.
         """
+        if is_from_vec_env(self.roster, observation):
+            check_order_is_known(self.roster, self.env)
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:

@@ -26,6 +26,7 @@ from sb3_marl.backends.distributed.files import (
 from sb3_marl.backends.distributed.ranks import ALONE, Ranks, is_under_torchrun
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.datasets.demonstrations import Demonstrations
+from sb3_marl.envs.as_roster import laid_out_as
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.policies.agent_weights import carry_actors, check_fit
 from sb3_marl.policies.base import MultiAgentPolicy
@@ -169,7 +170,7 @@ def load(
     if isinstance(env, Demonstrations):
         model.set_env(env)
         env = None
-    venv = None if env is None else model._fitted_env(env)
+    venv = None if env is None else laid_out_as(model.roster, model._wrap_env(env))
     difference = None if venv is None else model.roster.difference(roster_of(venv))
     if venv is not None and difference is not None and model.policy.reads_entities:
         if saved["extras"]:

@@ -1,7 +1,6 @@
 """A model: the settings, networks and stored steps of one algorithm. It learns, and a ``Trainer`` runs it."""
 
 import os
-import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,6 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
-from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_marl.backends.choice import choose_backend
@@ -24,7 +22,6 @@ from sb3_marl.datasets.trajectories import refuse_table
 from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.as_roster import laid_out_as
-from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
@@ -160,7 +157,7 @@ class Model(ModelSettings, Learner):
         if isinstance(env, Demonstrations):
             self._take_logs(env)
             return
-        venv = self._fitted_env(env)
+        venv = laid_out_as(self.roster, self._wrap_env(env))
         super().set_env(venv, force_reset or venv is not env)
 
     def learn_offline(
@@ -379,18 +376,6 @@ class Model(ModelSettings, Learner):
         self._policy_extras: Arrays = {}
         self._next_rnn_state: tuple[np.ndarray, ...] = ()
         self._packing = Packing(self.algorithm_name)
-
-    def _fitted_env(self, env: Any) -> VecEnv:
-        """The env, with its agents in the order of a model that was built from logs."""
-        given = self._wrap_env(env)
-        venv = laid_out_as(self.roster, given)
-        if venv is not given and given is env and roster_of(given).agents != self.roster.agents:
-            warnings.warn(
-                "This VecEnv lists its agents in another order than the logs, so predict would mix up its arrays. "
-                "For a loop of your own or SB3's evaluate_policy, use model.get_env(). evaluate_agents takes either.",
-                stacklevel=3,
-            )
-        return venv
 
     def _check_env(self, driver: EnvDriver) -> None:
         env_fit.check_agents(self.policy, driver.roster)

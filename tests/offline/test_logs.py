@@ -105,9 +105,16 @@ def test_a_saved_buffer_without_logs_leaves_them_in_place(logs, tmp_path):
     assert model.replay_buffer.size() == 20 + 3
 
 
-def test_a_vec_env_in_another_order_is_pointed_out(logs):
-    with pytest.warns(UserWarning, match="another order.*get_env"):
-        MADDPG("MlpPolicy", logs, **SMALL).set_env(make_vec_env(lambda: Game(team("b", "a"))))
+def test_a_vec_envs_arrays_are_only_read_where_the_agents_order_is_known(logs):
+    model = MADDPG("MlpPolicy", logs, **SMALL)
+    reordered = make_vec_env(lambda: Game(team("b", "a")))
+    with pytest.raises(ValueError, match="does not know in which order.*set_env"):
+        model.predict(reordered.reset())
+    model.set_env(reordered)
+    with pytest.raises(ValueError, match="another order than its logs"):
+        model.predict(reordered.reset())
+    model.set_env(Game())
+    assert model.predict(model.env.reset())[0].shape == (1, 2)
 
 
 def test_a_checkpoint_goes_on_offline_as_if_unbroken(logs, tmp_path):
