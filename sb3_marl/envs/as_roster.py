@@ -28,20 +28,18 @@ def laid_out_as(roster: Roster, venv: VecEnv) -> VecEnv:
     return AsRoster(venv, roster)
 
 
-def check_order_is_known(roster: Roster, venv: VecEnv | None) -> None:
-    """A ``VecEnv``'s arrays carry no ids. A model from logs can only read them if its own env has the logs' order."""
-    if not roster.from_logs or len(roster) == 1:
+class InModelsOrder(dict[str, np.ndarray]):
+    """A joint observation that is known to list the agents as the model does. Its arrays carry no ids."""
+
+
+def check_order_is_known(roster: Roster, venv: VecEnv | None, observation: JointObservation) -> None:
+    """:param venv: the model's own env."""
+    if not roster.from_logs or len(roster) == 1 or isinstance(observation, InModelsOrder):
         return
-    if venv is None:
+    if venv is None or (isinstance(venv, AsRoster) and venv.inner_roster.agents != roster.agents):
         raise ValueError(
-            "This model was built from logs, so it does not know in which order a VecEnv lists the agents. Call "
-            "set_env with that env first, or pass {agent: observation}."
-        )
-    if isinstance(venv, AsRoster) and venv.inner_roster.agents != roster.agents:
-        raise ValueError(
-            "This model's env lists the agents in another order than its logs, so a VecEnv's arrays could be in "
-            "either. Pass {agent: observation}, use evaluate_agents, or build the model from the env and pass the "
-            "logs to load_replay_buffer."
+            "This model was built from logs, and a VecEnv may list the agents in another order. Call set_env with "
+            "that env and step model.get_env(), pass {agent: observation}, or use evaluate_agents."
         )
 
 
@@ -57,7 +55,7 @@ class AsRoster(MultiAgentVecWrapper):
 
     def reset(self) -> JointObservation:
         super().reset()
-        return self._view.observation(self.inner_observation)
+        return self._observation()
 
     def step_async(self, actions: np.ndarray) -> None:
         joint = np.zeros((self.num_envs, self.inner_roster.action_size), np.float32)
@@ -67,7 +65,10 @@ class AsRoster(MultiAgentVecWrapper):
     def step_wait(self) -> VecEnvStepReturn:
         _, dones, infos = self.step_inner()
         rewards = show_infos(self._view, infos)
-        return self.scored(self._view.observation(self.inner_observation), rewards.mean(axis=1), dones, infos)
+        return self.scored(self._observation(), rewards.mean(axis=1), dones, infos)
+
+    def _observation(self) -> JointObservation:
+        return InModelsOrder(self._view.observation(self.inner_observation))
 
 
 def show_infos(view: AgentView, infos: list[dict[str, Any]]) -> np.ndarray:

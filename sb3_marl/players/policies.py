@@ -10,6 +10,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_marl.envs.as_roster import InModelsOrder
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.layouts import ActionLayout, Path, Shape, leaves_of
@@ -39,7 +40,8 @@ class ModelPolicy(FixedPolicy):
         self.rnn_shapes = _rnn_shapes(model.policy)
 
     def act(self, observation: JointObservation, rnn_state: RNNState) -> tuple[np.ndarray, RNNState]:
-        actions, next_state = self._model.predict(observation, rnn_state or None, deterministic=self._deterministic)
+        seen = InModelsOrder(observation)
+        actions, next_state = self._model.predict(seen, rnn_state or None, deterministic=self._deterministic)
         return actions, next_state if rnn_state else ()
 
 

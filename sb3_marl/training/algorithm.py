@@ -50,7 +50,7 @@ class MultiAgentAlgorithm(Model):
         :return: the actions, in the form that goes with ``observation``, and the next state.
         """
         if is_from_vec_env(self.roster, observation):
-            check_order_is_known(self.roster, self.env)
+            check_order_is_known(self.roster, self.env, observation)
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:

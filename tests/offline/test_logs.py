@@ -108,11 +108,12 @@ def test_a_saved_buffer_without_logs_leaves_them_in_place(logs, tmp_path):
 def test_a_vec_envs_arrays_are_only_read_where_the_agents_order_is_known(logs):
     model = MADDPG("MlpPolicy", logs, **SMALL)
     reordered = make_vec_env(lambda: Game(team("b", "a")))
-    with pytest.raises(ValueError, match="does not know in which order.*set_env"):
+    with pytest.raises(ValueError, match="another order.*set_env"):
         model.predict(reordered.reset())
     model.set_env(reordered)
-    with pytest.raises(ValueError, match="another order than its logs"):
+    with pytest.raises(ValueError, match="another order.*get_env"):
         model.predict(reordered.reset())
+    assert model.predict(model.get_env().reset())[0].shape == (1, 2)
     model.set_env(Game())
     assert model.predict(model.env.reset())[0].shape == (1, 2)
 

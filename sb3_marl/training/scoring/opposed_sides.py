@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_marl.envs.as_roster import InModelsOrder
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import without_learned_reward
@@ -65,7 +66,7 @@ class OpposedSides:
 
         def act(observation: JointObservation, starts: np.ndarray) -> np.ndarray:
             nonlocal state
-            actions, state = model.predict(observation, state, starts, deterministic=True)
+            actions, state = model.predict(InModelsOrder(observation), state, starts, deterministic=True)
             return np.asarray(actions)
 
         return self._returns(act, *_MODEL_PLAY)
