@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRAS := supersuit,digits,vmas,openspiel,jaxmarl,onnx,video,tune,dask,tables,minari
+EXTRAS := supersuit,digits,vmas,openspiel,jaxmarl,onnx,video,tune,dask,tables,minari,wandb,mlflow,hub
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Packages are installed uncompiled. Without cached bytecode, every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,7 +25,7 @@ LOWEST_TESTS ?= tests/cli tests/experiments tests/storage/test_formats.py tests/
 	tests/envs/test_jaxmarl.py tests/learner/test_compile_changes.py tests/learner/test_compile_machines.py \
 	tests/learner/test_compile.py::test_built_kernels_agree_for_td3 tests/kernels \
 	tests/distributed/test_ranks.py::test_two_ranks \
-	tests/deployment/test_onnx.py tests/deployment/test_sb3_files.py \
+	tests/sharing tests/deployment/test_onnx.py tests/deployment/test_sb3_files.py \
 	tests/deployment/test_zoo.py::test_the_commands_fall_back_on_the_zoo
 # This test plays Taxi-v4, which the oldest Gymnasium lacks.
 NEEDS_NEWER := tests/envs/test_registry.py::test_a_gymnasium_envs_masks_are_obeyed

@@ -61,6 +61,10 @@ setup(
         "video": ["imageio-ffmpeg>=0.5"],
         "tune": ["optuna>=4.3"],
         "dask": ["distributed>=2024.8"],
+        "wandb": ["wandb>=0.28,<1"],
+        # MLflow's client alone, with what its default store, an SQLite file, needs.
+        "mlflow": ["mlflow-skinny>=3.7,<4", "alembic>=1.13,<2", "sqlalchemy>=2.0.30,<3"],
+        "hub": ["huggingface_hub>=1.20,<3"],
         "dev": [
             "build",
             "grimp",

@@ -3,7 +3,7 @@
 The public names are those in ``__all__`` here and in the modules that it lists. Everything else is internal.
 """
 
-from sb3_marl import buffers, callbacks, extend, imitation, noise, tasks, wrappers, zoo
+from sb3_marl import buffers, callbacks, extend, imitation, noise, tasks, tracking, wrappers, zoo
 from sb3_marl.advice.recommendation import Recommendation, recommend
 from sb3_marl.algorithms import load
 from sb3_marl.algorithms.ddpg.counterfactual import CounterfactualMADDPG
@@ -71,6 +71,7 @@ __all__ = [
     "recommend",
     "tasks",
     "tournament",
+    "tracking",
     "wrappers",
     "zoo",
 ]

@@ -13,6 +13,21 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 # Tiny networks only lose time to threads, and the tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 th.set_num_threads(1)
+# No test reaches a real service, and their clients send no telemetry. They read these when they are imported.
+os.environ.update(
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    MLFLOW_DISABLE_AGENT_HINT="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+    # W&B's monitor of the machine would otherwise be free to ask a cloud's metadata server.
+    WANDB_X_DISABLE_MACHINE_INFO="true",
+    WANDB_X_DISABLE_META="true",
+    WANDB_X_DISABLE_STATS="true",
+)
 
 #: The files with the longest single tests, longest first.
 SLOW_FILES = (

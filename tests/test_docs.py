@@ -31,6 +31,7 @@ BRIEF = {
     "eval": "--episodes 1",
     "report": "--episodes 2",
     "enjoy": "-n 2",
+    "card": "--episodes 1 --no-film",
     "check": "-n 30",
     "sweep": "--episodes 1",
     "tune": "--n-trials 1 --eval-episodes 1",
@@ -104,6 +105,7 @@ def test_every_public_name_has_a_docstring_in_the_reference():
         sb3_marl.imitation,
         sb3_marl.noise,
         sb3_marl.tasks,
+        sb3_marl.tracking,
         sb3_marl.wrappers,
         sb3_marl.zoo,
     ]

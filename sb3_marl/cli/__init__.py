@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from sb3_marl.backends.distributed.ranks import RankError
 from sb3_marl.backends.threads import set_threads
-from sb3_marl.cli import check, enjoy, evaluate, export, play, plot, report, sweep, tournament, train, tune
+from sb3_marl.cli import card, check, enjoy, evaluate, export, play, plot, report, sweep, tournament, train, tune
 from sb3_marl.cli.arguments import parse_pairs
 from sb3_marl.experiments.user_algorithms import import_modules
 from sb3_marl.utils.text import MAX_MESSAGE, shortened
@@ -25,6 +25,7 @@ _COMMANDS = {
     "plot": (plot, "Draw learning curves, with intervals over seeds."),
     "report": (report, "Write one HTML page on a run, with what is going wrong in it."),
     "export": (export, "Write one agent's actor as an ONNX file."),
+    "card": (card, "Write a team, its scores and a film as a folder for the Hugging Face Hub."),
     "sweep": (sweep, "Train and score every run of a YAML file."),
     "tune": (tune, "Search for settings with Optuna, and write the best to a file."),
     "check": (check, "Describe an env, and list what would go wrong in training."),

@@ -14,6 +14,7 @@ from sb3_marl.algorithms import AUTO
 from sb3_marl.cli.arguments import count, write_table
 from sb3_marl.cli.models import find_models
 from sb3_marl.cli.settings import chosen_settings
+from sb3_marl.cli.tracking import chosen_tracking
 from sb3_marl.datasets.demonstrations import Demonstrations
 from sb3_marl.experiments.baselines import find_baselines
 from sb3_marl.experiments.folders import RunFolder
@@ -21,6 +22,7 @@ from sb3_marl.experiments.logs import say
 from sb3_marl.experiments.offline_runs import train_offline
 from sb3_marl.experiments.runs import Options, Run
 from sb3_marl.experiments.tables import Table
+from sb3_marl.experiments.tracked_runs import TrackedRun
 from sb3_marl.offline.evaluation import evaluate_offline
 from sb3_marl.utils.text import printable
 from sb3_marl.utils.validation import check_keys, listing
@@ -71,9 +73,14 @@ def train_from_logs(args: argparse.Namespace) -> int:
     seed = secrets.randbelow(2**31) if args.seed is None else args.seed
     flags = _reading_flags(args)
     options = Options(args.device, args.tensorboard_log, progress_bar=bool(args.verbose), verbose=args.verbose)
+    tracking = chosen_tracking(args)
+    if tracking is not None:
+        tracking.prepare()
     logs = _read_logs(args.table, **flags)
     source = {"table": args.table, **flags}
-    folder, signal_number = train_offline(Run(algo, name, seed, settings), logs, source, args.log_folder, options)
+    run = Run(algo, name, seed, settings)
+    with TrackedRun(run, tracking, args.verbose) as tracked:
+        folder, signal_number = train_offline(run, logs, source, args.log_folder, options, tracked)
     if signal_number is not None:
         say(f"Stopped, and saved {folder.model}")
         return 128 + signal_number

@@ -19,6 +19,7 @@ from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.pooling import runs_within, variants_of
 from sb3_marl.experiments.scores import scoring_env
 from sb3_marl.experiments.user_algorithms import check_imported, import_named
+from sb3_marl.hub.download import download, is_hub_address
 from sb3_marl.players.lineup import RANDOM
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.zoo.teams import envs_of, path_of, task_for, without_library
@@ -80,7 +81,7 @@ def add_model_flags(
     parser: argparse.ArgumentParser, several: bool = False, default_algo: str = "maddpg", plays: bool = True
 ) -> None:
     """:param plays: whether the command builds an env."""
-    what = "checkpoints, runs' folders or log folders" if several else "a checkpoint or a run's folder"
+    what = "checkpoints, runs' folders or log folders" if several else "a checkpoint, a run's folder or hf://owner/name"
     parser.add_argument("model", nargs="*" if several else "?", help=f"{what}; default: found by --algo and --env")
     parser.add_argument("--algo", type=_algo_name, help=f"a name or module:Class (default: {default_algo})")
     if plays:
@@ -152,6 +153,8 @@ def at_paths(paths: list[str], args: argparse.Namespace) -> list[Saved]:
     for path in paths:
         if path == "random":
             files.append(Saved(args, None, "random", algo="random"))
+        elif is_hub_address(path):
+            files.append(Saved(args, download(path), path, variant=path))
         elif Path(path).is_dir() and not Path(f"{path}.zip").is_file():
             folders += runs_within(path, args.algo, args.env and _full_name(args.env))
         else:

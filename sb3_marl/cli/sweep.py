@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from sb3_marl.cli.arguments import add_compute_flags, add_import_flag, count
+from sb3_marl.cli.tracking import add_tracking_flags, chosen_tracking
 from sb3_marl.experiments.cluster import on_cluster
 from sb3_marl.experiments.jobs import Ended, Job, jobs_in
 from sb3_marl.experiments.logs import say, warning_if_unwritable
@@ -28,13 +29,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=count, default=100, help="episodes to score each run on (default: 100)")
     add_import_flag(parser)
     add_compute_flags(parser, "cpu")
+    add_tracking_flags(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     runs = read_sweep(args.file, on_this_machine=not args.scheduler)
+    tracking = chosen_tracking(args)
+    if tracking is not None and not args.scheduler:  # A cluster's workers have logins of their own.
+        tracking.prepare()
     n_threads = args.num_threads or 1  # The runs share the cores among them.
     jobs = jobs_in(runs, args.log_folder, args.episodes, args.device, n_threads)
     waiting = [job for job in jobs if not job.is_done()]
+    if tracking is not None:
+        waiting = [job.tracked_in(tracking) for job in waiting]
     print(f"{len(jobs)} runs, of which {len(jobs) - len(waiting)} are finished.", flush=True)
     try:
         n_failed = _work_through(waiting, args) if waiting else 0

@@ -8,12 +8,14 @@ from sb3_marl.algorithms import AUTO, algorithm_key
 from sb3_marl.cli.arguments import ALGO_HELP, add_compute_flags, add_env_flags, check_trusted, count, optional_count
 from sb3_marl.cli.from_logs import add_log_flags, train_from_logs, uses_logs
 from sb3_marl.cli.settings import add_settings_flags, chosen_settings, recommendation
+from sb3_marl.cli.tracking import add_tracking_flags, chosen_tracking
 from sb3_marl.experiments import runs
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.followers import follow
 from sb3_marl.experiments.launches import folder_of_launch, has_other_ranks, launch_id
 from sb3_marl.experiments.logs import say
 from sb3_marl.experiments.runs import Options, Plan, Run
+from sb3_marl.experiments.tracked_runs import TrackedRun
 from sb3_marl.experiments.user_algorithms import import_named
 
 
@@ -37,6 +39,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-P", "--progress", dest="progress_bar", action="store_true", help="show a progress bar")
     parser.add_argument("--verbose", type=int, default=1, help="0 prints nothing")
     add_compute_flags(parser, "auto")
+    add_tracking_flags(parser)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -53,28 +56,37 @@ def main(args: argparse.Namespace) -> int:
     restarted = None if args.launch is None else folder_of_launch(args.log_folder, args.launch)
     if restarted is not None:
         args.resume = str(restarted.path)
-    if args.resume is None:
-        algo = args.algo or "maddpg"
-        seed = secrets.randbelow(2**31) if args.seed is None else args.seed
-        recommended = None
-        if algo == AUTO:
-            advice = recommendation(args, seed)
-            algo = advice.algo
-            recommended = advice.settings
-            if args.verbose:
-                say(f"{advice}\n")
-        run = Run(algo, args.env, seed, chosen_settings(args, algo, args.env, recommended))
-        folder, signal_number = runs.start(run, args.log_folder, options)
-    else:
-        folder = _folder_to_resume(args)
-        run = _resumed_run(args, folder)
-        signal_number = runs.resume(run, folder, options)
-    if signal_number is not None:
-        say(runs.how_to_resume(run, folder))
-        return 128 + signal_number
-    if args.verbose:
-        say(f"Saved {folder.model}")
+    resumed = None if args.resume is None else _folder_to_resume(args)
+    tracking = chosen_tracking(args, resumed)
+    if tracking is not None:
+        tracking.prepare()  # Before the race of --algo auto, which trains too.
+    run = _new_run(args) if resumed is None else _resumed_run(args, resumed)
+    with TrackedRun(run, tracking, args.verbose) as tracked:
+        if resumed is None:
+            folder, signal_number = runs.start(run, args.log_folder, options, tracked.start)
+        else:
+            folder = resumed
+            signal_number = runs.resume(run, folder, options, on_start=tracked.start)
+        if signal_number is not None:
+            say(runs.how_to_resume(run, folder))
+            return 128 + signal_number
+        if args.verbose:
+            say(f"Saved {folder.model}")
+        tracked.score_and_finish(folder, options)
     return 0
+
+
+def _new_run(args: argparse.Namespace) -> Run:
+    algo = args.algo or "maddpg"
+    seed = secrets.randbelow(2**31) if args.seed is None else args.seed
+    recommended = None
+    if algo == AUTO:
+        advice = recommendation(args, seed)
+        algo = advice.algo
+        recommended = advice.settings
+        if args.verbose:
+            say(f"{advice}\n")
+    return Run(algo, args.env, seed, chosen_settings(args, algo, args.env, recommended))
 
 
 def _follow(args: argparse.Namespace, options: Options) -> int:

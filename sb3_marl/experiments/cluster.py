@@ -79,9 +79,10 @@ def _collect(job: Job, future: "Future") -> Ended:
     try:
         write_file(folder.model, files[folder.model.name])
         folder.checkpoint.unlink(missing_ok=True)
-        if folder.progress.name in files:
-            with warning_if_unwritable(folder.progress):
-                write_file(folder.progress, files[folder.progress.name])
+        for log in (folder.progress, folder.tracking):
+            if log.name in files:
+                with warning_if_unwritable(log):
+                    write_file(log, files[log.name])
         write_file(folder.scores, files[folder.scores.name])  # Last, because it marks the run as finished.
     except OSError as error:
         return Ended(f"{type(error).__name__}: {error}")
@@ -94,7 +95,7 @@ def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:
         folder = RunFolder(Path(scratch), job.folder.name)
         job.run.describe_in(folder, {})
         ended = replace(job, folder=folder).carry_out(lambda share: worker.log_event(topic, (number, share)))
-        results = () if ended.error else (folder.progress, folder.model, folder.scores)
+        results = () if ended.error else (folder.progress, folder.tracking, folder.model, folder.scores)
         return ended, {path.name: path.read_bytes() for path in results if path.is_file()}
 
 

@@ -45,6 +45,8 @@ class RunFolder:
         #: A sweep writes it last, so it marks a finished run.
         self.scores = self.path / "scores.json"
         self.error = self.path / "error.txt"
+        #: Says which run of W&B or MLflow goes with this one.
+        self.tracking = self.path / self.name / "tracking.yml"
 
     @classmethod
     def create(cls, log_folder: str | Path, algo: str, env: str) -> "RunFolder":

@@ -4,7 +4,7 @@ import json
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sb3_marl.algorithms import load, register_algorithm
@@ -13,6 +13,7 @@ from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import warning_if_unwritable
 from sb3_marl.experiments.runs import Options, Run, resume
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores, plain_returns, score_model
+from sb3_marl.experiments.tracked_runs import TrackedRun, Tracking, group_name
 from sb3_marl.experiments.user_algorithms import registered_among
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.step_callbacks import BlindCallback
@@ -44,6 +45,12 @@ class Job:
     n_threads: int
     #: The algorithms of ``register_algorithm``, which the job's process must register again.
     registered: dict[str, type[MultiAgentAlgorithm]] = field(default_factory=dict)
+    tracking: Tracking | None = None
+
+    def tracked_in(self, tracking: Tracking) -> "Job":
+        """By default, the seeds of one setting form a group."""
+        grouped = replace(tracking, group=tracking.group or group_name(self.run))
+        return replace(self, tracking=grouped.continuing(self.folder))
 
     def is_done(self) -> bool:
         with suppress(OSError, ValueError):
@@ -59,14 +66,18 @@ class Job:
             set_threads(self.n_threads)
             for name, algorithm in self.registered.items():
                 register_algorithm(algorithm, name)
-            if not folder.is_finished():
-                options = Options(self.device, verbose=0)
-                signal_number = resume(run, folder, options, _Progress(run.n_timesteps, report))
-                if signal_number is not None:
-                    return Ended("it was stopped by a signal")
-            with closing(run.make_scoring_env(self.n_episodes)) as env:
-                model = load(folder.model, device=self.device)
-                result = score_model(model, env, self.n_episodes, seed=FIRST_SCORING_SEED)
+            with TrackedRun(run, self.tracking) as tracked:
+                if not folder.is_finished():
+                    options = Options(self.device, verbose=0)
+                    signal_number = resume(
+                        run, folder, options, _Progress(run.n_timesteps, report), on_start=tracked.start
+                    )
+                    if signal_number is not None:
+                        return Ended("it was stopped by a signal")
+                with closing(run.make_scoring_env(self.n_episodes)) as env:
+                    model = load(folder.model, device=self.device)
+                    result = score_model(model, env, self.n_episodes, seed=FIRST_SCORING_SEED)
+                tracked.finish_with_returns(result)
             write_file(folder.scores, json.dumps(plain_returns(result)))
         except (Exception, SystemExit) as error:
             return Ended(f"{type(error).__name__}: {error}", traceback.format_exc())

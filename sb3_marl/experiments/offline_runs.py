@@ -14,6 +14,7 @@ from sb3_marl.experiments.report.page import render
 from sb3_marl.experiments.report.sections import COLOURS, Chart
 from sb3_marl.experiments.runs import Options, Run
 from sb3_marl.experiments.signals import StopOnSignal, StopSignals
+from sb3_marl.experiments.tracked_runs import TrackedRun
 from sb3_marl.offline.evaluation import evaluate_offline
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.step_callbacks import BlindCallback
@@ -45,7 +46,12 @@ class _Losses(BlindCallback):
 
 
 def train_offline(
-    run: Run, logs: Demonstrations, source: dict[str, Any], log_folder: str | Path, options: Options
+    run: Run,
+    logs: Demonstrations,
+    source: dict[str, Any],
+    log_folder: str | Path,
+    options: Options,
+    tracked: TrackedRun,
 ) -> tuple[RunFolder, int | None]:
     """Returns the new folder, with the number of the signal that stopped the run, if one did.
 
@@ -66,14 +72,17 @@ def train_offline(
     logger = tensorboard_logger(options.tensorboard_log, model.algorithm_name, True)
     with StopSignals() as signals, closing(logger):
         model.set_logger(logger)
+        tracked.start(model, folder)
         try:
-            model.learn_offline(n_updates, [losses, StopOnSignal(signals)], progress_bar=options.progress_bar)
+            log_interval = max(n_updates // _POINTS_PER_CHART, 1)
+            model.learn_offline(n_updates, [losses, StopOnSignal(signals)], log_interval, options.progress_bar)
         finally:
             model.save(folder.model, exclude=["replay_buffer"])  # The logs stay where the user keeps them.
     if signals.received is not None:
         return folder, signals.received
 
     estimate = evaluate_offline(model, logs, seed=run.seed)
+    tracked.finish_with_estimate(estimate)
     del arguments["env"]
     details = {"n_updates": n_updates, "n_episodes": len(logs), "estimate": estimate, "charts": losses.charts()}
     page = render("from_logs.html", n_updates, arguments=arguments, settings=run.settings, **details)

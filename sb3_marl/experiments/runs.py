@@ -1,6 +1,7 @@
 """One training run: from its settings to a model in its folder."""
 
 import shlex
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -26,6 +27,9 @@ from sb3_marl.utils.yaml_writer import to_yaml
 from sb3_marl.zoo.settings import fingerprint
 
 DEFAULT_TIMESTEPS = 100_000
+
+#: It is called just before ``learn``, when the model has its logger and the folder describes the run.
+OnStart = Callable[[Model, RunFolder], None]
 
 
 @dataclass(frozen=True)
@@ -146,7 +150,9 @@ class Plan(NamedTuple):
         return cls(Run(**message["run"]), replace(options, save_freq=message["save_freq"]), message["loads"])
 
 
-def start(run: Run, log_folder: str | Path, options: Options) -> tuple[RunFolder, int | None]:
+def start(
+    run: Run, log_folder: str | Path, options: Options, on_start: OnStart | None = None
+) -> tuple[RunFolder, int | None]:
     """Train in a new folder. Returns it, with the number of the signal that stopped the run, if one did."""
     Plan(run, options, loads=False).announce()
     with StopSignals() as signals, closing(run.make_env()) as env:
@@ -154,10 +160,12 @@ def start(run: Run, log_folder: str | Path, options: Options) -> tuple[RunFolder
         # The folder is made only now, so that a refused run leaves none behind.
         folder = RunFolder.create(log_folder, run.algo, run.env)
         with folder.claimed():
-            return folder, _train(model, run, folder, options, signals)
+            return folder, _train(model, run, folder, options, signals, on_start)
 
 
-def resume(run: Run, folder: RunFolder, options: Options, *extra: BaseCallback) -> int | None:
+def resume(
+    run: Run, folder: RunFolder, options: Options, *extra: BaseCallback, on_start: OnStart | None = None
+) -> int | None:
     """Go on until ``run.n_timesteps``. Returns the number of the signal that stopped the run, if one did."""
     options = options.on_top_of(folder.arguments())
     Plan(run, options, loads=folder.checkpoint.is_file() or folder.model.is_file()).announce()
@@ -166,7 +174,7 @@ def resume(run: Run, folder: RunFolder, options: Options, *extra: BaseCallback) 
         model = saved or new_model(run, env, options)
         if model.num_timesteps >= run.n_timesteps + model.collector.step_size:
             raise ValueError(f"This run has taken {model.num_timesteps:,} steps already. -n is the total: raise it.")
-        return _train(model, run, folder, options, signals, *extra)
+        return _train(model, run, folder, options, signals, on_start, *extra)
 
 
 def new_model(run: Run, env: VecEnv, options: Options) -> Model:
@@ -181,7 +189,13 @@ def how_to_resume(run: Run, folder: RunFolder) -> str:
 
 
 def _train(
-    model: Model, run: Run, folder: RunFolder, options: Options, signals: StopSignals, *extra: BaseCallback
+    model: Model,
+    run: Run,
+    folder: RunFolder,
+    options: Options,
+    signals: StopSignals,
+    on_start: OnStart | None,
+    *extra: BaseCallback,
 ) -> int | None:
     total = run.n_timesteps
     saver = Saver(model, folder, total, options.save_freq)
@@ -205,6 +219,8 @@ def _train(
         is_new = model.num_timesteps == 0
         logger = tensorboard_logger(options.tensorboard_log, model.algorithm_name, is_new)
         model.set_logger(stack.enter_context(closing(logger)))
+        if on_start is not None:
+            on_start(model, folder)
         callbacks: list[BaseCallback] = [progress]
         if options.eval_freq:
             env = stack.enter_context(closing(run.make_scoring_env(options.eval_episodes)))

@@ -14,6 +14,7 @@ from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.utils import ConstantSchedule, get_device
 
+from sb3_marl.hub.download import download, is_hub_address
 from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.sb3_files.pickles import Call, Name, Rebuilder, describe
 from sb3_marl.sb3_files.vec_normalize import (
@@ -49,6 +50,8 @@ def read_sb3_model(
     vec_normalize: str | os.PathLike | None = None,
 ) -> tuple[SB3Model, dict[str, Any]]:
     """Return the model, and the file's entries that are plain numbers."""
+    if is_hub_address(vec_normalize):
+        vec_normalize = download(str(vec_normalize), is_checkpoint=False)
     if vec_normalize not in (None, NO_STATISTICS) and not Path(vec_normalize).is_file():
         raise FileNotFoundError(
             f"vec_normalize must be the file of VecNormalize.save, but there is no {vec_normalize}."

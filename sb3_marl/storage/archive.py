@@ -14,6 +14,7 @@ import numpy as np
 import stable_baselines3
 import torch as th
 
+from sb3_marl.hub.download import download, is_hub_address
 from sb3_marl.utils.files import replacing
 from sb3_marl.utils.validation import format_bytes, total_memory
 from sb3_marl.version import __version__
@@ -96,6 +97,8 @@ def write_archive(
     if not isinstance(file, str | os.PathLike):
         _write_members(file, text, arrays, tensors)
         return
+    if is_hub_address(file):
+        raise ValueError(f"Cannot save to {file}. Save to a path, and send that to the Hub with: hf upload")
     path = with_suffix(file, kind)
     try:
         with replacing(path) as target:
@@ -241,7 +244,9 @@ def open_zip(file: File, kind: str) -> Iterator[CheckedZip]:
 
 
 def find_file(path: str | os.PathLike, kind: str) -> Path:
-    """Find the file that a user means: with its suffix added, as it is spelled, or within a run's folder."""
+    """Find the file that a user means: with its suffix added, as it is spelled, within a run's folder or on the Hub."""
+    if is_hub_address(path):
+        return download(path, is_checkpoint=kind == "checkpoint")
     given = Path(path).expanduser()
     candidates = [with_suffix(given, kind), given] if given.name else [given]
     for candidate in candidates:

@@ -78,7 +78,7 @@ class MultiAgentAlgorithm(Model):
     ) -> Self:
         """Open a checkpoint. No code from the file is run, and the global random generators are left alone.
 
-        :param path: a path, with or without ``.zip``, or a file open for reading bytes.
+        :param path: a path, with or without ``.zip``, ``hf://owner/name``, or a file open for reading bytes.
         :param env: an env to go on training in. ``predict`` needs none. An entity policy also takes one with other
             numbers of agents and entities; only its actors carry over.
         :param device: where the networks go.

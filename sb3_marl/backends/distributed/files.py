@@ -15,6 +15,7 @@ from stable_baselines3.common.utils import get_device
 from torch import nn
 
 from sb3_marl.backends.distributed.ranks import Ranks
+from sb3_marl.hub.download import download, is_hub_address
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.storage.archive import CheckpointError, File, find_file, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
@@ -63,7 +64,8 @@ class _Received(io.BytesIO):
 def checkpoint_for(file: File, device: th.device | str, changes: Mapping[str, Any]) -> File:
     """The file that ``load`` reads with these changes to the settings."""
     if changes.get("distributed") is not True:
-        return file
+        # ``load`` opens its file several times, and the Hub is only asked once.
+        return download(str(file)) if is_hub_address(file) else file
     return file_of_first(Ranks.of_this_process(on_gpus=get_device(device).type == "cuda"), file, "checkpoint")
 
 

@@ -1,0 +1,1 @@
+"""Model cards: a team's folder for the Hugging Face Hub. Internal."""
