@@ -19,7 +19,7 @@ def without_paths(value: Any, agents: Collection[object] = ()) -> Any:
     if isinstance(value, dict):
         return {without_paths(key, agents): without_paths(item, agents) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_paths(item, agents) for item in value]
+        return type(value)(without_paths(item, agents) for item in value)
     if not isinstance(value, str) or value in agents:
         return value
     if os.path.isabs(value) and len(value) > 1 and os.path.exists(value):  # Such as /data, which has only one part.

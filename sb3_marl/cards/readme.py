@@ -10,6 +10,7 @@ import numpy as np
 from sb3_marl.cards.markdown import code, code_block, table
 from sb3_marl.cards.paths import PLACEHOLDER
 from sb3_marl.evaluation.evaluate import Evaluation
+from sb3_marl.experiments.baselines import RANDOM_NAME
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, plain_returns, roles
 from sb3_marl.hub.download import MODEL_FILE
 from sb3_marl.utils.yaml_writer import to_yaml
@@ -21,8 +22,8 @@ _TASK = "reinforcement-learning"
 
 class CardScores(NamedTuple):
     team: Evaluation
-    #: None if a random team has failed, or was too slow.
-    random: Evaluation | None
+    #: By name: a random team, and the user's rules.
+    baselines: dict[str, Evaluation]
     #: Whether the team has played each side in turn, against random agents.
     against_random: bool
     deterministic: bool
@@ -123,7 +124,9 @@ def _mean_and_spread(values: np.ndarray) -> str:
 
 
 def _scores(scores: CardScores) -> list[str]:
-    teams = {"This team": scores.team} | ({"A random team": scores.random} if scores.random else {})
+    teams = {"This team": scores.team}
+    for name, result in scores.baselines.items():
+        teams["A random team" if name == RANDOM_NAME else f"The rule {code(name)}"] = result
     returns = [_by_role(result) for result in teams.values()]
     rows = [[f"Return of {code(role)}", *(_mean_and_spread(own[role]) for own in returns)] for role in returns[0]]
     rows.append(["Episode length", *(_mean_and_spread(result.lengths) for result in teams.values())])
@@ -139,6 +142,8 @@ def _scores(scores: CardScores) -> list[str]:
     ]
     if scores.against_random:
         method.append("The sides are opposed, so it plays each in turn against random agents.")
+    elif scores.baselines and len(returns[0]) > 1:
+        method.append("Each column's team drives all agents, so a role's partners and opponents differ between them.")
     return [table(["", *teams], rows), " ".join(method)]
 
 

@@ -15,10 +15,10 @@ from sb3_marl.algorithms import load
 from sb3_marl.cards.checkpoint import PublicCheckpoint
 from sb3_marl.cards.paths import without_paths
 from sb3_marl.cards.readme import FILM_FILE, Card, CardScores, hub_name, readme
-from sb3_marl.cli.arguments import add_compute_flags, check_trusted, count
+from sb3_marl.cli.arguments import add_baseline_flags, add_compute_flags, check_trusted, count
 from sb3_marl.cli.models import Saved, add_model_flags, find_model
 from sb3_marl.contests.league import League
-from sb3_marl.experiments.baselines import find_baselines
+from sb3_marl.experiments.baselines import Baseline, find_baselines
 from sb3_marl.experiments.methods import Model
 from sb3_marl.experiments.report.film import film_of
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, score_model, sides_of
@@ -26,7 +26,6 @@ from sb3_marl.experiments.shown_settings import shown_settings
 from sb3_marl.hub.download import MODEL_FILE, is_hub_address
 from sb3_marl.training.subclasses.classes import is_built_in
 from sb3_marl.utils.files import write_file
-from sb3_marl.utils.plain_values import plain
 from sb3_marl.utils.text import MAX_MESSAGE, printable, shortened
 from sb3_marl.utils.validation import listing
 
@@ -41,6 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attributes", choices=["drop", "keep"], help="what to do with attributes that you have put on the model"
     )
+    add_baseline_flags(parser)
     add_compute_flags(parser, "cpu")
 
 
@@ -49,6 +49,7 @@ def main(args: argparse.Namespace) -> int:
     # Whatever else lies in the folder would be uploaded with it.
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ValueError(f"{output} exists, and is no empty folder. Remove it, or name another with -o.")
+    baselines = find_baselines(args.baselines, with_random=not args.no_random)
     saved = find_model(args)
     original = saved.load()
     if not isinstance(original, Model):
@@ -66,7 +67,7 @@ def main(args: argparse.Namespace) -> int:
     files = {MODEL_FILE: checkpoint.content}
     scores = None
     if args.env or saved.env:
-        scores, model = _score(saved, checkpoint.content)
+        scores, model = _score(saved, checkpoint.content, baselines)
         files |= {} if args.no_film else _film(saved, model)
     card = _card(saved, original, trained_on, scores, FILM_FILE in files)
     for name, content in (files | {"README.md": readme(card).encode()}).items():
@@ -89,7 +90,7 @@ def _with_env(saved: Saved, model: Model) -> Saved:
     return replace(saved, env=env)
 
 
-def _score(saved: Saved, checkpoint: bytes) -> tuple[CardScores, Any]:
+def _score(saved: Saved, checkpoint: bytes, baselines: list[Baseline]) -> tuple[CardScores, Any]:
     """The scores, and the model that has got them."""
     n_episodes = saved.args.episodes
     model = load(io.BytesIO(checkpoint), device=saved.args.device)
@@ -97,11 +98,12 @@ def _score(saved: Saved, checkpoint: bytes) -> tuple[CardScores, Any]:
         sides = sides_of(model, env, FIRST_SCORING_SEED)
         started = time.monotonic()
         team = score_model(model, env, n_episodes, FIRST_SCORING_SEED, sides=sides)
-        random = None
-        (baseline,) = find_baselines([], with_random=True)
-        with baseline.playing(saved.env_name, 2 * (time.monotonic() - started)) as before_step:
-            random = baseline.score(env, n_episodes, FIRST_SCORING_SEED, before_step, sides)
-    return CardScores(team, random, bool(sides), deterministic=not isinstance(model, League)), model
+        seconds = time.monotonic() - started
+        others = {}
+        for baseline in baselines:
+            with baseline.playing(saved.env_name, 2 * seconds) as before_step:
+                others[baseline.name] = baseline.score(env, n_episodes, FIRST_SCORING_SEED, before_step, sides)
+    return CardScores(team, others, bool(sides), deterministic=not isinstance(model, League)), model
 
 
 def _film(saved: Saved, model: Model) -> dict[str, bytes]:
@@ -121,10 +123,12 @@ def _card(
     """:param trained_on: the env and its arguments, as the run has recorded them."""
 
     def public(value: object) -> Any:
-        return without_paths(plain(value), model.agents)
+        return without_paths(value, model.agents)
 
     env = None if scores is None else saved.env_name
     is_other_env = trained_on not in (None, (env, saved.all_env_kwargs))
+    has_stepped_envs = model.num_timesteps and not model.roster.from_logs
+    n_envs = {"n_envs": model.n_envs} if has_stepped_envs else {}
     cls = type(model)
     name = hub_name(f"{cls.__name__.lower()}-{public(env) or 'team'}")
     return Card(
@@ -135,10 +139,10 @@ def _card(
         n_agents=len(model.agents),
         n_timesteps=model.num_timesteps,
         seed=model.seed,
-        settings=public(shown_settings(model)),
+        settings=public(n_envs | shown_settings(model)),
         env=public(env),
         env_kwargs=public(saved.all_env_kwargs),
-        trained_on=tuple(public(trained_on)) if is_other_env else None,
+        trained_on=public(trained_on) if is_other_env else None,
         from_logs=model.roster.from_logs,
         scores=scores,
         has_film=has_film,

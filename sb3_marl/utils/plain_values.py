@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from sb3_marl.utils.schedules import DecayingRate
+
 _LARGEST_ARRAY = 64
 
 
@@ -18,8 +20,8 @@ def plain(value: object) -> Any:
         return plain(value.tolist()) if value.size <= _LARGEST_ARRAY else f"an array of shape {value.shape}"
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, float):  # A default learning rate is a subclass.
-        return float(value)
+    if isinstance(value, DecayingRate):
+        return f"DecayingRate(start={value.start}, halved_after={value.halved_after})"
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):

@@ -24,8 +24,12 @@ GAME = f"{__name__}:game"
 
 
 def game(**unused):
-    """Only the second and last observation is marked, so that no mean of observations equals the mark."""
+    """Only one observation of each episode is marked, so that no mean of observations equals the mark."""
     return Game(team(*AGENTS), observe=lambda game, agent: np.full(1, MARK if game.t == 2 else -1, np.float32))
+
+
+def stand_still(observations):
+    return dict.fromkeys(observations, 0)
 
 
 def members(content):
@@ -56,7 +60,8 @@ def test_a_card_has_metadata_scores_and_a_film_and_its_code_runs(hub, capsys):
 
     task = ["--env", "batched/simple_tag", "--env-kwargs", "max_cycles:4"]
     assert main(["train", "--algo", "mappo", *task, "-n", "16", "-params", "n_envs:2", "n_steps:4", "gamma:0.5"]) == 0
-    assert main(["card", "logs", "--episodes", "3", "--repo-id", "us/tag", "--license", "MIT"]) == 0
+    rule = ["--baseline", "random", "--baseline", f"{__name__}:stand_still"]
+    assert main(["card", "logs", "--episodes", "3", "--repo-id", "us/tag", "--license", "MIT", *rule]) == 0
     assert sorted(path.name for path in Path("card").iterdir()) == ["README.md", "model.zip", "replay.gif"]
     with Image.open("card/replay.gif") as film:
         assert film.n_frames > 4
@@ -71,8 +76,9 @@ def test_a_card_has_metadata_scores_and_a_film_and_its_code_runs(hub, capsys):
     cells = re.search(r"\| Return of `agent` \| (\S+) ± (\S+) \| (\S+) ± ", card.text).groups()
     expected = [trained.returns["agent_0"].mean(), trained.returns["agent_0"].std(), random.returns["agent_0"].mean()]
     assert list(map(float, cells)) == pytest.approx(expected, rel=1e-3)
+    assert f"| A random team | The rule `{__name__}:stand_still` |" in card.text
     assert "`max_cycles=4`" in card.text
-    assert "\ngamma: 0.5\n" in block("yaml")
+    assert {"gamma: 0.5", "n_envs: 2"} <= set(block("yaml").splitlines())
 
     hub.repositories["us/tag"] = {"main": {"model.zip": Path("card/model.zip").read_bytes()}}
     exec(block("python"), {})

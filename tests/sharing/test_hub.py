@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_marl import IDDPG, MADDPG, CheckpointError, League, evaluate_agents, load, zoo
 from sb3_marl.cli import main
@@ -53,13 +56,29 @@ def test_an_address_names_a_repository_and_perhaps_a_revision_and_a_file(hub, ma
 def test_classes_with_a_load_of_their_own_and_other_files_take_addresses(hub, make_model):
     model = make_model(Game())
     record_demonstrations("random", Game(), 2).save("steps.npz")
-    files = {"model.zip": content_of(model), "steps.npz": Path("steps.npz").read_bytes()}
+    hub.repositories["datasets/us/steps"] = {"main": {"steps.npz": Path("steps.npz").read_bytes()}}
+    files = {"model.zip": content_of(model)}
     hub.repositories["us/team"] = {"main": files | {"league.zip": path_of("league", "tictactoe").read_bytes()}}
     assert same_weights(IDDPG.load("hf://us/team"), model)
     assert League.load("hf://us/team/league").agents == zoo.load("league", "tictactoe").agents
-    assert len(Demonstrations.load("hf://us/team/steps.npz")) == 2
+    assert len(Demonstrations.load("hf://datasets/us/steps/steps.npz")) == 2
     with pytest.raises(ValueError, match="names no file"):
         Demonstrations.load("hf://us/team")
+
+
+def test_a_model_of_sb3_takes_its_statistics_from_a_second_address(hub):
+    env = VecNormalize(make_vec_env("Pendulum-v1"))
+    model = PPO("MlpPolicy", env, device="cpu").learn(0)
+    env.obs_rms.mean += 5
+    env.save("statistics.pkl")
+    files = {"model.zip": content_of(model), "vec_normalize.pkl": Path("statistics.pkl").read_bytes()}
+    hub.repositories["us/team"] = {"main": files}
+    with pytest.raises(CheckpointError, match="VecNormalize"):
+        load("hf://us/team")
+    loaded = load("hf://us/team", vec_normalize="hf://us/team/vec_normalize.pkl")
+    observation = env.get_original_obs()
+    expected = model.predict(env.normalize_obs(observation), deterministic=True)[0]
+    assert loaded.predict(observation, deterministic=True)[0] == pytest.approx(expected)
 
 
 def test_evaluation_and_the_command_line_take_an_address(hub, tmp_path, capsys):

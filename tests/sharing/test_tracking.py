@@ -10,8 +10,9 @@ import pandas as pd
 import pytest
 from stable_baselines3.common.logger import Logger
 
-from sb3_marl import evaluate_agents, load
+from sb3_marl import evaluate_agents, evaluate_offline, load
 from sb3_marl.cli import main, sweep
+from sb3_marl.imitation import record_demonstrations
 from sb3_marl.tracking import MLflowOutputFormat, WandbOutputFormat
 from tests.games import Game, team
 from tests.sharing.wandb_files import offline_runs
@@ -144,9 +145,6 @@ def test_a_sweep_tracks_each_run_with_its_score_and_groups_the_seeds(mlflow_stor
 
 
 def test_a_run_from_logs_is_tracked_by_update_with_its_estimate(mlflow_store, monkeypatch):
-    from sb3_marl import evaluate_offline
-    from sb3_marl.imitation import record_demonstrations
-
     monkeypatch.setitem(evaluate_offline.__kwdefaults__, "n_updates", 2)
     record_demonstrations("random", Game(), 6).save("steps.npz")
     assert main(["train", "--table", "steps.npz", "-n", "3", "--track", "mlflow", "--verbose", "0"]) == 0
@@ -167,7 +165,7 @@ def test_the_format_serves_a_logger_whatever_the_agents_are_called(mlflow_store,
     returns = [value for key, value in run.data.metrics.items() if key.startswith("rollout/ep_rew/")]
     assert (run.info.run_id, run.info.status, returns) == (output.run_id, "FINISHED", [5] * len(agents))
     assert not {"secret", "text"} & run.data.metrics.keys()
-    assert float(run.data.params["rate"]) == model.learning_rate
+    assert f"start={model.learning_rate}" in run.data.params["rate"]
 
 
 def test_a_store_that_fails_for_a_while_neither_ends_training_nor_loses_a_row(mlflow_store):
