@@ -127,8 +127,9 @@ def _card(
 
     env = None if scores is None else saved.env_name
     is_other_env = trained_on not in (None, (env, saved.all_env_kwargs))
-    has_stepped_envs = model.num_timesteps and not model.roster.from_logs
-    n_envs = {"n_envs": model.n_envs} if has_stepped_envs else {}
+    # A contest's file does not say how many env copies it has had, and neither does a file of only the actors.
+    knows_n_envs = hasattr(model, "n_envs") and model.num_timesteps and not model.roster.from_logs
+    n_envs = {"n_envs": model.n_envs} if knows_n_envs else {}
     cls = type(model)
     name = hub_name(f"{cls.__name__.lower()}-{public(env) or 'team'}")
     return Card(

@@ -30,6 +30,8 @@ def download(address: str | os.PathLike, is_checkpoint: bool = True) -> Path:
         uri = hub.parse_hf_uri(address)
     except ValueError as error:
         raise ValueError(f"{address!r} is no address of a file on the Hub. Write {_FORM}. ({error})") from None
+    if ".." in f"{uri.revision}/{uri.path_in_repo}".split("/"):  # Both become parts of a path in the cache.
+        raise ValueError(f"{address!r} leads out of its repository. Write it without '..'.")
     if not (uri.path_in_repo or is_checkpoint):
         raise ValueError(f"{address} names no file. Add the file's name, as in {address.rstrip('/')}/NAME.")
     name = uri.path_in_repo or MODEL_FILE

@@ -114,7 +114,7 @@ def test_offline_the_cache_serves(hub, monkeypatch):
         ("hf://us/gated", PermissionError, "Ask for access"),
         ("hf://us/team@v9", FileNotFoundError, "no revision 'v9'"),
         ("hf://us/team", FileNotFoundError, "no file 'model.zip'. Name one"),
-        ("hf://us/team/../../model.zip", ValueError, r"\.\."),
+        ("hf://us/team/../../model.zip", ValueError, "leads out"),
         ("hf://us/team/damaged", CheckpointError, "damaged"),
     ],
 )
