@@ -58,6 +58,8 @@ class ReplayBuffer:
         self.bootstrap_terminal = bootstrap_terminal
         self.declared = dict(declared)
         self._reward_names = ["rewards", *(name for name, column in declared.items() if column.is_reward)]
+        #: By a declared column of costs, the reward that a unit of it takes away.
+        self.prices: dict[str, float] = {}
         self._timing = Timing()
         #: Logged steps, which no new step replaces, and how many there were before a checkpoint cut them short.
         self.logs: ReplayBuffer | None = None
@@ -78,7 +80,9 @@ class ReplayBuffer:
         self._packer = Packer(roster) if isinstance(roster, PackedRoster) else None
         bulky = [name for name, (_, dtype) in observed.items() if dtype != np.bool_]
         device_copy = DeviceCopy.if_it_fits(self.store, bulky, self.device)
-        self.steps = ReplaySteps(self.store, roster, self.device, keys, self._timing, self.declared, device_copy)
+        self.steps = ReplaySteps(
+            self.store, roster, self.device, keys, self._timing, self.declared, device_copy, self.prices
+        )
 
     def _columns(self, roster: Roster) -> Columns:
         """Those beside the observations."""

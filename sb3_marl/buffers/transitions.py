@@ -74,6 +74,8 @@ class ReplaySteps:
     #: The columns that the algorithm has declared.
     declared: dict[str, AgentColumn] = field(default_factory=dict)
     device_copy: DeviceCopy | None = None
+    #: By a declared column of costs, the reward that a unit of it takes away.
+    prices: dict[str, float] = field(default_factory=dict)
 
     def read(self, rows: np.ndarray, options: ReturnOptions, rng: np.random.Generator) -> tuple[Batch, np.ndarray]:
         """The n-step transitions that start at ``rows``, and the rows in which they end.
@@ -117,12 +119,15 @@ class ReplaySteps:
 
     def rewards_at(self, rows: np.ndarray, relabel: Relabel | None) -> np.ndarray:
         """The ``[..., agents]`` rewards to learn from, for rows of any shape."""
-        rewards = self.store.arrays["rewards"].take(rows, axis=0)
-        if relabel is None:
-            return rewards
-        rows = rows.ravel()
-        actions = self.store.arrays["actions"][rows]
-        return relabel(self.observation_at(rows), actions, rewards.reshape(len(rows), -1)).reshape(rewards.shape)
+        arrays = self.store.arrays
+        rewards = arrays["rewards"].take(rows, axis=0)
+        if relabel is not None:
+            flat = rows.ravel()
+            relabeled = relabel(self.observation_at(flat), arrays["actions"][flat], rewards.reshape(len(flat), -1))
+            rewards = relabeled.reshape(rewards.shape)
+        for name, price in self.prices.items():
+            rewards = rewards - price * arrays[name].take(rows, axis=0)
+        return rewards
 
     def in_chunks(self) -> Iterator[tuple[JointObservation, np.ndarray, np.ndarray]]:
         """The observations, actions and rewards of all rows, a few at a time, with a place for every agent."""
@@ -194,6 +199,8 @@ class ReplaySteps:
         place = steps.rows, origins[steps.owners], agents[steps.owners]
         names = ["rewards", *(name for name, column in self.declared.items() if column.is_reward)]
         rewards = {name: links.own_entries(arrays[name], *place) for name in names}
+        for name, price in self.prices.items():
+            rewards["rewards"] = rewards["rewards"] - price * links.own_entries(arrays[name], *place)
         if options.relabel is not None and len(samples):
             distinct_rows, indices = np.unique(steps.rows, return_inverse=True)
             rewards["rewards"] = self.rewards_at(distinct_rows, options.relabel)[indices, agents[steps.owners]]

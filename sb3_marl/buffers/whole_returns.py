@@ -34,7 +34,7 @@ class ReplayReturns:
     """The whole returns of a replay buffer's steps.
 
     An episode is summed when one of its steps is first drawn, and again after a change of ``gamma``. Under a learned
-    reward, it is summed for every batch.
+    reward or cost limits, it is summed for every batch.
     """
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class ReplayReturns:
             episodes = store.take(summed, _FLAGS) | {"rewards": steps.rewards_at(summed, relabel)}
             self._returns[summed] = whole_returns(episodes, gamma)
             self._steps_left[summed] = steps_left(episodes)
-            self._is_summed[summed] = relabel is None
+            self._is_summed[summed] = relabel is None and not steps.prices
         return self._returns[rows] * is_known[:, None], np.where(is_known[:, None], self._steps_left[rows], -1)
 
     def _note_new_rows(self, store: Store) -> None:

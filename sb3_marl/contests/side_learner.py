@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sb3_marl.diagnostics.numbers import NumberReader
 from sb3_marl.envs.contract import Step
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import Likeness
@@ -30,6 +31,7 @@ class SideLearner(Learner):
         #: Why its replayed steps cannot get a learned reward's current value, if so.
         self.why_not_relabeled: str | None = None
         self._declines = Declines()
+        self._costs = NumberReader(roster, only_costs=True)
         #: The step in progress: what the model saw, where it was in charge, and what it chose.
         self._observation: JointObservation = {}
         self._was_in_charge = self.in_charge
@@ -55,7 +57,8 @@ class SideLearner(Learner):
 
     def start_episodes(self, n_envs: int) -> None:
         self.model.trainer.tracker.break_episodes()
-        self.model.start_episodes(n_envs * len(self.view.sides))
+        self._costs.forget_last_step()
+        self.model.learner.start_episodes(n_envs * len(self.view.sides))
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         if self.why_not_relabeled:
@@ -63,7 +66,7 @@ class SideLearner(Learner):
         self._was_in_charge = self.in_charge
         self._observation = self._seen(observation)
         self._actions = np.zeros((len(self.in_charge), self.view.roster.action_size), np.float32)
-        self.model.act(self._observation, self._actions)
+        self.model.learner.act(self._observation, self._actions)
         env_indices = self.in_charge.nonzero()[0]
         self.view.write_actions(actions, env_indices, self._actions[env_indices])
 
@@ -91,16 +94,24 @@ class SideLearner(Learner):
         )
         if self.model.trainer.ranks.rank == 0:
             self.model.trainer.tracker.observe(own)
-        self.model.observe(own)
+        self.model.learner.observe(own._replace(costs=self._costs_of(transition)))
 
     def update_is_due(self) -> bool:
         return self.model.update_is_due()
 
     def update_if_due(self) -> None:
-        self.model.update_if_due()
+        self.model.learner.update_if_due()
 
     def catch_up(self) -> None:
         self.model.catch_up()
+
+    def _costs_of(self, transition: Transition) -> dict[str, np.ndarray] | None:
+        """The numbers that the model's limits name, for its own agents."""
+        if not self.model.cost_limits:
+            return None
+        if self._costs.costs != self.model.cost_limits.keys():
+            self._costs = NumberReader(self.view.whole, self.model.cost_limits, only_costs=True)
+        return {key: self.view.by_agent(values) for key, values in self._costs.read(transition).items()}
 
     def _seen(self, whole: JointObservation) -> JointObservation:
         """The model's observation. Where a snapshot plays, its agents are absent, so nothing is learned there."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sb3_marl.algorithms import check_algorithm_class, find_algorithm
+from sb3_marl.diagnostics.limits import EVERYONE, check_cost_limits, limits_for
 from sb3_marl.spaces.groups import Groups, partition, per_agent, role_of, select
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.spaces.views import Side
@@ -52,6 +53,13 @@ def settings_for_sides(
             own[name] = {}
             for agent, group in for_own_agents(group_of).items():
                 own[name].setdefault(group, []).append(agent)
+    if settings.get("cost_limits"):
+        own["cost_limits"] = {}
+        for limit in limits_for(check_cost_limits("cost_limits", settings["cost_limits"]), roster.agents):
+            members = tuple(for_own_agents(dict.fromkeys(limit.agents)))
+            if members:
+                pattern = EVERYONE if len(members) == len(model_agents) else members
+                own["cost_limits"].setdefault(limit.key, {})[pattern] = limit.bound
     return own
 
 
@@ -65,7 +73,7 @@ def settings_agree(roster: Roster, sides: Sequence[Side], settings: Mapping[str,
         named = [own[name] for own in by_side if own[name]]
         if len({repr(list(value.values()) if name in _GROUPS else value) for value in named}) > 1:
             return False
-    return True
+    return all(own.get("cost_limits") == by_side[0].get("cost_limits") for own in by_side)
 
 
 def algorithm_class(algorithm: Any) -> type[MultiAgentAlgorithm]:

@@ -14,7 +14,7 @@ from sb3_marl.diagnostics.actions import ActionStats
 from sb3_marl.diagnostics.diagnoses import GRAVEST
 from sb3_marl.diagnostics.episodes import log_labels, record_per_agent
 from sb3_marl.diagnostics.history import LARGEST_RETURN, PREDICTED, REALIZED, RETURN, RETURNS, History
-from sb3_marl.diagnostics.infos import EnvNumbers
+from sb3_marl.diagnostics.numbers import NumberLog
 from sb3_marl.diagnostics.returns import RecentReturns
 from sb3_marl.diagnostics.side_logger import SideLogger
 from sb3_marl.diagnostics.values import Probe, RecentValues
@@ -59,6 +59,8 @@ class Tracker:
     :param is_self_play: the agents play against themselves, so their returns do not measure their skill.
     """
 
+    _env_numbers: NumberLog
+
     def __init__(self, owner: Any, model: ValuedModel | None = None, is_self_play: bool = False) -> None:
         self._owner = owner
         self._model = model
@@ -75,7 +77,9 @@ class Tracker:
     def restart(self) -> None:
         roster: Roster = self._owner.roster
         self._labels = labels = log_labels(roster.agents)
-        self._env_numbers = EnvNumbers(roster.solo)
+        # Episodes go on from run to run, and so must their sums.
+        if not hasattr(self, "_env_numbers") or self._env_numbers.roster is not roster:
+            self._env_numbers = NumberLog(roster)
         self._actions = ActionStats(roster)
         self._returns_to_log = RecentReturns(len(roster))
         self._returns_to_keep = RecentReturns(len(roster))
@@ -95,8 +99,10 @@ class Tracker:
         self._phase = (self._phase + _GOLDEN_RATIO) % 1
         if transition.episodes:
             self._returns_to_keep.add(transition.episodes)
-        if self.is_logged:
-            self._env_numbers.add(transition.step.infos)
+        if not self.is_logged:
+            self._env_numbers.forget_episodes(are_new=False)
+        else:
+            self._env_numbers.add(transition)
             self._returns_to_log.add(transition.episodes)
             if self._model is not None and self._phase < _ACTION_SHARE:
                 self._actions.add(transition.observation, transition.actions)
@@ -120,6 +126,7 @@ class Tracker:
             self._probe = None
 
     def break_episodes(self) -> None:
+        self._env_numbers.forget_episodes(are_new=True)
         self._probe = None
 
     def forget_history(self) -> None:

@@ -1,12 +1,15 @@
 """Checked calls to an env's ``reset`` and ``step``. An error names the cause when the env follows another API."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from sb3_marl.spaces.roster import AgentID
 
+#: The key in the infos of the third of six values that ``step`` returns.
+COST = "cost"
 RESET_API = (
     "Since PettingZoo 1.23 and Gymnasium 0.26, the API is reset(seed=None, options=None), "
     "and it returns (observations, infos). Update the env."
@@ -49,10 +52,25 @@ def checked_reset(env: Any, *, infos_by_position: bool = False, **kwargs: Any) -
 
 def checked_step(env: Any, actions: Any) -> tuple[Any, ...]:
     result = env.step(actions)
+    if isinstance(result, tuple | list) and len(result) == 6:  # Safety-Gymnasium's form.
+        observations, rewards, costs, terminations, truncations, infos = result
+        return observations, rewards, terminations, truncations, _with_costs(infos, costs, rewards)
     if not isinstance(result, tuple | list) or len(result) != 5:
         returned = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
         raise ValueError(f"The env's step() returned {returned}. {STEP_API}")
     return tuple(result)
+
+
+def _with_costs(infos: Any, costs: Any, rewards: Any) -> Any:
+    """The infos, with the costs under ``COST``. Those are one number for all agents, or have the rewards' form."""
+    if isinstance(rewards, Mapping):
+        costs = costs if isinstance(costs, Mapping) else dict.fromkeys(rewards, costs)
+        return {**infos, **{agent: {**infos.get(agent, {}), COST: cost} for agent, cost in costs.items()}}
+    if isinstance(infos, Mapping) and np.size(costs) == 1:
+        return {**infos, COST: np.asarray(costs).item()}
+    by_position = [infos] * np.size(costs) if isinstance(infos, Mapping) else infos
+    costs = np.broadcast_to(np.ravel(costs), len(by_position)).tolist()
+    return [{**info, COST: cost} for info, cost in zip(by_position, costs, strict=True)]
 
 
 def is_placeholder(reward: object) -> bool:

@@ -1,5 +1,6 @@
 """The ``VecEnv`` side of a batched task: episode ends, resets, seeds and snapshots."""
 
+import math
 import time
 import zlib
 from abc import abstractmethod
@@ -14,12 +15,12 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn, tile_images
 
-from sb3_marl.envs.contract import REWARDS, SUCCESS, TERMINATED, TIMED_OUT, TRUNCATED, Info, Step
+from sb3_marl.envs.contract import INFOS, REWARDS, SUCCESS, TERMINATED, TIMED_OUT, TRUNCATED, Info, Step
 from sb3_marl.envs.episode_monitor import EpisodeMonitor
 from sb3_marl.envs.viewer import Window
 from sb3_marl.spaces.layouts import VECTOR, Shape
 from sb3_marl.spaces.masks import allowed_actions
-from sb3_marl.spaces.roster import ACTING, STATE, WAITING, Block, JointObservation, Roster, all_set
+from sb3_marl.spaces.roster import ACTING, STATE, WAITING, AgentID, Block, JointObservation, Roster, all_set
 from sb3_marl.utils.validation import check_choice, check_count
 
 #: The ``max_cycles`` of a task that ends by its own rules.
@@ -59,6 +60,9 @@ class LazyInfos(Sequence[Info]):
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    #: The task's own ``[envs, agents]`` numbers by key, with NaN for the agents that lack one.
+    numbers: Mapping[str, np.ndarray]
+    agents: Sequence[AgentID]
     #: ``[envs]``: whether each episode that has ended was a success, if the task says so.
     successes: np.ndarray | None = None
     #: A monitor sets this if any episode has ended.
@@ -76,6 +80,8 @@ class LazyInfos(Sequence[Info]):
                 continue
             infos[i] = {REWARDS: self.rewards[i], TERMINATED: self.terminated[i], TRUNCATED: self.truncated[i]}
             infos[i][TIMED_OUT] = False
+            if self.numbers:
+                infos[i][INFOS] = self._agent_infos(i)
             if not self.dones[i]:
                 continue
             infos[i]["terminal_observation"] = {key: array[i] for key, array in self.outcome.items()}
@@ -86,6 +92,13 @@ class LazyInfos(Sequence[Info]):
                 returns, lengths, seconds = self.episodes
                 infos[i]["episode"] = {"r": float(returns[i]), "l": int(lengths[i]), "t": seconds}
         return [infos[i] for i in wanted] if isinstance(wanted, range) else infos[wanted]
+
+    def _agent_infos(self, env_index: int) -> dict[AgentID, Info]:
+        rows = {key: values[env_index].tolist() for key, values in self.numbers.items()}
+        return {
+            agent: {key: row[index] for key, row in rows.items() if not math.isnan(row[index])}
+            for index, agent in enumerate(self.agents)
+        }
 
 
 class BatchedTask(VecEnv):
@@ -178,6 +191,10 @@ class BatchedTask(VecEnv):
         """Who has reached a true end, shaped like the rewards. Roles that are left out go on."""
         return {}
 
+    def agent_infos(self) -> Mapping[str, Mapping[str, np.ndarray]]:
+        """Numbers about the last ``advance``, such as costs: ``{role: {key: array}}``, shaped like the rewards."""
+        return {}
+
     def acting(self) -> Mapping[str, np.ndarray]:
         """Who chooses an action now, shaped like the rewards. Roles that are left out wait. Needs ``has_turns``."""
         raise NotImplementedError(f"{type(self).__name__} has turns, so it needs an acting() that says whose it is.")
@@ -238,6 +255,7 @@ class BatchedTask(VecEnv):
         if not (self.__roster.has_turns or all_set(was_alive)):
             # An array cannot leave an agent out, so without turns the reward of one that is done means nothing.
             rewards = np.where(was_alive, rewards, 0.0)
+        numbers = self.__numbers()
         self.__steps += 1
         ends = self.terminated()
         if not ends and self.__steps.max() < self.max_cycles:
@@ -261,7 +279,7 @@ class BatchedTask(VecEnv):
         if self.render_mode == "human":
             self.render()
         mean_rewards = rewards.sum(axis=1, dtype=np.float32) / rewards.shape[1]
-        infos = LazyInfos(outcome, dones, rewards, terminated, truncated)
+        infos = LazyInfos(outcome, dones, rewards, terminated, truncated, numbers, self.__roster.agents)
         return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated, rewards)
 
     def _agent_id(self, role: str, number: int) -> str:
@@ -279,6 +297,20 @@ class BatchedTask(VecEnv):
                 raise ValueError(f"{method}() returned shape {np.shape(value)} for role {name!r}. Return {part.shape}.")
             part[:] = value
         return values
+
+    def __numbers(self) -> dict[str, np.ndarray]:
+        """What ``agent_infos`` returns, as ``[envs, agents]`` by key."""
+        numbers: dict[str, np.ndarray] = {}
+        for role, info in self.agent_infos().items():
+            if role not in self.__places or not isinstance(info, Mapping):
+                raise ValueError(f"agent_infos() must return {{role: {{key: array}}}}, for {list(self.__places)}.")
+            rows = self.__places[role].rows
+            for key, value in info.items():
+                values = self.__by_agent("agent_infos", {role: value}, np.float64, every_role=False)[:, rows]
+                if not np.isfinite(values[self.__alive[:, rows]]).all():
+                    raise ValueError(f"The {key!r} of role {role!r} in agent_infos() holds NaN or infinity.")
+                numbers.setdefault(key, np.full(self.__alive.shape, np.nan))[:, rows] = values
+        return numbers
 
     def __observation(self, observing: np.ndarray) -> JointObservation:
         """The joint observation. It holds zeros for the agents that are not ``observing``."""

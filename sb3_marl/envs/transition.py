@@ -1,5 +1,6 @@
 """What a collector hands its learners after each step."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,3 +26,5 @@ class Transition(NamedTuple):
     episodes: list[EpisodeInfo]
     #: The timesteps that this step adds to the run: the envs of all ranks.
     n_timesteps: int
+    #: ``[envs, agents]`` by name, where a contest or ``cost_limits`` has read them from the infos already.
+    costs: Mapping[str, np.ndarray] | None = None

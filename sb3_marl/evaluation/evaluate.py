@@ -1,6 +1,7 @@
 """Plays episodes, and scores each agent."""
 
-from collections.abc import Callable, Generator, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,11 +10,15 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.diagnostics.infos import Successes, as_number
+from sb3_marl.diagnostics.limits import Limit
+from sb3_marl.diagnostics.numbers import SUMMARY_HEADER, EpisodeNumbers, NumberReader, Numbers, NumberSummary
 from sb3_marl.envs.batched import LazyInfos
 from sb3_marl.envs.driver import EnvDriver, Step
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import BATCHED_TASKS, as_vec_env, is_factory
-from sb3_marl.players.lineup import make_players
+from sb3_marl.envs.transition import Transition
+from sb3_marl.players.limits import limits_of
+from sb3_marl.players.lineup import load_policies, make_players
 from sb3_marl.spaces.roster import AgentID, JointObservation
 from sb3_marl.training.collector import Collector
 from sb3_marl.training.scoring.eval_envs import warn_if_endless
@@ -34,6 +39,12 @@ class Evaluation:
     lengths: np.ndarray
     #: The ``is_success`` of each episode that reported one, such as whether a battle was won.
     successes: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    #: By the key of a number in the infos, for each agent that reports it: its sum in each episode, and its largest
+    #: value in each episode. Both are 0 in an episode without it.
+    infos: dict[Any, dict[AgentID, np.ndarray]] = field(default_factory=dict)
+    info_maxima: dict[Any, dict[AgentID, np.ndarray]] = field(default_factory=dict)
+    #: Those of the model's ``cost_limits``.
+    limits: Sequence[Limit] = ()
 
     @property
     def mean(self) -> float:
@@ -45,10 +56,42 @@ class Evaluation:
         """The mean of ``successes``, or None if the env reports none."""
         return float(self.successes.mean()) if len(self.successes) else None
 
+    @property
+    def keeps_limits(self) -> bool:
+        """Whether the team has kept all of the model's ``cost_limits`` in these episodes."""
+        return not self.excess
+
+    @property
+    def excess(self) -> float:
+        """The largest share of its bound by which a limit is exceeded, or 0."""
+        return max((limit.excess(self._cost_under(limit)) for limit in self.limits), default=0.0)
+
+    def summaries(self) -> dict[Any, NumberSummary]:
+        """Internal."""
+        return {
+            key: NumberSummary.of(np.transpose([*sums.values()]), np.transpose([*self.info_maxima[key].values()]))
+            for key, sums in self.infos.items()
+        }
+
+    def verdicts(self) -> list[str]:
+        """Internal: a sentence for each limit."""
+        return [limit.verdict(self._cost_under(limit)) for limit in self.limits]
+
+    def _cost_under(self, limit: Limit) -> float:
+        sums = [own for agent, own in self.infos.get(limit.key, {}).items() if agent in limit.agents]
+        return float(np.mean(sums)) if sums else math.nan
+
     def __repr__(self) -> str:
-        table = format_table(*self._rows())
-        text = f"{table}\n{len(self.lengths)} episodes of {self.lengths.mean():.1f} steps on average"
-        return text if self.success_rate is None else f"{text}\nSuccess rate: {self.success_rate:.2%}"
+        lines = [
+            format_table(*self._rows()),
+            f"{len(self.lengths)} episodes of {self.lengths.mean():.1f} steps on average",
+        ]
+        if self.success_rate is not None:
+            lines.append(f"Success rate: {self.success_rate:.2%}")
+        if self.infos:
+            rows = [[str(key), *summary.cells()] for key, summary in self.summaries().items()]
+            lines += ["", format_table(["info", *SUMMARY_HEADER], rows)]
+        return "\n".join(lines + self.verdicts())
 
     def _rows(self) -> tuple[list[str], list[list[str | float]]]:
         mean_over_agents = np.mean(list(self.returns.values()), axis=0)
@@ -62,7 +105,7 @@ class Evaluation:
 def evaluate_agents(
     model: Any, env: Any, n_eval_episodes: int = 10, deterministic: bool = True, seed: int | None = None
 ) -> Evaluation:
-    """Play episodes, and return each agent's returns.
+    """Play episodes, and return each agent's returns, with the numbers in its infos.
 
     :param model: a model, a checkpoint's path, ``"random"``, or a function from ``{agent: observation}`` to
         ``{agent: action}``. ``(model, "player_0")`` lets that agent of the model play.
@@ -112,11 +155,16 @@ def play(
     lengths = np.zeros(n_episodes, int)
     successes = np.full(n_episodes, np.nan)
     running_successes = Successes()
+    model = load_policies(model)
+    limits = limits_of(model, driver.roster)
+    reader = NumberReader(driver.roster, [limit.key for limit in limits])
+    numbers = EpisodeNumbers({}, {})
     n_finished = 0
     with closing(moves(model, driver, n_episodes, deterministic, seed, before_step)) as played:
         for move in played:
             returns[move.episodes] += move.step.rewards[move.env_indices]
             lengths[move.episodes] += 1
+            numbers.add(reader.read(move.transition), move.env_indices, move.episodes, n_episodes)
             _note_successes(move, running_successes, successes)
             if most_steps is not None and lengths[move.episodes[0]] > most_steps:
                 raise ValueError(f"An episode has not ended after {most_steps:,} steps. Give the env a time limit.")
@@ -125,7 +173,18 @@ def play(
                 n_finished = min(n_finished + venv.num_envs, n_episodes)
     by_agent = {agent: returns[:n_finished, index].copy() for agent, index in driver.roster.index.items()}
     successes = successes[:n_finished]
-    return Evaluation(by_agent, lengths[:n_finished], successes[~np.isnan(successes)])
+    sums, maxima = (_by_reporting_agent(part, driver.roster.agents, n_finished) for part in numbers)
+    return Evaluation(by_agent, lengths[:n_finished], successes[~np.isnan(successes)], sums, maxima, limits)
+
+
+def _by_reporting_agent(
+    numbers: Numbers, agents: Sequence[AgentID], n_episodes: int
+) -> dict[Any, dict[AgentID, np.ndarray]]:
+    by_key = {}
+    for key, values in numbers.items():
+        columns = zip(agents, values[:n_episodes].T, strict=True)
+        by_key[key] = {agent: np.nan_to_num(own) for agent, own in columns if not np.isnan(own).all()}
+    return {key: by_agent for key, by_agent in by_key.items() if by_agent}
 
 
 def _note_successes(move: "Move", running: Successes, successes: np.ndarray) -> None:
@@ -147,10 +206,20 @@ class Move(NamedTuple):
     #: The env copies whose episodes count, and the numbers of those episodes.
     env_indices: np.ndarray
     episodes: np.ndarray
-    observation: JointObservation
-    #: In the env's units.
-    actions: np.ndarray
-    step: Step
+    transition: Transition
+
+    @property
+    def observation(self) -> JointObservation:
+        return self.transition.observation
+
+    @property
+    def actions(self) -> np.ndarray:
+        """In the env's units."""
+        return self.transition.actions
+
+    @property
+    def step(self) -> Step:
+        return self.transition.step
 
 
 def moves(
@@ -179,5 +248,5 @@ def moves(
                 if not before_step():
                     return
                 transition = collector.step()
-                yield Move(playing, first + playing, transition.observation, transition.actions, transition.step)
+                yield Move(playing, first + playing, transition)
                 playing = playing[~transition.step.dones[playing]]

@@ -44,6 +44,13 @@ def load_policy(policy: object) -> object:
     return policy
 
 
+def load_policies(policy: object) -> object:
+    """The same, also for the entries of ``{agent or pattern: policy}``."""
+    return (
+        {key: load_policy(own) for key, own in policy.items()} if isinstance(policy, Mapping) else load_policy(policy)
+    )
+
+
 def make_players(policy: object, roster: Roster, deterministic: bool, n_envs: int) -> list[Player]:
     """Players for all agents, from one policy or from ``{agent or pattern: policy}``."""
     if not isinstance(policy, Mapping):

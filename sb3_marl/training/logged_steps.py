@@ -29,7 +29,9 @@ def replay_columns(logs: Demonstrations, roster: Roster, buffer: ReplayBuffer) -
     if buffer.with_state:
         raise ValueError("Logs hold no state() of the env, but the critics read that. Leave critic_scope out.")
     if buffer.declared:
-        raise ValueError(f"Logs do not hold the columns {list(buffer.declared)}, which this algorithm declares.")
+        raise ValueError(
+            f"Logs do not hold the columns {list(buffer.declared)}, which cost_limits or the algorithm need."
+        )
     columns = JointSteps(logs, roster).replay_columns(with_terminations=not buffer.bootstrap_terminal)
     n_rows = len(columns[CONTINUES])
     if not n_rows:

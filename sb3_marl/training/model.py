@@ -32,6 +32,7 @@ from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, Roster
 from sb3_marl.training import env_fit
 from sb3_marl.training.collector import Learner
 from sb3_marl.training.explorer import Explorer
+from sb3_marl.training.limits.learner import CostLimiter
 from sb3_marl.training.model_settings import ModelSettings
 from sb3_marl.training.packing import Packing
 from sb3_marl.training.subclasses.additions import Additions
@@ -73,6 +74,9 @@ class Model(ModelSettings, Learner):
     #: Whether it updates so rarely that a contest should write its logs only after this model's updates.
     sets_log_pace: ClassVar[bool] = False
 
+    #: Whether it can learn from actions that it has not sampled itself.
+    is_off_policy: ClassVar[bool] = False
+
     policy: MultiAgentPolicy
     _n_updates = forwarded("updater.n_updates")
 
@@ -108,9 +112,9 @@ class Model(ModelSettings, Learner):
 
         self.trainer = Trainer(self, Tracker(self, model=self))
         self.trainer.models = [self]
-        self.trainer.collector.learners = [self]
         self.explorer = Explorer()
         self.updater = Updater()
+        self.limiter: CostLimiter | None = None
         self._take_settings(policy, settings)
         if self.distributed:
             self.device = self.trainer.join_ranks(self.device)
@@ -262,8 +266,21 @@ class Model(ModelSettings, Learner):
         self.check_settings()
         self._setup_training()
         self._refuse_changed_settings()
+        self._follow_cost_limits()
         if self.compile != self.updater.backend.compiles:
             self.updater.backend = choose_backend(self, self.trainer.ranks)
+
+    @property
+    def learner(self) -> Learner:
+        """What a collector drives: the model itself, or the part that keeps its ``cost_limits``."""
+        return self.limiter or self
+
+    def take_actions(self, copies: np.ndarray, scaled_actions: np.ndarray) -> None:
+        """Hear that these env copies take other actions than ``act`` has chosen."""
+        self._scaled_actions[copies] = scaled_actions
+
+    def set_cost_prices(self, prices: Mapping[str, float]) -> None:
+        """Hear what a unit of each of ``Transition.costs`` is worth now. A model that replays old steps needs that."""
 
     @property
     def mixed_teams(self) -> Sequence[Group]:
@@ -389,8 +406,18 @@ class Model(ModelSettings, Learner):
         self.updater.agents = roster.agents
         self._labels = log_labels(roster.agents)
         self.trainer.restart()
+        self._follow_cost_limits()
         spaces = roster.agent_spaces[SOLO_AGENT] if roster.solo else (roster.observation_space, roster.action_space)
         self.observation_space, self.action_space = spaces
+
+    def _follow_cost_limits(self) -> None:
+        if not self.cost_limits:
+            self.limiter = None
+        elif self.limiter is None:
+            self.limiter = CostLimiter(self)
+        else:
+            self.limiter.follow_settings()
+        self.collector.learners = [self.learner]
 
     def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
         is_first_env = self.env is None and not self._is_loaded
@@ -483,6 +510,7 @@ class Model(ModelSettings, Learner):
             **self.trainer.state_dict(),
             **self.explorer.state_dict(),
             **self.updater.state_dict(),
+            "limits": self.limiter and self.limiter.state_dict(),
             "n_envs": self.n_envs,
             "lifetime_timesteps": self._lifetime_timesteps,
             "lifetime_episodes": self._lifetime_episodes,
@@ -493,6 +521,8 @@ class Model(ModelSettings, Learner):
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
         for part in (self.trainer, self.explorer, self.updater):
             part.load_state_dict(progress)
+        if self.limiter is not None and progress["limits"] is not None:
+            self.limiter.load_state_dict(progress["limits"])
         self.n_envs = progress["n_envs"]
         self._lifetime_timesteps = progress["lifetime_timesteps"]
         self._lifetime_episodes = progress["lifetime_episodes"]

@@ -9,6 +9,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import get_device
 
+from sb3_marl.diagnostics.limits import CostLimits, check_cost_limits
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import Groups, Scope
 from sb3_marl.storage.values import Encoder
@@ -48,6 +49,12 @@ class ModelSettings(Trainable):
         'Whom a critic sees: `"all"`, `"role"`, `"self"`, `"state"`, or a dict of those by agent. None is `"all"`, '
         'or `"self"` in the independent algorithms.',
         fixed_by="networks",
+    )
+    cost_limits: CostLimits = setting(
+        None,
+        'Bounds on costs in the agents\' infos, as `{"cost": 25}` or `{"cost": {"truck_*": 25}}`: on an agent\'s sum '
+        "over an episode, on the mean over agents and episodes, with deterministic actions.",
+        check_cost_limits,
     )
     policy_kwargs: dict[str, Any] = setting(
         None, "The networks' options, such as `net_arch`.", options, fixed_by="networks"

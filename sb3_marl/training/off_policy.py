@@ -13,7 +13,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
 from sb3_marl.buffers import ReplayBuffer
-from sb3_marl.buffers.batches import Batch
+from sb3_marl.buffers.batches import AgentColumn, Batch
 from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED
 from sb3_marl.buffers.store import newest_part
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
@@ -116,6 +116,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     )
 
     extras = ("replay_buffer",)
+    is_off_policy = True
     _sb3_defaults: ClassVar[dict[str, Any]] = {"optimize_memory_usage": False, "use_sde": False}
 
     #: The λ of TD(λ). Above 0, batches hold sequences.
@@ -245,6 +246,13 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     def prepare_run(self) -> None:
         super().prepare_run()
         buffer = self.replay_buffer
+        if buffer is not None and buffer.declared.keys() != self._columns().keys():
+            raise ValueError(
+                "The replay buffer holds the costs of other limits than cost_limits now names. Only their bounds may "
+                "change. For other limits, save the model, and load it with cost_limits=..."
+            )
+        if self.limiter is not None and buffer is not None:
+            self.set_cost_prices(self.limiter.prices())
         if buffer is not None and buffer.logs is not None and buffer.logs.size() < buffer.n_logged:
             warnings.warn(
                 f"The checkpoint held only the last {buffer.logs.size():,} of {buffer.n_logged:,} logged steps. To "
@@ -293,7 +301,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         if buffer.rnn_size:
             row[RNN_STATES] = self.explorer.rnn_state[0]
         if buffer.declared:
-            given = {**self.read_columns(transition), **self._policy_extras}
+            given = {**self.read_columns(transition), **self._policy_extras, **(transition.costs or {})}
             row |= column_entries(buffer.declared, given, step.rewards.shape)
         buffer.add(observation, step.outcome, row)
         if self.mixed_teams:
@@ -544,7 +552,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
                 self.device,
                 self.policy.sharing.uses_state,
                 sum(self.policy.rnn_sizes),
-                checked_columns(self.declare_columns()),
+                self._columns(),
                 **self.replay_buffer_kwargs,
             )
             self._fix_settings("replay_buffer")
@@ -552,6 +560,12 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             if self.verbose and self.trainer.ranks.rank == 0 and packed is None:
                 print(f"The replay buffer will grow to {format_bytes(self.replay_buffer.n_bytes)}")
         return self.replay_buffer
+
+    def _columns(self) -> dict[str, AgentColumn]:
+        return checked_columns(self.declare_columns()) | ({} if self.limiter is None else self.limiter.columns())
+
+    def set_cost_prices(self, prices: Mapping[str, float]) -> None:
+        self._buffer().prices.update(prices)
 
     def _fit_packing(self) -> None:
         """Unpack the buffer if the model as it is now, with its critics, cannot take packed batches."""

@@ -23,6 +23,7 @@ from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import LearnedReward
 from sb3_marl.envs.transition import EpisodeInfo, Transition
 from sb3_marl.training.collector import Collector, Learner
+from sb3_marl.training.limits.learner import CostLimiter
 from sb3_marl.training.step_callbacks import TimestepsProgressBar, reads_locals
 from sb3_marl.training.updater import Updater
 from sb3_marl.utils.validation import check_count
@@ -53,6 +54,7 @@ class TrainedModel(Protocol):
 
     trainer: "Trainer"
     updater: Updater
+    limiter: CostLimiter | None
     n_envs: int
     rng: np.random.Generator
 
@@ -154,6 +156,8 @@ class Trainer(Learner):
             self.ranks.meet("finish training")
         if self.timesteps_at_start < total_timesteps <= self.counters.num_timesteps:
             self.owner.warn_if_untrained()
+            for limiter in filter(None, (model.limiter for model in self.models)):
+                limiter.warn_if_exceeded()
 
     def observe(self, transition: Transition) -> None:
         """Count a step. The collector tells the trainer of it before it tells the learners."""

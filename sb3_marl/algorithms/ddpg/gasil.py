@@ -164,10 +164,10 @@ class GASIL(IDDPG):
         return math.exp(min(0.0, _RAMP_STEEPNESS * (self._lifetime_episodes / self.ramp_episodes - 1)))
 
     def _readable(self, episodes: Store) -> ReplaySteps:
-        """Episodes that can be read like the replay buffer. Under a learned reward, they hold today's."""
+        """Episodes that can be read like the replay buffer. They hold today's learned reward and prices of costs."""
         steps = replace(self._buffer().steps, store=episodes, device_copy=None)
         episodes.arrays["rewards"] = steps.rewards_at(np.arange(episodes.size), self.relabel)
-        return steps
+        return replace(steps, prices={})
 
     def _select(self, n_steps: int, episodes: Store, drawn_for: np.ndarray | bool = True) -> _Selection:
         """:param drawn_for: ``[steps, agents]``: the agents for which each step was drawn."""

@@ -98,6 +98,7 @@ def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
         "history": {"rows": [], "warned_of": []},
         "env_identity": None,
         "learned_reward": None,
+        "limits": None,
         "starts_since_an_end": 0,
         "former_actors": (-1, 0),
         "dropped_at_update": -1,

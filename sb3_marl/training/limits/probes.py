@@ -1,0 +1,54 @@
+"""Training episodes without exploration. Users deploy the deterministic team, so its costs are those that count."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sb3_marl.envs.contract import Step
+from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.spaces.roster import JointObservation
+
+#: One in this many episodes is a probe.
+_PERIOD = 4
+
+
+class Probes:
+    """Knows in which env copies the current episode is a probe, and plays those."""
+
+    def __init__(self) -> None:
+        self.is_probe = np.zeros(0, bool)
+        self._n_started = 0
+        self._rnn_state: tuple[np.ndarray, ...] = ()
+
+    def start_episodes(self, policy: MultiAgentPolicy, n_envs: int, are_due: bool) -> None:
+        self.is_probe = self._draw(n_envs, are_due)
+        self._rnn_state = policy.initial_rnn_state(n_envs)
+
+    def act(self, policy: MultiAgentPolicy, observation: JointObservation) -> np.ndarray:
+        """The likeliest joint actions in the probes' env copies, scaled to [-1, 1]."""
+        seen = {key: array[self.is_probe] for key, array in observation.items()}
+        actions, _, next_state = policy.act(seen, tuple(part[self.is_probe] for part in self._rnn_state), sample=False)
+        for part, next_part in zip(self._rnn_state, next_state, strict=True):
+            part[self.is_probe] = next_part
+        return actions
+
+    def end_step(self, step: Step, are_due: bool) -> None:
+        """:param are_due: whether new episodes may be probes. Before the first update there is nothing to measure."""
+        for part in self._rnn_state:
+            part[step.terminated | step.truncated | step.dones[:, None]] = 0
+        if step.dones.any():
+            self.is_probe[step.dones] = self._draw(int(step.dones.sum()), are_due)
+
+    def _draw(self, n_episodes: int, are_due: bool) -> np.ndarray:
+        numbers = self._n_started + np.arange(n_episodes)
+        self._n_started += n_episodes * are_due
+        return np.asarray(are_due & (numbers % _PERIOD == 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"is_probe": self.is_probe.copy(), "n_started": self._n_started, "rnn_state": self._rnn_state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.is_probe = np.array(state["is_probe"])
+        self._n_started = state["n_started"]
+        self._rnn_state = tuple(map(np.array, state["rnn_state"]))
