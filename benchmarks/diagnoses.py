@@ -19,7 +19,7 @@ from sb3_marl import load
 from sb3_marl.diagnostics.diagnoses import GRAVEST, Diagnosis, diagnose
 from sb3_marl.diagnostics.history import History
 from sb3_marl.experiments.folders import RunFolder
-from sb3_marl.experiments.histories import BASELINE_EPISODES, read_history, with_random_team, with_stand_ins
+from sb3_marl.experiments.histories import BASELINE_EPISODES, play_as_in, read_history, with_random_team, with_stand_ins
 from sb3_marl.experiments.runs import Options, Run, start
 from sb3_marl.tasks import BatchedTask, Role
 
@@ -103,7 +103,7 @@ def diagnoses_of(folder: RunFolder, n_episodes: int) -> list[Diagnosis]:
     history = read_history(folder)
     saved = folder.latest_save()
     with closing(Run.read(folder).make_scoring_env(n_episodes)) as env:
-        history = with_random_team(history, env, n_episodes)
+        history = with_random_team(history, play_as_in(history, "random", env, n_episodes))
         if saved is not None:
             history = with_stand_ins(history, load(saved, device="cpu"), env, n_episodes)
     return diagnose(history)

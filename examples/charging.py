@@ -77,7 +77,7 @@ class Depot(BatchedTask):
 
 def equal_shares(observations: dict) -> dict:
     """The safe rule: each charger keeps to its own part of the free power."""
-    return {charger: observation[3:4] for charger, observation in observations.items()}
+    return {charger: 0.999 * observation[3:4] for charger, observation in observations.items()}
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """SB3's callbacks, where they need to know about several agents."""
 
 import os
+import warnings
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,19 @@ from sb3_marl.diagnostics.infos import Successes
 from sb3_marl.envs.contract import REWARDS, roster_of, speaks_contract
 from sb3_marl.envs.forms.base import innermost
 from sb3_marl.envs.make import as_vec_env
+from sb3_marl.evaluation.in_training import NO_BEST_MODEL, EvaluationNumbers, record_infos
 
 __all__ = ["EvalCallback"]
 
 
 class EvalCallback(callbacks.EvalCallback):
     """SB3's ``EvalCallback``, for any env that an algorithm takes. It also logs each agent's mean return,
-    and finds ``is_success`` in the agents' infos.
+    and the numbers and ``is_success`` in the agents' infos. A model that breaks its ``cost_limits`` is never the best.
 
     A league, and any model in a zero-sum game, plays each side against random agents, for ``n_eval_episodes`` each.
 
     :param eval_env: an env, a function that builds one, a name or a ``VecEnv``; not the one that the model trains on.
-    :param callback_on_new_best: called when the mean return is the best so far.
+    :param callback_on_new_best: called when the mean return is the best so far, within any ``cost_limits``.
     :param callback_after_eval: called after each evaluation.
     :param n_eval_episodes: episodes in an evaluation.
     :param eval_freq: steps of the training ``VecEnv`` between evaluations. Each is ``n_envs`` timesteps.
@@ -35,6 +37,8 @@ class EvalCallback(callbacks.EvalCallback):
     :param verbose: 0 prints nothing.
     :param warn: warn if a ``VecEnv`` has no monitor.
     """
+
+    minds_cost_limits = True
 
     def __init__(
         self,
@@ -63,6 +67,7 @@ class EvalCallback(callbacks.EvalCallback):
             verbose=verbose,
             warn=warn,
         )
+        self._is_over_limits = False
         # A stock single-agent env has only the return that SB3 logs.
         self._labels = log_labels(roster_of(self.eval_env).agents) if speaks_contract(self.eval_env) else []
 
@@ -80,13 +85,31 @@ class EvalCallback(callbacks.EvalCallback):
         self._finished_returns: list[np.ndarray] = []
         self._running_successes = Successes()
         self._successes: list[Any] = []
-        best_before = self.best_mean_reward
-        goes_on = super()._on_step()
-        is_tie = self._finished_returns and self.last_mean_reward == best_before == self.best_mean_reward
+        self._numbers: EvaluationNumbers | None = None
+        self._best_before = self.best_mean_reward
+        self._is_over_limits = False
+        try:
+            goes_on = super()._on_step()
+        finally:
+            self._restore_best()
+        is_equal = self._finished_returns and self.last_mean_reward == self._best_before == self.best_mean_reward
+        is_tie = is_equal and not self._is_over_limits
         # Many models win every game against random agents, and the latest of them has trained the longest.
         if is_tie and getattr(self.eval_env, "opposed_sides", False) and self.best_model_save_path is not None:
             self.model.save(os.path.join(self.best_model_save_path, "best_model"))
         return goes_on
+
+    def _on_event(self) -> bool:
+        self._restore_best()
+        return super()._on_event()
+
+    def _restore_best(self) -> None:
+        if self._is_over_limits:
+            self.best_mean_reward = self._best_before
+
+    def _on_training_end(self) -> None:
+        if self._is_over_limits and self.best_mean_reward == -np.inf:
+            warnings.warn(NO_BEST_MODEL, stacklevel=1)
 
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         """SB3 calls this for each step of each env copy. It is the only hook that runs before the log is written."""
@@ -96,6 +119,7 @@ class EvalCallback(callbacks.EvalCallback):
         is_reported = locals_["done"] and ("episode" in info or not locals_["is_monitor_wrapped"])
         if self._labels:
             self._add_rewards(env_index, info[REWARDS], is_reported)
+        self._add_numbers(env_index, locals_["observations"], info, is_reported)
         self._running_successes.add(env_index, info)
         if locals_["done"]:
             self._add_success(self._running_successes.end_episode(env_index, info))
@@ -105,6 +129,18 @@ class EvalCallback(callbacks.EvalCallback):
         if ends_return:
             self._finished_returns.append(self._running_returns.pop(env_index))
             record_per_agent(self.logger, "eval/ep_rew", self._labels, np.mean(self._finished_returns, axis=0))
+
+    def _add_numbers(self, env_index: int, observations: Any, info: dict[str, Any], ends_episode: bool) -> None:
+        self._numbers = self._numbers or EvaluationNumbers(self.model, self.eval_env, self.n_eval_episodes)
+        result = self._numbers.add(env_index, observations, info, ends_episode)
+        if result is None:
+            return
+        record_infos(self.logger, result)
+        for verdict in result.verdicts() if self.verbose else ():
+            print(verdict)
+        if not result.keeps_limits:
+            self._is_over_limits = True
+            self.best_mean_reward = np.inf  # SB3 is about to compare the return with this.
 
     def _add_success(self, success: object) -> None:
         if success is not None:

@@ -49,7 +49,7 @@ def add_playing_flags(parser: argparse.ArgumentParser, n_episodes: int) -> None:
     add_compute_flags(parser, "cpu")
 
 
-def add_baseline_flags(parser: argparse.ArgumentParser) -> None:
+def add_baseline_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--baseline",
         dest="baselines",
@@ -58,6 +58,10 @@ def add_baseline_flags(parser: argparse.ArgumentParser) -> None:
         metavar="RULE",
         help="also score random, or a module:function from {agent: observation} to {agent: action}; may be repeated",
     )
+
+
+def add_baseline_flags(parser: argparse.ArgumentParser) -> None:
+    add_baseline_flag(parser)
     parser.add_argument("--no-random", action="store_true", help="do not score a random team unasked")
 
 

@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,15 @@ from sb3_marl.cli.arguments import add_baseline_flags, add_playing_flags, add_ta
 from sb3_marl.cli.from_logs import add_log_flags, evaluate_from_logs, uses_logs
 from sb3_marl.cli.models import Saved, add_model_flags, find_models
 from sb3_marl.contests.league import League
+from sb3_marl.diagnostics.limits import Limit
+from sb3_marl.envs.contract import roster_of
 from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
 from sb3_marl.experiments.baselines import Baseline, find_baselines
+from sb3_marl.experiments.infos import plain_infos
 from sb3_marl.experiments.pooling import differences
-from sb3_marl.experiments.scores import Scores, plain_returns, score_model, sides_of, summary
+from sb3_marl.experiments.scores import Scores, info_summary, plain_returns, score_model, sides_of, summary
 from sb3_marl.experiments.tables import Table
+from sb3_marl.players.limits import limits_of
 from sb3_marl.training.scoring.opposed_sides import Sides
 from sb3_marl.utils.text import printable
 
@@ -29,10 +34,14 @@ class _Team(NamedTuple):
     scores: Scores
     result: Evaluation
 
+    @classmethod
+    def of(cls, result: Evaluation, run: str, algo: str, env: str, variant: str, seed: int | None) -> "_Team":
+        return cls(Scores(run, algo, env, variant, seed, plain_returns(result), plain_infos(result)), result)
+
     def record(self) -> dict[str, Any]:
         """Its entry in the JSON."""
         successes = self.result.successes.tolist()
-        return self.scores._asdict() | ({"successes": successes} if successes else {})
+        return self.scores.record() | ({"successes": successes} if successes else {})
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -71,13 +80,15 @@ def main(args: argparse.Namespace) -> int:
     shown = runs + others if args.baselines else runs
     if len(shown) == 1:
         table = Table(*runs[0].result._rows())
-        print(runs[0].result, flush=True)  # It ends with its success rate.
+        print(replace(runs[0].result, infos={}, limits=()), flush=True)  # It ends with its success rate.
     else:
         table = summary([team.scores for team in shown]) if len(runs) > 1 else _side_by_side(shown)
         print(table, flush=True)
+    if infos := str(info_summary([team.scores for team in runs + others])):
+        print(f"\n{infos}", flush=True)
     for scores, _ in [] if args.baselines else others:
         env = printable(f"{scores.env} {scores.variant}".strip())
-        print(f"A random team on the same episodes of {env}: {scores}", file=sys.stderr)
+        print(f"A random team on the same episodes of {env}: {scores._replace(infos={})}", file=sys.stderr)
     for scores, result in runs + others:
         if len(shown) > 1 and result.success_rate is not None:
             print(f"Success rate of {printable(scores.run)}: {result.success_rate:.2%}", file=sys.stderr)
@@ -105,28 +116,34 @@ def _score(models: list[Saved], baselines: list[Baseline], args: argparse.Namesp
             setups.append(setup)
 
             # A rule that fails does so before the model has played. What was not asked for cannot disturb the model.
-            others += _score_baselines([b for b in due if b.is_asked], saved, models, env, sides)
+            score_baselines = partial(_score_baselines, saved, models, env, sides, limits_of(model, roster_of(env)))
+            others += score_baselines([baseline for baseline in due if baseline.is_asked])
             started = time.monotonic()
             result = score_model(model, env, args.episodes, args.seed, not args.stochastic, sides)
             seconds = time.monotonic() - started
-            others += _score_baselines([b for b in due if not b.is_asked], saved, models, env, sides, 2 * seconds)
-        scores = Scores(saved.name, saved.algo, saved.env_name, saved.variant, saved.seed, plain_returns(result))
-        runs.append(_Team(scores, result))
+            others += score_baselines([baseline for baseline in due if not baseline.is_asked], 2 * seconds)
+        runs.append(_Team.of(result, saved.name, saved.algo, saved.env_name, saved.variant, saved.seed))
     return runs, others
 
 
 def _score_baselines(
-    baselines: list[Baseline], host: Saved, models: list[Saved], env: VecEnv, sides: Sides, extra_seconds: float = 0.0
+    host: Saved,
+    models: list[Saved],
+    env: VecEnv,
+    sides: Sides,
+    limits: list[Limit],
+    baselines: list[Baseline],
+    extra_seconds: float = 0.0,
 ) -> list[_Team]:
-    """They play in the env of the model ``host``. Their variant says how that differs from the other models' envs."""
+    """They play in ``host``'s env, under its limits. Their variant says how that differs from the other models'."""
     all_kwargs = [saved.all_env_kwargs for saved in models if saved.env_name == host.env_name]
     variant = f"{differences(host.all_env_kwargs, all_kwargs)} {'against random' if sides else ''}".strip()
     teams = []
     for baseline in baselines:
         with baseline.playing(host.env_name, extra_seconds) as before_step:
             result = baseline.score(env, host.args.episodes, host.args.seed, before_step, sides)
-            scores = Scores(baseline.name, baseline.name, host.env_name, variant, None, plain_returns(result))
-            teams.append(_Team(scores, result))
+            result = replace(result, limits=limits if baseline.is_asked else ())
+            teams.append(_Team.of(result, baseline.name, baseline.name, host.env_name, variant, None))
     return teams
 
 

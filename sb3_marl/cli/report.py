@@ -9,14 +9,24 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.algorithms import load
-from sb3_marl.cli.arguments import add_env_flags, add_import_flag, check_trusted, count
+from sb3_marl.cli.arguments import add_baseline_flag, add_env_flags, add_import_flag, check_trusted, count
 from sb3_marl.diagnostics.diagnoses import diagnose
+from sb3_marl.evaluation.evaluate import Evaluation
+from sb3_marl.experiments.baselines import RANDOM_NAME, find_baselines
 from sb3_marl.experiments.folders import RunFolder
-from sb3_marl.experiments.histories import BASELINE_EPISODES, is_empty, read_history, with_random_team, with_stand_ins
+from sb3_marl.experiments.histories import (
+    BASELINE_EPISODES,
+    is_empty,
+    play_as_in,
+    read_history,
+    with_random_team,
+    with_stand_ins,
+)
 from sb3_marl.experiments.pooling import runs_within
 from sb3_marl.experiments.report.film import film_of
-from sb3_marl.experiments.report.page import report_page
+from sb3_marl.experiments.report.page import OWN_NAME, report_page
 from sb3_marl.experiments.scores import scoring_env
+from sb3_marl.players.lineup import RANDOM
 from sb3_marl.utils.files import write_file
 from sb3_marl.utils.text import MAX_MESSAGE, printable, shortened
 
@@ -29,8 +39,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--episodes",
         type=lambda text: count(text, 2),
         default=BASELINE_EPISODES,
-        help=f"episodes that a random team plays (default: {BASELINE_EPISODES})",
+        help=f"episodes that the model and each baseline play (default: {BASELINE_EPISODES})",
     )
+    add_baseline_flag(parser)
     add_import_flag(parser)
 
 
@@ -40,6 +51,7 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError(
             f"{folder.path} has learned from a table, and wrote its report itself: open report.html there."
         )
+    baselines = [baseline for baseline in find_baselines(args.baselines, False) if baseline.policy is not RANDOM]
     output = _output_path(args.output, folder)
     history = read_history(folder)
     env_name = args.env or str(folder.arguments()["env"])
@@ -61,22 +73,31 @@ def main(args: argparse.Namespace) -> int:
             left_out.append(f"Left out: {part}. {shortened(str(error) or type(error).__name__, MAX_MESSAGE)}")
 
     # An env that has never ended an episode in training might not end one now.
+    results: dict[str, Evaluation] = {}
     if not is_empty(history):
         with optional("a random team's return"), make_env(args.episodes) as env:
-            history = with_random_team(history, env, args.episodes)
+            results[RANDOM_NAME] = play_as_in(history, RANDOM, env, args.episodes)
+            history = with_random_team(history, results[RANDOM_NAME])
+    for baseline in baselines:
+        with make_env(args.episodes) as env, baseline.playing(env_name):
+            results[baseline.name] = play_as_in(history, baseline.policy, env, args.episodes)
     model = None
     with optional("the film, and the search for idle agents"):
         model = _latest_model(folder)
     if model is not None and history.random_returns is not None:
         with optional("the search for idle agents"), make_env(args.episodes) as env:
             history = with_stand_ins(history, model, env, args.episodes)
+    if model is not None and results:
+        with optional("the model's scores"), make_env(args.episodes) as env:
+            results = {OWN_NAME: play_as_in(history, model, env, args.episodes), **results}
     film = None
     if model is not None:
         with optional("the film"), make_env(1, render_mode="rgb_array") as env:
             film = film_of(model, env)
 
-    write_file(output, report_page(folder, history, film, left_out))
-    for line in [*diagnose(history), *left_out]:
+    write_file(output, report_page(folder, history, results, film, left_out))
+    verdicts = results[OWN_NAME].verdicts() if OWN_NAME in results else []
+    for line in [*verdicts, *diagnose(history), *left_out]:
         print(printable(line))
     print(f"Wrote {output}")
     return 0

@@ -13,7 +13,7 @@ from sb3_marl.experiments.cluster import on_cluster
 from sb3_marl.experiments.jobs import Ended, Job, jobs_in
 from sb3_marl.experiments.logs import say, warning_if_unwritable
 from sb3_marl.experiments.processes import in_processes
-from sb3_marl.experiments.scores import Scores, summary
+from sb3_marl.experiments.scores import Scores, info_summary, summary
 from sb3_marl.experiments.signals import StopSignals
 from sb3_marl.experiments.sweep_files import read_sweep
 from sb3_marl.utils.validation import usable_cores
@@ -52,12 +52,14 @@ def main(args: argparse.Namespace) -> int:
 def _summarize(scores: list[Scores], csv_path: Path) -> None:
     table = summary(scores)
     say(str(table))
+    if infos := str(info_summary(scores)):
+        say(f"\n{infos}")
     with warning_if_unwritable(csv_path):
         table.write_csv(csv_path)
         say(f"Wrote {csv_path}")
     json_path = csv_path.with_suffix(".json")
     with warning_if_unwritable(json_path):
-        table.write_json(json_path, runs=[run._asdict() for run in scores])
+        table.write_json(json_path, runs=[run.record() for run in scores])
         say(f"Wrote {json_path}")
 
 

@@ -111,7 +111,8 @@ class SideLearner(Learner):
             return None
         if self._costs.costs != self.model.cost_limits.keys():
             self._costs = NumberReader(self.view.whole, self.model.cost_limits, only_costs=True)
-        return {key: self.view.by_agent(values) for key, values in self._costs.read(transition).items()}
+        numbers = self._costs.read(transition.observation, transition.step.infos)
+        return {key: self.view.by_agent(values) for key, values in numbers.items()}
 
     def _seen(self, whole: JointObservation) -> JointObservation:
         """The model's observation. Where a snapshot plays, its agents are absent, so nothing is learned there."""

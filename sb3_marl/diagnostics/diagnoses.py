@@ -169,12 +169,13 @@ def idle_agent(history: History) -> Diagnosis | None:
 
 #: Those that ``learn`` warns of. They need neither evaluations nor a random team.
 GRAVEST: tuple[Callable[[History], Diagnosis | None], ...] = (collapse, runaway_values)
-_ALL = (*GRAVEST, no_better_than_random, saturated_actions, entropy_gone, idle_agent)
+_OF_ACTIONS = (saturated_actions, entropy_gone, idle_agent)
 
 
 def diagnose(history: History) -> list[Diagnosis]:
     """All that can be seen, with the gravest first."""
-    return [diagnosis for diagnosis in (look(history) for look in _ALL) if diagnosis is not None]
+    looks = _OF_ACTIONS if history.has_limits else (*GRAVEST, no_better_than_random, *_OF_ACTIONS)
+    return [diagnosis for diagnosis in (look(history) for look in looks) if diagnosis is not None]
 
 
 def lone_habits(history: History) -> dict[str, str]:

@@ -21,6 +21,8 @@ class History:
     columns: Mapping[str, np.ndarray]
     #: The agents play against themselves, so their returns do not measure their skill.
     is_self_play: bool = False
+    #: The team keeps ``cost_limits``, for which it may give up return, and its values include the costs.
+    has_limits: bool = False
     #: When the team was evaluated, and its ``[evaluations, episodes]`` returns.
     evaluation_timesteps: np.ndarray = field(default_factory=lambda: np.zeros(0))
     evaluations: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))

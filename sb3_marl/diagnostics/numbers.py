@@ -1,6 +1,6 @@
 """The env's own numbers, such as costs: those in its agents' infos, step by step and summed over episodes."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,17 +8,17 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_marl.diagnostics.infos import as_number, is_mapping
 from sb3_marl.envs.batched import LazyInfos
-from sb3_marl.envs.contract import INFOS, REWARDS, SUCCESS, TERMINATED, TIMED_OUT, TRUNCATED, Info
+from sb3_marl.envs.contract import INFOS, PLAYED, REWARDS, SUCCESS, TERMINATED, TIMED_OUT, TRUNCATED, Info
 from sb3_marl.envs.learned_reward import ENV_REWARDS
 from sb3_marl.envs.transition import Transition
-from sb3_marl.spaces.roster import ACTING, WAITING, AgentID, Roster
+from sb3_marl.spaces.roster import ACTING, WAITING, AgentID, JointObservation, Roster
 from sb3_marl.utils.text import log_label
 
 #: An env that puts a counter into its keys would otherwise grow the logs without end.
 MOST_KEYS = 32
 #: SB3's console table cuts keys at 36 characters, and fails if two become equal.
 _LONGEST_LABEL = 28
-_NOT_THE_ENVS = {SUCCESS, TIMED_OUT, "terminal_observation", REWARDS, TERMINATED, TRUNCATED, ENV_REWARDS}
+_NOT_THE_ENVS = {SUCCESS, TIMED_OUT, "terminal_observation", REWARDS, TERMINATED, TRUNCATED, ENV_REWARDS, PLAYED}
 
 SUMMARY_HEADER = ("sum per episode", "largest", "episodes not 0")
 
@@ -43,10 +43,10 @@ class NumberReader:
     def forget_last_step(self) -> None:
         self._previous = {}
 
-    def read(self, transition: Transition) -> Numbers:
-        infos = transition.step.infos
-        acting = transition.observation[ACTING]
-        counts = acting | transition.observation.get(WAITING, False)
+    def read(self, observation: JointObservation, infos: Sequence[Info]) -> Numbers:
+        """:param observation: the one before the step."""
+        acting = observation[ACTING]
+        counts = acting | observation.get(WAITING, False)
         if isinstance(infos, LazyInfos):
             numbers = {key: values for key, values in infos.numbers.items() if self._admits(key)}
             return {key: np.where(counts, values, np.nan) for key, values in numbers.items()}
@@ -104,6 +104,15 @@ class EpisodeNumbers(NamedTuple):
             self.sums[key][episodes] = np.where(np.isnan(old), new, old + np.nan_to_num(new))
             self.maxima[key][episodes] = np.fmax(self.maxima[key][episodes], new)
 
+    def by_agent(self, agents: Sequence[AgentID], n_episodes: int) -> Iterator[dict[Any, dict[AgentID, np.ndarray]]]:
+        """The sums and the maxima of the first episodes, for the agents that have reported each number in those."""
+        for numbers in self:
+            by_key = {}
+            for key, values in numbers.items():
+                columns = zip(agents, values[:n_episodes].T, strict=True)
+                by_key[key] = {agent: np.nan_to_num(own) for agent, own in columns if not np.isnan(own).all()}
+            yield {key: by_agent for key, by_agent in by_key.items() if by_agent}
+
 
 class NumberSummary(NamedTuple):
     """One number over some episodes."""
@@ -145,7 +154,9 @@ class NumberLog:
 
     def add(self, transition: Transition) -> None:
         dones = transition.step.dones
-        self._running.add(self._reader.read(transition), slice(None), slice(None), len(dones))
+        self._running.add(
+            self._reader.read(transition.observation, transition.step.infos), slice(None), slice(None), len(dones)
+        )
         if not len(transition.ended):
             return
         counted = dones & self._is_seen_whole

@@ -159,6 +159,8 @@ class Tracker:
         self._rows.append(
             np.hstack([timestep, returns.mean, returns.by_agent, values.predicted, values.largest_return])
         )
+        if any(model.cost_limits for model in self._owner.trainer.models):
+            return  # Such a team may give up return, and its values include the costs.
         columns = dict(zip(self._columns, np.array(self._rows).T, strict=True))
         history = History(columns, is_self_play=self._is_self_play)
         for diagnose in GRAVEST:

@@ -24,6 +24,8 @@ TERMINATED = "agent_terminated"
 TRUNCATED = "agent_truncated"
 #: The env's own ``{agent: info}``, when there is anything in it.
 INFOS = "agent_infos"
+#: In an evaluation against random agents: flags for the agents that the model plays.
+PLAYED = "agent_played"
 #: SB3's key for whether an episode has reached its goal.
 SUCCESS = "is_success"
 #: SB3's key for whether an episode has ended at a time limit.

@@ -11,12 +11,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.diagnostics.infos import Successes, as_number
 from sb3_marl.diagnostics.limits import Limit
-from sb3_marl.diagnostics.numbers import SUMMARY_HEADER, EpisodeNumbers, NumberReader, Numbers, NumberSummary
+from sb3_marl.diagnostics.numbers import SUMMARY_HEADER, EpisodeNumbers, NumberReader, NumberSummary
 from sb3_marl.envs.batched import LazyInfos
 from sb3_marl.envs.driver import EnvDriver, Step
 from sb3_marl.envs.learned_reward import without_learned_reward
 from sb3_marl.envs.make import BATCHED_TASKS, as_vec_env, is_factory
-from sb3_marl.envs.transition import Transition
 from sb3_marl.players.limits import limits_of
 from sb3_marl.players.lineup import load_policies, make_players
 from sb3_marl.spaces.roster import AgentID, JointObservation
@@ -59,12 +58,11 @@ class Evaluation:
     @property
     def keeps_limits(self) -> bool:
         """Whether the team has kept all of the model's ``cost_limits`` in these episodes."""
-        return not self.excess
+        return not self.excess()
 
-    @property
     def excess(self) -> float:
-        """The largest share of its bound by which a limit is exceeded, or 0."""
-        return max((limit.excess(self._cost_under(limit)) for limit in self.limits), default=0.0)
+        """Internal: the largest share of its bound by which a limit is exceeded, or 0."""
+        return max((limit.excess(self.cost_under(limit)) for limit in self.limits), default=0.0)
 
     def summaries(self) -> dict[Any, NumberSummary]:
         """Internal."""
@@ -75,9 +73,10 @@ class Evaluation:
 
     def verdicts(self) -> list[str]:
         """Internal: a sentence for each limit."""
-        return [limit.verdict(self._cost_under(limit)) for limit in self.limits]
+        return [limit.verdict(self.cost_under(limit)) for limit in self.limits]
 
-    def _cost_under(self, limit: Limit) -> float:
+    def cost_under(self, limit: Limit) -> float:
+        """Internal: what the limit bounds, or NaN if none of its agents reports the cost."""
         sums = [own for agent, own in self.infos.get(limit.key, {}).items() if agent in limit.agents]
         return float(np.mean(sums)) if sums else math.nan
 
@@ -164,7 +163,7 @@ def play(
         for move in played:
             returns[move.episodes] += move.step.rewards[move.env_indices]
             lengths[move.episodes] += 1
-            numbers.add(reader.read(move.transition), move.env_indices, move.episodes, n_episodes)
+            numbers.add(reader.read(move.observation, move.step.infos), move.env_indices, move.episodes, n_episodes)
             _note_successes(move, running_successes, successes)
             if most_steps is not None and lengths[move.episodes[0]] > most_steps:
                 raise ValueError(f"An episode has not ended after {most_steps:,} steps. Give the env a time limit.")
@@ -173,18 +172,8 @@ def play(
                 n_finished = min(n_finished + venv.num_envs, n_episodes)
     by_agent = {agent: returns[:n_finished, index].copy() for agent, index in driver.roster.index.items()}
     successes = successes[:n_finished]
-    sums, maxima = (_by_reporting_agent(part, driver.roster.agents, n_finished) for part in numbers)
+    sums, maxima = numbers.by_agent(driver.roster.agents, n_finished)
     return Evaluation(by_agent, lengths[:n_finished], successes[~np.isnan(successes)], sums, maxima, limits)
-
-
-def _by_reporting_agent(
-    numbers: Numbers, agents: Sequence[AgentID], n_episodes: int
-) -> dict[Any, dict[AgentID, np.ndarray]]:
-    by_key = {}
-    for key, values in numbers.items():
-        columns = zip(agents, values[:n_episodes].T, strict=True)
-        by_key[key] = {agent: np.nan_to_num(own) for agent, own in columns if not np.isnan(own).all()}
-    return {key: by_agent for key, by_agent in by_key.items() if by_agent}
 
 
 def _note_successes(move: "Move", running: Successes, successes: np.ndarray) -> None:
@@ -206,20 +195,10 @@ class Move(NamedTuple):
     #: The env copies whose episodes count, and the numbers of those episodes.
     env_indices: np.ndarray
     episodes: np.ndarray
-    transition: Transition
-
-    @property
-    def observation(self) -> JointObservation:
-        return self.transition.observation
-
-    @property
-    def actions(self) -> np.ndarray:
-        """In the env's units."""
-        return self.transition.actions
-
-    @property
-    def step(self) -> Step:
-        return self.transition.step
+    observation: JointObservation
+    #: In the env's units.
+    actions: np.ndarray
+    step: Step
 
 
 def moves(
@@ -248,5 +227,5 @@ def moves(
                 if not before_step():
                     return
                 transition = collector.step()
-                yield Move(playing, first + playing, transition)
+                yield Move(playing, first + playing, transition.observation, transition.actions, transition.step)
                 playing = playing[~transition.step.dones[playing]]

@@ -82,6 +82,8 @@ def _collect(job: Job, future: "Future") -> Ended:
         if folder.progress.name in files:
             with warning_if_unwritable(folder.progress):
                 write_file(folder.progress, files[folder.progress.name])
+        if folder.infos.name in files:
+            write_file(folder.infos, files[folder.infos.name])
         write_file(folder.scores, files[folder.scores.name])  # Last, because it marks the run as finished.
     except OSError as error:
         return Ended(f"{type(error).__name__}: {error}")
@@ -94,7 +96,7 @@ def _work(job: Job, topic: str, number: int) -> tuple[Ended, dict[str, bytes]]:
         folder = RunFolder(Path(scratch), job.folder.name)
         job.run.describe_in(folder, {})
         ended = replace(job, folder=folder).carry_out(lambda share: worker.log_event(topic, (number, share)))
-        results = () if ended.error else (folder.progress, folder.model, folder.scores)
+        results = () if ended.error else (folder.progress, folder.model, folder.infos, folder.scores)
         return ended, {path.name: path.read_bytes() for path in results if path.is_file()}
 
 

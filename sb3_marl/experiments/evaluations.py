@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_marl.algorithms import load
 from sb3_marl.diagnostics.episodes import log_labels, record_per_agent
 from sb3_marl.evaluation.evaluate import Evaluation
+from sb3_marl.evaluation.in_training import NO_BEST_MODEL, record_infos
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.logs import say, warn_once, warning_if_unwritable
 from sb3_marl.experiments.methods import Model
@@ -68,6 +69,7 @@ class Evaluations(BlindCallback):
         self._sides: Sides = ()
         self._rows: list[dict[str, Any]] = []
         self._best_mean = -np.inf
+        self._is_over_limits = False
 
     def _on_training_start(self) -> None:
         self._rows = self._earlier_rows()
@@ -83,6 +85,10 @@ class Evaluations(BlindCallback):
                 self._evaluate()
         return True
 
+    def _on_training_end(self) -> None:
+        if self._is_over_limits and not self._folder.best_model.is_file():
+            warn_once(NO_BEST_MODEL)
+
     def _is_due(self) -> bool:
         step_size = self.model.collector.step_size
         n_steps = self.num_timesteps // step_size
@@ -94,7 +100,9 @@ class Evaluations(BlindCallback):
         self._report(result, returns)
         # The model is saved before the log, because an evaluation that is in the log is not repeated.
         # Many models win every game against random agents, and the latest of them has trained the longest.
-        if result.mean > self._best_mean or (self._sides and result.mean == self._best_mean):
+        is_best = result.mean > self._best_mean or (self._sides and result.mean == self._best_mean)
+        self._is_over_limits = not result.keeps_limits
+        if is_best and result.keeps_limits:
             if self.verbose:
                 say("New best mean reward!")
             with warning_if_unwritable(self._folder.best_model):
@@ -135,6 +143,9 @@ class Evaluations(BlindCallback):
             self.logger.record("eval/success_rate", result.success_rate)
             if self.verbose:
                 say(f"Success rate: {result.success_rate:.2%}")
+        record_infos(self.logger, result)
+        for verdict in result.verdicts() if self.verbose else ():
+            say(verdict)
         self.logger.dump(self.num_timesteps)
 
     def _score_of_best_model(self) -> float:
@@ -146,7 +157,8 @@ class Evaluations(BlindCallback):
         except CheckpointError:
             _set_aside(self._folder.best_model, "cannot be opened")
             return -np.inf
-        return self._play(best_model).mean
+        result = self._play(best_model)
+        return result.mean if result.keeps_limits else -np.inf
 
     def _earlier_rows(self) -> list[dict[str, Any]]:
         path = self._folder.evaluations

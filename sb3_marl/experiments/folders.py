@@ -44,6 +44,7 @@ class RunFolder:
         self.evaluations = self.path / "evaluations.npz"
         #: A sweep writes it last, so it marks a finished run.
         self.scores = self.path / "scores.json"
+        self.infos = self.path / "infos.json"
         self.error = self.path / "error.txt"
 
     @classmethod

@@ -11,7 +11,7 @@ from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.history import History
 from sb3_marl.diagnostics.trends import known
 from sb3_marl.envs.contract import roster_of
-from sb3_marl.evaluation.evaluate import play
+from sb3_marl.evaluation.evaluate import Evaluation, play
 from sb3_marl.experiments.evaluations import read_evaluations
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.progress_files import read_progress_file
@@ -29,7 +29,8 @@ _STEPS_ALWAYS_ALLOWED = 10_000
 def read_history(folder: RunFolder) -> History:
     """What the run has recorded so far, which may be nothing."""
     is_league = str(folder.arguments()["algo"]).lower() == "league"
-    return replace(with_evaluations(read_progress(folder), folder), is_self_play=is_league)
+    history = with_evaluations(read_progress(folder), folder)
+    return replace(history, is_self_play=is_league, has_limits=bool(history.by_agent("multiplier")))
 
 
 def read_progress(folder: RunFolder, needed: Collection[str] = ()) -> History:
@@ -53,8 +54,8 @@ def is_empty(history: History) -> bool:
     return not (len(history.columns["timesteps"]) or len(history.evaluations))
 
 
-def with_random_team(history: History, env: VecEnv, n_episodes: int = BASELINE_EPISODES) -> History:
-    return replace(history, random_returns=_team_returns(RANDOM, history, env, n_episodes))
+def with_random_team(history: History, result: Evaluation) -> History:
+    return replace(history, random_returns=_mean_over_agents(result))
 
 
 def with_stand_ins(history: History, model: object, env: VecEnv, n_episodes: int = BASELINE_EPISODES) -> History:
@@ -64,18 +65,22 @@ def with_stand_ins(history: History, model: object, env: VecEnv, n_episodes: int
     suspects = [(label, agent) for label, agent in zip(log_labels(agents), agents, strict=True) if label in habits]
     if not suspects:
         return history
-    own_returns = _team_returns(model, history, env, n_episodes)
+    own_returns = _mean_over_agents(play_as_in(history, model, env, n_episodes))
     gains = {}
     for label, suspect in suspects[:_MOST_STAND_INS]:
         others = tuple(agent for agent in agents if agent != suspect)
-        gains[label] = _team_returns({(suspect,): RANDOM, others: model}, history, env, n_episodes) - own_returns
+        result = play_as_in(history, {(suspect,): RANDOM, others: model}, env, n_episodes)
+        gains[label] = _mean_over_agents(result) - own_returns
     return replace(history, stand_in_gains=gains)
 
 
-def _team_returns(players: object, history: History, env: VecEnv, n_episodes: int) -> np.ndarray:
-    """Each episode's mean over agents. All players get the same episodes."""
+def play_as_in(history: History, players: object, env: VecEnv, n_episodes: int = BASELINE_EPISODES) -> Evaluation:
+    """All players get the same episodes, which may not be far longer than those of this run."""
     # An episode that ends in training may never end under random actions, or without exploration.
     usual_length = known(history.columns.get("rollout/ep_len_mean", np.zeros(0))).max(initial=0)
     most_steps = max(int(_LONGEST_EPISODE_FACTOR * usual_length), _STEPS_ALWAYS_ALLOWED)
-    result = play(players, env, n_episodes, deterministic=True, seed=FIRST_SCORING_SEED, most_steps=most_steps)
+    return play(players, env, n_episodes, deterministic=True, seed=FIRST_SCORING_SEED, most_steps=most_steps)
+
+
+def _mean_over_agents(result: Evaluation) -> np.ndarray:
     return np.asarray(np.mean(list(result.returns.values()), axis=0))

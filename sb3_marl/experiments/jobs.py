@@ -10,6 +10,7 @@ from pathlib import Path
 from sb3_marl.algorithms import load, register_algorithm
 from sb3_marl.backends.threads import set_threads
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.infos import plain_infos
 from sb3_marl.experiments.logs import warning_if_unwritable
 from sb3_marl.experiments.runs import Options, Run, resume
 from sb3_marl.experiments.scores import FIRST_SCORING_SEED, Scores, plain_returns, score_model
@@ -67,6 +68,8 @@ class Job:
             with closing(run.make_scoring_env(self.n_episodes)) as env:
                 model = load(folder.model, device=self.device)
                 result = score_model(model, env, self.n_episodes, seed=FIRST_SCORING_SEED)
+            if infos := plain_infos(result):
+                write_file(folder.infos, json.dumps(infos))
             write_file(folder.scores, json.dumps(plain_returns(result)))
         except (Exception, SystemExit) as error:
             return Ended(f"{type(error).__name__}: {error}", traceback.format_exc())

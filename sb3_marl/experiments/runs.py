@@ -196,6 +196,7 @@ def _train(
 
     with signals.deferred(save_without_the_env), ExitStack() as stack:
         folder.scores.unlink(missing_ok=True)  # Any scores are those of a shorter run.
+        folder.infos.unlink(missing_ok=True)
         run.describe_in(folder, options.lasting() | ({} if options.launch is None else {"launch": options.launch}))
         if options.verbose:
             say(f"{type(model).__name__} on {run.env}, seed {run.seed}, steps {model.num_timesteps:,} to {total:,}")

@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.contests.league import League
+from sb3_marl.diagnostics.limits import Limit
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import make_vec_env
 from sb3_marl.evaluation.evaluate import Evaluation, copies_for, play
 from sb3_marl.experiments.folders import RunFolder
+from sb3_marl.experiments.infos import PlainInfos, broken_limits, in_words, info_table
 from sb3_marl.experiments.intervals import bootstrap_interval, interquartile_mean
 from sb3_marl.experiments.tables import Table
 from sb3_marl.players.lineup import RANDOM
@@ -40,19 +43,26 @@ class Scores(NamedTuple):
     seed: int | None
     #: For each agent, its return in each episode.
     returns: dict[str, list[float]]
+    infos: PlainInfos = {}
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Scores":
         arguments = folder.arguments()
         returns = json.loads(folder.scores.read_bytes())
         variant = arguments.get("variant", "")
-        return cls(str(folder.path), arguments["algo"], arguments["env"], variant, arguments["seed"], returns)
+        infos = json.loads(folder.infos.read_bytes()) if folder.infos.is_file() else {}
+        return cls(str(folder.path), arguments["algo"], arguments["env"], variant, arguments["seed"], returns, infos)
+
+    def record(self) -> dict[str, Any]:
+        """Its entry in a JSON file."""
+        return {name: value for name, value in self._asdict().items() if name != "infos" or value}
 
     def by_role(self) -> dict[str, float]:
         return {role: float(np.mean([self.returns[a] for a in agents])) for role, agents in roles(self.returns).items()}
 
     def __str__(self) -> str:
-        return ", ".join(f"{printable(role)} {score:.2f}" for role, score in self.by_role().items())
+        returns = ", ".join(f"{printable(role)} {score:.2f}" for role, score in self.by_role().items())
+        return returns + in_words(self.infos)
 
 
 def plain_returns(result: Evaluation) -> dict[str, list[float]]:
@@ -91,12 +101,22 @@ def score_model(
             )
     returns: dict[AgentID, np.ndarray] = {}
     lengths = []
+    sums: dict[Any, dict[AgentID, np.ndarray]] = {}
+    maxima: dict[Any, dict[AgentID, np.ndarray]] = {}
+    limits: list[Limit] = []
     for side in sides:
         others = tuple(agent for agent in agents if agent not in side)
         result = play({side: model, others: RANDOM}, env, n_episodes, deterministic, seed, before_step)
         returns |= {agent: result.returns[agent] for agent in side}
         lengths.append(result.lengths)
-    return Evaluation({agent: returns[agent] for agent in agents}, np.mean(lengths, axis=0).round().astype(int))
+        limits += result.limits
+        for gathered, own in ((sums, result.infos), (maxima, result.info_maxima)):
+            for key, by_agent in own.items():
+                for agent in filter(by_agent.__contains__, side):
+                    gathered.setdefault(key, {})[agent] = by_agent[agent]
+    mean_lengths = np.mean(lengths, axis=0).round().astype(int)
+    by_agent = {agent: returns[agent] for agent in agents}
+    return Evaluation(by_agent, mean_lengths, infos=sums, info_maxima=maxima, limits=limits)
 
 
 def sides_of(model: object, env: VecEnv, seed: int | None) -> Sides:
@@ -125,3 +145,11 @@ def summary(runs: Sequence[Scores]) -> Table:
         rows.append([*names, len(scores), float(interquartile_mean(np.array(scores))), *interval])
     note = "iqm is the interquartile mean, over runs, of the return per agent; low and high bound its 95% interval."
     return Table(["env", "algo", "variant", "role", "runs", "iqm", "low", "high"], rows, note)
+
+
+def info_summary(teams: Sequence[Scores]) -> Table:
+    """The env's own numbers for the same groups. Its note names each team that has not kept a limit."""
+    table = info_table(((team.env, team.algo or team.run, team.variant), team.infos) for team in teams)
+    lines = [f"{printable(team.run)}: {sentence}" for team in teams for sentence in broken_limits(team.infos)]
+    has_limits = any(team.infos.get("limits") for team in teams)
+    return replace(table, note="\n".join(lines) or ("All limits were kept." if has_limits else ""))

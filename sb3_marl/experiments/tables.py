@@ -20,6 +20,8 @@ class Table:
 
     def __str__(self) -> str:
         """The table without its empty columns, and the note."""
+        if not self.rows:
+            return self.note
         shown = [place for place in range(len(self.header)) if any(row[place] not in ("", None) for row in self.rows)]
         header = [self.header[place] for place in shown]
         rows = [[row[place] for place in shown] for row in self.rows]

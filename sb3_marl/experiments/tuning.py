@@ -2,8 +2,11 @@
 
 import json
 import os
+import sys
+import warnings
 from contextlib import closing
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -12,6 +15,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.contract import roster_of
+from sb3_marl.evaluation.evaluate import Evaluation
+from sb3_marl.experiments.infos import in_words, plain_infos
 from sb3_marl.experiments.logs import say, warning_if_unwritable
 from sb3_marl.experiments.runs import Options, Run, new_model
 from sb3_marl.experiments.scores import EVAL_SEED_OFFSET, score_model
@@ -26,9 +31,12 @@ from sb3_marl.zoo.settings import with_changes
 if TYPE_CHECKING:
     from optuna import Trial
     from optuna.storages import JournalStorage
+    from optuna.trial import FrozenTrial
 
 #: A write holds the study's lock for milliseconds, so one that is this old was left by a killed process.
 _SECONDS_UNTIL_LOCK_IS_STALE = 10
+#: A trial's attribute: the share by which it has exceeded its ``cost_limits``.
+_EXCESS = "excess"
 
 
 @dataclass(frozen=True)
@@ -100,17 +108,30 @@ class Study:
             trial = study.ask()
             # Seeded by the trial, so that a resumed study does not draw its first settings again.
             seed = int(np.random.SeedSequence([self._search.run.seed, trial.number]).generate_state(1)[0])
-            study.sampler = self._optuna.samplers.TPESampler(
-                n_startup_trials=self._n_startup_trials, seed=seed, multivariate=False
-            )
+            study.sampler = self._sampler(seed)
             point = suggested(trial, self._search.space)
             say(f"[{n_ended + 1}/{n_trials}] {self._try(trial, point)} with {json.dumps(point)}")
             with warning_if_unwritable(self.best_file):
                 self._write_best()
             n_ended = self._n_ended()
-        if not self._write_best():
+        if not self._completed():
             raise ValueError("Every trial diverged. Search lower learning rates, or check the scale of the rewards.")
-        say(f"The best of {n_ended} trials scored {study.best_value:.2f}.")
+        best = self._write_best()
+        if best is None:
+            raise ValueError("No trial has kept the cost_limits. Give each more timesteps, or run more trials.")
+        say(f"The best of {n_ended} trials scored {best.value:.2f}.")
+
+    def _sampler(self, seed: int) -> Any:
+        with warnings.catch_warnings(action="ignore", category=self._optuna.exceptions.ExperimentalWarning):
+            return self._optuna.samplers.TPESampler(
+                n_startup_trials=self._n_startup_trials,
+                seed=seed,
+                multivariate=False,
+                constraints_func=_constraints if self._search.run.settings.get("cost_limits") else None,
+            )
+
+    def _completed(self) -> list["FrozenTrial"]:
+        return list(self._study.get_trials(deepcopy=False, states=[self._optuna.trial.TrialState.COMPLETE]))
 
     def _n_ended(self) -> int:
         states = self._optuna.trial.TrialState
@@ -125,7 +146,7 @@ class Study:
             with closing(run.make_env()) as env, closing(run.make_scoring_env(self._search.n_episodes)) as scoring_env:
                 pruning = _PruningCallback(trial, self._search, run.n_timesteps, scoring_env)
                 new_model(run, env, Options(self._device)).learn(run.n_timesteps, pruning, log_interval=None)
-                score = None if pruning.pruned else pruning.score()
+                score, result = (None, None) if pruning.pruned else pruning.score()
         except FloatingPointError:
             self._study.tell(trial, state=states.PRUNED)
             return "diverged"
@@ -133,13 +154,22 @@ class Study:
             self._study.tell(trial, state=states.FAIL)
             raise
         self._study.tell(trial, score, states.PRUNED if pruning.pruned else states.COMPLETE)
-        return f"pruned after {pruning.num_timesteps:,} steps" if pruning.pruned else f"scored {score:.2f}"
+        if result is None:
+            return f"pruned after {pruning.num_timesteps:,} steps"
+        return f"scored {score:.2f}{in_words(plain_infos(result))}"
 
-    def _write_best(self) -> bool:
-        if not self._study.get_trials(deepcopy=False, states=[self._optuna.trial.TrialState.COMPLETE]):
-            return False
-        write_file(self.best_file, self._study.best_trial.user_attrs["settings"])
-        return True
+    def _write_best(self) -> "FrozenTrial | None":
+        """The best trial is the best one within its limits."""
+        feasible = [trial for trial in self._completed() if not any(_constraints(trial))]
+        best = max(feasible, key=attrgetter("value"), default=None)
+        if best is not None:
+            write_file(self.best_file, best.user_attrs["settings"])
+        return best
+
+
+def _constraints(trial: "FrozenTrial") -> list[float]:
+    """As Optuna's samplers take them: a trial is feasible if none is above 0."""
+    return [trial.user_attrs.get(_EXCESS, 0.0)]
 
 
 def _open_journal(optuna: ModuleType, path: Path) -> "JournalStorage":
@@ -180,15 +210,18 @@ class _PruningCallback(BlindCallback):
         self._n_reports = 0
         self.pruned = False
 
-    def score(self) -> float:
+    def score(self) -> tuple[float, Evaluation]:
         result = score_model(self.model, self._env, self._search.n_episodes, seed=EVAL_SEED_OFFSET)
         agents = select(list(result.returns), self._search.score_by or "*", "--score-by")
-        return float(np.mean([result.returns[agent] for agent in agents]))
+        self._trial.set_user_attr(_EXCESS, min(result.excess(), sys.float_info.max))
+        return float(np.mean([result.returns[agent] for agent in agents])), result
 
     def _on_step(self) -> bool:
         due = self.num_timesteps * self._search.n_evaluations // self._n_timesteps
         if self._n_reports < due < self._search.n_evaluations:
             self._n_reports = due
-            self._trial.report(self.score(), due)
-            self.pruned = self._trial.should_prune()
+            score, result = self.score()
+            if result.keeps_limits:  # Or its return would set the bar for the trials that keep them.
+                self._trial.report(score, due)
+                self.pruned = self._trial.should_prune()
         return not self.pruned

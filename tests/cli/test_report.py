@@ -16,7 +16,7 @@ from sb3_marl import make_vec_env
 from sb3_marl.cli import main
 from sb3_marl.diagnostics.history import History
 from sb3_marl.experiments.folders import RunFolder
-from sb3_marl.experiments.histories import with_random_team, with_stand_ins
+from sb3_marl.experiments.histories import play_as_in, with_random_team, with_stand_ins
 from sb3_marl.experiments.report.page import report_page
 from tests.games import Game, team
 from tests.helpers.experiments import allow_no_episode_longer_than_usual
@@ -193,7 +193,8 @@ def test_a_stand_in_plays_only_for_the_agent_that_never_varies():
         return dict.fromkeys(observations, 1)
 
     shares = {"actions/commonest/a": np.ones(1), "actions/commonest/b": np.full(1, 0.5)}
-    history = with_random_team(History({"timesteps": np.ones(1), **shares}), make_vec_env(game))
+    history = History({"timesteps": np.ones(1), **shares})
+    history = with_random_team(history, play_as_in(history, "random", make_vec_env(game)))
     gains = with_stand_ins(history, always_one, make_vec_env(game)).stand_in_gains
     # Random actions lose half of 5, for one of two agents.
     assert history.random_returns.mean() == pytest.approx(2.5, abs=0.3)
@@ -205,7 +206,7 @@ def test_a_chart_skips_missing_points_and_has_a_band_of_two_standard_errors(run,
     monkeypatch.setattr(Figure, "savefig", lambda figure, *args, **kwargs: drawn.extend(figure.axes))
     columns = {"timesteps": np.array([0, 500, 1000.0]), "rollout/ep_len_mean": np.array([8, np.nan, 10])}
     history = History(columns, evaluation_timesteps=np.array([2000.0]), evaluations=np.array([[1.0, 5.0]]))
-    report_page(run, history, None, [])
+    report_page(run, history, {}, None, [])
     evaluations, lengths = drawn
     # The standard error of 1 and 5 is 2.
     assert evaluations.lines[0].get_xydata().tolist() == [[2000, 3]]
@@ -218,6 +219,6 @@ def test_a_chart_skips_missing_points_and_has_a_band_of_two_standard_errors(run,
 def test_a_chart_takes_flat_tiny_and_huge_values(run):
     values = [[0, 0], [7, 7], [1e-320, 0], [-9e299, 9e299], [1e9, 1e9 + 1e-6], [np.inf, 1], [1.79e308, 1]]
     columns = {f"env/{number}": np.array(pair, float) for number, pair in enumerate(values)}
-    page = report_page(run, History({"timesteps": np.array([1.0, 2.0]), **columns}), None, [])
+    page = report_page(run, History({"timesteps": np.array([1.0, 2.0]), **columns}), {}, None, [])
     (run.path / "report.html").write_text(page, "utf-8")
     assert Page(run.path / "report.html").charts == list("0123456")

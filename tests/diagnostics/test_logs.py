@@ -14,7 +14,7 @@ from sb3_marl import IDQN, IPPO, MADDPG, MAPPO, VDN, League, MixedTeams, evaluat
 from sb3_marl.callbacks import EvalCallback
 from sb3_marl.cli import main
 from sb3_marl.diagnostics.actions import ActionStats
-from sb3_marl.diagnostics.infos import MOST_KEYS
+from sb3_marl.diagnostics.numbers import MOST_KEYS
 from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.extend import OnPolicyLearner
@@ -102,7 +102,7 @@ def test_evaluations_are_saved_when_only_some_episodes_report_success(tmp_path):
     assert logs["eval/success_rate"] == 1
 
 
-def test_the_envs_numbers_are_averaged_and_all_else_is_left_out():
+def test_the_envs_numbers_are_summed_by_episode_and_all_else_is_left_out():
     def inform(game, agent):
         junk = {"text": "7", "none": None, "list": [1], "array": np.ones(1), "dict": {"x": 1}, "huge": 10**400}
         numbers = {
@@ -114,12 +114,14 @@ def test_the_envs_numbers_are_averaged_and_all_else_is_left_out():
         return junk | numbers | ({"final": 9} if game.t == 5 and agent == "b" else {})
 
     logs = one_log(small(MADDPG, make_vec_env(lambda: Game(inform=inform), 2)), 10)
-    assert section(logs, "env/") == {"step": 3, "flag": 0.5, "7": 2, "gaps": 3, "final": 9}
+    assert section(logs, "env/") == {"step": 15, "flag": 2.5, "7": 10, "gaps": 6, "final": 9}
+    assert section(logs, "env_max/") == {"step": 5, "flag": 1, "7": 2, "gaps": 3, "final": 9}
+    assert set(section(logs, "env_nonzero/").values()) == {1}
 
 
 def test_a_gymnasium_envs_numbers_are_in_its_info():
     logs = one_log(small(MAPPO, gymnasium.make("FrozenLake-v1", is_slippery=False)), 20)
-    assert section(logs, "env/") == {"prob": 1}
+    assert section(logs, "env_max/") == {"prob": 1}
 
 
 def test_awkward_keys_get_distinct_labels_and_are_capped():
@@ -132,7 +134,7 @@ def test_awkward_keys_get_distinct_labels_and_are_capped():
     logs = capture_logs(model)
     model.logger.output_formats.append(HumanOutputFormat(io.StringIO()))
     model.learn(100)
-    numbers = section(logs, "env/")
+    numbers = section(logs, "env_max/")
     assert list(numbers.items())[:4] == [("a_b", 0), ("a_b#1", 1), ("a_b#2", 2), ("#3", 3)]
     assert {4, 5} <= set(numbers.values())
     assert len(numbers) == MOST_KEYS
@@ -259,8 +261,8 @@ def train_in(folder, *flags):
 def test_progress_csv_has_losses_and_late_columns_and_evaluations_have_successes(tmp_path):
     run, rows = train_in(tmp_path, "-f", str(tmp_path), "-n", "200", "--eval-freq", "22", "--eval-episodes", "2")
     assert list(rows[0])[:5] == ["timesteps", "seconds", "ep_rew_mean", "ep_rew/a", "ep_rew/b"]
-    assert {row["env/late____b_"] for row in rows if int(row["timesteps"]) <= 100} == {"nan"}
-    assert {row["env/late____b_"] for row in rows if int(row["timesteps"]) > 100} == {"2.5"}
+    assert {row["env_max/late____b_"] for row in rows if int(row["timesteps"]) <= 100} == {"nan"}
+    assert {row["env_max/late____b_"] for row in rows if int(row["timesteps"]) > 100} - {"nan"} == {"2.5"}
     assert sum(row["train/value_loss"] != "nan" for row in rows) == 9  # The last update comes after the last row.
     assert np.load(run.evaluations)["successes"].tolist() == [[0.5, 0.5]] * 9
 

@@ -130,6 +130,7 @@ def check_unlike_episodes_keep_the_ranks_in_step():
     unlike_lengths = partial(Game, length=3 + 9 * rank, pay=lambda game, agent: game.rng.normal())
     unlike_turns = partial(Timetable, ["a", "b", "ab"] if rank else ["ab", *[*"a" * 20], "ab"], has_turns=True)
     unlike_crowds = partial(Road, late_rush=14 * rank)
+    unlike_costs = partial(unlike_lengths, inform=lambda game, agent: {"cost": 1 + rank})
     demos = record_demonstrations("random", unlike_lengths(), 2)
 
     def under_gail():
@@ -142,6 +143,7 @@ def check_unlike_episodes_keep_the_ranks_in_step():
         (MASAC, "MlpPolicy", unlike_turns, QUICK | {"replay_buffer_class": PrioritizedReplayBuffer}),
         (MADDPG, "MlpLstmPolicy", unlike_turns, QUICK | {"sequence_length": 4, "td_lambda": 0.5}),
         (MADDPG, "MlpPolicy", under_gail, QUICK),
+        (MADDPG, "MlpPolicy", unlike_costs, QUICK | {"cost_limits": {"cost": 99}}),
         (IDDPG, "MlpPolicy", unlike_crowds, QUICK | {"policy_groups": "by_role"}),
         (IPPO, "MlpPolicy", unlike_crowds, QUICK_PPO | {"policy_groups": "by_role", "target_kl": 1.0}),
         (HAPPO, "MlpPolicy", unlike_turns, QUICK_PPO | {"n_steps": 3, "batch_size": 2}),

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jinja2
 import matplotlib.style
@@ -10,10 +10,13 @@ from matplotlib.figure import Figure
 
 from sb3_marl.diagnostics.diagnoses import FEWEST_TIMESTEPS, diagnose
 from sb3_marl.diagnostics.history import RETURN, History
+from sb3_marl.diagnostics.numbers import SUMMARY_HEADER
 from sb3_marl.diagnostics.trends import has_opposed_sides
+from sb3_marl.evaluation.evaluate import Evaluation
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.report.sections import COLOURS, GREY, Chart, Charts
 
+OWN_NAME = "this run"
 _STYLE = {
     **{f"axes.spines.{side}": False for side in ("left", "right", "top")},
     "axes.edgecolor": GREY,
@@ -30,14 +33,18 @@ _STYLE = {
 }
 
 
-def report_page(folder: RunFolder, history: History, film: bytes | None, left_out: Sequence[str]) -> str:
-    """:param film: a GIF.
+def report_page(
+    folder: RunFolder, history: History, results: Mapping[str, Evaluation], film: bytes | None, left_out: Sequence[str]
+) -> str:
+    """:param results: by name, of the teams that have played the same episodes.
+    :param film: a GIF.
     :param left_out: a sentence for each part that could not be made.
     """
     arguments = folder.arguments()
     settings = folder.settings()
     n_timesteps = int(history.columns["timesteps"].max(initial=0))
     last_timestep = max(n_timesteps, history.evaluation_timesteps.max(initial=1))
+    summaries = [result.summaries() for result in results.values()]
     return render(
         "page.html",
         last_timestep,
@@ -49,6 +56,11 @@ def report_page(folder: RunFolder, history: History, film: bytes | None, left_ou
         most_agents=len(COLOURS),
         diagnoses=diagnose(history),
         notes=[*_caveats(history, n_timesteps), *left_out],
+        results=results,
+        own=results.get(OWN_NAME),
+        summaries=summaries,
+        info_keys=dict.fromkeys(key for own in summaries for key in own),
+        summary_header=SUMMARY_HEADER,
         charts=Charts(history),
         film=film,
     )
@@ -68,6 +80,8 @@ def _caveats(history: History, n_timesteps: int) -> list[str]:
     caveats = []
     if has_opposed_sides(history):
         caveats.append("The agents play against each other, so their returns are not judged. Score them in cross-play.")
+    elif history.has_limits:
+        caveats.append("Under cost_limits, the return and the values are not judged, since both give way to the costs.")
     elif n_timesteps < FEWEST_TIMESTEPS:
         caveats.append(f"With fewer than {FEWEST_TIMESTEPS:,} timesteps, the run is too short to judge its return.")
     if n_timesteps and RETURN not in history.columns:

@@ -74,6 +74,14 @@ class Charts:
         names = [name for name in self._history.columns if name.startswith("env/")]
         return _with_lines(*(self._of_column(name, name.removeprefix("env/")) for name in names))
 
+    def limits(self) -> list[Chart]:
+        charts = [
+            Chart(f"{name}: {title}", self._line("", column), (0,))
+            for prefix, title in (("deterministic_cost", "sum per episode"), ("multiplier", "multiplier"))
+            for name, column in self._history.by_agent(prefix).items()
+        ]
+        return _with_lines(*charts)
+
     def updates(self) -> list[Chart]:
         names = sorted(filter(_OF_UPDATES.fullmatch, self._history.columns), key=lambda n: ("loss" not in n, n))
         return _with_lines(*(self._of_column(name, name) for name in names))

@@ -107,7 +107,9 @@ class CostLimiter(Learner):
 
     def observe(self, transition: Transition) -> None:
         step = transition.step
-        numbers = self._reader.read(transition) if transition.costs is None else transition.costs
+        numbers = (
+            self._reader.read(transition.observation, step.infos) if transition.costs is None else transition.costs
+        )
         is_alive = transition.observation[ACTING] | transition.observation.get(WAITING, False)
         self._took_part |= is_alive
         charges = {}
@@ -184,7 +186,7 @@ class CostLimiter(Learner):
         self._took_part[dones] = False
 
     def _missing_cost(self, limit: Limit, transition: Transition) -> ValueError:
-        others = list(NumberReader(self._model.roster).read(transition))
+        others = list(NumberReader(self._model.roster).read(transition.observation, transition.step.infos))
         return ValueError(
             f"cost_limits names {limit.name!r}, but an episode has ended in which no agent's info held {limit.key!r}. "
             f"Put it into the infos at every step, also where it is 0. {suggest(limit.key, others) if others else ''}"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 #: The controller aims this share of the bound below it. At the bound itself, every other run would end above.
-_MARGIN = 0.1
+_MARGIN = 0.2
 #: The limits of ``exp(integral)``, and its first value. Without limits, it would wind up and take long to come back.
 _WEAKEST = 0.01
 _STRONGEST = 1000.0

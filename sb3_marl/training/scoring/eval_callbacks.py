@@ -47,6 +47,13 @@ def _eval_callbacks(callback: object) -> Iterator[EvalCallback]:
 
 
 def _fit(callback: EvalCallback) -> None:
+    chooses_best = callback.best_model_save_path is not None or callback.callback_on_new_best is not None
+    has_limits = any(model.cost_limits for model in callback.model.trainer.models)  # type: ignore[attr-defined]
+    if chooses_best and has_limits and not getattr(callback, "minds_cost_limits", False):
+        raise ValueError(
+            "SB3's EvalCallback goes by the return alone, so its best model would be one that breaks cost_limits. "
+            "Use sb3_marl.callbacks.EvalCallback, which takes the same arguments."
+        )
     env = callback.eval_env
     is_fitted = isinstance(env, EndlessEpisodeWarning)
     if speaks_contract(callback.training_env):

@@ -9,7 +9,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_marl.envs.contract import REWARDS, layers_of, roster_of
+from sb3_marl.envs.contract import PLAYED, REWARDS, layers_of, roster_of
 from sb3_marl.envs.reward_wrappers import ScoreBy
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
 from sb3_marl.envs.watch import EnvWatch
@@ -98,6 +98,7 @@ class AgainstRandom(VecEnvWrapper):
         if self.opposed_sides:
             for info, side in zip(infos, self._side_in_play, strict=True):
                 info[REWARDS] = info[REWARDS] * self._own_agents[side]
+                info[PLAYED] = self._own_agents[side]
                 info.pop("episode", None)
             rewards = np.array([info[REWARDS][self._scored_rows].mean() for info in infos])
         self._round_returns += rewards
