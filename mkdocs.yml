@@ -36,6 +36,7 @@ nav:
       - index.md
       - tutorial.md
       - offline.md
+      - limits.md
       - connect-four.md
       - from-sb3.md
       - zoo.md

@@ -45,9 +45,9 @@ class Depot(BatchedTask):
         self.stays[copies] = 0
 
     def observe(self) -> dict[str, np.ndarray]:
-        """The van's need and hours, the hour, the kW that are free for each charger, and the share of them in use."""
+        """The van's need and hours, the hour, the free kW, and the share of chargers in use."""
         busy_share = (self.needs > 0).mean(axis=1, keepdims=True)
-        parts = self.needs, self.stays * STEP_HOURS, self.steps * STEP_HOURS, self._free_kw(), busy_share
+        parts = self.needs, self.stays * STEP_HOURS, self.steps * STEP_HOURS, self.free_kw(), busy_share
         return {"charger": np.stack(np.broadcast_arrays(*parts), axis=-1)}
 
     def advance(self, actions: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -55,7 +55,7 @@ class Depot(BatchedTask):
         asked_kw = chosen[..., 0] if self.n_levels is None else MOST_KW * chosen / (self.n_levels - 1)
         delivered = np.minimum(asked_kw * STEP_HOURS, self.needs)
         total = delivered.sum(axis=1, keepdims=True)
-        overload = np.maximum(total - self._free_kw() * STEP_HOURS * delivered.shape[1], 0)
+        overload = np.maximum(total - self.free_kw() * STEP_HOURS * delivered.shape[1], 0)
         # Each charger has its part in the overload.
         self.overloads = overload * delivered / np.maximum(total, 1e-9)
 
@@ -70,7 +70,8 @@ class Depot(BatchedTask):
     def agent_infos(self) -> dict[str, dict[str, np.ndarray]]:
         return {"charger": {"overload": self.overloads}}
 
-    def _free_kw(self) -> np.ndarray:
+    def free_kw(self) -> np.ndarray:
+        """What the buildings leave for each charger."""
         hour = self.steps * STEP_HOURS
         return TRANSFORMER_KW - self.business * (1.5 + 2.5 * np.exp(-(((hour - 18) / 3) ** 2)))
 
