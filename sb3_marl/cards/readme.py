@@ -130,12 +130,16 @@ def _scores(scores: CardScores) -> list[str]:
     returns = [_by_role(result) for result in teams.values()]
     rows = [[f"Return of {code(role)}", *(_mean_and_spread(own[role]) for own in returns)] for role in returns[0]]
     rows.append(["Episode length", *(_mean_and_spread(result.lengths) for result in teams.values())])
+    summaries = [result.summaries() for result in teams.values()]
+    for key in summaries[0]:
+        sums = [f"{own[key].per_episode:.4g}" if key in own else "" for own in summaries]
+        rows.append([f"Mean sum of the info {code(key)}", *sums])
     rates = [result.success_rate for result in teams.values()]
     if rates[0] is not None:
         rows.append(["Success rate", *("" if rate is None else f"{rate:.0%}" for rate in rates)])
 
     method = [
-        f"Each entry is the mean ± the standard deviation over {len(scores.team.lengths)} episodes, whose reset seeds "
+        f"An entry is the mean ± the standard deviation over {len(scores.team.lengths)} episodes, whose reset seeds "
         f"start at {FIRST_SCORING_SEED}. A return is the undiscounted sum of rewards, averaged over a role's agents.",
         f"The team is that of `{MODEL_FILE}`, from one training run, and it "
         + ("takes its likeliest actions." if scores.deterministic else "samples its actions."),
@@ -144,7 +148,9 @@ def _scores(scores: CardScores) -> list[str]:
         method.append("The sides are opposed, so it plays each in turn against random agents.")
     elif scores.baselines and len(returns[0]) > 1:
         method.append("Each column's team drives all agents, so a role's partners and opponents differ between them.")
-    return [table(["", *teams], rows), " ".join(method)]
+    verdicts = scores.team.verdicts()  # They hold users' keys.
+    limits = [code_block("text", "\n".join(verdicts))] if verdicts else []
+    return [table(["", *teams], rows), " ".join(method), *limits]
 
 
 def _usage(card: Card) -> list[str]:

@@ -18,6 +18,7 @@ from sb3_marl.cards.readme import FILM_FILE, Card, CardScores, hub_name, readme
 from sb3_marl.cli.arguments import add_baseline_flags, add_compute_flags, check_trusted, count
 from sb3_marl.cli.models import Saved, add_model_flags, find_model
 from sb3_marl.contests.league import League
+from sb3_marl.envs.make import check_env_name
 from sb3_marl.experiments.baselines import Baseline, find_baselines
 from sb3_marl.experiments.methods import Model
 from sb3_marl.experiments.report.film import film_of
@@ -83,10 +84,15 @@ def _with_env(saved: Saved, model: Model) -> Saved:
     # A stranger's file never chooses what is imported.
     named_in_file = None if is_hub_address(saved.name) else getattr(model, "env_name", None)
     env = saved.env or named_in_file
-    if env is not None:
-        check_trusted(env, saved.args.env)
-    elif not (saved.args.env or model.roster.from_logs):
+    if saved.args.env or (env is None and model.roster.from_logs):
+        return saved
+    if env is None:
         raise ValueError(f"{saved.name} does not say in which env it was trained. Add --env.")
+    check_trusted(env, None)
+    try:
+        check_env_name(env)
+    except ValueError:  # An env that was passed as an object may have any name.
+        raise ValueError(f"{saved.name} was trained in {env!r}, which is no known env's name. Add --env.") from None
     return replace(saved, env=env)
 
 

@@ -44,6 +44,7 @@ class RunFolder:
         self.evaluations = self.path / "evaluations.npz"
         #: A sweep writes it last, so it marks a finished run.
         self.scores = self.path / "scores.json"
+        self.infos = self.path / "infos.json"
         self.error = self.path / "error.txt"
         #: Says which run of W&B or MLflow goes with this one.
         self.tracking = self.path / self.name / "tracking.yml"

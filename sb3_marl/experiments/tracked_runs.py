@@ -152,6 +152,11 @@ class TrackedRun(KVWriter):
             "success_rate": result.success_rate,
             "n_episodes": len(result.lengths),
         }
+        summaries = result.summaries()
+        for label, summary in zip(log_labels(list(summaries)), summaries.values(), strict=True):
+            scores[f"env/{label}"] = summary.per_episode
+        if result.limits:
+            scores["keeps_limits"] = result.keeps_limits
         labels = [f"ep_rew/{label}" for label in log_labels(list(result.returns))]
         self._finish(scores | dict(zip(labels, by_agent, strict=True)))
 

@@ -116,6 +116,16 @@ def test_no_step_and_no_path_gets_out_and_users_text_stays_text(make_model, tmp_
     assert "<td>Return of <code>&lt;img src=x&gt;|[a](b)</code></td>" in page
 
 
+def costly():
+    return Game(inform=lambda game, agent: {"<b>cost": 2.0})
+
+
+def test_a_card_shows_the_envs_numbers(make_model):
+    make_model(costly()).save("team")
+    assert main(["card", "team.zip", "--env", f"{__name__}:costly", "--episodes", "1", "--no-film"]) == 0
+    assert "| Mean sum of the info `<b>cost` | 10 | 10 |" in Path("card/README.md").read_text("utf-8")
+
+
 def test_a_leagues_models_are_cleaned_too(tmp_path):
     league = League(IDQN, "batched/tictactoe", tensorboard_log=str(tmp_path / "tb"), buffer_size=50).learn(8)
     side = league.model_for(league.agents[0])[0]
@@ -153,7 +163,8 @@ def test_a_model_from_logs_gets_a_card_without_its_logs_or_scores(make_model):
 
 def test_a_bare_checkpoint_names_its_env_unless_that_imports_code(make_model, monkeypatch, capsys):
     make_model("batched/simple_spread").save("team")
-    for name, message in [(None, "Add --env"), ("planted:env", "imports code"), ("batched/simple_spread", "")]:
+    cases = {None: "Add --env", "planted:env": "imports code", "MyEnv": "Add --env", "batched/simple_spread": ""}
+    for name, message in cases.items():
         monkeypatch.setattr(MADDPG, "env_name", property(lambda _, name=name: name, lambda *_: None), raising=False)
         assert main(["card", "team.zip", "--episodes", "1", "--no-film"]) == (1 if message else 0)
         assert message in capsys.readouterr().err

@@ -133,6 +133,12 @@ def test_the_status_says_how_a_run_has_ended(how, code, status, mlflow_store):
     assert "final/mean_reward" not in run.data.metrics
 
 
+def test_the_final_score_has_the_envs_numbers(mlflow_store):
+    assert main(["train", "--env", "tests.sharing.test_cards:costly", "-n", "5", "--track", "mlflow"]) == 0
+    (run,) = runs_in(mlflow_store)
+    assert (run.data.metrics["final/mean_reward"], run.data.metrics["final/env/_b_cost"]) == (5, 10)
+
+
 def test_a_sweep_tracks_each_run_with_its_score_and_groups_the_seeds(mlflow_store, monkeypatch):
     monkeypatch.setattr(sweep, "in_processes", lambda jobs, _: ((n, job.carry_out(bool)) for n, job in enumerate(jobs)))
     settings = "{n_timesteps: 50, n_envs: 2}"
