@@ -21,6 +21,7 @@ from sb3_marl.experiments.scores import scoring_env
 from sb3_marl.experiments.user_algorithms import check_imported, import_named
 from sb3_marl.players.lineup import RANDOM
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.fleets.resizing import resized_actors
 from sb3_marl.zoo.teams import envs_of, path_of, task_for, without_library
 
 #: The zoo's team for a command without --algo and --env.
@@ -72,7 +73,7 @@ class Saved:
         model = load(self.path, None, self.args.device, **options)
         resizable = isinstance(model, MultiAgentAlgorithm) and model.policy.reads_entities
         if env is not None and resizable and model.roster.difference(roster_of(env)):
-            return load(self.path, env, self.args.device)
+            return resized_actors(model, roster_of(env))
         return model
 
 

@@ -14,6 +14,7 @@ from sb3_marl.backends.distributed.files import checkpoint_for, file_of_first, g
 from sb3_marl.backends.distributed.ranks import ALONE, is_under_torchrun
 from sb3_marl.contests.contest import RUN_SETTINGS, Contest
 from sb3_marl.contests.side_learner import SideLearner
+from sb3_marl.envs.names import saved_name
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, reporting_damage, write_archive
 from sb3_marl.storage.upgrades.contests import upgraded_contest
 from sb3_marl.storage.values import Decoder, Encoder
@@ -89,6 +90,7 @@ class SavableContest(Contest):
         states = {name: state_of(value, parts) for name, value in vars(self).items() if name in added - set(exclude)}
         data = {
             "algorithm": self.algorithm_name,
+            "env_name": self.env_name,
             "team": self.roster,
             "settings": {name: getattr(self, name) for name in RUN_SETTINGS if name != "device"},
             "contest_settings": self._own_settings(),
@@ -140,6 +142,7 @@ class SavableContest(Contest):
             for key in ("settings", "contest_settings")
         )
         Contest.__init__(self, data["team"], device=device, **settings)
+        self.env_name = saved_name(data)
         own_names = {*settings, *own_settings, *data["attributes"]}
         model_objects = {name: value for name, value in custom_objects.items() if name not in own_names}
         model_changes = {name: value for name, value in changes.items() if name not in own_names}

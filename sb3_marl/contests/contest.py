@@ -1,7 +1,7 @@
 """What leagues and mixed teams have in common: one trainer that runs a model for each side."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch as th
@@ -17,7 +17,8 @@ from sb3_marl.diagnostics.tracker import Tracker
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.policies.inputs import PredictInput
-from sb3_marl.spaces.roster import ACTING, AgentID, Roster
+from sb3_marl.policies.probabilities import probabilities_for
+from sb3_marl.spaces.roster import AgentID, JointObservation, Roster
 from sb3_marl.spaces.views import AgentView, Side
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.collector import Learner
@@ -26,6 +27,19 @@ from sb3_marl.utils.validation import check_count, check_flag, format_bytes, tot
 
 #: The settings of the run. They are the contest's own, though its models have some of the same names.
 RUN_SETTINGS = ("seed", "verbose", "tensorboard_log", "device", "distributed")
+
+
+class _AskedSide(NamedTuple):
+    """One side's part of a call of ``predict``, as its model takes it."""
+
+    number: int
+    learner: SideLearner
+    #: The model's id for each of the side's agents.
+    model_ids: dict[AgentID, AgentID]
+    #: The side's env copies in its learner's view.
+    env_indices: np.ndarray
+    seen: JointObservation
+    starts: Any
 
 
 class Contest(Trainable, Learner):
@@ -53,6 +67,7 @@ class Contest(Trainable, Learner):
         )
         del self.learning_rate, self.policy_kwargs, self.action_noise  # Those of the sides count.
         self.distributed = distributed
+        self.env_name = None
         if distributed:
             self.device = self.trainer.join_ranks(self.device)
         self.learners: list[SideLearner] = []
@@ -173,28 +188,52 @@ class Contest(Trainable, Learner):
         inputs = PredictInput(self.roster, observation, action_masks)
         if not inputs.agents:
             return {}, state
-        sides = self._sides()
-        has_lstms = any(learner.model.policy.rnn_size for learner in self.learners)
-        states = list(state) if has_lstms and state is not None else [None] * len(sides)
-        if len(states) != len(sides):
+        states = self._states_by_side(state)
+        actions = np.zeros((inputs.n_envs, self.roster.action_size), np.float32)
+        for side in self._asked_sides(inputs, states, episode_start):
+            model = side.learner.model
+            chosen, states[side.number] = model.predict(side.seen, states[side.number], side.starts, deterministic)
+            side.learner.view.write_actions(actions, side.env_indices, chosen)
+        return inputs.actions(actions), tuple(states) if self._has_lstms() else state
+
+    def action_probabilities(
+        self, observation: Any, state: Any = None, episode_start: Any = None, action_masks: Any = None
+    ) -> Any:
+        """As ``MADDPG.action_probabilities``, for any of the env's agents."""
+        inputs = PredictInput(self.roster, observation, action_masks)
+        if not inputs.agents:
+            return {}
+        states = self._states_by_side(state)
+        by_agent = {}
+        for side in self._asked_sides(inputs, states, episode_start):
+            policy = side.learner.model.policy
+            own = probabilities_for(policy, PredictInput(policy.roster, side.seen), states[side.number], side.starts)
+            by_agent |= {agent: own[model_agent] for agent, model_agent in side.model_ids.items()}
+        return inputs.probabilities(by_agent)
+
+    def _has_lstms(self) -> bool:
+        return any(learner.model.policy.rnn_size for learner in self.learners)
+
+    def _states_by_side(self, state: Any) -> list[Any]:
+        n_sides = len(self._sides())
+        states = list(state) if self._has_lstms() and state is not None else [None] * n_sides
+        if len(states) != n_sides:
             raise ValueError("state must be None, or what the last call of this method returned.")
-        n_envs = len(inputs.observation[ACTING])
-        actions = np.zeros((n_envs, self.roster.action_size), np.float32)
-        for number, (learner, index, side) in enumerate(sides):
+        return states
+
+    def _asked_sides(self, inputs: PredictInput, states: Sequence[Any], episode_start: Any) -> Iterator[_AskedSide]:
+        for number, (learner, index, side) in enumerate(self._sides()):
             # A side that is not asked must still hear of the episodes' starts, if it has a state.
             if states[number] is None and set(side).isdisjoint(inputs.agents):
                 continue
-            model = learner.model
             ids = dict(zip(side, learner.view.model_agents, strict=True))
-            inputs.require_masks([agent for agent in side if ids[agent] in model.policy.masked_agents])
+            inputs.require_masks([agent for agent in side if ids[agent] in learner.model.policy.masked_agents])
             starts = episode_start
             if isinstance(starts, Mapping):
                 starts = {ids[agent]: flags for agent, flags in starts.items() if agent in ids}
-            env_indices = index * n_envs + np.arange(n_envs)
+            env_indices = index * inputs.n_envs + np.arange(inputs.n_envs)
             seen = learner.view.observation_at(inputs.observation, env_indices)
-            chosen, states[number] = model.predict(seen, states[number], starts, deterministic)
-            learner.view.write_actions(actions, env_indices, chosen)
-        return inputs.actions(actions), tuple(states) if has_lstms else state
+            yield _AskedSide(number, learner, ids, env_indices, seen, starts)
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__}, after {self.num_timesteps:,} timesteps"]

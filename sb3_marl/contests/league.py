@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_marl.contests.checkpoints import SavableContest
 from sb3_marl.contests.matchmaker import Matchmaker
+from sb3_marl.contests.settings import run_settings, settings_of_all_sides
 from sb3_marl.contests.side_check import SideCheck
 from sb3_marl.contests.side_learner import SideLearner
 from sb3_marl.contests.sides import algorithm_class, like_sides, make_sides, settings_agree, settings_for_sides
@@ -159,6 +160,11 @@ class League(SavableContest):
     def _opposed_sides(self) -> tuple[Side, ...]:
         """Evaluations let it play each of these against random agents."""
         return tuple(tuple(side) for _, _, side in self._sides())
+
+    def get_settings(self) -> dict[str, Any]:
+        """The settings as they are now, with the sides'. ``League(algorithm, env, **settings)`` is an equal league."""
+        sides = {f"side_{number}": list(side) for number, side in enumerate(self._opposed_sides)}
+        return {"sides": sides, **self._own_settings(), **run_settings(self), **settings_of_all_sides(self.learners)}
 
     def _own_settings(self) -> dict[str, Any]:
         """As they are now, after their checks."""

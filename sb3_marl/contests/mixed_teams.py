@@ -6,6 +6,7 @@ from typing import Any
 import torch as th
 
 from sb3_marl.contests.checkpoints import SavableContest
+from sb3_marl.contests.settings import model_settings, run_settings
 from sb3_marl.spaces.groups import per_agent
 from sb3_marl.utils.validation import listing
 
@@ -52,6 +53,19 @@ class MixedTeams(SavableContest):
             self._add_model(algorithm, settings, [side])
         self._finish(early_attributes)
         self._seed_run(self.seed)
+
+    def get_settings(self) -> dict[str, Any]:
+        """The settings as they are now, with ``teams``. ``MixedTeams(env=env, **settings)`` builds equal teams."""
+        run = run_settings(self)
+        teams = {}
+        for number, learner in enumerate(self.learners):
+            # What a side gets from the contest is left out, so that it follows a change to the contest's setting.
+            seed = None if self.seed is None else self.seed + number
+            inherited = {"seed": seed, "device": run["device"], "distributed": self.distributed}
+            own = model_settings(learner)
+            own = {name: value for name, value in own.items() if name not in inherited or value != inherited[name]}
+            teams[learner.view.sides[0]] = type(learner.model), own
+        return {"teams": teams, **run}
 
 
 def _algorithm_and_settings(pattern: object, entry: Any) -> tuple[Any, Mapping[str, Any]]:

@@ -8,10 +8,7 @@ from sb3_marl.spaces.groups import Groups, partition, per_agent, role_of, select
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.spaces.views import Side
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
-
-#: The settings that may be a dict of values by agent, and those that may be a dict of groups.
-_BY_AGENT = ("critic_scope", "action_noise")
-_GROUPS = ("policy_groups", "critic_groups")
+from sb3_marl.training.fleets.settings import BY_AGENT, GROUPS
 
 
 def make_sides(roster: Roster, sides: Groups | None = None) -> list[Side]:
@@ -41,10 +38,10 @@ def settings_for_sides(
         return {model_agent: values[agent] for model_agent, agent in pairs if agent in values}
 
     own = dict(settings)
-    for name in _BY_AGENT:
+    for name in BY_AGENT:
         if isinstance(settings.get(name), Mapping):
             own[name] = for_own_agents(per_agent(roster.agents, settings[name], name))
-    for name in _GROUPS:
+    for name in GROUPS:
         if isinstance(settings.get(name), Mapping):
             partition(roster, settings[name], name)  # This refuses an agent that is in two groups.
             groups = settings[name].items()
@@ -58,12 +55,12 @@ def settings_for_sides(
 def settings_agree(roster: Roster, sides: Sequence[Side], settings: Mapping[str, Any]) -> bool:
     """Whether one model can have the settings of all these sides."""
     by_side = [settings_for_sides(roster, [side], settings, sides[0]) for side in sides]
-    for name in (*_BY_AGENT, *_GROUPS):
+    for name in (*BY_AGENT, *GROUPS):
         if not isinstance(settings.get(name), Mapping):
             continue
         # The names of groups do not matter, and neither does a side that is not named.
         named = [own[name] for own in by_side if own[name]]
-        if len({repr(list(value.values()) if name in _GROUPS else value) for value in named}) > 1:
+        if len({repr(list(value.values()) if name in GROUPS else value) for value in named}) > 1:
             return False
     return True
 

@@ -27,6 +27,7 @@ from sb3_marl.envs.batched import BatchedTask
 from sb3_marl.envs.contract import layers_of
 from sb3_marl.envs.layers import all_layers
 from sb3_marl.envs.learned_reward import LearnedReward
+from sb3_marl.envs.names import NAME
 from sb3_marl.spaces.roster import Block, Roster
 
 #: Stands for the checksum of what cannot be read, such as a simulator that is written in C.
@@ -39,7 +40,7 @@ _MOST_ARRAY_ITEMS = 2**16
 #: Attributes and arguments that do not change what a step means.
 _IGNORED_NAMES = {"seed", "_seed", "_np_random_seed", "render_mode", "metadata"}
 _IGNORED_NAMES |= {"_seeds", "_options", "reset_infos", "num_envs", "class_attributes"}  # Those of any ``VecEnv``.
-_IGNORED_NAMES |= {"sb3_marl_uses", "_BatchedTask__blank"}
+_IGNORED_NAMES |= {NAME, "sb3_marl_uses", "_BatchedTask__blank"}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, th.Generator)
 #: Spaces are compared when a model gets its env.
 _IGNORED_TYPES = (*_GENERATORS, spaces.Space, Roster, Block, logging.Logger, io.IOBase, types.ModuleType, VecEnv)

@@ -19,6 +19,7 @@ from sb3_marl.envs.forms.detect import as_team
 from sb3_marl.envs.forms.unsupported import OLD_GYM, refuse_foreign_vector_env
 from sb3_marl.envs.jaxmarl import make_jaxmarl_task
 from sb3_marl.envs.monitor_files import with_monitor_files
+from sb3_marl.envs.names import NAME
 from sb3_marl.envs.openspiel import make_game
 from sb3_marl.envs.vectorize import vectorize
 from sb3_marl.envs.vmas import VmasTask, is_vmas, make_scenario
@@ -93,6 +94,8 @@ def make_vec_env(
         raise ValueError("A batched task steps all of its envs in one process. Use n_workers=0.")
     else:
         venv = monitored(make_task(n_envs, **kwargs))
+    if isinstance(env, str):
+        setattr(venv.unwrapped, NAME, env)
     if monitor_folder is not None:
         venv = with_monitor_files(venv, monitor_folder)
     if seed is not None:

@@ -24,6 +24,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from sb3_marl.envs.contract import speaks_contract
 from sb3_marl.envs.fingerprint import Fingerprint, fingerprint_of_env
 from sb3_marl.envs.local import LocalVecEnv
+from sb3_marl.envs.names import NAME, name_of
 from sb3_marl.envs.shared_steps import OtherInfos, SharedSteps
 from sb3_marl.utils.processes import join_or_kill, kill_descendants, start_without_main_module, wait_for_parent_to_end
 
@@ -63,9 +64,10 @@ class WorkerVecEnv(VecEnv):
             self._pipes.append(ours)
             self._processes.append(process)
         self._send({worker: ("build", (factory, len(share))) for worker, share in enumerate(self._shares)})
-        observation_space, action_space, metadata = self._receive()[0]
+        observation_space, action_space, metadata, name = self._receive()[0]
         super().__init__(n_envs, observation_space, action_space)
         self.metadata = metadata
+        setattr(self, NAME, name)
         self._shared = self._share_memory() if speaks_contract(self) else None
 
     def _share_memory(self) -> SharedSteps | None:
@@ -208,7 +210,7 @@ class _Worker:
 
     def build(self, factory: Callable[[], gymnasium.Env], n_envs: int) -> tuple:
         self.venv = LocalVecEnv([factory] * n_envs)
-        return self.venv.observation_space, self.venv.action_space, self.venv.metadata
+        return self.venv.observation_space, self.venv.action_space, self.venv.metadata, name_of(self.venv)
 
     def reset(self, seeds: list, options: list) -> VecEnvObs:
         self.venv._seeds = seeds

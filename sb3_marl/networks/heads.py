@@ -76,6 +76,14 @@ class Head:
             log_probs = log_probs + logits.log_softmax(1).gather(1, actions[:, column, None].long())[:, 0]
         return log_probs
 
+    def probabilities(
+        self, layout: ActionLayout, outputs: th.Tensor, mask: Mask, exploration: Exploration
+    ) -> th.Tensor:
+        """``[agents, logits, batch]``: for each choice, the probability that ``sample`` takes each of its options."""
+        if not layout.categories:
+            return outputs[:, :0]
+        return join([logits.softmax(1) for logits in _scores(layout, outputs, mask)], dim=1)
+
     def for_critics(
         self,
         layout: ActionLayout,
@@ -169,6 +177,15 @@ class QHead(Head):
         uniform = super().log_prob(layout, th.zeros_like(outputs), mask, actions, GREEDY).exp()
         is_greedy = (actions == self.mode(layout, outputs, mask)).all(1)
         return (exploration.epsilon * uniform + (1 - exploration.epsilon) * is_greedy).log()
+
+    def probabilities(
+        self, layout: ActionLayout, outputs: th.Tensor, mask: Mask, exploration: Exploration
+    ) -> th.Tensor:
+        if exploration.temperature:
+            return super().probabilities(layout, outputs / exploration.temperature, mask, GREEDY)
+        uniform = super().probabilities(layout, th.zeros_like(outputs), mask, GREEDY)
+        greedy = join([_one_hot_of_largest(values) for values in _scores(layout, outputs, mask)], dim=1)
+        return exploration.epsilon * uniform + (1 - exploration.epsilon) * greedy
 
     @staticmethod
     def greedy_values(layout: ActionLayout, outputs: th.Tensor, mask: Mask, values: th.Tensor) -> th.Tensor:

@@ -16,6 +16,8 @@ from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.spaces.views import AgentView
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.env_fit import check_agents
+from sb3_marl.training.fleets.resizing import resized_actors
+from sb3_marl.training.fleets.stand_ins import why_not_served, why_spaces_differ
 from sb3_marl.utils.validation import listing
 
 #: The policy that takes each legal action with equal probability.
@@ -99,10 +101,7 @@ def model_views(
     :param chosen: the user's own choice among the model's agents.
     """
     if isinstance(policy, MultiAgentAlgorithm) and chosen is None and len(agents) == len(roster):
-        # For a whole env with more agents or frames, other env_kwargs or wrappers are the likely cause.
-        has_more_agents = set(policy.roster.agents) < set(agents)
-        if has_more_agents or policy.roster.n_frames != roster.n_frames:
-            check_agents(policy.policy, roster)
+        policy = _for_whole_env(policy, roster)
 
     groups: list[tuple[MultiAgentAlgorithm, dict[AgentID, AgentID]]] = []
     for agent, assigned in assign_model_agents(policy.roster, roster, agents, chosen).items():
@@ -114,6 +113,17 @@ def model_views(
         else:
             groups.append((model, {model_agent: agent}))
     return [(model, AgentView(roster, [tuple(of.values())], model.roster, tuple(of))) for model, of in groups]
+
+
+def _for_whole_env(model: MultiAgentAlgorithm, roster: Roster) -> MultiAgentAlgorithm:
+    """The model, or a copy of its actors where they must be built anew for other numbers of agents or entities."""
+    if model.roster.n_frames != roster.n_frames:
+        check_agents(model.policy, roster)
+    has_more_agents = set(model.roster.agents) < set(roster.agents)
+    has_other_entities = model.policy.reads_entities and why_spaces_differ(model.roster, roster) is not None
+    if has_other_entities or (has_more_agents and why_not_served(model.policy, roster) is not None):
+        return resized_actors(model, roster)  # It refuses actors that fit one number of agents.
+    return model
 
 
 def _other_policy(policy: object, roster: Roster, agents: Sequence[AgentID], deterministic: bool) -> FixedPolicy:

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Mapping
 import torch as th
 
 from sb3_marl.networks.critics import Critics
-from sb3_marl.networks.entities.nodes import input_nodes
 from sb3_marl.policies.base import MultiAgentPolicy
-from sb3_marl.spaces.groups import role_of
-from sb3_marl.spaces.roster import AgentID, Block
+from sb3_marl.spaces.roster import AgentID
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 from sb3_marl.utils.validation import check_choice
 
@@ -77,10 +75,10 @@ def load_agent(policy: MultiAgentPolicy, path: File, agent: AgentID) -> None:
         except ValueError as error:
             raise CheckpointError(f"it does not fit agent {agent!r}: {str(error).rstrip('.')}") from None
         if archive.data.get("needs_mask"):
-            _inherit_masks(policy, agent)
+            inherit_masks(policy, agent)
 
 
-def _inherit_masks(policy: MultiAgentPolicy, agent: AgentID) -> None:
+def inherit_masks(policy: MultiAgentPolicy, agent: AgentID) -> None:
     """An actor that was trained with masks has not learned to avoid forbidden actions, whomever it now serves."""
     roster = policy.roster
     group = next(group for group in policy.sharing.actors if roster.index[agent] in group)
@@ -108,36 +106,3 @@ def fill(targets: list[Weights], weights: Weights) -> None:
     for target in targets:
         for name, tensor in target.items():
             tensor.copy_(weights[name])
-
-
-def _outline(block: Block) -> tuple[list, list, set]:
-    """A block's spaces, apart from the numbers of entities."""
-    widths = [(name, entry.node.width) for name, entry in input_nodes(block.observation).items()]
-    action_paths = [leaf.path for leaf in block.action.leaves]
-    bounds = set(zip(block.action.low, block.action.high, strict=True))
-    return widths, action_paths, bounds
-
-
-def carry_actors(source: MultiAgentPolicy, target: MultiAgentPolicy) -> None:
-    """Give each actor of another roster the weights of the agent with the same id, or else with the same role."""
-    for group in target.sharing.actors:
-        agent = target.roster.agents[group[0]]
-        try:
-            _carry_actor(source, target, agent)
-        except ValueError as error:
-            raise ValueError(
-                f"The model's actors do not carry over to agent {agent!r} of this env: {error}. Only the numbers of "
-                "agents and entities may differ, and agent_index and flatten_outer tie an actor to those."
-            ) from None
-
-
-def _carry_actor(source: MultiAgentPolicy, target: MultiAgentPolicy, agent: AgentID) -> None:
-    same_role = [other for other in source.roster.agents if role_of(other) == role_of(agent)]
-    if not same_role:
-        raise ValueError("the model has no agent of its role")
-    donor = agent if agent in same_role else same_role[0]
-    if _outline(source.roster.locate(donor)[0]) != _outline(target.roster.locate(agent)[0]):
-        raise ValueError(f"its spaces are {target.roster.agent_spaces[agent]}, not {source.roster.agent_spaces[donor]}")
-    fill(agent_weights(target, agent, "actor"), agent_weights(source, donor, "actor")[0])
-    if donor in source.masked_agents:
-        _inherit_masks(target, agent)

@@ -108,7 +108,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         self.can_train = False
         #: The agents whose env has forbidden actions during training, through masks outside their observations.
         self.masked_agents: set[AgentID] = set()
-        self._forgotten_state = notices.ForgottenState()
+        self.forgotten_state = notices.ForgottenState()
         #: Multiply-adds per sample, by which the number of threads is chosen.
         self.acting_cost = multiply_adds_per_sample(self.actor)
         self.training_cost = self.acting_cost
@@ -190,7 +190,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
             return {}, state
         inputs.require_masks(self.masked_agents)
         if self.rnn_size:
-            self._forgotten_state.check(inputs.agents[0], state, episode_start)
+            self.forgotten_state.check(inputs.agents[0], state, episode_start)
             rnn_state = inputs.rnn_state(state, episode_start, (self.rnn_size,))
             actions, _, state = self.act(inputs.observation, rnn_state, sample=not deterministic)
         elif inputs.asks_for_one and self._is_decentralized:

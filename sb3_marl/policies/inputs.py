@@ -60,6 +60,10 @@ class PredictInput:
                 self._bare = asked is not observation
         roster.check_values(self.observation, masks=must_act)
 
+    @property
+    def n_envs(self) -> int:
+        return len(self.observation[ACTING])
+
     def require_masks(self, masked_agents: Collection[AgentID]) -> None:
         """Refuse to act without a mask for an agent whose env has forbidden actions. A ``VecEnv`` brings its own."""
         if self._from_vec_env or not masked_agents:
@@ -100,9 +104,9 @@ class PredictInput:
         flags_by_agent = episode_start if isinstance(episode_start, Mapping) else {}
         for agent, flags in flags_by_agent.items():
             self.roster.locate(agent)
-            starts[:, self.roster.index[agent], 0] = _start_flags(flags, n_envs)
+            starts[:, self.roster.index[agent], 0] = start_flags(flags, n_envs)
         if not isinstance(episode_start, Mapping | None):
-            starts[:] = _start_flags(episode_start, n_envs)[:, None, None]
+            starts[:] = start_flags(episode_start, n_envs)[:, None, None]
         return tuple(np.where(starts, np.float32(0), part) for part in state[: len(shapes)])
 
     def actions(self, joint: np.ndarray) -> Any:
@@ -129,6 +133,16 @@ class PredictInput:
         result = {agent: rows[index[agent]] if self.batch else float(rows[index[agent], 0]) for agent in self.agents}
         return result[SOLO_AGENT] if self._bare else self._as_asked(result)
 
+    def probabilities(self, by_agent: Mapping[AgentID, np.ndarray]) -> Any:
+        """The user's form of each agent's ``[batch, options]``."""
+        if not any(by_agent[agent].shape[1] for agent in self.agents):
+            raise ValueError(
+                f"The actions of {listing(self.agents)} are continuous, and only discrete ones have probabilities. "
+                "Sample them with predict. The on-policy algorithms' predict_with_values also gives the log density."
+            )
+        result = {agent: by_agent[agent] if self.batch else by_agent[agent][0] for agent in self.agents}
+        return result[SOLO_AGENT] if self._bare else self._as_asked(result)
+
     def _actions_as_asked(self, actions: dict) -> Any:
         if not self._bare:
             return self._as_asked(actions)
@@ -145,12 +159,8 @@ def is_from_vec_env(roster: Roster, observation: Any) -> bool:
 
 def by_agent(roster: Roster, value: Any, name: str) -> Mapping[Any, Any]:
     """``{agent: value}``, also when a Gymnasium env's user passes the bare value, or a Tuple env's a sequence."""
-    if name == "observation" and not roster.solo and _is_bare_observation(roster, value):
-        agent = roster.agents[0]
-        raise ValueError(
-            "observation must be a dict by agent, but this looks like one agent's own. Say whose it is, as in "
-            f"actions, _ = model.predict({{{agent!r}: observation}}), and take actions[{agent!r}]."
-        )
+    if name == "observation" and not roster.solo:
+        refuse_bare_observation(roster, value)
     if _is_positional(roster, value):
         if name == "observation" and _is_reset_result(roster, value):
             raise ValueError(f"observation must be a dict by agent, or hold an entry per agent. {_PASS_THE_FIRST}")
@@ -169,7 +179,16 @@ def by_agent(roster: Roster, value: Any, name: str) -> Mapping[Any, Any]:
     return {} if value is None else value
 
 
-def _start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
+def refuse_bare_observation(roster: Roster, value: Any) -> None:
+    if _is_bare_observation(roster, value):
+        agent = roster.agents[0]
+        raise ValueError(
+            "observation must be a dict by agent, but this looks like one agent's own. Say whose it is, as in "
+            f"actions, _ = model.predict({{{agent!r}: observation}}), and take actions[{agent!r}]."
+        )
+
+
+def start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
     flags = np.ravel(episode_start) != 0
     if len(flags) not in (1, n_envs):
         raise ValueError(f"episode_start has {len(flags)} flags, for {n_envs} envs. Pass one for each.")

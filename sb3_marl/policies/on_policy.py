@@ -124,7 +124,7 @@ class RolloutPolicy(MultiAgentPolicy):
             return {}, {}, {}, state
         inputs.require_masks(self.masked_agents)
         if self.rnn_size:
-            self._forgotten_state.check(inputs.agents[0], state, episode_start)
+            self.forgotten_state.check(inputs.agents[0], state, episode_start)
         if self.uses_state:
             inputs.add_state(global_state)
         rnn_state = inputs.rnn_state(state, episode_start, self.rnn_sizes) if any(self.rnn_sizes) else ()

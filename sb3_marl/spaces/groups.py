@@ -98,6 +98,14 @@ def resolve_groups(roster: Roster, groups: Groups, argument: str) -> list[Group]
     return resolved
 
 
+def grouped_agents(roster: Roster, groups: Groups, argument: str) -> frozenset[int]:
+    """The agents that valid ``groups`` do not leave independent."""
+    if not isinstance(groups, Mapping):
+        return frozenset(() if groups == "independent" else roster.index.values())
+    named = [agent for patterns in groups.values() for agent in select(roster.agents, patterns, argument)]
+    return frozenset(roster.index[agent] for agent in named)
+
+
 def group_numbers(groups: Sequence[Group]) -> list[int]:
     """The number of each agent's group."""
     number_of = {index: number for number, group in enumerate(groups) for index in group}
@@ -126,6 +134,8 @@ class Sharing:
     actors: list[Group]
     critics: list[Group]
     scopes: list[CriticScope]
+    #: The agents that ``policy_groups`` puts in a group, even if they are alone there. More may join such a group.
+    declared_shared: frozenset[int]
 
     @property
     def uses_state(self) -> bool:

@@ -6,13 +6,20 @@ from typing import Any, Self
 
 import torch as th
 
-from sb3_marl.envs.as_roster import check_order_is_known
+from sb3_marl.datasets.demonstrations import Demonstrations
+from sb3_marl.envs.as_roster import check_order_is_known, laid_out_as
+from sb3_marl.envs.contract import roster_of
 from sb3_marl.policies import agent_weights
 from sb3_marl.policies.actor_module import ActorModule
 from sb3_marl.policies.inputs import is_from_vec_env
+from sb3_marl.policies.probabilities import action_probabilities
 from sb3_marl.spaces.roster import AgentID
 from sb3_marl.storage.archive import File
 from sb3_marl.training import checkpoints
+from sb3_marl.training.constructor_settings import constructor_settings
+from sb3_marl.training.fleets.resizing import is_other_size, resizing
+from sb3_marl.training.fleets.serving import fleet_asked
+from sb3_marl.training.fleets.stand_ins import checked_stand_ins
 from sb3_marl.training.model import Model
 from sb3_marl.training.subclasses.constructors import install_constructor
 from sb3_marl.training.subclasses.sb3_hooks import warn_of_dead_hooks
@@ -42,16 +49,62 @@ class MultiAgentAlgorithm(Model):
         """Choose actions. Each agent acts from its own observation alone.
 
         :param observation: ``{agent: observation}`` for any of the agents, single or batched; or what a
-            ``make_vec_env`` env returned; or, for a Gymnasium env, its observation.
+            ``make_vec_env`` env returned; or, for a Gymnasium env, its observation. A shared actor also serves
+            further agents of its role.
         :param state: what the last call returned, or None at first. Policies without LSTMs return it as it is.
         :param episode_start: for each env copy, whether all agents forget that state; or ``{agent: flags}``.
         :param deterministic: take the likeliest action and not a sample. No action noise is ever added.
         :param action_masks: ``{agent: mask}``, for envs that put their masks in ``info``.
         :return: the actions, in the form that goes with ``observation``, and the next state.
         """
+        fleet = fleet_asked(self.policy, observation, state, episode_start, action_masks)
+        if fleet is not None:
+            return fleet.predict(observation, state, episode_start, deterministic, action_masks)
         if is_from_vec_env(self.roster, observation):
             check_order_is_known(self.roster, self.env, observation)
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+
+    def action_probabilities(
+        self, observation: Any, state: Any = None, episode_start: Any = None, action_masks: Any = None
+    ) -> Any:
+        """The probabilities with which ``predict(..., deterministic=False)`` samples discrete actions.
+
+        The arguments are those of ``predict``, which gives an LSTM's next state.
+
+        :return: ``{agent: probabilities}``, with one for each option on the last axis; for a Gymnasium env, the bare
+            array. The choices of a MultiDiscrete or Dict action lie end to end, as in its mask, and each sums to 1.
+            Continuous values have no entries, and a call for those alone is an error.
+        """
+        fleet = fleet_asked(self.policy, observation, state, episode_start, action_masks)
+        if fleet is not None:
+            return fleet.action_probabilities(observation, state, episode_start, action_masks)
+        if is_from_vec_env(self.roster, observation):
+            check_order_is_known(self.roster, self.env, observation)
+        return action_probabilities(self.policy, observation, state, episode_start, action_masks)
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """Train on another env with the same spaces. The number of copies may differ.
+
+        So may the number of agents that share an actor, and an entity policy's numbers of entities. The model is then
+        built anew, as a warm start: critics that depend on those numbers are new, and stored steps are dropped.
+
+        :param env: anything that the constructor takes.
+        :param force_reset: False goes on from the last observation, for an env that is in the middle of that episode.
+        """
+        if isinstance(env, Demonstrations):
+            self._take_logs(env)
+            return
+        venv = laid_out_as(self.roster, self._wrap_env(env))
+        roster = roster_of(venv)
+        if is_other_size(self.policy, roster):
+            with resizing(self, roster):
+                super().set_env(laid_out_as(self.roster, venv))
+        else:
+            super().set_env(venv, force_reset or venv is not env)
+
+    def get_settings(self) -> dict[str, Any]:
+        """All settings as they are now. ``type(model)(policy, env, **settings)`` builds an equal model."""
+        return constructor_settings(self)
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Write a checkpoint. If that fails, a previous file at ``path`` stays whole.
@@ -79,8 +132,8 @@ class MultiAgentAlgorithm(Model):
         """Open a checkpoint. No code from the file is run, and the global random generators are left alone.
 
         :param path: a path, with or without ``.zip``, or a file open for reading bytes.
-        :param env: an env to go on training in. ``predict`` needs none. An entity policy also takes one with other
-            numbers of agents and entities; only its actors carry over.
+        :param env: an env to go on training in. ``predict`` needs none. As in ``set_env``, it may have other
+            numbers of agents.
         :param device: where the networks go.
         :param custom_objects: replacements for settings, or for classes within them, by argument name.
         :param print_system_info: print the versions in use, and the one that wrote the file.
@@ -124,7 +177,8 @@ class MultiAgentAlgorithm(Model):
 
         :param agent: its id. A model of one agent needs none.
         """
-        return ActorModule(self.policy, agent)
+        stand_in = None if agent is None else checked_stand_ins(self.policy, [agent])[agent]
+        return ActorModule(self.policy, stand_in)
 
     def __repr__(self) -> str:
         if not hasattr(self, "policy"):

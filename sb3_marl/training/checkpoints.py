@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_system_info
-from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.backends.distributed.files import (
     checkpoint_for,
@@ -26,9 +25,8 @@ from sb3_marl.backends.distributed.files import (
 from sb3_marl.backends.distributed.ranks import ALONE, Ranks, is_under_torchrun
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.datasets.demonstrations import Demonstrations
-from sb3_marl.envs.as_roster import laid_out_as
-from sb3_marl.envs.contract import roster_of
-from sb3_marl.policies.agent_weights import carry_actors, check_fit
+from sb3_marl.envs.names import saved_name
+from sb3_marl.policies.agent_weights import check_fit
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
@@ -39,7 +37,6 @@ from sb3_marl.training.subclasses import unopened
 from sb3_marl.training.subclasses.additions import NOT_SAVED, unaffected
 from sb3_marl.training.subclasses.classes import class_to_build, is_built_in
 from sb3_marl.training.subclasses.constructors import written_constructors
-from sb3_marl.utils.seeds import sampling_from
 from sb3_marl.utils.validation import check_choice, check_keys, listing
 
 _Model = TypeVar("_Model", bound=Model)
@@ -49,8 +46,6 @@ _OPTIMIZER_OPTIONS = ("optimizer_class", "optimizer_kwargs", "weight_decay")
 _NEUTRAL = ("distributed", "seed", "verbose", "tensorboard_log")
 #: What a class among the saved settings must derive from, by setting.
 _CLASS_BASES = {"policy": MultiAgentPolicy, "replay_buffer_class": ReplayBuffer}
-#: In place of ``Model.run_state``, where only the actors go on.
-_NO_RUN: Mapping[str, Any] = {"progress": None, "extras": {}, "recent": None}
 _COMMON_ENTRIES = ("team", "masked_agents", "attributes", "first_checksums")
 _ENTRIES_OF_EACH_RANK = ("progress", "extras", "recent", "statistics")
 
@@ -72,6 +67,7 @@ def save(model: Model, path: File, exclude: Iterable[str] | None, include: Itera
     own["statistics"] = running_statistics(model.policy) if model.trainer.ranks.rank and not actors_only else {}
     data = {
         "algorithm": model.algorithm_name,
+        "env_name": model.env_name,
         "team": model.roster,
         "masked_agents": [agent for agent in model.agents if agent in model.policy.masked_agents],
         "settings": {name: value for name, value in arguments.items() if name == "policy" or name not in exclude},
@@ -139,6 +135,7 @@ def load(
         if archive.version == 1:
             upgrade_steps(saved, archive.data["settings"])
         given_settings = archive.data.get("subclass", {}).get("given_settings", ())
+        env_name = saved_name(archive.data)
         tensors = archive.tensors()
     check_keys(f"{cls.__name__}.load", changes, _argument_names(cls))
 
@@ -151,6 +148,7 @@ def load(
         if changed:
             attributes = unaffected(attributes, saved["first_checksums"], build, changed)
     model.additions.unopened_subclass = unopened_subclass
+    model.env_name = env_name
     try:
         parameters: Any = tensors if same_optimizer else model.get_parameters() | {"policy": tensors["policy"]}
         model.set_parameters(parameters)
@@ -170,15 +168,7 @@ def load(
     if isinstance(env, Demonstrations):
         model.set_env(env)
         env = None
-    venv = None if env is None else laid_out_as(model.roster, model._wrap_env(env))
-    difference = None if venv is None else model.roster.difference(roster_of(venv))
-    if venv is not None and difference is not None and model.policy.reads_entities:
-        if saved["extras"]:
-            warnings.warn(
-                f"Only the actors carry over to this env, and training starts anew: {difference}.", stacklevel=3
-            )
-        return _carried_to(venv, model)
-    model.finish_loading(venv, force_reset or venv is not env)
+    model.finish_loading(env, force_reset)
     return model
 
 
@@ -190,7 +180,19 @@ def construct(
     given_settings: Iterable[str] = (),
     actors_only: bool = False,
 ) -> _Model:
-    """A model without an env.
+    """A model without an env."""
+    return cls(**constructor_arguments(cls, roster, arguments, device, given_settings, actors_only))
+
+
+def constructor_arguments(
+    cls: type[Model],
+    roster: Roster,
+    arguments: Mapping[str, Any],
+    device: th.device | str,
+    given_settings: Iterable[str],
+    actors_only: bool,
+) -> dict[str, Any]:
+    """What ``construct`` passes to the class.
 
     A subclass's constructor gets its own arguments, and the settings that it names or was given at first. The other
     settings travel in the blueprint, because it may fix some of them itself.
@@ -206,7 +208,7 @@ def construct(
     parameters = inspect.signature(cls).parameters
     fixed_by_subclass = {*settings, "policy"} - wanted
     passed = {name: value for name, value in arguments.items() if name in parameters and name not in fixed_by_subclass}
-    return cls(env=Blueprint(roster, arguments["policy"], settings, actors_only), **passed)
+    return {"env": Blueprint(roster, arguments["policy"], settings, actors_only), **passed}
 
 
 def set_parameters(model: Model, source: File | Mapping[str, Any], exact_match: bool) -> None:
@@ -274,26 +276,6 @@ def _read_arguments(
     old_options = saved.get("policy_kwargs", {})
     new_options = Encoder().encode(arguments.get("policy_kwargs", {}))
     return arguments, all(old_options.get(key) == new_options.get(key) for key in _OPTIMIZER_OPTIONS)
-
-
-def _carried_to(venv: VecEnv, source: _Model) -> _Model:
-    """A new model for another number of agents or entities, with the actors of ``source``."""
-    seed = source.trainer.draw_seed()
-    added = source.additions
-    arguments = source.saved_settings() | added.arguments
-    build = partial(construct, type(source), roster_of(venv), arguments, source.device, added.given_settings)
-    with sampling_from(seed):
-        model = build()
-        attributes = unaffected(added.states(), added.first_checksums, build, ())
-    model.additions.unopened_subclass = added.unopened_subclass
-    model.seed_generators(seed)
-    model.set_env(venv)
-    if model.seed is not None:
-        venv.seed(model.trainer.env_seed(seed))
-    carry_actors(source.policy, model.policy)
-    model.load_run_state(_NO_RUN)
-    model.additions.restore(attributes, {})
-    return model
 
 
 def as_names(names: Iterable[str] | None) -> list[str]:

@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,8 @@ class Collector:
         self.saved_env: dict[str, Any] | None = None
         #: For a loaded model without a seed: what is added to its env's seed, so that earlier episodes do not repeat.
         self.seed_offset = 0
+        #: Whether ``learn`` is under way, as it is for a callback.
+        self.is_running = False
         self._identity = EnvIdentity()
         self._starts_since_an_end = 0
         if driver is not None:
@@ -194,6 +197,14 @@ class Collector:
         if self.last_obs is None:
             self._start_training_episodes()
         driver.pause(for_callback=True)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.is_running = True
+        try:
+            yield
+        finally:
+            self.is_running = False
 
     def forget_saved_env(self) -> None:
         self.saved_env = None

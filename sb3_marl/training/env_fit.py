@@ -6,12 +6,8 @@ from sb3_marl.spaces.roster import Roster
 
 def check_agents(policy: MultiAgentPolicy, roster: Roster) -> None:
     difference = policy.roster.difference(roster)
-    if difference is None:
-        return
-    advice = policy.roster.how_to_fit
-    if policy.reads_entities:
-        advice += " For other numbers of agents or entities, use load(path, env)."
-    raise ValueError(f"The env does not fit this model: {difference}. {advice}")
+    if difference is not None:
+        raise ValueError(f"The env does not fit this model: {difference}. {policy.roster.how_to_fit}")
 
 
 def check_state(policy: MultiAgentPolicy, roster: Roster) -> None:

@@ -21,13 +21,12 @@ from sb3_marl.datasets.demonstrations import Demonstrations
 from sb3_marl.datasets.trajectories import refuse_table
 from sb3_marl.diagnostics.episodes import log_labels
 from sb3_marl.diagnostics.tracker import Tracker
-from sb3_marl.envs.as_roster import laid_out_as
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
 from sb3_marl.envs.transition import Transition
 from sb3_marl.policies.base import MultiAgentPolicy
-from sb3_marl.spaces.groups import Group, Sharing, resolve_groups, resolve_scopes
+from sb3_marl.spaces.groups import Group, Sharing, grouped_agents, resolve_groups, resolve_scopes
 from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, Roster
 from sb3_marl.training import env_fit
 from sb3_marl.training.collector import Learner
@@ -95,6 +94,7 @@ class Model(ModelSettings, Learner):
         check_keys(type(self).__name__, settings, self.SETTINGS)
         if learning_rate is not _NOT_GIVEN:
             settings["learning_rate"] = learning_rate
+        received = set(settings)
         if isinstance(env, Blueprint):
             policy = env.policy
             settings |= env.settings
@@ -118,6 +118,7 @@ class Model(ModelSettings, Learner):
         #: The number of env copies that its steps come from, and whether a trainer has said so, or only a checkpoint.
         self.n_envs = 0
         self.is_connected = False
+        self.env_name = None
         #: What gives the rewards to learn from, if not the env itself.
         self.relabel: RewardFunction | None = None
         self._is_loaded = isinstance(env, Blueprint)
@@ -132,7 +133,9 @@ class Model(ModelSettings, Learner):
         self.seed_generators(int(np.random.SeedSequence(self.seed).generate_state(1)[0]))
         self._logger = Logger(folder=None, output_formats=[])  # Until a run sets one up.
         self._init_parts()
-        self.additions = Additions(self, library_attributes=set(vars(self)) - subclass_attributes)
+        self.additions = Additions(
+            self, library_attributes=set(vars(self)) - subclass_attributes, received_settings=received
+        )
 
         if isinstance(env, Blueprint | Roster | Demonstrations):
             self._adopt(env if isinstance(env, Roster) else env.roster)
@@ -147,18 +150,6 @@ class Model(ModelSettings, Learner):
                 self._new_actors = self._actor_checksum()
             if isinstance(env, Demonstrations):
                 self._take_logs(env)
-
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
-        """Train on another env with the same agents and spaces. The number of copies may differ.
-
-        :param env: anything that the constructor takes.
-        :param force_reset: False goes on from the last observation, for an env that is in the middle of that episode.
-        """
-        if isinstance(env, Demonstrations):
-            self._take_logs(env)
-            return
-        venv = laid_out_as(self.roster, self._wrap_env(env))
-        super().set_env(venv, force_reset or venv is not env)
 
     def learn_offline(
         self,
@@ -409,6 +400,7 @@ class Model(ModelSettings, Learner):
             actors=resolve_groups(self.roster, self.policy_groups, "policy_groups"),
             critics=resolve_groups(self.roster, critic_groups, "critic_groups"),
             scopes=resolve_scopes(self.roster, scope, self.default_scope),
+            declared_shared=grouped_agents(self.roster, self.policy_groups, "policy_groups"),
         )
         self.policy = self.policy_class(self.roster, sharing, **self.policy_kwargs).to(self.device)  # type: ignore[assignment]
         self._fix_settings("networks")

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.make import as_vec_env
+from sb3_marl.envs.names import name_of
 from sb3_marl.envs.transition import Transition
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.training.scoring.eval_callbacks import init_callback
@@ -40,6 +41,8 @@ class Trainable(BaseAlgorithm):
 
     trainer: Trainer
     roster: Roster
+    #: The name of its latest env, which checkpoints record. It is None if that is unknown.
+    env_name: str | None
     stats_window_size: int
     distributed: bool
     #: All that it has ever taken. ``learn`` may restart ``num_timesteps``, but never this.
@@ -85,7 +88,8 @@ class Trainable(BaseAlgorithm):
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name or self.algorithm_name, progress_bar
         )
-        self.trainer.run(total_timesteps, callback, locals())
+        with self.collector.running():
+            self.trainer.run(total_timesteps, callback, locals())
         return self
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
@@ -125,6 +129,7 @@ class Trainable(BaseAlgorithm):
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         twin.collector.leave_env()
+        twin.collector.is_running = False
         return twin
 
     # What the trainer asks.
@@ -142,6 +147,7 @@ class Trainable(BaseAlgorithm):
     def _attach(self, driver: EnvDriver, force_reset: bool = True) -> None:
         self.trainer.attach(driver, force_reset)
         self.env = driver.venv
+        self.env_name = name_of(driver.venv)
         self.n_envs = driver.venv.num_envs
 
     @staticmethod
@@ -150,12 +156,15 @@ class Trainable(BaseAlgorithm):
 
     def finish_loading(self, env: Any, force_reset: bool) -> None:
         """Internal: the last step of ``load``. Take the env, if any, and seed the episodes that start anew."""
-        collector = self.collector
         if self.seed is None:
-            collector.seed_offset = self._lifetime_timesteps
+            self.collector.seed_offset = self._lifetime_timesteps
         if env is None:
             return
+        roster = self.roster
         self.set_env(env, force_reset)
+        if self.roster is not roster:  # It has been built anew for other agents, and starts a new run.
+            self.trainer.restart()
+        collector = self.collector
         venv = collector.attached_driver().venv
         if self.seed is not None and collector.last_obs is None:
             # Reproducible, and yet not a replay of the run's first episodes.

@@ -90,3 +90,11 @@ def test_refusals(tmp_path, monkeypatch):
     with pytest.raises(ImportError, match=r"pip install 'sb3_marl\[onnx\]'"):
         export_onnx(model, tmp_path / "actor", "a")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_shared_actor_is_exported_for_a_further_agent(tmp_path):
+    model = shaken(MAPPO("MlpPolicy", Game(team("charger_0", "charger_1")), policy_groups="shared", **ON))
+    session = onnxruntime.InferenceSession(export_onnx(model, tmp_path / "actor", "charger_9"))
+    seen = np.float32([[-1], [0.5]])
+    expected = model.predict({"charger_0": seen}, deterministic=True)[0]["charger_0"]
+    np.testing.assert_allclose(session.run(None, {"observation": seen})[0], expected, atol=1e-5)

@@ -8,12 +8,15 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback, EventCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, is_vecenv_wrapped
 
 from sb3_marl.envs.as_roster import laid_out_as
 from sb3_marl.envs.contract import roster_of, speaks_contract
 from sb3_marl.envs.forms.masks import MASK_METHOD
 from sb3_marl.envs.vectorize import vectorize
+from sb3_marl.envs.with_roster import WithRoster
+from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.training.fleets.stand_ins import why_not_served
 from sb3_marl.training.scoring.eval_envs import AgainstRandom, EndlessEpisodeWarning
 from sb3_marl.training.scoring.opposed_sides import OpposedSides, Sides
 
@@ -51,11 +54,11 @@ def _fit(callback: EvalCallback) -> None:
     is_fitted = isinstance(env, EndlessEpisodeWarning)
     if speaks_contract(callback.training_env):
         env = laid_out_as(callback.model.roster, _with_joint_observations(callback))  # type: ignore[attr-defined]
-        difference = roster_of(callback.training_env).difference(roster_of(env))
-        if difference is not None:
-            raise ValueError(
-                f"eval_env does not fit the model: {difference}. Give it the training env's arguments and wrappers."
-            )
+        if _has_other_agents(callback, env) and not is_vecenv_wrapped(env, WithRoster):
+            # SB3 hands the observations to ``predict``, which must know whose they are.
+            if is_fitted:
+                callback.eval_env.venv = WithRoster(callback.eval_env.venv)  # type: ignore[attr-defined]
+            env = WithRoster(env)
     if is_fitted:
         return
     if getattr(callback, "use_masking", False):
@@ -64,6 +67,22 @@ def _fit(callback: EvalCallback) -> None:
     if speaks_contract(env) and len(roster_of(env)) > 1:
         env = AgainstRandom(env, _SideFinder(callback, env))
     callback.eval_env = EndlessEpisodeWarning(env)
+
+
+def _has_other_agents(callback: EvalCallback, env: VecEnv) -> bool:
+    """Whether the env has more or fewer agents than the model, which can play them. Any other difference is refused."""
+    trained = roster_of(callback.training_env)
+    roster = roster_of(env)
+    difference = trained.difference(roster)
+    if difference is None:
+        return False
+    policy = getattr(callback.model, "policy", None)  # A contest has none.
+    reason: str | None = "Give it the training env's arguments and wrappers."
+    if isinstance(policy, MultiAgentPolicy) and set(trained.agents) != set(roster.agents):
+        reason = why_not_served(policy, roster)
+    if reason is not None:
+        raise ValueError(f"eval_env does not fit the model: {difference}. {reason}")
+    return True
 
 
 def _with_joint_observations(callback: EvalCallback) -> VecEnv:

@@ -28,10 +28,15 @@ States = dict[str, Any]
 
 
 class Additions:
-    """:param library_attributes: the names of the library's own attributes, which are saved in other ways."""
+    """Keeps track of them for one model.
 
-    def __init__(self, model: Any, library_attributes: set[str]) -> None:
+    :param library_attributes: the names of the library's own attributes, which are saved in other ways.
+    :param received_settings: the names of the settings that have reached the library's constructor.
+    """
+
+    def __init__(self, model: Any, library_attributes: set[str], received_settings: set[str]) -> None:
         self._model = model
+        self.received_settings = received_settings
         self._library_attributes = library_attributes | _LATE_ATTRIBUTES | {"policy", *model.SETTINGS}
         #: The values of a subclass's own arguments, and the names of the settings that its constructor was given.
         self.arguments: dict[str, Any] = {}

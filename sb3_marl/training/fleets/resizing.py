@@ -1,0 +1,159 @@
+"""Builds a model anew for other numbers of agents or entities, as a warm start from its own networks."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from sb3_marl.buffers.links import DONES
+from sb3_marl.policies.base import MultiAgentPolicy
+from sb3_marl.spaces.groups import role_of
+from sb3_marl.spaces.roster import AgentID, Roster
+from sb3_marl.training.checkpoints import construct, constructor_arguments
+from sb3_marl.training.fleets.settings import settings_for_fleet
+from sb3_marl.training.fleets.stand_ins import (
+    INDEXED,
+    agents_by_role,
+    stand_ins_of,
+    why_not_joined,
+    why_number_is_fixed,
+    why_spaces_differ,
+)
+from sb3_marl.training.fleets.weights import carry_actors, carry_critics, carry_other_modules, not_carried
+from sb3_marl.training.model import Model
+from sb3_marl.training.subclasses.additions import unaffected
+from sb3_marl.training.updater import HOLD_UPDATES
+from sb3_marl.utils.seeds import sampling_from
+
+_Model = TypeVar("_Model", bound=Model)
+
+
+def is_other_size(policy: MultiAgentPolicy, roster: Roster) -> bool:
+    """Whether an env has other agents than the policy or, for an entity policy, perhaps other numbers of entities."""
+    if policy.reads_entities:
+        return policy.roster.difference(roster) is not None
+    return set(policy.roster.agents) != set(roster.agents)
+
+
+def resized_actors(model: _Model, env_roster: Roster) -> _Model:
+    """A copy that only acts, for the agents of this env. The model stays as it is."""
+    stand_ins = _checked_stand_ins(model.policy, env_roster)
+    roster = _roster_for(model.roster, env_roster, stand_ins)
+    arguments = _arguments(model, stand_ins) | {"distributed": False}
+    added = model.additions
+    build = partial(construct, type(model), roster, arguments, model.device, added.given_settings, actors_only=True)
+    with sampling_from(0):
+        resized = build()
+        attributes = unaffected(added.states(), added.first_checksums, build, ())
+    carry_actors(model.policy, resized.policy, stand_ins)
+    resized.additions.restore(attributes, {})
+    return resized
+
+
+@contextmanager
+def resizing(model: Model, env_roster: Roster) -> Iterator[None]:
+    """Rebuild the model in place, for the env that the ``with`` block gives it. If anything fails, nothing changes."""
+    stand_ins = _checked_stand_ins(model.policy, env_roster)
+    if model.trainer.is_enlisted:
+        raise ValueError("This model is one side of a League or of MixedTeams. Save it, and load that with the env.")
+    if model.collector.is_running:
+        raise ValueError("The number of agents cannot change during learn(). Call set_env between two calls of it.")
+    difference = model.roster.difference(env_roster)
+    had_steps = _has_steps(model)
+    before = dict(vars(model))
+    try:
+        has_new_critics = _rebuild(model, _roster_for(model.roster, env_roster, stand_ins), stand_ins)
+        yield
+        _warn_of_losses(difference, had_steps, has_new_critics)
+    except BaseException:
+        vars(model).clear()
+        vars(model).update(before)
+        raise
+
+
+def _checked_stand_ins(policy: MultiAgentPolicy, roster: Roster) -> dict[AgentID, AgentID]:
+    known = policy.roster
+    stand_ins = stand_ins_of(known, roster.agents)
+    if policy.reads_entities:
+        # Its actors may also be independent, and their spaces are checked as the weights are carried over.
+        for agent in roster.agents:
+            if agent not in stand_ins:
+                raise not_carried(agent, "the model has no agent of its role")
+        reason = INDEXED if policy.agent_index and set(known.agents) != set(roster.agents) else None
+    else:
+        reason = (
+            why_not_joined(policy, roster.agents) or _why_not_left(policy, roster) or why_spaces_differ(known, roster)
+        )
+    if reason is not None:
+        raise ValueError(f"The env does not fit this model: {known.difference(roster)}. {reason}")
+    return stand_ins
+
+
+def _why_not_left(policy: MultiAgentPolicy, roster: Roster) -> str | None:
+    """Why the policy cannot do without the agents that this env lacks."""
+    roles = agents_by_role(policy.roster)
+    smaller_roles = dict.fromkeys(role_of(agent) for agent in policy.roster.agents if agent not in roster.index)
+    return next(filter(None, (why_number_is_fixed(policy, roles[role]) for role in smaller_roles)), None)
+
+
+def _roster_for(known: Roster, env: Roster, stand_ins: dict[AgentID, AgentID]) -> Roster:
+    """The env's agents. A model from logs keeps its own spaces, since its actions are scaled to their bounds."""
+    if known.from_logs and why_spaces_differ(known, env) is None:
+        spaces = {agent: known.agent_spaces[stand_in] for agent, stand_in in stand_ins.items()}
+        return Roster(spaces, has_turns=known.has_turns, mask_keys=known.mask_keys, from_logs=True)
+    return Roster(env.agent_spaces, env.state_size, env.solo, env.n_frames, env.has_turns, mask_keys=known.mask_keys)
+
+
+def _arguments(model: Model, stand_ins: dict[AgentID, AgentID]) -> dict[str, Any]:
+    # The replay buffer is built anew, so a user may change its size for the new number of agents.
+    buffer = {name: getattr(model, name) for name, entry in model.SETTINGS.items() if entry.fixed_by == "replay_buffer"}
+    return settings_for_fleet(model.saved_settings() | buffer | model.additions.arguments, model.roster, stand_ins)
+
+
+def _rebuild(model: Model, roster: Roster, stand_ins: dict[AgentID, AgentID]) -> bool:
+    """Run the constructor again on the same object, to which all parts refer. Return whether any critic is new."""
+    cls = type(model)
+    before = dict(vars(model))
+    source = model.policy
+    added = model.additions
+    num_timesteps = model.num_timesteps
+    seed = model.trainer.draw_seed()
+    how = (roster, _arguments(model, stand_ins), model.device, added.given_settings, not source.can_train)
+    with sampling_from(seed):
+        attributes = unaffected(added.states(), added.first_checksums, partial(construct, cls, *how), ())
+        vars(model).clear()
+        cls.__init__(model, **constructor_arguments(cls, *how))
+    model.seed_generators(seed)
+
+    carry_actors(source, model.policy, stand_ins)
+    has_new_critics = source.can_train and not carry_critics(source, model.policy, stand_ins)
+    carry_other_modules(source, model.policy)
+    model._warm_start(HOLD_UPDATES if has_new_critics or not source.can_train else 0)
+
+    # What the user has set on the model stays too.
+    vars(model).update({name: before[name] for name in before.keys() - vars(model).keys() if not name.startswith("_")})
+    model.additions.unopened_subclass = added.unopened_subclass
+    model.additions.restore(attributes, {})
+    if before["_custom_logger"]:
+        model.set_logger(before["_logger"])
+    model.num_timesteps = num_timesteps
+    return has_new_critics
+
+
+def _has_steps(model: Model) -> bool:
+    """Whether the model holds replayed steps, logs or an unfinished rollout."""
+    buffer = (model._get_recent_state() or {}).get("buffer")
+    return buffer is not None and bool(
+        len(buffer["arrays"].get(DONES, ())) or buffer.get("logs") or buffer.get("leftover")
+    )
+
+
+def _warn_of_losses(difference: str | None, had_steps: bool, has_new_critics: bool) -> None:
+    losses = []
+    if has_new_critics:
+        losses.append("Only the actors carry over, with any critic that does not depend on the number of agents.")
+    if had_steps:
+        losses.append("The stored steps do not fit it, and are dropped.")
+    if losses:
+        warnings.warn(f"The model is built anew for this env: {difference}. {' '.join(losses)}", stacklevel=5)
