@@ -204,7 +204,7 @@ class Contest(Trainable, Learner):
         if not inputs.agents:
             return {}
         states = self._states_by_side(state)
-        by_agent = {}
+        by_agent: dict[AgentID, np.ndarray] = {}
         for side in self._asked_sides(inputs, states, episode_start):
             policy = side.learner.model.policy
             own = probabilities_for(policy, PredictInput(policy.roster, side.seen), states[side.number], side.starts)

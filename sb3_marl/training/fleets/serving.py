@@ -174,7 +174,8 @@ def fleet_asked(
 def _stand_ins_for_arrays(policy: MultiAgentPolicy, observation: Mapping[str, Any]) -> dict[AgentID, AgentID] | None:
     """For a ``VecEnv`` with other numbers of agents. Without ids, only a block with one actor can change its size."""
     known = policy.roster
-    sizes = [np.shape(observation.get(next(iter(block.keys.values()), "")))[1:2] for block in known.blocks]
+    arrays = [observation.get(next(iter(block.keys.values()), ""), ()) for block in known.blocks]
+    sizes = [np.shape(array)[1:2] for array in arrays]  # Each is ``[envs, agents, ...]``.
     if not all(sizes) or sizes == [(len(block),) for block in known.blocks]:
         return None
     if not policy.actor.decentralized or (known.from_logs and len(known.blocks) > 1):
