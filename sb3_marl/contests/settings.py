@@ -5,6 +5,7 @@ from typing import Any
 
 from sb3_marl.contests.contest import RUN_SETTINGS, Contest
 from sb3_marl.contests.side_learner import SideLearner
+from sb3_marl.diagnostics.limits import limits_for
 from sb3_marl.spaces.groups import per_agent, select
 from sb3_marl.storage.values import Encoder
 from sb3_marl.training.fleets.settings import BY_AGENT, GROUPS
@@ -27,7 +28,9 @@ def settings_of_all_sides(learners: Sequence[SideLearner]) -> dict[str, Any]:
         values = [settings[name] for settings in by_model]
         if name in RUN_SETTINGS:
             continue
-        if name in (*BY_AGENT, *GROUPS) and all(isinstance(value, Mapping) for value in values):
+        if name == "cost_limits":
+            joined[name] = _limits_under_env_ids(learners)
+        elif name in (*BY_AGENT, *GROUPS) and all(isinstance(value, Mapping) for value in values):
             joined[name] = _under_env_ids(name, learners, values)
         elif all(_same(value, values[0]) for value in values):
             joined[name] = values[0]
@@ -47,6 +50,17 @@ def _under_env_ids(name: str, learners: Sequence[SideLearner], values: Sequence[
                 continue
             for group, patterns in value.items():
                 joined.setdefault(group, []).extend(env_id[agent] for agent in select(model_agents, patterns, name))
+    return joined
+
+
+def _limits_under_env_ids(learners: Sequence[SideLearner]) -> dict[str, dict[Any, float]]:
+    joined: dict[str, dict[Any, float]] = {}
+    for learner in learners:
+        model_agents = learner.view.model_agents
+        for limit in limits_for(learner.model.cost_limits, model_agents):
+            places = [model_agents.index(agent) for agent in limit.agents]
+            members = tuple(side[place] for side in learner.view.sides for place in places)
+            joined.setdefault(limit.key, {})[members] = limit.bound
     return joined
 
 

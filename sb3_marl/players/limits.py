@@ -6,6 +6,7 @@ from sb3_marl.diagnostics.limits import Limit, limits_for
 from sb3_marl.players.lineup import SeveralModels, agents_by_policy, model_views
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.fleets.settings import limits_for_fleet
 
 
 def limits_of(policy: object, roster: Roster) -> list[Limit]:
@@ -16,7 +17,7 @@ def limits_of(policy: object, roster: Roster) -> list[Limit]:
 
 def _limits_for_agents(policy: object, roster: Roster, agents: Sequence[AgentID]) -> list[Limit]:
     if isinstance(policy, MultiAgentAlgorithm):
-        return limits_for(policy.cost_limits, agents, must_match=False)
+        return limits_for(limits_for_fleet(policy.cost_limits, policy.roster, agents), agents, must_match=False)
     policy, chosen = policy if isinstance(policy, tuple) and len(policy) == 2 else (policy, None)
     if not isinstance(policy, MultiAgentAlgorithm | SeveralModels):
         return []

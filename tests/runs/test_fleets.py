@@ -19,6 +19,7 @@ from sb3_marl.noise import GaussianNoise
 from tests.families import action_for, each_of
 from tests.games import LINE, UNIT, Game, noise, team
 from tests.helpers import act, capture_logs, same_weights, values_of, weights
+from tests.helpers.limits import prices
 
 SEEN = Box(-9, 9, (2,))
 SHARED = {"policy_groups": "shared"}
@@ -243,6 +244,24 @@ def test_new_critics_and_dropped_steps_are_said_and_the_actors_wait(make_model):
     before = actor_weights(model)
     assert same_weights(actor_weights(model.learn(24, log_interval=1)), before)
     assert "train/q/charger_8" in logs
+
+
+@pytest.mark.filterwarnings("ignore:The model is built anew", "ignore:The limit on")
+def test_cost_limits_cover_the_new_agents_and_keep_their_multipliers(make_model):
+    def costly(count):
+        return depot(count, inform=lambda game, agent: {"cost": float(agent not in chargers(6)) + 0.1})
+
+    model = make_model(costly(6), cost_limits={"cost": {tuple(chargers(6)): 1.0}}, **SHARED).learn(24)
+    assert "was kept" in evaluate_agents(model, costly(3), 1).verdicts()[0]
+    assert not evaluate_agents(model, costly(9), 1).keeps_limits
+    callback = EvalCallback(costly(9), n_eval_episodes=1, eval_freq=1, verbose=0)
+    with pytest.warns(UserWarning, match="best model"):
+        model.learn(1, callback)
+    before = prices(model)
+    model.set_env(costly(9))
+    assert model.cost_limits == {"cost": {tuple(chargers(9)): 1.0}}
+    assert prices(model) == before != [0]
+    model.learn(12)
 
 
 def test_a_failed_change_loses_nothing(make_model):

@@ -18,8 +18,8 @@ SMALL = {"batch_size": 8, "policy_kwargs": {"net_arch": [8]}}
 REPLAY = SMALL | {"buffer_size": 99, "learning_starts": 8}
 
 
-def game(*agents, action=THREE_LEVELS):
-    return Game(team(*agents, action=action), observe=noise, pay=lambda game, agent: game.rng.normal())
+def game(*agents, action=THREE_LEVELS, **script):
+    return Game(team(*agents, action=action), observe=noise, pay=lambda game, agent: game.rng.normal(), **script)
 
 
 def reloaded(model, folder, **changes):
@@ -53,11 +53,13 @@ def test_a_subclass_gets_its_own_arguments_and_not_those_that_it_fixes(tmp_path)
     assert (twin.bonus, twin.gamma, twin.tau, twin.buffer_size) == (3.0, 0.999, 0.3, 99)
 
 
+@pytest.mark.filterwarnings("ignore:The limit on")
 def test_the_settings_build_an_equal_contest(tmp_path):
     def env():
-        return game("red_0", "red_1", "blue_0", "blue_1", "blue_2")
+        return game("red_0", "red_1", "blue_0", "blue_1", "blue_2", inform=lambda game, agent: {"cost": game.t})
 
     by_agent = {"policy_groups": {"pair": ["blue_0", "blue_1"]}, "action_noise": {"red_*": GaussianNoise(0.3)}}
+    by_agent["cost_limits"] = {"cost": {"red_*": 1.0, "blue_1": 2.0}}
     league = League(MADDPG, env(), seed=1, pool_size=3, **REPLAY, **by_agent)
     mixed = MixedTeams({"red_*": (IDQN, REPLAY), "blue_*": (IPPO, SMALL | {"n_steps": 6, "seed": 7})}, env(), seed=1)
     for contest, build in [(league, lambda **given: League(MADDPG, **given)), (mixed, MixedTeams)]:

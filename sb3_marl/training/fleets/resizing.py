@@ -11,7 +11,7 @@ from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import role_of
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.training.checkpoints import construct, constructor_arguments
-from sb3_marl.training.fleets.settings import settings_for_fleet
+from sb3_marl.training.fleets.settings import key_for_fleet, settings_for_fleet
 from sb3_marl.training.fleets.stand_ins import (
     INDEXED,
     agents_by_role,
@@ -40,7 +40,7 @@ def resized_actors(model: _Model, env_roster: Roster) -> _Model:
     """A copy that only acts, for the agents of this env. The model stays as it is."""
     stand_ins = _checked_stand_ins(model.policy, env_roster)
     roster = _roster_for(model.roster, env_roster, stand_ins)
-    arguments = _arguments(model, stand_ins) | {"distributed": False}
+    arguments = _arguments(model, roster) | {"distributed": False}
     added = model.additions
     build = partial(construct, type(model), roster, arguments, model.device, added.given_settings, actors_only=True)
     with sampling_from(0):
@@ -105,10 +105,10 @@ def _roster_for(known: Roster, env: Roster, stand_ins: dict[AgentID, AgentID]) -
     return Roster(env.agent_spaces, env.state_size, env.solo, env.n_frames, env.has_turns, mask_keys=known.mask_keys)
 
 
-def _arguments(model: Model, stand_ins: dict[AgentID, AgentID]) -> dict[str, Any]:
+def _arguments(model: Model, roster: Roster) -> dict[str, Any]:
     # The replay buffer is built anew, so a user may change its size for the new number of agents.
     buffer = {name: getattr(model, name) for name, entry in model.SETTINGS.items() if entry.fixed_by == "replay_buffer"}
-    return settings_for_fleet(model.saved_settings() | buffer | model.additions.arguments, model.roster, stand_ins)
+    return settings_for_fleet(model.saved_settings() | buffer | model.additions.arguments, model.roster, roster.agents)
 
 
 def _rebuild(model: Model, roster: Roster, stand_ins: dict[AgentID, AgentID]) -> bool:
@@ -119,7 +119,7 @@ def _rebuild(model: Model, roster: Roster, stand_ins: dict[AgentID, AgentID]) ->
     added = model.additions
     num_timesteps = model.num_timesteps
     seed = model.trainer.draw_seed()
-    how = (roster, _arguments(model, stand_ins), model.device, added.given_settings, not source.can_train)
+    how = (roster, _arguments(model, roster), model.device, added.given_settings, not source.can_train)
     with sampling_from(seed):
         attributes = unaffected(added.states(), added.first_checksums, partial(construct, cls, *how), ())
         vars(model).clear()
@@ -129,6 +129,10 @@ def _rebuild(model: Model, roster: Roster, stand_ins: dict[AgentID, AgentID]) ->
     carry_actors(source, model.policy, stand_ins)
     has_new_critics = source.can_train and not carry_critics(source, model.policy, stand_ins)
     carry_other_modules(source, model.policy)
+    if model.limiter is not None and before["limiter"] is not None:
+        model.limiter.take_multipliers(
+            before["limiter"], partial(key_for_fleet, known=source.roster, agents=roster.agents)
+        )
     model._warm_start(HOLD_UPDATES if has_new_critics or not source.can_train else 0)
 
     # What the user has set on the model stays too.

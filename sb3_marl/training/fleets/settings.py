@@ -1,10 +1,11 @@
 """Restates the settings that name agents, for a team with other agents."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sb3_marl.spaces.groups import select
+from sb3_marl.diagnostics.limits import CostLimits
+from sb3_marl.spaces.groups import role_of, select
 from sb3_marl.spaces.roster import AgentID, Roster
 
 #: The settings that may be a dict of values by agent, and those that may be a dict of groups.
@@ -12,31 +13,45 @@ BY_AGENT = ("critic_scope", "action_noise")
 GROUPS = ("policy_groups", "critic_groups")
 
 
-def settings_for_fleet(
-    settings: Mapping[str, Any], known: Roster, stand_ins: Mapping[AgentID, AgentID]
-) -> dict[str, Any]:
-    """Each agent gets what its stand-in has. A pattern that already says so stays as it was written."""
-    restated = dict(settings)
+def settings_for_fleet(settings: Mapping[str, Any], known: Roster, agents: Sequence[AgentID]) -> dict[str, Any]:
+    """Agents that have left are no longer named. A new one is named wherever all known agents of its role are."""
+    restated = {**settings, "cost_limits": limits_for_fleet(settings["cost_limits"], known, agents)}
     for name in BY_AGENT:
         if isinstance(settings.get(name), Mapping):
-            entries = [(_followers(patterns, known, stand_ins), value) for patterns, value in settings[name].items()]
-            restated[name] = {_as_key(patterns): value for patterns, value in entries if patterns is not None}
+            restated[name] = _by_agent(settings[name], known, agents)
     for name in GROUPS:
         if isinstance(settings.get(name), Mapping):
-            groups = {group: _followers(patterns, known, stand_ins) for group, patterns in settings[name].items()}
+            groups = {group: _restated(patterns, known, agents) for group, patterns in settings[name].items()}
             restated[name] = {group: patterns for group, patterns in groups.items() if patterns is not None}
     return restated
 
 
-def _followers(patterns: Any, known: Roster, stand_ins: Mapping[AgentID, AgentID]) -> Any:
-    """What names the agents whose stand-ins ``patterns`` names, or None if there are none."""
+def limits_for_fleet(cost_limits: CostLimits, known: Roster, agents: Sequence[AgentID]) -> CostLimits:
+    """The same for ``cost_limits``. A limit whose agents have all left goes with them."""
+    restated = {
+        key: _by_agent(bounds, known, agents) if isinstance(bounds, Mapping) else bounds
+        for key, bounds in cost_limits.items()
+    }
+    return {key: bounds for key, bounds in restated.items() if bounds != {}}
+
+
+def key_for_fleet(patterns: Any, known: Roster, agents: Sequence[AgentID]) -> Any:
+    """What a key of a dict by agent becomes, or None if all of its agents have left."""
+    restated = _restated(patterns, known, agents)
+    return tuple(restated) if isinstance(restated, list) else restated
+
+
+def _by_agent(values: Mapping[Any, Any], known: Roster, agents: Sequence[AgentID]) -> dict[Any, Any]:
+    restated = {key_for_fleet(patterns, known, agents): value for patterns, value in values.items()}
+    return {patterns: value for patterns, value in restated.items() if patterns is not None}
+
+
+def _restated(patterns: Any, known: Roster, agents: Sequence[AgentID]) -> Any:
+    """The patterns as they were written if they still name all that they should, and else a list of ids or None."""
     named = set(select(known.agents, patterns, "A setting"))
-    followers = [agent for agent, stand_in in stand_ins.items() if stand_in in named]
+    whole_roles = set(map(role_of, named)) - {role_of(agent) for agent in known.agents if agent not in named}
+    members = [agent for agent in agents if agent in named or role_of(agent) in whole_roles]
     with suppress(ValueError):  # It names an agent that has left.
-        if select(list(stand_ins), patterns, "A setting") == followers:
+        if set(members).issubset(select(agents, patterns, "A setting")):
             return patterns
-    return followers or None
-
-
-def _as_key(patterns: Any) -> Any:
-    return tuple(patterns) if isinstance(patterns, list) else patterns
+    return members or None

@@ -1,7 +1,8 @@
 """Stands between a collector and a model that has ``cost_limits``."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -84,6 +85,16 @@ class CostLimiter(Learner):
         if list(earlier) != [constraint.limit[:2] for constraint in self._constraints]:
             self._running = np.zeros((0, 0, 0))
         self._reader = NumberReader(roster, self._model.cost_limits, only_costs=True)
+
+    def take_multipliers(self, former: "CostLimiter", new_pattern: Callable[[Any], Any]) -> None:
+        """Go on from the multipliers of the same model with other agents. Its updates are counted anew.
+
+        :param new_pattern: what a former limit's pattern has become.
+        """
+        earlier = {(own.limit.key, new_pattern(own.limit.pattern)): own.multiplier for own in former._constraints}
+        for constraint in self._constraints:
+            if (multiplier := earlier.get(constraint.limit[:2])) is not None:
+                constraint.multiplier = replace(multiplier, measured_at=0, moments=multiplier.moments.copy())
 
     def start_episodes(self, n_envs: int) -> None:
         self._start_measuring(n_envs, are_probes_due=self._model.updater.n_updates > 0)
