@@ -156,7 +156,10 @@ def _has_steps(model: Model) -> bool:
 def _warn_of_losses(difference: str | None, had_steps: bool, has_new_critics: bool) -> None:
     losses = []
     if has_new_critics:
-        losses.append("Only the actors carry over, with any critic that does not depend on the number of agents.")
+        losses.append(
+            "Only the actors carry over: critics that depend on the number of agents are new, and may at first make "
+            "the team worse. A pooled_critic would be kept."
+        )
     if had_steps:
         losses.append("The stored steps do not fit it, and are dropped.")
     if losses:
