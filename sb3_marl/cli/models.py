@@ -22,6 +22,7 @@ from sb3_marl.experiments.user_algorithms import check_imported, import_named
 from sb3_marl.hub.download import download, is_hub_address
 from sb3_marl.players.lineup import RANDOM
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.fleets.resizing import resized_actors
 from sb3_marl.zoo.teams import envs_of, path_of, task_for, without_library
 
 #: The zoo's team for a command without --algo and --env.
@@ -73,7 +74,7 @@ class Saved:
         model = load(self.path, None, self.args.device, **options)
         resizable = isinstance(model, MultiAgentAlgorithm) and model.policy.reads_entities
         if env is not None and resizable and model.roster.difference(roster_of(env)):
-            return load(self.path, env, self.args.device)
+            return resized_actors(model, roster_of(env))
         return model
 
 
