@@ -9,6 +9,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_marl import MADDPG, make_vec_env
 from sb3_marl.extend import OnPolicyLearner
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 # Tiny networks only lose time to threads, and the tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"

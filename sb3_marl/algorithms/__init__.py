@@ -23,6 +23,7 @@ from sb3_marl.sb3_files.reader import is_sb3_file, read_sb3_model
 from sb3_marl.storage.archive import CheckpointError, File, read_archive
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.subclasses.classes import find_subclass, missing_class
+from sb3_marl.utils.public_names import import_public_names
 from sb3_marl.utils.validation import check_keys, suggest
 
 _FAMILIES = (
@@ -155,6 +156,7 @@ def load(path: File, env: Any = None, device: th.device | str = "auto", **kwargs
             return (ITD3 if model.algorithm_name == "TD3" else IDDPG).load(path, env, device, **kwargs)
         check_keys("Without an env, load of an SB3 file", kwargs, ("custom_objects", "vec_normalize"))
         return model
+    import_public_names()  # The contests are among them.
     with read_archive(path, "checkpoint") as archive:
         algorithm = CONTESTS.get(archive.data["algorithm"]) or _class_of(archive.data)
     return algorithm.load(path, env, device, **kwargs)

@@ -24,7 +24,7 @@ _COMMANDS = {
     "tournament": (tournament, "Let every pair of players meet, and rate them."),
     "plot": (plot, "Draw learning curves, with intervals over seeds."),
     "report": (report, "Write one HTML page on a run, with what is going wrong in it."),
-    "export": (export, "Write one agent's actor as an ONNX file."),
+    "export": (export, "Write a team as a folder that runs without torch, or one agent as an ONNX file."),
     "sweep": (sweep, "Train and score every run of a YAML file."),
     "tune": (tune, "Search for settings with Optuna, and write the best to a file."),
     "check": (check, "Describe an env, and list what would go wrong in training."),

@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
@@ -21,7 +21,7 @@ _OPSET = 18
 #: The oldest version of the file format that holds this opset, so that older runtimes open the file too.
 _IR_VERSION = 8
 #: torch takes an axis of size 1 in an example for one that always has that size.
-_EXAMPLE_BATCH = 2
+EXAMPLE_BATCH = 2
 
 
 def name_of(whole: str, leaf: Leaf) -> str:
@@ -41,14 +41,14 @@ class FlatActor(nn.Module):
         self._action_leaves = leaves_of(actor.action_space)
         #: An example of each input, by name.
         self.examples = {
-            name_of("observation", leaf): th.zeros(_EXAMPLE_BATCH, *leaf.shape, dtype=torch_dtype(leaf))
+            name_of("observation", leaf): th.zeros(EXAMPLE_BATCH, *leaf.shape, dtype=torch_dtype(leaf))
             for leaf in leaves_of(actor.observation_space)
         }
         self.output_names = [name_of("action", leaf) for leaf in self._action_leaves]
         if with_mask:
-            self.examples[MASK_KEY] = th.ones(_EXAMPLE_BATCH, ActionLayout(actor.action_space).n_logits, dtype=th.bool)
+            self.examples[MASK_KEY] = th.ones(EXAMPLE_BATCH, ActionLayout(actor.action_space).n_logits, dtype=th.bool)
         if actor.state_size:
-            self.examples["state"] = th.zeros(_EXAMPLE_BATCH, actor.state_size)
+            self.examples["state"] = th.zeros(EXAMPLE_BATCH, actor.state_size)
             self.output_names.append("next_state")
         self._input_names = list(self.examples)
         self.eval()
@@ -68,11 +68,14 @@ class FlatActor(nn.Module):
         return (*outputs, *next_state)
 
 
-def to_onnx(actor: FlatActor) -> bytes:
-    """The contents of the file. The actor must be on the CPU."""
+def to_onnx(actor: nn.Module, inputs: Mapping[str, th.Tensor], output_names: Sequence[str]) -> bytes:
+    """The contents of the file. The actor must be on the CPU.
+
+    :param inputs: an example of each, by name.
+    """
     onnx = import_extra("onnx", "onnx", "Exporting to ONNX")
     import_extra("onnxscript", "onnx", "Exporting to ONNX")
-    examples = tuple(actor.examples.values())
+    examples = tuple(inputs.values())
     # A mistake in the arguments gets the actor's own error here, and not the exporter's.
     with th.no_grad():
         actor(*examples)
@@ -83,8 +86,8 @@ def to_onnx(actor: FlatActor) -> bytes:
             program = th.export.export(actor, examples, dynamic_shapes=(any_batch,), strict=False)
             exported = th.onnx.export(
                 program,
-                input_names=list(actor.examples),
-                output_names=actor.output_names,
+                input_names=list(inputs),
+                output_names=output_names,
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,

@@ -148,8 +148,11 @@ class Actors(AgentNetworks[ActorStack]):
         """The width of an actor's features, by the index of its block."""
         return {network.block.index: network.n_features for network in self.networks}
 
-    def copy_for(self, index: int) -> ActorStack:
-        """One agent's actor as a stack of one slot with one member, which shares no tensor with the policy."""
+    def copy_for(self, index: int, keep_index: bool = False) -> ActorStack:
+        """One agent's actor as a stack of one slot with one member, which shares no tensor with the policy.
+
+        :param keep_index: an actor that is told its agent's index still needs that, as ``members``.
+        """
         network, slot, member = self.locate(index)
         # ``deepcopy`` takes what its memo holds for the copy of an object, so the other slots are never copied.
         memo: dict[int, object] = {}
@@ -170,6 +173,8 @@ class Actors(AgentNetworks[ActorStack]):
         template.n_members = 1
         single = copy.deepcopy(template, memo)
         single.rows_in_block = None
+        if keep_index:
+            return single
 
         if single.member is not None:
             # For a single member, the member's bias is just more of the first layer's.

@@ -55,7 +55,8 @@ class ActorModule(nn.Module):
         self.state_size = self.network.rnn_size
         #: Whether the agent was trained with masks from outside its observation, so that ``forward`` needs one.
         self.needs_mask = self.agent in policy.masked_agents
-        self._choice_flags = None if self.network.encoder is None else self.network.encoder.choice_flags()
+        #: Where the options of a choice are entities, the observation's flags that show each.
+        self.choice_flags = None if self.network.encoder is None else self.network.encoder.choice_flags()
 
         self.to_vectors = nn.ModuleList(OneHot(leaf) if leaf.is_one_hot else Flatten() for leaf in layout.leaves)
         self.standardize = None
@@ -83,7 +84,7 @@ class ActorModule(nn.Module):
                 f"Agent {self.agent!r} was trained with action masks, so without one its action may be illegal. "
                 "Pass the env's mask as action_mask=..., or a mask of ones to allow everything."
             )
-        vectors, images, observed_mask = self._read(observation)
+        vectors, images, observed_mask = self.read(observation)
         if action_mask is not None:
             n_logits = self.network.block.action.n_logits
             if not n_logits:
@@ -91,6 +92,23 @@ class ActorModule(nn.Module):
             _check_batch("action_mask", action_mask, (n_logits,))
         mask = observed_mask if action_mask is None else action_mask.bool()
 
+        outputs, next_state = self.run_network(vectors, images, state)
+        layout = self.network.block.action
+        mask = None if mask is None else mask.T[None]
+        if self.choice_flags is not None:
+            mask = without_hidden(vectors, self.choice_flags, layout.categories, mask)
+        chosen = self.action_head.mode(layout, outputs, mask)[0].T
+        actions = nest(self.action_space, iter(self.to_actions(chosen)))
+        return actions if next_state is None else (actions, next_state[0].T)
+
+    def run_network(
+        self,
+        vectors: th.Tensor,
+        images: Mapping[str, th.Tensor],
+        state: th.Tensor | None,
+        members: th.Tensor | None = None,
+    ) -> tuple[th.Tensor, th.Tensor | None]:
+        """From the result of ``read`` to the outputs before the head, and the next state. Both have the batch last."""
         batch_size = vectors.shape[2]
         sequence = None
         if self.state_size:
@@ -102,17 +120,9 @@ class ActorModule(nn.Module):
         supplied = next_state = None
         if self.network.encoder is not None:
             features, supplied, next_state, _ = self.network.encoder(features, sequence)
-        outputs = self.network.decode(features, supplied, batch_size)
+        return self.network.decode(features, supplied, batch_size, members=members), next_state
 
-        layout = self.network.block.action
-        mask = None if mask is None else mask.T[None]
-        if self._choice_flags is not None:
-            mask = without_hidden(vectors, self._choice_flags, layout.categories, mask)
-        chosen = self.action_head.mode(layout, outputs, mask)[0].T
-        actions = nest(self.action_space, iter(self.to_actions(chosen)))
-        return actions if next_state is None else (actions, next_state[0].T)
-
-    def _read(self, observation: Tensors) -> tuple[th.Tensor, dict[str, th.Tensor], th.Tensor | None]:
+    def read(self, observation: Tensors) -> tuple[th.Tensor, dict[str, th.Tensor], th.Tensor | None]:
         """The normalised vector and the images, as a stack of one agent takes them, and the observation's own mask."""
         block = self.network.block
         layout = block.observation

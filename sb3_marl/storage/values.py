@@ -18,6 +18,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.spaces.roster import Roster
 from sb3_marl.storage.archive import CheckpointError, reporting_damage
+from sb3_marl.utils.public_names import import_public_names
 from sb3_marl.utils.schedules import DecayingRate, TableSchedule
 
 _TYPE = "$type"
@@ -130,6 +131,7 @@ def _member(owner: object, name: str) -> object:
 
 def _public_module(cls: type) -> str:
     """Return the outermost package that offers the class. That name outlasts a move of the file that defines it."""
+    import_public_names()
     parts = cls.__module__.split(".")
     for depth in range(1, len(parts)):
         package = ".".join(parts[:depth])
@@ -249,7 +251,8 @@ class Decoder:
 
 
 def find_class(module: str, name: str, key: str, bases: Mapping[str, type] = _CLASS_BASES) -> type:
-    """Find a class that the program has already imported. A file never makes us import anything."""
+    """Find a class of this package, or one that the program has imported. A file never chooses what is imported."""
+    import_public_names()
     found: object = sys.modules.get(module)
     for part in name.split("."):
         found = _member(found, part)

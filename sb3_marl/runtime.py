@@ -1,0 +1,771 @@
+"""Runs a team that ``export_team`` wrote, on NumPy and onnxruntime alone.
+
+    actions, state = load("team").predict(observations, deterministic=True)
+
+Each exported folder holds a copy of this file, so it must import nothing from sb3_marl. That is why it repeats how
+``model.predict`` reads observations and masks, and how a head chooses actions.
+
+As in the package, an error about a value is the end of a sentence ("has shape ..."), which the caller begins.
+"""
+
+import hashlib
+import json
+import math
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+__all__ = ["Team", "load"]
+
+#: The file that describes a folder, its format, and the newest version of that which this module reads.
+DESCRIPTION = "team.json"
+FORMAT = "sb3_marl team"
+FORMAT_VERSION = 1
+
+Shape = tuple[int, ...]
+
+_MASK_KEY = "action_mask"
+#: Where an env puts the observation itself, when it returns a dict that also holds a mask.
+_OBSERVATION_KEYS = ("observation", "observations", "obs")
+#: Other names of masks: for flags, for flags or a list of actions, and for forbidden actions.
+_ALLOWED = "(legal|valid|avail|available|allowed)"
+_MASK = "(action|move)s?_?masks?"
+_MASK_NAMES = {
+    "flags": f"({_ALLOWED}_?)?{_MASK}|legal_?masks?|avail_?actions",
+    "list": f"{_ALLOWED}_?(actions|moves)",
+    "forbidden": f"(illegal|invalid|unavailable|forbidden)_?(actions|moves|{_MASK})",
+}
+_TIANSHOU_KEYS = {"agent_id", "obs", "mask"}
+_CALLS_WITHOUT_STATE = 10
+_MOST_LISTED = 8
+
+
+def load(path: str | os.PathLike, *, seed: int | None = None, n_threads: int = 1) -> "Team":
+    """Open a folder that ``export_team`` wrote. No code from the folder is run.
+
+    :param path: the folder.
+    :param seed: for the samples that ``predict`` draws unless it is ``deterministic``.
+    :param n_threads: the threads of each network. Only large ones, such as CNNs, gain from more than one.
+    """
+    if not (isinstance(n_threads, int) and n_threads > 0):
+        raise ValueError(f"n_threads must be a whole number of at least 1, not {n_threads!r}.")
+    folder = Path(path).expanduser()
+    description = read_description(folder)
+    try:
+        if description["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"its format version is {description['format_version']}, and this runtime reads up to "
+                f"{FORMAT_VERSION}. Upgrade sb3_marl, or use the folder's own runtime.py"
+            )
+        return Team(folder, description, seed, n_threads)
+    except (KeyError, IndexError, AttributeError, TypeError) as error:
+        raise ValueError(f"{folder / DESCRIPTION} is damaged ({error!r}). Export the team again.") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot load the team in {folder}: {error}.") from error
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """The contents of a folder's ``team.json``."""
+    path = folder / DESCRIPTION
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no {path}. Pass the folder that export_team wrote.")
+    try:
+        description = json.loads(path.read_bytes())
+    except ValueError:
+        description = None
+    if not (isinstance(description, dict) and description.get("format") == FORMAT):
+        raise ValueError(f"{path} is damaged, or was not written by export_team. Export the team again.")
+    return description
+
+
+class Team:
+    """An exported team, as ``load`` returns it. It keeps no episode's state, so threads can share it."""
+
+    #: The agents that it was trained with.
+    agents: list[Hashable]
+
+    def __init__(self, folder: Path, description: Mapping[str, Any], seed: int | None, n_threads: int) -> None:
+        blocks = {name: _Block(entry) for name, entry in description["blocks"].items()}
+        networks = {
+            name: _Network(folder, entry, blocks[entry["block"]], n_threads)
+            for name, entry in description["networks"].items()
+        }
+        self._actors = {
+            _hashable(entry["id"]): _Actor(networks[entry["actor"]], entry["index"], entry["needs_mask"])
+            for entry in description["agents"]
+        }
+        #: By role, the actor of its further agents, or the reason why there is none.
+        self._roles = {
+            role: entry.get("refusal") or _Actor(networks[entry["actor"]], None, entry["needs_mask"])
+            for role, entry in description["roles"].items()
+        }
+        self.agents = list(self._actors)
+        self._is_solo = description["single_agent_env"]
+        #: The agents in the order of a sequence, if their env knows them by position.
+        numbered: list[Hashable] = [f"agent_{index}" for index in range(len(self.agents))]
+        self._numbered = numbered if set(numbered) == set(self.agents) and not self._is_solo else []
+        self._has_lstms = any(block.state_size for block in blocks.values())
+        self._calls_without_state: Counter[Hashable] = Counter()
+        self._rng = np.random.default_rng(seed)
+        # Most programs ask for the same agents at every step.
+        self._plan = lru_cache(maxsize=64)(self._make_plan)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """Choose actions, as the model's ``predict`` does.
+
+        :param observation: ``{agent: observation}`` for any of the agents, single or batched; or, for a Gymnasium env,
+            its observation. An actor that a role shares also serves further agents of that role.
+        :param state: what the last call returned, or None at first. With LSTMs that is ``{agent: array}``, and it is
+            left unchanged. Teams without LSTMs return it as it is.
+        :param episode_start: for each env copy, whether all agents forget that state; or ``{agent: flags}``.
+        :param deterministic: take the likeliest action and not a sample.
+        :param action_masks: ``{agent: mask}``, for envs that put their masks in ``info``.
+        :return: the actions, in the form that goes with ``observation``, and the next state.
+        """
+        observations = self._by_agent(observation, "observation")
+        masks = {} if action_masks is None else self._masks_by_agent(action_masks)
+        if not observations:
+            return {}, state
+        plan = self._plan(tuple(observations))
+        first = plan[0].agents[0]
+        batch = plan[0].block.batch_shape(first, observations[first])
+        if self._has_lstms:
+            self._notice_forgotten_state(first, state, episode_start)
+            state = self._state_at_start(state, episode_start, math.prod(batch))
+
+        is_sequence = observations is not observation and not self._is_solo
+        rng = None if deterministic else self._rng
+        actions = dict.fromkeys(observations)
+        for request in plan:
+            inputs = request.block.read(request.agents, observations, batch)
+            mask = request.block.read_masks(request, observations, masks, batch, is_sequence)
+            outputs, mask = request.run(inputs, mask, state, math.prod(batch))
+            chosen = request.block.choose(outputs, mask, rng)
+            actions.update(zip(request.agents, request.block.split(chosen, len(request.agents), batch), strict=True))
+
+        if observations is observation:
+            return actions, state
+        if is_sequence:
+            return (tuple if isinstance(observation, tuple) else list)(actions.values()), state
+        action = actions[first]
+        return np.asarray(action) if isinstance(action, int) else action, state
+
+    def __repr__(self) -> str:
+        return f"Exported team of {_listing(self.agents)}"
+
+    def _actor_of(self, agent: Hashable) -> "_Actor":
+        if agent in self._actors:
+            return self._actors[agent]
+        actor = self._roles.get(_role_of(agent))
+        if isinstance(actor, _Actor):
+            return actor
+        if agent == "team.present" or re.fullmatch(r"block\d+\.\w+", str(agent)):
+            raise ValueError("An exported team does not take a VecEnv's arrays. Pass {agent: observation}.")
+        raise ValueError(f"Unknown agent {agent!r}. {actor or f'Pass a dict with some of {_listing(self.agents)}.'}")
+
+    def _make_plan(self, agents: Sequence[Hashable]) -> list["_Request"]:
+        """Sort the agents by block, so that each block's checks and head run once."""
+        by_block: dict[_Block, dict[Hashable, _Actor]] = {}
+        for agent in agents:
+            actor = self._actor_of(agent)
+            by_block.setdefault(actor.network.block, {})[agent] = actor
+        return [_Request(block, actors) for block, actors in by_block.items()]
+
+    def _by_agent(self, value: Any, name: str) -> Mapping[Any, Any]:
+        """``{agent: value}``, also from a Gymnasium env's bare value, or from a sequence with an entry for each."""
+        is_mapping = isinstance(value, (dict, Mapping))
+        if self._is_solo:
+            (agent,) = self.agents
+            if not (is_mapping and list(value) == [agent]):
+                return {agent: value}
+            # The agent's id may also be the only key of its own Dict space.
+            block = self._actors[agent].network.block
+            space = block.observation_space if name == "observation" else block.action_space
+            is_own_key = list(space.parts) == [agent] and not isinstance(value[agent], Mapping)
+            return {agent: value} if is_own_key else value
+        if is_mapping:
+            return value
+        if self._is_positional(value) and len(value) == len(self._numbered):
+            return dict(zip(self._numbered, value, strict=True))
+        hint = " reset() returns (observations, infos): pass the first." if isinstance(value, tuple) else ""
+        raise ValueError(
+            f"{name} must be a dict with an entry for some of {_listing(self.agents)}, "
+            f"not a {type(value).__name__}.{hint}"
+        )
+
+    def _is_positional(self, value: Any) -> bool:
+        is_sequence = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+        return is_sequence and bool(self._numbered)
+
+    def _masks_by_agent(self, masks: Any) -> Mapping[Any, Any]:
+        if self._is_positional(masks) and (len(masks) != len(self._numbered) or any(map(np.isscalar, masks))):
+            # All agents' flags are joined, as in sb3-contrib.
+            flags = np.array([flag for entry in masks for flag in np.ravel(entry)])
+            sizes = [self._actors[agent].network.block.action_space.n_options for agent in self._numbered]
+            if len(flags) != sum(sizes):
+                raise ValueError(f"action_masks holds {len(flags)} flags. Pass {sum(sizes)}, or a dict by agent.")
+            masks = np.split(flags, np.cumsum(sizes)[:-1])
+        by_agent = self._by_agent(masks, "action_masks")
+        for agent in by_agent:
+            self._actor_of(agent)
+        return by_agent
+
+    def _state_at_start(self, state: Any, episode_start: Any, n_envs: int) -> dict[Hashable, np.ndarray]:
+        """A copy of the state, with zeros where an episode starts. An agent without an entry starts from zeros too."""
+        state = {} if state is None else state
+        wrong_state = "state must be None, or what the last call of this method returned for as many observations."
+        if not isinstance(state, Mapping):
+            raise ValueError(wrong_state)
+        starts = {}
+        if isinstance(episode_start, Mapping):
+            for agent, flags in episode_start.items():
+                self._actor_of(agent)
+                starts[agent] = _start_flags(flags, n_envs)
+        elif episode_start is not None:
+            starts = dict.fromkeys(state, _start_flags(episode_start, n_envs))
+
+        started = {}
+        for agent, own in state.items():
+            own = np.asarray(own, np.float32)
+            if own.shape != (n_envs, self._actor_of(agent).network.block.state_size):
+                raise ValueError(wrong_state)
+            started[agent] = np.where(starts[agent], np.float32(0), own) if agent in starts else own
+        return started
+
+    def _notice_forgotten_state(self, agent: Hashable, state: Any, episode_start: Any) -> None:
+        starts = episode_start.get(agent, False) if isinstance(episode_start, Mapping) else episode_start
+        if state is not None or np.all(starts):
+            self._calls_without_state.pop(agent, None)
+            return
+        self._calls_without_state[agent] += 1
+        if self._calls_without_state[agent] == _CALLS_WITHOUT_STATE:
+            warnings.warn(
+                f"This team has an LSTM, but was asked {_CALLS_WITHOUT_STATE} times in a row without its state, so it "
+                "forgets every step. Write: actions, state = team.predict(observations, state), with state = None "
+                "after each reset. If each of these calls does start an episode, pass episode_start=True.",
+                stacklevel=3,
+            )
+
+
+# Networks.
+
+
+class _Network:
+    """One ONNX file. All of its tensors have the batch first."""
+
+    def __init__(self, folder: Path, entry: Mapping[str, Any], block: "_Block", n_threads: int) -> None:
+        name = entry["file"]
+        if Path(name).name != name:
+            raise ValueError(f"it names the file {name!r}, which is not in the folder")
+        contents = (folder / name).read_bytes()
+        if hashlib.sha256(contents).hexdigest() != entry["sha256"]:
+            raise ValueError(f"{name} is damaged, or is from another export. Copy the whole folder again")
+        onnxruntime = _import_onnxruntime()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = n_threads
+        self.session = onnxruntime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
+        self.block = block
+
+
+def _import_onnxruntime() -> Any:
+    # Without this, onnxruntime reports its use to Microsoft.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise ImportError("An exported team needs onnxruntime. Install it with: pip install onnxruntime") from error
+    return onnxruntime
+
+
+class _Actor(NamedTuple):
+    """How one agent is served."""
+
+    network: _Network
+    #: Its place among the network's agents, if the network is told that.
+    agent_index: int | None
+    needs_mask: bool
+
+
+class _Request:
+    """The agents of one block that a call asks about. Arrays have a row for each agent and env, agent by agent."""
+
+    def __init__(self, block: "_Block", actors: Mapping[Hashable, _Actor]) -> None:
+        self.block = block
+        self.actors = actors
+        by_network: dict[_Network, list[Hashable]] = {}
+        for agent, actor in actors.items():
+            by_network.setdefault(actor.network, []).append(agent)
+        self.agents: list[Hashable] = []
+        #: For each network: its session, the range of its agents, and their indices if it reads those.
+        self._runs: list[tuple[Any, int, int, np.ndarray | None]] = []
+        for network, agents in by_network.items():
+            indices = [actors[agent].agent_index for agent in agents]
+            start = len(self.agents)
+            self.agents += agents
+            as_input = None if None in indices else np.array(indices, np.int64)
+            self._runs.append((network.session, start, len(self.agents), as_input))
+
+    def run(
+        self, inputs: dict[str, np.ndarray], mask: np.ndarray | None, state: Any, n_envs: int
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Run each network once, for all of its agents, and put any LSTM's next state into ``state``.
+
+        :return: the actors' outputs, and the mask that goes with them.
+        """
+        block = self.block
+        if block.state_size:
+            zeros = np.zeros((n_envs, block.state_size), np.float32)
+            inputs["state"] = np.concatenate([state.get(agent, zeros) for agent in self.agents])
+            self._check_finite(inputs["state"], "state", "holds NaN or infinity. Pass what the last call returned")
+
+        results = []
+        for session, start, stop, indices in self._runs:
+            rows = slice(start * n_envs, stop * n_envs)
+            own_inputs = {name: array[rows] for name, array in inputs.items()}
+            if indices is not None:
+                own_inputs["agent_index"] = indices.repeat(n_envs)
+            results.append(session.run(block.output_names, own_inputs))
+        outputs, *further = results[0] if len(results) == 1 else map(np.concatenate, zip(*results, strict=True))
+
+        self._check_finite(outputs, "actor", "gave NaN or infinity. Check its observation for huge numbers")
+        if block.state_size:
+            state.update(zip(self.agents, further.pop().reshape(len(self.agents), n_envs, -1), strict=True))
+        return outputs, block.without_hidden(further.pop(), mask) if block.picks_entities else mask
+
+    def _check_finite(self, rows: np.ndarray, what: str, problem: str) -> None:
+        is_finite = np.isfinite(rows)
+        if not _all_set(is_finite):
+            raise ValueError(f"The {what} of agent {_first_without(is_finite, self.agents)!r} {problem}.")
+
+
+class _Block:
+    """What agents with equal spaces and heads have in common: the way to their networks, and from there to actions."""
+
+    def __init__(self, entry: Mapping[str, Any]) -> None:
+        self.observation_space = _Space(entry["observation_space"])
+        self.action_space = _Space(entry["action_space"])
+        #: The width of an agent's LSTM state, or 0.
+        self.state_size: int = entry["state_size"]
+        #: Whether the options of a choice are entities, which an observation may hide.
+        self.picks_entities: bool = entry["picks_entities"]
+        self.output_names = ["outputs"] + ["visible"] * self.picks_entities + ["next_state"] * bool(self.state_size)
+        #: Observation keys that are named like masks, but are only inputs.
+        self._plain_keys = set(entry["plain_keys"])
+        self._inputs = {"/".join(map(str, ("observation", *leaf.path))): leaf for leaf in self.observation_space.leaves}
+
+        head = entry["head"]
+        self._squash: bool = head["squash"]
+        self._log_std_range: list[float] | None = head["log_std_range"]
+        self._temperature: float | None = head["temperature"]
+        self._epsilon: float = head["epsilon"]
+        self._centre = np.array(head["centre"], np.float64)
+        self._reach = np.array(head["reach"], np.float64)
+
+        # The outputs are the continuous values, then each choice's logits, then any log standard deviations.
+        self._n_continuous = len(self._centre)
+        self._logits = slice(self._n_continuous, self._n_continuous + self.action_space.n_options)
+        counts = [int(count) for leaf in self.action_space.leaves for count in leaf.categories]
+        #: Each choice's part of the logits, and of a mask.
+        self._choices = [
+            slice(stop - count, stop) for count, stop in zip(counts, np.cumsum(counts).tolist(), strict=True)
+        ]
+        self._offsets = [options.start for options in self._choices]
+
+    # Observations.
+
+    def batch_shape(self, agent: Hashable, observation: Any) -> Shape:
+        """``()`` for one observation, ``(n,)`` for a batch."""
+        leaf = self.observation_space.leaves[0]
+        try:
+            shape = leaf.find(self._declared_part(observation)).shape
+        except ValueError as error:
+            raise ValueError(f"The observation of agent {agent!r} {error}.") from None
+        batch = shape[:1] if len(shape) == len(leaf.shape) + 1 else ()
+        if batch == (0,):
+            raise ValueError(f"The observation of agent {agent!r} is an empty batch. Leave that agent out.")
+        return batch
+
+    def read(self, agents: Sequence[Hashable], observations: Mapping[Any, Any], batch: Shape) -> dict[str, np.ndarray]:
+        """The networks' inputs, by name."""
+        inputs = {}
+        for name, leaf in self._inputs.items():
+            parts = []
+            for agent in agents:
+                try:
+                    parts.append(leaf.take(self._declared_part(observations[agent]), batch))
+                except ValueError as error:
+                    raise ValueError(f"The observation of agent {agent!r} {error}.") from None
+            joined = np.array(parts, np.float32 if leaf.input_dtype == np.float32 else None)
+            rows = joined.reshape(-1, *leaf.shape) if batch else joined
+            is_valid = leaf.validity(rows)
+            if not _all_set(is_valid):
+                raise ValueError(f"The observation of agent {_first_without(is_valid, agents)!r} {leaf.complaint}.")
+            inputs[name] = rows.astype(leaf.input_dtype, copy=False)
+        return inputs
+
+    def _declared_part(self, observation: Any) -> Any:
+        """An env may return ``{"observation", "action_mask"}`` where its space only covers the first."""
+        if not isinstance(observation, dict) or not observation.keys().isdisjoint(self.observation_space.parts):
+            return observation
+        return next((observation[key] for key in _OBSERVATION_KEYS if key in observation), observation)
+
+    # Action masks.
+
+    def read_masks(
+        self,
+        request: _Request,
+        observations: Mapping[Any, Any],
+        masks: Mapping[Any, Any],
+        batch: Shape,
+        is_sequence: bool,
+    ) -> np.ndarray | None:
+        """A flag for each row and logit, or None if no agent has a mask.
+
+        :param is_sequence: the agents came in a sequence, which cannot leave out one that has ended. If nothing is
+            allowed to it, it takes its first action.
+        """
+        if not self._choices:
+            return None
+        joined = None
+        for place, agent in enumerate(request.agents):
+            try:
+                allowed = self._allowed_actions(observations[agent], masks.get(agent), batch)
+            except ValueError as error:
+                raise ValueError(f"The action mask of agent {agent!r} {error}.") from None
+            if allowed is not None:
+                if joined is None:
+                    joined = np.ones((len(request.agents), *batch, self.action_space.n_options), bool)
+                joined[place] = allowed
+            elif request.actors[agent].needs_mask:
+                raise ValueError(
+                    f"Agent {agent!r} was trained with action masks, so without one its action may be illegal. Pass "
+                    f"the env's mask as action_masks={{{agent!r}: mask}}, or a mask of ones to allow everything."
+                )
+        if joined is None:
+            return None
+
+        mask = joined.reshape(-1, self.action_space.n_options)
+        if is_sequence:
+            mask[np.ix_(~mask.any(1), self._offsets)] = True
+        has_option = np.logical_or.reduceat(mask, self._offsets, axis=1)
+        if not _all_set(has_option):
+            raise ValueError(
+                f"The action mask of agent {_first_without(has_option, request.agents)!r} forbids every action, but "
+                "the agent must act. Allow one action, such as doing nothing."
+            )
+        return mask
+
+    def _allowed_actions(self, observation: Any, given: Any, batch: Shape) -> np.ndarray | None:
+        """What every mask allows. An observation's other names are only read where there is no ``"action_mask"``."""
+        if not isinstance(observation, (dict, Mapping)):
+            return None if given is None else self._flags(given, batch)
+        masks = [self._flags(mask, batch) for mask in (observation.get(_MASK_KEY), given) if mask is not None]
+        if not masks:
+            names = [name for name in observation if _mask_kind(name)]
+            names += ["mask"] if observation.keys() >= _TIANSHOU_KEYS else []
+            found = [
+                self._named_flags(name, observation[name], batch) for name in names if name not in self._plain_keys
+            ]
+            masks = [flags for flags in found if flags is not None]
+        return np.logical_and.reduce(masks) if masks else None
+
+    def _named_flags(self, name: str, value: Any, batch: Shape) -> np.ndarray | None:
+        """The flags that ``value`` stands for under this name, or None if it is no mask after all."""
+        if not np.iterable(value) or (batch and np.shape(value) == batch):
+            return None  # A count or a setting.
+        kind = _mask_kind(name)
+        if kind == "forbidden":
+            try:
+                self._flags(value, batch)
+            except ValueError:
+                return None  # Such as a record of the illegal actions that were tried.
+            raise ValueError(f"is given as {name!r}, in which a 1 may mean either thing. Pass it as action_masks")
+        if kind != "list" or self.action_space.kind != "Discrete":
+            return self._flags(value, batch)
+        if not batch:
+            return self.action_space.flags_or_actions(value)
+        return np.array([self.action_space.flags_or_actions(row) for row in np.reshape(value, (*batch, -1))])
+
+    def _flags(self, mask: Any, batch: Shape) -> np.ndarray:
+        """A flag for each logit, from a flat mask, from one mask per choice, or from what ``space.sample`` takes."""
+        n_options = self.action_space.n_options
+        if isinstance(mask, np.ndarray) and mask.shape == (*batch, n_options):
+            flags = mask
+        else:
+            try:
+                flags = self.action_space.mask_numbers(mask, batch).reshape(*batch, n_options)
+            except (TypeError, ValueError, KeyError):
+                raise ValueError(f"must hold {n_options} flags, one for each option of each choice") from None
+        allowed = flags != 0
+        if not _all_set(flags == allowed):
+            raise ValueError("must hold only 1 for an allowed action and 0 for a forbidden one")
+        return np.asarray(allowed)
+
+    def without_hidden(self, visible: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+        """The mask, which also forbids picking a hidden entity unless nothing else is left."""
+        mask = np.ones_like(visible) if mask is None else mask
+        both = visible & mask
+        for options in self._choices:
+            has_no_option = ~both[:, options].any(1, keepdims=True)
+            both[:, options] |= mask[:, options] & has_no_option
+        return both
+
+    # Actions.
+
+    def choose(self, outputs: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator | None) -> list[np.ndarray]:
+        """The rows' actions in the env's units, as an array for each leaf of the space.
+
+        :param rng: None takes the likeliest actions.
+        """
+        values = self._continuous_values(outputs, rng) if self._n_continuous else outputs
+        choices = self._chosen_options(outputs[:, self._logits], mask, rng) if self._choices else outputs
+        actions = []
+        n_values = 0
+        n_choices = 0
+        for leaf in self.action_space.leaves:
+            if leaf.kind == "Box":
+                part = values[:, n_values : n_values + leaf.size].reshape(-1, *leaf.shape)
+                part = part if leaf.dtype.kind == "f" else np.rint(part)
+                part = np.minimum(np.maximum(part, leaf.low), leaf.high)
+                n_values += leaf.size
+            else:
+                part = choices[:, n_choices : n_choices + leaf.size].reshape(-1, *leaf.shape) + leaf.low
+                n_choices += leaf.size
+            actions.append(part.astype(leaf.dtype, copy=False))
+        return actions
+
+    def _continuous_values(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        values = outputs[:, : self._n_continuous]
+        if rng is not None and self._log_std_range:
+            log_stds = outputs[:, self._logits.stop :].clip(*self._log_std_range)
+            values = values + np.exp(log_stds) * rng.standard_normal(values.shape)
+        if self._squash:
+            values = np.tanh(values)
+        return (self._centre + self._reach * values).astype(np.float32)
+
+    def _chosen_options(
+        self, logits: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator | None
+    ) -> np.ndarray:
+        """``[rows, choices]``: the zero-based option of each choice."""
+        scores = logits
+        if rng is not None and self._temperature:
+            # With Gumbel noise, the largest score is a sample of the softmax.
+            scores = logits / self._temperature + rng.gumbel(size=logits.shape)
+        elif rng is not None:
+            # Epsilon-greedy: random numbers stand in for the values, so any allowed action may be best.
+            explores = rng.random((len(logits), 1)) < self._epsilon
+            scores = np.where(explores, rng.random(logits.shape), logits)
+        if mask is not None:
+            scores = np.where(mask, scores, -np.inf)
+        return np.array([scores[:, options].argmax(1) for options in self._choices]).T
+
+    def split(self, actions: list[np.ndarray], n_agents: int, batch: Shape) -> list[Any]:
+        """Each agent's action as its env takes it, from the result of ``choose``."""
+        by_leaf = []
+        for leaf, rows in zip(self.action_space.leaves, actions, strict=True):
+            by_agent = rows.reshape(n_agents, *batch, *leaf.shape) if batch else rows
+            if by_agent.ndim == 1 and leaf.kind != "Box":
+                by_leaf.append(by_agent.tolist())  # A lone choice is a Python int.
+            else:
+                by_leaf.append([by_agent[place, ...] for place in range(n_agents)])
+        if not self.action_space.is_nested:
+            return by_leaf[0]
+        return [self.action_space.nest(iter(parts)) for parts in zip(*by_leaf, strict=True)]
+
+
+# Spaces.
+
+
+class _Space:
+    """A Gymnasium space, from its description. One that is no Dict or Tuple is a leaf.
+
+    :param path: its keys within the whole space.
+    """
+
+    def __init__(self, entry: Mapping[str, Any], path: tuple[Hashable, ...] = ()) -> None:
+        self.kind: str = entry["type"]
+        self.path = path
+        self.is_nested = self.kind in ("Dict", "Tuple")
+        self.parts: dict[Hashable, _Space] = {}
+        for key, part in entry["parts"] if self.is_nested else ():
+            self.parts[_hashable(key)] = _Space(part, (*path, _hashable(key)))
+        self.leaves: list[_Space] = [leaf for part in self.parts.values() for leaf in part.leaves]
+        if not self.is_nested:
+            self.leaves = [self]
+            self._read_leaf(entry)
+        #: The number of options of all choices together, and so of logits, and of flags in a mask.
+        self.n_options: int = sum(int(leaf.categories.sum()) for leaf in self.leaves)
+
+    def _read_leaf(self, entry: Mapping[str, Any]) -> None:
+        self.shape: Shape = tuple(entry["shape"])
+        self.size = math.prod(self.shape)
+        self.dtype = np.dtype(entry["dtype"])
+        #: The least and the largest value: one for all entries, or one for each.
+        self.low = np.array(entry["low"], self.dtype)
+        self.high = np.array(entry["high"], self.dtype)
+        #: The number of options of each entry. A Box has none.
+        self.categories = np.zeros(0, int)
+        if self.kind != "Box":
+            self.categories = np.broadcast_to(self.high.astype(int) - self.low + 1, self.shape).ravel()
+        #: What a network takes it as: uint8 for an image, int64 for choices, and float32 for all else.
+        self.input_dtype = np.dtype(entry["input_dtype"])
+        self._at = " at " + "".join(f"[{key!r}]" for key in self.path) if self.path else ""
+
+    def find(self, value: Any) -> np.ndarray:
+        """This leaf's part of a value of the whole space, in whatever shape it has."""
+        try:
+            for key in self.path:
+                value = value[key]
+        except (KeyError, IndexError, TypeError):
+            raise ValueError(f"has no entry{self._at}, which its space declares") from None
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"holds {type(value).__name__}{self._at} where its space declares numbers")
+        return array
+
+    def take(self, value: Any, batch: Shape) -> np.ndarray:
+        """The same, with the shape ``batch + shape``."""
+        array = self.find(value)
+        shape = batch + self.shape
+        if array.shape == shape:
+            return array
+        # A lone number may come with or without an axis of its own.
+        if array.size == 1 == math.prod(shape) or (self.size == 1 and array.shape in (batch, (*batch, 1))):
+            return array.reshape(shape)
+        in_batch = f", for a batch of {batch[0]}" if batch else ""
+        raise ValueError(f"has shape {array.shape}{self._at} where its space declares {self.shape}{in_batch}")
+
+    def validity(self, rows: np.ndarray) -> np.ndarray:
+        """Whether a network can take each entry. As in training, a Box's numbers may lie outside its bounds."""
+        if self.input_dtype == np.float32:
+            return np.isfinite(rows)
+        is_within = (rows >= self.low) & (rows <= self.high)
+        return is_within & (rows == np.floor(rows)) if rows.dtype.kind == "f" else is_within
+
+    @property
+    def complaint(self) -> str:
+        """What is wrong with entries that are not valid."""
+        if self.input_dtype == np.float32:
+            return f"holds NaN, infinity or a number too large for float32{self._at}. Pass finite numbers"
+        return f"holds a value{self._at} that is no whole number from {self.low.tolist()} to {self.high.tolist()}"
+
+    def nest(self, values: Iterator[Any]) -> Any:
+        """Put one value per leaf back into the structure of the space."""
+        if not self.is_nested:
+            return next(values)
+        parts = {key: part.nest(values) for key, part in self.parts.items()}
+        return parts if self.kind == "Dict" else tuple(parts.values())
+
+    def mask_numbers(self, mask: Any, batch: Shape) -> np.ndarray:
+        """A mask's numbers, joined along the last axis. In a Dict or a Tuple, None allows everything."""
+        if self.kind == "Tuple" and _holds_parts(mask, batch) and not any(map(np.isscalar, mask)):
+            mask = dict(enumerate(mask)) if len(mask) == len(self.parts) else mask
+        if self.is_nested and isinstance(mask, Mapping):
+            if not mask.keys() <= self.parts.keys():
+                raise KeyError(mask)
+            return np.concatenate([part.mask_numbers(mask.get(key), batch) for key, part in self.parts.items()], -1)
+        if mask is None or self.kind == "Box":
+            return np.ones((*batch, self.n_options), np.float32)
+        numbers = _joined(mask, batch)
+        if self.kind == "MultiBinary" and numbers.shape[-1] == self.size and np.isin(numbers, (0, 1, 2)).all():
+            # Gymnasium's form has a number for each bit: 0 or 1 fixes it, and 2 leaves it free. Only a 2 shows that.
+            if not np.any(numbers == 2):
+                raise ValueError("is ambiguous")
+            return np.stack([numbers != 1, numbers != 0], axis=-1).reshape(*batch, -1).astype(np.float32)
+        return numbers
+
+    def flags_or_actions(self, value: Any) -> np.ndarray:
+        """A Discrete's flags, from flags or from the allowed actions, which may be padded with -1."""
+        entries = list(value)
+        array = np.asarray(entries) if all(map(np.isscalar, entries)) else np.asarray(None)
+        neither = "holds neither flags nor allowed actions. Pass flags as action_masks"
+        if array.dtype.kind not in "biuf":
+            raise ValueError(neither)
+        actions = self.low + np.arange(self.n_options)
+        as_actions = np.isin(actions, array)
+        are_actions = as_actions.sum() == np.sum((array != -1) | np.isin(array, actions))
+        has_order = not isinstance(value, Mapping | Set | range)
+        are_flags = has_order and len(array) == self.n_options and np.isin(array, (0, 1)).all()
+        if are_flags and are_actions and array.any():
+            # Only with two actions: [0, 1] allows the second as flags, and both as actions.
+            if array.dtype.kind in "iu" and array.dtype.itemsize > 1:
+                raise ValueError(f"holds {array.tolist()}, which could be flags or actions. Pass flags as action_masks")
+            return array != 0
+        if are_actions and array.dtype.kind != "b":
+            return as_actions
+        if are_flags:
+            return array != 0
+        raise ValueError(neither)
+
+
+def _holds_parts(mask: Any, batch: Shape) -> bool:
+    """In a batch, a list holds the envs' masks, and not the parts of one."""
+    return isinstance(mask, tuple) or (isinstance(mask, list) and not batch)
+
+
+def _joined(mask: Any, batch: Shape) -> np.ndarray:
+    if _holds_parts(mask, batch) and not all(map(np.isscalar, mask)):
+        return np.concatenate([_joined(part, batch) for part in mask], axis=-1)
+    return np.asarray(mask, np.float32).reshape(*batch, -1)
+
+
+@lru_cache(maxsize=1024)
+def _mask_kind(name: Hashable) -> str | None:
+    """What an observation's key of this name holds, or None if it is no mask."""
+    kinds = (kind for kind, pattern in _MASK_NAMES.items() if re.fullmatch(pattern, str(name), re.IGNORECASE))
+    return next(kinds, None)
+
+
+# Agents.
+
+
+def _role_of(agent: Hashable) -> str:
+    """The id without its trailing number: ``charger_59`` is a ``charger``."""
+    if isinstance(agent, tuple) and agent and isinstance(agent[-1], int):
+        return str(agent[:-1])
+    return re.sub(r"[_\-\s]?\d+$", "", str(agent))
+
+
+def _hashable(value: Any) -> Hashable:
+    """JSON holds a tuple as a list."""
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+def _start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
+    flags = np.reshape(episode_start, (-1, 1)) != 0
+    if len(flags) not in (1, n_envs):
+        raise ValueError(f"episode_start has {len(flags)} flags, for {n_envs} envs. Pass one for each.")
+    return np.asarray(flags)
+
+
+def _all_set(flags: np.ndarray) -> bool:
+    """``flags.all()``, which takes several times as long on small arrays."""
+    return bool(np.count_nonzero(flags) == flags.size)
+
+
+def _first_without(flags: np.ndarray, agents: Sequence[Hashable]) -> Hashable:
+    """The first agent whose rows of ``flags`` are not all set."""
+    return agents[flags.reshape(len(agents), -1).all(1).argmin()]
+
+
+def _listing(names: Iterable[Hashable]) -> str:
+    quoted = [repr(name) for name in names]
+    rest = len(quoted) - _MOST_LISTED
+    return ", ".join(quoted[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
