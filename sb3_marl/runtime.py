@@ -13,10 +13,12 @@ import json
 import math
 import os
 import re
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +45,7 @@ _MASK_NAMES = {
     "forbidden": f"(illegal|invalid|unavailable|forbidden)_?(actions|moves|{_MASK})",
 }
 _TIANSHOU_KEYS = {"agent_id", "obs", "mask"}
+_NOT_FINITE = "holds NaN, infinity or a number too large for float32. Pass finite numbers"
 _CALLS_WITHOUT_STATE = 10
 _MOST_LISTED = 8
 
@@ -114,8 +117,8 @@ class Team:
         self._has_lstms = any(block.state_size for block in blocks.values())
         self._calls_without_state: Counter[Hashable] = Counter()
         self._rng = np.random.default_rng(seed)
-        # Most programs ask for the same agents at every step.
-        self._plan = lru_cache(maxsize=64)(self._make_plan)
+        # Most programs ask for the same agents at every step, so the arrays for that are kept.
+        self._requests = lru_cache(maxsize=32)(self._make_requests)
 
     def predict(
         self,
@@ -140,22 +143,20 @@ class Team:
         masks = {} if action_masks is None else self._masks_by_agent(action_masks)
         if not observations:
             return {}, state
-        plan = self._plan(tuple(observations))
-        first = plan[0].agents[0]
-        batch = plan[0].block.batch_shape(first, observations[first])
+        agents = tuple(observations)
+        first = agents[0]
+        batch = self._actor_of(first).network.block.batch_shape(first, observations[first])
         if self._has_lstms:
             self._notice_forgotten_state(first, state, episode_start)
             state = self._state_at_start(state, episode_start, math.prod(batch))
 
         is_sequence = observations is not observation and not self._is_solo
-        rng = None if deterministic else self._rng
-        actions = dict.fromkeys(observations)
-        for request in plan:
-            inputs = request.block.read(request.agents, observations, batch)
-            mask = request.block.read_masks(request, observations, masks, batch, is_sequence)
-            outputs, mask = request.run(inputs, mask, state, math.prod(batch))
-            chosen = request.block.choose(outputs, mask, rng)
-            actions.update(zip(request.agents, request.block.split(chosen, len(request.agents), batch), strict=True))
+        actions = dict.fromkeys(agents)
+        for request in self._requests(agents, batch, threading.get_ident()):
+            request.read_observations(observations)
+            mask = request.read_masks(observations, masks, is_sequence)
+            request.run(state)
+            actions.update(request.choose(mask, None if deterministic else self._rng))
 
         if observations is observation:
             return actions, state
@@ -177,13 +178,16 @@ class Team:
             raise ValueError("An exported team does not take a VecEnv's arrays. Pass {agent: observation}.")
         raise ValueError(f"Unknown agent {agent!r}. {actor or f'Pass a dict with some of {_listing(self.agents)}.'}")
 
-    def _make_plan(self, agents: Sequence[Hashable]) -> list["_Request"]:
-        """Sort the agents by block, so that each block's checks and head run once."""
+    def _make_requests(self, agents: Sequence[Hashable], batch: Shape, thread: int) -> list["_Request"]:
+        """One for each block of these agents.
+
+        :param thread: only keys the cache, since threads must not share a request's arrays.
+        """
         by_block: dict[_Block, dict[Hashable, _Actor]] = {}
         for agent in agents:
             actor = self._actor_of(agent)
             by_block.setdefault(actor.network.block, {})[agent] = actor
-        return [_Request(block, actors) for block, actors in by_block.items()]
+        return [_Request(block, actors, batch) for block, actors in by_block.items()]
 
     def _by_agent(self, value: Any, name: str) -> Mapping[Any, Any]:
         """``{agent: value}``, also from a Gymnasium env's bare value, or from a sequence with an entry for each."""
@@ -301,55 +305,139 @@ class _Actor(NamedTuple):
 
 
 class _Request:
-    """The agents of one block that a call asks about. Arrays have a row for each agent and env, agent by agent."""
+    """The steps of a call, for its agents of one block. Arrays have a row for each agent and env, agent by agent.
 
-    def __init__(self, block: "_Block", actors: Mapping[Hashable, _Actor]) -> None:
-        self.block = block
-        self.actors = actors
+    Each network is bound to its rows of those arrays once. For an MLP, passing arrays would cost as much as running it.
+    """
+
+    def __init__(self, block: "_Block", actors: Mapping[Hashable, _Actor], batch: Shape) -> None:
+        self._block = block
+        self._actors = actors
+        self._batch = batch
         by_network: dict[_Network, list[Hashable]] = {}
         for agent, actor in actors.items():
             by_network.setdefault(actor.network, []).append(agent)
-        self.agents: list[Hashable] = []
-        #: For each network: its session, the range of its agents, and their indices if it reads those.
-        self._runs: list[tuple[Any, int, int, np.ndarray | None]] = []
+        self._agents = [agent for agents in by_network.values() for agent in agents]
+
+        n_envs = math.prod(batch)
+        n_rows = len(actors) * n_envs
+        leaves = block.observation_space.leaves
+        self._inputs = {leaf.input_name: np.zeros((n_rows, *leaf.shape), leaf.input_dtype) for leaf in leaves}
+        self._outputs: dict[str, np.ndarray] = {"outputs": np.zeros((n_rows, block.n_outputs), np.float32)}
+        #: Each leaf with a view of its input, in which the agent is the first axis.
+        self._leaves = [(leaf, self._by_agent(self._inputs[leaf.input_name])) for leaf in leaves]
+        self._indices = np.repeat(
+            np.array([actors[agent].agent_index or 0 for agent in self._agents], np.int64), n_envs
+        )
+        if block.picks_entities:
+            self._outputs["visible"] = np.zeros((n_rows, block.action_space.n_options), bool)
+        if block.state_size:
+            self._inputs["state"] = np.zeros((n_rows, block.state_size), np.float32)
+            self._outputs["next_state"] = np.zeros((n_rows, block.state_size), np.float32)
+
+        self._bindings = []
+        rows = slice(0, 0)
         for network, agents in by_network.items():
-            indices = [actors[agent].agent_index for agent in agents]
-            start = len(self.agents)
-            self.agents += agents
-            as_input = None if None in indices else np.array(indices, np.int64)
-            self._runs.append((network.session, start, len(self.agents), as_input))
+            rows = slice(rows.stop, rows.stop + len(agents) * n_envs)
+            index = {} if actors[agents[0]].agent_index is None else {"agent_index": self._indices}
+            binding = network.session.io_binding()
+            for bind, arrays in ((binding.bind_input, self._inputs | index), (binding.bind_output, self._outputs)):
+                for name, array in arrays.items():
+                    bind(name, "cpu", 0, array.dtype.type, array[rows].shape, array[rows].ctypes.data)
+            self._bindings.append((network.session, binding))
 
-    def run(
-        self, inputs: dict[str, np.ndarray], mask: np.ndarray | None, state: Any, n_envs: int
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Run each network once, for all of its agents, and put any LSTM's next state into ``state``.
+    def read_observations(self, observations: Mapping[Any, Any]) -> None:
+        """Check the observations, and copy them into the networks' inputs."""
+        for leaf, inputs in self._leaves:
+            for place, agent in enumerate(self._agents):
+                try:
+                    inputs[place] = leaf.take(self._block.declared_part(observations[agent]), self._batch)
+                except ValueError as error:
+                    raise ValueError(f"The observation of agent {agent!r} {error}.") from None
+            if inputs.dtype.kind == "f":
+                self._require(np.isfinite(inputs), "The observation", _NOT_FINITE)
 
-        :return: the actors' outputs, and the mask that goes with them.
+    def read_masks(
+        self, observations: Mapping[Any, Any], masks: Mapping[Any, Any], is_sequence: bool
+    ) -> np.ndarray | None:
+        """A flag for each row and logit, or None if no agent has a mask.
+
+        :param is_sequence: the agents came in a sequence, which cannot leave out one that has ended. If nothing is
+            allowed to it, it takes its first action.
         """
-        block = self.block
-        if block.state_size:
-            zeros = np.zeros((n_envs, block.state_size), np.float32)
-            inputs["state"] = np.concatenate([state.get(agent, zeros) for agent in self.agents])
-            self._check_finite(inputs["state"], "state", "holds NaN or infinity. Pass what the last call returned")
+        block = self._block
+        if not block.choices:
+            return None
+        mask = None
+        for place, agent in enumerate(self._agents):
+            try:
+                allowed = block.allowed_actions(observations[agent], masks.get(agent), self._batch)
+            except ValueError as error:
+                raise ValueError(f"The action mask of agent {agent!r} {error}.") from None
+            if allowed is not None:
+                if mask is None:
+                    mask = np.ones((len(self._indices), block.action_space.n_options), bool)
+                self._by_agent(mask)[place] = allowed
+            elif self._actors[agent].needs_mask:
+                raise ValueError(
+                    f"Agent {agent!r} was trained with action masks, so without one its action may be illegal. Pass "
+                    f"the env's mask as action_masks={{{agent!r}: mask}}, or a mask of ones to allow everything."
+                )
+        if mask is None:
+            return None
 
-        results = []
-        for session, start, stop, indices in self._runs:
-            rows = slice(start * n_envs, stop * n_envs)
-            own_inputs = {name: array[rows] for name, array in inputs.items()}
-            if indices is not None:
-                own_inputs["agent_index"] = indices.repeat(n_envs)
-            results.append(session.run(block.output_names, own_inputs))
-        outputs, *further = results[0] if len(results) == 1 else map(np.concatenate, zip(*results, strict=True))
+        first_options = [options.start for options in block.choices]
+        if is_sequence:
+            mask[np.ix_(~mask.any(1), first_options)] = True
+        has_option = np.logical_or.reduceat(mask, first_options, axis=1)
+        problem = "forbids every action, but the agent must act. Allow one action, such as doing nothing"
+        self._require(has_option, "The action mask", problem)
+        return mask
 
-        self._check_finite(outputs, "actor", "gave NaN or infinity. Check its observation for huge numbers")
-        if block.state_size:
-            state.update(zip(self.agents, further.pop().reshape(len(self.agents), n_envs, -1), strict=True))
-        return outputs, block.without_hidden(further.pop(), mask) if block.picks_entities else mask
+    def run(self, state: Any) -> None:
+        """Run each network once, for all of its agents. With LSTMs, their entries of ``state`` are replaced."""
+        by_agent = len(self._agents), -1, self._block.state_size
+        if self._block.state_size:
+            states = self._inputs["state"].reshape(by_agent)
+            for place, agent in enumerate(self._agents):
+                states[place] = state.get(agent, 0)
+            self._require(np.isfinite(states), "The state", "holds NaN or infinity. Pass what the last call returned")
+        for session, binding in self._bindings:
+            session.run_with_iobinding(binding)
+        problem = "gave NaN or infinity. Check its observation for huge numbers"
+        self._require(np.isfinite(self._outputs["outputs"]), "The actor", problem)
+        if self._block.state_size:
+            state.update(zip(self._agents, self._outputs["next_state"].reshape(by_agent).copy(), strict=True))
 
-    def _check_finite(self, rows: np.ndarray, what: str, problem: str) -> None:
-        is_finite = np.isfinite(rows)
-        if not _all_set(is_finite):
-            raise ValueError(f"The {what} of agent {_first_without(is_finite, self.agents)!r} {problem}.")
+    def choose(self, mask: np.ndarray | None, rng: np.random.Generator | None) -> Iterable[tuple[Hashable, Any]]:
+        """Each agent with its action, as its env takes it and in fresh arrays.
+
+        :param rng: None takes the likeliest actions.
+        """
+        block = self._block
+        if block.picks_entities:
+            mask = block.without_hidden(self._outputs["visible"], mask)
+        by_leaf = []
+        for leaf, rows in block.choose(self._outputs["outputs"], mask, rng):
+            actions = self._by_agent(rows)
+            if actions.ndim > 1 or leaf.kind == "Box":
+                by_leaf.append([actions[place, ...] for place in range(len(actions))])
+            else:
+                by_leaf.append(actions.tolist())  # A lone choice is a Python int.
+        if not block.action_space.is_nested:
+            return zip(self._agents, by_leaf[0], strict=True)
+        nested = [block.action_space.nest(iter(parts)) for parts in zip(*by_leaf, strict=True)]
+        return zip(self._agents, nested, strict=True)
+
+    def _by_agent(self, rows: np.ndarray) -> np.ndarray:
+        """A view with an axis for the agents, and one for the envs if the call is batched."""
+        return rows.reshape(len(self._agents), *self._batch, *rows.shape[1:]) if self._batch else rows
+
+    def _require(self, flags: np.ndarray, subject: str, problem: str) -> None:
+        """Name the first agent whose rows of ``flags`` are not all set."""
+        if np.count_nonzero(flags) != flags.size:  # Several times as fast as ``all`` on small arrays.
+            agent = self._agents[flags.reshape(len(self._agents), -1).all(1).argmin()]
+            raise ValueError(f"{subject} of agent {agent!r} {problem}.")
 
 
 class _Block:
@@ -362,28 +450,24 @@ class _Block:
         self.state_size: int = entry["state_size"]
         #: Whether the options of a choice are entities, which an observation may hide.
         self.picks_entities: bool = entry["picks_entities"]
-        self.output_names = ["outputs"] + ["visible"] * self.picks_entities + ["next_state"] * bool(self.state_size)
         #: Observation keys that are named like masks, but are only inputs.
         self._plain_keys = set(entry["plain_keys"])
-        self._inputs = {"/".join(map(str, ("observation", *leaf.path))): leaf for leaf in self.observation_space.leaves}
 
         head = entry["head"]
         self._squash: bool = head["squash"]
         self._log_std_range: list[float] | None = head["log_std_range"]
         self._temperature: float | None = head["temperature"]
         self._epsilon: float = head["epsilon"]
-        self._centre = np.array(head["centre"], np.float64)
-        self._reach = np.array(head["reach"], np.float64)
+        self._centre = np.array(head["centre"], np.float32)
+        self._reach = np.array(head["reach"], np.float32)
 
         # The outputs are the continuous values, then each choice's logits, then any log standard deviations.
         self._n_continuous = len(self._centre)
         self._logits = slice(self._n_continuous, self._n_continuous + self.action_space.n_options)
+        self.n_outputs = self._logits.stop + (self._n_continuous if self._log_std_range else 0)
         counts = [int(count) for leaf in self.action_space.leaves for count in leaf.categories]
         #: Each choice's part of the logits, and of a mask.
-        self._choices = [
-            slice(stop - count, stop) for count, stop in zip(counts, np.cumsum(counts).tolist(), strict=True)
-        ]
-        self._offsets = [options.start for options in self._choices]
+        self.choices = [slice(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
     # Observations.
 
@@ -391,7 +475,7 @@ class _Block:
         """``()`` for one observation, ``(n,)`` for a batch."""
         leaf = self.observation_space.leaves[0]
         try:
-            shape = leaf.find(self._declared_part(observation)).shape
+            shape = leaf.find(self.declared_part(observation)).shape
         except ValueError as error:
             raise ValueError(f"The observation of agent {agent!r} {error}.") from None
         batch = shape[:1] if len(shape) == len(leaf.shape) + 1 else ()
@@ -399,25 +483,7 @@ class _Block:
             raise ValueError(f"The observation of agent {agent!r} is an empty batch. Leave that agent out.")
         return batch
 
-    def read(self, agents: Sequence[Hashable], observations: Mapping[Any, Any], batch: Shape) -> dict[str, np.ndarray]:
-        """The networks' inputs, by name."""
-        inputs = {}
-        for name, leaf in self._inputs.items():
-            parts = []
-            for agent in agents:
-                try:
-                    parts.append(leaf.take(self._declared_part(observations[agent]), batch))
-                except ValueError as error:
-                    raise ValueError(f"The observation of agent {agent!r} {error}.") from None
-            joined = np.array(parts, np.float32 if leaf.input_dtype == np.float32 else None)
-            rows = joined.reshape(-1, *leaf.shape) if batch else joined
-            is_valid = leaf.validity(rows)
-            if not _all_set(is_valid):
-                raise ValueError(f"The observation of agent {_first_without(is_valid, agents)!r} {leaf.complaint}.")
-            inputs[name] = rows.astype(leaf.input_dtype, copy=False)
-        return inputs
-
-    def _declared_part(self, observation: Any) -> Any:
+    def declared_part(self, observation: Any) -> Any:
         """An env may return ``{"observation", "action_mask"}`` where its space only covers the first."""
         if not isinstance(observation, dict) or not observation.keys().isdisjoint(self.observation_space.parts):
             return observation
@@ -425,53 +491,9 @@ class _Block:
 
     # Action masks.
 
-    def read_masks(
-        self,
-        request: _Request,
-        observations: Mapping[Any, Any],
-        masks: Mapping[Any, Any],
-        batch: Shape,
-        is_sequence: bool,
-    ) -> np.ndarray | None:
-        """A flag for each row and logit, or None if no agent has a mask.
-
-        :param is_sequence: the agents came in a sequence, which cannot leave out one that has ended. If nothing is
-            allowed to it, it takes its first action.
-        """
-        if not self._choices:
-            return None
-        joined = None
-        for place, agent in enumerate(request.agents):
-            try:
-                allowed = self._allowed_actions(observations[agent], masks.get(agent), batch)
-            except ValueError as error:
-                raise ValueError(f"The action mask of agent {agent!r} {error}.") from None
-            if allowed is not None:
-                if joined is None:
-                    joined = np.ones((len(request.agents), *batch, self.action_space.n_options), bool)
-                joined[place] = allowed
-            elif request.actors[agent].needs_mask:
-                raise ValueError(
-                    f"Agent {agent!r} was trained with action masks, so without one its action may be illegal. Pass "
-                    f"the env's mask as action_masks={{{agent!r}: mask}}, or a mask of ones to allow everything."
-                )
-        if joined is None:
-            return None
-
-        mask = joined.reshape(-1, self.action_space.n_options)
-        if is_sequence:
-            mask[np.ix_(~mask.any(1), self._offsets)] = True
-        has_option = np.logical_or.reduceat(mask, self._offsets, axis=1)
-        if not _all_set(has_option):
-            raise ValueError(
-                f"The action mask of agent {_first_without(has_option, request.agents)!r} forbids every action, but "
-                "the agent must act. Allow one action, such as doing nothing."
-            )
-        return mask
-
-    def _allowed_actions(self, observation: Any, given: Any, batch: Shape) -> np.ndarray | None:
+    def allowed_actions(self, observation: Any, given: Any, batch: Shape) -> np.ndarray | None:
         """What every mask allows. An observation's other names are only read where there is no ``"action_mask"``."""
-        if not isinstance(observation, (dict, Mapping)):
+        if isinstance(observation, np.ndarray) or not isinstance(observation, Mapping):
             return None if given is None else self._flags(given, batch)
         masks = [self._flags(mask, batch) for mask in (observation.get(_MASK_KEY), given) if mask is not None]
         if not masks:
@@ -511,7 +533,7 @@ class _Block:
             except (TypeError, ValueError, KeyError):
                 raise ValueError(f"must hold {n_options} flags, one for each option of each choice") from None
         allowed = flags != 0
-        if not _all_set(flags == allowed):
+        if np.count_nonzero(flags != allowed):
             raise ValueError("must hold only 1 for an allowed action and 0 for a forbidden one")
         return np.asarray(allowed)
 
@@ -519,21 +541,19 @@ class _Block:
         """The mask, which also forbids picking a hidden entity unless nothing else is left."""
         mask = np.ones_like(visible) if mask is None else mask
         both = visible & mask
-        for options in self._choices:
+        for options in self.choices:
             has_no_option = ~both[:, options].any(1, keepdims=True)
             both[:, options] |= mask[:, options] & has_no_option
         return both
 
     # Actions.
 
-    def choose(self, outputs: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator | None) -> list[np.ndarray]:
-        """The rows' actions in the env's units, as an array for each leaf of the space.
-
-        :param rng: None takes the likeliest actions.
-        """
+    def choose(
+        self, outputs: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator | None
+    ) -> Iterator[tuple["_Space", np.ndarray]]:
+        """Each leaf of the action space, with its part of the rows' actions in the env's units."""
         values = self._continuous_values(outputs, rng) if self._n_continuous else outputs
-        choices = self._chosen_options(outputs[:, self._logits], mask, rng) if self._choices else outputs
-        actions = []
+        choices = self._chosen_options(outputs[:, self._logits], mask, rng) if self.choices else []
         n_values = 0
         n_choices = 0
         for leaf in self.action_space.leaves:
@@ -543,24 +563,24 @@ class _Block:
                 part = np.minimum(np.maximum(part, leaf.low), leaf.high)
                 n_values += leaf.size
             else:
-                part = choices[:, n_choices : n_choices + leaf.size].reshape(-1, *leaf.shape) + leaf.low
+                own = choices[n_choices : n_choices + leaf.size]
+                part = (np.array(own).T.reshape(-1, *leaf.shape) if leaf.shape else own[0]) + leaf.low
                 n_choices += leaf.size
-            actions.append(part.astype(leaf.dtype, copy=False))
-        return actions
+            yield leaf, part.astype(leaf.dtype, copy=False)
 
     def _continuous_values(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         values = outputs[:, : self._n_continuous]
         if rng is not None and self._log_std_range:
             log_stds = outputs[:, self._logits.stop :].clip(*self._log_std_range)
-            values = values + np.exp(log_stds) * rng.standard_normal(values.shape)
+            values = values + np.exp(log_stds) * rng.standard_normal(values.shape, np.float32)
         if self._squash:
             values = np.tanh(values)
-        return (self._centre + self._reach * values).astype(np.float32)
+        return self._centre + self._reach * values
 
     def _chosen_options(
         self, logits: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator | None
-    ) -> np.ndarray:
-        """``[rows, choices]``: the zero-based option of each choice."""
+    ) -> list[np.ndarray]:
+        """For each choice, the rows' zero-based options."""
         scores = logits
         if rng is not None and self._temperature:
             # With Gumbel noise, the largest score is a sample of the softmax.
@@ -571,20 +591,7 @@ class _Block:
             scores = np.where(explores, rng.random(logits.shape), logits)
         if mask is not None:
             scores = np.where(mask, scores, -np.inf)
-        return np.array([scores[:, options].argmax(1) for options in self._choices]).T
-
-    def split(self, actions: list[np.ndarray], n_agents: int, batch: Shape) -> list[Any]:
-        """Each agent's action as its env takes it, from the result of ``choose``."""
-        by_leaf = []
-        for leaf, rows in zip(self.action_space.leaves, actions, strict=True):
-            by_agent = rows.reshape(n_agents, *batch, *leaf.shape) if batch else rows
-            if by_agent.ndim == 1 and leaf.kind != "Box":
-                by_leaf.append(by_agent.tolist())  # A lone choice is a Python int.
-            else:
-                by_leaf.append([by_agent[place, ...] for place in range(n_agents)])
-        if not self.action_space.is_nested:
-            return by_leaf[0]
-        return [self.action_space.nest(iter(parts)) for parts in zip(*by_leaf, strict=True)]
+        return [scores[:, options].argmax(1) for options in self.choices]
 
 
 # Spaces.
@@ -623,6 +630,8 @@ class _Space:
             self.categories = np.broadcast_to(self.high.astype(int) - self.low + 1, self.shape).ravel()
         #: What a network takes it as: uint8 for an image, int64 for choices, and float32 for all else.
         self.input_dtype = np.dtype(entry["input_dtype"])
+        self.input_name = "/".join(map(str, ("observation", *self.path)))
+        self._takes_floats = self.input_dtype.kind == "f"
         self._at = " at " + "".join(f"[{key!r}]" for key in self.path) if self.path else ""
 
     def find(self, value: Any) -> np.ndarray:
@@ -641,30 +650,22 @@ class _Space:
         return array
 
     def take(self, value: Any, batch: Shape) -> np.ndarray:
-        """The same, with the shape ``batch + shape``."""
+        """The same, with the shape ``batch + shape``. As in training, a Box's numbers may lie outside its bounds."""
         array = self.find(value)
         shape = batch + self.shape
-        if array.shape == shape:
+        if array.shape != shape:
+            # A lone number may come with or without an axis of its own.
+            if not (array.size == 1 == math.prod(shape) or (self.size == 1 and array.shape in (batch, (*batch, 1)))):
+                in_batch = f", for a batch of {batch[0]}" if batch else ""
+                raise ValueError(f"has shape {array.shape}{self._at} where its space declares {self.shape}{in_batch}")
+            array = array.reshape(shape)
+        if self._takes_floats or array.dtype == self.input_dtype == np.uint8:
             return array
-        # A lone number may come with or without an axis of its own.
-        if array.size == 1 == math.prod(shape) or (self.size == 1 and array.shape in (batch, (*batch, 1))):
-            return array.reshape(shape)
-        in_batch = f", for a batch of {batch[0]}" if batch else ""
-        raise ValueError(f"has shape {array.shape}{self._at} where its space declares {self.shape}{in_batch}")
-
-    def validity(self, rows: np.ndarray) -> np.ndarray:
-        """Whether a network can take each entry. As in training, a Box's numbers may lie outside its bounds."""
-        if self.input_dtype == np.float32:
-            return np.isfinite(rows)
-        is_within = (rows >= self.low) & (rows <= self.high)
-        return is_within & (rows == np.floor(rows)) if rows.dtype.kind == "f" else is_within
-
-    @property
-    def complaint(self) -> str:
-        """What is wrong with entries that are not valid."""
-        if self.input_dtype == np.float32:
-            return f"holds NaN, infinity or a number too large for float32{self._at}. Pass finite numbers"
-        return f"holds a value{self._at} that is no whole number from {self.low.tolist()} to {self.high.tolist()}"
+        if not np.all((array >= self.low) & (array <= self.high) & (array == np.floor(array))):
+            raise ValueError(
+                f"holds a value{self._at} that is no whole number from {self.low.tolist()} to {self.high.tolist()}"
+            )
+        return array
 
     def nest(self, values: Iterator[Any]) -> Any:
         """Put one value per leaf back into the structure of the space."""
@@ -753,16 +754,6 @@ def _start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
     if len(flags) not in (1, n_envs):
         raise ValueError(f"episode_start has {len(flags)} flags, for {n_envs} envs. Pass one for each.")
     return np.asarray(flags)
-
-
-def _all_set(flags: np.ndarray) -> bool:
-    """``flags.all()``, which takes several times as long on small arrays."""
-    return bool(np.count_nonzero(flags) == flags.size)
-
-
-def _first_without(flags: np.ndarray, agents: Sequence[Hashable]) -> Hashable:
-    """The first agent whose rows of ``flags`` are not all set."""
-    return agents[flags.reshape(len(agents), -1).all(1).argmin()]
 
 
 def _listing(names: Iterable[Hashable]) -> str:

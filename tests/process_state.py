@@ -101,6 +101,11 @@ def make_calls(folder):
     with unchanged("The import", settings, generators, helpers):
         import sb3_marl
         from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
+
+        # Names are imported on their first use, and this file needs two that are still unused.
+        sb3_marl.zoo.load("league", "connect_four")
+        for name in sb3_marl.__all__:
+            getattr(sb3_marl, name)
     from tests.games import Game, team
     from tests.helpers.backends import without_kernels
 

@@ -30,6 +30,7 @@ BUFFERS = ("sb3_marl.buffers.ReplayBuffer", "sb3_marl.buffers.PrioritizedReplayB
 RESULTS = (
     "sb3_marl.Tournament",
     "sb3_marl.SB3Model",
+    "sb3_marl.runtime.Team",
     "sb3_marl.EnvReport",
     "sb3_marl.Recommendation",
     "sb3_marl.Evaluation",

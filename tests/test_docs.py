@@ -103,6 +103,7 @@ def test_every_public_name_has_a_docstring_in_the_reference():
         sb3_marl.extend,
         sb3_marl.imitation,
         sb3_marl.noise,
+        sb3_marl.runtime,
         sb3_marl.tasks,
         sb3_marl.wrappers,
         sb3_marl.zoo,

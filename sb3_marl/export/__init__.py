@@ -1,4 +1,4 @@
-"""A team as a folder, or one agent's actor as an ONNX file. Internal, apart from ``export_team`` and ``export_onnx``."""
+"""A team as a folder, or one actor as an ONNX file. Internal, apart from ``export_team`` and ``export_onnx``."""
 
 import inspect
 import json

@@ -22,7 +22,10 @@ def game(observed, action):
 
 def shaken(model):
     """The model, with statistics that have seen data, and weights that give every input a say."""
-    model.learn(12 * model.n_envs)
+    return shake(model.learn(12 * model.n_envs))
+
+
+def shake(model):
     generator = th.Generator().manual_seed(0)
     for parameter in model.policy.actor.parameters():
         parameter.data += 0.1 * th.randn(parameter.shape, generator=generator)

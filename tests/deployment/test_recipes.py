@@ -8,7 +8,7 @@ from tests.processes import run_forked
 
 WITHOUT_TORCH = """
 import runpy, sys
-sys.modules["torch"] = sys.modules["sb3_marl"] = None
+sys.modules["torch"] = None
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -16,8 +16,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def test_an_exported_team_plays_without_torch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for agent in ("agent_0", "agent_1", "agent_2"):
-        assert main(["export", "--zoo", "--env", "simple_spread", "--agent", agent]) == 0
+    assert main(["export", "--zoo", "--env", "simple_spread", "--team"]) == 0
     printed = run_python("-c", WITHOUT_TORCH, ROOT / "examples/onnx_team.py", "--episodes", "2", cwd=tmp_path)
     env = make_vec_env("mpe/simple_spread-v4", env_kwargs={"continuous_actions": True})
     assert printed.split()[-1] == f"{evaluate_agents(zoo.load('maddpg', 'simple_spread'), env, 2, seed=0).mean:.2f}"
