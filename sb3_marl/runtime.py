@@ -388,7 +388,7 @@ class _Request:
 
         first_options = [options.start for options in block.choices]
         if is_sequence:
-            mask[np.ix_(~mask.any(1), first_options)] = True
+            mask[:, first_options] |= ~mask.any(1, keepdims=True)
         has_option = np.logical_or.reduceat(mask, first_options, axis=1)
         problem = "forbids every action, but the agent must act. Allow one action, such as doing nothing"
         self._require(has_option, "The action mask", problem)
@@ -507,7 +507,8 @@ class _Block:
 
     def _named_flags(self, name: str, value: Any, batch: Shape) -> np.ndarray | None:
         """The flags that ``value`` stands for under this name, or None if it is no mask after all."""
-        if not np.iterable(value) or (batch and np.shape(value) == batch):
+        is_scalar = not np.iterable(value)
+        if is_scalar or (batch and np.shape(value) == batch):
             return None  # A count or a setting.
         kind = _mask_kind(name)
         if kind == "forbidden":
@@ -571,7 +572,7 @@ class _Block:
     def _continuous_values(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         values = outputs[:, : self._n_continuous]
         if rng is not None and self._log_std_range:
-            log_stds = outputs[:, self._logits.stop :].clip(*self._log_std_range)
+            log_stds = np.clip(outputs[:, self._logits.stop :], self._log_std_range[0], self._log_std_range[1])
             values = values + np.exp(log_stds) * rng.standard_normal(values.shape, np.float32)
         if self._squash:
             values = np.tanh(values)

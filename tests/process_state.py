@@ -102,7 +102,7 @@ def make_calls(folder):
         import sb3_marl
         from sb3_marl.imitation import GAILRewardWrapper, behavior_cloning, record_demonstrations
 
-        # Names are imported on their first use, and this file needs two that are still unused.
+        # Names are imported on their first use, and this file must open although League is still unused.
         sb3_marl.zoo.load("league", "connect_four")
         for name in sb3_marl.__all__:
             getattr(sb3_marl, name)

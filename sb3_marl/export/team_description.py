@@ -107,7 +107,7 @@ def _describe_role(agents: list[AgentID], actor_of: dict[AgentID, ExportedActor]
             "refusal": "The agents of its role do not share one actor, so none serves a further agent. "
             "Train with policy_groups='shared' or 'by_role'."
         }
-    if actor.network.is_indexed:
+    if actor.model.policy.agent_index:
         return {
             "refusal": "The actor of its role is told each agent's index, and has none for a further agent. "
             "Train without agent_index."

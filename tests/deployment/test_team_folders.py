@@ -71,6 +71,7 @@ def test_loading_runs_no_code_and_switches_telemetry_off(folder, monkeypatch):
 
 
 def test_an_export_is_replaced_whole_or_not_at_all(folder, monkeypatch):
+    monkeypatch.setattr("sb3_marl.export.to_onnx", lambda *_: b"Exporting takes a second.")
     (folder / "__pycache__").mkdir()
     (folder / "__pycache__" / "runtime.cpython-311.pyc").touch()
     before = contents(folder)
