@@ -349,12 +349,17 @@ class _Request:
     def read_observations(self, observations: Mapping[Any, Any]) -> None:
         """Check the observations, and copy them into the networks' inputs."""
         for leaf, inputs in self._leaves:
+            # Most observations are arrays of floats that fit as they are.
+            ready_shape = inputs.shape[1:] if leaf.takes_floats and not leaf.path else None
             for place, agent in enumerate(self._agents):
-                try:
-                    inputs[place] = leaf.take(self._block.declared_part(observations[agent]), self._batch)
-                except ValueError as error:
-                    raise ValueError(f"The observation of agent {agent!r} {error}.") from None
-            if inputs.dtype.kind == "f":
+                value = observations[agent]
+                if not (type(value) is np.ndarray and value.shape == ready_shape and value.dtype.kind == "f"):
+                    try:
+                        value = leaf.take(self._block.declared_part(value), self._batch)
+                    except ValueError as error:
+                        raise ValueError(f"The observation of agent {agent!r} {error}.") from None
+                inputs[place] = value
+            if leaf.takes_floats:
                 self._require(np.isfinite(inputs), "The observation", _NOT_FINITE)
 
     def read_masks(
@@ -458,11 +463,12 @@ class _Block:
         self._log_std_range: list[float] | None = head["log_std_range"]
         self._temperature: float | None = head["temperature"]
         self._epsilon: float = head["epsilon"]
+        #: ``action = centre + reach * value``
         self._centre = np.array(head["centre"], np.float32)
         self._reach = np.array(head["reach"], np.float32)
 
         # The outputs are the continuous values, then each choice's logits, then any log standard deviations.
-        self._n_continuous = len(self._centre)
+        self._n_continuous = self._centre.size
         self._logits = slice(self._n_continuous, self._n_continuous + self.action_space.n_options)
         self.n_outputs = self._logits.stop + (self._n_continuous if self._log_std_range else 0)
         counts = [int(count) for leaf in self.action_space.leaves for count in leaf.categories]
@@ -559,7 +565,8 @@ class _Block:
         n_choices = 0
         for leaf in self.action_space.leaves:
             if leaf.kind == "Box":
-                part = values[:, n_values : n_values + leaf.size].reshape(-1, *leaf.shape)
+                part = values[:, n_values : n_values + leaf.size]
+                part = part if len(leaf.shape) == 1 else part.reshape(-1, *leaf.shape)
                 part = part if leaf.dtype.kind == "f" else np.rint(part)
                 part = np.minimum(np.maximum(part, leaf.low), leaf.high)
                 n_values += leaf.size
@@ -632,7 +639,7 @@ class _Space:
         #: What a network takes it as: uint8 for an image, int64 for choices, and float32 for all else.
         self.input_dtype = np.dtype(entry["input_dtype"])
         self.input_name = "/".join(map(str, ("observation", *self.path)))
-        self._takes_floats = self.input_dtype.kind == "f"
+        self.takes_floats = self.input_dtype.kind == "f"
         self._at = " at " + "".join(f"[{key!r}]" for key in self.path) if self.path else ""
 
     def find(self, value: Any) -> np.ndarray:
@@ -660,7 +667,7 @@ class _Space:
                 in_batch = f", for a batch of {batch[0]}" if batch else ""
                 raise ValueError(f"has shape {array.shape}{self._at} where its space declares {self.shape}{in_batch}")
             array = array.reshape(shape)
-        if self._takes_floats or array.dtype == self.input_dtype == np.uint8:
+        if self.takes_floats or array.dtype == self.input_dtype == np.uint8:
             return array
         if not np.all((array >= self.low) & (array <= self.high) & (array == np.floor(array))):
             raise ValueError(
