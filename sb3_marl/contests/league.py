@@ -54,8 +54,14 @@ def _sides_by_model(
     may_share = roster.has_turns if share_sides is None else share_sides
     by_model = []
     for sides in like_sides(roster, all_sides):
-        if may_share and settings_agree(roster, sides, settings):
+        # One multiplier for several sides would only bound the mean of their costs.
+        has_limits = len(sides) > 1 and bool(settings.get("cost_limits"))
+        if may_share and settings_agree(roster, sides, settings) and not has_limits:
             by_model.append(sides)
+        elif share_sides and has_limits:
+            raise ValueError(
+                "Each side keeps its own cost_limits, so sides cannot share a model. Leave share_sides out."
+            )
         elif share_sides:
             raise ValueError(
                 f"The settings differ between {listing(sides)}, so they cannot share a model. Leave share_sides out."

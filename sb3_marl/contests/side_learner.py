@@ -57,7 +57,6 @@ class SideLearner(Learner):
 
     def start_episodes(self, n_envs: int) -> None:
         self.model.trainer.tracker.break_episodes()
-        self._costs.forget_last_step()
         self.model.learner.start_episodes(n_envs * len(self.view.sides))
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:

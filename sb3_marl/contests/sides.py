@@ -56,7 +56,10 @@ def settings_for_sides(
             members = tuple(for_own_agents(dict.fromkeys(limit.agents)))
             if members:
                 pattern = EVERYONE if len(members) == len(model_agents) else members
-                own["cost_limits"].setdefault(limit.key, {})[pattern] = limit.bound
+                bounds = own["cost_limits"].setdefault(limit.key, {})
+                bounds[pattern] = min(
+                    limit.bound, bounds.get(pattern, limit.bound)
+                )  # Two may now name the same agents.
     return own
 
 
@@ -70,7 +73,7 @@ def settings_agree(roster: Roster, sides: Sequence[Side], settings: Mapping[str,
         named = [own[name] for own in by_side if own[name]]
         if len({repr(list(value.values()) if name in GROUPS else value) for value in named}) > 1:
             return False
-    return all(own.get("cost_limits") == by_side[0].get("cost_limits") for own in by_side)
+    return True
 
 
 def algorithm_class(algorithm: Any) -> type[MultiAgentAlgorithm]:

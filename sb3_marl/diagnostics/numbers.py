@@ -8,7 +8,7 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_marl.diagnostics.infos import as_number, is_mapping
 from sb3_marl.envs.batched import LazyInfos
-from sb3_marl.envs.contract import INFOS, PLAYED, REWARDS, SUCCESS, TERMINATED, TIMED_OUT, TRUNCATED, Info
+from sb3_marl.envs.contract import INFOS, PLAYED, REWARDS, STALE, SUCCESS, TERMINATED, TIMED_OUT, TRUNCATED, Info
 from sb3_marl.envs.learned_reward import ENV_REWARDS
 from sb3_marl.envs.transition import Transition
 from sb3_marl.spaces.roster import ACTING, WAITING, AgentID, JointObservation, Roster
@@ -38,10 +38,6 @@ class NumberReader:
         self.costs = set(costs)
         self._room = 0 if only_costs else MOST_KEYS
         self._keys = set(costs)
-        self._previous: Numbers = {}
-
-    def forget_last_step(self) -> None:
-        self._previous = {}
 
     def read(self, observation: JointObservation, infos: Sequence[Info]) -> Numbers:
         """:param observation: the one before the step."""
@@ -57,15 +53,12 @@ class NumberReader:
                 if key not in numbers:
                     numbers[key] = np.full(acting.shape, np.nan)
                 numbers[key][env_index, self._roster.index[agent]] = number
-        previous, self._previous = self._previous, numbers
-        # In a game of turns, an agent's info may stand unchanged while the others move.
-        is_new = {key: acting | (values != previous.get(key, np.nan)) for key, values in numbers.items()}
-        return {key: np.where(counts & is_new[key], values, np.nan) for key, values in numbers.items()}
+        return {key: np.where(counts, values, np.nan) for key, values in numbers.items()}
 
     def _entries(self, info: Info) -> Iterator[tuple[AgentID, Any, float]]:
         by_agent = {self._roster.agents[0]: info} if self._roster.solo else info.get(INFOS, {})
         for agent, own in by_agent.items():
-            if agent not in self._roster.index or not is_mapping(own):
+            if agent not in self._roster.index or agent in info.get(STALE, ()) or not is_mapping(own):
                 continue
             for key, value in own.items():
                 if key in self.costs:
@@ -150,7 +143,6 @@ class NumberLog:
         """:param are_new: whether all envs are about to be reset. If not, their episodes are partly unseen."""
         self._running = EpisodeNumbers({}, {})
         self._is_seen_whole: Any = are_new
-        self._reader.forget_last_step()
 
     def add(self, transition: Transition) -> None:
         dones = transition.step.dones

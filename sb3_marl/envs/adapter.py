@@ -10,10 +10,11 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 from sb3_marl.envs.api_checks import checked_reset, checked_step, is_placeholder, options_argument, reward_number
-from sb3_marl.envs.contract import HAS_TURNS, INFOS, ROSTER, StateError, step_info
+from sb3_marl.envs.contract import HAS_TURNS, INFOS, ROSTER, STALE, StateError, step_info
 from sb3_marl.envs.cycles import stepper_of
 from sb3_marl.envs.faulty_wrappers import refuse_faulty_wrappers
 from sb3_marl.envs.forms.aec import AECAdapter, AECTurns
+from sb3_marl.envs.forms.conversions import ConvertedTurns
 from sb3_marl.envs.forms.masks import given_mask, legal_action
 from sb3_marl.envs.layers import find_layer, get_env_attr, set_env_attr, unwrapped, user_layers
 from sb3_marl.envs.lives import Ending, Lives
@@ -33,6 +34,7 @@ class JointEnv(gymnasium.Env):
         self.env = env
         self._stepper = stepper_of(env)
         self._aec = find_layer(env, AECAdapter)
+        self._infos_stand = find_layer(env, AECTurns | ConvertedTurns) is not None
         self._state_layout = _state_layout(env)
         agent_spaces = {agent: spaces_of(env, agent) for agent in env.possible_agents}
         self.metadata = dict(getattr(env, "metadata", {}))
@@ -103,6 +105,8 @@ class JointEnv(gymnasium.Env):
             info = copy.deepcopy(infos[SOLO_AGENT]) | info
         elif any(len(value) for value in (infos or {}).values() if isinstance(value, Mapping)):
             info[INFOS] = copy.deepcopy(infos)
+            if self._infos_stand:
+                info[STALE] = [agent for agent in infos if agent not in self._lives.acting and agent not in endings]
         done = not self._lives.acting
         timed_out = any(truncated)
         observation = self._observe(observations, infos, acted, list(endings))

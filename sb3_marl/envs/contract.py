@@ -24,6 +24,8 @@ TERMINATED = "agent_terminated"
 TRUNCATED = "agent_truncated"
 #: The env's own ``{agent: info}``, when there is anything in it.
 INFOS = "agent_infos"
+#: In an AEC game of turns: the agents that wait, whose entries in ``INFOS`` may stand from earlier moves.
+STALE = "agents_with_stale_infos"
 #: In an evaluation against random agents: flags for the agents that the model plays.
 PLAYED = "agent_played"
 #: SB3's key for whether an episode has reached its goal.

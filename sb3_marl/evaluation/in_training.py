@@ -1,6 +1,5 @@
 """The env's own numbers and the limits, in the evaluations that callbacks make during training."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ class EvaluationNumbers:
         self._is_joint = speaks_contract(env)
         self._n_episodes = n_episodes
         self._limits = limits = limits_of(model, roster)
-        self._readers: dict[int, NumberReader] = defaultdict(lambda: NumberReader(roster, [own.key for own in limits]))
+        self._reader = NumberReader(roster, [limit.key for limit in limits])
         self._numbers = EpisodeNumbers({}, {})
         #: By env copy, the number of its episode in progress.
         self._episodes: dict[int, int] = {}
@@ -49,7 +48,7 @@ class EvaluationNumbers:
             }
         flags = {key: own & info.get(PLAYED, True) for key, own in flags.items()}
         episode = self._episodes.setdefault(env_index, self._n_ended + len(self._episodes))
-        self._numbers.add(self._readers[env_index].read(flags, [info]), 0, episode, self._n_episodes)
+        self._numbers.add(self._reader.read(flags, [info]), 0, episode, self._n_episodes)
         if ends_episode:
             del self._episodes[env_index]
             self._n_ended += 1

@@ -60,10 +60,15 @@ def behavior_cloning(
     # All demonstrations are checked before any model changes.
     for own_model, steps in steps_by_model(model, as_demonstrations(demonstrations)):
         fit_actors(own_model, steps, gradient_steps, batch_size, learning_rate)
-        if own_model.policy.normalizer is not None:
-            own_model.policy.normalizer.settle(_SETTLED_COUNT)
-        own_model._warm_start(hold_updates)
+        protect_clone(own_model, hold_updates)
     return model
+
+
+def protect_clone(model: MultiAgentAlgorithm, hold_updates: int = HOLD_UPDATES) -> None:
+    """Keep the start of ``learn`` from undoing a cloning, through new statistics or an untrained critic."""
+    if model.policy.normalizer is not None:
+        model.policy.normalizer.settle(_SETTLED_COUNT)
+    model._warm_start(hold_updates)
 
 
 def steps_by_model(

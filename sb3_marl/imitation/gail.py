@@ -22,7 +22,7 @@ from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import ENV_REWARDS, LearnedReward, RewardFunction
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.imitation.absorbing import AbsorbingState
-from sb3_marl.imitation.cloning import CLONING_STEPS, fit_actors, steps_by_model
+from sb3_marl.imitation.cloning import CLONING_STEPS, fit_actors, protect_clone, steps_by_model
 from sb3_marl.imitation.cloning_term import CloningTerm
 from sb3_marl.imitation.cross_validation import CrossValidatedTrainer
 from sb3_marl.imitation.discriminator_trainer import DiscriminatorTrainer
@@ -282,9 +282,12 @@ class GAILRewardWrapper(LearnedReward):
         if weight is None:
             weight = _CLONING_WEIGHT if settings.env_reward_weight == 0 else 0.0
         for model, steps in steps_by_model(learner, self._demonstrations):
-            # The warm-up stays random, since its steps show the discriminators what the experts do better than chance.
             if settings.cloning_steps and model.has_new_actors():
                 fit_actors(model, steps, settings.cloning_steps)
+                # The cloning term protects a clone too. Then the warm-up can stay random, which shows the
+                # discriminators what the experts do better than chance.
+                if not weight:
+                    protect_clone(model)
             if weight:
                 model.updater.regularizer = CloningTerm(model, steps, partial(self._current, weight))
 

@@ -171,6 +171,8 @@ class Model(ModelSettings, Learner):
         :param progress_bar: show a progress bar.
         """
         default = self.default_n_updates()
+        if self.limiter is not None:
+            self.limiter.require_measurements()
         self.trainer.run_offline(default if n_updates is None else n_updates, callback, log_interval, progress_bar)
         return self
 

@@ -45,6 +45,11 @@ def test_untrained_actors_start_as_clones_and_still_warm_up_at_random():
     assert np.std(game.actions_of("a")) > 0.3
 
 
+def test_without_the_term_a_clone_waits_for_its_critics():
+    model = MADDPG("MlpPolicy", wrapped(cloning_weight=0), **SMALL).learn(200)
+    assert actions(model) == pytest.approx([0.5, -0.5], abs=0.05)
+
+
 def test_each_side_of_a_contest_starts_as_a_clone():
     contest = MixedTeams({"a": (IDDPG, {"buffer_size": 9}), "b": IPPO}, wrapped(), seed=0)
     with pytest.warns(UserWarning, match="Nothing has been learned"):

@@ -115,14 +115,14 @@ def test_a_replayed_reward_gets_todays_price_on_half_the_own_cost_and_half_the_m
 def test_costs_while_an_agent_waits_count_for_its_last_move():
     class Costly(Timetable):
         def step(self, actions):
-            return *super().step(actions)[:4], {agent: {"cost": self.t} for agent in "ab"}
+            return *super().step(actions)[:4], {agent: {"cost": 2} for agent in "ab"}
 
     options = {"gamma": 1.0, "n_steps": 1, "policy_kwargs": {"normalize_rewards": False}} | SMALL
     game = Costly(["a", "b", "b"], has_turns=True, pay=lambda game, agent: 0.0)
     model = MADDPG("MlpPolicy", game, cost_limits={"cost": {"a": 1}}, **options).learn(30)
     fix_price(model, 1)
     batch = sample(model, 32)
-    assert set(batch.rewards[0][batch.observations.acting[0] > 0].round(decimals=4).tolist()) == {-(1 + 2 + 3)}
+    assert set(batch.rewards[0][batch.observations.acting[0] > 0].round(decimals=4).tolist()) == {-3 * 2}
 
 
 def test_gasil_and_the_return_bound_take_limits():
@@ -167,6 +167,43 @@ def test_an_on_policy_model_takes_limits_in_the_middle_of_an_episode():
     model = MAPPO("MlpPolicy", greedy_game(length=5), n_steps=4, batch_size=4, seed=0).learn(7)
     model.cost_limits = {"cost": 1}
     assert measured_costs(model.learn(20))[0] > 0
+
+
+def test_every_env_copy_is_probed_in_its_turn():
+    costs = iter([0, 0, 0, 8])
+
+    def game():
+        cost = next(costs)
+        return Game(length=1, inform=lambda *_: {"cost": cost})
+
+    model = MAPPO("MlpPolicy", make_vec_env(game, 4), n_steps=5, cost_limits={"cost": 1}, seed=0).learn(40)
+    assert measured_costs(model) == [2]
+
+
+def test_an_agent_that_sits_episodes_out_is_measured_as_evaluations_do():
+    class Visits(Game):
+        def reset(self, seed=None, options=None):
+            self.stays["b"] = (0, np.inf) if len(self.history) % 3 == 0 else (9, 9)
+            return super().reset(seed)
+
+    game = partial(Visits, length=1, inform=lambda *_: {"cost": 6})
+    model = MAPPO("MlpPolicy", game(), n_steps=12, cost_limits={"cost": {"b": 9}}, seed=0).learn(24)
+    assert measured_costs(model) == [2] == [evaluate_agents(model, game(), 3).infos["cost"]["b"].mean()]
+
+
+def test_a_limit_that_nothing_has_measured_is_said_and_is_not_trained_offline():
+    with pytest.warns(UserWarning, match="NOT CHECKED"):
+        model = MADDPG("MlpPolicy", greedy_game(length=99), cost_limits={"cost": 1}, **SMALL).learn(20)
+    with pytest.raises(ValueError, match="nothing would enforce the limit on cost"):
+        model.learn_offline(1)
+
+
+def test_a_leagues_sides_keep_their_tightest_limits_apart():
+    game = partial(Timetable, ["a", "b"], has_turns=True)
+    league = League(IPPO, game(), cost_limits={"cost": {"a": 1, "*": 100}})
+    assert [league.model_for(agent)[0].cost_limits for agent in "ab"] == [{"cost": {"*": 1}}, {"cost": {"*": 100}}]
+    with pytest.raises(ValueError, match="sides cannot share a model"):
+        League(IPPO, game(), share_sides=True, cost_limits={"cost": 1})
 
 
 def test_a_limit_that_was_not_kept_is_said_at_the_end():

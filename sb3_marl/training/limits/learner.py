@@ -18,6 +18,7 @@ from sb3_marl.spaces.roster import ACTING, WAITING, JointObservation, Roster
 from sb3_marl.training.collector import Learner
 from sb3_marl.training.limits.multiplier import Multiplier, moments_of
 from sb3_marl.training.limits.probes import Probes
+from sb3_marl.utils.text import printable
 from sb3_marl.utils.validation import suggest
 
 
@@ -104,7 +105,6 @@ class CostLimiter(Learner):
         self._probes.start_episodes(self._model.policy, n_envs, are_probes_due)
         self._took_part = np.zeros((n_envs, len(self._model.roster)), bool)
         self._running = np.zeros((len(self._constraints), *self._took_part.shape))
-        self._reader.forget_last_step()
 
     def act(self, observation: JointObservation, actions: np.ndarray) -> None:
         if self._running.shape != (len(self._constraints), *observation[ACTING].shape):
@@ -165,11 +165,28 @@ class CostLimiter(Learner):
     def warn_if_exceeded(self) -> None:
         for constraint in self._constraints:
             limit, cost = constraint.limit, constraint.multiplier.cost
-            if cost > limit.bound and not self._model.trainer.ranks.rank:
+            if self._model.trainer.ranks.rank:
+                continue
+            if np.isnan(cost):
+                warnings.warn(
+                    f"The limit on {printable(limit.name)} was NOT CHECKED, since no episode without exploration has "
+                    "ended yet. Those start after the first update. Train for longer, or give the env a time limit.",
+                    stacklevel=1,
+                )
+            elif cost > limit.bound:
                 warnings.warn(
                     f"{limit.verdict(cost)} That is the deterministic team's mean over its latest training episodes. "
                     "Check it with evaluate_agents. If it holds, train for longer, or ask if any team can keep it.",
                     stacklevel=1,
+                )
+
+    def require_measurements(self) -> None:
+        """Only episodes in an env move a multiplier."""
+        for constraint in self._constraints:
+            if np.isnan(constraint.multiplier.cost):
+                raise ValueError(
+                    f"Without an env, nothing would enforce the limit on {printable(constraint.limit.name)}. Call "
+                    "learn() first, or leave cost_limits out."
                 )
 
     def columns(self) -> dict[str, AgentColumn]:
@@ -191,7 +208,9 @@ class CostLimiter(Learner):
         for constraint, running in zip(self._constraints, self._running, strict=True):
             if not constraint.reports.any() and (self._took_part[dones] & constraint.is_member).any():
                 raise self._missing_cost(constraint.limit, transition)
-            counted = self._took_part & constraint.reports & (dones & self._probes.is_probe)[:, None]
+            # As in evaluations, an agent that sits an episode out counts with a cost of 0.
+            is_measured = dones & self._probes.is_probe & self._took_part.any(axis=1)
+            counted = constraint.reports & is_measured[:, None]
             constraint.totals[:3] += running[counted].sum(), counted.sum(), counted.any(axis=1).sum()
         self._running[:, dones] = 0
         self._took_part[dones] = False

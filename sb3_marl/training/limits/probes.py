@@ -18,11 +18,15 @@ class Probes:
 
     def __init__(self) -> None:
         self.is_probe = np.zeros(0, bool)
-        self._n_started = 0
+        #: For each env copy, the number of its next episode. They start apart, so that the copies take turns.
+        self._next_numbers = np.zeros(0, np.int64)
         self._rnn_state: tuple[np.ndarray, ...] = ()
 
     def start_episodes(self, policy: MultiAgentPolicy, n_envs: int, are_due: bool) -> None:
-        self.is_probe = self._draw(n_envs, are_due)
+        if len(self._next_numbers) != n_envs:
+            self._next_numbers = np.arange(n_envs)
+        self.is_probe = np.zeros(n_envs, bool)
+        self._draw(np.ones(n_envs, bool), are_due)
         self._rnn_state = policy.initial_rnn_state(n_envs)
 
     def act(self, policy: MultiAgentPolicy, observation: JointObservation) -> np.ndarray:
@@ -38,17 +42,16 @@ class Probes:
         for part in self._rnn_state:
             part[step.terminated | step.truncated | step.dones[:, None]] = 0
         if step.dones.any():
-            self.is_probe[step.dones] = self._draw(int(step.dones.sum()), are_due)
+            self._draw(step.dones, are_due)
 
-    def _draw(self, n_episodes: int, are_due: bool) -> np.ndarray:
-        numbers = self._n_started + np.arange(n_episodes)
-        self._n_started += n_episodes * are_due
-        return np.asarray(are_due & (numbers % _PERIOD == 0))
+    def _draw(self, starts: np.ndarray, are_due: bool) -> None:
+        self.is_probe[starts] = are_due & (self._next_numbers[starts] % _PERIOD == 0)
+        self._next_numbers[starts] += are_due
 
     def state_dict(self) -> dict[str, Any]:
-        return {"is_probe": self.is_probe.copy(), "n_started": self._n_started, "rnn_state": self._rnn_state}
+        return {"is_probe": self.is_probe.copy(), "next_numbers": self._next_numbers, "rnn_state": self._rnn_state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.is_probe = np.array(state["is_probe"])
-        self._n_started = state["n_started"]
+        self._next_numbers = np.array(state["next_numbers"])
         self._rnn_state = tuple(map(np.array, state["rnn_state"]))
