@@ -31,7 +31,6 @@ class SideLearner(Learner):
         #: Why its replayed steps cannot get a learned reward's current value, if so.
         self.why_not_relabeled: str | None = None
         self._declines = Declines()
-        self._costs = NumberReader(roster, only_costs=True)
         #: The step in progress: what the model saw, where it was in charge, and what it chose.
         self._observation: JointObservation = {}
         self._was_in_charge = self.in_charge
@@ -108,9 +107,8 @@ class SideLearner(Learner):
         """The numbers that the model's limits name, for its own agents."""
         if not self.model.cost_limits:
             return None
-        if self._costs.costs != self.model.cost_limits.keys():
-            self._costs = NumberReader(self.view.whole, self.model.cost_limits, only_costs=True)
-        numbers = self._costs.read(transition.observation, transition.step.infos)
+        reader = NumberReader(self.view.whole, self.model.cost_limits, only_costs=True)
+        numbers = reader.read(transition.observation, transition.step.infos)
         return {key: self.view.by_agent(values) for key, values in numbers.items()}
 
     def _seen(self, whole: JointObservation) -> JointObservation:

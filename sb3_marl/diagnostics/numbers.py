@@ -35,25 +35,27 @@ class NumberReader:
 
     def __init__(self, roster: Roster, costs: Collection[Any] = (), only_costs: bool = False) -> None:
         self._roster = roster
-        self.costs = set(costs)
+        self._costs = set(costs)
         self._room = 0 if only_costs else MOST_KEYS
         self._keys = set(costs)
 
     def read(self, observation: JointObservation, infos: Sequence[Info]) -> Numbers:
         """:param observation: the one before the step."""
-        acting = observation[ACTING]
-        counts = acting | observation.get(WAITING, False)
+        is_alive = observation[ACTING] | observation.get(WAITING, False)
         if isinstance(infos, LazyInfos):
             numbers = {key: values for key, values in infos.numbers.items() if self._admits(key)}
-            return {key: np.where(counts, values, np.nan) for key, values in numbers.items()}
+        else:
+            numbers = self._gather(infos)
+        return {key: np.where(is_alive, values, np.nan) for key, values in numbers.items()}
 
-        numbers = {}
+    def _gather(self, infos: Sequence[Info]) -> Numbers:
+        numbers: Numbers = {}
         for env_index, info in enumerate(infos):
             for agent, key, number in self._entries(info):
                 if key not in numbers:
-                    numbers[key] = np.full(acting.shape, np.nan)
+                    numbers[key] = np.full((len(infos), len(self._roster)), np.nan)
                 numbers[key][env_index, self._roster.index[agent]] = number
-        return {key: np.where(counts, values, np.nan) for key, values in numbers.items()}
+        return numbers
 
     def _entries(self, info: Info) -> Iterator[tuple[AgentID, Any, float]]:
         by_agent = {self._roster.agents[0]: info} if self._roster.solo else info.get(INFOS, {})
@@ -61,7 +63,7 @@ class NumberReader:
             if agent not in self._roster.index or agent in info.get(STALE, ()) or not is_mapping(own):
                 continue
             for key, value in own.items():
-                if key in self.costs:
+                if key in self._costs:
                     yield agent, key, _checked_cost(agent, key, value)
                 elif (number := as_number(value)) is not None and self._admits(key):
                     yield agent, key, number

@@ -281,6 +281,8 @@ class GAILRewardWrapper(LearnedReward):
         weight = settings.cloning_weight
         if weight is None:
             weight = _CLONING_WEIGHT if settings.env_reward_weight == 0 else 0.0
+        if not (weight or settings.cloning_steps):
+            return  # Packing the demonstrations would be in vain.
         for model, steps in steps_by_model(learner, self._demonstrations):
             if settings.cloning_steps and model.has_new_actors():
                 fit_actors(model, steps, settings.cloning_steps)

@@ -163,10 +163,10 @@ class CostLimiter(Learner):
                 logger.record(f"deterministic_cost/{label}", constraint.multiplier.cost)
 
     def warn_if_exceeded(self) -> None:
+        if self._model.trainer.ranks.rank:
+            return
         for constraint in self._constraints:
             limit, cost = constraint.limit, constraint.multiplier.cost
-            if self._model.trainer.ranks.rank:
-                continue
             if np.isnan(cost):
                 warnings.warn(
                     f"The limit on {printable(limit.name)} was NOT CHECKED, since no episode without exploration has "
