@@ -67,7 +67,7 @@ class EvalCallback(callbacks.EvalCallback):
             verbose=verbose,
             warn=warn,
         )
-        self._is_over_limits = False
+        self._has_broken_limits = False
         # A stock single-agent env has only the return that SB3 logs.
         self._labels = log_labels(roster_of(self.eval_env).agents) if speaks_contract(self.eval_env) else []
 
@@ -108,7 +108,7 @@ class EvalCallback(callbacks.EvalCallback):
             self.best_mean_reward = self._best_before
 
     def _on_training_end(self) -> None:
-        if self._is_over_limits and self.best_mean_reward == -np.inf:
+        if self._has_broken_limits and self.best_mean_reward == -np.inf:
             warnings.warn(NO_BEST_MODEL, stacklevel=1)
 
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
@@ -140,6 +140,7 @@ class EvalCallback(callbacks.EvalCallback):
             print(verdict)
         if not result.keeps_limits:
             self._is_over_limits = True
+            self._has_broken_limits = True
             self.best_mean_reward = np.inf  # SB3 is about to compare the return with this.
 
     def _add_success(self, success: object) -> None:

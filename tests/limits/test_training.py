@@ -321,3 +321,9 @@ def test_without_a_model_within_its_limits_there_is_no_best_one(tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.raises(ValueError, match="Use sb3_marl.callbacks.EvalCallback"):
         model.learn(2, callbacks.EvalCallback(make_vec_env(greedy_game), best_model_save_path=tmp_path))
+
+
+def test_a_missing_best_model_is_also_said_if_the_run_ends_between_evaluations():
+    model = MADDPG("MlpPolicy", greedy_game(), cost_limits={"cost": -1}, **SMALL)
+    with pytest.warns(UserWarning, match="There is no best model"):
+        model.learn(3, EvalCallback(greedy_game, eval_freq=2, verbose=0))
