@@ -28,9 +28,11 @@ if TYPE_CHECKING:
     from sb3_marl.contests.tournaments import tournament
     from sb3_marl.envs.forms.detect import as_team
     from sb3_marl.envs.make import make_vec_env
+    from sb3_marl.evaluation.attention import message_attention
     from sb3_marl.evaluation.env_checker import EnvReport, check_env
     from sb3_marl.evaluation.evaluate import Evaluation, evaluate_agents
     from sb3_marl.export import export_onnx, export_team
+    from sb3_marl.messages.muting import losing_messages
     from sb3_marl.offline.evaluation import OfflineEvaluation, evaluate_offline
     from sb3_marl.sb3_files.model import SB3Model
     from sb3_marl.storage.archive import CheckpointError
@@ -73,7 +75,9 @@ __all__ = [
     "extend",
     "imitation",
     "load",
+    "losing_messages",
     "make_vec_env",
+    "message_attention",
     "noise",
     "recommend",
     "runtime",
@@ -103,9 +107,11 @@ _NAMES_BY_MODULE = {
     "contests.tournaments": ("tournament",),
     "envs.forms.detect": ("as_team",),
     "envs.make": ("make_vec_env",),
+    "evaluation.attention": ("message_attention",),
     "evaluation.env_checker": ("EnvReport", "check_env"),
     "evaluation.evaluate": ("Evaluation", "evaluate_agents"),
     "export": ("export_onnx", "export_team"),
+    "messages.muting": ("losing_messages",),
     "offline.evaluation": ("OfflineEvaluation", "evaluate_offline"),
     "sb3_files.model": ("SB3Model",),
     "storage.archive": ("CheckpointError",),

@@ -46,8 +46,11 @@ _MASK_NAMES = {
 }
 _TIANSHOU_KEYS = {"agent_id", "obs", "mask"}
 _NOT_FINITE = "holds NaN, infinity or a number too large for float32. Pass finite numbers"
+_NOT_FINITE_OUTPUTS = "gave NaN or infinity. Check its observation for huge numbers"
 _CALLS_WITHOUT_STATE = 10
 _MOST_LISTED = 8
+#: Messages come from a tanh, which may be rounded up.
+_LARGEST_MESSAGE = 1.001
 
 
 def load(path: str | os.PathLike, *, seed: int | None = None, n_threads: int = 1) -> "Team":
@@ -101,15 +104,18 @@ class Team:
             for name, entry in description["networks"].items()
         }
         self._actors = {
-            _hashable(entry["id"]): _Actor(networks[entry["actor"]], entry["index"], entry["needs_mask"])
+            _hashable(entry["id"]): _Actor(networks[entry["actor"]], entry["index"], entry["needs_mask"], entry["side"])
             for entry in description["agents"]
         }
         #: By role, the actor of its further agents, or the reason why there is none.
         self._roles = {
-            role: entry.get("refusal") or _Actor(networks[entry["actor"]], None, entry["needs_mask"])
+            role: entry.get("refusal") or _Actor(networks[entry["actor"]], None, entry["needs_mask"], entry["side"])
             for role, entry in description["roles"].items()
         }
         self.agents = list(self._actors)
+        self._flag_places = _FlagPlaces([_hashable(agent) for agent in description["possible_agents"]])
+        self._n_rounds = max(block.n_rounds for block in blocks.values())
+        self._has_warned_of_unheard = False
         self._is_solo = description["single_agent_env"]
         #: The agents in the order of a sequence, if their env knows them by position.
         numbered: list[Hashable] = [f"agent_{index}" for index in range(len(self.agents))]
@@ -152,8 +158,13 @@ class Team:
 
         is_sequence = observations is not observation and not self._is_solo
         actions = dict.fromkeys(agents)
-        for request in self._requests(agents, batch, threading.get_ident()):
+        requests = self._requests(agents, batch, threading.get_ident())
+        for request in requests:
             request.read_observations(observations)
+        if self._n_rounds:
+            self._warn_of_unheard(observations)
+            self._exchange_messages(requests, observations, state)
+        for request in requests:
             mask = request.read_masks(observations, masks, is_sequence)
             request.run(state)
             actions.update(request.choose(mask, None if deterministic else self._rng))
@@ -165,8 +176,97 @@ class Team:
         action = actions[first]
         return np.asarray(action) if isinstance(action, int) else action, state
 
+    def speak(self, agent: Hashable, observation: Any, received: Any = (), state: Any = None) -> np.ndarray:
+        """One agent's message, for a team that was trained with ``message_size``. Send it to the others.
+
+        :param observation: the agent's own, single or batched.
+        :param received: with several rounds, ``{sender: message}`` for each round of this step that is over.
+        :param state: what this agent's last ``act`` returned, or None at the start of an episode.
+        """
+        request, state, n_past_rounds = self._listen(agent, observation, received, state, is_last=False)
+        message, _ = request.speak(n_past_rounds, state)[agent]
+        return message if request.batch else message[0]
+
+    def act(
+        self,
+        agent: Hashable,
+        observation: Any,
+        received: Any,
+        state: Any = None,
+        deterministic: bool = False,
+        action_mask: Any = None,
+    ) -> tuple[Any, Any]:
+        """One agent's action, from its own observation and the messages that have reached it.
+
+        :param received: ``{sender: message}``, or with several rounds a list of those. Leave out a message that was
+            lost. The agent ignores its own, an opponent's, and any that its ``"neighbors"`` exclude.
+        :param state: what this agent's last ``act`` returned, or None at the start of an episode.
+        :return: the action and the next state.
+        """
+        if self._has_lstms:
+            self._notice_forgotten_state(agent, state, None)
+        request, state, _ = self._listen(agent, observation, received, state, is_last=True)
+        mask = request.read_masks({agent: observation}, {agent: action_mask}, is_sequence=False)
+        request.run(state)
+        ((_, action),) = request.choose(mask, None if deterministic else self._rng)
+        return action, state
+
     def __repr__(self) -> str:
         return f"Exported team of {_listing(self.agents)}"
+
+    def _listen(
+        self, agent: Hashable, observation: Any, received: Any, state: Any, is_last: bool
+    ) -> tuple["_Request", Any, int]:
+        """A request for one agent that has heard ``received``, its checked state, and the number of those rounds."""
+        actor = self._actor_of(agent)
+        block = actor.network.block
+        if not block.n_rounds:
+            raise ValueError(f"Agent {agent!r} was trained without message_size, so it needs no messages. Use predict.")
+        by_round = [received] if isinstance(received, Mapping) else list(received)
+        allowed = [block.n_rounds] if is_last else range(block.n_rounds)
+        if len(by_round) not in allowed or not all(isinstance(messages, Mapping) for messages in by_round):
+            raise ValueError(
+                f"This team has message_rounds={block.n_rounds}. Pass a list with {{sender: message}} for each round "
+                "that is over: to speak before each round, and to act after the last."
+            )
+        batch = block.batch_shape(agent, observation)
+        if block.state_size:
+            state = self._state_at_start(state, None, math.prod(batch))
+        (request,) = self._requests((agent,), batch, threading.get_ident())
+        request.read_observations({agent: observation})
+        for number, messages in enumerate(by_round):
+            senders = [sender for sender in messages if self._actor_of(sender).side == actor.side]
+            checked = {sender: block.checked_message(sender, messages[sender], batch) for sender in senders}
+            _, query = request.speak(number, state)[agent]
+            inbox = _Inbox(checked, self._flag_places)
+            request.hear(number, agent, inbox.heard_by(agent, query, block.neighbors(agent, observation, batch)))
+        return request, state, len(by_round)
+
+    def _exchange_messages(self, requests: list["_Request"], observations: Mapping[Any, Any], state: Any) -> None:
+        for number in range(self._n_rounds):
+            talking = [request for request in requests if number < request.block.n_rounds]
+            spoken = [(request, *item) for request in talking for item in request.speak(number, state).items()]
+            by_side: dict[int, dict[Hashable, np.ndarray]] = {}
+            for _, agent, (message, _) in spoken:
+                by_side.setdefault(self._actor_of(agent).side, {})[agent] = message
+            inboxes = {side: _Inbox(messages, self._flag_places) for side, messages in by_side.items()}
+            for request, agent, (_, query) in spoken:
+                neighbors = request.block.neighbors(agent, observations[agent], request.batch)
+                request.hear(number, agent, inboxes[self._actor_of(agent).side].heard_by(agent, query, neighbors))
+
+    def _warn_of_unheard(self, asked: Mapping[Any, Any]) -> None:
+        if self._has_warned_of_unheard:
+            return
+        sides = {actor.side for actor in map(self._actor_of, asked) if actor.network.block.n_rounds}
+        missing = [agent for agent, actor in self._actors.items() if actor.side in sides and agent not in asked]
+        if missing:
+            self._has_warned_of_unheard = True
+            warnings.warn(
+                "These agents exchange messages, and hear only those in the same call, which lacks "
+                f"{_listing(missing)}. That is right for agents that have left the episode. To run each agent on its "
+                "own, use speak and act.",
+                stacklevel=3,
+            )
 
     def _actor_of(self, agent: Hashable) -> "_Actor":
         if agent in self._actors:
@@ -302,6 +402,8 @@ class _Actor(NamedTuple):
     #: Its place among the network's agents, if the network is told that.
     agent_index: int | None
     needs_mask: bool
+    #: Only agents with the same number hear each other's messages.
+    side: int
 
 
 class _Request:
@@ -311,9 +413,9 @@ class _Request:
     """
 
     def __init__(self, block: "_Block", actors: Mapping[Hashable, _Actor], batch: Shape) -> None:
-        self._block = block
+        self.block = block
         self._actors = actors
-        self._batch = batch
+        self.batch = batch
         by_network: dict[_Network, list[Hashable]] = {}
         for agent, actor in actors.items():
             by_network.setdefault(actor.network, []).append(agent)
@@ -334,6 +436,12 @@ class _Request:
         if block.state_size:
             self._inputs["state"] = np.zeros((n_rows, block.state_size), np.float32)
             self._outputs["next_state"] = np.zeros((n_rows, block.state_size), np.float32)
+        if block.n_rounds:
+            self._inputs["heard"] = np.zeros((n_rows, block.n_rounds * block.message_size), np.float32)
+            self._outputs |= {name: np.zeros_like(self._inputs["heard"]) for name in ("messages", "queries")}
+        #: The rows whose agents wait for their turn, and only speak.
+        self._is_waiting = np.zeros((n_rows, 1), bool)
+        self._places = {agent: place for place, agent in enumerate(self._agents)}
 
         self._bindings = []
         rows = slice(0, 0)
@@ -355,7 +463,7 @@ class _Request:
                 value = observations[agent]
                 if not (type(value) is np.ndarray and value.shape == ready_shape and value.dtype.kind == "f"):
                     try:
-                        value = leaf.take(self._block.declared_part(value), self._batch)
+                        value = leaf.take(self.block.declared_part(value), self.batch)
                     except ValueError as error:
                         raise ValueError(f"The observation of agent {agent!r} {error}.") from None
                 inputs[place] = value
@@ -370,13 +478,15 @@ class _Request:
         :param is_sequence: the agents came in a sequence, which cannot leave out one that has ended. If nothing is
             allowed to it, it takes its first action.
         """
-        block = self._block
+        block = self.block
         if not block.choices:
             return None
+        if block.may_wait:
+            self._is_waiting[:] = False
         mask = None
         for place, agent in enumerate(self._agents):
             try:
-                allowed = block.allowed_actions(observations[agent], masks.get(agent), self._batch)
+                allowed = block.allowed_actions(observations[agent], masks.get(agent), self.batch)
             except ValueError as error:
                 raise ValueError(f"The action mask of agent {agent!r} {error}.") from None
             if allowed is not None:
@@ -392,34 +502,57 @@ class _Request:
             return None
 
         first_options = [options.start for options in block.choices]
-        if is_sequence:
+        if block.may_wait:
+            self._is_waiting[:] = ~mask.any(1, keepdims=True)
+        if is_sequence or block.may_wait:
             mask[:, first_options] |= ~mask.any(1, keepdims=True)
         has_option = np.logical_or.reduceat(mask, first_options, axis=1)
         problem = "forbids every action, but the agent must act. Allow one action, such as doing nothing"
         self._require(has_option, "The action mask", problem)
         return mask
 
+    def speak(self, round_number: int, state: Any) -> dict[Hashable, tuple[np.ndarray, np.ndarray]]:
+        """Each agent's message and query in this round, as ``[envs, message size]``. Earlier rounds must be heard."""
+        self._run_networks(state)
+        messages, queries = (
+            self._of_round(self._outputs[name], round_number).copy() for name in ("messages", "queries")
+        )
+        self._require(np.isfinite(messages + queries), "The actor", _NOT_FINITE_OUTPUTS)
+        return dict(zip(self._agents, zip(messages, queries, strict=True), strict=True))
+
+    def hear(self, round_number: int, agent: Hashable, heard: np.ndarray) -> None:
+        self._of_round(self._inputs["heard"], round_number)[self._places[agent]] = heard
+
     def run(self, state: Any) -> None:
-        """Run each network once, for all of its agents. With LSTMs, their entries of ``state`` are replaced."""
-        by_agent = len(self._agents), -1, self._block.state_size
-        if self._block.state_size:
-            states = self._inputs["state"].reshape(by_agent)
+        """Compute the actors' outputs. With LSTMs, their agents' entries of ``state`` are replaced."""
+        self._run_networks(state)
+        self._require(np.isfinite(self._outputs["outputs"]), "The actor", _NOT_FINITE_OUTPUTS)
+        if self.block.state_size:
+            next_state = np.where(self._is_waiting, self._inputs["state"], self._outputs["next_state"])
+            state.update(
+                zip(self._agents, next_state.reshape(len(self._agents), -1, self.block.state_size), strict=True)
+            )
+
+    def _run_networks(self, state: Any) -> None:
+        """Run each network once, for all of its agents."""
+        if self.block.state_size:
+            states = self._inputs["state"].reshape(len(self._agents), -1, self.block.state_size)
             for place, agent in enumerate(self._agents):
                 states[place] = state.get(agent, 0)
             self._require(np.isfinite(states), "The state", "holds NaN or infinity. Pass what the last call returned")
         for session, binding in self._bindings:
             session.run_with_iobinding(binding)
-        problem = "gave NaN or infinity. Check its observation for huge numbers"
-        self._require(np.isfinite(self._outputs["outputs"]), "The actor", problem)
-        if self._block.state_size:
-            state.update(zip(self._agents, self._outputs["next_state"].reshape(by_agent).copy(), strict=True))
+
+    def _of_round(self, rows: np.ndarray, round_number: int) -> np.ndarray:
+        """An ``[agents, envs, message size]`` view."""
+        return rows.reshape(len(self._agents), -1, self.block.n_rounds, self.block.message_size)[:, :, round_number]
 
     def choose(self, mask: np.ndarray | None, rng: np.random.Generator | None) -> Iterable[tuple[Hashable, Any]]:
         """Each agent with its action, as its env takes it and in fresh arrays.
 
         :param rng: None takes the likeliest actions.
         """
-        block = self._block
+        block = self.block
         if block.picks_entities:
             mask = block.without_hidden(self._outputs["visible"], mask)
         by_leaf = []
@@ -436,7 +569,7 @@ class _Request:
 
     def _by_agent(self, rows: np.ndarray) -> np.ndarray:
         """A view with an axis for the agents, and one for the envs if the call is batched."""
-        return rows.reshape(len(self._agents), *self._batch, *rows.shape[1:]) if self._batch else rows
+        return rows.reshape(len(self._agents), *self.batch, *rows.shape[1:]) if self.batch else rows
 
     def _require(self, flags: np.ndarray, subject: str, problem: str) -> None:
         """Name the first agent whose rows of ``flags`` are not all set."""
@@ -455,6 +588,12 @@ class _Block:
         self.state_size: int = entry["state_size"]
         #: Whether the options of a choice are entities, which an observation may hide.
         self.picks_entities: bool = entry["picks_entities"]
+        messages = entry["messages"] or {}
+        self.n_rounds: int = messages.get("rounds", 0)
+        self.message_size: int = messages.get("size", 0)
+        self._reads_neighbors: bool = messages.get("reads_neighbors", False)
+        #: Whether a mask that forbids everything says that its agent waits for its turn.
+        self.may_wait: bool = messages.get("has_turns", False)
         #: Observation keys that are named like masks, but are only inputs.
         self._plain_keys = set(entry["plain_keys"])
 
@@ -494,6 +633,28 @@ class _Block:
         if not isinstance(observation, dict) or not observation.keys().isdisjoint(self.observation_space.parts):
             return observation
         return next((observation[key] for key in _OBSERVATION_KEYS if key in observation), observation)
+
+    # Messages.
+
+    def neighbors(self, agent: Hashable, observation: Any, batch: Shape) -> np.ndarray | None:
+        """``[envs, flags]``: whom the agent hears, or None if it hears its whole side."""
+        if not self._reads_neighbors:
+            return None
+        flags = np.asarray(self.declared_part(observation).get("neighbors"))
+        if flags.dtype.kind not in "biuf" or flags.ndim != len(batch) + 1 or flags.shape[:-1] != batch:
+            raise ValueError(f"The observation of agent {agent!r} needs 'neighbors', with a flag for each agent.")
+        return flags.reshape(math.prod(batch), -1) > 0.5
+
+    def checked_message(self, sender: Hashable, message: Any, batch: Shape) -> np.ndarray:
+        """``[envs, message size]``"""
+        array = np.asarray(message)
+        shape = (*batch, self.message_size)
+        if array.dtype.kind not in "iuf" or array.shape != shape or not np.all(np.abs(array) <= _LARGEST_MESSAGE):
+            raise ValueError(
+                f"The message of agent {sender!r} is damaged: speak gives numbers from -1 to 1, in the shape {shape}. "
+                "Leave it out, and it counts as lost."
+            )
+        return array.reshape(-1, self.message_size).astype(np.float32)
 
     # Action masks.
 
@@ -600,6 +761,56 @@ class _Block:
         if mask is not None:
             scores = np.where(mask, scores, -np.inf)
         return [scores[:, options].argmax(1) for options in self.choices]
+
+
+# Messages.
+
+
+class _FlagPlaces:
+    """Which flag of ``"neighbors"`` stands for which agent."""
+
+    def __init__(self, possible_agents: list[Hashable]) -> None:
+        self._known = {agent: place for place, agent in enumerate(possible_agents)}
+        numbers = [_number_of(agent) for agent in possible_agents]
+        counts_up = len(set(map(_role_of, possible_agents))) == 1 and np.all(np.diff(numbers) == 1) and numbers[0] >= 0
+        #: If the ids count upwards, the first one's number. Only then is the order of another fleet's flags known.
+        self._first_number = numbers[0] if counts_up else None
+
+    def of(self, agents: Sequence[Hashable], n_flags: int) -> list[int]:
+        if self._first_number is not None:
+            places = [_number_of(agent) - self._first_number for agent in agents]
+        else:
+            places = [self._known.get(agent, -1) if n_flags == len(self._known) else -1 for agent in agents]
+        for agent, place in zip(agents, places, strict=True):
+            if not 0 <= place < n_flags:
+                raise ValueError(
+                    f"It is unclear which of the {n_flags} flags of 'neighbors' stands for agent {agent!r}. Fit the "
+                    "model to this env with load(path, env), and export that."
+                )
+        return places
+
+
+class _Inbox:
+    """One round's ``[envs, message size]`` messages of one side, by sender."""
+
+    def __init__(self, messages: Mapping[Hashable, np.ndarray], flag_places: _FlagPlaces) -> None:
+        self._numbers = {sender: number for number, sender in enumerate(messages)}
+        self._messages = np.array(list(messages.values()), np.float32)
+        self._places = lru_cache(lambda n_flags: np.array(flag_places.of(list(messages), n_flags)))
+
+    def heard_by(self, agent: Hashable, query: np.ndarray, neighbors: np.ndarray | None) -> np.ndarray:
+        """The messages' mean under the agent's attention. To listen to nobody is one more option, with a score of 0."""
+        if not self._numbers:
+            return np.zeros_like(query)
+        scores = (self._messages * query).sum(2) / math.sqrt(query.shape[1])
+        if neighbors is not None:
+            scores[~neighbors[:, self._places(neighbors.shape[1])].T] = -np.inf
+        if agent in self._numbers:
+            scores[self._numbers[agent]] = -np.inf
+        largest = scores.max(0, initial=0.0)
+        weights = np.exp(scores - largest)
+        weights /= weights.sum(0) + np.exp(-largest)
+        return np.asarray((weights[..., None] * self._messages).sum(0))
 
 
 # Spaces.
@@ -750,6 +961,12 @@ def _role_of(agent: Hashable) -> str:
     if isinstance(agent, tuple) and agent and isinstance(agent[-1], int):
         return str(agent[:-1])
     return re.sub(r"[_\-\s]?\d+$", "", str(agent))
+
+
+def _number_of(agent: Hashable) -> int:
+    """The id's trailing number, or -1 if it has none."""
+    match = re.search(r"\d+$", str(agent))
+    return int(match[0]) if match else -1
 
 
 def _hashable(value: Any) -> Hashable:

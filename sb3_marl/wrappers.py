@@ -50,6 +50,12 @@ class FixedAgents(MultiAgentVecWrapper):
         self.observation_space = self.roster.observation_space
         self.action_space = self.roster.action_space
 
+    @property
+    def hears_waiting_agents(self) -> bool:
+        """Internal: whether the env must give fresh observations of the agents that wait for their turn."""
+        is_needed_here = any(player.policy.hears_others for player in _players_of(self._opponents))
+        return is_needed_here or getattr(self.venv, "hears_waiting_agents", False)
+
     def set_policies(self, policies: Mapping[Any, Any]) -> None:
         """Swap the policies of some or all of the fixed agents, for example for a newer snapshot of the learner."""
         opponents = self._make_opponents(policies)

@@ -42,8 +42,8 @@ def epoch(n_rows: int, batch_size: int, rng: np.random.Generator) -> tuple[np.nd
     return order[:n_whole].reshape(-1, batch_size), order[n_whole:]
 
 
-def shuffled_episodes(lengths: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[int, bool]]:
-    """The rows of one random episode after another, for ever, each with whether it starts its episode.
+def shuffled_episodes(lengths: np.ndarray, rng: np.random.Generator) -> Iterator[int]:
+    """The rows of one random episode after another, for ever.
 
     :param lengths: those of episodes that lie end to end.
     """
@@ -52,8 +52,7 @@ def shuffled_episodes(lengths: np.ndarray, rng: np.random.Generator) -> Iterator
     # The first episode is cut short, so that several walks through episodes of one length are not all at the same step.
     n_steps = 1 + rng.integers(lengths[episode])
     while True:
-        for step in range(n_steps):
-            yield first_rows[episode] + step, step == 0
+        yield from range(first_rows[episode], first_rows[episode] + n_steps)
         episode = rng.integers(len(lengths))
         n_steps = lengths[episode]
 

@@ -176,6 +176,11 @@ class Contest(Trainable, Learner):
         learner, _, side = next(entry for entry in self._sides() if agent in entry[2])
         return learner.model, learner.view.model_agents[side.index(agent)]
 
+    def side_of(self, agent: AgentID) -> Side:
+        """The agents that play together with ``agent``, and that one itself."""
+        self.roster.locate(agent)
+        return next(side for _, _, side in self._sides() if agent in side)
+
     def predict(
         self,
         observation: Any,
@@ -185,7 +190,7 @@ class Contest(Trainable, Learner):
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
         """As ``MADDPG.predict``, for any of the env's agents. Each is played by its side's latest model."""
-        inputs = PredictInput(self.roster, observation, action_masks)
+        inputs = self._read(observation, action_masks)
         if not inputs.agents:
             return {}, state
         states = self._states_by_side(state)
@@ -200,7 +205,7 @@ class Contest(Trainable, Learner):
         self, observation: Any, state: Any = None, episode_start: Any = None, action_masks: Any = None
     ) -> Any:
         """As ``MADDPG.action_probabilities``, for any of the env's agents."""
-        inputs = PredictInput(self.roster, observation, action_masks)
+        inputs = self._read(observation, action_masks)
         if not inputs.agents:
             return {}
         states = self._states_by_side(state)
@@ -210,6 +215,10 @@ class Contest(Trainable, Learner):
             own = probabilities_for(policy, PredictInput(policy.roster, side.seen), states[side.number], side.starts)
             by_agent |= {agent: own[model_agent] for agent, model_agent in side.model_ids.items()}
         return inputs.probabilities(by_agent)
+
+    def _read(self, observation: Any, action_masks: Any) -> PredictInput:
+        has_messages = any(learner.model.policy.channel for learner in self.learners)
+        return PredictInput(self.roster, observation, action_masks, may_wait=has_messages)
 
     def _has_lstms(self) -> bool:
         return any(learner.model.policy.rnn_size for learner in self.learners)
@@ -228,6 +237,8 @@ class Contest(Trainable, Learner):
                 continue
             ids = dict(zip(side, learner.view.model_agents, strict=True))
             inputs.require_masks([agent for agent in side if ids[agent] in learner.model.policy.masked_agents])
+            if learner.model.policy.channel is not None:
+                learner.model.policy.channel.warn_of_unheard({ids[agent] for agent in inputs.agents if agent in ids})
             starts = episode_start
             if isinstance(starts, Mapping):
                 starts = {ids[agent]: flags for agent, flags in starts.items() if agent in ids}

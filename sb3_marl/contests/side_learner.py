@@ -21,7 +21,7 @@ class SideLearner(Learner):
 
     def __init__(self, model: MultiAgentAlgorithm, roster: Roster, sides: Sequence[Side]) -> None:
         self.model = model
-        self.view = AgentView(roster, sides, model.roster)
+        self.view = AgentView(roster, sides, model.roster, reads_neighbors=model.policy.reads_neighbors)
         #: The id of its first agent.
         self.name = str(sides[0][0])
         #: For each env copy of the view, whether the model plays there. A league's snapshots play in the others.

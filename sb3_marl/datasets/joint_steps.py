@@ -20,9 +20,14 @@ NEEDS_REWARDS = (
 
 
 class JointSteps:
-    """The episodes end to end, in a roster's arrays. An agent that does not act at a step is absent from its row."""
+    """The episodes end to end, in a roster's arrays. An agent that does not act at a step is absent from its row.
 
-    def __init__(self, logs: Demonstrations, roster: Roster, minds_bounds: bool = True) -> None:
+    :param for_cloning: the logs need no rewards, and may lack some agents.
+    """
+
+    def __init__(
+        self, logs: Demonstrations, roster: Roster, minds_bounds: bool = True, for_cloning: bool = False
+    ) -> None:
         self._entries = entries = logs.by_agent()
         self.roster = roster
         self._rows_of_agents, episode_of_row = _rows_of_agents(entries)
@@ -40,19 +45,19 @@ class JointSteps:
         actions = np.tile(scale.centre.astype(np.float32), (n_rows, 1))
         for entry, rows in zip(entries, self._rows_of_agents, strict=True):
             write_steps(roster, entry, self.observation, actions, rows, minds_bounds)
-            if not has_rewards(entry):
+            if not (has_rewards(entry) or for_cloning):
                 raise ValueError(f"The logs lack the rewards of agent {entry['agent']!r}. {NEEDS_REWARDS}")
             index = roster.index[entry["agent"]]
             self.observation[ACTING][rows, index] = True
-            self.rewards[rows, index] = entry["rewards"]
+            self.rewards[rows, index] = entry.get("rewards", 0.0)
             self.terminated[rows, index] = entry.get("terminated", False)
         #: Joint actions, with continuous values in [-1, 1].
         self.actions = scale.from_env(actions)
 
-        roster.check_values(self.observation, " in the logs")
+        roster.check_values(self.observation, " in the logs", masks=not for_cloning)
         logged_agents = {entry["agent"] for entry in entries}
         missing = [agent for agent in roster.agents if agent not in logged_agents]
-        if missing:
+        if missing and not for_cloning:
             raise ValueError(f"The logs have no step of {listing(missing)}. Log every agent of the model.")
 
     @property

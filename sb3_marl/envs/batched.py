@@ -5,6 +5,7 @@ import time
 import zlib
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
@@ -155,6 +156,7 @@ class BatchedTask(VecEnv):
         }
         self.__roster = Roster(agent_spaces, state_size, has_turns=has_turns)
         self.possible_agents = list(self.__roster.agents)
+        self.__roster.env_agents = self.__roster.agents
         super().__init__(self.num_envs, self.__roster.observation_space, self.__roster.action_space)
         self.metadata["render_fps"] = self.frames_per_second
         self.rng = np.random.default_rng()
@@ -194,6 +196,10 @@ class BatchedTask(VecEnv):
     def agent_infos(self) -> Mapping[str, Mapping[str, np.ndarray]]:
         """Numbers about the last ``advance``, such as costs: ``{role: {key: array}}``, shaped like the rewards."""
         return {}
+
+    def succeeded(self) -> np.ndarray | None:
+        """``[envs]``: whether each episode counts as a success, if it ends now. None if the task does not say."""
+        return None
 
     def acting(self) -> Mapping[str, np.ndarray]:
         """Who chooses an action now, shaped like the rewards. Roles that are left out wait. Needs ``has_turns``."""
@@ -271,7 +277,9 @@ class BatchedTask(VecEnv):
         outcome = self.__observation(was_alive)
         new_obs = outcome
         ended = dones.nonzero()[0]
+        successes = None
         if len(ended):
+            successes = deepcopy(self.succeeded())
             self.__steps[ended] = 0
             self.__alive[ended] = True
             self.restart(ended)
@@ -279,7 +287,7 @@ class BatchedTask(VecEnv):
         if self.render_mode == "human":
             self.render()
         mean_rewards = rewards.sum(axis=1, dtype=np.float32) / rewards.shape[1]
-        infos = LazyInfos(outcome, dones, rewards, terminated, truncated, numbers, self.__roster.agents)
+        infos = LazyInfos(outcome, dones, rewards, terminated, truncated, numbers, self.__roster.agents, successes)
         return Step(new_obs, mean_rewards, dones, infos, outcome, rewards, terminated, truncated, rewards)
 
     def _agent_id(self, role: str, number: int) -> str:

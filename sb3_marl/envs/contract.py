@@ -107,9 +107,8 @@ def roster_of(venv: VecEnv) -> Roster:
     if n_frames == 1:
         return roster
     n_frames *= roster.n_frames  # A wrapper may hold a stack of its own.
-    return Roster(
-        roster.agent_spaces, roster.state_size, roster.solo, n_frames, roster.has_turns, roster.state_is_others
-    )
+    flags = roster.solo, n_frames, roster.has_turns, roster.state_is_others
+    return Roster(roster.agent_spaces, roster.state_size, *flags, env_agents=roster.env_agents)
 
 
 def step_info(rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> Info:

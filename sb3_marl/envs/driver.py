@@ -68,7 +68,7 @@ class EnvDriver:
         self._has_unnoted_steps = False
         self._reports_state = False
         #: What ``report_waiting`` was last told, if anything.
-        self._reports_waiting: bool | None = None
+        self._reports_waiting = True
         self._checks_mean_reward = not self._plain and _may_hide_rewards(venv)
         #: Whether SB3's own ``VecEnv`` may be dropping masks. Ours have looked for them already.
         self._may_drop_masks = (
@@ -87,19 +87,20 @@ class EnvDriver:
     def report_waiting(self, enabled: bool) -> None:
         """Say whether critics read the observations of agents that wait. If nobody does, an AEC env skips them.
 
-        A frame stack reads them too, since it shows actors what they observed while they waited.
+        A frame stack reads them too, since it shows actors what they observed while they waited. So do fixed
+        agents that exchange messages.
         """
         self._reports_waiting = enabled
         if self.roster.has_turns and isinstance(self.venv.unwrapped, LocalVecEnv | WorkerVecEnv):
-            self.venv.env_method("_report_waiting", enabled or is_vecenv_wrapped(self.venv, VecFrameStack))
+            enabled = enabled or is_vecenv_wrapped(self.venv, VecFrameStack)
+            self.venv.env_method("_report_waiting", enabled or getattr(self.venv, "hears_waiting_agents", False))
 
     def read(self, observation: Any) -> JointObservation:
         """The joint observation for what the ``VecEnv`` returned."""
         return self.roster.pack({SOLO_AGENT: observation})[0] if self._plain else self.roster.latest(observation)
 
     def reset(self, timestep: int = 0) -> Any:
-        if self._reports_waiting is not None:
-            self.report_waiting(self._reports_waiting)  # Another driver may have used the env.
+        self.report_waiting(self._reports_waiting)  # Another driver may have used the env.
         self._is_paused = False
         self._watch.claim()
         observation = self.venv.reset() if self._identity is None else self._watch.study("reset", self.venv.reset)

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_marl.export.talking_networks import TalkingNetwork
 from sb3_marl.export.team_networks import TeamNetwork, input_dtype
 from sb3_marl.networks.heads import LOG_STD_RANGE, GaussianHead, Head, QHead
 from sb3_marl.players.lineup import SeveralModels
+from sb3_marl.policies.agent_weights import require_decentralized
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.runtime import FORMAT, FORMAT_VERSION
 from sb3_marl.spaces.groups import role_of
 from sb3_marl.spaces.layouts import leaves_of
+from sb3_marl.spaces.neighbors import has_neighbors
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
@@ -33,6 +36,8 @@ class ExportedActor:
     #: For each agent, its place among the network's members, and whether it was trained with masks from ``info``.
     members: dict[AgentID, int] = field(default_factory=dict)
     needs_mask: dict[AgentID, bool] = field(default_factory=dict)
+    #: For each agent, a number that it shares with those that may hear it.
+    sides: dict[AgentID, int] = field(default_factory=dict)
 
     @property
     def file_name(self) -> str:
@@ -42,6 +47,7 @@ class ExportedActor:
 def find_actors(team: MultiAgentAlgorithm | SeveralModels) -> list[ExportedActor]:
     """Each network once, however many agents or sides share it. They are numbered, so no id becomes a path."""
     actors: dict[Hashable, ExportedActor] = {}
+    side_numbers: dict[Hashable, int] = {}
     for agent in team.roster.agents:
         model, own_id = team.model_for(agent) if isinstance(team, SeveralModels) else (team, agent)
         policy = model.policy
@@ -49,10 +55,21 @@ def find_actors(team: MultiAgentAlgorithm | SeveralModels) -> list[ExportedActor
         if (stack, slot) not in actors:
             _check_head(policy)
             is_shared = policy.roster.index[own_id] in policy.sharing.declared_shared
-            actors[stack, slot] = ExportedActor(f"actor_{len(actors)}", model, TeamNetwork(policy, own_id), is_shared)
+            network = _network_of(policy, own_id)
+            actors[stack, slot] = ExportedActor(f"actor_{len(actors)}", model, network, is_shared)
         actors[stack, slot].members[agent] = member
         actors[stack, slot].needs_mask[agent] = own_id in policy.masked_agents
+        in_contest = team.side_of(agent) if isinstance(team, SeveralModels) else None
+        in_model = None if policy.channel is None else policy.channel.side_of(own_id)
+        actors[stack, slot].sides[agent] = side_numbers.setdefault((in_contest, in_model), len(side_numbers))
     return list(actors.values())
+
+
+def _network_of(policy: MultiAgentPolicy, agent: AgentID) -> TeamNetwork:
+    if policy.channel is not None:
+        return TalkingNetwork(policy, agent)
+    require_decentralized(policy)
+    return TeamNetwork(policy, agent)
 
 
 def describe(roster: Roster, algorithm: str, actors: list[ExportedActor], files: dict[str, bytes]) -> dict[str, Any]:
@@ -77,7 +94,8 @@ def describe(roster: Roster, algorithm: str, actors: list[ExportedActor], files:
     for agent in roster.agents:
         actor = actor_of[agent]
         index = actor.members[agent] if actor.network.is_indexed else None
-        agents.append({"id": agent, "actor": actor.name, "index": index, "needs_mask": actor.needs_mask[agent]})
+        entry = {"id": agent, "actor": actor.name, "index": index, "needs_mask": actor.needs_mask[agent]}
+        agents.append(entry | {"side": actor.sides[agent]})
         if not roster.solo:
             roles.setdefault(role_of(agent), []).append(agent)
     return {
@@ -87,6 +105,7 @@ def describe(roster: Roster, algorithm: str, actors: list[ExportedActor], files:
         "algorithm": algorithm,
         "single_agent_env": roster.solo,
         "agents": agents,
+        "possible_agents": list(roster.env_agents),
         "roles": {role: _describe_role(members, actor_of) for role, members in roles.items()},
         "networks": networks,
         "blocks": {f"block_{number}": block for number, block in enumerate(blocks)},
@@ -115,7 +134,12 @@ def _describe_role(agents: list[AgentID], actor_of: dict[AgentID, ExportedActor]
             "refusal": "The actor of its role is told each agent's index, and has none for a further agent. "
             "Train without agent_index."
         }
-    return {"actor": actor.name, "needs_mask": any(actor.needs_mask[agent] for agent in agents)}
+    sides = {actor.sides[agent] for agent in agents}
+    if len(sides) > 1 and actor.model.policy.channel is not None:
+        return {
+            "refusal": "The agents of its role are on several sides, so it is unclear who would hear a further one."
+        }
+    return {"actor": actor.name, "needs_mask": any(actor.needs_mask[agent] for agent in agents), "side": min(sides)}
 
 
 def _describe_block(actor: ExportedActor, roster: Roster) -> dict[str, Any]:
@@ -128,6 +152,18 @@ def _describe_block(actor: ExportedActor, roster: Roster) -> dict[str, Any]:
         "picks_entities": module.choice_flags is not None,
         "plain_keys": sorted(roster.plain_keys),
         "head": _describe_head(actor.model.policy, module.agent),
+        "messages": _describe_messages(actor.model.policy, module.agent),
+    }
+
+
+def _describe_messages(policy: MultiAgentPolicy, agent: AgentID) -> dict[str, Any] | None:
+    if policy.channel is None:
+        return None
+    return {
+        "size": policy.channel.size,
+        "rounds": policy.channel.n_rounds,
+        "reads_neighbors": has_neighbors(policy.roster.agent_spaces[agent][0]),
+        "has_turns": policy.roster.has_turns,
     }
 
 

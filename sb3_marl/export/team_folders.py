@@ -30,6 +30,10 @@ actions, state = team.predict(observations, state, deterministic=True)
 `{agent: action}`. For a Gymnasium env, both are bare values. Pass masks from the env's `info` as
 `action_masks={agent: mask}`. Where sb3_marl is installed, `from sb3_marl.runtime import load` does the same.
 
+If the agents exchange messages, `predict` lets those in the call hear each other. To run each on a machine of its
+own, send what `team.speak(agent, observation, state=state)` returns to the others, and pass what arrives to
+`action, state = team.act(agent, observation, {sender: message}, state)`.
+
 | File | Holds |
 |---|---|
 | `team.json` | The agents, their spaces, and which network serves whom |

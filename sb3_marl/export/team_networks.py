@@ -47,25 +47,34 @@ class TeamNetwork(nn.Module):
         if self.actor.state_size:
             self.examples["state"] = th.zeros(EXAMPLE_BATCH, self.actor.state_size)
             self.output_names.append("next_state")
-        self._input_names = list(self.examples)
         self.cpu().eval()
         self.mlp = BatchFirstMlp(self.actor).eval() if BatchFirstMlp.can_run(self.actor) else None
 
     def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
-        named = dict(zip(self._input_names, inputs, strict=True))
-        indices = named.get("agent_index")
+        named = dict(zip(self.examples, inputs, strict=True))
         if self.mlp is not None:
             parts = [to_vector(tensor) for to_vector, tensor in zip(self.actor.to_vectors, inputs, strict=False)]
-            return (self.mlp(join(parts, dim=1), indices),)
+            return (self.mlp(join(parts, dim=1), named.get("agent_index")),)
 
         vectors, images, _ = self.actor.read(nest(self.actor.observation_space, iter(inputs)))
-        members = None if indices is None else indices[None, None]
-        outputs, next_state = self.actor.run_network(vectors, images, named.get("state"), members)
-        log_std = self.actor.network.log_std
-        if log_std is not None:
-            outputs = th.cat([outputs, log_std.expand(-1, -1, outputs.shape[2])], dim=1)
+        features, supplied, next_state = self.actor.encode(vectors, images, named.get("state"))
+        outputs, *more_outputs = self.decode(vectors, features, supplied, named)
         visible = None if self.actor.choice_flags is None else flags_set(vectors, self.actor.choice_flags)
-        return tuple(tensor[0].T for tensor in (outputs, visible, next_state) if tensor is not None)
+        return tuple(tensor[0].T for tensor in (outputs, visible, next_state, *more_outputs) if tensor is not None)
+
+    def decode(
+        self, vectors: th.Tensor, features: th.Tensor, supplied: th.Tensor | None, inputs: dict[str, th.Tensor]
+    ) -> list[th.Tensor]:
+        """The outputs before the head, and any that a subclass adds, with the batch last."""
+        network = self.actor.network
+        outputs = network.decode(features, supplied, features.shape[2], members=self.members(inputs))
+        if network.log_std is None:
+            return [outputs]
+        return [th.cat([outputs, network.log_std.expand(-1, -1, outputs.shape[2])], dim=1)]
+
+    @staticmethod
+    def members(inputs: dict[str, th.Tensor]) -> th.Tensor | None:
+        return inputs["agent_index"][None, None] if "agent_index" in inputs else None
 
 
 class BatchFirstMlp(nn.Module):

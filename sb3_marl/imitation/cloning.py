@@ -13,7 +13,7 @@ from sb3_marl.buffers.samplers import shuffled_episodes
 from sb3_marl.buffers.store import Arrays
 from sb3_marl.datasets.demonstrations import Demonstrations, DemonstrationSource, as_demonstrations
 from sb3_marl.datasets.trajectories import Episode
-from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
+from sb3_marl.imitation.steps import ACTIONS, CloningSteps, ExpertSteps, JointExpertSteps
 from sb3_marl.players.lineup import SeveralModels, model_views
 from sb3_marl.spaces.tensors import RnnSequence, action_tensors, observation_tensors
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
@@ -73,11 +73,16 @@ def protect_clone(model: MultiAgentAlgorithm, hold_updates: int = HOLD_UPDATES) 
 
 def steps_by_model(
     learner: MultiAgentAlgorithm | SeveralModels, demonstrations: Demonstrations
-) -> list[tuple[MultiAgentAlgorithm, ExpertSteps]]:
+) -> list[tuple[MultiAgentAlgorithm, CloningSteps]]:
     """Each model that plays a demonstrated agent, with its experts' steps."""
-    if not isinstance(learner, SeveralModels):
-        return [(learner, ExpertSteps(demonstrations, learner.roster))]
-    return [(model, ExpertSteps(own, model.roster)) for model, own in _split_by_model(learner, demonstrations)]
+    if isinstance(learner, SeveralModels):
+        by_model = _split_by_model(learner, demonstrations)
+    else:
+        by_model = [(learner, demonstrations)]
+    return [
+        (model, (ExpertSteps if model.policy.actor.decentralized else JointExpertSteps)(own, model.roster))
+        for model, own in by_model
+    ]
 
 
 def _split_by_model(
@@ -89,6 +94,11 @@ def _split_by_model(
     episodes: dict[MultiAgentAlgorithm, list[Episode]] = {}
     for model, view in model_views(contest, contest.roster, demonstrations.agents):
         ids = list(zip(view.sides[0], view.model_agents, strict=True))
+        if view.reads_neighbors and view.sides[0] != view.model_agents:
+            raise ValueError(
+                f"The model of agent {view.sides[0][0]!r} knows it by another id, which the demonstrations' flags of "
+                "neighbors do not follow. Pass only the first side's demonstrations."
+            )
         for episode in demonstrations.episodes:
             episodes.setdefault(model, []).append({own: episode[agent] for agent, own in ids if agent in episode})
     return [(model, Demonstrations(own)) for model, own in episodes.items()]
@@ -96,7 +106,7 @@ def _split_by_model(
 
 def fit_actors(
     model: MultiAgentAlgorithm,
-    steps: ExpertSteps,
+    steps: CloningSteps,
     gradient_steps: int,
     batch_size: int = _BATCH_SIZE,
     learning_rate: float = _LEARNING_RATE,
@@ -115,6 +125,7 @@ def fit_actors(
     with threads_for(multiply_adds_per_sample(policy.actor) * batch_size):
         for step, (batch, starts) in enumerate(islice(batches, gradient_steps)):
             observations = policy.normalized(observation_tensors(roster, batch, model.device))
+            observations = policy.with_lost_messages(observations, model.generator)
             if starts is not None:
                 if rnn_state is None:
                     rnn_state = th.zeros(len(roster), policy.rnn_size, starts.shape[2], device=model.device)
@@ -129,19 +140,18 @@ def fit_actors(
     policy.copy_actors_to_targets()
 
 
-def _steps(model: MultiAgentAlgorithm, steps: ExpertSteps, batch_size: int) -> Iterator[tuple[Arrays, None]]:
+def _steps(model: MultiAgentAlgorithm, steps: CloningSteps, batch_size: int) -> Iterator[tuple[Arrays, None]]:
     while True:
         yield steps.sample(batch_size, model.rng), None
 
 
-def _sequences(model: MultiAgentAlgorithm, steps: ExpertSteps, batch_size: int) -> Iterator[tuple[Arrays, th.Tensor]]:
+def _sequences(model: MultiAgentAlgorithm, steps: CloningSteps, batch_size: int) -> Iterator[tuple[Arrays, th.Tensor]]:
     """Batches of sequences that continue the last ones, with ``[agents, steps, sequences]`` flags for new lives."""
     length = min(model.sequence_length, batch_size)  # type: ignore[attr-defined]
     n_sequences = batch_size // length
-    n_agents = len(model.roster)
     walks = [shuffled_episodes(lengths, model.rng) for _ in range(n_sequences) for lengths in steps.life_lengths]
     while True:
-        walked = np.array([list(islice(walk, length)) for walk in walks]).reshape(n_sequences, n_agents, length, 2)
-        rows, starts = walked.T
-        batch = steps.take(rows.swapaxes(1, 2).reshape(-1, n_agents))
-        yield batch, th.as_tensor(starts.swapaxes(0, 1) > 0, device=model.device)
+        walked = np.array([list(islice(walk, length)) for walk in walks])
+        rows = walked.reshape(n_sequences, -1, length).transpose(2, 0, 1).reshape(length * n_sequences, -1)
+        starts = steps.life_starts(rows).T.reshape(-1, length, n_sequences)
+        yield steps.take(rows), th.as_tensor(starts, device=model.device)

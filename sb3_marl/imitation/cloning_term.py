@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
+from sb3_marl.imitation.steps import ACTIONS, CloningSteps
 from sb3_marl.spaces.tensors import Observations, RnnSequence, action_tensors, observation_tensors
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.updater import Regularizer
@@ -25,7 +25,7 @@ class ExpertBatch(NamedTuple):
 class CloningTerm(Regularizer):
     """:param weight: gives the term's current weight."""
 
-    def __init__(self, model: MultiAgentAlgorithm, experts: ExpertSteps, weight: Callable[[], float]) -> None:
+    def __init__(self, model: MultiAgentAlgorithm, experts: CloningSteps, weight: Callable[[], float]) -> None:
         super().__init__(model.policy.actor)
         self._model = model
         self._experts = experts
@@ -41,6 +41,7 @@ class CloningTerm(Regularizer):
         else:
             steps = self._experts.sample(batch_size, model.rng)
         observations = policy.normalized(observation_tensors(model.roster, steps, model.device))
+        observations = policy.with_lost_messages(observations, model.generator)
         actions = action_tensors(model.roster, steps[ACTIONS], model.device)
         return ExpertBatch(observations._replace(sequence=sequence), actions, float(self._weight()))
 
@@ -54,12 +55,11 @@ class CloningTerm(Regularizer):
         model = self._model
         length = min(model.sequence_length, batch_size)  # type: ignore[attr-defined]
         n_sequences = max(batch_size // length, 1)
-        rows = []
-        starts = []
+        by_agent = []
         for lengths in self._experts.life_lengths:
             first_rows = model.rng.integers(lengths.sum(), size=n_sequences)
-            rows.append((first_rows + np.arange(length)[:, None]) % lengths.sum())
-            starts.append(np.isin(rows[-1], lengths.cumsum() - lengths))
+            by_agent.append((first_rows + np.arange(length)[:, None]) % lengths.sum())
+        rows = np.reshape(by_agent, (len(by_agent), -1)).T
+        starts = self._experts.life_starts(rows).T.reshape(-1, length, n_sequences)
         state = th.zeros(len(model.roster), model.policy.rnn_size, n_sequences, device=model.device)
-        sequence = RnnSequence(state, th.as_tensor(np.array(starts), device=model.device))
-        return np.reshape(rows, (len(rows), -1)).T, sequence
+        return rows, RnnSequence(state, th.as_tensor(starts, device=model.device))

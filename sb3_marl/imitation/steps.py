@@ -5,6 +5,7 @@ import numpy as np
 from sb3_marl.buffers.store import Arrays, Store
 from sb3_marl.datasets.agent_steps import AgentSteps
 from sb3_marl.datasets.demonstrations import Demonstrations
+from sb3_marl.datasets.joint_steps import JointSteps
 from sb3_marl.datasets.packing import write_steps
 from sb3_marl.spaces.roster import ACTING, STATE, Roster
 from sb3_marl.spaces.tensors import ActionScale
@@ -75,6 +76,12 @@ class ExpertSteps:
                 batch[key] = columns[key][rows[:, block.rows], np.arange(len(block))]
         return batch | {ACTIONS: np.take_along_axis(columns[ACTIONS], rows[:, self._agent_of_column], axis=0)}
 
+    def life_starts(self, rows: np.ndarray) -> np.ndarray:
+        """``[batch, agents]``: whether an LSTM starts anew at each of these rows."""
+        return np.column_stack(
+            [np.isin(own, lengths.cumsum() - lengths) for own, lengths in zip(rows.T, self.life_lengths, strict=True)]
+        )
+
     def _count_steps(self, entry: AgentSteps) -> None:
         index = self.roster.index[entry["agent"]]
         terminal_rows = np.flatnonzero(entry.get("terminated", []))
@@ -85,6 +92,34 @@ class ExpertSteps:
         self.life_lengths[index] = np.diff(np.union1d(lengths.cumsum(), terminal_rows + 1), prepend=0)
         for fold in self.FOLDS:
             self._fold_rows[fold][index] = _rows_of_fold(lengths, fold)
+
+
+class JointExpertSteps:
+    """The same steps for actors that hear each other: a row holds all agents that acted at one time.
+
+    It offers what cloning needs of ``ExpertSteps``, with one row for all agents where that has one for each.
+    """
+
+    def __init__(self, demonstrations: Demonstrations, roster: Roster) -> None:
+        joint = JointSteps(demonstrations, roster, for_cloning=True)
+        self.store = Store.of(joint.observation | {ACTIONS: joint.actions})
+        #: The team's steps in each episode.
+        self.life_lengths = [joint.lengths]
+        self._starts = np.roll(joint.terminated, 1, axis=0)
+        self._starts[joint.first_rows] = True
+
+    def sample(self, batch_size: int, rng: np.random.Generator) -> Arrays:
+        return self.take(rng.integers(len(self._starts), size=(batch_size, 1)))
+
+    def take(self, rows: np.ndarray) -> Arrays:
+        return {name: column[rows[:, 0]] for name, column in self.store.arrays.items()}
+
+    def life_starts(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(self._starts[rows[:, 0]])
+
+
+#: What actors are cloned from.
+CloningSteps = ExpertSteps | JointExpertSteps
 
 
 def _find_peers(entries: list[AgentSteps], roster: Roster) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Actors: each maps its own agent's observation to pre-tanh values and logits."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch as th
@@ -21,6 +21,8 @@ class ActorStack(StackNetwork):
     """The actors of one stack: features, then an MLP or a user's modules.
 
     The outputs are the continuous values, then the logits, then any log standard deviations.
+
+    :param n_added_features: how many features a subclass of ``Actors`` appends to the encoder's.
     """
 
     #: Sorts the MLP's outputs and those that the encoder supplies into that order.
@@ -36,8 +38,10 @@ class ActorStack(StackNetwork):
         style: LayerStyle,
         indexed: bool,
         head: Head,
+        n_added_features: int = 0,
     ) -> None:
         super().__init__(stack, encoder_factory, style)
+        self.n_features += n_added_features
         layout = self.block.action
         log_std_init = head.log_std_init if isinstance(head, GaussianHead) else None
         outputs_log_stds = isinstance(head, GaussianHead) and head.state_dependent_std
@@ -130,9 +134,11 @@ class Actors(AgentNetworks[ActorStack]):
         indexed: bool,
         head: Head,
         separate: bool = False,
+        *,
+        make_stack: Callable[..., ActorStack] = ActorStack,
     ) -> None:
         stacks = make_stacks(roster, groups, shape_of=tuple if separate else len)
-        super().__init__(roster, [ActorStack(stack, hidden, encoder_factory, style, indexed, head) for stack in stacks])
+        super().__init__(roster, [make_stack(stack, hidden, encoder_factory, style, indexed, head) for stack in stacks])
 
     def forward(
         self, observations: Observations, training: bool = False, encoded: Sequence[Encoded] | None = None

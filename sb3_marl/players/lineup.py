@@ -13,7 +13,7 @@ from sb3_marl.players.policies import FixedPolicy, FunctionPolicy, ModelPolicy, 
 from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.groups import per_agent
 from sb3_marl.spaces.roster import AgentID, Roster
-from sb3_marl.spaces.views import AgentView
+from sb3_marl.spaces.views import AgentView, Side
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.env_fit import check_agents
 from sb3_marl.training.fleets.resizing import resized_actors
@@ -32,6 +32,9 @@ class SeveralModels(Protocol):
 
     def model_for(self, agent: AgentID) -> tuple[MultiAgentAlgorithm, AgentID]:
         """The model that plays this agent, and the id that the agent has there."""
+
+    def side_of(self, agent: AgentID) -> Side:
+        """The agents that play together with this one."""
 
 
 def load_policy(policy: object) -> object:
@@ -110,16 +113,24 @@ def model_views(
     if isinstance(policy, MultiAgentAlgorithm) and chosen is None and len(agents) == len(roster):
         policy = _for_whole_env(policy, roster)
 
-    groups: list[tuple[MultiAgentAlgorithm, dict[AgentID, AgentID]]] = []
+    groups: list[tuple[MultiAgentAlgorithm, Side, dict[AgentID, AgentID]]] = []
     for agent, assigned in assign_model_agents(policy.roster, roster, agents, chosen).items():
         model, model_agent = policy.model_for(assigned) if isinstance(policy, SeveralModels) else (policy, assigned)
-        for group_model, agent_of in groups:
-            if group_model is model and model_agent not in agent_of:
+        # The agents of a view hear each other's messages, so it must not hold opponents.
+        side = policy.side_of(assigned) if isinstance(policy, SeveralModels) and model.policy.channel else ()
+        for group_model, group_side, agent_of in groups:
+            if group_model is model and group_side == side and model_agent not in agent_of:
                 agent_of[model_agent] = agent
                 break
         else:
-            groups.append((model, {model_agent: agent}))
-    return [(model, AgentView(roster, [tuple(of.values())], model.roster, tuple(of))) for model, of in groups]
+            groups.append((model, side, {model_agent: agent}))
+    return [
+        (
+            model,
+            AgentView(roster, [tuple(agent_of.values())], model.roster, tuple(agent_of), model.policy.reads_neighbors),
+        )
+        for model, _, agent_of in groups
+    ]
 
 
 def _for_whole_env(model: MultiAgentAlgorithm, roster: Roster) -> MultiAgentAlgorithm:
@@ -127,8 +138,11 @@ def _for_whole_env(model: MultiAgentAlgorithm, roster: Roster) -> MultiAgentAlgo
     if model.roster.n_frames != roster.n_frames:
         check_agents(model.policy, roster)
     has_more_agents = set(model.roster.agents) < set(roster.agents)
-    has_other_entities = model.policy.reads_entities and why_spaces_differ(model.roster, roster) is not None
-    if has_other_entities or (has_more_agents and why_not_served(model.policy, roster) is not None):
+    if model.policy.channel is not None and set(roster.agents) == set(model.roster.env_agents):
+        has_more_agents = False  # The others are not of its side, and must not hear it.
+    can_resize_spaces = model.policy.reads_entities or model.policy.reads_neighbors
+    has_other_spaces = can_resize_spaces and why_spaces_differ(model.roster, roster) is not None
+    if has_other_spaces or (has_more_agents and why_not_served(model.policy, roster) is not None):
         return resized_actors(model, roster)  # It refuses actors that fit one number of agents.
     return model
 

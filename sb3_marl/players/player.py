@@ -73,7 +73,7 @@ class Player(Learner):
         (side,) = view.sides
         kept = {agent: own for agent, own in zip(side, view.model_agents, strict=True) if agent not in agents}
         if kept:
-            self.view = AgentView(view.whole, [tuple(kept)], view.roster, tuple(kept.values()))
+            self.view = AgentView(view.whole, [tuple(kept)], view.roster, tuple(kept.values()), view.reads_neighbors)
         return bool(kept)
 
 

@@ -25,6 +25,8 @@ class FixedPolicy(ABC):
 
     #: For each array of the RNN state, its shape after the axes of env copies and agents.
     rnn_shapes: tuple[Shape, ...] = ()
+    #: Whether an agent's action depends on its teammates' observations.
+    hears_others = False
 
     @abstractmethod
     def act(self, observation: JointObservation, rnn_state: RNNState) -> tuple[np.ndarray, RNNState]:
@@ -38,6 +40,7 @@ class ModelPolicy(FixedPolicy):
         self._model = model
         self._deterministic = deterministic
         self.rnn_shapes = _rnn_shapes(model.policy)
+        self.hears_others = not model.policy.actor.decentralized
 
     def act(self, observation: JointObservation, rnn_state: RNNState) -> tuple[np.ndarray, RNNState]:
         seen = InModelsOrder(observation)

@@ -11,7 +11,6 @@ from torch import nn
 from sb3_marl.networks.entities.hiding import BlankHidden
 from sb3_marl.networks.entities.layers import without_hidden
 from sb3_marl.networks.layers import index_buffer, join
-from sb3_marl.policies.agent_weights import require_decentralized
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.layouts import MASK_KEY, Leaf, nest
 from sb3_marl.spaces.roster import AgentID, Roster
@@ -31,8 +30,7 @@ class ActorModule(nn.Module):
 
     def __init__(self, policy: MultiAgentPolicy, agent: AgentID = None) -> None:
         super().__init__()
-        require_decentralized(policy)
-        roster = policy.roster
+        roster = policy.network_roster
         if agent is None and len(roster) > 1:
             raise ValueError(f"Name the agent to export: one of {listing(roster.agents)}.")
         self.agent = roster.agents[0] if agent is None else agent
@@ -92,7 +90,8 @@ class ActorModule(nn.Module):
             _check_batch("action_mask", action_mask, (n_logits,))
         mask = observed_mask if action_mask is None else action_mask.bool()
 
-        outputs, next_state = self.run_network(vectors, images, state)
+        features, supplied, next_state = self.encode(vectors, images, state)
+        outputs = self.network.decode(features, supplied, vectors.shape[2])
         layout = self.network.block.action
         mask = None if mask is None else mask.T[None]
         if self.choice_flags is not None:
@@ -101,14 +100,10 @@ class ActorModule(nn.Module):
         actions = nest(self.action_space, iter(self.to_actions(chosen)))
         return actions if next_state is None else (actions, next_state[0].T)
 
-    def run_network(
-        self,
-        vectors: th.Tensor,
-        images: Mapping[str, th.Tensor],
-        state: th.Tensor | None,
-        members: th.Tensor | None = None,
-    ) -> tuple[th.Tensor, th.Tensor | None]:
-        """From the result of ``read`` to the outputs before the head, and the next state. Both have the batch last."""
+    def encode(
+        self, vectors: th.Tensor, images: Mapping[str, th.Tensor], state: th.Tensor | None
+    ) -> tuple[th.Tensor, th.Tensor | None, th.Tensor | None]:
+        """From the result of ``read`` to the features, any outputs that the encoder supplies, and the next state."""
         batch_size = vectors.shape[2]
         sequence = None
         if self.state_size:
@@ -120,7 +115,7 @@ class ActorModule(nn.Module):
         supplied = next_state = None
         if self.network.encoder is not None:
             features, supplied, next_state, _ = self.network.encoder(features, sequence)
-        return self.network.decode(features, supplied, batch_size, members=members), next_state
+        return features, supplied, next_state
 
     def read(self, observation: Tensors) -> tuple[th.Tensor, dict[str, th.Tensor], th.Tensor | None]:
         """The normalised vector and the images, as a stack of one agent takes them, and the observation's own mask."""

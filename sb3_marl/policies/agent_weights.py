@@ -54,7 +54,7 @@ def require_decentralized(policy: MultiAgentPolicy) -> None:
     if not policy.actor.decentralized:
         raise ValueError(
             "This model's actors are not decentralized: each reads from other agents, so none can be saved or exported "
-            "alone. Use model.save(path, exclude=['critic']) for the whole team."
+            "alone. Use model.save(path, exclude=['critic']) for the whole team or, with message_size, export_team."
         )
 
 

@@ -14,6 +14,7 @@ from sb3_marl.backends.acting.backend import KernelActing
 from sb3_marl.backends.adam import FusedAdam
 from sb3_marl.backends.rollouts import Acted, Choice, Request, RnnState, RolloutBackend, TorchActing
 from sb3_marl.backends.threads import multiply_adds_per_sample
+from sb3_marl.messages.channel import MESSAGE_DRAWS, Channel
 from sb3_marl.networks.actors import Actors
 from sb3_marl.networks.critics import ConcatCritics, Critics
 from sb3_marl.networks.custom import module_spec
@@ -70,7 +71,12 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
 
     def __init__(self, roster: Roster, sharing: Sharing, **given: Any) -> None:
         values = self.checked_options(given)
-        self._encoder = self.encoder_class(roster, values)
+        #: Who hears whose messages, if the actors send any.
+        self.channel = Channel.from_options(roster, sharing, values)
+        self.reads_neighbors = self.channel is not None and self.channel.reads_neighbors
+        #: The roster that the networks are built for, and that ``normalized`` lays observations out for.
+        self.network_roster = roster if self.channel is None else self.channel.network_roster
+        self._encoder = self.encoder_class(self.network_roster, values)
         extractor_class = self._encoder.features_extractor_class or ImageExtractor
         super().__init__(
             roster.observation_space, roster.action_space, extractor_class, values["features_extractor_kwargs"]
@@ -86,9 +92,11 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         self.register_buffer("_device_marker", th.zeros(0, dtype=th.bool), persistent=False)
 
         self.blank_hidden = self._encoder.make_blanks()
-        self.normalizer = None
+        self.normalizer: ObservationNormalizer | None = None
         if self._encoder.normalize_observations is not False:
-            self.normalizer = ObservationNormalizer(roster, sharing.actors, self.uses_state, self._encoder.make_moments)
+            make_normalizer = ObservationNormalizer if self.channel is None else self.channel.make_normalizer
+            make_moments = self._encoder.make_moments
+            self.normalizer = make_normalizer(self.network_roster, sharing.actors, self.uses_state, make_moments)
 
         self._actor_widths, self.critic_widths = split_net_arch(self.net_arch)
         self._custom_actor = module_spec("actor", self.actor_class, self.actor_kwargs)
@@ -101,6 +109,8 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         self.action_head = replace(self.make_head(), small=True) if self.reads_entities else self.make_head()
         self._squash_output = self.action_head.squash
         self.rnn_sizes = ()
+        if self.extras and self.message_loss:
+            self.extras = (*self.extras, MESSAGE_DRAWS)
         self.actor: Actors = self.make_actors()
         #: The width of the actors' RNN state, or 0.
         self.rnn_size: int = self.actor.rnn_size
@@ -150,7 +160,9 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
 
     def choose(self, observations: Observations, rnn_state: tuple[th.Tensor, ...], request: Request) -> Choice:
         """``act`` in torch, for raw observations and an RNN state with the batch last."""
-        observations = self.normalized(observations)
+        # Only the steps of training both run the critics and bring a generator.
+        noise = request.generator if request.with_critics else None
+        observations = self.with_lost_messages(self.normalized(observations), noise)
         if rnn_state:
             observations = observations._replace(sequence=RnnSequence(rnn_state[0]))
         actor = self.acting_actor
@@ -185,10 +197,9 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
-        inputs = PredictInput(self.roster, observation, action_masks)
+        inputs = self.read(observation, action_masks)
         if not inputs.agents:
             return {}, state
-        inputs.require_masks(self.masked_agents)
         if self.rnn_size:
             self.forgotten_state.check(inputs.agents[0], state, episode_start)
             rnn_state = inputs.rnn_state(state, episode_start, (self.rnn_size,))
@@ -200,6 +211,15 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         else:
             actions, _, _ = self.act(inputs.observation, (), sample=not deterministic)
         return inputs.actions(self._scale.to_env(actions)), state
+
+    def read(self, observation: Any, action_masks: Any) -> PredictInput:
+        """The checked arguments of ``predict``."""
+        inputs = PredictInput(self.roster, observation, action_masks, may_wait=self.channel is not None)
+        if inputs.agents:
+            inputs.require_masks(self.masked_agents)
+            if self.channel is not None:
+                self.channel.warn_of_unheard(inputs.agents)
+        return inputs
 
     @property
     def acting_actor(self) -> Actors:
@@ -226,7 +246,8 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         if not self.reads_entities:
             return observation
         masked = dict(observation)
-        for block, mask in zip(self.roster.blocks, self._encoder.action_masks(self.tensors(observation)), strict=True):
+        masks = self._encoder.action_masks(self._with_links(self.tensors(observation)))
+        for block, mask in zip(self.roster.blocks, masks, strict=True):
             if block.mask_key and mask is not None:
                 masked[block.mask_key] = mask.permute(2, 0, 1).cpu().numpy()
         return masked
@@ -239,6 +260,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
 
     def normalized(self, observations: Observations) -> Observations:
         """Raw observations as the networks read them."""
+        observations = self._with_links(observations)
         normalizer = self.normalizer
         normalized = observations if normalizer is None else normalizer(observations)
         if self.reads_entities:
@@ -247,6 +269,13 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
             return normalized
         by_block = zip(self.blank_hidden, normalized.vectors, observations.vectors, strict=True)
         return normalized._replace(vectors=[blank(vectors, raw) for blank, vectors, raw in by_block])
+
+    def _with_links(self, observations: Observations) -> Observations:
+        return observations if self.channel is None else self.channel.read(observations)
+
+    def with_lost_messages(self, observations: Observations, noise: th.Generator | None = None) -> Observations:
+        """:param noise: in training, what draws the ``message_loss``. Otherwise only ``losing_messages`` loses any."""
+        return observations if self.channel is None else self.channel.lossy(observations, noise)
 
     def to_critic_units(self, values: th.Tensor, observations: Observations | None = None) -> th.Tensor:
         """Convert ``[agents, batch]`` rewards or returns from the env's units to the critics'.
@@ -290,18 +319,23 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         hidden = self._custom_actor or self._actor_widths
         groups = self.sharing.actors
         factory = self.encoder_factory("actor")
-        return self.actors_class(
-            self.roster, groups, hidden, factory, self._style, self.agent_index, self.action_head, self.separate_actors
+        if self.channel is not None and self.actors_class is not Actors:
+            raise ValueError("message_size needs the built-in actors, but this policy has an actors_class of its own.")
+        make = self.actors_class if self.channel is None else self.channel.make_actors
+        head = self.action_head
+        return make(
+            self.network_roster, groups, hidden, factory, self._style, self.agent_index, head, self.separate_actors
         )
 
     def _make_critic(
         self, scopes: Sequence[CriticScope], factory: EncoderFactory, with_actions: bool, late_actions: bool = False
     ) -> Critics:
+        roster = self.network_roster
         groups = self.sharing.critics
         if self.pooled_critic:
-            return PooledCritics(self.roster, groups, scopes, self.critic_widths, factory, self._style, with_actions)
+            return PooledCritics(roster, groups, scopes, self.critic_widths, factory, self._style, with_actions)
         hidden = self._custom_critic or self.critic_widths
-        return ConcatCritics(self.roster, groups, scopes, hidden, factory, self._style, late_actions, with_actions)
+        return ConcatCritics(roster, groups, scopes, hidden, factory, self._style, late_actions, with_actions)
 
     def make_optimizer(self, network: nn.Module) -> th.optim.Optimizer:
         """An optimiser for ``network``. The algorithm sets its learning rate before every update."""

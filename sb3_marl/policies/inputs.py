@@ -11,6 +11,7 @@ from sb3_marl.spaces.roster import (
     ACTING,
     SOLO_AGENT,
     STATE,
+    WAITING,
     AgentID,
     JointObservation,
     Roster,
@@ -30,12 +31,15 @@ class PredictInput:
     The answers then do too.
 
     :param must_act: refuse a mask that forbids everything.
+    :param may_wait: in a game of turns, such a mask says that its agent waits. The others then hear its message.
     """
 
     #: The joint observation. It is batched even if the user's was not, and is missing if no agent was asked about.
     observation: JointObservation
 
-    def __init__(self, roster: Roster, observation: Any, action_masks: Any = None, must_act: bool = True) -> None:
+    def __init__(
+        self, roster: Roster, observation: Any, action_masks: Any = None, must_act: bool = True, may_wait: bool = False
+    ) -> None:
         self.roster = roster
         masks = {} if action_masks is None else _masks_by_agent(roster, action_masks)
         self._from_vec_env = is_from_vec_env(roster, observation)
@@ -53,6 +57,8 @@ class PredictInput:
                 return
             self.observation, self.batch = roster.pack(asked, masks)
             self._observations = asked
+            if may_wait and roster.has_turns:
+                _mark_waiting(roster, self.observation)
             if _is_positional(roster, observation):
                 self._sequence_type = tuple if isinstance(observation, tuple) else list
                 _allow_placeholders(roster, self.observation)
@@ -127,10 +133,12 @@ class PredictInput:
         layout = self.roster.locate(agent)[0].action
         return self._actions_as_asked({agent: layout.unpack(packed if self.batch else packed[0])})
 
-    def numbers(self, rows: np.ndarray) -> Any:
+    def numbers(self, rows: np.ndarray, as_dict: bool = False) -> Any:
         """The user's form of ``[all agents, batch]`` numbers, such as values."""
         index = self.roster.index
         result = {agent: rows[index[agent]] if self.batch else float(rows[index[agent], 0]) for agent in self.agents}
+        if as_dict:
+            return result
         return result[SOLO_AGENT] if self._bare else self._as_asked(result)
 
     def probabilities(self, by_agent: Mapping[AgentID, np.ndarray]) -> Any:
@@ -239,6 +247,16 @@ def _allow_placeholders(roster: Roster, observation: JointObservation) -> None:
         if block.mask_key:
             mask = observation[block.mask_key]
             mask[~mask.any(axis=-1)] = block.action.options == 0
+
+
+def _mark_waiting(roster: Roster, observation: JointObservation) -> None:
+    """An agent to which nothing is allowed does not act, but waits."""
+    for block in roster.blocks:
+        if block.mask_key:
+            waits = ~observation[block.mask_key].any(axis=-1) & observation[ACTING][:, block.rows]
+            observation[block.mask_key][waits] = True
+            observation[ACTING][:, block.rows] &= ~waits
+            observation[WAITING][:, block.rows] |= waits
 
 
 def _is_own_key(roster: Roster, value: Mapping[Any, Any], name: str) -> bool:

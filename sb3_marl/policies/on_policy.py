@@ -10,6 +10,7 @@ from torch import nn
 
 from sb3_marl.backends.acting.backend import KernelActing
 from sb3_marl.backends.rollouts import Acted, Choice, Request, RnnState
+from sb3_marl.messages.channel import MESSAGE_DRAWS, draws_of
 from sb3_marl.networks.critics import Critics
 from sb3_marl.networks.heads import Distribution, GaussianHead, Head, QHead, distributions_of
 from sb3_marl.networks.layers import join
@@ -17,7 +18,6 @@ from sb3_marl.networks.losses import chosen_values
 from sb3_marl.networks.normalizers import Moments
 from sb3_marl.networks.stacks import Encoded, EncoderFactory
 from sb3_marl.policies.base import ActorPass, MultiAgentPolicy
-from sb3_marl.policies.inputs import PredictInput
 from sb3_marl.policies.options import CRITIC_CLASS, CRITIC_KWARGS, POOLED_CRITIC
 from sb3_marl.spaces.groups import group_numbers
 from sb3_marl.spaces.roster import JointObservation
@@ -76,9 +76,10 @@ class RolloutPolicy(MultiAgentPolicy):
         ]
         states = zip(rnn_state, (actors.next_state, critic_state), strict=False)
         next_state = tuple(before if after is None else after for before, after in states)
-        return Choice(
-            actors.actions, {"values": self.to_reward_units(values), "log_probs": join(log_probs)}, next_state
-        )
+        extras = {"values": self.to_reward_units(values), "log_probs": join(log_probs)}
+        if self.message_loss:
+            extras[MESSAGE_DRAWS] = draws_of(actors.observations)
+        return Choice(actors.actions, extras, next_state)
 
     def sample_without_values(self, observation: JointObservation, generator: th.Generator) -> Acted | None:
         """A training step of ``act`` without the extra ``"values"``, or None if those cannot wait for ``values_of``."""
@@ -119,10 +120,9 @@ class RolloutPolicy(MultiAgentPolicy):
         global_state: np.ndarray | None,
     ) -> tuple[Any, Any, Any, Any]:
         self.require_critics()
-        inputs = PredictInput(self.roster, observation, action_masks)
+        inputs = self.read(observation, action_masks)
         if not inputs.agents:
             return {}, {}, {}, state
-        inputs.require_masks(self.masked_agents)
         if self.rnn_size:
             self.forgotten_state.check(inputs.agents[0], state, episode_start)
         if self.uses_state:

@@ -9,7 +9,8 @@ from torch import nn
 
 from sb3_marl.policies.encoders import Encoder
 from sb3_marl.policies.sb3_options import without_sb3_options
-from sb3_marl.utils.settings import Setting, flag, options, setting, settings_table
+from sb3_marl.spaces.groups import Groups
+from sb3_marl.utils.settings import Setting, count, flag, number, optional, options, setting, settings_table
 from sb3_marl.utils.validation import check_count, check_keys, check_subclass
 
 _DEFAULT_WIDTHS = (64, 64)
@@ -64,6 +65,18 @@ class PolicyOptions:
         "on-policy algorithms.",
         options,
     )
+    message_size: int | None = setting(
+        None, "The length of a learned message that each agent sends to its side at each step.", optional(count())
+    )
+    message_rounds: int = setting(1, "Exchanges of messages in a step. Each carries news one link further.", count())
+    message_loss: float = setting(
+        0.0, "The probability that one agent misses another's message, in training only.", number(high=1.0)
+    )
+    message_groups: Groups | None = setting(
+        None,
+        "The sides that hear each other, written like `policy_groups`. None is all of the model's agents, except that "
+        '`critic_scope="role"` keeps its teams apart.',
+    )
 
     # These are settings of some subclasses only.
     n_critics = 0
@@ -95,6 +108,9 @@ class PolicyOptions:
         check_keys("policy_kwargs", without_sb3_options(others), cls.option_defaults())
         values = {name: entry.checked(name, given.get(name, entry.default)) for name, entry in table.items()}
         check_subclass("optimizer_class", values["optimizer_class"], th.optim.Optimizer)
+        for name in ("message_rounds", "message_loss", "message_groups"):
+            if values["message_size"] is None and values[name] != table[name].default:
+                raise ValueError(f"{name} has no effect without messages. Set message_size too, for example to 16.")
         return values
 
 

@@ -17,10 +17,9 @@ def action_probabilities(
     policy: MultiAgentPolicy, observation: Any, state: Any, episode_start: Any, action_masks: Any
 ) -> Any:
     """For the arguments of ``predict``, in the form that goes with ``observation``."""
-    inputs = PredictInput(policy.roster, observation, action_masks)
+    inputs = policy.read(observation, action_masks)
     if not inputs.agents:
         return {}
-    inputs.require_masks(policy.masked_agents)
     return inputs.probabilities(probabilities_for(policy, inputs, state, episode_start))
 
 
@@ -41,6 +40,7 @@ def option_probabilities(
     probabilities = {}
     with threads_for(policy.acting_cost * len(acting)), th.inference_mode():
         observations = policy.normalized(observation_tensors(roster, observation, policy.device, False))
+        observations = policy.with_lost_messages(observations)
         if rnn_state:
             observations = observations._replace(sequence=RnnSequence(batch_last(rnn_state[0], policy.device)))
         by_block = zip(roster.blocks, policy.acting_actor(observations), observations.masks, strict=True)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch as th
+from torch import nn
 
 from sb3_marl.networks.heads import Distribution
 from sb3_marl.policies.on_policy import ACTORS, CRITICS, LstmInputs, StochasticPolicy, with_sequence
@@ -26,8 +27,12 @@ class SeparateActorsPolicy(StochasticPolicy):
                 "These actors learn one at a time, so the critics cannot train their features. "
                 "Leave share_features_extractor out."
             )
-        if not self.actor.decentralized:
-            raise ValueError("These actors learn one at a time, so they cannot read from each other. Use MAPPO.")
+
+    def networks_trained_by(self, group: int) -> list[nn.Module]:
+        """What a group's loss trains: its own actor, and any whose messages it hears, as far as those shape them."""
+        networks = self.actor.networks
+        others = [] if self.actor.decentralized else [*networks[:group], *networks[group + 1 :]]
+        return [networks[group], *others]
 
     def assess_actor(
         self, group: int, observations: Observations, actions: list[th.Tensor], lstm_inputs: LstmInputs
@@ -41,7 +46,11 @@ class SeparateActorsPolicy(StochasticPolicy):
         block = network.block
         observations = with_sequence(observations, lstm_inputs, ACTORS)
         training = th.is_grad_enabled()
-        outputs = network(observations, network.encode(observations, training), training)
+        if self.actor.decentralized:
+            encoded = network.encode(observations, training)
+        else:
+            encoded = self.actor.encode(observations, training)[group]
+        outputs = network(observations, encoded, training)
         mask = observations.masks[block.index]
         distribution = Distribution(block.action, outputs, None if mask is None else network.select(mask, observations))
 

@@ -86,6 +86,7 @@ class Roster:
     :param mask_keys: the declared observation keys, apart from ``"action_mask"``, that may be read as action masks. By
         default, their names decide. A saved team brings its own, so that it acts as it was trained.
     :param from_logs: it describes logs, which do not tell an env's exact bounds. So more envs fit it.
+    :param env_agents: the env's ``possible_agents``, if those are more than these agents or in another order.
     """
 
     def __init__(
@@ -98,11 +99,13 @@ class Roster:
         state_is_others: bool = False,
         mask_keys: Collection[str] | None = None,
         from_logs: bool = False,
+        env_agents: Sequence[AgentID] | None = None,
     ) -> None:
         self.from_logs = from_logs
         self.has_turns = has_turns
         self.state_is_others = state_is_others
         self.agent_spaces = {plain_id(agent): pair for agent, pair in agent_spaces.items()}
+        self.env_agents = tuple(env_agents or self.agent_spaces)
         self.state_size = state_size
         self.solo = solo
         self.n_frames = n_frames
@@ -126,6 +129,16 @@ class Roster:
         if agent not in self._places:
             raise ValueError(f"Unknown agent {agent!r}. {suggest(agent, self.agents)}")
         return self._places[agent]
+
+    def with_spaces(self, agent_spaces: Mapping[Any, tuple[spaces.Space, spaces.Space]]) -> "Roster":
+        """The same agents, with other spaces."""
+        flags = self.solo, self.n_frames, self.has_turns, self.state_is_others
+        return Roster(agent_spaces, self.state_size, *flags, self.mask_keys, self.from_logs, self.env_agents)
+
+    def places_in_env(self, agents: Sequence[AgentID]) -> list[int]:
+        """Where these agents are in ``env_agents``."""
+        places = {agent: place for place, agent in enumerate(self.env_agents)}
+        return [places[agent] for agent in agents]
 
     def columns_of(self, agent: AgentID) -> slice:
         """The agent's part of the joint action."""

@@ -39,6 +39,16 @@ class RnnSequence(NamedTuple):
     burn_in: int | None = None
 
 
+class Links(NamedTuple):
+    """What decides whose messages each agent hears, beside who is alive."""
+
+    #: int64 ``[all agents, links, batch]``: each agent's neighbours, padded with itself. None is all agents.
+    neighbors: th.Tensor | None = None
+    #: ``[all agents, batch]``: uniform random numbers, which decide the messages that are lost. None loses none.
+    draws: th.Tensor | None = None
+    loss_rate: float = 0.0
+
+
 class PackedRows:
     """Which group each row of a packed batch belongs to. Lists have one entry per block."""
 
@@ -86,6 +96,8 @@ class Observations(NamedTuple):
     sequence: RnnSequence | None = None
     #: In a distributed run, sums sample counts over all ranks
     ranks: RankTotals | None = None
+    #: For actors that exchange messages
+    links: Links | None = None
 
     @property
     def counted(self) -> th.Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sb3_marl.spaces.layouts import VECTOR
+from sb3_marl.spaces.neighbors import flag_columns
 from sb3_marl.spaces.roster import ACTING, STATE, WAITING, AgentID, JointObservation, Roster
 
 #: The agents of one side of a game.
@@ -37,9 +38,18 @@ class AgentView:
     :param sides: the env's agents that the view shows.
     :param roster: the view's own. If it has ``state_is_others``, its state is what the agents outside a side observe.
     :param model_agents: the agent of ``roster`` for each agent of a side. By default all, in order. The rest never act.
+    :param reads_neighbors: the model reads flags of neighbours, which must then stand for the agents under its own ids.
     """
 
-    def __init__(self, whole: Roster, sides: Sequence[Side], roster: Roster, model_agents: Side | None = None) -> None:
+    def __init__(
+        self,
+        whole: Roster,
+        sides: Sequence[Side],
+        roster: Roster,
+        model_agents: Side | None = None,
+        reads_neighbors: bool = False,
+    ) -> None:
+        self.reads_neighbors = reads_neighbors
         self.whole = whole
         self.sides = list(sides)
         self.roster = roster
@@ -59,6 +69,7 @@ class AgentView:
         self._is_complete = self.model_agents == roster.agents and keys == sorted(roster.fields.keys() - {STATE})
         #: Whether the env's arrays fit the view as they are, once the other agents are flagged as absent.
         self._has_env_layout = self.sides == [self.model_agents] and roster.difference(whole) is None
+        self._has_env_layout &= not reads_neighbors
         self._is_shown = np.isin(np.arange(len(roster)), self.model_indices)
 
     @classmethod
@@ -76,12 +87,15 @@ class AgentView:
             has_turns=whole.has_turns,
             state_is_others=bool(others_size),
             mask_keys=whole.mask_keys,
+            env_agents=whole.env_agents,
         )
         return cls(whole, sides, roster)
 
     def observation(self, whole: JointObservation, with_state: bool = True) -> JointObservation:
         """The env's observation in the view's layout, with ``sides * envs`` rows, in new arrays."""
         seen = self._assemble([_by_side(whole[route.env_key], route.env_indices) for route in self._routes])
+        if self.reads_neighbors:
+            self._rename_neighbors(seen, np.arange(len(self.sides)).repeat(len(whole[ACTING])))
         if with_state and self.roster.state_is_others:
             seen[STATE] = np.concatenate([self._observed_by(others, whole) for others in self._others])
         elif with_state and self.roster.state_size:
@@ -96,7 +110,10 @@ class AgentView:
             seen = {key: array[rows] for key, array in whole.items() if key != STATE}
             return seen | {key: seen[key] & self._is_shown for key in (ACTING, WAITING) if key in seen}
         sides, rows = np.divmod(env_indices, n_envs)
-        return self._assemble([whole[route.env_key][rows[:, None], route.env_indices[sides]] for route in self._routes])
+        seen = self._assemble([whole[route.env_key][rows[:, None], route.env_indices[sides]] for route in self._routes])
+        if self.reads_neighbors:
+            self._rename_neighbors(seen, sides)
+        return seen
 
     def by_agent(self, values: np.ndarray) -> np.ndarray:
         """From ``[envs, all agents]`` to ``[sides * envs, agents of a side]``."""
@@ -149,6 +166,16 @@ class AgentView:
         for route, part in zip(self._routes, parts, strict=True):
             seen[route.key][:, route.indices] = part
         return seen
+
+    def _rename_neighbors(self, seen: JointObservation, side_of_row: np.ndarray) -> None:
+        """Move each agent's flag to the place of the model's agent that plays it."""
+        sources = np.array([self.whole.places_in_env(side) for side in self.sides])[side_of_row]
+        targets = self.roster.places_in_env(self.model_agents)
+        for block in self.roster.blocks:
+            columns = flag_columns(block.observation)[-1]
+            if len(columns):
+                vectors = seen[block.keys[VECTOR]]
+                vectors[..., columns[targets]] = np.take_along_axis(vectors, columns[sources][:, None], axis=2)
 
     def _observed_by(self, agents: list[AgentID], whole: JointObservation) -> np.ndarray:
         """For each agent, whether it is alive (once for each stacked frame), and its observation without any images."""

@@ -77,6 +77,7 @@ def _roster_fields(roster: Roster) -> dict[str, object]:
     fields = {"blocks": blocks, "state_size": roster.state_size, "solo": roster.solo, "n_frames": roster.n_frames}
     # Flags that are off are left out, so that a simultaneous env's record is that of format version 1.
     optional = {name: getattr(roster, name) for name in ("has_turns", "state_is_others", "mask_keys", "from_logs")}
+    optional["env_agents"] = None if roster.env_agents == roster.agents else list(roster.env_agents)
     return fields | {name: value for name, value in optional.items() if value}
 
 

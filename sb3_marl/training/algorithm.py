@@ -46,7 +46,7 @@ class MultiAgentAlgorithm(Model):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
-        """Choose actions. Each agent acts from its own observation alone.
+        """Choose actions. Each agent acts from its own observation, and from the messages of those in this call.
 
         :param observation: ``{agent: observation}`` for any of the agents, single or batched; or what a
             ``make_vec_env`` env returned; or, for a Gymnasium env, its observation. A shared actor also serves
@@ -57,7 +57,7 @@ class MultiAgentAlgorithm(Model):
         :param action_masks: ``{agent: mask}``, for envs that put their masks in ``info``.
         :return: the actions, in the form that goes with ``observation``, and the next state.
         """
-        fleet = fleet_asked(self.policy, observation, state, episode_start, action_masks)
+        fleet = fleet_asked(self, observation, state, episode_start, action_masks)
         if fleet is not None:
             return fleet.predict(observation, state, episode_start, deterministic, action_masks)
         if is_from_vec_env(self.roster, observation):
@@ -75,7 +75,7 @@ class MultiAgentAlgorithm(Model):
             array. The choices of a MultiDiscrete or Dict action lie end to end, as in its mask, and each sums to 1.
             Continuous values have no entries, and a call for those alone is an error.
         """
-        fleet = fleet_asked(self.policy, observation, state, episode_start, action_masks)
+        fleet = fleet_asked(self, observation, state, episode_start, action_masks)
         if fleet is not None:
             return fleet.action_probabilities(observation, state, episode_start, action_masks)
         if is_from_vec_env(self.roster, observation):
@@ -177,6 +177,7 @@ class MultiAgentAlgorithm(Model):
 
         :param agent: its id. A model of one agent needs none.
         """
+        agent_weights.require_decentralized(self.policy)
         stand_in = None if agent is None else checked_stand_ins(self.policy, [agent])[agent]
         return ActorModule(self.policy, stand_in)
 

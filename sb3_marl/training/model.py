@@ -35,6 +35,7 @@ from sb3_marl.training.limits.learner import CostLimiter
 from sb3_marl.training.model_settings import ModelSettings
 from sb3_marl.training.packing import Packing
 from sb3_marl.training.subclasses.additions import Additions
+from sb3_marl.training.talk_check import TalkCheck
 from sb3_marl.training.trainable import forwarded
 from sb3_marl.training.trainer import Trainer
 from sb3_marl.training.updater import HOLD_UPDATES, Updater
@@ -235,7 +236,10 @@ class Model(ModelSettings, Learner):
 
     def add_target(self, network: _Network) -> _Network:
         """A frozen copy of ``network``, which ``self.updater.update_targets()`` moves towards it."""
-        return self.updater.add_target(network.to(self.device), shared=[self.roster, *self.roster.blocks])
+        rosters = self.roster, self.policy.network_roster
+        return self.updater.add_target(
+            network.to(self.device), shared=[part for own in rosters for part in (own, *own.blocks)]
+        )
 
     def scheduled(self, value: float | Schedule) -> Any:
         """The current value of a setting that may be a function of the remaining progress.
@@ -286,8 +290,10 @@ class Model(ModelSettings, Learner):
         return self.policy.sharing.uses_state and not self.roster.state_is_others
 
     def reads_other_agents(self) -> bool:
-        """Whether a critic or a mixer reads the observations of agents other than its own."""
-        return bool(self.mixed_teams) or any(scope.reads_others for scope in self.policy.sharing.scopes)
+        """Whether a critic, a mixer or a message carries the observations of agents other than its own."""
+        policy = self.policy
+        critics_read_others = any(scope.reads_others for scope in policy.sharing.scopes)
+        return critics_read_others or bool(self.mixed_teams) or not policy.actor.decentralized
 
     def update_cost(self) -> float:
         """The multiply-adds of one update, by which the number of threads is chosen."""
@@ -320,6 +326,9 @@ class Model(ModelSettings, Learner):
     def observe(self, transition: Transition) -> None:
         """Count a step. Subclasses store it too."""
         self.policy.note_masks(transition.observation)
+        channel = self.policy.channel
+        if channel is not None and self.policy.message_groups is None:
+            self._talk_check.add(transition.step.rewards, channel.sides, self.roster, len(transition.ended))
         self._lifetime_timesteps += transition.n_timesteps
         self._lifetime_episodes += len(transition.ended)
 
@@ -386,6 +395,7 @@ class Model(ModelSettings, Learner):
         self._policy_extras: Arrays = {}
         self._next_rnn_state: tuple[np.ndarray, ...] = ()
         self._packing = Packing(self.algorithm_name)
+        self._talk_check = TalkCheck()
 
     def _check_env(self, driver: EnvDriver) -> None:
         env_fit.check_agents(self.policy, driver.roster)

@@ -436,8 +436,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     def _normalized(self, batch: Batch) -> Batch:
         """The batch with observations and rewards in the units that the networks work in."""
         policy = self.policy
-        observations = policy.normalized(batch.observations)
-        next_obs = policy.normalized(batch.next_observations)
+        observations = policy.with_lost_messages(policy.normalized(batch.observations), self.generator)
+        next_obs = policy.with_lost_messages(policy.normalized(batch.next_observations), self.generator)
         own, following = observations.sequence, next_obs.sequence
         if own is not None and following is not None and own.observations is not None:
             steps = policy.normalized(own.observations)

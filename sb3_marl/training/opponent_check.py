@@ -1,4 +1,4 @@
-"""Notices when a team whose values are mixed into one holds opponents, whose rewards cancel."""
+"""Notices when a team holds opponents, whose rewards cancel."""
 
 import warnings
 from collections import Counter
@@ -14,12 +14,21 @@ from sb3_marl.utils.validation import listing
 _STEPS_OF_PROOF = 3
 #: Without turns, teammates may trade rewards before they earn a shared one. They get a warning, and this many episodes.
 _EPISODES_OF_PROOF = 200
+_MIXED = (
+    "The values of {agents} are mixed into one, as those of a team, but they are opponents: their rewards add up to 0, "
+    "so that team has nothing to learn. Use IDQN, a League or MixedTeams, or set critic_scope so that each side is a "
+    "team of its own."
+)
 
 
 class OpponentCheck:
-    """Only the rewards tell who plays against whom, so this watches the first ones."""
+    """Only the rewards tell who plays against whom, so this watches the first ones.
 
-    def __init__(self) -> None:
+    :param message: what to say of a team of opponents, whose ids replace ``{agents}``.
+    """
+
+    def __init__(self, message: str = _MIXED) -> None:
+        self._message = message
         self._n_cancelling: Counter[Group] = Counter()
         self._n_episodes = 0
         self._settled: set[Group] = set()
@@ -45,11 +54,7 @@ class OpponentCheck:
         is_certain = roster.has_turns or self._n_episodes >= _EPISODES_OF_PROOF
         if team in self._warned_of and not is_certain:
             return
-        message = (
-            f"The values of {listing(roster.agents[index] for index in team)} are mixed into one, as those of a team, "
-            "but they are opponents: their rewards add up to 0, so that team has nothing to learn. Use IDQN, a League "
-            "or MixedTeams, or set critic_scope so that each side is a team of its own."
-        )
+        message = self._message.replace("{agents}", listing(roster.agents[index] for index in team))
         if is_certain:
             raise ValueError(f"{message} If they do share a rare reward, wrap the env in TeamReward.")
         warnings.warn(message, stacklevel=1)

@@ -14,6 +14,7 @@ from sb3_marl.backends.updates import UpdateBackend
 from sb3_marl.buffers.batches import Minibatch
 from sb3_marl.buffers.samplers import windows
 from sb3_marl.buffers.sequences import LIFE_STARTS, LOSS_MASK, Sequences
+from sb3_marl.messages.channel import MESSAGE_DRAWS, with_draws
 from sb3_marl.networks.losses import standardized
 from sb3_marl.policies.on_policy import RolloutPolicy
 from sb3_marl.spaces.packed import PackedRoster
@@ -33,7 +34,7 @@ from sb3_marl.training.updater import Metrics
 _CRITIC_RESOLUTION = 0.05
 _UPDATES_PER_REDUCTION = 16
 #: The columns that reach a minibatch under names of their own, and not in its ``columns``.
-_FIELDS = {"actions", "log_probs", "values", "advantages", "returns", LOSS_MASK, LIFE_STARTS}
+_FIELDS = {"actions", "log_probs", "values", "advantages", "returns", LOSS_MASK, LIFE_STARTS, MESSAGE_DRAWS}
 
 
 class Rollout:
@@ -144,6 +145,8 @@ class Rollout:
         observations = policy.normalized(observation_tensors(self._roster, arrays, device, STATE in arrays))
         if LOSS_MASK in arrays:
             observations = observations._replace(loss_mask=batch_last(arrays[LOSS_MASK], device))
+        if MESSAGE_DRAWS in arrays:
+            observations = with_draws(observations, batch_last(arrays[MESSAGE_DRAWS], device), policy.message_loss)
         others = [name for name in arrays if name not in _FIELDS and name not in self._roster.fields]
         return Minibatch(
             observations=observations,

@@ -100,7 +100,7 @@ class GASIL(IDDPG):
         super().build_networks()
         groups = policy.sharing.actors
         policy.discriminator = Discriminators(
-            self.roster, groups, policy.critic_widths, policy.encoder_factory("critic", recurrent=False)
+            policy.network_roster, groups, policy.critic_widths, policy.encoder_factory("critic", recurrent=False)
         )
         self.add_optimizer("discriminator", policy.discriminator)
         self._episode_buffer = EpisodeBuffer(len(self.roster), self.n_best_episodes, self.n_recent_episodes)

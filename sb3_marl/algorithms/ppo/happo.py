@@ -38,8 +38,8 @@ class HAPPO(OnPolicyLearner):
     def build_networks(self) -> None:
         policy = self.policy
         policy.critic = policy.make_critics()
-        for group, network in enumerate(policy.actor.networks):
-            self.add_optimizer(f"actor_{group}", network, is_actor=True)
+        for group in range(len(policy.actor.networks)):
+            self.add_optimizer(f"actor_{group}", *policy.networks_trained_by(group), is_actor=True)
         self.add_optimizer("critic", policy.critic)
 
     def learn_from(self, rollout: Rollout) -> None:

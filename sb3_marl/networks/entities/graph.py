@@ -81,6 +81,7 @@ class Graph(nn.Module):
         written = {wiring.output for wiring in self.wiring}
         #: The parts of the action that layers write.
         self.supplied = [name for name in self._parts if name in written]
+        self.supplied_nodes = [self._nodes[name] for name in self.supplied]
         places = [self._supplied_places(name) for name in self.supplied]
         parts = (Pick(self._nodes[name], own) for name, own in zip(self.supplied, places, strict=True))
         self.picks = [pick for pick in parts if pick.node.n_entities is not None]

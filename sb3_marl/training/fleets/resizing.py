@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from sb3_marl.buffers.links import DONES
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import role_of
+from sb3_marl.spaces.neighbors import without_neighbors
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.training.checkpoints import construct, constructor_arguments
 from sb3_marl.training.fleets.settings import key_for_fleet, settings_for_fleet
@@ -31,6 +32,8 @@ _Model = TypeVar("_Model", bound=Model)
 
 def is_other_size(policy: MultiAgentPolicy, roster: Roster) -> bool:
     """Whether an env has other agents than the policy or, for an entity policy, perhaps other numbers of entities."""
+    if policy.reads_neighbors and policy.roster.env_agents != roster.env_agents:
+        return True
     if policy.reads_entities:
         return policy.roster.difference(roster) is not None
     return set(policy.roster.agents) != set(roster.agents)
@@ -82,9 +85,9 @@ def _checked_stand_ins(policy: MultiAgentPolicy, roster: Roster) -> dict[AgentID
                 raise not_carried(agent, "the model has no agent of its role")
         reason = INDEXED if policy.agent_index and set(known.agents) != set(roster.agents) else None
     else:
-        reason = (
-            why_not_joined(policy, roster.agents) or _why_not_left(policy, roster) or why_spaces_differ(known, roster)
-        )
+        as_read = without_neighbors(roster) if policy.reads_neighbors else roster
+        reason = why_not_joined(policy, roster.agents) or _why_not_left(policy, roster)
+        reason = reason or why_spaces_differ(policy.network_roster, as_read)
     if reason is not None:
         raise ValueError(f"The env does not fit this model: {known.difference(roster)}. {reason}")
     return stand_ins
@@ -102,7 +105,8 @@ def _roster_for(known: Roster, env: Roster, stand_ins: dict[AgentID, AgentID]) -
     if known.from_logs and why_spaces_differ(known, env) is None:
         spaces = {agent: known.agent_spaces[stand_in] for agent, stand_in in stand_ins.items()}
         return Roster(spaces, has_turns=known.has_turns, mask_keys=known.mask_keys, from_logs=True)
-    return Roster(env.agent_spaces, env.state_size, env.solo, env.n_frames, env.has_turns, mask_keys=known.mask_keys)
+    flags = env.solo, env.n_frames, env.has_turns
+    return Roster(env.agent_spaces, env.state_size, *flags, mask_keys=known.mask_keys, env_agents=env.env_agents)
 
 
 def _arguments(model: Model, roster: Roster) -> dict[str, Any]:

@@ -21,8 +21,10 @@ from sb3_marl.envs.with_roster import ObservationWithRoster
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.policies.inputs import PredictInput, is_from_vec_env, refuse_bare_observation, start_flags
 from sb3_marl.policies.probabilities import option_probabilities
-from sb3_marl.spaces.roster import ACTING, STATE, AgentID, JointObservation, Roster, numbered_agents
+from sb3_marl.spaces.roster import ACTING, STATE, WAITING, AgentID, JointObservation, Roster, numbered_agents
 from sb3_marl.training.fleets.stand_ins import checked_stand_ins, why_not_served, why_number_is_fixed
+from sb3_marl.training.fleets.talking import has_own_flags, policy_for_agents, policy_for_env
+from sb3_marl.training.model import Model
 
 #: A fleet's LSTM state: ``[envs, size]`` for each agent. One that is missing has a state of zeros.
 FleetState = dict[AgentID, np.ndarray]
@@ -50,6 +52,7 @@ class Fleet:
         self.roster = roster or Roster(
             {agent: known.agent_spaces[stand_in] for agent, stand_in in stand_ins.items()},
             n_frames=known.n_frames,
+            has_turns=known.has_turns,
             mask_keys=known.mask_keys,
         )
         self._places = _places(policy, stand_ins)
@@ -90,7 +93,7 @@ class Fleet:
         )
 
     def _read(self, observation: Any, action_masks: Any) -> PredictInput:
-        inputs = PredictInput(self.roster, observation, action_masks)
+        inputs = PredictInput(self.roster, observation, action_masks, may_wait=self.policy.channel is not None)
         inputs.require_masks({agent for agent, own in self.stand_ins.items() if own in self.policy.masked_agents})
         return inputs
 
@@ -100,11 +103,13 @@ class Fleet:
         n_envs = len(observation[ACTING])
         seen = known.blank((self._n_copies * n_envs,))
         seen.pop(STATE, None)
+        flags = [key for key in (ACTING, WAITING) if key in seen and key in observation]
         for agent, (copy, row_of) in self._places.items():
             envs = slice(copy * n_envs, (copy + 1) * n_envs)
             block, position = self.roster.locate(agent)
             known_block, known_position = known.locate(row_of)
-            seen[ACTING][envs, known.index[row_of]] = observation[ACTING][:, self.roster.index[agent]]
+            for key in flags:
+                seen[key][envs, known.index[row_of]] = observation[key][:, self.roster.index[agent]]
             for field, key in block.keys.items():
                 seen[known_block.keys[field]][envs, known_position] = observation[key][:, position]
             if block.mask_key and known_block.mask_key:
@@ -136,15 +141,17 @@ class Fleet:
         return rnn_state
 
 
-def fleet_asked(
-    policy: MultiAgentPolicy, observation: Any, state: Any, episode_start: Any, action_masks: Any
-) -> Fleet | None:
+def fleet_asked(model: Model, observation: Any, state: Any, episode_start: Any, action_masks: Any) -> Fleet | None:
     """The fleet that the arguments of ``predict`` are about, or None if the policy can take them as they are."""
+    policy = model.policy
     known = policy.roster
     if known.solo:
         return None
     has_fleet_state = bool(policy.rnn_size) and isinstance(state, Mapping)
     if isinstance(observation, ObservationWithRoster) and known.difference(observation.roster) is not None:
+        if policy.channel is not None:
+            policy = policy_for_env(model, observation.roster)
+            return Fleet(policy, {agent: agent for agent in observation.roster.agents}, observation.roster)
         reason = why_not_served(policy, observation.roster)
         if reason is not None:
             raise ValueError(reason)
@@ -157,7 +164,8 @@ def fleet_asked(
 
     if isinstance(observation, Mapping):
         named = [part for part in (observation, action_masks, episode_start) if isinstance(part, Mapping)]
-        if not observation or (not has_fleet_state and all(part.keys() <= known.index.keys() for part in named)):
+        is_own_team = all(part.keys() <= known.index.keys() for part in named) and has_own_flags(policy, observation)
+        if not observation or (is_own_team and not has_fleet_state):
             return None
         agents = list({agent: None for part in named for agent in part})
         refuse_bare_observation(known, observation)
@@ -168,7 +176,10 @@ def fleet_asked(
             return None
     else:
         return None
-    return Fleet(policy, checked_stand_ins(policy, agents))
+    stand_ins = checked_stand_ins(policy, agents)
+    if policy.channel is None:
+        return Fleet(policy, stand_ins)
+    return Fleet(policy_for_agents(model, agents, observation), {agent: agent for agent in agents})
 
 
 def _stand_ins_for_arrays(policy: MultiAgentPolicy, observation: Mapping[str, Any]) -> dict[AgentID, AgentID] | None:
@@ -178,6 +189,11 @@ def _stand_ins_for_arrays(policy: MultiAgentPolicy, observation: Mapping[str, An
     sizes = [np.shape(array)[1:2] for array in arrays]  # Each is ``[envs, agents, ...]``.
     if not all(sizes) or sizes == [(len(block),) for block in known.blocks]:
         return None
+    if policy.channel is not None:
+        raise ValueError(
+            "This VecEnv has other agents than the model, and its arrays do not say who they are, and so who hears "
+            "whom. Use load(path, env) or evaluate_agents, or pass {agent: observation}."
+        )
     if not policy.actor.decentralized or (known.from_logs and len(known.blocks) > 1):
         return None
     stand_ins: dict[AgentID, AgentID] = {}

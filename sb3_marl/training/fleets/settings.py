@@ -21,8 +21,10 @@ def settings_for_fleet(settings: Mapping[str, Any], known: Roster, agents: Seque
             restated[name] = _by_agent(settings[name], known, agents)
     for name in GROUPS:
         if isinstance(settings.get(name), Mapping):
-            groups = {group: _restated(patterns, known, agents) for group, patterns in settings[name].items()}
-            restated[name] = {group: patterns for group, patterns in groups.items() if patterns is not None}
+            restated[name] = _groups(settings[name], known, agents)
+    options = settings["policy_kwargs"] or {}
+    if isinstance(options.get("message_groups"), Mapping):
+        restated["policy_kwargs"] = {**options, "message_groups": _groups(options["message_groups"], known, agents)}
     return restated
 
 
@@ -39,6 +41,11 @@ def key_for_fleet(patterns: Any, known: Roster, agents: Sequence[AgentID]) -> An
     """What a key of a dict by agent becomes, or None if all of its agents have left."""
     restated = _restated(patterns, known, agents)
     return tuple(restated) if isinstance(restated, list) else restated
+
+
+def _groups(groups: Mapping[str, Any], known: Roster, agents: Sequence[AgentID]) -> dict[str, Any]:
+    restated = {group: _restated(patterns, known, agents) for group, patterns in groups.items()}
+    return {group: patterns for group, patterns in restated.items() if patterns is not None}
 
 
 def _by_agent(values: Mapping[Any, Any], known: Roster, agents: Sequence[AgentID]) -> dict[Any, Any]:

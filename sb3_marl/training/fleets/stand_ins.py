@@ -13,6 +13,10 @@ INDEXED = (
     "advice's build()."
 )
 _NOT_DECENTRALIZED = "The actors read from each other. Fit them to the env with load(path, env) or set_env(env)."
+_OTHER_SIDE = (
+    "This model plays one side, and agents of another would hear its messages. Ask its League or MixedTeams, or pass "
+    "each side's observations in a call of its own, under the model's ids."
+)
 
 
 def agents_by_role(roster: Roster) -> dict[str, list[AgentID]]:
@@ -60,8 +64,11 @@ def why_not_joined(policy: MultiAgentPolicy, agents: Iterable[AgentID]) -> str |
 def checked_stand_ins(policy: MultiAgentPolicy, agents: list[AgentID]) -> dict[AgentID, AgentID]:
     """The stand-in of each of these agents. One that the policy cannot act for is an error."""
     reason = why_not_joined(policy, agents)
-    if reason is None and not policy.actor.decentralized and set(agents) - policy.roster.index.keys():
+    new_agents = set(agents) - policy.roster.index.keys()
+    if reason is None and new_agents and policy.channel is None and not policy.actor.decentralized:
         reason = _NOT_DECENTRALIZED
+    if reason is None and policy.channel is not None and not new_agents.isdisjoint(policy.roster.env_agents):
+        reason = _OTHER_SIDE
     if reason is not None:
         raise ValueError(reason)
     # A new agent needs an action mask if any agent of its role has had one, so such an agent stands in for it.

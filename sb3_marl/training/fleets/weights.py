@@ -68,8 +68,8 @@ def carry_other_modules(source: MultiAgentPolicy, target: MultiAgentPolicy) -> N
 
 
 def _carry_actor(source: MultiAgentPolicy, target: MultiAgentPolicy, agent: AgentID, stand_in: AgentID) -> None:
-    block, _ = source.roster.locate(stand_in)
-    if source.reads_entities and _outline(block) != _outline(target.roster.locate(agent)[0]):
+    block, _ = source.network_roster.locate(stand_in)
+    if source.reads_entities and _outline(block) != _outline(target.network_roster.locate(agent)[0]):
         spaces = target.roster.agent_spaces[agent]
         raise ValueError(f"its spaces are {spaces}, not {source.roster.agent_spaces[stand_in]}")
     group = _group_of(source.sharing.actors, source.roster.index[stand_in])

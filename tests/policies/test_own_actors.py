@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
-from sb3_marl import HAPPO, IDQN, IPPO, make_vec_env
+from sb3_marl import IDQN, IPPO, make_vec_env
 from sb3_marl.extend import Actors
 from tests.games import Game, team
 from tests.helpers import act
@@ -53,6 +53,6 @@ def test_an_agent_learns_to_act_on_what_another_sees(algorithm):
         model.actor_module("b")
 
 
-def test_actors_that_learn_one_at_a_time_are_refused():
-    with pytest.raises(ValueError, match="cannot read from each other"):
-        HAPPO(hearing_policy(HAPPO), Secret())
+def test_message_size_is_refused_beside_them():
+    with pytest.raises(ValueError, match="actors_class of its own"):
+        IPPO(hearing_policy(IPPO), Secret(), policy_kwargs={"message_size": 2})

@@ -1,0 +1,95 @@
+"""An exported team that exchanges messages acts as its model does, together or agent by agent."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+
+from sb3_marl import IPPO, League, export_team, runtime
+from tests.deployment.actors import shake
+from tests.games import Game, noise, team
+from tests.helpers import act
+from tests.messages.games import SEEN, links_of, noisy, observations_of, robots, with_flags
+
+SMALL = {"policy_groups": "shared", "n_steps": 4, "batch_size": 4, "n_epochs": 1, "seed": 0}
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    options = {"net_arch": [6], "lstm_hidden_size": 4, "message_size": 3, "message_rounds": 2}
+    model = IPPO("MlpLstmPolicy", noisy(robots(3), with_flags(3)), policy_kwargs=options, **SMALL).learn(8)
+    shake(model)
+    return model, runtime.load(export_team(model, tmp_path_factory.mktemp("team")))
+
+
+def random_step(n_agents, seed):
+    rng = np.random.default_rng(seed)
+    agents = robots(n_agents)
+    return observations_of(agents, {one: [other for other in agents if rng.random() < 0.6] for one in agents}, seed)
+
+
+@pytest.mark.parametrize("n_agents", [3, 6])
+def test_together_or_apart_the_agents_act_as_the_model(fleet, n_agents):
+    model, exported = fleet
+    agents = robots(n_agents)
+    state = exported_state = None
+    own_states = dict.fromkeys(agents)
+    for step in range(3):
+        observations = random_step(n_agents, step)
+        expected, state = model.predict(observations, state, deterministic=True)
+        together, exported_state = exported.predict(observations, exported_state, deterministic=True)
+        received = []
+        for _ in range(2):
+            received.append({one: exported.speak(one, observations[one], received, own_states[one]) for one in agents})
+        for agent in agents:
+            alone, own_states[agent] = exported.act(agent, observations[agent], received, own_states[agent], True)
+            np.testing.assert_allclose([together[agent], alone], [expected[agent]] * 2, atol=1e-5)
+
+
+def test_a_lost_message_is_as_no_link(fleet):
+    model, exported = fleet
+    everyone = observations_of(robots(3), {"robot_0": robots(3)})
+    action, _ = exported.act("robot_0", everyone["robot_0"], [{}, {}], deterministic=True)
+    np.testing.assert_allclose(action, act(model, observations_of(robots(3), {}))["robot_0"], atol=1e-5)
+    with pytest.warns(UserWarning, match="use speak and act"):
+        exported.predict({"robot_0": everyone["robot_0"]})
+
+
+@pytest.mark.parametrize(
+    ("received", "problem"),
+    [
+        ([{"robot_1": np.full(3, np.nan)}, {}], "message of agent 'robot_1' is damaged"),
+        ([{"robot_1": np.zeros(4)}, {}], "message of agent 'robot_1' is damaged"),
+        ([{"stranger": np.zeros(3)}, {}], "Unknown agent 'stranger'"),
+        ([{"robot_3": np.zeros(3)}, {}], "which of the 3 flags"),
+        ({"robot_1": np.zeros(3)}, "message_rounds=2"),
+    ],
+)
+def test_bad_messages_never_become_an_action(fleet, received, problem):
+    with pytest.raises(ValueError, match=problem):
+        fleet[1].act("robot_0", random_step(3, 0)["robot_0"], received)
+
+
+def test_the_sides_of_a_league_share_a_network_and_no_message(tmp_path):
+    agents = ["red_0", "blue_0", "blue_1", "red_1"]
+    options = {"net_arch": [6], "message_size": 3, "agent_index": True}
+    league = League(IPPO, noisy(agents), share_sides=True, policy_kwargs=options, **SMALL)
+    exported = runtime.load(export_team(league, tmp_path / "team"))
+    observations = observations_of(agents)
+    heard = links_of(lambda seen: act(exported, seen), observations)
+    assert heard == {(one, other) for one in agents for other in agents if one != other and one[0] == other[0]}
+    expected = act(league, observations)
+    messages = {agent: exported.speak(agent, observations[agent]) for agent in agents}
+    for agent in agents:
+        action, _ = exported.act(agent, observations[agent], messages, deterministic=True)
+        np.testing.assert_allclose(action, expected[agent], atol=1e-6)
+
+
+def test_picks_of_entities_follow_messages_as_in_the_model(tmp_path):
+    observed = Dict(own=SEEN, food=Box(-1, 1, (3, 2)), food_mask=MultiBinary(3))
+    game = Game(team("a", "b", observed=observed, action=Dict(eat_food=Discrete(3))), observe=noise)
+    model = IPPO("EntityPolicy", game, policy_kwargs={"message_size": 2, "embedding_size": 4}, **SMALL)
+    shake(model)
+    exported = runtime.load(export_team(model, tmp_path / "team"))
+    for seed in range(20):
+        observations, _ = game.reset(seed)
+        assert act(exported, observations) == act(model, observations)
