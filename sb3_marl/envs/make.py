@@ -40,6 +40,7 @@ BATCHED_TASKS = {
     "batched/simple_world_comm": "sb3_marl.tasks.mpe.chase:WorldComm",
     "batched/learning_rates": "sb3_marl.tasks.learning_rates:LearningRates",
     "batched/rescue": "sb3_marl.tasks.rescue:Rescue",
+    "batched/traffic_junction": "sb3_marl.tasks.traffic_junction:TrafficJunction",
     "batched/hide_and_seek": "sb3_marl.tasks.hide_and_seek:HideAndSeek",
     "batched/tictactoe": "sb3_marl.tasks.board_games:TicTacToe",
     "batched/connect_four": "sb3_marl.tasks.board_games:ConnectFour",
