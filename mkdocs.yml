@@ -75,7 +75,6 @@ nav:
       - maddpg.md
       - masac.md
       - mappo.md
-      - happo.md
       - q-learning.md
       - gasil.md
       - credit.md
