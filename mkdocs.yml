@@ -77,7 +77,6 @@ nav:
       - mappo.md
       - q-learning.md
       - gasil.md
-      - credit.md
       - imitation.md
       - prioritized-replay.md
   - Extending:
