@@ -78,7 +78,6 @@ nav:
       - q-learning.md
       - gasil.md
       - imitation.md
-      - prioritized-replay.md
   - Extending:
       - extending.md
       - developer-guide.md
