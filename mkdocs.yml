@@ -52,7 +52,6 @@ nav:
       - using-a-model.md
       - callbacks.md
       - saving.md
-      - warm-starts.md
       - troubleshooting.md
       - command-line.md
       - settings-files.md
