@@ -60,7 +60,6 @@ nav:
       - devices.md
       - distributed.md
       - many-agents.md
-      - kernel.md
       - compile.md
       - combinations.md
   - Algorithms:
