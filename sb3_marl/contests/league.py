@@ -81,7 +81,7 @@ class League(SavableContest):
     :param sides: who plays together, written like ``policy_groups``. By default each role is a side or, if there is
         only one role, each agent.
     :param share_sides: whether sides with equal spaces share one model, which is not told which it plays. By default
-        they do in a game of turns, for as long as their observations show the side. True suits a symmetric game.
+        they do in a turn-based game, for as long as their observations show the side. True suits a symmetric game.
     :param self_play: the share of episodes in which the latest model plays all sides. In the others it plays one,
         against snapshots: in half of them any, and in half one that it still does badly against.
     :param pool_size: the most snapshots that are kept of each model.

@@ -24,14 +24,11 @@ class ModelSettings(Trainable):
 
     learning_rate: float | Schedule = setting(
         1e-3,
-        "A number, or a function of the remaining progress (from 1 to 0). A default may decay; a number that you give "
-        "never does.",
+        "A constant, or a function of the remaining progress (from 1 to 0). Only defaults decay.",
         storable_schedule,
     )
     batch_size: int = setting(256, "Joint steps per update. All agents learn from the same ones.", count())
-    gamma: float = setting(
-        0.95, "The discount. Raise it to 0.99 if rewards come long after their cause.", number(high=1.0)
-    )
+    gamma: float = setting(0.95, "The discount factor. Use 0.99 for delayed rewards.", number(high=1.0))
     max_grad_norm: float | None = setting(
         None, "Clips each network's gradient to this norm, on its own.", optional(number(above=True))
     )
@@ -67,7 +64,7 @@ class ModelSettings(Trainable):
         "auto", 'Where the networks go: `"cpu"`, `"cuda"`, `"mps"` or `"auto"`.', lambda _, device: get_device(device)
     )
     compile: bool = setting(
-        False, "Runs each update as one compiled graph, which pays in runs of more than a few minutes.", flag
+        False, "Runs each update as one compiled graph, which saves time in runs of more than a few minutes.", flag
     )
     distributed: bool = setting(
         False, "Under `torchrun`, the processes train this one model together.", flag, fixed_by="networks"

@@ -84,8 +84,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     tau: float = setting(0.02, "The weight of the online network in a target update.", number(high=1.0, above=True))
     n_steps: int = setting(
         3,
-        "Steps of reward that a target sums before it bootstraps. They include the exploration of their time, so use "
-        "1 for exact values.",
+        "The n of the n-step returns. They have no off-policy correction, so use 1 for unbiased values.",
         count(),
     )
     sequence_length: int = setting(
@@ -104,9 +103,9 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         None, "Noise for continuous actions: one from `sb3_marl.noise` or from SB3, None, or a dict of those by agent."
     )
     critic_loss: str = setting("mse", 'The loss on TD errors: `"mse"` or `"huber"`.', one_of("mse", "huber"))
-    bound_values: bool = setting(True, "Targets bootstrap only from values that the rewards so far allow.", flag)
+    bound_values: bool = setting(True, "Clips bootstrapped values to the range that the rewards so far allow.", flag)
     cloning_weight: float = setting(
-        1.0, "How firmly updates from logs hold the actors to the logged actions. 0 lets them go anywhere.", number()
+        1.0, "The weight of the behaviour cloning term in updates from offline data.", number()
     )
     replay_buffer_class: Any = setting(
         None, "A class from `sb3_marl.buffers`. None is `ReplayBuffer`.", fixed_by="replay_buffer"

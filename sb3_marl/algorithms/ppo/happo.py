@@ -30,7 +30,7 @@ class HAPPO(OnPolicyLearner):
         None, "The actors' rate or schedule. None uses `learning_rate`.", optional(schedule)
     )
     clip_range: float | Schedule = setting(
-        0.2, "How far the probability ratio may move with any gain. A number or a schedule.", schedule
+        0.2, "PPO's clipping range for the probability ratio. A number or a schedule.", schedule
     )
     ent_coef: float = setting(0.01, "The weight of the entropy.", number())
     leak_coef: float = LEAK_COEF

@@ -33,10 +33,10 @@ class MAPPO(NoveltyBonus):
     learning_rate: float | Schedule = DecayingRate(2e-3, halved_after=2000)
     gamma = 0.98
     clip_range: float | Schedule = setting(
-        0.2, "How far the probability ratio may move with any gain. A number or a schedule.", storable_schedule
+        0.2, "PPO's clipping range for the probability ratio. A number or a schedule.", storable_schedule
     )
     clip_range_vf: float | Schedule | None = setting(
-        None, "How far a value may move, in normalised units. None does not clip values.", optional(storable_schedule)
+        None, "The clipping range for values, in normalised units. None does not clip.", optional(storable_schedule)
     )
     ent_coef: float | Schedule = setting(  # type: ignore[assignment]
         0.005, "The weight of the entropy. A number or a schedule.", storable_schedule
@@ -44,17 +44,19 @@ class MAPPO(NoveltyBonus):
     leak_coef: float = LEAK_COEF
     vf_coef: float = setting(0.5, "The weight of the critics' loss.", number())
     target_kl: float | None = setting(
-        None, "Ends a round of updates once any actor has moved by 1.5 times this.", optional(number(above=True))
+        None,
+        "Ends a round of updates once any actor's KL divergence exceeds 1.5 times this.",
+        optional(number(above=True)),
     )
     anchor_coef: float | Schedule = setting(
         0.0,
-        "The weight of each actor's KL divergence from a slowly following copy of itself. It keeps self-play from "
-        "going round in circles. A number or a schedule.",
+        "The weight of each actor's KL divergence from a moving average of itself, which damps cycles in self-play. "
+        "A number or a schedule.",
         storable_schedule,
         fixed_by="networks",
     )
     anchor_tau: float = setting(
-        0.001, "The share of the way to its actor that such a copy moves after each update.", number(high=1.0)
+        0.001, "The Polyak coefficient of that moving average, for each update.", number(high=1.0)
     )
 
     def build_networks(self) -> None:

@@ -65,7 +65,7 @@ class MASAC(TdLambdaLearner):
     )
     target_entropy: str | float = setting(
         "auto",
-        'What a learned temperature aims at. `"auto"` is -1 for each continuous value, plus 0.4 of the largest '
+        'The target of a learned temperature. `"auto"` is -1 for each continuous value, plus 0.4 of the largest '
         "entropy that the mask leaves each choice.",
         _check_target_entropy,
     )
