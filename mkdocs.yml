@@ -36,7 +36,6 @@ nav:
       - index.md
       - tutorial.md
       - offline.md
-      - limits.md
       - connect-four.md
       - from-sb3.md
       - zoo.md
@@ -56,6 +55,7 @@ nav:
       - command-line.md
       - settings-files.md
       - experiments.md
+      - limits.md
       - deployment.md
       - devices.md
       - distributed.md
@@ -69,7 +69,6 @@ nav:
       - policies.md
       - entities.md
       - memory.md
-      - custom-networks.md
       - maddpg.md
       - masac.md
       - mappo.md
@@ -77,6 +76,7 @@ nav:
       - gasil.md
       - imitation.md
   - Extending:
+      - custom-networks.md
       - extending.md
       - developer-guide.md
   - Results:
