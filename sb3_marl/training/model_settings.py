@@ -23,12 +23,10 @@ class ModelSettings(Trainable):
     """Each ``setting`` in the body of a subclass becomes an argument and an attribute, and is saved."""
 
     learning_rate: float | Schedule = setting(
-        1e-3,
-        "A constant, or a function of the remaining progress (from 1 to 0). Only defaults decay.",
-        storable_schedule,
+        1e-3, "A constant, or a function of the remaining progress (from 1 to 0).", storable_schedule
     )
     batch_size: int = setting(256, "Joint steps per update. All agents learn from the same ones.", count())
-    gamma: float = setting(0.95, "The discount factor. Use 0.99 for delayed rewards.", number(high=1.0))
+    gamma: float = setting(0.95, "The discount factor. Try 0.99 for delayed rewards.", number(high=1.0))
     max_grad_norm: float | None = setting(
         None, "Clips each network's gradient to this norm, on its own.", optional(number(above=True))
     )
