@@ -36,7 +36,6 @@ nav:
       - index.md
       - tutorial.md
       - offline.md
-      - limits.md
       - connect-four.md
       - from-sb3.md
       - zoo.md
@@ -52,16 +51,15 @@ nav:
       - using-a-model.md
       - callbacks.md
       - saving.md
-      - warm-starts.md
       - troubleshooting.md
       - command-line.md
       - settings-files.md
       - experiments.md
+      - limits.md
       - deployment.md
       - devices.md
       - distributed.md
       - many-agents.md
-      - kernel.md
       - compile.md
       - combinations.md
   - Algorithms:
@@ -71,17 +69,14 @@ nav:
       - policies.md
       - entities.md
       - memory.md
-      - custom-networks.md
       - maddpg.md
       - masac.md
       - mappo.md
-      - happo.md
       - q-learning.md
       - gasil.md
-      - credit.md
       - imitation.md
-      - prioritized-replay.md
   - Extending:
+      - custom-networks.md
       - extending.md
       - developer-guide.md
   - Results:
