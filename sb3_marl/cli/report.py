@@ -26,9 +26,13 @@ from sb3_marl.experiments.pooling import runs_within
 from sb3_marl.experiments.report.film import film_of
 from sb3_marl.experiments.report.page import OWN_NAME, report_page
 from sb3_marl.experiments.scores import scoring_env
-from sb3_marl.players.lineup import RANDOM
+from sb3_marl.messages.muting import losing_messages
+from sb3_marl.players.lineup import RANDOM, SeveralModels
+from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.utils.files import write_file
 from sb3_marl.utils.text import MAX_MESSAGE, printable, shortened
+
+_MUTED_NAME = "with its messages muted"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -90,6 +94,10 @@ def main(args: argparse.Namespace) -> int:
     if model is not None and results:
         with optional("the model's scores"), make_env(args.episodes) as env:
             results = {OWN_NAME: play_as_in(history, model, env, args.episodes), **results}
+    if OWN_NAME in results and _has_messages(model):
+        with optional("the scores without messages"), make_env(args.episodes) as env, losing_messages():
+            muted = play_as_in(history, model, env, args.episodes)
+            results = {OWN_NAME: results[OWN_NAME], _MUTED_NAME: muted, **results}
     film = None
     if model is not None:
         with optional("the film"), make_env(1, render_mode="rgb_array") as env:
@@ -101,6 +109,12 @@ def main(args: argparse.Namespace) -> int:
         print(printable(line))
     print(f"Wrote {output}")
     return 0
+
+
+def _has_messages(team: object) -> bool:
+    if isinstance(team, SeveralModels):
+        return any(_has_messages(team.model_for(agent)[0]) for agent in team.roster.agents)
+    return isinstance(team, MultiAgentAlgorithm) and team.policy.channel is not None
 
 
 def _one_run(path: str) -> RunFolder:

@@ -98,6 +98,8 @@ class TrafficJunction(BatchedTask):
         self.steps_on_road = np.zeros_like(self.route)
         self.braked = np.zeros(self.route.shape, bool)
         self.collides = np.zeros(self.route.shape, bool)
+        #: Whether an agent's car has left the road in the last step.
+        self.has_passed = np.zeros(self.route.shape, bool)
         self.had_collision = np.zeros(self.num_envs, bool)
 
     def restart(self, copies: np.ndarray) -> None:
@@ -120,7 +122,8 @@ class TrafficJunction(BatchedTask):
         on_road = self.position != OFF_ROAD
         self.braked[:] = on_road & (actions["car"] == BRAKE)
         self.position += on_road & ~self.braked
-        on_road = self._cell_numbers() != OFF_ROAD
+        self.has_passed[:] = on_road & (self._cell_numbers() == OFF_ROAD)
+        on_road &= ~self.has_passed
         self.position[~on_road] = OFF_ROAD
         self.steps_on_road[:] = (self.steps_on_road + 1) * on_road
         self._add_arrivals()
@@ -130,6 +133,10 @@ class TrafficJunction(BatchedTask):
         self.collides[:] = (n_in_same_cell > 1) & (cells != OFF_ROAD)
         self.had_collision |= self.collides.any(axis=1)
         return {"car": _DELAY_REWARD * self.steps_on_road + _COLLISION_REWARD * self.collides}
+
+    def agent_infos(self) -> dict[str, dict[str, np.ndarray]]:
+        """Cars that stand still cannot collide either, so the successes need this count beside them."""
+        return {"car": {"passed": self.has_passed}}
 
     def succeeded(self) -> np.ndarray:
         return ~self.had_collision

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from matplotlib.figure import Figure
 from PIL import Image
 
-from sb3_marl import make_vec_env
+from sb3_marl import make_vec_env, zoo
 from sb3_marl.cli import main
 from sb3_marl.diagnostics.history import History
 from sb3_marl.experiments.folders import RunFolder
@@ -112,6 +112,14 @@ def test_the_page_has_every_part(run):
     assert "n_steps20" in page.text
     assert "Left out" not in page.text
     assert [film.n_frames for film in page.films] == [15]
+
+
+def test_a_team_with_messages_is_also_scored_muted(brief_run):
+    shutil.copy(zoo.teams.path_of("ippo", "traffic_junction"), brief_run.model)
+    page = report(brief_run, "--env", "batched/traffic_junction", "--env-kwargs", "level:medium", "--episodes", "8")
+    assert "this runwith its messages mutedrandom" in page.text
+    heard, muted = map(int, re.search(r"successes(\d+)%(\d+)%", page.text).groups())
+    assert heard > muted + 50
 
 
 def test_an_env_that_imports_code_is_only_built_on_request(brief_run, monkeypatch):

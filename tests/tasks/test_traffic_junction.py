@@ -29,6 +29,7 @@ def test_two_cars_that_enter_the_crossing_together_collide(second, collides):
     rewards = task.advance({"car": np.array([[GO, second, GO, GO, GO]])})["car"]
     np.testing.assert_allclose(rewards[0], [-0.03 - 10 * collides, -0.05 - 10 * collides, 0, 0, 0])
     assert task.position[0, 2] == OFF_ROAD
+    assert task.agent_infos()["car"]["passed"][0].tolist() == [False, False, True, False, False]
     assert task.observe()["car"]["collides"][0, :, 0].tolist() == [collides] * 2 + [False] * 3
     assert task.succeeded().tolist() == [not collides]
 
