@@ -69,6 +69,7 @@ nav:
       - policies.md
       - entities.md
       - memory.md
+      - messages.md
       - maddpg.md
       - masac.md
       - mappo.md
