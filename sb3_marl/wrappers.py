@@ -8,6 +8,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_marl.envs.as_roster import show_infos
 from sb3_marl.envs.contract import TERMINATED, TRUNCATED, by_agent
+from sb3_marl.envs.driver import observe_waiting
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.envs.reward_wrappers import ScoreBy, TeamReward
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
@@ -52,9 +53,7 @@ class FixedAgents(MultiAgentVecWrapper):
 
     @property
     def hears_waiting_agents(self) -> bool:
-        """Internal: whether the env must give fresh observations of the agents that wait for their turn."""
-        is_needed_here = any(player.policy.hears_others for player in _players_of(self._opponents))
-        return is_needed_here or getattr(self.venv, "hears_waiting_agents", False)
+        return any(player.policy.hears_others for player in _players_of(self._opponents))
 
     def set_policies(self, policies: Mapping[Any, Any]) -> None:
         """Swap the policies of some or all of the fixed agents, for example for a newer snapshot of the learner."""
@@ -65,6 +64,8 @@ class FixedAgents(MultiAgentVecWrapper):
             raise ValueError(f"{listing(learners)} learn in this env. Build a new FixedAgents to fix other agents.")
         self._draw_from_pools(opponents, np.arange(self.num_envs))
         self._opponents = opponents + [old for old in self._opponents if old.release(swapped)]
+        if self.hears_waiting_agents:
+            observe_waiting(self.venv, True)
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         self._seed_counter[:] = np.random.default_rng(seed).integers(2**62)

@@ -50,7 +50,7 @@ def main(args: argparse.Namespace) -> int:
         others = [agent for agent in roster.agents if agent != person]
         opponents = players_for(saved.load(env), roster, others, deterministic, n_envs=1)
         driver = EnvDriver(env)
-        driver.report_waiting(False)
+        driver.report_waiting(any(player.policy.hears_others for player in opponents))
         collector = Collector([_Person(roster, view), *opponents, _Announcer(roster, view)], driver)
 
         print(f"You are {printable(person)}. Type a move and Enter, or q to quit.")

@@ -91,7 +91,6 @@ class _Referee:
 
     def __init__(self, venv: VecEnv, sides: Groups | None, n_episodes: int, deterministic: bool) -> None:
         self._driver = EnvDriver(without_learned_reward(venv))
-        self._driver.report_waiting(False)
         self._roster = self._driver.roster
         self._n_episodes = n_episodes
         self._deterministic = deterministic

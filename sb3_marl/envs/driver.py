@@ -67,7 +67,7 @@ class EnvDriver:
         self._is_first_step = False
         self._has_unnoted_steps = False
         self._reports_state = False
-        #: What ``report_waiting`` was last told, if anything.
+        #: What ``report_waiting`` was last told.
         self._reports_waiting = True
         self._checks_mean_reward = not self._plain and _may_hide_rewards(venv)
         #: Whether SB3's own ``VecEnv`` may be dropping masks. Ours have looked for them already.
@@ -85,15 +85,16 @@ class EnvDriver:
             self._reports_state = enabled
 
     def report_waiting(self, enabled: bool) -> None:
-        """Say whether critics read the observations of agents that wait. If nobody does, an AEC env skips them.
+        """Say whether critics or messages need the observations of agents that wait. If not, an AEC env skips them.
 
-        A frame stack reads them too, since it shows actors what they observed while they waited. So do fixed
+        A frame stack needs them too, since it shows actors what they observed while they waited. So do fixed
         agents that exchange messages.
         """
         self._reports_waiting = enabled
-        if self.roster.has_turns and isinstance(self.venv.unwrapped, LocalVecEnv | WorkerVecEnv):
-            enabled = enabled or is_vecenv_wrapped(self.venv, VecFrameStack)
-            self.venv.env_method("_report_waiting", enabled or getattr(self.venv, "hears_waiting_agents", False))
+        if self.roster.has_turns:
+            wrappers = [layer for layer in layers_of(self.venv) if isinstance(layer, MultiAgentVecWrapper)]
+            is_heard = any(wrapper.hears_waiting_agents for wrapper in wrappers)
+            observe_waiting(self.venv, enabled or is_heard or is_vecenv_wrapped(self.venv, VecFrameStack))
 
     def read(self, observation: Any) -> JointObservation:
         """The joint observation for what the ``VecEnv`` returned."""
@@ -256,6 +257,12 @@ class EnvDriver:
         self.roster.check_values(observation, f" at step {timestep}", masks)
         if self._reports_state and not np.isfinite(observation[STATE]).all():
             raise StateError(f"The env's state() at step {timestep} holds NaN or infinity. Return finite numbers.")
+
+
+def observe_waiting(venv: VecEnv, enabled: bool) -> None:
+    """Turn an AEC env's fresh observations of waiting agents on or off. Other envs always give them."""
+    if isinstance(venv.unwrapped, LocalVecEnv | WorkerVecEnv):
+        venv.env_method("_report_waiting", enabled)
 
 
 def _is_mean_of(mean_rewards: np.ndarray, rewards: np.ndarray) -> bool:

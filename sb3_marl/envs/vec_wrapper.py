@@ -16,6 +16,11 @@ class MultiAgentVecWrapper(VecEnvWrapper):
     #: Whether the ``VecEnv``'s reward is something other than the mean over agents.
     rescores = False
 
+    @property
+    def hears_waiting_agents(self) -> bool:
+        """Whether agents that this wrapper plays need fresh observations of those that wait for their turn."""
+        return False
+
     def __init__(self, venv: VecEnv) -> None:
         if not speaks_contract(venv):
             raise ValueError(f"{type(self).__name__} needs an env with several agents, but got a single-agent one.")

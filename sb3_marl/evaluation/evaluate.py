@@ -212,8 +212,9 @@ def moves(
     """Internal: the steps of these episodes. Each env plays one per round, so short episodes are not favoured."""
     seed = None if seed is None else check_count("seed", seed, 0)
     venv = driver.venv
-    driver.report_waiting(False)
-    collector = Collector(make_players(model, driver.roster, deterministic, venv.num_envs), driver)
+    players = make_players(model, driver.roster, deterministic, venv.num_envs)
+    driver.report_waiting(any(player.policy.hears_others for player in players))
+    collector = Collector(players, driver)
     with sampling_from(seed):
         for first in range(0, n_episodes, venv.num_envs):
             if seed is not None:
@@ -229,3 +230,4 @@ def moves(
                 transition = collector.step()
                 yield Move(playing, first + playing, transition.observation, transition.actions, transition.step)
                 playing = playing[~transition.step.dones[playing]]
+    driver.report_waiting(True)  # The user's own loop may be next, with a team that hears waiting agents.

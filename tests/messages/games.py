@@ -2,6 +2,7 @@
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from pettingzoo import AECEnv
 
 from sb3_marl.tasks import BatchedTask, Role
 from tests.games import Game, noise, team
@@ -74,3 +75,40 @@ def links_of(predict, observations):
         after = predict(observations | {speaker: changed})
         links |= {(agent, speaker) for agent in before if agent != speaker and np.any(before[agent] != after[agent])}
     return links
+
+
+class Whisper(AECEnv):
+    """The guesser moves twice. Before its second move, the waiting spy's observation changes to ``sign``."""
+
+    metadata = {"name": "whisper"}
+    possible_agents = ["spy", "guesser", "bystander"]
+    render_mode = None
+
+    def __init__(self, sign):
+        self.sign = sign
+        self.guesses = []
+
+    def observation_space(self, agent):
+        return SEEN
+
+    def action_space(self, agent):
+        return SEEN
+
+    def observe(self, agent):
+        return np.full(2, self.sign * (agent == "spy" and self.t == 1), np.float32)
+
+    def reset(self, seed=None, options=None):
+        self.t = 0
+        self.agents = list(self.possible_agents)
+        self.agent_selection = "guesser"
+        self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0) for _ in range(2))
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        self.guesses.append(action)
+        self.t += 1
+        self.terminations = dict.fromkeys(self.agents, self.t == 2)
+        return None

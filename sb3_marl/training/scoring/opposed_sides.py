@@ -36,6 +36,8 @@ class OpposedSides:
         self._random_returns: np.ndarray | None = None
         #: None until there have been rewards to judge by.
         self._found: Sides | None = None
+        #: Whether the model needs the observations of waiting agents, here and in the evaluation that follows.
+        self._hears_waiting = False
 
     def for_model(self, model: Any) -> Sides:
         """The sides that the model must be scored on one at a time, or none. This may reset the env and play in it."""
@@ -46,6 +48,7 @@ class OpposedSides:
         if roster is None or len(roster) < 2 or roster.difference(roster_of(self._env)) is not None:
             return ()
         if self._found is None:
+            self._hears_waiting = any(not own.policy.actor.decentralized for own in model.trainer.models)
             self._found = self.for_returns(self._play_model(model))
         return self._found or ()
 
@@ -84,7 +87,7 @@ class OpposedSides:
     def _returns(self, act: Callable[[Any, np.ndarray], np.ndarray], n_episodes: int, most_steps: int) -> np.ndarray:
         """``[episodes, agents]``. If no episode ends, those are the unfinished ones."""
         driver = EnvDriver(self._env)
-        driver.report_waiting(False)
+        driver.report_waiting(self._hears_waiting)
         observation = driver.reset()
         starts = np.ones(self._env.num_envs, bool)
         running = np.zeros((self._env.num_envs, len(driver.roster)))
