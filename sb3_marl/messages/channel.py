@@ -94,21 +94,28 @@ class Channel:
             return with_draws(observations, th.zeros_like(acting), rate)
         return with_draws(observations, th.rand(acting.shape, generator=noise).to(acting.device), rate)
 
-    def warn_of_unheard(self, asked: Collection[AgentID]) -> None:
-        """Say once that ``predict`` has been given only some agents of a side."""
-        if self._has_warned or len(asked) == len(self.roster):
-            return
-        for side in self.sides:
-            missing = [self.roster.agents[index] for index in side if self.roster.agents[index] not in asked]
-            if 0 < len(missing) < len(side):
-                self._has_warned = True
-                warnings.warn(
-                    f"These agents exchange messages, and hear only those in the same call, which lacks "
-                    f"{listing(missing)}. That is right for agents that have left the episode. Pass the observations "
-                    "of all others together, or use export_team to run each agent on its own.",
-                    stacklevel=5,
-                )
-                return
+    def unheard(self, present: Collection[AgentID]) -> list[AgentID]:
+        """The agents that are not among these, but on the side of one that is."""
+        if len(present) == len(self.roster):
+            return []
+        indices = {self.roster.index[agent] for agent in present}
+        sides = [side for side in self.sides if not indices.isdisjoint(side)]
+        return [self.roster.agents[index] for side in sides for index in side if index not in indices]
+
+    def warn_of_unheard(self, asked: Collection[AgentID], fleet: "Channel | None" = None) -> None:
+        """Say once that ``predict`` has been given only some agents of a side.
+
+        :param fleet: the channel of a copy of the actors, if the call is about other agents than this one's.
+        """
+        missing = [] if self._has_warned else (fleet or self).unheard(asked)
+        if missing:
+            self._has_warned = True
+            warnings.warn(
+                f"These agents exchange messages, and hear only those in the same call, which lacks "
+                f"{listing(missing)}. That is right for agents that have left the episode. Pass the observations "
+                "of all others together, or use export_team to run each agent on its own.",
+                stacklevel=5,
+            )
 
 
 def draws_of(observations: Observations) -> th.Tensor:

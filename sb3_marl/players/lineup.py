@@ -1,12 +1,13 @@
 """Turns a user's policy, in any of its forms, into the players that drive an env's agents."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_marl.algorithms import load
+from sb3_marl.players.hearing import check_one_view_fits, for_larger_side, is_of_other_side, warn_of_split_side
 from sb3_marl.players.model_agents import assign_model_agents
 from sb3_marl.players.player import Player
 from sb3_marl.players.policies import FixedPolicy, FunctionPolicy, ModelPolicy, RandomPolicy, SB3Policy
@@ -93,6 +94,8 @@ def players_for(
         policy, chosen = policy
     if isinstance(policy, MultiAgentAlgorithm | SeveralModels):
         views = model_views(policy, roster, agents, chosen)
+        for model, view in views:
+            warn_of_split_side(model, view)
         return [Player(ModelPolicy(model, deterministic), view, n_envs) for model, view in views]
     if chosen is not None:
         raise ValueError(
@@ -110,27 +113,44 @@ def model_views(
 
     :param chosen: the user's own choice among the model's agents.
     """
-    if isinstance(policy, MultiAgentAlgorithm) and chosen is None and len(agents) == len(roster):
-        policy = _for_whole_env(policy, roster)
+    if isinstance(policy, MultiAgentAlgorithm) and chosen is None:
+        if len(agents) == len(roster):
+            policy = _for_whole_env(policy, roster)
+        elif policy.policy.channel is not None:
+            policy = for_larger_side(policy, roster, agents)
 
-    groups: list[tuple[MultiAgentAlgorithm, Side, dict[AgentID, AgentID]]] = []
+    # For each model and side, its agents in the env, each with the model's agent that plays it.
+    sides: dict[tuple[MultiAgentAlgorithm, Hashable], dict[AgentID, AgentID]] = {}
     for agent, assigned in assign_model_agents(policy.roster, roster, agents, chosen).items():
         model, model_agent = policy.model_for(assigned) if isinstance(policy, SeveralModels) else (policy, assigned)
         # The agents of a view hear each other's messages, so it must not hold opponents.
-        side = policy.side_of(assigned) if isinstance(policy, SeveralModels) and model.policy.channel else ()
-        for group_model, group_side, agent_of in groups:
-            if group_model is model and group_side == side and model_agent not in agent_of:
+        side: Hashable = None
+        if model.policy.channel is not None:
+            side = policy.side_of(assigned) if isinstance(policy, SeveralModels) else is_of_other_side(model, agent)
+        sides.setdefault((model, side), {})[agent] = model_agent
+
+    views = []
+    for (model, _), played_by in sides.items():
+        if model.policy.channel is not None:
+            check_one_view_fits(played_by)
+        for agent_of in _in_copies(played_by):
+            own_agents = [tuple(agent_of.values())]
+            view = AgentView(roster, own_agents, model.roster, tuple(agent_of), model.policy.reads_neighbors)
+            views.append((model, view))
+    return views
+
+
+def _in_copies(played_by: Mapping[AgentID, AgentID]) -> list[dict[AgentID, AgentID]]:
+    """From ``{agent: model agent}`` to the fewest ``{model agent: agent}`` that hold all of those pairs."""
+    copies: list[dict[AgentID, AgentID]] = []
+    for agent, model_agent in played_by.items():
+        for agent_of in copies:
+            if model_agent not in agent_of:
                 agent_of[model_agent] = agent
                 break
         else:
-            groups.append((model, side, {model_agent: agent}))
-    return [
-        (
-            model,
-            AgentView(roster, [tuple(agent_of.values())], model.roster, tuple(agent_of), model.policy.reads_neighbors),
-        )
-        for model, _, agent_of in groups
-    ]
+            copies.append({model_agent: agent})
+    return copies
 
 
 def _for_whole_env(model: MultiAgentAlgorithm, roster: Roster) -> MultiAgentAlgorithm:

@@ -212,3 +212,40 @@ def test_opponents_in_a_plain_model_are_noticed(make_model):
     with pytest.raises(ValueError, match="message_groups"), pytest.warns(UserWarning, match="add up to 0"):
         make_model(zero_sum, policy_kwargs=TALK, learning_starts=999).learn(300)
     make_model(zero_sum, policy_kwargs=TALK | {"message_groups": "shared"}, learning_starts=999).learn(300)
+
+
+def evaluated_links(policy, agents):
+    """The links while ``evaluate_agents`` plays these agents."""
+
+    def evaluated(observations):
+        game = Game(team(*agents, observed=SEEN, action=SEEN), 1, lambda _, agent: observations[agent])
+        evaluate_agents(policy, game, 1)
+        return game.history[-1][1]
+
+    return links_of(evaluated, observations_of(agents))
+
+
+def standing_still(observations):
+    return dict.fromkeys(observations, np.zeros(2))
+
+
+def test_one_sides_model_keeps_the_sides_apart_when_it_plays_both():
+    agents = ["red_0", "blue_0", "blue_1", "red_1"]
+    contest = League(IPPO, noisy(agents), share_sides=True, policy_kwargs=TALK, n_steps=8, batch_size=8)
+    red, _ = contest.model_for("red_0")
+    teammates = {(one, other) for one, other in permutations(agents, 2) if one[0] == other[0]}
+    assert evaluated_links(red, agents) == teammates
+    with pytest.raises(ValueError, match="unclear who hears whom"):
+        evaluate_agents(contest, noisy([*agents, "red_2", "blue_2"]), 1)
+
+
+def test_a_larger_side_stays_whole_beside_another_policy(make_model):
+    model = make_model(noisy(robots(2)), policy_groups="shared", policy_kwargs=TALK)
+    heard = evaluated_links({"robot_*": model, "rock": standing_still}, [*robots(3), "rock"])
+    assert heard == set(permutations(robots(3), 2))
+
+
+def test_a_side_that_several_policies_play_is_told_that_it_loses_messages(make_model):
+    model = make_model(noisy("abc"), policy_kwargs=TALK)
+    with pytest.warns(UserWarning, match="'a', 'b' will not hear 'c'"):
+        assert evaluated_links({("a", "b"): model, "c": standing_still}, "abc") == {("a", "b"), ("b", "a")}
