@@ -8,17 +8,12 @@ from typing import Any, TypeVar
 
 from sb3_marl.buffers.links import DONES
 from sb3_marl.policies.base import MultiAgentPolicy
-from sb3_marl.spaces.groups import role_of
-from sb3_marl.spaces.neighbors import without_neighbors
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.training.checkpoints import construct, constructor_arguments
 from sb3_marl.training.fleets.settings import key_for_fleet, settings_for_fleet
 from sb3_marl.training.fleets.stand_ins import (
-    INDEXED,
-    agents_by_role,
     stand_ins_of,
-    why_not_joined,
-    why_number_is_fixed,
+    why_not_carried,
     why_spaces_differ,
 )
 from sb3_marl.training.fleets.weights import carry_actors, carry_critics, carry_other_modules, not_carried
@@ -79,25 +74,13 @@ def _checked_stand_ins(policy: MultiAgentPolicy, roster: Roster) -> dict[AgentID
     known = policy.roster
     stand_ins = stand_ins_of(known, roster.agents)
     if policy.reads_entities:
-        # Its actors may also be independent, and their spaces are checked as the weights are carried over.
         for agent in roster.agents:
             if agent not in stand_ins:
                 raise not_carried(agent, "the model has no agent of its role")
-        reason = INDEXED if policy.agent_index and set(known.agents) != set(roster.agents) else None
-    else:
-        as_read = without_neighbors(roster) if policy.reads_neighbors else roster
-        reason = why_not_joined(policy, roster.agents) or _why_not_left(policy, roster)
-        reason = reason or why_spaces_differ(policy.network_roster, as_read)
+    reason = why_not_carried(policy, roster)
     if reason is not None:
         raise ValueError(f"The env does not fit this model: {known.difference(roster)}. {reason}")
     return stand_ins
-
-
-def _why_not_left(policy: MultiAgentPolicy, roster: Roster) -> str | None:
-    """Why the policy cannot do without the agents that this env lacks."""
-    roles = agents_by_role(policy.roster)
-    smaller_roles = dict.fromkeys(role_of(agent) for agent in policy.roster.agents if agent not in roster.index)
-    return next(filter(None, (why_number_is_fixed(policy, roles[role]) for role in smaller_roles)), None)
 
 
 def _roster_for(known: Roster, env: Roster, stand_ins: dict[AgentID, AgentID]) -> Roster:

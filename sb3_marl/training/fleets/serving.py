@@ -41,13 +41,19 @@ class Fleet:
 
     :param stand_ins: for each of them, a known agent with the same actor.
     :param roster: that of their env, if it is known.
+    :param trained: the model's roster, if ``policy`` is a copy of its actors for other agents.
     """
 
     def __init__(
-        self, policy: MultiAgentPolicy, stand_ins: Mapping[AgentID, AgentID], roster: Roster | None = None
+        self,
+        policy: MultiAgentPolicy,
+        stand_ins: Mapping[AgentID, AgentID],
+        roster: Roster | None = None,
+        trained: Roster | None = None,
     ) -> None:
         known = policy.roster
         self.policy = policy
+        self._trained = trained or known
         self.stand_ins = stand_ins
         self.roster = roster or Roster(
             {agent: known.agent_spaces[stand_in] for agent, stand_in in stand_ins.items()},
@@ -118,7 +124,7 @@ class Fleet:
 
     def _read_state(self, state: Any, episode_start: Any, n_envs: int) -> FleetState:
         """A new dict with the user's ``state``, which is zeros where an episode starts. It keeps agents not asked."""
-        known = self.policy.roster
+        known = self._trained
         shape = (n_envs, self.policy.rnn_size)
         if isinstance(state, tuple) and state and np.shape(state[0]) == (n_envs, len(known), shape[1]):
             state = {agent: state[0][:, index] for agent, index in known.index.items()}  # From a call for known agents.
@@ -150,8 +156,8 @@ def fleet_asked(model: Model, observation: Any, state: Any, episode_start: Any, 
     has_fleet_state = bool(policy.rnn_size) and isinstance(state, Mapping)
     if isinstance(observation, ObservationWithRoster) and known.difference(observation.roster) is not None:
         if policy.channel is not None:
-            policy = policy_for_env(model, observation.roster)
-            return Fleet(policy, {agent: agent for agent in observation.roster.agents}, observation.roster)
+            resized = policy_for_env(model, observation.roster)
+            return Fleet(resized, {agent: agent for agent in observation.roster.agents}, observation.roster)
         reason = why_not_served(policy, observation.roster)
         if reason is not None:
             raise ValueError(reason)
@@ -179,7 +185,9 @@ def fleet_asked(model: Model, observation: Any, state: Any, episode_start: Any, 
     stand_ins = checked_stand_ins(policy, agents)
     if policy.channel is None:
         return Fleet(policy, stand_ins)
-    return Fleet(policy_for_agents(model, agents, observation), {agent: agent for agent in agents})
+    resized = policy_for_agents(model, agents, observation)
+    policy.channel.warn_of_unheard(agents, resized.channel)
+    return Fleet(resized, {agent: agent for agent in agents}, trained=known)
 
 
 def _stand_ins_for_arrays(policy: MultiAgentPolicy, observation: Mapping[str, Any]) -> dict[AgentID, AgentID] | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import role_of
+from sb3_marl.spaces.neighbors import without_neighbors
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.utils.validation import listing, suggest
 
@@ -61,14 +62,20 @@ def why_not_joined(policy: MultiAgentPolicy, agents: Iterable[AgentID]) -> str |
     return None
 
 
+def why_other_side(policy: MultiAgentPolicy, agents: Iterable[AgentID]) -> str | None:
+    """The refusal for a policy with messages, if another policy played one of these agents in its training."""
+    if policy.channel is None:
+        return None
+    new_agents = set(agents).difference(policy.roster.index)
+    return None if new_agents.isdisjoint(policy.roster.env_agents) else _OTHER_SIDE
+
+
 def checked_stand_ins(policy: MultiAgentPolicy, agents: list[AgentID]) -> dict[AgentID, AgentID]:
     """The stand-in of each of these agents. One that the policy cannot act for is an error."""
-    reason = why_not_joined(policy, agents)
+    reason = why_not_joined(policy, agents) or why_other_side(policy, agents)
     new_agents = set(agents) - policy.roster.index.keys()
     if reason is None and new_agents and policy.channel is None and not policy.actor.decentralized:
         reason = _NOT_DECENTRALIZED
-    if reason is None and policy.channel is not None and not new_agents.isdisjoint(policy.roster.env_agents):
-        reason = _OTHER_SIDE
     if reason is not None:
         raise ValueError(reason)
     # A new agent needs an action mask if any agent of its role has had one, so such an agent stands in for it.
@@ -99,3 +106,20 @@ def why_not_served(policy: MultiAgentPolicy, roster: Roster) -> str | None:
     """Why the policy as it is cannot act for all agents of an env, or None if it can."""
     reason = why_not_joined(policy, roster.agents) or why_spaces_differ(policy.roster, roster)
     return reason or (None if policy.actor.decentralized else _NOT_DECENTRALIZED)
+
+
+def why_not_carried(policy: MultiAgentPolicy, roster: Roster) -> str | None:
+    """Why the actors cannot be built anew for the agents of this env, or None if they can."""
+    if policy.reads_entities:
+        # Its actors may also be independent, and their spaces are checked as the weights are carried over.
+        return INDEXED if policy.agent_index and set(policy.roster.agents) != set(roster.agents) else None
+    as_read = without_neighbors(roster) if policy.reads_neighbors else roster
+    reason = why_not_joined(policy, roster.agents) or _why_not_left(policy, roster)
+    return reason or why_spaces_differ(policy.network_roster, as_read)
+
+
+def _why_not_left(policy: MultiAgentPolicy, roster: Roster) -> str | None:
+    """Why the policy cannot do without the agents that this env lacks."""
+    roles = agents_by_role(policy.roster)
+    smaller_roles = dict.fromkeys(role_of(agent) for agent in policy.roster.agents if agent not in roster.index)
+    return next(filter(None, (why_number_is_fixed(policy, roles[role]) for role in smaller_roles)), None)

@@ -35,11 +35,11 @@ def policy_for_agents(model: Model, agents: Sequence[AgentID], observation: Any)
     """The same, with a row for each of these agents. Their observations may tell how many the env has."""
     policy = model.policy
     n_flags = _n_flags(policy, observation)
-    for candidate in (policy, _resized.get(policy)):
-        if candidate is None or not candidate.roster.index.keys() >= set(agents):
-            continue
-        if n_flags in (None, len(candidate.roster.env_agents)):
-            return policy if candidate is policy else _refreshed(policy, candidate)
+    if _serves(policy, agents, n_flags):
+        return policy
+    resized = _resized.get(policy)
+    if resized is not None and _serves(resized, agents, n_flags):
+        return _refreshed(policy, resized)
     return _build(model, _roster_for(policy, agents, n_flags))
 
 
@@ -48,12 +48,19 @@ def has_own_flags(policy: MultiAgentPolicy, observation: Any) -> bool:
     return _n_flags(policy, observation) in (None, len(policy.roster.env_agents))
 
 
+def _serves(policy: MultiAgentPolicy, agents: Sequence[AgentID], n_flags: int | None) -> bool:
+    return policy.roster.index.keys() >= set(agents) and n_flags in (None, len(policy.roster.env_agents))
+
+
 def _n_flags(policy: MultiAgentPolicy, observation: Any) -> int | None:
+    """How many flags of neighbours the observations have, or None if they show none."""
     if not policy.reads_neighbors:
         return None
+    layout = policy.roster.blocks[0].observation.frame
     for own in observation.values() if isinstance(observation, Mapping) else observation:
-        if isinstance(own, Mapping) and np.ndim(own.get(NEIGHBORS, 0)):
-            return int(np.shape(own[NEIGHBORS])[-1])
+        declared = layout.declared_part(own)
+        if isinstance(declared, Mapping) and np.ndim(declared.get(NEIGHBORS, 0)):
+            return int(np.shape(declared[NEIGHBORS])[-1])
     return None
 
 
@@ -70,7 +77,11 @@ def _refreshed(policy: MultiAgentPolicy, resized: MultiAgentPolicy) -> MultiAgen
 
 def _roster_for(policy: MultiAgentPolicy, agents: Sequence[AgentID], n_flags: int | None) -> Roster:
     known = policy.roster
-    everyone = list(dict.fromkeys([*known.agents, *agents])) if n_flags is None else _numbered_on(known, n_flags)
+    everyone = list(dict.fromkeys([*known.agents, *agents]))
+    if policy.reads_neighbors:
+        # The flags follow the ids' numbers, whatever the order of the call. Stacked frames hide how many there are.
+        n_flags = n_flags or len(everyone)
+        everyone = _numbered_on(known, n_flags)
     strangers = set(agents).difference(everyone)
     if strangers:
         raise ValueError(f"Agent {strangers.pop()!r} is none of the {n_flags} that {NEIGHBORS!r} has a flag for.")

@@ -16,7 +16,7 @@ from sb3_marl.envs.forms.masks import MASK_METHOD
 from sb3_marl.envs.vectorize import vectorize
 from sb3_marl.envs.with_roster import WithRoster
 from sb3_marl.policies.base import MultiAgentPolicy
-from sb3_marl.training.fleets.stand_ins import why_not_served
+from sb3_marl.training.fleets.stand_ins import why_not_carried, why_not_served, why_other_side
 from sb3_marl.training.scoring.eval_envs import AgainstRandom, EndlessEpisodeWarning
 from sb3_marl.training.scoring.opposed_sides import OpposedSides, Sides
 
@@ -86,7 +86,10 @@ def _has_other_agents(callback: EvalCallback, env: VecEnv) -> bool:
     policy = getattr(callback.model, "policy", None)  # A contest has none.
     reason: str | None = "Give it the training env's arguments and wrappers."
     if isinstance(policy, MultiAgentPolicy) and set(trained.agents) != set(roster.agents):
-        reason = why_not_served(policy, roster)
+        if policy.channel is None:
+            reason = why_not_served(policy, roster)
+        else:  # ``predict`` builds the actors anew, so that all of the env's agents hear each other.
+            reason = why_other_side(policy, roster.agents) or why_not_carried(policy, roster)
     if reason is not None:
         raise ValueError(f"eval_env does not fit the model: {difference}. {reason}")
     return True
