@@ -1,14 +1,16 @@
 """``predict`` and ``EvalCallback`` for other agents than a team with messages was trained with."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from stable_baselines3.common.callbacks import EvalCallback
 
-from sb3_marl import IPPO, evaluate_agents, make_vec_env
+from sb3_marl import IPPO, MAPPO, evaluate_agents, make_vec_env
 from sb3_marl.wrappers import FixedAgents
 from tests.games import Game, team
 from tests.helpers import act
-from tests.messages.games import SEEN, noisy, observations_of, robots, with_flags
+from tests.messages.games import SEEN, links_of, noisy, observations_of, robots, with_flags
 
 
 def build(env, policy="MlpPolicy"):
@@ -51,3 +53,11 @@ def test_eval_callback_refuses_to_let_one_side_play_its_opponents_too():
     model = build(FixedAgents(noisy(robots(4)), {"robot_[23]": "random"}))
     with pytest.raises(ValueError, match="plays one side"):
         model.learn(4, callback=EvalCallback(make_vec_env(lambda: noisy(robots(4)), 1)))
+
+
+@pytest.mark.filterwarnings("ignore:The model is built anew")
+def test_opponents_stay_apart_when_their_teams_shrink_to_one_agent():
+    env = noisy(["red_0", "red_1", "blue_0", "blue_1"])
+    model = MAPPO("MlpPolicy", env, policy_groups="by_role", critic_scope="role", policy_kwargs={"message_size": 2})
+    model.set_env(noisy(["red_0", "blue_0"]))
+    assert not links_of(partial(act, model), observations_of(["red_0", "blue_0"]))

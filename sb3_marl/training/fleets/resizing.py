@@ -1,7 +1,7 @@
 """Builds a model anew for other numbers of agents or entities, as a warm start from its own networks."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -95,7 +95,14 @@ def _roster_for(known: Roster, env: Roster, stand_ins: dict[AgentID, AgentID]) -
 def _arguments(model: Model, roster: Roster) -> dict[str, Any]:
     # The replay buffer is built anew, so a user may change its size for the new number of agents.
     buffer = {name: getattr(model, name) for name, entry in model.SETTINGS.items() if entry.fixed_by == "replay_buffer"}
-    return settings_for_fleet(model.saved_settings() | buffer | model.additions.arguments, model.roster, roster.agents)
+    settings = model.saved_settings() | buffer | model.additions.arguments
+    channel = model.policy.channel
+    has_role_teams = model.critic_scope == "role" or isinstance(model.critic_scope, Mapping)
+    if channel is not None and model.policy.message_groups is None and has_role_teams:
+        # Those sides depend on the roles' sizes, since a role of one agent is no team. So name them as they are.
+        sides = {f"side_{n}": [model.roster.agents[i] for i in side] for n, side in enumerate(channel.sides)}
+        settings["policy_kwargs"] = {**settings["policy_kwargs"], "message_groups": sides}
+    return settings_for_fleet(settings, model.roster, roster.agents)
 
 
 def _rebuild(model: Model, roster: Roster, stand_ins: dict[AgentID, AgentID]) -> bool:
