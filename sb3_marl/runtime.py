@@ -113,8 +113,11 @@ class Team:
             for role, entry in description["roles"].items()
         }
         self.agents = list(self._actors)
-        self._flag_places = _FlagPlaces([_hashable(agent) for agent in description["possible_agents"]])
+        possible_agents = [_hashable(agent) for agent in description["possible_agents"]]
+        self._flag_places = _FlagPlaces(possible_agents)
         self._n_rounds = max(block.n_rounds for block in blocks.values())
+        #: With messages, the agents that another policy played in training. They must neither hear nor be heard.
+        self._other_side = set(possible_agents).difference(self.agents) if self._n_rounds else set()
         self._has_warned_of_unheard = False
         self._is_solo = description["single_agent_env"]
         #: The agents in the order of a sequence, if their env knows them by position.
@@ -235,7 +238,8 @@ class Team:
         (request,) = self._requests((agent,), batch, threading.get_ident())
         request.read_observations({agent: observation})
         for number, messages in enumerate(by_round):
-            senders = [sender for sender in messages if self._actor_of(sender).side == actor.side]
+            senders = [sender for sender in messages if sender not in self._other_side]
+            senders = [sender for sender in senders if self._actor_of(sender).side == actor.side]
             checked = {sender: block.checked_message(sender, messages[sender], batch) for sender in senders}
             _, query = request.speak(number, state)[agent]
             inbox = _Inbox(checked, self._flag_places)
@@ -271,6 +275,11 @@ class Team:
     def _actor_of(self, agent: Hashable) -> "_Actor":
         if agent in self._actors:
             return self._actors[agent]
+        if agent in self._other_side:
+            raise ValueError(
+                f"This team is one side, and agent {agent!r} of another would hear its messages. Export the whole "
+                "League or MixedTeams, or pass each side's observations in a call of its own, under this team's ids."
+            )
         actor = self._roles.get(_role_of(agent))
         if isinstance(actor, _Actor):
             return actor

@@ -5,6 +5,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from sb3_marl import IPPO, League, export_team, runtime
+from sb3_marl.wrappers import FixedAgents
 from tests.deployment.actors import shake
 from tests.games import Game, noise, team
 from tests.helpers import act
@@ -93,3 +94,17 @@ def test_picks_of_entities_follow_messages_as_in_the_model(tmp_path):
     for seed in range(20):
         observations, _ = game.reset(seed)
         assert act(exported, observations) == act(model, observations)
+
+
+def test_one_exported_side_neither_hears_nor_plays_its_opponents(tmp_path):
+    env = FixedAgents(noisy(robots(3)), {"robot_2": "random"})
+    model = IPPO("MlpPolicy", env, policy_kwargs={"net_arch": [6], "message_size": 3}, **SMALL)
+    exported = runtime.load(export_team(model, tmp_path / "team"))
+    observations = observations_of(robots(3))
+    alone, overhearing = (
+        exported.act("robot_0", observations["robot_0"], received, deterministic=True)[0]
+        for received in ({}, {"robot_2": np.ones(3)})
+    )
+    np.testing.assert_array_equal(overhearing, alone)
+    with pytest.raises(ValueError, match="This team is one side"):
+        exported.predict(observations)
