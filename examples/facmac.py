@@ -58,7 +58,7 @@ class FACMAC(OffPolicyLearner):
         if policy.n_critics != 1:
             raise ValueError("FACMAC has one critic for each agent. Leave n_critics out.")
         policy.critic = policy.make_critics()
-        policy.mixer = TeamMixer(self.roster, self.teams, self.mixing)
+        policy.mixer = TeamMixer(policy.network_roster, self.teams, self.mixing)
         policy.actor_target = self.add_target(policy.actor)
         policy.critic_target = self.add_target(policy.critic)
         policy.mixer_target = self.add_target(policy.mixer)

@@ -16,7 +16,7 @@ class TeamMixer(nn.Module):
 
     Values go in and out as ``[agents, batch]``: each agent's row gets the value of its team.
 
-    :param roster: the model's ``roster``; with messages between neighbours, its policy's ``network_roster``.
+    :param roster: the policy's ``network_roster``: the model's ``roster`` without any flags of neighbours.
     :param teams: who is a team, in the forms of ``policy_groups``: ``"shared"`` makes one of all agents.
     :param kind: ``"monotonic"`` as in QMIX, with weights that come from the members' observations other than images;
         or ``"sum"`` as in VDN.

@@ -62,6 +62,8 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
     extras: tuple[str, ...] = ()
     #: How a Q head samples unless ``act`` is told otherwise, and so in ``predict``.
     exploration = GREEDY
+    #: The roster to build networks for. With messages, its observations lack the flags of neighbours.
+    network_roster: Roster
     #: What scales the critics' values, if anything does.
     value_moments: Any
     #: The widths of the arrays of RNN state that ``act`` takes with ``with_critics``.
@@ -74,7 +76,6 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         #: Who hears whose messages, if the actors send any.
         self.channel = Channel.from_options(roster, sharing, values)
         self.reads_neighbors = self.channel is not None and self.channel.reads_neighbors
-        #: The roster that the networks are built for, and that ``normalized`` lays observations out for.
         self.network_roster = roster if self.channel is None else self.channel.network_roster
         self._encoder = self.encoder_class(self.network_roster, values)
         extractor_class = self._encoder.features_extractor_class or ImageExtractor

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
+from examples.facmac import FACMAC
 from sb3_marl import HAPPO, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, evaluate_agents, losing_messages
 from sb3_marl.imitation import behavior_cloning
 from tests.families import each_of
 from tests.games import Game, team
-from tests.helpers import act
-from tests.messages.games import Secret
+from tests.helpers import act, same_weights, weights
+from tests.messages.games import Secret, noisy, with_flags
 
 TALK = {"net_arch": [16], "message_size": 2}
 
@@ -69,3 +70,10 @@ def test_cloning_learns_the_messages_from_steps_that_are_lined_up(make_model, po
     behavior_cloning(model, episodes, gradient_steps=100, batch_size=32, learning_rate=0.02)
     for sign in (-1, 1):
         assert act(model, {"a": np.float32([sign]), "b": np.zeros(1)})["b"] == pytest.approx(sign / 2, abs=0.1)
+
+
+@each_of(FACMAC)
+def test_an_outside_algorithms_mixer_learns_beside_flags_of_neighbors(make_model):
+    model = make_model(noisy("ab", with_flags(2)), policy_kwargs=TALK)
+    before = weights(model)
+    assert not same_weights(model.learn(15), before)
