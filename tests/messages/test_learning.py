@@ -1,10 +1,13 @@
 """Games that cannot be solved without messages."""
 
+import warnings
+
 import numpy as np
 import pytest
 
 from examples.facmac import FACMAC
 from sb3_marl import HAPPO, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, evaluate_agents, losing_messages
+from sb3_marl.extend import check_algorithm
 from sb3_marl.imitation import behavior_cloning
 from tests.families import each_of
 from tests.games import Game, team
@@ -77,3 +80,10 @@ def test_an_outside_algorithms_mixer_learns_beside_flags_of_neighbors(make_model
     model = make_model(noisy("ab", with_flags(2)), policy_kwargs=TALK)
     before = weights(model)
     assert not same_weights(model.learn(15), before)
+
+
+def test_check_algorithm_asks_a_team_with_messages_together():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "These agents exchange messages")
+        report = check_algorithm(IPPO, {"policy_kwargs": TALK}, checks=["delayed rewards"], verbose=False)
+    assert report.passed == ["delayed rewards"]

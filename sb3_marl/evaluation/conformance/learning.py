@@ -55,7 +55,8 @@ def check_time_limits(subject: Subject) -> None:
 def _first_levers(model: MultiAgentAlgorithm, agent: str, space: spaces.Space) -> np.ndarray:
     """What an agent does at the first step, for each of the two signals."""
     observations = np.stack([_SIGNALS, np.zeros_like(_SIGNALS)], axis=1)
-    actions, _ = model.predict({agent: observations}, deterministic=True)
+    # All agents are in the call, since they may hear each other's messages.
+    actions, _ = model.predict(dict.fromkeys(model.agents, observations), deterministic=True)
     return as_lever(actions[agent], space)
 
 
