@@ -55,7 +55,14 @@ class Channel:
         """:param options: the ``policy_kwargs``. Without a ``message_size`` there is no channel."""
         if options["message_size"] is None:
             return None
-        return cls(roster, sharing, *(options[f"message_{name}"] for name in ("size", "rounds", "loss", "groups")))
+        return cls(
+            roster,
+            sharing,
+            size=options["message_size"],
+            n_rounds=options["message_rounds"],
+            loss_rate=options["message_loss"],
+            groups=options["message_groups"],
+        )
 
     def make_actors(self, *arguments: Any) -> TalkingActors:
         """:param arguments: those of ``Actors``."""
@@ -85,7 +92,10 @@ class Channel:
         return observations._replace(vectors=features, links=Links(neighbor_lists(join(hears))))
 
     def lossy(self, observations: Observations, noise: th.Generator | None) -> Observations:
-        """The observations, with new random numbers that decide which messages are lost, if any are."""
+        """The observations, with new random numbers that decide which messages are lost, if any are.
+
+        :param noise: a model's generator while it trains. Without one, the rate is that of ``losing_messages``.
+        """
         rate = imposed_loss_rate.get() if noise is None else self.loss_rate
         if not rate:
             return observations

@@ -21,7 +21,8 @@ class SpeakersNormalizer(ObservationNormalizer):
 
     def update(self, observation: JointObservation) -> None:
         counted = {**observation, ACTING: observation[ACTING] | observation.get(WAITING, False)}
-        for block, columns in zip(self._roster.blocks, self._columns or (), strict=False):
-            if block.observation.size:
-                counted[block.keys[VECTOR]] = observation[block.keys[VECTOR]][..., columns]
+        if self._columns is not None:
+            for block, columns in zip(self._roster.blocks, self._columns, strict=True):
+                if block.observation.size:
+                    counted[block.keys[VECTOR]] = observation[block.keys[VECTOR]][..., columns]
         super().update(counted)
