@@ -55,7 +55,14 @@ class Channel:
         """:param options: the ``policy_kwargs``. Without a ``message_size`` there is no channel."""
         if options["message_size"] is None:
             return None
-        return cls(roster, sharing, *(options[f"message_{name}"] for name in ("size", "rounds", "loss", "groups")))
+        return cls(
+            roster,
+            sharing,
+            size=options["message_size"],
+            n_rounds=options["message_rounds"],
+            loss_rate=options["message_loss"],
+            groups=options["message_groups"],
+        )
 
     def make_actors(self, *arguments: Any) -> TalkingActors:
         """:param arguments: those of ``Actors``."""
@@ -85,7 +92,10 @@ class Channel:
         return observations._replace(vectors=features, links=Links(neighbor_lists(join(hears))))
 
     def lossy(self, observations: Observations, noise: th.Generator | None) -> Observations:
-        """The observations, with new random numbers that decide which messages are lost, if any are."""
+        """The observations, with new random numbers that decide which messages are lost, if any are.
+
+        :param noise: a model's generator while it trains. Without one, the rate is that of ``losing_messages``.
+        """
         rate = imposed_loss_rate.get() if noise is None else self.loss_rate
         if not rate:
             return observations
@@ -94,21 +104,28 @@ class Channel:
             return with_draws(observations, th.zeros_like(acting), rate)
         return with_draws(observations, th.rand(acting.shape, generator=noise).to(acting.device), rate)
 
-    def warn_of_unheard(self, asked: Collection[AgentID]) -> None:
-        """Say once that ``predict`` has been given only some agents of a side."""
-        if self._has_warned or len(asked) == len(self.roster):
-            return
-        for side in self.sides:
-            missing = [self.roster.agents[index] for index in side if self.roster.agents[index] not in asked]
-            if 0 < len(missing) < len(side):
-                self._has_warned = True
-                warnings.warn(
-                    f"These agents exchange messages, and hear only those in the same call, which lacks "
-                    f"{listing(missing)}. That is right for agents that have left the episode. Pass the observations "
-                    "of all others together, or use export_team to run each agent on its own.",
-                    stacklevel=5,
-                )
-                return
+    def unheard(self, present: Collection[AgentID]) -> list[AgentID]:
+        """The agents that are not among these, but on the side of one that is."""
+        if len(present) == len(self.roster):
+            return []
+        indices = {self.roster.index[agent] for agent in present}
+        sides = [side for side in self.sides if not indices.isdisjoint(side)]
+        return [self.roster.agents[index] for side in sides for index in side if index not in indices]
+
+    def warn_of_unheard(self, asked: Collection[AgentID], fleet: "Channel | None" = None) -> None:
+        """Say once that ``predict`` has been given only some agents of a side.
+
+        :param fleet: the channel of a copy of the actors, if the call is about other agents than this one's.
+        """
+        missing = [] if self._has_warned else (fleet or self).unheard(asked)
+        if missing:
+            self._has_warned = True
+            warnings.warn(
+                f"These agents exchange messages, and hear only those in the same call, which lacks "
+                f"{listing(missing)}. That is right for agents that have left the episode. Pass the observations "
+                "of all others together, or use export_team to run each agent on its own.",
+                stacklevel=5,
+            )
 
 
 def draws_of(observations: Observations) -> th.Tensor:

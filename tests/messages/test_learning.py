@@ -1,14 +1,18 @@
 """Games that cannot be solved without messages."""
 
+import warnings
+
 import numpy as np
 import pytest
 
+from examples.facmac import FACMAC
 from sb3_marl import HAPPO, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, evaluate_agents, losing_messages
+from sb3_marl.extend import check_algorithm
 from sb3_marl.imitation import behavior_cloning
 from tests.families import each_of
 from tests.games import Game, team
-from tests.helpers import act
-from tests.messages.games import Secret
+from tests.helpers import act, same_weights, weights
+from tests.messages.games import Secret, noisy, with_flags
 
 TALK = {"net_arch": [16], "message_size": 2}
 
@@ -69,3 +73,17 @@ def test_cloning_learns_the_messages_from_steps_that_are_lined_up(make_model, po
     behavior_cloning(model, episodes, gradient_steps=100, batch_size=32, learning_rate=0.02)
     for sign in (-1, 1):
         assert act(model, {"a": np.float32([sign]), "b": np.zeros(1)})["b"] == pytest.approx(sign / 2, abs=0.1)
+
+
+@each_of(FACMAC)
+def test_an_outside_algorithms_mixer_learns_beside_flags_of_neighbors(make_model):
+    model = make_model(noisy("ab", with_flags(2)), policy_kwargs=TALK)
+    before = weights(model)
+    assert not same_weights(model.learn(15), before)
+
+
+def test_check_algorithm_asks_a_team_with_messages_together():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "These agents exchange messages")
+        report = check_algorithm(IPPO, {"policy_kwargs": TALK}, checks=["delayed rewards"], verbose=False)
+    assert report.passed == ["delayed rewards"]
