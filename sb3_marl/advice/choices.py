@@ -50,6 +50,8 @@ def _policy(profile: Profile, plan: Plan) -> Choice:
     elif profile.has_entities:
         encoder = "Entity"
         reason = "The observations hold entities with masks, which this policy obeys."
+        if profile.roster.has_sets:
+            reason = "The observations hold a Sequence or a Graph, which only this policy reads."
     else:
         encoder = "Mlp"
         reason = "The observations hold no images, and no entities with masks."

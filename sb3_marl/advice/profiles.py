@@ -131,7 +131,7 @@ class Profile:
 
     @property
     def has_entities(self) -> bool:
-        return any(hidden_sets(block.observation) for block in self.roster.blocks)
+        return self.roster.has_sets or any(hidden_sets(block.observation) for block in self.roster.blocks)
 
     @property
     def has_images(self) -> bool:

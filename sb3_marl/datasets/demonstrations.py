@@ -6,9 +6,10 @@ from typing import Any, Self, cast
 
 from sb3_marl.datasets.agent_steps import AgentSteps, joined, split
 from sb3_marl.datasets.minari_data import minari_episodes
+from sb3_marl.datasets.padded_steps import padded_episodes
 from sb3_marl.datasets.rosters import GivenSpaces, roster_of_logs
 from sb3_marl.datasets.trajectories import FORM, Episode, checked_episode, count_rows, refuse_table, step_shapes
-from sb3_marl.spaces.roster import AgentID, Roster
+from sb3_marl.spaces.roster import AgentID, Roster, refuse_sets
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, write_archive
 from sb3_marl.storage.values import Decoder, Encoder
 from sb3_marl.utils.validation import import_extra, listing
@@ -24,7 +25,7 @@ class Demonstrations:
         of such arrays, or a list of the steps. A further observation is the final one. Episodes may differ in their
         agents and lengths. A ``Trajectory`` in place of a pair adds rewards, action masks and terminations.
     :param observation_space: for a model that is built from these logs: one space, or a dict of those by agent or
-        pattern. By default, it is an unbounded Box.
+        pattern. By default, it is an unbounded Box. Observations with a Sequence or a Graph always need it.
     :param action_space: likewise. By default, integers are choices, and other actions get the range that they cover.
     """
 
@@ -34,6 +35,7 @@ class Demonstrations:
         refuse_table(episodes)
         if isinstance(episodes, Mapping | str | os.PathLike) or not isinstance(episodes, Iterable):
             raise ValueError(f"Got a {type(episodes).__name__}. {FORM} To open a file, use Demonstrations.load.")
+        episodes, observation_space = padded_episodes(list(episodes), observation_space, action_space)
         self.episodes = [checked_episode(episode, number) for number, episode in enumerate(episodes)]
         if not self.agents:
             raise ValueError(f"The demonstrations hold no step. {FORM}")
@@ -161,6 +163,7 @@ class Demonstrations:
 
         :param path: also write it to this ``.csv`` or ``.parquet`` file.
         """
+        refuse_sets(self.roster, "a table", "Keep the demonstrations with save.")
         return _tables("writing").write_table(self.by_agent(), self.roster, path)
 
     def save(self, path: File) -> None:

@@ -5,10 +5,12 @@ from pathlib import PurePath
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
+from gymnasium.spaces import GraphInstance
 
 from sb3_marl.spaces.roster import SOLO_AGENT, AgentID, plain_id
 
 FORM = "Pass a list of episodes, each {agent: (observations, actions)}, with a row for each step in both."
+_SETS = " For a Sequence or a Graph, pass its space too: Demonstrations(episodes, observation_space=...)."
 _TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".parquet", ".feather", ".json", ".jsonl"}
 _LAST_STEP = np.iinfo(np.int32).max
 _Steps = TypeVar("_Steps")
@@ -69,7 +71,7 @@ def map_arrays(function: Callable[..., Any], *values: Any) -> Any:
     """Apply ``function`` across equally nested dicts and tuples."""
     if isinstance(values[0], Mapping):
         return {key: map_arrays(function, *(value[key] for value in values)) for key in values[0]}
-    if isinstance(values[0], tuple):
+    if isinstance(values[0], tuple) and not isinstance(values[0], GraphInstance):
         return tuple(map_arrays(function, *parts) for parts in zip(*values, strict=True))
     return function(*values)
 
@@ -140,7 +142,8 @@ def _read_part(part: object, description: str) -> tuple[Nested, int]:
         arrays = map_arrays(_numbers, part)
         return arrays, count_rows(arrays)
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"Cannot read the {description}: {error}. {FORM}") from None
+        hint = _SETS if description.startswith("observations") else ""
+        raise ValueError(f"Cannot read the {description}: {error}. {FORM}{hint}") from None
 
 
 def _read_step_array(name: str, value: object, n_steps: int, where: str) -> np.ndarray:

@@ -19,7 +19,7 @@ from sb3_marl.envs.forms.masks import given_mask, legal_action
 from sb3_marl.envs.layers import find_layer, get_env_attr, set_env_attr, unwrapped, user_layers
 from sb3_marl.envs.lives import Ending, Lives
 from sb3_marl.spaces.layouts import VECTOR, ActionLayout, ObservationLayout
-from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, STATE, WAITING, AgentID, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, SOLO_AGENT, STATE, WAITING, AgentID, JointObservation, Roster, sized_spaces
 
 #: A ``VecEnv`` relies on the adapter's version of these, whatever the user's env calls by the same names.
 _ADAPTER_NAMES = {"observation_space", "action_space", "reset", "step", "render", "close"}
@@ -258,25 +258,28 @@ def _require_dict(method: str, name: str, value: object) -> None:
 
 def spaces_of(env: Any, agent: AgentID) -> tuple[spaces.Space, spaces.Space]:
     try:
-        return env.observation_space(agent), env.action_space(agent)
+        observation_space = env.observation_space(agent)
+        action_space = env.action_space(agent)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(
             f"The env gives no spaces for agent {agent!r} ({error!r}). Define the methods observation_space(agent) "
             "and action_space(agent) for everyone in possible_agents."
         ) from error
+    return sized_spaces(agent, observation_space, action_space, getattr(env, "metadata", None))
 
 
 def _state_layout(env: Any) -> ObservationLayout | None:
-    """The layout of ``state()``. None if there is none or it is a picture, which would swamp every step."""
+    """The layout of ``state()``. None if there is none, if its size varies, or if it is a picture."""
     if getattr(type(unwrapped(env)), "state", None) in (None, ParallelEnv.state, AECEnv.state):
         return None
     space = getattr(env, "state_space", None)
     if space is None:
         checked_reset(env, seed=None)
         try:
-            state = np.asarray(env.state())
+            given = env.state()
         except NotImplementedError:
             return None
+        state = np.asarray(None if isinstance(given, spaces.GraphInstance) else given)
         if state.dtype.kind not in "biuf" or (state.dtype == np.uint8 and state.ndim == 3):
             return None
         space = spaces.Box(-np.inf, np.inf, state.shape)

@@ -76,7 +76,8 @@ def layers_of(venv: Any) -> list[Any]:
 def is_nested(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
     """Whether a single agent's spaces go beyond the flat Dict of observations that SB3 handles."""
     parts = observation_space.spaces.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
-    return any(isinstance(space, spaces.Dict | spaces.Tuple) for space in (*parts, action_space))
+    containers = spaces.Dict | spaces.Tuple | spaces.Sequence | spaces.Graph
+    return any(isinstance(space, containers) for space in (*parts, action_space))
 
 
 def needs_our_vec_env(what: str) -> ValueError:
@@ -95,7 +96,7 @@ def roster_of(venv: VecEnv) -> Roster:
         if venv.has_attr(ROSTER) and isinstance(venv.get_attr(ROSTER, 0)[0], Roster):
             raise _changed_by_wrapper()
         if is_nested(venv.observation_space, venv.action_space):
-            raise needs_our_vec_env("Tuple or nested spaces")
+            raise needs_our_vec_env("Sequence, Graph, Tuple or nested spaces")
         return Roster({SOLO_AGENT: (venv.observation_space, venv.action_space)}, solo=True)
 
     roster: Roster = venv.get_attr(ROSTER, 0)[0]

@@ -130,8 +130,9 @@ class CheckingWrapper(EnvProxy):
             except ValueError as error:
                 self._refuse("observation", agent, str(error))
                 continue
+            padded = block.observation.padding.pad(block.observation.declared_part(observations[agent]))
             for leaf in block.observation.leaves:
-                value = leaf.take(block.observation.declared_part(observations[agent]), ())
+                value = leaf.take(padded, ())
                 if leaf.is_box and np.any((value < leaf.space.low - 1e-6) | (value > leaf.space.high + 1e-6)):
                     self._warn("bounds", agent, f"observed values outside its Box{leaf.where}. Widen the bounds")
 

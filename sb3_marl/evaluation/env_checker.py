@@ -159,6 +159,8 @@ def _algorithms(roster: Roster) -> tuple[list[str], list[str]]:
 
 def _policy_advice(roster: Roster) -> str:
     layouts = [block.observation for block in roster.blocks]
+    if roster.has_sets:
+        return "EntityPolicy"
     if any(layout.image_shapes for layout in layouts):
         return "CnnPolicy"
     # A Box with two axes is as often a list of things, such as the nearest cars, where a convolution makes no sense.

@@ -32,7 +32,7 @@ from sb3_marl.networks.imitation_losses import imitation_reward
 from sb3_marl.networks.pair_discriminators import has_pairs
 from sb3_marl.players.lineup import SeveralModels
 from sb3_marl.spaces.groups import Groups, resolve_groups
-from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
+from sb3_marl.spaces.roster import ACTING, JointObservation, Roster, refuse_sets
 from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.spaces.views import AgentView, Side
 from sb3_marl.storage.archive import File, read_archive, write_archive
@@ -153,6 +153,7 @@ class GAILRewardWrapper(LearnedReward):
         if self._driver.learned_reward is not None:
             raise ValueError("This env has a GAILRewardWrapper already. Put all demonstrations in one.")
         roster = self._driver.roster
+        refuse_sets(roster, "GAIL's discriminators", "Use behavior_cloning.")
         self._demonstrations = as_demonstrations(demonstrations)
         self._experts = ExpertSteps(self._demonstrations, roster)
         self._scale = ActionScale(roster)

@@ -46,6 +46,13 @@ def why_not_now(inputs: th.Tensor) -> str | None:
     return why_never()
 
 
+def runs_eagerly_on_cpu(inputs: th.Tensor) -> bool:
+    """Whether shapes may depend on these inputs' values: no tracer would fix them, and no device must be waited for."""
+    if th.compiler.is_compiling() or type(inputs) is not th.Tensor or not inputs.is_cpu:
+        return False
+    return not (th._C._len_torch_dispatch_stack() or th._C._is_tracing() or th._C._are_functorch_transforms_active())
+
+
 def is_ordinary(gradient: th.Tensor) -> bool:
     """Whether it has memory of its own. The batched gradients of a vectorised Jacobian, for one, have none."""
     return type(gradient) is th.Tensor and th._C._has_storage(gradient) and not gradient._is_zerotensor()

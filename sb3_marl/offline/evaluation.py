@@ -13,7 +13,7 @@ from sb3_marl.offline.coverage import covered_shares
 from sb3_marl.offline.features import observation_features
 from sb3_marl.offline.fitted_q import fitted_gains
 from sb3_marl.players.lineup import load_policy, make_players
-from sb3_marl.spaces.roster import ACTING, AgentID
+from sb3_marl.spaces.roster import ACTING, AgentID, refuse_sets
 from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.utils.seeds import sampling_from
 from sb3_marl.utils.text import format_table, printable
@@ -103,6 +103,7 @@ def evaluate_offline(
     model = load_policy(model)
     # New logs may exceed the range of those that a model was built from.
     steps = JointSteps(logs, getattr(model, "roster", None) or logs.roster, minds_bounds=False)
+    refuse_sets(steps.roster, "evaluate_offline", "Score the team in an env, with evaluate_agents.")
     observations = observation_features(steps)
     if n_updates is None:
         n_updates = int(np.clip(len(observations) // _ROWS_PER_UPDATE, *_DEFAULT_UPDATES))

@@ -48,8 +48,8 @@ class ActorModule(nn.Module):
         self.network.log_std = None
         self.action_head = policy.action_head
         layout = self.network.block.observation
-        #: The spaces of one observation and of one action.
-        self.observation_space = layout.space
+        #: The spaces of one observation, with any Sequence or Graph padded, and of one action.
+        self.observation_space = layout.padding.space
         self.action_space = self.network.block.action.space
         #: The width of the LSTM state, or 0 if there is none.
         self.state_size = self.network.rnn_size
@@ -58,7 +58,7 @@ class ActorModule(nn.Module):
         #: Where the options of a choice are entities, the observation's flags that show each.
         self.choice_flags = None if self.network.encoder is None else self.network.encoder.choice_flags()
 
-        self.to_vectors = nn.ModuleList(OneHot(leaf) if leaf.is_one_hot else Flatten() for leaf in layout.leaves)
+        self.to_vectors = nn.ModuleList(OneHot(leaf) if leaf.is_one_hot else Flatten(leaf) for leaf in layout.leaves)
         self.standardize = None
         if policy.normalizer is not None and layout.size:
             self.standardize = policy.normalizer.moments[block.index].copy_for(row)
@@ -150,8 +150,13 @@ class ActorModule(nn.Module):
 class Flatten(nn.Module):
     """A Box or MultiBinary observation as float32 ``[batch, entries]``."""
 
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self._unit = leaf.unit
+
     def forward(self, tensor: th.Tensor) -> th.Tensor:
-        return _as_rows(tensor).float()
+        rows = _as_rows(tensor).float()
+        return rows if self._unit == 1 else rows / self._unit
 
 
 class OneHot(nn.Module):

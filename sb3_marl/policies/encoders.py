@@ -20,7 +20,7 @@ from sb3_marl.networks.grids import GridExtractor, GridMoments, find_grids
 from sb3_marl.networks.normalizers import Moments, plain_moments
 from sb3_marl.networks.stacks import EncoderFactory
 from sb3_marl.spaces.groups import Stack
-from sb3_marl.spaces.roster import Block, Roster
+from sb3_marl.spaces.roster import Block, Roster, refuse_sets
 from sb3_marl.spaces.tensors import Observations
 from sb3_marl.utils.settings import count, flag, optional, options, setting, settings_table
 from sb3_marl.utils.validation import check_subclass
@@ -70,6 +70,8 @@ class Encoder:
         self.roster = roster
         for name in settings_table(type(self)):
             setattr(self, name, policy_options[name])
+        if not self.reads_entities:
+            refuse_sets(roster, "this policy", 'Use "EntityPolicy" or "EntityLstmPolicy".')
         has_images = any(block.observation.image_shapes for block in roster.blocks)
         # Beside an image, a grid is flattened: saved weights depend on that.
         self._reads_grids = self.images == "required" and not (self.features_extractor_class or has_images)

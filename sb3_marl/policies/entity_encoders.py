@@ -38,6 +38,11 @@ class EntityEncoder(Encoder):
         "actors and critics apart.",
     )
     embedding_size: int = setting(32, "The width of an entity's embedding in the default entity layers.", count())
+    graph_layers: int = setting(
+        3,
+        "The `message_passing` layers for a Graph in the default entity layers: how many edges far a node sees.",
+        count(0),
+    )
     network_spec: _Spec | None = setting(
         None, "The actors' entity layers, as a list of dicts. None builds them from the spaces."
     )
@@ -127,7 +132,7 @@ class EntityEncoder(Encoder):
         argument = "network_spec" if is_actor else "v_network_spec"
         spec = getattr(self, argument)
         if spec is None:
-            spec = default_spec(inputs, action, self.embedding_size, self.lstm_hidden_size)
+            spec = default_spec(inputs, action, self.embedding_size, self.lstm_hidden_size, self.graph_layers)
         if not recurrent:
             # A dense layer of the same width takes the place of each LSTM.
             spec = [{**layer, "type": "dense"} if layer.get("type") == "lstm" else layer for layer in spec]

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_marl.spaces.sets.padding import Links, Padding
+
 MASK_KEY = "action_mask"
 VECTOR = "vector"
 #: Where an env puts the observation itself, when it returns a dict that also holds a mask.
@@ -42,6 +44,11 @@ class Leaf:
     @cached_property
     def is_one_hot(self) -> bool:
         return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+
+    @cached_property
+    def unit(self) -> int:
+        """The vector holds this leaf divided by this. A graph's links so stay below 1, where nothing clips them."""
+        return self.space.n_nodes if isinstance(self.space, Links) else 1
 
     @property
     def where(self) -> str:
@@ -135,6 +142,8 @@ def is_image(space: spaces.Space) -> bool:
 class ObservationLayout:
     """Splits an observation into one float32 vector and uint8 images with their channels last.
 
+    A Sequence or a Graph is padded first, so the leaves are those of ``padding.space``.
+
     :param channels_last: say so when it is known; otherwise the smallest axis is taken for the channels.
     """
 
@@ -144,7 +153,8 @@ class ObservationLayout:
         #: Under ``VecFrameStack``, how many frames there are, and the layout of one.
         self.n_frames = 1
         self.frame = self
-        self.leaves = leaves_of(space)
+        self.padding = Padding(space)
+        self.leaves = leaves_of(self.padding.space)
         #: Where each leaf is kept: the name of its image, or its part of the vector.
         self.places: list[str | slice] = []
         self.image_shapes: dict[str, Shape] = {}
@@ -157,8 +167,8 @@ class ObservationLayout:
             else:
                 size = int(leaf.categories.sum() if leaf.is_one_hot else np.prod(leaf.shape))
                 self.places.append(slice(len(measured), len(measured) + size))
-                measured += [leaf.is_box and leaf.path != (MASK_KEY,)] * size
-        #: Which entries of the vector are measurements, as opposed to flags and one-hot codes.
+                measured += [leaf.is_box and leaf.path != (MASK_KEY,) and not isinstance(leaf.space, Links)] * size
+        #: Which entries of the vector are measurements, as opposed to flags, one-hot codes and links.
         self.measured = np.array(measured, bool)
         self.size = len(measured)
         if not self.size and not self.image_shapes:
@@ -184,12 +194,15 @@ class ObservationLayout:
 
     def batch_shape(self, observation: Any) -> Shape:
         """``()`` for one observation, ``(n,)`` for a batch."""
-        shape = self.leaves[0].find(self.declared_part(observation)).shape
+        observation = self.declared_part(observation)
+        if self.padding.sets:
+            return self.padding.batch_shape(observation)
+        shape = self.leaves[0].find(observation).shape
         return shape[:1] if len(shape) == len(self.leaves[0].shape) + 1 else ()
 
     def pack(self, observation: Any, batch: Shape = ()) -> dict[str, np.ndarray]:
         """The observation's vector and images, by name. They may share memory with ``observation``."""
-        observation = self.declared_part(observation)
+        observation = self.padding.pad(self.declared_part(observation), batch)
         fields = {}
         parts = []
         for leaf, place in zip(self.leaves, self.places, strict=True):
@@ -204,13 +217,13 @@ class ObservationLayout:
                 np.put_along_axis(one_hot, leaf.indices(array, batch) + offsets, 1.0, axis=-1)
                 parts.append(one_hot)
             else:
-                parts.append(array.reshape(*batch, -1))
+                parts.append((array if leaf.unit == 1 else array / leaf.unit).reshape(*batch, -1))
         if parts:
             fields[VECTOR] = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
         return fields
 
     def unpack(self, fields: Mapping[str, np.ndarray]) -> Any:
-        """The inverse of ``pack``, up to float32 precision."""
+        """The inverse of ``pack``, up to float32 precision. In a batch, a Sequence or a Graph stays padded."""
         values = []
         for leaf, place in zip(self.leaves, self.places, strict=True):
             if isinstance(place, str):
@@ -218,12 +231,14 @@ class ObservationLayout:
                 values.append(image.reshape(image.shape[:-3] + leaf.shape).copy())
                 continue
             part = fields[VECTOR][..., place]
+            if leaf.unit != 1:
+                part = np.rint(part * leaf.unit)
             if leaf.is_one_hot:
                 codes = np.split(part, np.cumsum(leaf.categories)[:-1], axis=-1)
                 values.append(leaf.from_indices(np.stack([code.argmax(-1) for code in codes], axis=-1)))
             else:
                 values.append(part.reshape(part.shape[:-1] + leaf.shape).astype(leaf.space.dtype))
-        return nest(self.space, iter(values))
+        return self.padding.unpad(nest(self.padding.space, iter(values)))
 
     def frame_stacked(self, n_frames: int) -> "ObservationLayout":
         """The layout after ``VecFrameStack``, which repeats each array along its last axis."""

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from sb3_marl.spaces.comparisons import lies_within, same_shape, same_space
 from sb3_marl.spaces.layouts import MASK_KEY, VECTOR, ActionLayout, ObservationLayout, Shape
 from sb3_marl.spaces.masks import allowed_actions, other_mask_keys
+from sb3_marl.spaces.sets.sizes import with_sizes
 from sb3_marl.utils.validation import listing, suggest
 
 AgentID = Hashable
@@ -102,7 +103,7 @@ class Roster:
         self.from_logs = from_logs
         self.has_turns = has_turns
         self.state_is_others = state_is_others
-        self.agent_spaces = {plain_id(agent): pair for agent, pair in agent_spaces.items()}
+        self.agent_spaces = {plain_id(agent): sized_spaces(agent, *pair) for agent, pair in agent_spaces.items()}
         self.state_size = state_size
         self.solo = solo
         self.n_frames = n_frames
@@ -116,6 +117,8 @@ class Roster:
         self.agents = tuple(agent for block in self.blocks for agent in block.agents)
         self.index = {agent: index for index, agent in enumerate(self.agents)}
         self._places = {agent: (block, index) for block in self.blocks for index, agent in enumerate(block.agents)}
+        #: Whether any agent observes a Sequence or a Graph.
+        self.has_sets = any(block.observation.frame.padding.sets for block in self.blocks)
         self.action_size = self.blocks[-1].columns.stop
 
     def __len__(self) -> int:
@@ -320,6 +323,23 @@ class Roster:
         if self.from_logs:
             return "The model was built from logs. Read those with the env's ids, observation_space and action_space."
         return "Build the env with the arguments and wrappers that the model was trained with."
+
+
+def sized_spaces(
+    agent: AgentID, observation_space: spaces.Space, action_space: spaces.Space, metadata: Any = None
+) -> tuple[spaces.Space, spaces.Space]:
+    """An agent's spaces, with the largest size of each Sequence and Graph: from its env's metadata, or the default."""
+    with agent_context("observation space", agent):
+        return with_sizes(observation_space, action_space, metadata or {}), action_space
+
+
+def refuse_sets(roster: Roster, reader: str, fix: str) -> None:
+    """For what flattens observations. It would depend on the order of a Sequence or a Graph, and read its padding."""
+    for block in roster.blocks:
+        if block.observation.frame.padding.sets:
+            raise ValueError(
+                f"Agent {block.agents[0]!r} observes a Sequence or a Graph, which {reader} cannot read. {fix}"
+            )
 
 
 def plain_id(agent: Any) -> AgentID:

@@ -17,6 +17,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.spaces.roster import Roster
+from sb3_marl.spaces.sets.sizes import SizedGraph, SizedSequence
 from sb3_marl.storage.archive import CheckpointError, reporting_damage
 from sb3_marl.utils.public_names import import_public_names
 from sb3_marl.utils.schedules import DecayingRate, TableSchedule
@@ -112,6 +113,8 @@ _RECORDS = {
     "MultiBinary": _Record(spaces.MultiBinary, _attributes("n"), spaces.MultiBinary),
     "Dict": _Record(spaces.Dict, _dict_fields, spaces.Dict),
     "Tuple": _Record(spaces.Tuple, _attributes("spaces"), spaces.Tuple),
+    "Sequence": _Record(SizedSequence, _attributes("feature_space", "stack", "size"), SizedSequence),
+    "Graph": _Record(SizedGraph, _attributes("node_space", "edge_space", "size", "max_edges"), SizedGraph),
     "Team": _Record(Roster, _roster_fields, _make_roster),
     "GaussianNoise": _Record(GaussianNoise, dataclasses.asdict, GaussianNoise),
     "OrnsteinUhlenbeckNoise": _Record(OrnsteinUhlenbeckNoise, dataclasses.asdict, OrnsteinUhlenbeckNoise),

@@ -19,6 +19,7 @@ from sb3_marl.training import checkpoints
 from sb3_marl.training.constructor_settings import constructor_settings
 from sb3_marl.training.fleets.resizing import is_other_size, resizing
 from sb3_marl.training.fleets.serving import fleet_asked
+from sb3_marl.training.fleets.set_sizes import policy_for_sizes
 from sb3_marl.training.fleets.stand_ins import checked_stand_ins
 from sb3_marl.training.model import Model
 from sb3_marl.training.subclasses.constructors import install_constructor
@@ -50,19 +51,20 @@ class MultiAgentAlgorithm(Model):
 
         :param observation: ``{agent: observation}`` for any of the agents, single or batched; or what a
             ``make_vec_env`` env returned; or, for a Gymnasium env, its observation. A shared actor also serves
-            further agents of its role.
+            further agents of its role. A Sequence or a Graph may have any size.
         :param state: what the last call returned, or None at first. Policies without LSTMs return it as it is.
         :param episode_start: for each env copy, whether all agents forget that state; or ``{agent: flags}``.
         :param deterministic: take the likeliest action and not a sample. No action noise is ever added.
         :param action_masks: ``{agent: mask}``, for envs that put their masks in ``info``.
         :return: the actions, in the form that goes with ``observation``, and the next state.
         """
-        fleet = fleet_asked(self.policy, observation, state, episode_start, action_masks)
+        policy = policy_for_sizes(self, observation, action_masks)
+        fleet = fleet_asked(policy, observation, state, episode_start, action_masks)
         if fleet is not None:
             return fleet.predict(observation, state, episode_start, deterministic, action_masks)
         if is_from_vec_env(self.roster, observation):
             check_order_is_known(self.roster, self.env, observation)
-        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+        return policy.predict(observation, state, episode_start, deterministic, action_masks)
 
     def action_probabilities(
         self, observation: Any, state: Any = None, episode_start: Any = None, action_masks: Any = None
@@ -75,12 +77,13 @@ class MultiAgentAlgorithm(Model):
             array. The choices of a MultiDiscrete or Dict action lie end to end, as in its mask, and each sums to 1.
             Continuous values have no entries, and a call for those alone is an error.
         """
-        fleet = fleet_asked(self.policy, observation, state, episode_start, action_masks)
+        policy = policy_for_sizes(self, observation, action_masks)
+        fleet = fleet_asked(policy, observation, state, episode_start, action_masks)
         if fleet is not None:
             return fleet.action_probabilities(observation, state, episode_start, action_masks)
         if is_from_vec_env(self.roster, observation):
             check_order_is_known(self.roster, self.env, observation)
-        return action_probabilities(self.policy, observation, state, episode_start, action_masks)
+        return action_probabilities(policy, observation, state, episode_start, action_masks)
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Train on another env with the same spaces. The number of copies may differ.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import group_numbers
+from sb3_marl.spaces.sets.sizes import SizedSet
 from sb3_marl.utils.text import format_table, printable
 
 _MOST_ROWS = 12
@@ -47,6 +48,8 @@ def _brief(space: object) -> str:
     kind = type(space).__name__
     if kind in ("Dict", "Tuple"):
         return f"{kind} of {len(space)}"  # type: ignore[arg-type]
+    if isinstance(space, SizedSet):
+        return f"{kind.removeprefix('Sized')} of up to {space.size}"
     return str(space) if kind == "Discrete" else f"{kind}{getattr(space, 'shape', '')}"
 
 

@@ -18,7 +18,7 @@ from sb3_marl.envs.forms.rllib import RLlibAdapter, declared_agents, is_inherite
 from sb3_marl.envs.forms.smac import SMAC_METHODS, SmacAdapter
 from sb3_marl.envs.forms.unsupported import refuse_foreign_vector_env, refuse_functional_env, refuse_unknown_form
 from sb3_marl.envs.layers import env_layers, get_env_attr, packages_of
-from sb3_marl.spaces.roster import SOLO_AGENT, Roster
+from sb3_marl.spaces.roster import SOLO_AGENT, Roster, sized_spaces
 
 _FORM_NAMES = {
     GymnasiumAdapter: "Gymnasium, with one agent for each entry of its Tuple spaces",
@@ -139,7 +139,8 @@ def _gymnasium_form(env: gymnasium.Env) -> Form:
         adapter = GymnasiumAdapter(env, solo=False)
         if adapter.rewards_each_agent():
             return _form_of(adapter)
-    Roster({SOLO_AGENT: (observation_space, action_space)})  # Refuses unsupported spaces by name.
+    own_spaces = sized_spaces(SOLO_AGENT, observation_space, action_space, env.metadata)
+    Roster({SOLO_AGENT: own_spaces})  # Refuses unsupported spaces by name.
     needs_adapter = is_nested(observation_space, action_space) or has_masks(env)
     if type(env.action_space) is not type(action_space):
         # highway-env applies a new configuration at its next reset, and has_masks may have made that.

@@ -8,7 +8,7 @@ import numpy as np
 from pettingzoo import AECEnv
 
 from sb3_marl.spaces.layouts import ObservationLayout
-from sb3_marl.spaces.roster import AgentID
+from sb3_marl.spaces.roster import AgentID, sized_spaces
 
 Fields = dict[str, np.ndarray]
 
@@ -70,7 +70,10 @@ class OutOfTurnObserver:
 
     def _pack(self, agent: AgentID, observation: Any) -> Fields:
         if agent not in self._layouts:
-            self._layouts[agent] = ObservationLayout(self._game.observation_space(agent))
+            game = self._game
+            metadata = getattr(game, "metadata", None)
+            space, _ = sized_spaces(agent, game.observation_space(agent), game.action_space(agent), metadata)
+            self._layouts[agent] = ObservationLayout(space)
         return self._layouts[agent].pack(observation)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_marl.kernels.conditions import runs_eagerly_on_cpu
 from sb3_marl.networks.entities.layers import LAYERS, AuxiliaryLoss, Context, Dense, Layer
 from sb3_marl.networks.entities.nodes import ALWAYS, Input, Node, action_parts
 from sb3_marl.networks.entities.picks import Pick
@@ -66,6 +67,8 @@ class Graph(nn.Module):
         self._nodes = {name: entry.node for name, entry in inputs.items()}
         #: Observations that auxiliary losses predict. They include hidden entities, so nothing else reads them.
         self._targets: dict[str, str] = {}
+        #: The flags of each Sequence's and Graph's entities, unless a layer needs their padding too.
+        self._skippable = [entry.exists for entry in inputs.values() if entry.exists is not None]
         for number, entry in enumerate(spec):
             try:
                 self._add(entry, number, n_slots)
@@ -91,13 +94,15 @@ class Graph(nn.Module):
         self, observed: th.Tensor, sequence: RnnSequence | None = None, acting: th.Tensor | None = None
     ) -> GraphOutputs:
         """``sequence`` and ``acting`` are as ``Lstm`` takes them, with the states of all LSTMs end to end."""
-        context = Context(observed)
+        context = Context(observed, self._skipped_flags(observed))
         values = {}
         for name, entry in self.inputs.items():
             part = observed[:, entry.columns]
             node = entry.node
             if node.n_entities is not None:
                 part = part.unflatten(1, (node.n_entities, node.width)).transpose(1, 2)
+            if entry.exists is not None:
+                part = part[:, :, : len(context.kept(node))]
             if name in self._targets:
                 values[self._targets[name]] = part
             values[name] = context.masked(part, node)
@@ -114,7 +119,7 @@ class Graph(nn.Module):
             values[wiring.output], next_state = layer(*inputs, own, acting)
             if next_state is not None:
                 next_states.append(next_state)
-        supplied = [context.masked(values[name], self._nodes[name]) for name in self.supplied]
+        supplied = [_for_all_entities(context, values[name], self._nodes[name]) for name in self.supplied]
         flat = [part if part.dim() == 3 else part.transpose(1, 2).flatten(1, 2) for part in supplied]
         return GraphOutputs(
             features=values[MAIN],
@@ -140,6 +145,18 @@ class Graph(nn.Module):
             flags[logits, :n_flags] = own.reshape(-1, n_flags)
         return flags
 
+    def _skipped_flags(self, observed: th.Tensor) -> np.ndarray | None:
+        """Which columns flag entities that no sample has. So a pass costs what its largest sample needs."""
+        if not self._skippable or not runs_eagerly_on_cpu(observed):
+            return None
+        skipped = np.zeros(observed.shape[1], bool)
+        for columns in self._skippable:
+            is_used = (observed.detach()[:, columns].numpy() > 0.5).any((0, 2))
+            # One entity always stays, so that no axis is empty.
+            n_kept = 1 + np.flatnonzero(is_used).max(initial=0)
+            skipped[columns.start + n_kept : columns.stop] = True
+        return skipped
+
     def _supplied_places(self, name: str) -> np.ndarray:
         """The actor's outputs that a node supplies: all of its part, except a first option that picks nobody."""
         _, places = self._parts[name]
@@ -155,7 +172,7 @@ class Graph(nn.Module):
         inputs = entry.get("input", MAIN)
         inputs = [inputs] if isinstance(inputs, str) else list(inputs)
         if not inputs or (len(inputs) > 1 and not kind.joins_inputs):
-            raise ValueError("Its input must be one node; only concat and entity_concat take several.")
+            raise ValueError("Its input must be one node; only concat, entity_concat and message_passing take several.")
         output = entry.get("output", inputs[0] if kind is AuxiliaryLoss else MAIN)
         target = options.pop("target", None)
         if target is not None:
@@ -171,6 +188,9 @@ class Graph(nn.Module):
             self._check_action(output, layer.node)
         if is_head and isinstance(layer, Dense):
             layer.linear.start_small()
+        if layer.needs_all_entities:
+            needed = {flag for name in inputs for flag in self._nodes[name].flags.flat}
+            self._skippable = [columns for columns in self._skippable if columns.start not in needed]
         self._nodes[output] = layer.node
         self.layers.append(layer)
         self._layers.append(layer)
@@ -204,3 +224,12 @@ class Graph(nn.Module):
     @staticmethod
     def _size(node: Node) -> int:
         return node.width * (node.n_entities or 1)
+
+
+def _for_all_entities(context: Context, values: th.Tensor, node: Node) -> th.Tensor:
+    """A node's values, with zeros for the entities that are hidden or were skipped."""
+    values = context.masked(values, node)
+    if node.n_entities is None or values.shape[2] == node.n_entities:
+        return values
+    zeros = values.new_zeros(*values.shape[:2], node.n_entities, values.shape[3])
+    return zeros.index_copy(2, th.from_numpy(context.kept(node)), values)

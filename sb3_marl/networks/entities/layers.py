@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 from sb3_marl.networks.entities.attention import attention
-from sb3_marl.networks.entities.nodes import ALWAYS, Node, entities
+from sb3_marl.networks.entities.message_passing import as_rows, pooled_messages
+from sb3_marl.networks.entities.nodes import ALWAYS, Ends, Node, entities
 from sb3_marl.networks.layers import MASKED, StackedLayerNorm, StackedLinear, uniform_parameter
 from sb3_marl.networks.lstm_scan import lstm_scan
 from sb3_marl.spaces.tensors import RnnSequence
@@ -31,10 +32,13 @@ class Context:
     """What the layers of one pass share: which entities are visible, and the auxiliary losses so far.
 
     :param observed: the graph's input, which holds the entities' flags.
+    :param skipped: for each column, whether it is the flag of an entity that is padding throughout the batch. Such
+        entities are left out of all values.
     """
 
-    def __init__(self, observed: th.Tensor) -> None:
+    def __init__(self, observed: th.Tensor, skipped: np.ndarray | None = None) -> None:
         self._observed = observed
+        self._skipped = skipped
         self._visible: dict[int, th.Tensor] = {}
         #: The auxiliary losses, each ``[slots, 1, batch]``.
         self.losses: list[th.Tensor] = []
@@ -42,8 +46,20 @@ class Context:
     def visible(self, node: Node) -> th.Tensor:
         """Which of the node's entities are visible: bool ``[slots, 1, entities, batch]``."""
         if id(node.flags) not in self._visible:
-            self._visible[id(node.flags)] = flags_set(self._observed, node.flags)[:, None]
+            self._visible[id(node.flags)] = flags_set(self._observed, node.flags[self.kept(node)])[:, None]
         return self._visible[id(node.flags)]
+
+    def kept(self, node: Node) -> np.ndarray:
+        """The indices of the node's entities that its values hold."""
+        if self._skipped is None:
+            return np.arange(len(node.flags))
+        return np.flatnonzero(~(self._skipped[node.flags] & (node.flags != ALWAYS)).any(1))
+
+    def links(self, ends: Ends, n_edges: int, n_entities: int) -> th.Tensor:
+        """int64 ``[slots, edges, batch, 2]``: the two entities that each of the first edges connects."""
+        shares = self._observed.detach()[:, ends.columns].unflatten(1, (-1, 2))[:, :n_edges]
+        # The clamp is for agents that are absent, whose observations may hold anything.
+        return (shares * len(ends.entity_flags)).round().long().clamp(0, n_entities - 1).transpose(2, 3)
 
     def masked(self, values: th.Tensor, node: Node, fill: float = 0.0) -> th.Tensor:
         """The values, with ``fill`` for the entities that are not visible."""
@@ -105,6 +121,8 @@ class Layer(nn.Module):
     node: Node
     #: The width of its RNN state. A layer that has one is called as ``Lstm`` is.
     rnn_size = 0
+    #: Whether an entity's place matters to it, so that padding cannot be skipped in its inputs.
+    needs_all_entities = False
 
 
 class Slice(Layer):
@@ -255,11 +273,13 @@ class Concat(Layer):
         if sets:
             flags = np.hstack([node.flags for node in sets])
             columns = np.hstack([node.columns for node in sets])
-            self.node = Node(width, sets[0].n_entities, flags, columns)
+            ends = next((node.ends for node in sets if node.ends is not None), None)
+            self.node = Node(width, sets[0].n_entities, flags, columns, ends)
+        self.needs_all_entities = len({frozenset(node.flags.flat) for node in sets}) > 1
 
     def forward(self, context: Context, *parts: th.Tensor) -> th.Tensor:
-        count = self.node.n_entities
-        if count is not None:
+        if self.node.n_entities is not None:
+            count = next(part.shape[2] for part in parts if part.dim() == 4)
             parts = tuple(part if part.dim() == 4 else part[:, :, None].expand(-1, -1, count, -1) for part in parts)
         return th.cat(parts, dim=1)
 
@@ -324,6 +344,38 @@ class ResidualSelfAttention(Layer):
         return outputs if self.post_norm is None else self.post_norm(context, outputs)
 
 
+class MessagePassing(Layer):
+    """Each node of a Graph pools messages from its neighbours, and a residual layer adds the result to it.
+
+    A message is ``relu(W node + V edge)``, as in GINE (Hu et al. 2020). Every edge carries one in each direction, with
+    weights for each, so it counts at both of its ends and keeps its direction.
+    """
+
+    joins_inputs = True
+
+    def __init__(self, n_slots: int, *nodes: Node, pool: str = "sum") -> None:
+        super().__init__()
+        check_choice("pool", pool, ("sum", "mean", "max"))
+        ends = nodes[-1].ends
+        if len(nodes) != 2 or ends is None or not any(np.array_equal(ends.entity_flags, f) for f in nodes[0].flags.T):
+            raise ValueError("Its input must be the nodes and then the edges of one Graph, as in ['g', 'g/edges'].")
+        self.node, self._edges = nodes
+        self._ends = ends
+        self.pool = pool
+        width = self.node.width
+        self.from_nodes = StackedLinear(n_slots, width, 2 * width, hidden=False)
+        self.from_edges = StackedLinear(n_slots, self._edges.width, 2 * width, hidden=False)
+        self.linear = StackedLinear(n_slots, 2 * width, width, hidden=False)
+
+    def forward(self, context: Context, nodes: th.Tensor, edges: th.Tensor) -> th.Tensor:
+        links = context.links(self._ends, edges.shape[2], nodes.shape[2])
+        is_used = context.visible(self._edges)[:, 0, :, :, None]
+        from_nodes = as_rows(self.from_nodes, nodes)
+        pooled = pooled_messages(from_nodes, as_rows(self.from_edges, edges), links, is_used, self.pool)
+        update = self.linear(th.cat([nodes.flatten(2), pooled.mT], dim=1)).relu()
+        return nodes + update.unflatten(2, nodes.shape[2:])
+
+
 class _Largest(th.autograd.Function):
     """``amax`` over the entities, with the same gradient. torch computes that through bool tensors, which are slow."""
 
@@ -368,6 +420,8 @@ class EntityPooling(Layer):
 class CircularConvolution(Layer):
     """A convolution that wraps around, along the entities or along a vector's entries. It suits a lidar's rays."""
 
+    needs_all_entities = True
+
     def __init__(
         self, n_slots: int, node: Node, *, filters: int = 8, kernel_size: int = 3, activation: str | None = "relu"
     ) -> None:
@@ -387,6 +441,8 @@ class CircularConvolution(Layer):
 class FlattenOuter(Layer):
     """A set of entities as one vector, entity after entity, with zeros for the hidden ones."""
 
+    needs_all_entities = True
+
     def __init__(self, n_slots: int, node: Node) -> None:
         super().__init__()
         self.node = Node(node.width * _require_entities(node))
@@ -398,6 +454,8 @@ class FlattenOuter(Layer):
 
 class AuxiliaryLoss(Layer):
     """The mean squared distance to a target node, or to zero. It passes its input on."""
+
+    needs_all_entities = True
 
     def __init__(self, n_slots: int, node: Node, target: Node | None = None, *, weight: float = 1.0) -> None:
         super().__init__()
@@ -427,6 +485,7 @@ LAYERS: dict[str, type[Layer]] = {
     "concat": Concat,
     "entity_concat": EntityConcat,
     "residual_sa_block": ResidualSelfAttention,
+    "message_passing": MessagePassing,
     "entity_pooling": EntityPooling,
     "circ_conv1d": CircularConvolution,
     "flatten_outer": FlattenOuter,

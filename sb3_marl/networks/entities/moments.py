@@ -29,8 +29,8 @@ class EntityMoments(SharedMoments):
         self._flags = np.full((layout.size, 2), ALWAYS)
         for entry in input_nodes(layout).values():
             node = entry.node
-            if layout.measured[entry.columns].all():
-                features[entry.columns] = features.max() + 1 + np.tile(np.arange(node.width), node.n_entities or 1)
+            labels = features.max() + 1 + np.tile(np.arange(node.width), node.n_entities or 1)
+            features[entry.columns] = np.where(layout.measured[entry.columns], labels, 0)
             if node.n_entities is not None:
                 self._flags[entry.columns] = np.repeat(node.flags, node.width, axis=0)
         super().__init__(group_of_agent, features)

@@ -2,16 +2,30 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout, Leaf, ObservationLayout
+from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout, Leaf, ObservationLayout, Path
+from sb3_marl.spaces.sets import padding
+from sb3_marl.spaces.sets.sizes import SizedGraph, set_name
 
 #: The suffixes of the keys that tell which of a set's entities an agent sees, and which are not padding.
 VISIBLE = "_mask"
 EXISTS = "_exists"
+#: The suffix of a Graph's edges. Its nodes go by the Graph's own name.
+EDGES = "/edges"
 #: A column that stands for a flag that is always 1.
 ALWAYS = -1
+
+
+class Ends(NamedTuple):
+    """Which entities the edges of a Graph connect."""
+
+    #: The columns of the observation with two links for each edge, as shares of the number of entities.
+    columns: slice
+    #: The ``exists`` column of each of those entities.
+    entity_flags: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +38,9 @@ class Node:
     flags: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), int))
     #: ``[entities, features]``: the columns that each entity came from, padded with ``ALWAYS``.
     columns: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), int))
+
+    #: Set if the entities are a Graph's edges.
+    ends: Ends | None = None
 
     @cached_property
     def is_masked(self) -> bool:
@@ -38,9 +55,11 @@ class Input:
     """A node that comes straight from these columns of the observation."""
 
     node: Node
-    columns: slice
+    columns: slice | np.ndarray
     #: The flags that leave out padding, whoever looks.
     padding: np.ndarray
+    #: For a Sequence or a Graph, whose padding comes last: the columns of those flags.
+    exists: slice | None = None
 
 
 def entities(width: int, n_entities: int) -> Node:
@@ -56,13 +75,16 @@ def input_nodes(layout: ObservationLayout, omniscient: bool = False) -> dict[str
     """The parts of an observation, by name.
 
     A Box with two axes is a set of entities. ``<name>_mask`` and ``<name>_exists`` are its flags, and are no nodes.
+    A Sequence is a set too, and a Graph is two: ``<name>`` and ``<name>/edges``.
 
     :param omniscient: ignore the ``_mask`` flags.
     """
     if layout.image_shapes:
         raise ValueError("holds an image, which the entity policies do not read. Use MultiInputPolicy")
     leaves = {
-        name_of(leaf, "observation"): (leaf, place) for leaf, place in zip(layout.leaves, layout.places, strict=True)
+        name_of(leaf, "observation"): (leaf, place)
+        for leaf, place in zip(layout.leaves, layout.places, strict=True)
+        if not any(_lies_within(leaf, path) for path in layout.padding.sets)
     }
     inputs = {}
     flag_names = {MASK_KEY}
@@ -82,8 +104,41 @@ def input_nodes(layout: ObservationLayout, omniscient: bool = False) -> dict[str
                 flag_names.add(key)
         node = Node(width, count, flags[:, :1] if omniscient else flags, np.r_[columns].reshape(count, width))
         inputs[name] = Input(node, columns, flags[:, :1])
-    kept = {name: entry for name, entry in inputs.items() if name not in flag_names}
-    return {name: entry for name, entry in kept.items() if entry.columns.stop > entry.columns.start}
+    kept = {name: entry for name, entry in inputs.items() if name not in flag_names and np.r_[entry.columns].size}
+    return kept | _padded_inputs(layout)
+
+
+def _padded_inputs(layout: ObservationLayout) -> dict[str, Input]:
+    inputs = {}
+    for path, space in layout.padding.sets.items():
+        name = set_name(path)
+        if not isinstance(space, SizedGraph):
+            inputs[name] = _padded_input(layout, path)
+            continue
+        inputs[name] = _padded_input(layout, (*path, padding.NODES))
+        (links,) = _places_within(layout, (*path, padding.LINKS))
+        inputs[name + EDGES] = _padded_input(layout, (*path, padding.EDGES), Ends(links, inputs[name].padding[:, 0]))
+    return inputs
+
+
+def _padded_input(layout: ObservationLayout, path: Path, ends: Ends | None = None) -> Input:
+    """The items of a Sequence, or the nodes or edges of a Graph. An edge without features has its flag as one."""
+    (exists,) = _places_within(layout, (*path, padding.EXISTS))
+    count = exists.stop - exists.start
+    places = _places_within(layout, (*path, padding.PADDED)) or [exists]
+    columns = np.hstack([np.r_[place].reshape(count, -1) for place in places])
+    flags = np.column_stack([np.r_[exists], np.full(count, ALWAYS)])
+    node = Node(columns.shape[1], count, flags, columns, ends)
+    return Input(node, places[0] if len(places) == 1 else columns.ravel(), flags[:, :1], exists)
+
+
+def _places_within(layout: ObservationLayout, path: Path) -> list[slice]:
+    by_leaf = zip(layout.leaves, layout.places, strict=True)
+    return [place for leaf, place in by_leaf if _lies_within(leaf, path) and isinstance(place, slice)]
+
+
+def _lies_within(leaf: Leaf, path: Path) -> bool:
+    return leaf.path[: len(path)] == path
 
 
 def hidden_sets(layout: ObservationLayout) -> list[str]:

@@ -6,19 +6,27 @@ Checkpoints hold its weights by position, so a change here needs a new format ve
 from collections.abc import Mapping
 from typing import Any
 
-from sb3_marl.networks.entities.nodes import Input, action_parts
+from sb3_marl.networks.entities.nodes import EDGES, Input, action_parts
 from sb3_marl.spaces.layouts import ActionLayout
 
 Spec = list[dict[str, Any]]
 
 
-def default_spec(inputs: Mapping[str, Input], action: ActionLayout | None, width: int, lstm_size: int | None) -> Spec:
-    """Each entity is embedded with the agent's own features. All attend to each other, and are pooled."""
+def default_spec(
+    inputs: Mapping[str, Input], action: ActionLayout | None, width: int, lstm_size: int | None, graph_layers: int
+) -> Spec:
+    """Each entity is embedded with the agent's own features. All attend to each other, and are pooled.
+
+    A Graph's nodes pass messages along its edges instead, and are pooled on their own.
+    """
     spec: Spec = []
     own: list[str] = []
     sets: list[str] = []
+    graphs: list[str] = []
     for name, entry in inputs.items():
-        if name.startswith("lidar"):
+        if entry.node.ends is not None:
+            graphs.append(name.removesuffix(EDGES))
+        elif name.startswith("lidar") and entry.exists is None:
             spec.append({"type": "circ_conv1d", "name": name, "input": name, "output": name, "filters": 4})
             spec.append({"type": "flatten_outer", "input": name, "output": name})
             own.append(name)
@@ -38,12 +46,23 @@ def default_spec(inputs: Mapping[str, Input], action: ActionLayout | None, width
         node = f"({name} embedded)"
         spec.append({"type": "concat", "input": [*joined, name], "output": node})
         spec.append({"type": "dense", "name": f"embed_{name}", "input": node, "output": node, "units": width})
-    if sets:
-        spec.append({"type": "entity_concat", "input": embedded + [f"({name} embedded)" for name in sets]})
+    attending = [f"({name} embedded)" for name in sets if name not in graphs]
+    pooled = ["main"] if attending else []
+    if attending:
+        spec.append({"type": "entity_concat", "input": embedded + attending})
         heads = 1 if width % 2 else 2
         spec.append({"type": "residual_sa_block", "name": "attention", "heads": heads, "layer_norm": False})
         spec.append({"type": "entity_pooling"})
-    spec.append({"type": "concat", "input": [*embedded, "main"] if sets else embedded})
+    for name in graphs:
+        node = f"({name} embedded)"
+        for depth in range(graph_layers):
+            wiring = {"input": [node, name + EDGES], "output": node}
+            spec.append({"type": "message_passing", "name": f"pass_{name}_{depth}", **wiring})
+        # The mean tells of the whole graph. The maximum keeps a single node, such as the agent's own, at any size.
+        for pool in ("mean", "max"):
+            pooled.append(f"({name} {pool})")
+            spec.append({"type": "entity_pooling", "input": node, "output": pooled[-1], "pool": pool})
+    spec.append({"type": "concat", "input": embedded + pooled})
     spec.append({"type": "dense", "name": "trunk", "units": 2 * width})
     if lstm_size:
         spec.append({"type": "lstm", "name": "lstm", "units": lstm_size})

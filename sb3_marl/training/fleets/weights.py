@@ -13,6 +13,7 @@ from sb3_marl.policies.agent_weights import Weights, agent_weights, fill, inheri
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.spaces.groups import CriticScope, Group
 from sb3_marl.spaces.roster import AgentID, Block, Roster
+from sb3_marl.training.fleets.stand_ins import stand_ins_of
 
 #: In a shared critic: the first layer's bias, and what is added to that for each of its agents.
 _BIAS = "first.bias"
@@ -86,6 +87,15 @@ def _for_any_member(moments: Moments, name: str, rows: Sequence[int]) -> th.Tens
     """Each agent has sums of its own, and a group pools them. Their mean gives any group the same statistics."""
     of_members = moments.state_dict()[name][list(rows)]
     return of_members.mean(0) if name == "sums" else of_members[0]
+
+
+def has_same_outlines(known: Roster, roster: Roster) -> bool:
+    """Whether each agent has a stand-in whose spaces differ from its own at most in the numbers of entities."""
+    stand_ins = stand_ins_of(known, roster.agents)
+    return len(stand_ins) == len(roster) and all(
+        _outline(roster.locate(agent)[0]) == _outline(known.locate(stand_in)[0])
+        for agent, stand_in in stand_ins.items()
+    )
 
 
 def _outline(block: Block) -> tuple[list, list, set]:

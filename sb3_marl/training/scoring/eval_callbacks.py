@@ -16,7 +16,8 @@ from sb3_marl.envs.forms.masks import MASK_METHOD
 from sb3_marl.envs.vectorize import vectorize
 from sb3_marl.envs.with_roster import WithRoster
 from sb3_marl.policies.base import MultiAgentPolicy
-from sb3_marl.training.fleets.stand_ins import why_not_served
+from sb3_marl.training.fleets.stand_ins import why_not_joined, why_not_served
+from sb3_marl.training.fleets.weights import has_same_outlines
 from sb3_marl.training.scoring.eval_envs import AgainstRandom, EndlessEpisodeWarning
 from sb3_marl.training.scoring.opposed_sides import OpposedSides, Sides
 
@@ -77,7 +78,7 @@ def _fit(callback: EvalCallback) -> None:
 
 
 def _has_other_agents(callback: EvalCallback, env: VecEnv) -> bool:
-    """Whether the env has more or fewer agents than the model, which can play them. Any other difference is refused."""
+    """Whether the env has other numbers of agents or sizes of sets, which the model can play. Others are refused."""
     trained = roster_of(callback.training_env)
     roster = roster_of(env)
     difference = trained.difference(roster)
@@ -87,6 +88,8 @@ def _has_other_agents(callback: EvalCallback, env: VecEnv) -> bool:
     reason: str | None = "Give it the training env's arguments and wrappers."
     if isinstance(policy, MultiAgentPolicy) and set(trained.agents) != set(roster.agents):
         reason = why_not_served(policy, roster)
+    if isinstance(policy, MultiAgentPolicy) and trained.has_sets and has_same_outlines(trained, roster):
+        reason = why_not_joined(policy, roster.agents)  # ``predict`` fits the actors to the sizes.
     if reason is not None:
         raise ValueError(f"eval_env does not fit the model: {difference}. {reason}")
     return True
