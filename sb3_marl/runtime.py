@@ -17,7 +17,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,6 +115,7 @@ class Team:
         numbered: list[Hashable] = [f"agent_{index}" for index in range(len(self.agents))]
         self._numbered = numbered if set(numbered) == set(self.agents) and not self._is_solo else []
         self._has_lstms = any(block.state_size for block in blocks.values())
+        self._has_sets = any(block.sets for block in blocks.values())
         self._calls_without_state: Counter[Hashable] = Counter()
         self._rng = np.random.default_rng(seed)
         # Most programs ask for the same agents at every step, so the arrays for that are kept.
@@ -145,7 +146,8 @@ class Team:
             return {}, state
         agents = tuple(observations)
         first = agents[0]
-        batch = self._actor_of(first).network.block.batch_shape(first, observations[first])
+        padded = self._padded(observations) if self._has_sets else observations
+        batch = self._actor_of(first).network.block.batch_shape(first, padded[first])
         if self._has_lstms:
             self._notice_forgotten_state(first, state, episode_start)
             state = self._state_at_start(state, episode_start, math.prod(batch))
@@ -153,7 +155,7 @@ class Team:
         is_sequence = observations is not observation and not self._is_solo
         actions = dict.fromkeys(agents)
         for request in self._requests(agents, batch, threading.get_ident()):
-            request.read_observations(observations)
+            request.read_observations(padded)
             mask = request.read_masks(observations, masks, is_sequence)
             request.run(state)
             actions.update(request.choose(mask, None if deterministic else self._rng))
@@ -177,6 +179,19 @@ class Team:
         if agent == "team.present" or re.fullmatch(r"block\d+\.\w+", str(agent)):
             raise ValueError("An exported team does not take a VecEnv's arrays. Pass {agent: observation}.")
         raise ValueError(f"Unknown agent {agent!r}. {actor or f'Pass a dict with some of {_listing(self.agents)}.'}")
+
+    def _padded(self, observations: Mapping[Any, Any]) -> dict[Any, Any]:
+        """The observations with each Sequence and Graph padded, as the networks take them."""
+        padded = {}
+        for agent, observation in observations.items():
+            block = self._actor_of(agent).network.block
+            padded[agent] = block.declared_part(observation)
+            try:
+                for own in block.sets:
+                    padded[agent] = own.pad_within(padded[agent], own.space.path)
+            except ValueError as error:
+                raise ValueError(f"The observation of agent {agent!r} {error}.") from None
+        return padded
 
     def _make_requests(self, agents: Sequence[Hashable], batch: Shape, thread: int) -> list["_Request"]:
         """One for each block of these agents.
@@ -451,6 +466,8 @@ class _Block:
     def __init__(self, entry: Mapping[str, Any]) -> None:
         self.observation_space = _Space(entry["observation_space"])
         self.action_space = _Space(entry["action_space"])
+        #: The observation's Sequence and Graph spaces.
+        self.sets = [_Set(own, self.observation_space) for own in entry.get("sets", ())]
         #: The width of an agent's LSTM state, or 0.
         self.state_size: int = entry["state_size"]
         #: Whether the options of a choice are entities, which an observation may hide.
@@ -644,11 +661,7 @@ class _Space:
 
     def find(self, value: Any) -> np.ndarray:
         """This leaf's part of a value of the whole space, in whatever shape it has."""
-        try:
-            for key in self.path:
-                value = value[key]
-        except (KeyError, IndexError, TypeError):
-            raise ValueError(f"has no entry{self._at}, which its space declares") from None
+        value = _entry_at(value, self.path)
         try:
             array = np.asarray(value)
         except ValueError:
@@ -724,6 +737,78 @@ class _Space:
         raise ValueError(neither)
 
 
+class _Set:
+    """A Sequence or a Graph, which pads its values to the size that the team was exported with.
+
+    :param whole: the space of padded observations. It has ``"padded"`` and ``"exists"`` for each set of rows.
+    """
+
+    def __init__(self, entry: Mapping[str, Any], whole: _Space) -> None:
+        self.space = reduce(lambda space, key: space.parts[key], entry["path"], whole)
+        self._is_graph = entry["type"] == "Graph"
+        self._is_stacked: bool = entry["stack"]
+
+    def pad_within(self, value: Any, path: Sequence[Any]) -> Any:
+        """A copy of ``value`` in which this set, at ``path``, is padded. A list of sets is a batch."""
+        if path:
+            padded = self.pad_within(_entry_at(value, path[:1]), path[1:])
+            return dict(value if isinstance(value, Mapping) else enumerate(value)) | {path[0]: padded}
+        if isinstance(value, list) and value and (self._is_graph or not self._is_one_sequence(value)):
+            batch = zip(*map(self._arrays, value), strict=True)
+            return self.space.nest(np.stack(arrays) for arrays in batch)
+        return self.space.nest(iter(self._arrays(value)))
+
+    def _is_one_sequence(self, value: list) -> bool:
+        try:
+            self._rows(self.space, value[:1], "max_length", self._is_stacked)
+        except ValueError:
+            return False
+        return True
+
+    def _arrays(self, value: Any) -> list[np.ndarray]:
+        """One for each leaf of the padded space."""
+        if not self._is_graph:
+            return self._rows(self.space, value, "max_length", self._is_stacked)
+        if not (isinstance(value, tuple) and len(value) == 3):
+            raise ValueError(f"holds {type(value).__name__} where its space declares (nodes, edges, edge_links)")
+        nodes = self._rows(self.space.parts["nodes"], value[0], "max_nodes")
+        links = np.asarray([] if value[2] is None else value[2])
+        if links.size and (links.shape[1:] != (2,) or not np.isin(links, np.arange(nodes[-1].sum())).all()):
+            raise ValueError(f"has edge_links that are not pairs of indices of its {nodes[-1].sum()} nodes")
+        edges = self._rows(self.space.parts["edges"], value[1], "max_edges", count=len(links))
+        filler = np.zeros((len(edges[-1]) - len(links), 2))
+        return [*nodes, *edges, np.concatenate([links.reshape(-1, 2), filler])]
+
+    @staticmethod
+    def _rows(
+        space: _Space, items: Any, setting: str, is_stacked: bool = True, count: int | None = None
+    ) -> list[np.ndarray]:
+        """The padded features, and last the flags of the rows that exist."""
+        *features, exists = space.leaves
+        is_empty = items is None or (isinstance(items, tuple | list) and not items)
+        arrays = []
+        for leaf in features:
+            path = leaf.path[len(space.path) + 1 :]
+            if is_empty:
+                rows = np.zeros(0)
+            elif is_stacked or isinstance(items, Mapping) or not path:
+                rows = np.asarray(_entry_at(items, path))
+            else:
+                rows = np.asarray([_entry_at(item, path) for item in items])
+            count = len(np.atleast_1d(rows)) if count is None else count
+            shape = (count, *leaf.shape[1:])
+            if rows.shape != shape and not (rows.size == math.prod(shape) <= count and rows.ndim in (1, 2)):
+                raise ValueError(f"has rows of shape {rows.shape} in a Sequence or a Graph, which needs {shape}")
+            filler = np.broadcast_to(np.clip(0, leaf.low, leaf.high), leaf.shape)
+            arrays.append(np.concatenate([rows.reshape(shape), filler[count:]]))
+        if count is None or count > exists.size:
+            raise ValueError(
+                f"has {count} rows in a Sequence or a Graph, and the team was exported with {setting}={exists.size}. "
+                f"Load the model with an env whose metadata has a larger {setting}, and export it again"
+            )
+        return [*arrays, np.arange(exists.size) < count]
+
+
 def _holds_parts(mask: Any, batch: Shape) -> bool:
     """In a batch, a list holds the envs' masks, and not the parts of one."""
     return isinstance(mask, tuple) or (isinstance(mask, list) and not batch)
@@ -733,6 +818,16 @@ def _joined(mask: Any, batch: Shape) -> np.ndarray:
     if _holds_parts(mask, batch) and not all(map(np.isscalar, mask)):
         return np.concatenate([_joined(part, batch) for part in mask], axis=-1)
     return np.asarray(mask, np.float32).reshape(*batch, -1)
+
+
+def _entry_at(value: Any, path: Sequence[Hashable]) -> Any:
+    try:
+        for key in path:
+            value = value[key]
+    except (KeyError, IndexError, TypeError):
+        where = "".join(f"[{key!r}]" for key in path)
+        raise ValueError(f"has no entry at {where}, which its space declares") from None
+    return value
 
 
 @lru_cache(maxsize=1024)

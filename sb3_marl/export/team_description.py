@@ -14,7 +14,7 @@ from sb3_marl.players.lineup import SeveralModels
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.runtime import FORMAT, FORMAT_VERSION
 from sb3_marl.spaces.groups import role_of
-from sb3_marl.spaces.layouts import leaves_of
+from sb3_marl.spaces.layouts import Path, leaves_of
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
@@ -124,6 +124,7 @@ def _describe_block(actor: ExportedActor, roster: Roster) -> dict[str, Any]:
     return {
         "observation_space": _describe_space(module.observation_space),
         "action_space": _describe_space(module.action_space),
+        "sets": [_describe_set(*entry) for entry in module.network.block.observation.padding.sets.items()],
         "state_size": module.state_size,
         "picks_entities": module.choice_flags is not None,
         "plain_keys": sorted(roster.plain_keys),
@@ -164,6 +165,13 @@ def _describe_space(space: spaces.Space) -> dict[str, Any]:
         "high": _describe_bound(high.reshape(leaf.shape)),
         "input_dtype": input_dtype(leaf),
     }
+
+
+def _describe_set(path: Path, space: spaces.Space) -> dict[str, Any]:
+    """Where a Sequence or a Graph is. The observation space describes its padded form."""
+    if isinstance(space, spaces.Sequence):
+        return {"path": list(path), "type": "Sequence", "stack": space.stack}
+    return {"path": list(path), "type": "Graph", "stack": True}
 
 
 def _describe_bound(bound: np.ndarray) -> Any:
