@@ -1,4 +1,4 @@
-"""Two crews book road repairs for one weekend. Two jobs clash if one closes the other's detour, so only one can be done.
+"""Two crews book road repairs for one weekend. Two jobs clash if one closes the other's detour.
 
 In each round, each crew books one of its own jobs, which cancels all that clash with it. The team's reward is the value
 of the booked jobs. Each episode has new jobs and clashes. This is the maximum-weight independent set problem.

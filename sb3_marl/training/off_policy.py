@@ -34,6 +34,7 @@ from sb3_marl.spaces.tensors import bounded, split_batch
 from sb3_marl.storage.archive import File
 from sb3_marl.training.action_noise import NoiseSetting
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
+from sb3_marl.training.buffer_size import default_buffer_size
 from sb3_marl.training.columns import checked_columns, column_entries
 from sb3_marl.training.logged_steps import (
     UPDATES_PER_RNN_REFRESH,
@@ -76,7 +77,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     learning_rate: float | Schedule = 2e-3
     buffer_size: int = setting(
         1_000_000,
-        "Joint steps in the replay buffer. A size beyond the machine's memory is refused.",
+        "Joint steps in the replay buffer. A size beyond the machine's memory is refused. For a Sequence or a Graph, "
+        "the default is lowered to what fits in 4 GB.",
         count(),
         fixed_by="replay_buffer",
     )
@@ -525,6 +527,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             self._buffer()
 
     def _setup_model(self) -> None:
+        if not self._is_loaded and "buffer_size" not in self.additions.received_settings:
+            self.buffer_size = default_buffer_size(self.roster, self.buffer_size)
         super()._setup_model()
         self.actor: Any = self.policy.actor
 

@@ -125,7 +125,7 @@ def assert_same(found, wanted):
 )
 def test_each_family_trains_and_survives_a_checkpoint(make_model, algorithm, policy, tmp_path):
     env = game()
-    model = make_model(env, policy, SMALL, replay={"learning_starts": 9}, batch_size=4)
+    model = make_model(env, policy, SMALL, replay={"learning_starts": 9, "gradient_steps": 1}, batch_size=4)
     before = weights(model)
     model.learn(12)
     assert finite(model)
@@ -166,6 +166,13 @@ def test_a_gymnasium_env_needs_no_sizes(space):
     assert np.ptp(alone, axis=0).min() > 1e-3
     np.testing.assert_allclose(model.action_probabilities(batch), alone, atol=1e-5)
     assert check_env(OneAgent(space), verbose=False).errors == []
+
+
+def test_the_default_replay_buffer_has_room_for_the_default_sizes():
+    env = game(ROADS, UNIT, {})
+    assert 100_000 < MADDPG("EntityPolicy", env).buffer_size < 120_000  # 36 kB a step.
+    assert MADDPG("EntityPolicy", env, buffer_size=1_000_000).buffer_size == 1_000_000
+    assert MADDPG("EntityPolicy", Game()).buffer_size == 1_000_000
 
 
 def test_turns_keep_the_stated_sizes():
@@ -337,7 +344,7 @@ def test_demonstrations_may_be_raw_or_recorded(make_model, tmp_path):
     for logs in (tmp_path / "raw", unmasked):
         clones.append(MAPPO("EntityPolicy", env, policy_kwargs=SMALL, seed=0))
         before = weights(clones[-1])
-        behavior_cloning(clones[-1], logs, n_steps=2)
+        behavior_cloning(clones[-1], logs, gradient_steps=2)
     assert same_weights(*clones)
     assert not same_weights(before, clones[-1])
     assert finite(ImplicitQLearning("EntityPolicy", recorded, batch_size=4, policy_kwargs=SMALL).learn_offline(2))
