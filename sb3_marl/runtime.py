@@ -775,7 +775,9 @@ class _Set:
         links = np.asarray([] if value[2] is None else value[2])
         if links.size and (links.shape[1:] != (2,) or not np.isin(links, np.arange(nodes[-1].sum())).all()):
             raise ValueError(f"has edge_links that are not pairs of indices of its {nodes[-1].sum()} nodes")
-        edges = self._rows(self.space.parts["edges"], value[1], "max_edges", count=len(links))
+        edges = self._rows(
+            self.space.parts["edges"], () if value[1] is None else value[1], "max_edges", count=len(links)
+        )
         filler = np.zeros((len(edges[-1]) - len(links), 2))
         return [*nodes, *edges, np.concatenate([links.reshape(-1, 2), filler])]
 
@@ -785,7 +787,7 @@ class _Set:
     ) -> list[np.ndarray]:
         """The padded features, and last the flags of the rows that exist."""
         *features, exists = space.leaves
-        is_empty = items is None or (isinstance(items, tuple | list) and not items)
+        is_empty = isinstance(items, tuple | list) and not items
         arrays = []
         for leaf in features:
             path = leaf.path[len(space.path) + 1 :]

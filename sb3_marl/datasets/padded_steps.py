@@ -17,7 +17,7 @@ def padded_episodes(
 ) -> tuple[Sequence[Any], GivenSpaces]:
     """The episodes, padded to the largest sizes in them, and observation spaces whose sizes hold all of them."""
     given = observation_space.values() if isinstance(observation_space, Mapping) else [observation_space]
-    if not any(map(sets_in, given)):
+    if not any(space is not None and sets_in(space) for space in given):
         return episodes, observation_space
     episodes = [dict(episode) if isinstance(episode, Mapping) else {SOLO_AGENT: episode} for episode in episodes]
     agents = list(dict.fromkeys(agent for episode in episodes for agent in episode))

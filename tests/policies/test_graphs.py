@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiBin
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pettingzoo.utils import parallel_to_aec
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from examples.roadworks import Roadworks, most_valuable
 from sb3_marl import (
@@ -171,7 +172,7 @@ def test_a_gymnasium_env_needs_no_sizes(space):
 def test_the_default_replay_buffer_has_room_for_the_default_sizes():
     env = game(ROADS, UNIT, {})
     assert 100_000 < MADDPG("EntityPolicy", env).buffer_size < 120_000  # 36 kB a step.
-    assert MADDPG("EntityPolicy", env, buffer_size=1_000_000).buffer_size == 1_000_000
+    assert MADDPG("EntityPolicy", env, buffer_size=130_000).buffer_size == 130_000
     assert MADDPG("EntityPolicy", Game()).buffer_size == 1_000_000
 
 
@@ -257,6 +258,20 @@ def test_message_passing_follows_its_formula(pool):
             pooled = getattr(np, pool)(np.maximum(messages or [[0, 0]], 0), axis=0)
             logits += [*linear("1.linear", node + np.maximum(linear("0.linear", np.r_[node, pooled]), 0))]
         np.testing.assert_allclose(probabilities[: len(nodes)], np.exp(logits) / np.exp(logits).sum(), atol=1e-5)
+
+
+def test_a_traced_pass_skips_no_padding(model):
+    """``compile=True`` traces an update once, and runs that on batches with larger graphs."""
+
+    def outputs(vectors):
+        return model.policy.actor(small._replace(vectors=[vectors]))[0]
+
+    rng = np.random.default_rng(0)
+    seen = [{"a": sample(EVERYTHING, rng) | {"roads": graph(ROADS, size, size, rng)}} for size in (2, 6)]
+    small, large = (model.policy.tensors(model.roster.pack(each)[0]) for each in seen)
+    with th.no_grad():
+        traced = make_fx(outputs)(*small.vectors)
+        th.testing.assert_close(traced(*large.vectors), outputs(*large.vectors), atol=1e-4, rtol=1e-4)
 
 
 def test_a_spec_may_join_a_sequence_with_a_box_of_as_many_rows():
@@ -357,7 +372,14 @@ def test_demonstrations_may_be_raw_or_recorded(make_model, tmp_path):
 
 def test_an_exported_team_takes_raw_values(tmp_path):
     space = Dict({key: EVERYTHING[key] for key in ("roads", "jobs")}, kinds=Sequence(Discrete(2, start=1), stack=True))
-    model = shaken(game(space), graph_layers=1)
+    # Each layer takes a while to export, so there are few.
+    spec = [
+        {"type": "message_passing", "input": ["roads", "roads/edges"], "output": "roads"},
+        {"type": "dense", "input": "roads", "output": "go_roads", "units": 1},
+        {"type": "dense", "input": "jobs", "output": "take_jobs", "units": 1},
+        {"type": "entity_pooling", "input": "kinds"},
+    ]
+    model = shaken(game(space), network_spec=spec)
     exported = runtime.load(export_team(model, tmp_path / "team"))
     rng = np.random.default_rng(0)
     samples = [sample(space, rng) for _ in range(12)]
@@ -390,6 +412,7 @@ ONE_EDGE = np.zeros((1, 1))
         (ROADS, GraphInstance(np.zeros((2, 3)), None, None), r"has nodes of shape \(3,\) where its space declares"),
         (ROADS, GraphInstance(TWO + np.nan, None, None), "holds NaN"),
         (ROADS, TWO, "holds ndarray where its space declares a Graph"),
+        (ROADS, GraphInstance(None, None, None), "has nodes that are not rows of numbers"),
         (Sequence(Discrete(2)), (0, 2), "which is outside"),
     ],
 )

@@ -59,7 +59,7 @@ def test_warm_up_and_noise_cover_an_uneven_range(make_model):
     ("spaces", "settings", "message"),
     [
         ({"b": (Text(5), UNIT)}, {}, "observation space of agent 'b' holds Text.*Encode it as"),
-        ({"b": (Dict(g=Graph(UNIT, None)), UNIT)}, {}, "Agent 'b' observes a Sequence or a Graph.*EntityPolicy"),
+        ({"b": (Dict(g=Graph(UNIT, None)), Discrete(2))}, {}, "Agent 'b' observes a Sequence or a Graph.*EntityPolicy"),
         ({"b": (LINE, Sequence(UNIT))}, {}, "action space of agent 'b' holds Sequence"),
         ({"b": (UNIT, Discrete(2))}, {"policy_groups": "shared"}, "policy_groups makes 'a' and 'b' share.*'by_role'"),
         ({"b": (UNIT, Discrete(2))}, {"critic_groups": "shared"}, "critic_groups (makes 'a' and 'b' share|out)"),

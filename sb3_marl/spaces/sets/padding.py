@@ -8,7 +8,7 @@ The padded forms are dicts. ``"padded"`` has the items as ``Sequence(stack=True)
 Edges without features have only ``"exists"``. A batch has the steps or envs as the first axis of each array.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import reduce
 from typing import Any
 
@@ -85,7 +85,7 @@ class Padding:
         """The same for what is known to be a batch, or ``()`` if the space has no sets."""
         for path in self.sets:
             value = _part(observations, path)
-            return _padded_batch(value) if _is_padded(value) else (len(value) if np.iterable(value) else 1,)
+            return _padded_batch(value) if _is_padded(value) else (len(value) if isinstance(value, Collection) else 1,)
         return ()
 
     def largest_sizes(self, observation: Any, batch: tuple[int, ...]) -> dict[Path, Size]:
@@ -121,7 +121,7 @@ class _Rows:
 
     def read(self, items: Any, is_stacked: bool = True) -> tuple[dict[Path, np.ndarray], int]:
         """An array for each part of the items' space, with a row for each item, and the number of items."""
-        if items is None or (isinstance(items, list | tuple) and not items):
+        if isinstance(items, list | tuple) and not items:
             return {}, 0
         is_list = not isinstance(items, Mapping) and (isinstance(self._item_space, spaces.Dict) or not is_stacked)
         arrays = {}
@@ -227,7 +227,7 @@ class _GraphPadder:
     def pad(self, graph: Any) -> dict[str, Any]:
         links = self._links(graph)
         nodes, n_nodes = self._nodes.read(graph.nodes)
-        edges, n_edges = self._edges.read(graph.edges)
+        edges, n_edges = self._edges.read(() if graph.edges is None else graph.edges)
         if self._graph_space.edge_space is None:
             if graph.edges is not None and len(graph.edges):
                 raise ValueError(f"has edge features{self._at}, but its edge_space is None. Declare their space")
@@ -295,7 +295,7 @@ def _entries(value: Any, count: int) -> list[Any]:
     """The values of a batch, which is padded or a list."""
     if _is_padded(value) and _padded_batch(value)[:1] == (count,):
         return [_row(value, index) for index in range(count)]
-    if isinstance(value, Mapping | spaces.GraphInstance) or not np.iterable(value) or len(value) != count:
+    if isinstance(value, Mapping | spaces.GraphInstance) or not isinstance(value, Collection) or len(value) != count:
         raise ValueError(f"is in a batch of {count}, so each Sequence or Graph in it must be a list of {count} of them")
     return list(value)
 

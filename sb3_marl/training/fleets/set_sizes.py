@@ -105,7 +105,7 @@ def _sizes_in_mask(block: Block, mask: Any) -> dict[Path, int]:
     sizes = {}
     for path, own in picks.items():
         pick_path, pick = next(iter(own.items()))
-        if isinstance(mask, Mapping) and np.ndim(mask.get(pick_path[0])):
+        if isinstance(mask, Mapping) and np.ndim(mask.get(pick_path[0], 0)):
             sizes[path] = sets[path].size + np.shape(mask[pick_path[0]])[-1] - int(pick.n)
         elif len(picks) == 1 and np.ndim(mask):
             sizes[path] = sets[path].size + (np.shape(mask)[-1] - block.action.n_logits) // len(own)
