@@ -220,10 +220,12 @@ def test_the_order_of_nodes_edges_and_items_changes_nothing(model, seed, n_nodes
         "roads": GraphInstance(roads.nodes[nodes], roads.edges[edges], nodes.argsort()[roads.edge_links[edges]]),
         "jobs": tuple(seen["jobs"][job] for job in jobs),
     }
-    go, take = np.split(model.action_probabilities({"a": seen})["a"], [6])
+    # Beside the largest graph, these two are run with their padding.
+    other = {"b": seen | {"roads": graph(ROADS, 6, 12, rng)}}
+    go, take = np.split(model.action_probabilities({"a": seen} | other)["a"], [6])
     wanted = np.concatenate([go[nodes], np.zeros(6 - n_nodes), take[[0, *(jobs + 1)]], np.zeros(4 - len(jobs))])
-    np.testing.assert_allclose(model.action_probabilities({"a": shuffled})["a"], wanted, atol=1e-5)
-    values = [values_of(model, {"a": own, "b": own})["a"] for own in (seen, shuffled)]
+    np.testing.assert_allclose(model.action_probabilities({"a": shuffled} | other)["a"], wanted, atol=1e-5)
+    values = [values_of(model, {"a": own} | other)["a"] for own in (seen, shuffled)]
     np.testing.assert_allclose(*values, rtol=1e-4, atol=1e-5)
 
 
