@@ -46,9 +46,9 @@ class UnstatedRoadworks(Roadworks):
         return spaces.Dict(book_any=super().action_space(agent)["book_jobs"])
 
 
-def seconds_per_pass(make_env: Callable[[], Roadworks], seed: int) -> float:
-    """The actors' forward and backward pass on 256 first observations, as the least of several."""
-    venv = make_vec_env(make_env, 256, seed=seed)
+def seconds_per_pass(make_env: Callable[[], Roadworks], seed: int, n_graphs: int = 250) -> float:
+    """The actors' forward and backward pass on a batch of first observations, as the least of several."""
+    venv = make_vec_env(make_env, n_graphs, seed=seed)
     policy = MAPPO("EntityPolicy", venv, policy_groups="shared", seed=seed, device="cpu").policy
     observations = policy.tensors(venv.reset())
     durations = []
@@ -65,6 +65,7 @@ def cost(seed: int) -> Result:
     small = seconds_per_pass(partial(Roadworks, (10, 10)), seed)
     return {
         "100 nodes against 10": seconds_per_pass(partial(Roadworks, (100, 100)), seed) / small,
+        "a tenth as many graphs of 100 nodes": seconds_per_pass(partial(Roadworks, (100, 100)), seed, 25) / small,
         "10 nodes padded to 64 against 10": seconds_per_pass(partial(UnstatedRoadworks, (10, 10)), seed) / small,
     }
 

@@ -749,18 +749,20 @@ class _Set:
         self._is_stacked: bool = entry["stack"]
 
     def pad_within(self, value: Any, path: Sequence[Any]) -> Any:
-        """A copy of ``value`` in which this set, at ``path``, is padded. A list of sets is a batch."""
+        """A copy of ``value`` in which this set, at ``path``, is padded. A list or a plain tuple of sets is a batch."""
         if path:
             padded = self.pad_within(_entry_at(value, path[:1]), path[1:])
             return dict(value if isinstance(value, Mapping) else enumerate(value)) | {path[0]: padded}
-        if isinstance(value, list) and value and (self._is_graph or not self._is_one_sequence(value)):
+        if type(value) in (list, tuple) and value and (self._is_graph or not self._is_one_sequence(value)):
             batch = zip(*map(self._arrays, value), strict=True)
             return self.space.nest(np.stack(arrays) for arrays in batch)
         return self.space.nest(iter(self._arrays(value)))
 
-    def _is_one_sequence(self, value: list) -> bool:
+    def _is_one_sequence(self, value: Sequence[Any]) -> bool:
+        # One item tells, however long the sequence is. A stacked one may be a tuple of its items' parts.
+        start = value if self._is_stacked and isinstance(value, tuple) else value[:1]
         try:
-            self._rows(self.space, value[:1], "max_length", self._is_stacked)
+            self._rows(self.space, start, "max_length", self._is_stacked)
         except ValueError:
             return False
         return True
@@ -770,7 +772,7 @@ class _Set:
         if not self._is_graph:
             return self._rows(self.space, value, "max_length", self._is_stacked)
         if not (isinstance(value, tuple) and len(value) == 3):
-            raise ValueError(f"holds {type(value).__name__} where its space declares (nodes, edges, edge_links)")
+            raise ValueError(f"holds {type(value).__name__} where its space declares a GraphInstance")
         nodes = self._rows(self.space.parts["nodes"], value[0], "max_nodes")
         links = np.asarray([] if value[2] is None else value[2])
         if links.size and (links.shape[1:] != (2,) or not np.isin(links, np.arange(nodes[-1].sum())).all()):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch as th
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Tuple
 
 from sb3_marl import MAPPO
 from sb3_marl.networks.entities.layers import LAYERS
@@ -35,6 +35,8 @@ def shake(model):
 def with_every_layer():
     """A model whose spec has each type of layer, and whose action picks an entity."""
     observed = Dict(own=Box(-1, 1, (2,)), boxes=Box(-1, 1, (3, 2)), boxes_mask=MultiBinary(3), walls=Box(-1, 1, (2, 4)))
+    observed["roads"] = Graph(Box(-1, 1, (2,)), Discrete(2))
+    on_roads = {"input": ["roads", "roads/edges"], "output": "roads"}
     on_boxes = {"input": "boxes", "output": "boxes"}
     spec = [
         {"type": "entity_pooling", "input": "walls", "output": "walls", "pool": "max"},
@@ -45,10 +47,13 @@ def with_every_layer():
         {"type": "entity_pooling", "input": "boxes", "output": "largest", "pool": "max"},
         {"type": "slice", "input": "flat", "output": "flat", "start": 1, "stop": 10, "n_entities": 3},
         {"type": "entity_pooling", "input": "flat", "output": "flat", "pool": "max"},
+        {"type": "message_passing", **on_roads, "pool": "mean"},
+        {"type": "message_passing", **on_roads, "pool": "max"},
+        {"type": "entity_pooling", "input": "roads", "output": "roads"},
         {"type": "entity_concat", "input": ["walls", "boxes"]},
         {"type": "layernorm"},
         {"type": "entity_pooling"},
-        {"type": "concat", "input": ["main", "flat", "largest"]},
+        {"type": "concat", "input": ["main", "flat", "largest", "roads"]},
         {"type": "dense", "units": 6, "activation": "silu"},
         {"type": "lstm", "units": 2},
         {"type": "auxiliary_loss", "target": "own"},
@@ -56,6 +61,7 @@ def with_every_layer():
     ]
     assert {layer["type"] for layer in spec} == set(LAYERS)
     env = game(observed, Dict(pick=Discrete(3), push=MIXED["push"]))
+    env.metadata = {"max_nodes": 10, "max_edges": 90}  # As large as Gymnasium's samples get.
     return shaken(MAPPO("EntityPolicy", env, policy_kwargs={"network_spec": spec}, **ON))
 
 
@@ -85,7 +91,7 @@ def check_actor(model, agent, run, masks=None, varies=True):
             packed = [layout.pack(layout.space.sample()) for _ in range(size)]
             seen = layout.unpack({key: np.array([each[key] for each in packed]) for key in packed[0]})
             actions, state = model.predict({agent: seen}, state, deterministic=True, action_masks=given_masks)
-            outputs = run(flat("observation", layout.space, seen) | inputs)
+            outputs = run(flat("observation", layout.padding.space, seen) | inputs)
             if state_size:
                 inputs["state"] = outputs.pop("next_state")
                 np.testing.assert_allclose(inputs["state"], state[0][:, model.agents.index(agent)], atol=1e-5)

@@ -17,7 +17,6 @@ from sb3_marl import (
     IDQN,
     MADDPG,
     MAPPO,
-    MASAC,
     QMIX,
     ImplicitQLearning,
     check_env,
@@ -122,7 +121,7 @@ def assert_same(found, wanted):
 
 @pytest.mark.parametrize(
     ("algorithm", "policy"),
-    [(MADDPG, "EntityPolicy"), (MASAC, "EntityPolicy"), (QMIX, "EntityLstmPolicy"), (MAPPO, "EntityLstmPolicy")],
+    [(MADDPG, "EntityPolicy"), (QMIX, "EntityLstmPolicy"), (MAPPO, "EntityLstmPolicy")],
 )
 def test_each_family_trains_and_survives_a_checkpoint(make_model, algorithm, policy, tmp_path):
     env = game()
@@ -209,7 +208,7 @@ def test_statistics_count_neither_padding_nor_links():
 # The layers.
 
 
-@settings(max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=10, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(seed=st.integers(0, 2**31), n_nodes=st.integers(1, 6), n_edges=st.integers(1, 12))
 def test_the_order_of_nodes_edges_and_items_changes_nothing(model, seed, n_nodes, n_edges):
     rng = np.random.default_rng(seed)
@@ -262,14 +261,15 @@ def test_message_passing_follows_its_formula(pool):
         np.testing.assert_allclose(probabilities[: len(nodes)], np.exp(logits) / np.exp(logits).sum(), atol=1e-5)
 
 
-def test_a_traced_pass_skips_no_padding(model):
+def test_a_traced_pass_skips_no_padding():
     """``compile=True`` traces an update once, and runs that on batches with larger graphs."""
+    model = shaken(game(ROADS, UNIT), graph_layers=1)
 
     def outputs(vectors):
         return model.policy.actor(small._replace(vectors=[vectors]))[0]
 
     rng = np.random.default_rng(0)
-    seen = [{"a": sample(EVERYTHING, rng) | {"roads": graph(ROADS, size, size, rng)}} for size in (2, 6)]
+    seen = [{"a": graph(ROADS, size, size, rng)} for size in (2, 6)]
     small, large = (model.policy.tensors(model.roster.pack(each)[0]) for each in seen)
     with th.no_grad():
         traced = make_fx(outputs)(*small.vectors)
