@@ -10,3 +10,4 @@
 - {<<: *first_seed, algos: [gasil], envs: [batched/rescue]}
 - {<<: *first_seed, algos: [league], envs: [batched/tictactoe, batched/connect_four, openspiel/leduc_poker]}
 - {<<: *first_seed, algos: [mappo], envs: [jaxmarl/2s3z]}
+- {<<: *first_seed, algos: [ippo], envs: [batched/traffic_junction]}

@@ -16,7 +16,7 @@ from sb3_marl.networks.layers import LayerStyle, MemberBias, StackedLayers, Stac
 from sb3_marl.networks.mlps import run_mlp
 from sb3_marl.networks.stacks import Encoded, EncoderFactory
 from sb3_marl.spaces.groups import Group, Stack, group_numbers
-from sb3_marl.spaces.tensors import Links, Observations
+from sb3_marl.spaces.tensors import MessageLinks, Observations
 
 _SPEAKER_WIDTH = 64
 
@@ -94,7 +94,7 @@ class TalkingActors(Actors):
         """Run the encoders, and then each round of messages."""
         encoded = super().encode(observations, training)
         batch_size = observations.acting.shape[1]
-        links = observations.links or Links()
+        links = observations.links or MessageLinks()
         senders = None if links.neighbors is None else links.neighbors.permute(2, 0, 1)
         in_reach = self._in_reach(observations.alive.T > 0, senders)
         # For each stack, its agents' features and all that they have heard, folded.

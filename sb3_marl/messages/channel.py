@@ -14,7 +14,7 @@ from sb3_marl.networks.layers import join
 from sb3_marl.spaces.groups import Group, Groups, Sharing, partition
 from sb3_marl.spaces.neighbors import check_neighbors, flag_columns, without_neighbors
 from sb3_marl.spaces.roster import AgentID, Roster
-from sb3_marl.spaces.tensors import Links, Observations
+from sb3_marl.spaces.tensors import MessageLinks, Observations
 from sb3_marl.utils.validation import listing
 
 #: The extra that tells a rollout's updates which messages its steps have lost.
@@ -89,7 +89,7 @@ class Channel:
                 hears.append(vectors.new_ones(len(vectors), len(self.roster), vectors.shape[2], dtype=th.bool))
             else:
                 hears.append(_columns_of(vectors > 0.5, flags))
-        return observations._replace(vectors=features, links=Links(neighbor_lists(join(hears))))
+        return observations._replace(vectors=features, links=MessageLinks(neighbor_lists(join(hears))))
 
     def lossy(self, observations: Observations, noise: th.Generator | None) -> Observations:
         """The observations, with new random numbers that decide which messages are lost, if any are.
@@ -135,7 +135,7 @@ def draws_of(observations: Observations) -> th.Tensor:
 
 
 def with_draws(observations: Observations, draws: th.Tensor, loss_rate: float) -> Observations:
-    links = observations.links or Links()
+    links = observations.links or MessageLinks()
     return observations._replace(links=links._replace(draws=draws, loss_rate=loss_rate))
 
 

@@ -39,7 +39,7 @@ class RnnSequence(NamedTuple):
     burn_in: int | None = None
 
 
-class Links(NamedTuple):
+class MessageLinks(NamedTuple):
     """What decides whose messages each agent hears, beside who is alive."""
 
     #: int64 ``[all agents, links, batch]``: each agent's neighbours, padded with itself. None is all agents.
@@ -97,7 +97,7 @@ class Observations(NamedTuple):
     #: In a distributed run, sums sample counts over all ranks
     ranks: RankTotals | None = None
     #: For actors that exchange messages
-    links: Links | None = None
+    links: MessageLinks | None = None
 
     @property
     def counted(self) -> th.Tensor:

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Dict, Discrete, Graph, GraphInstance, MultiBinary
 
 from sb3_marl import IPPO, League, export_team, runtime
 from sb3_marl.wrappers import FixedAgents
 from tests.deployment.actors import shake
-from tests.games import Game, noise, team
+from tests.games import Game, team
 from tests.helpers import act
 from tests.messages.games import SEEN, links_of, noisy, observations_of, robots, with_flags
 
@@ -85,15 +85,26 @@ def test_the_sides_of_a_league_share_a_network_and_no_message(tmp_path):
         np.testing.assert_allclose(action, expected[agent], atol=1e-6)
 
 
-def test_picks_of_entities_follow_messages_as_in_the_model(tmp_path):
-    observed = Dict(own=SEEN, food=Box(-1, 1, (3, 2)), food_mask=MultiBinary(3))
-    game = Game(team("a", "b", observed=observed, action=Dict(eat_food=Discrete(3))), observe=noise)
-    model = IPPO("EntityPolicy", game, policy_kwargs={"message_size": 2, "embedding_size": 4}, **SMALL)
+def test_picks_of_nodes_follow_messages_as_in_the_model(tmp_path):
+    def observe(game, agent):
+        nodes = game.rng.uniform(-1, 1, (game.rng.integers(2, 4), 2)).astype(np.float32)
+        return {"food": GraphInstance(nodes, None, np.array([[0, 1]])), "neighbors": np.ones(2, np.int8)}
+
+    observed = Dict(food=Graph(SEEN, None), neighbors=MultiBinary(2))
+    game = Game(team(*robots(2), observed=observed, action=Dict(eat_food=Discrete(3))), observe=observe)
+    options = {"message_size": 2, "embedding_size": 4, "graph_layers": 1}
+    model = IPPO("EntityPolicy", game, policy_kwargs=options, **SMALL)
     shake(model)
     exported = runtime.load(export_team(model, tmp_path / "team"))
     for seed in range(20):
         observations, _ = game.reset(seed)
-        assert act(exported, observations) == act(model, observations)
+        expected = act(model, observations)
+        assert act(exported, observations) == expected
+        received = {"robot_1": exported.speak("robot_1", observations["robot_1"])}
+        assert exported.act("robot_0", observations["robot_0"], received, None, True)[0] == expected["robot_0"]
+
+    larger = {"food": GraphInstance(np.ones((5, 2), np.float32), None, None), "neighbors": np.ones(3, np.int8)}
+    assert len(model.action_probabilities(dict.fromkeys(robots(3), larger))["robot_2"]) >= 5
 
 
 def test_one_exported_side_neither_hears_nor_plays_its_opponents(tmp_path):

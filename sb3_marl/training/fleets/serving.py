@@ -147,9 +147,13 @@ class Fleet:
         return rnn_state
 
 
-def fleet_asked(model: Model, observation: Any, state: Any, episode_start: Any, action_masks: Any) -> Fleet | None:
-    """The fleet that the arguments of ``predict`` are about, or None if the policy can take them as they are."""
-    policy = model.policy
+def fleet_asked(
+    model: Model, policy: MultiAgentPolicy, observation: Any, state: Any, episode_start: Any, action_masks: Any
+) -> Fleet | None:
+    """The fleet that the arguments of ``predict`` are about, or None if the policy can take them as they are.
+
+    :param policy: the model's, or a copy for other sizes of its sets.
+    """
     known = policy.roster
     if known.solo:
         return None
@@ -185,7 +189,7 @@ def fleet_asked(model: Model, observation: Any, state: Any, episode_start: Any, 
     stand_ins = checked_stand_ins(policy, agents)
     if policy.channel is None:
         return Fleet(policy, stand_ins)
-    resized = policy_for_agents(model, agents, observation)
+    resized = policy_for_agents(model, policy, agents, observation)
     policy.channel.warn_of_unheard(agents, resized.channel)
     return Fleet(resized, {agent: agent for agent in agents}, trained=known)
 

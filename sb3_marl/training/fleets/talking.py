@@ -27,20 +27,24 @@ def policy_for_env(model: Model, roster: Roster) -> MultiAgentPolicy:
     """Actors with the model's present weights, for the agents of an env."""
     resized = _resized.get(model.policy)
     if resized is None or resized.roster.difference(roster) or resized.roster.env_agents != roster.env_agents:
-        return _build(model, roster)
+        return _build(model, model.policy, roster)
     return _refreshed(model.policy, resized)
 
 
-def policy_for_agents(model: Model, agents: Sequence[AgentID], observation: Any) -> MultiAgentPolicy:
-    """The same, with a row for each of these agents. Their observations may tell how many the env has."""
-    policy = model.policy
+def policy_for_agents(
+    model: Model, policy: MultiAgentPolicy, agents: Sequence[AgentID], observation: Any
+) -> MultiAgentPolicy:
+    """The same, with a row for each of these agents. Their observations may tell how many the env has.
+
+    :param policy: the model's, or a copy for other sizes of its sets.
+    """
     n_flags = _n_flags(policy, observation)
     if _serves(policy, agents, n_flags):
         return policy
     resized = _resized.get(policy)
     if resized is not None and _serves(resized, agents, n_flags):
         return _refreshed(policy, resized)
-    return _build(model, _roster_for(policy, agents, n_flags))
+    return _build(model, policy, _roster_for(policy, agents, n_flags))
 
 
 def has_own_flags(policy: MultiAgentPolicy, observation: Any) -> bool:
@@ -64,9 +68,9 @@ def _n_flags(policy: MultiAgentPolicy, observation: Any) -> int | None:
     return None
 
 
-def _build(model: Model, roster: Roster) -> MultiAgentPolicy:
-    _resized[model.policy] = resized_actors(model, roster).policy
-    return _resized[model.policy]
+def _build(model: Model, policy: MultiAgentPolicy, roster: Roster) -> MultiAgentPolicy:
+    _resized[policy] = resized_actors(model, roster).policy
+    return _resized[policy]
 
 
 def _refreshed(policy: MultiAgentPolicy, resized: MultiAgentPolicy) -> MultiAgentPolicy:

@@ -16,3 +16,19 @@ batched/simple_spread:
     features_extractor_class: SpreadDistances
     share_features_extractor: true
     normalize_observations: false
+
+batched/traffic_junction:
+  env_kwargs: {level: medium}
+  n_timesteps: 2_048_000
+  n_envs: 64
+  n_steps: 40
+  batch_size: 256
+  n_epochs: 2
+  learning_rate: lin_6e-3
+  gamma: 0.9
+  gae_lambda: 0.3
+  policy_groups: shared
+  policy_kwargs:
+    message_size: 32
+    share_features_extractor: true  # So that the critic hears the messages too.
+    layer_norm: true
