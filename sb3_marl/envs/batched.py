@@ -197,7 +197,7 @@ class BatchedTask(VecEnv):
         """Numbers about the last ``advance``, such as costs: ``{role: {key: array}}``, shaped like the rewards."""
         return {}
 
-    def succeeded(self) -> np.ndarray | None:
+    def episode_successes(self) -> np.ndarray | None:
         """``[envs]``: whether each episode counts as a success, if it ends now. None if the task does not say."""
         return None
 
@@ -279,7 +279,7 @@ class BatchedTask(VecEnv):
         ended = dones.nonzero()[0]
         successes = None
         if len(ended):
-            successes = deepcopy(self.succeeded())
+            successes = deepcopy(self.episode_successes())
             self.__steps[ended] = 0
             self.__alive[ended] = True
             self.restart(ended)

@@ -138,7 +138,7 @@ class TrafficJunction(BatchedTask):
         """Cars that stand still cannot collide either, so the successes need this count beside them."""
         return {"car": {"passed": self.has_passed}}
 
-    def succeeded(self) -> np.ndarray:
+    def episode_successes(self) -> np.ndarray:
         return ~self.had_collision
 
     def _cell_numbers(self) -> np.ndarray:

@@ -31,7 +31,7 @@ def test_two_cars_that_enter_the_crossing_together_collide(second, collides):
     assert task.position[0, 2] == OFF_ROAD
     assert task.agent_infos()["car"]["passed"][0].tolist() == [False, False, True, False, False]
     assert task.observe()["car"]["collides"][0, :, 0].tolist() == [collides] * 2 + [False] * 3
-    assert task.succeeded().tolist() == [not collides]
+    assert task.episode_successes().tolist() == [not collides]
 
 
 def test_cars_that_never_brake_succeed_if_no_two_arrive_together():
