@@ -247,7 +247,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         if not self.reads_entities:
             return observation
         masked = dict(observation)
-        masks = self._encoder.action_masks(self._with_links(self.tensors(observation)))
+        masks = self.normalized(self.tensors(observation)).masks
         for block, mask in zip(self.roster.blocks, masks, strict=True):
             if block.mask_key and mask is not None:
                 masked[block.mask_key] = mask.permute(2, 0, 1).cpu().numpy()
@@ -261,7 +261,8 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
 
     def normalized(self, observations: Observations) -> Observations:
         """Raw observations as the networks read them."""
-        observations = self._with_links(observations)
+        if self.channel is not None:
+            observations = self.channel.read(observations)
         normalizer = self.normalizer
         normalized = observations if normalizer is None else normalizer(observations)
         if self.reads_entities:
@@ -270,9 +271,6 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
             return normalized
         by_block = zip(self.blank_hidden, normalized.vectors, observations.vectors, strict=True)
         return normalized._replace(vectors=[blank(vectors, raw) for blank, vectors, raw in by_block])
-
-    def _with_links(self, observations: Observations) -> Observations:
-        return observations if self.channel is None else self.channel.read(observations)
 
     def with_lost_messages(self, observations: Observations, noise: th.Generator | None = None) -> Observations:
         """:param noise: in training, what draws the ``message_loss``. Otherwise only ``losing_messages`` loses any."""
