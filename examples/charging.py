@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_marl import MAPPO, evaluate_agents, make_vec_env
 from sb3_marl.tasks import BatchedTask, Role
@@ -83,7 +84,7 @@ def equal_shares(observations: dict) -> dict:
 
 def main() -> None:
     env = make_vec_env(Depot, n_envs=64)
-    model = MAPPO("MlpPolicy", env, policy_groups="shared", cost_limits=LIMITS, seed=0)
+    model = MAPPO("MlpPolicy", env, LinearSchedule(2e-3, 0, 1), policy_groups="shared", cost_limits=LIMITS, seed=0)
     model.learn(400_000, progress_bar=True)
     for name, team in (("The safe rule", equal_shares), ("The team", model)):
         print(f"{name}:\n{evaluate_agents(team, env, n_eval_episodes=256, seed=10_000)}\n")
