@@ -110,8 +110,8 @@ def fit_actors(
     gradient_steps: int,
     batch_size: int = _BATCH_SIZE,
     learning_rate: float = _LEARNING_RATE,
-) -> None:
-    """Minimise the cloning loss. The target actors get the result too."""
+) -> float:
+    """Minimise the cloning loss, and return the worst actor's last one. The target actors get the result too."""
     policy = model.policy
     roster = model.roster
     batches = _sequences(model, steps, batch_size) if policy.rnn_size else _steps(model, steps, batch_size)
@@ -138,6 +138,7 @@ def fit_actors(
             updater.start_round(step, learning_rate * (1 - step / gradient_steps))
             updater.step("cloning", Loss(policy.actor.averaged(losses, observations)))
     policy.copy_actors_to_targets()
+    return float(policy.actor.group_means(losses.detach(), observations).max())
 
 
 def _steps(model: MultiAgentAlgorithm, steps: CloningSteps, batch_size: int) -> Iterator[tuple[Arrays, None]]:

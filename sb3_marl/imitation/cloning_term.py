@@ -1,7 +1,7 @@
 """A cloning loss that stays in the actors' updates while they learn from GAIL's reward.
 
-A learned reward is only a rough guide, and actors that follow it alone forget what cloning has taught them. This term
-is no brake: a perfect imitator minimises it too, and it has no gradient while the actors fit the demonstrations.
+A learned reward is only a rough guide, and actors that follow it alone forget what cloning has taught them. A perfect
+imitator minimises this term too, and it has no gradient while the actors fit the demonstrations.
 """
 
 from collections.abc import Callable

@@ -49,6 +49,8 @@ _DISCRIMINATORS = "judge"
 _FEWEST_STEPS_PER_UPDATE = 16
 #: A cloning error is small beside a critic's values, so it takes this much to hold an actor to the demonstrations.
 _CLONING_WEIGHT = 100.0
+#: Actors that cannot fit the demonstrations must not be held to their clone. At this loss, the weight is halved.
+_CLOSE_FIT = 0.002
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class GAILRewardWrapper(LearnedReward):
     :param env_reward_weight: how much of the env's reward is added: a number, or a function of the remaining progress.
     :param cloning_steps: the gradient steps of behaviour cloning with which untrained actors start.
     :param cloning_weight: the weight of the cloning term in the actors' loss, as a number or such a function. None is
-        100, or 0 if the env's reward is added, since a team may then be right to depart from its experts.
+        100, and less the worse the clone fits. It is 0 if the env's reward is added, since a team may then be right to
+        depart from its experts.
     :param schedule_steps: the steps over which that progress falls from 1 to 0.
     :param net_arch: the hidden widths of a whole step's discriminator.
     :param learning_rate: its rate. The rates of the pairs and of the weights are in proportion.
@@ -159,6 +162,8 @@ class GAILRewardWrapper(LearnedReward):
         self._scale = ActionScale(roster)
         self._device = get_device(device)
         self._n_steps = 0
+        #: The loss that cloning has ended with, by the number of the learner's model.
+        self._clone_losses: dict[int, float] = {}
         is_automatic = {"discriminators": discriminators == "auto", "reward": reward is None}
         #: The settings that the caller has not chosen. A resumed run takes them from its checkpoint.
         self._left_open = {
@@ -284,15 +289,18 @@ class GAILRewardWrapper(LearnedReward):
             weight = _CLONING_WEIGHT if settings.env_reward_weight == 0 else 0.0
         if not (weight or settings.cloning_steps):
             return  # Packing the demonstrations would be in vain.
-        for model, steps in steps_by_model(learner, self._demonstrations):
+        for number, (model, steps) in enumerate(steps_by_model(learner, self._demonstrations)):
             if settings.cloning_steps and model.has_new_actors():
-                fit_actors(model, steps, settings.cloning_steps)
+                self._clone_losses[number] = fit_actors(model, steps, settings.cloning_steps)
                 # The cloning term protects a clone too. Then the warm-up can stay random, which shows the
                 # discriminators what the experts do better than chance.
                 if not weight:
                     protect_clone(model)
-            if weight:
-                model.updater.regularizer = CloningTerm(model, steps, partial(self._current, weight))
+            own_weight = weight
+            if settings.cloning_weight is None and not callable(weight):
+                own_weight = weight * _CLOSE_FIT / (_CLOSE_FIT + self._clone_losses.get(number, 0.0))
+            if own_weight:
+                model.updater.regularizer = CloningTerm(model, steps, partial(self._current, own_weight))
 
     def _corrects_lengths(self) -> bool:
         return self._settings.reward == "absorbing" and self._experts.knows_terminations
@@ -314,6 +322,7 @@ class GAILRewardWrapper(LearnedReward):
             _DISCRIMINATORS: self._trainer.get_state(),
             "settings": vars(self._settings),
             "n_steps": self._n_steps,
+            "clone_losses": list(self._clone_losses.items()),
             "terminations": self._absorbing.counts.copy(),
             "rng": self._rng.bit_generator.state,
         }
@@ -327,6 +336,7 @@ class GAILRewardWrapper(LearnedReward):
         self._trainer.set_state(state[_DISCRIMINATORS])
         self._absorbing.counts[...] = state["terminations"]
         self._n_steps = state["n_steps"]
+        self._clone_losses = dict(state["clone_losses"])
         self._rng.bit_generator.state = state["rng"]
 
     def running_arrays(self) -> list[np.ndarray]:

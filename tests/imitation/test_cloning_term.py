@@ -37,6 +37,19 @@ def test_the_term_on_paper():
     assert term.losses(term.sample(8)).sum(1).tolist() == pytest.approx(expected, abs=1e-5)
 
 
+def test_the_default_weight_falls_with_what_the_clone_cannot_fit_and_is_saved(tmp_path):
+    """The expert takes 0.2 and -0.2 at one observation, which leaves a loss of 0.04, and a weight of 100 / 21."""
+
+    def noisy_expert():
+        shown = [{"a": (np.ones(2), np.float32([0.2, -0.2]))}]
+        return GAILRewardWrapper(Game(team("a")), shown, **TINY, cloning_steps=60)
+
+    model = MADDPG("MlpPolicy", noisy_expert(), **SMALL).learn(1)
+    model.save(tmp_path / "model")
+    for own in (model, MADDPG.load(tmp_path / "model", noisy_expert()).learn(1)):
+        assert cloning_term(own).sample(1).weight == pytest.approx(100 / 21, rel=0.05)
+
+
 def test_untrained_actors_start_as_clones_and_still_warm_up_at_random():
     game = Game()
     model = MADDPG("MlpPolicy", wrapped(lambda: game), **SMALL).learn(10)

@@ -20,7 +20,8 @@ def upgraded_learned_reward(state: dict[str, Any] | None) -> dict[str, Any] | No
     if settings["discriminators"] == "ensemble":
         discriminators["neutral_logits"] = np.array(_FORMER_NEUTRAL_LOGIT, np.float32)
         discriminators["weights"] = discriminators["weights"] | _neighbouring_pairs(discriminators["weights"])
-    return {"terminations": np.zeros(()), **state, "settings": settings, "judge": discriminators}
+    added = {"terminations": np.zeros(()), "clone_losses": []}
+    return {**added, **state, "settings": settings, "judge": discriminators}
 
 
 def _neighbouring_pairs(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
