@@ -1,7 +1,6 @@
 """The traffic junction of Sukhbaatar et al. (arXiv 1605.07736), at the levels of Singh et al. (arXiv 1812.09755)."""
 
 from collections.abc import Mapping
-from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -157,7 +156,7 @@ class TrafficJunction(BatchedTask):
             self.position[envs, drivers] = 0
 
     def draw(self, copy: int, attention: np.ndarray | None = None) -> np.ndarray:
-        """:param attention: ``[listeners, speakers]`` weights, drawn as lines that widen towards the listener."""
+        """:param attention: ``[listeners, speakers]`` weights. A line shows whom each car listens to most."""
         side = _PICTURE_SIDE * _SUPERSAMPLING
         cell_size = side / self._side
         image = Image.new("RGB", (side, side), "white")
@@ -169,20 +168,21 @@ class TrafficJunction(BatchedTask):
         cars = np.flatnonzero(self.position[copy] != OFF_ROAD)
         places = centres[self._cell_numbers()[copy]]
         if attention is not None:
-            for listener, speaker in permutations(cars, 2):
-                _draw_wedge(pen, places[speaker], places[listener], attention[listener, speaker], cell_size / 4)
+            for listener in cars if len(cars) > 1 else ():
+                speaker = cars[attention[listener, cars].argmax()]
+                _draw_wedge(pen, places[speaker], places[listener], cell_size / 5)
         for car in cars:
             color = "crimson" if self.collides[copy, car] else "orange" if self.braked[copy, car] else "seagreen"
             pen.circle(tuple(places[car]), cell_size / 3, color, "black", _SUPERSAMPLING)
         legend = ["green: goes", "orange: brakes", "red: collides"]
         if attention is not None:
-            legend += ["blue: a message, wide", "at the car that listens"]
+            legend += ["blue: wide at a car, and", "pointing at the one", "that it listens to most"]
         pen.multiline_text((16, 16), "\n".join(legend), fill="black", font_size=28)
         return np.array(image.reduce(_SUPERSAMPLING))
 
 
-def _draw_wedge(pen: ImageDraw.ImageDraw, tip: np.ndarray, base: np.ndarray, weight: float, half_width: float) -> None:
+def _draw_wedge(pen: ImageDraw.ImageDraw, tip: np.ndarray, base: np.ndarray, half_width: float) -> None:
     along = base - tip
     if along.any():
         across = half_width * np.array([-along[1], along[0]]) / np.linalg.norm(along)
-        pen.polygon([tuple(tip), tuple(base + across), tuple(base - across)], fill=(30, 80, 220, round(220 * weight)))
+        pen.polygon([tuple(tip), tuple(base + across), tuple(base - across)], fill=(30, 80, 220, 170))

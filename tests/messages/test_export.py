@@ -8,7 +8,7 @@ from sb3_marl import IPPO, League, export_team, runtime
 from sb3_marl.wrappers import FixedAgents
 from tests.deployment.actors import shake
 from tests.games import Game, team
-from tests.helpers import act
+from tests.helpers import ROOT, act, run_python
 from tests.messages.games import SEEN, links_of, noisy, observations_of, robots, with_flags
 
 SMALL = {"policy_groups": "shared", "n_steps": 4, "batch_size": 4, "n_epochs": 1, "seed": 0}
@@ -119,3 +119,9 @@ def test_one_exported_side_neither_hears_nor_plays_its_opponents(tmp_path):
     np.testing.assert_array_equal(overhearing, alone)
     with pytest.raises(ValueError, match="This team is one side"):
         exported.predict(observations)
+
+
+def test_the_example_scores_the_same_with_each_agent_in_a_process_of_its_own(tmp_path):
+    printed = run_python(ROOT / "examples/talking_processes.py", "--episodes", "2", cwd=tmp_path)
+    together, apart = (line.split(": ")[1] for line in printed.splitlines())
+    assert together == apart
