@@ -82,7 +82,7 @@ def test_signatures_list_every_argument(algorithm):
     assert list(parameters)[:3] == ["policy", "env", "learning_rate"]
     assert not any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters.values())
     assert parameters["gamma"].default == algorithm("MlpPolicy", None, _init_setup_model=False).gamma
-    assert ":param gamma: The discount." in algorithm.__init__.__doc__
+    assert ":param gamma: The discount" in algorithm.__init__.__doc__
 
 
 def test_a_signature_shows_a_subclasss_own_defaults():

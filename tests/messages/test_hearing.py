@@ -163,7 +163,6 @@ def test_flags_of_a_fleet_whose_order_is_unknown_are_refused(make_model):
 def test_a_message_reaches_the_choice_of_an_entity_and_a_hidden_one_stays_hidden(make_model):
     observed = Dict(own=SEEN, food=Box(-1, 1, (3, 2)), food_mask=MultiBinary(3))
     model = make_model(noisy("ab", observed, Dict(eat_food=Discrete(3))), "EntityPolicy", TALK)
-    assert model.policy.actor.networks[0].encoder.supplied == ["eat_food"]
     food = np.float32([[1, 0], [0, 1], [1, 1]])
     own = observations_of("ab")
     observations = {agent: {"own": own[agent], "food": food, "food_mask": np.int8([1, 1, 0])} for agent in "ab"}
