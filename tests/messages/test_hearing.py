@@ -113,6 +113,7 @@ def test_in_a_league_each_side_follows_its_own_flags_and_no_opponent_hears(leagu
     agents, model = league
     listener, speaker = pair
     opponents = [agent for agent in agents if agent[0] != listener[0]]
+    assert not links(model, observations_of(agents, {listener: opponents}))
     observations = observations_of(agents, {listener: [speaker, *opponents]})
     assert links(model, observations) == {pair}
 
