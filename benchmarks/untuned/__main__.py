@@ -109,15 +109,19 @@ def print_tables() -> None:
             print(f"| {name} | {algo} | {minutes} | {cell(name, algo)} |")
 
 
+def use_one_core() -> None:
+    th.set_num_threads(1)
+    time_budget.now = time.process_time
+    choices.usable_cores = lambda: 1  # Or recommend would take workers, whose time would not count.
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="*", choices=list(TASKS), default=list(TASKS), help="none only prints")
     parser.add_argument("--methods", nargs="+", help="such as recommend, sb3-ppo, search or qmix (default: all)")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     args = parser.parse_args()
-    th.set_num_threads(1)
-    time_budget.now = time.process_time
-    choices.usable_cores = lambda: 1  # Or recommend would take workers, whose time would not count.
+    use_one_core()
     for seed in args.seeds:
         for name in args.tasks:
             for method in methods_of(TASKS[name]):

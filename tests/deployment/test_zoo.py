@@ -25,7 +25,8 @@ def env_of(algo, task, n_envs):
 
 def test_every_task_and_family_is_there_within_five_megabytes():
     envs = {zoo.describe(algo, task)["env"] for algo, task in zoo.available()}
-    assert envs == BATCHED_TASKS.keys() - {"batched/learning_rates"} | {"openspiel/leduc_poker", "jaxmarl/2s3z"}
+    others = {"openspiel/leduc_poker", "jaxmarl/2s3z", "jaxmarl/6h_vs_8z", "jaxmarl/overcooked"}
+    assert envs == BATCHED_TASKS.keys() - {"batched/learning_rates"} | others
     for family in (MADDPG, MASAC, IDQN, MAPPO):
         assert any(issubclass(find_algorithm(algo), family) for algo, _ in zoo.available() if algo != "league")
     assert sum(path.stat().st_size for path in FOLDER.rglob("*.*")) < 5e6
@@ -41,6 +42,8 @@ def test_a_team_scores_as_recorded_and_its_command_still_means_its_settings(algo
         # A team that has won every battle shows no spread, so it may lose three.
         slack = 0.005 if result.success_rate is None else 0.04
         assert returns.mean() == pytest.approx(record["score"][role], abs=slack + returns.std() / 10)
+    if not record["command"].startswith("sb3-marl train"):
+        return  # Its settings are from recommend.
     settings = {"env_kwargs": {}} | tuned_settings(algo, record["env"])
     _, _, length = record["command"].partition(" -n ")
     if length:
