@@ -12,6 +12,7 @@ from sb3_marl.envs.driver import observe_waiting
 from sb3_marl.envs.make import as_vec_env
 from sb3_marl.envs.reward_wrappers import ScoreBy, TeamReward
 from sb3_marl.envs.vec_wrapper import MultiAgentVecWrapper
+from sb3_marl.messages.muting import losing_messages
 from sb3_marl.players.lineup import agents_by_policy, players_for
 from sb3_marl.players.player import Player, Pool
 from sb3_marl.players.policies import RandomPolicy
@@ -91,7 +92,8 @@ class FixedAgents(MultiAgentVecWrapper):
         self._view.write_actions(joint, np.arange(self.num_envs), np.reshape(actions, (self.num_envs, -1)))
         seed = self._next_seed()
         is_random = any(isinstance(player.policy, RandomPolicy) for player in _players_of(self._opponents))
-        with sampling_from(seed if is_random or not self._deterministic else None):
+        # These agents are part of the env, so muting the team that plays in it leaves their messages alone.
+        with sampling_from(seed if is_random or not self._deterministic else None), losing_messages(0.0):
             for opponent in self._opponents:
                 opponent.act(self.inner_observation, joint)
         self.venv.step_async(self.inner_roster.cast_actions(joint))

@@ -22,6 +22,7 @@ from sb3_marl import (
     make_vec_env,
     message_attention,
 )
+from sb3_marl.wrappers import FixedAgents
 from tests.families import CASES, Masked, each_of
 from tests.games import Game, noise, team
 from tests.helpers import act
@@ -249,3 +250,15 @@ def test_a_side_that_several_policies_play_is_told_that_it_loses_messages(make_m
     model = make_model(noisy("abc"), policy_kwargs=TALK)
     with pytest.warns(UserWarning, match="'a', 'b' will not hear 'c'"):
         assert evaluated_links({("a", "b"): model, "c": standing_still}, "abc") == {("a", "b"), ("b", "a")}
+
+
+def test_muting_a_team_leaves_the_agents_that_are_part_of_its_env_talking(make_model):
+    opponents = make_model(noisy("ab"), policy_kwargs=TALK)
+
+    def opponents_actions(observations):
+        game = Game(team(*"abc", observed=SEEN, action=SEEN), 1, lambda _, agent: observations[agent])
+        with losing_messages():
+            evaluate_agents(standing_still, FixedAgents(game, {("a", "b"): opponents}), 1)
+        return game.history[-1][1]
+
+    assert links_of(opponents_actions, observations_of("abc")) == {("a", "b"), ("b", "a")}
