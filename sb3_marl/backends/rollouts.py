@@ -33,6 +33,7 @@ class Request(NamedTuple):
     with_critics: bool = False
     exploration: Exploration = GREEDY
     only: AgentID | None = None
+    lose_messages: bool = False
     #: False leaves out the extra ``"values"``. Only ``KernelActing`` is asked to.
     with_values: bool = True
 

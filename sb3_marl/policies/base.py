@@ -140,6 +140,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         with_critics: bool = False,
         exploration: Exploration | None = None,
         only: AgentID | None = None,
+        lose_messages: bool = False,
     ) -> Acted:
         """Choose everyone's actions in a batch of envs. Training, ``predict`` and fixed players all call this.
 
@@ -149,10 +150,11 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
         :param with_critics: also run what training needs of a step: the critics' LSTMs, and the ``extras``.
         :param exploration: for a Q head, in place of ``self.exploration``.
         :param only: the one agent whose action is needed. The actions are then its columns alone.
+        :param lose_messages: at the rate ``message_loss``, as in training. ``generator`` draws which.
         :return: ``[envs, joint action]`` with continuous values scaled to [-1, 1], and not clipped; the
             ``[envs, agents]`` extras by name; and the next RNN state.
         """
-        request = Request(sample, generator, with_critics, exploration or self.exploration, only)
+        request = Request(sample, generator, with_critics, exploration or self.exploration, only, lose_messages)
         for backend in self.backends:
             acted = backend.act(self, observation, rnn_state, request)
             if acted is not None:
@@ -161,8 +163,7 @@ class MultiAgentPolicy(PolicyOptions, BasePolicy):
 
     def choose(self, observations: Observations, rnn_state: tuple[th.Tensor, ...], request: Request) -> Choice:
         """``act`` in torch, for raw observations and an RNN state with the batch last."""
-        # Only the steps of training both run the critics and bring a generator.
-        noise = request.generator if request.with_critics else None
+        noise = request.generator if request.lose_messages else None
         observations = self.with_lost_messages(self.normalized(observations), noise)
         if rnn_state:
             observations = observations._replace(sequence=RnnSequence(rnn_state[0]))

@@ -103,7 +103,13 @@ class Explorer:
         # A pretrained Q-network fills the buffer with its own play, and so explores as little as in ``predict``.
         exploration = None if warming_up else self.exploration
         actions, extras, rnn_state = policy.act(
-            observation, self.rnn_state, sample=True, generator=generator, with_critics=True, exploration=exploration
+            observation,
+            self.rnn_state,
+            sample=True,
+            generator=generator,
+            with_critics=True,
+            exploration=exploration,
+            lose_messages=True,
         )
         return actions if self.noise is None else self.noise.perturb(actions, rng), extras, rnn_state
 

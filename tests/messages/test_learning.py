@@ -10,8 +10,9 @@ from sb3_marl import HAPPO, IDQN, IPPO, MADDPG, MAPPO, MASAC, QMIX, evaluate_age
 from sb3_marl.extend import check_algorithm
 from sb3_marl.imitation import behavior_cloning
 from tests.families import each_of
-from tests.games import Game, team
+from tests.games import Game, noise, team
 from tests.helpers import act, same_weights, weights
+from tests.helpers.limits import measured_costs
 from tests.messages.games import Secret, noisy, with_flags
 
 TALK = {"net_arch": [16], "message_size": 2}
@@ -87,3 +88,22 @@ def test_check_algorithm_asks_a_team_with_messages_together():
         warnings.filterwarnings("error", "These agents exchange messages")
         report = check_algorithm(IPPO, {"policy_kwargs": TALK}, checks=["delayed rewards"], verbose=False)
     assert report.passed == ["delayed rewards"]
+
+
+@each_of(MADDPG, IPPO)
+def test_a_cost_limit_is_measured_with_the_messages_lost_that_training_loses(make_model):
+    """Agent a always sees the same, so only a message from b could vary its deterministic action, which is its cost."""
+    game = Game(
+        team("a", "b"),
+        length=2,
+        observe=lambda game, agent: noise(game, agent) * (agent == "b"),
+        inform=lambda game, agent: {"cost": 1 + float(game.actions.get("a", [0])[0])},
+    )
+    options = TALK | {"message_loss": 1.0}
+    model = make_model(game, policy_kwargs=options, cost_limits={"cost": 100}, learning_rate=1e-12)
+    for weight in model.policy.actor.parameters():
+        weight.data.normal_(std=0.1)
+    model.learn(400)
+    with losing_messages():
+        action = model.predict({"a": np.zeros(1), "b": np.zeros(1)}, deterministic=True)[0]["a"]
+    assert measured_costs(model) == pytest.approx([2 * (1 + action[0])], abs=1e-5)

@@ -29,6 +29,7 @@ class LimitedModel(Protocol):
     policy: Any
     updater: Any
     trainer: Any
+    generator: th.Generator
     cost_limits: CostLimits
     #: Whether it can learn from actions that it has not sampled itself.
     is_off_policy: ClassVar[bool]
@@ -112,7 +113,7 @@ class CostLimiter(Learner):
         model = self._model
         model.act(self._shown(observation), actions)
         if self._probes.is_probe.any():
-            scaled = self._probes.act(model.policy, observation)
+            scaled = self._probes.act(model.policy, observation, model.generator)
             actions[self._probes.is_probe] = model.policy.unscale_action(scaled)
             model.take_actions(self._probes.is_probe, scaled)
 

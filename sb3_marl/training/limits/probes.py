@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_marl.envs.contract import Step
 from sb3_marl.policies.base import MultiAgentPolicy
@@ -29,10 +30,14 @@ class Probes:
         self._draw(np.ones(n_envs, bool), are_due)
         self._rnn_state = policy.initial_rnn_state(n_envs)
 
-    def act(self, policy: MultiAgentPolicy, observation: JointObservation) -> np.ndarray:
-        """The likeliest joint actions in the probes' env copies, scaled to [-1, 1]."""
+    def act(self, policy: MultiAgentPolicy, observation: JointObservation, generator: th.Generator) -> np.ndarray:
+        """The deterministic joint actions in the probes' env copies, scaled to [-1, 1].
+
+        :param generator: draws the ``message_loss``, which a deployed team suffers too.
+        """
         seen = {key: array[self.is_probe] for key, array in observation.items()}
-        actions, _, next_state = policy.act(seen, tuple(part[self.is_probe] for part in self._rnn_state), sample=False)
+        rnn_state = tuple(part[self.is_probe] for part in self._rnn_state)
+        actions, _, next_state = policy.act(seen, rnn_state, sample=False, generator=generator, lose_messages=True)
         for part, next_part in zip(self._rnn_state, next_state, strict=True):
             part[self.is_probe] = next_part
         return actions
