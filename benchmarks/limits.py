@@ -102,7 +102,7 @@ def cheetah(seed: int) -> Result:
         seed=seed,
         device="cpu",
     )
-    time_budget.Stint(60 * CHEETAH_MINUTES, (0, 1)).train(model)
+    time_budget.TimedRun(60 * CHEETAH_MINUTES, (0, 1)).train(model)
     own_return, cost = scored(model, make_vec_env(speeding_cheetah, 8), 32, seed, "cost")
     return {"return": own_return, "cost": cost, "steps": model.num_timesteps}
 

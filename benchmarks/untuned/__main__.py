@@ -6,6 +6,7 @@ the work. After a change to learning, delete ``logs/untuned``.
 
 import argparse
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,7 +22,7 @@ from benchmarks.untuned.sb3_ppo import sb3_ppo
 from benchmarks.untuned.tasks import TASKS, Task
 from sb3_marl import make_vec_env, recommend
 from sb3_marl.advice import choices, time_budget
-from sb3_marl.advice.time_budget import Stint
+from sb3_marl.advice.time_budget import TimedRun
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.envs.make import is_batched
 
@@ -43,7 +44,7 @@ def methods_of(task: Task) -> Iterator[str]:
 def scored(task: Task, model: Any) -> Result:
     result = {"score": task.score(model), "steps": model.num_timesteps}
     if task.is_sampled:
-        result["score with the likeliest actions"] = task.score(model, deterministic=True)
+        result["deterministic score"] = task.score(model, deterministic=True)
     return result
 
 
@@ -66,12 +67,12 @@ def run(task: Task, method: str, seed: int, path: Path) -> Result:
         with FileLock(path.with_name("search.lock")):
             settings = search.best_settings(task, path.with_name("trials.log"))
         model = search.build(task, settings, seed)
-        Stint(60 * task.minutes, (0, 1)).train(model)
+        TimedRun(60 * task.minutes, (0, 1)).train(model)
         return scored(task, model) | {"settings": settings}
     # An algorithm's pure defaults.
     env = make_vec_env(task.training_env, 32 if is_batched(task.training_env) else 8, seed, task.env_kwargs)
     model = find_algorithm(method)("MlpPolicy", env, seed=seed, device="cpu")
-    Stint(60 * task.minutes_of_defaults[method], (0, 1)).train(model)
+    TimedRun(60 * task.minutes_of_defaults[method], (0, 1)).train(model)
     return scored(task, model)
 
 
@@ -81,13 +82,15 @@ def run_if_missing(name: str, method: str, seed: int) -> None:
     with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):  # Another process may be at it.
         if not path.is_file():
             result = run(TASKS[name], method, seed, path)
-            path.write_text(json.dumps(result, indent=1))
+            path.with_suffix(".part").write_text(json.dumps(result, indent=1))
+            path.with_suffix(".part").replace(path)
             print(f"{name}, {method}, seed {seed}: {result['score']:.4g}", flush=True)
 
 
 def cell(name: str, method: str, key: str = "score") -> str:
     """The median, and each seed's figure."""
-    results = [json.loads(path.read_text()) for path in sorted((FOLDER / name).glob(f"{method}-*.json"))]
+    paths = [FOLDER / name / f"{method}-{seed}.json" for seed in SEEDS]
+    results = [json.loads(path.read_text()) for path in paths if path.is_file()]
     figures = [result[key] for result in results if key in result]
     texts = [f"{figure:,.0f}" if abs(figure) >= 1000 else f"{figure:.3g}" for figure in figures]
     if len(figures) < len(SEEDS):
@@ -96,11 +99,11 @@ def cell(name: str, method: str, key: str = "score") -> str:
 
 
 def print_tables() -> None:
-    print("| Task | Minutes | Random | `recommend` | With the likeliest actions | Rule | Search | SB3's PPO |")
+    print("| Task | Minutes | Random | `recommend` | Deterministic | Rule | Search | SB3's PPO |")
     print("|---" * 8 + "|")
     for name, task in TASKS.items():
         cells = [cell(name, "random"), cell(name, "recommend")]
-        cells.append(cell(name, "recommend", "score with the likeliest actions"))
+        cells.append(cell(name, "recommend", "deterministic score"))
         cells += [cell(name, method) for method in ("rule", "search", "sb3-ppo")]
         print(f"| {name} | {task.minutes} |", " | ".join(cells), "|")
     print("\n| Task | Pure defaults of | Minutes | Score |\n" + "|---" * 4 + "|")
@@ -109,23 +112,30 @@ def print_tables() -> None:
             print(f"| {name} | {algo} | {minutes} | {cell(name, algo)} |")
 
 
+def cpu_seconds() -> float:
+    """Those of finished child processes count too, such as the C++ compiler's."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
 def use_one_core() -> None:
     th.set_num_threads(1)
-    time_budget.now = time.process_time
+    time_budget.now = cpu_seconds
     choices.usable_cores = lambda: 1  # Or recommend would take workers, whose time would not count.
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="*", choices=list(TASKS), default=list(TASKS), help="none only prints")
-    parser.add_argument("--methods", nargs="+", help="such as recommend, sb3-ppo, search or qmix (default: all)")
+    methods = sorted({method for task in TASKS.values() for method in methods_of(task)})
+    parser.add_argument("--methods", nargs="+", choices=methods, default=methods)
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     args = parser.parse_args()
     use_one_core()
     for seed in args.seeds:
         for name in args.tasks:
             for method in methods_of(TASKS[name]):
-                if method in (args.methods or [method]):
+                if method in args.methods:
                     run_if_missing(name, method, seed)
     print_tables()
 

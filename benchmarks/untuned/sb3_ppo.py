@@ -42,7 +42,10 @@ def sb3_ppo(task: Task, seed: int) -> dict[str, float]:
     """PPO's defaults under ``VecNormalize``, on the real env, for as long as ``recommend`` gets."""
     deadline = time.process_time() + 60 * task.minutes
     set_random_seed(seed)
-    one_env = supersuit.pettingzoo_env_to_vec_env_v1(supersuit.black_death_v3(with_equal_spaces(task)))
+    game = with_equal_spaces(task)
+    if task.has_deaths:  # Only then, since this wrapper adds an empty step to each episode.
+        game = supersuit.black_death_v3(game)
+    one_env = supersuit.pettingzoo_env_to_vec_env_v1(game)
     joined = supersuit.concat_vec_envs_v1(one_env, N_ENVS, num_cpus=0, base_class="stable_baselines3")
     joined.venv.reset(seed=seed)  # SuperSuit's VecEnv has no seed(), so PPO cannot do this.
     env = VecNormalize(joined)

@@ -8,7 +8,7 @@ import optuna
 
 from benchmarks.untuned.tasks import Task
 from sb3_marl import make_vec_env
-from sb3_marl.advice.time_budget import Stint
+from sb3_marl.advice.time_budget import TimedRun
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.experiments.search_spaces import default_space, suggested
@@ -24,7 +24,7 @@ FIRST_LOOK = 1 / 3
 
 
 def suggest_settings(trial: optuna.Trial, task: Task) -> dict[str, Any]:
-    """The space of ``sb3-marl tune``, and the choices that ``recommend`` makes beside it."""
+    """The space of ``sb3-marl tune``, with the family, sharing, width, LayerNorm and update ratio beside it."""
     roster = roster_of(make_vec_env(task.env, env_kwargs=task.env_kwargs))
     is_discrete = all(block.action.categories for block in roster.blocks)
     algo = trial.suggest_categorical("algo", ["mappo", "maddpg", "idqn" if is_discrete else "masac"])
@@ -58,11 +58,11 @@ def best_settings(task: Task, journal: Path) -> dict[str, Any]:
         settings = suggest_settings(trial, task)
         trial.set_user_attr("settings", json.dumps(settings))
         model = build(task, settings, FIRST_TRIAL_SEED + trial.number)
-        Stint(FIRST_LOOK * seconds, (0, FIRST_LOOK)).train(model)
+        TimedRun(FIRST_LOOK * seconds, (0, FIRST_LOOK)).train(model)
         trial.report(task.score(model, seed=FIRST_TRIAL_EPISODE), 0)
         if trial.should_prune():
             raise optuna.TrialPruned
-        Stint((1 - FIRST_LOOK) * seconds, (FIRST_LOOK, 1)).train(model)
+        TimedRun((1 - FIRST_LOOK) * seconds, (FIRST_LOOK, 1)).train(model)
         return task.score(model, seed=FIRST_TRIAL_EPISODE)
 
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(journal)))

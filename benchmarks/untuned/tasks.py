@@ -31,12 +31,14 @@ class Task:
     twin: Any = None
     #: ``"return"`` for each agent, ``"team return"``, ``"win rate"``, or the ``"distance"`` that a package is carried.
     measure: str = "return"
-    #: Whether the published figure is for sampled actions, and not for the likeliest.
+    #: Whether the published figure is for sampled actions, and not for deterministic ones.
     is_sampled: bool = False
     #: What a sensible engineer would write in place of learning.
     rule: Callable[[dict], dict] | None = None
     #: The algorithms whose pure defaults run on it, and for how long.
     minutes_of_defaults: dict[str, float] = field(default_factory=dict)
+    #: Whether some agents die while the others go on.
+    has_deaths: bool = False
     #: It played no part in choosing any default or rule.
     is_held_out: bool = False
 
@@ -118,6 +120,9 @@ TASKS = {
     "formation": Task("mpe2.simple_formation_v2:parallel_env", n_episodes=96, is_held_out=True),
     "hopper-3x1": Task(MAMUJOCO, {"scenario": "Hopper", "agent_conf": "3x1"}, n_episodes=24, is_held_out=True),
     "knights-archers-zombies": Task(
-        "pettingzoo.butterfly.knights_archers_zombies_v11:parallel_env", n_episodes=24, is_held_out=True
+        "pettingzoo.butterfly.knights_archers_zombies_v11:parallel_env",
+        n_episodes=24,
+        has_deaths=True,
+        is_held_out=True,
     ),
 }

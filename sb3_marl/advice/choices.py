@@ -117,10 +117,12 @@ def _discount(profile: Profile, plan: Plan) -> Choice:
     elif profile.episodes_end_early:
         reason = f"Random episodes end after {length:,} steps at most, and a good team's may be far longer."
     else:
-        reason = (
-            f"Episodes last up to {length:,} steps, and this looks about {1 / (1 - plan.gamma):.0f} ahead, so that a "
-            "late reward counts."
-        )
+        horizon = round(1 / (1 - plan.gamma))
+        reason = f"Episodes last up to {length:,} steps, and this looks about {horizon:,} ahead"
+        if horizon >= length:
+            reason += ", so that a late reward counts."
+        else:
+            reason += ". Raise it if an action matters for longer than that."
     return Choice({"gamma": plan.gamma}, reason)
 
 

@@ -78,7 +78,9 @@ def long_discount(profile: Profile) -> float:
     """It looks two episodes ahead. A long horizon only slows learning, but a short one misses a late penalty."""
     if not profile.episodes or profile.episodes_end_early:
         return 0.99  # A good team's episodes may be far longer than those of random play.
-    return round(float(np.clip(1 - 1 / (2 * profile.episode_length), 0.95, 0.99)), 3)
+    # Beyond 0.99 the returns get so noisy that it takes a late reward to make that worthwhile.
+    highest = 0.999 if profile.has_late_rewards else 0.99
+    return round(float(np.clip(1 - 1 / (2 * profile.episode_length), 0.95, highest)), 3)
 
 
 def other_families(profile: Profile, favourite: Plan) -> list[str]:

@@ -27,6 +27,8 @@ _SPARSE = 0.25
 _SPIKE = 500
 #: Two roles are opposed if the correlation of their rewards is below this.
 _OPPOSED = -0.2
+#: Rewards come late if the last tenth of a typical episode holds more than this share of them, by size.
+_LATE = 1 / 3
 
 
 class Episode(NamedTuple):
@@ -35,6 +37,9 @@ class Episode(NamedTuple):
     truncated: bool
     #: ``[agents]``
     returns: np.ndarray
+    #: The env copy that played it, and the step with which it began.
+    env_index: int
+    start: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,16 @@ class Profile:
         return not self.has_learned_reward and self.largest_reward > _SPIKE * self.typical_reward
 
     @property
+    def has_late_rewards(self) -> bool:
+        """Whether much depends on how an episode ends, as with a deadline."""
+        sizes = np.abs(self.rewards).sum(axis=1).reshape(self.n_steps, -1)  # [steps, envs]
+        is_late = []
+        for episode in self.episodes:
+            own = sizes[episode.start : episode.start + episode.length, episode.env_index]
+            is_late.append(own[episode.length * 9 // 10 :].sum() > _LATE * own.sum())
+        return sum(is_late) > len(is_late) / 2
+
+    @property
     def has_team_reward(self) -> bool:
         """Whether all agents always got the same reward. If none has got any, nothing says so."""
         is_shared = self.rewards.any() and (self.rewards == self.rewards[:, :1]).all()
@@ -107,6 +122,12 @@ class Profile:
     def is_zero_sum(self) -> bool:
         returns = np.array([episode.returns for episode in self.episodes])
         return bool(self.episodes and cancelling_sides(self.roster, returns))
+
+    @property
+    def is_constant_sum(self) -> bool:
+        """Whether the agents' returns vary and their sum does not, as when a win is worth 1 and a loss 0."""
+        returns = np.array([episode.returns for episode in self.episodes])
+        return bool(self.episodes and returns.sum(axis=1).std() < 1e-4 * returns.std(axis=0).mean())
 
     @property
     def like_agents(self) -> list[Group]:
@@ -164,7 +185,8 @@ def profile_of(venv: VecEnv) -> Profile:
         returns += step.rewards
         for env_index in np.flatnonzero(step.dones).tolist():
             truncated = bool(step.truncated[env_index].any())
-            episodes.append(Episode(int(lengths[env_index]), truncated, returns[env_index].copy()))
+            length = int(lengths[env_index])
+            episodes.append(Episode(length, truncated, returns[env_index].copy(), env_index, len(durations) - length))
         lengths[step.dones] = 0
         returns[step.dones] = 0
         # Among many envs the short episodes end first, so each env must have finished one.
@@ -179,8 +201,10 @@ def profile_of(venv: VecEnv) -> Profile:
 
 
 def _without_step_cost(rewards: np.ndarray) -> np.ndarray:
-    step_cost = min(np.median(rewards), 0)  # A cost that most steps have is the median.
-    return np.where(rewards == step_cost, 0.0, rewards)
+    """Among steps that cost 1, one that costs nothing has a reward of 1."""
+    median = np.median(rewards)  # If most steps have the same reward, it is this.
+    is_step_cost = median < 0 and (rewards == median).mean() > 0.5
+    return rewards - median if is_step_cost else rewards
 
 
 def _correlations(series: list[np.ndarray]) -> np.ndarray:

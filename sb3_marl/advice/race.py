@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_marl.advice import time_budget
 from sb3_marl.advice.plans import Plan
 from sb3_marl.advice.profiles import Profile
+from sb3_marl.advice.recipes import ROLLOUT_SIZE
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.evaluation.evaluate import moves
 from sb3_marl.utils.text import format_table
@@ -23,6 +24,8 @@ _FINAL = 0.08
 _WINNERS_SHARE = 0.65
 #: No heat begins after this share of the budget, which slow scoring could otherwise use up.
 _LAST_START = 0.55
+#: A heat must have time for this many timesteps, or PPO would be judged before it has learned anything.
+FEWEST_HEAT_STEPS = 2 * ROLLOUT_SIZE
 #: To count, a lead must be this share of the favourite's gain over a random team, and this many standard errors.
 _LEAST_LEAD = 0.05
 _STANDARD_ERRORS = 2
@@ -34,8 +37,8 @@ _MOST_EPISODES = 128
 _SECONDS_TO_ACT = 4e-4
 #: Where random play ends episodes early, a team in the race is taken to last this many steps.
 _STEPS_OF_A_BETTER_TEAM = 250
-#: An episode is scored over this many steps at most, or twice the longest random one.
-_MOST_STEPS = 1000
+#: Scoring cuts an episode off at twice the longest random one, but not before this step.
+_EARLIEST_CUTOFF = 1000
 
 
 @dataclass(eq=False)
@@ -53,12 +56,12 @@ class Candidate:
 
     def train(self, share: float, budget: float) -> None:
         """Take a turn of this share of the budget's seconds."""
-        stint = time_budget.Stint(share * budget, (self.progress, self.progress + share / _WINNERS_SHARE))
+        timed_run = time_budget.TimedRun(share * budget, (self.progress, self.progress + share / _WINNERS_SHARE))
         started = time_budget.now()
         try:
-            stint.train(self.model)
+            timed_run.train(self.model)
         finally:
-            self.progress = stint.progress
+            self.progress = timed_run.progress
             self.seconds += time_budget.now() - started  # A long update may overrun the turn.
             self.n_timesteps = self.model.num_timesteps
 
@@ -69,13 +72,14 @@ class Candidate:
 
 def why_no_race(profile: Profile, env: VecEnv, budget: float) -> str | None:
     """:param budget: in seconds."""
-    if profile.is_zero_sum or profile.has_opposed_roles:
+    if profile.is_zero_sum or profile.is_constant_sum or profile.has_opposed_roles:
         return "the agents play against each other, so their mean return does not tell the better team"
     if profile.has_learned_reward:
         return "a learned reward changes with each candidate that trains on it"
-    least_budget = _FEWEST_EPISODES * profile.episode_length * _seconds_per_step(profile, env.num_envs) / HEAT
-    if budget < least_budget:
-        return f"scoring would take longer than training. A race needs minutes={math.ceil(least_budget / 60)} or more"
+    least_steps = max(FEWEST_HEAT_STEPS, _FEWEST_EPISODES * profile.episode_length)  # Or scoring would take longer.
+    least_minutes = least_steps * _seconds_per_step(profile, env.num_envs) / HEAT / 60
+    if budget / 60 < least_minutes:
+        return f"each candidate would get too few steps. A race needs minutes={math.ceil(least_minutes)} or more"
     return None
 
 
@@ -110,16 +114,24 @@ class Race:
     :param build: makes a new model for a plan.
     :param scoring_env: where all candidates play the same episodes, from ``seed`` on.
     :param budget: the seconds for the race and for the winner's further training.
+    :param verbose: 1 prints each score as it comes.
     """
 
     def __init__(
-        self, build: Callable[[Plan], Any], scoring_env: VecEnv, profile: Profile, budget: float, seed: int
+        self,
+        build: Callable[[Plan], Any],
+        scoring_env: VecEnv,
+        profile: Profile,
+        budget: float,
+        seed: int,
+        verbose: int = 0,
     ) -> None:
         self._build = build
         self._scoring_env = scoring_env
         self._profile = profile
         self._budget = budget
         self._seed = seed
+        self._verbose = verbose
         self._last_start = time_budget.now() + _LAST_START * budget
         self.candidates: list[Candidate] = []
 
@@ -172,12 +184,15 @@ class Race:
             candidate.has_diverged = True
         else:
             candidate.returns.append(self._returns_of(candidate.model))
+        if self._verbose:
+            outcome = "diverged" if candidate.has_diverged else f"return {candidate.returns[-1].mean():.4g}"
+            print(f"{candidate.plan}: {outcome} after {candidate.n_timesteps:,} steps", flush=True)
 
     def _returns_of(self, model: Any) -> np.ndarray:
         driver = EnvDriver(self._scoring_env)
         n_envs = self._scoring_env.num_envs
         returns = np.zeros(n_scoring_episodes(self._profile, n_envs, self._budget))
-        most_steps = max(2 * self._profile.episode_length, _MOST_STEPS)
+        most_steps = max(2 * self._profile.episode_length, _EARLIEST_CUTOFF)
         # Early on, greedy discrete actions often run in circles, which hides what a policy has learned.
         deterministic = not self._profile.has_discrete_actions
         for first in range(0, len(returns), n_envs):

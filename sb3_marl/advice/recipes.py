@@ -13,6 +13,8 @@ _MANY_ENVS = 32
 _FINAL_SHARE = 0.03
 #: A short run gets smaller rollouts, so that it has about this many.
 _FEWEST_ROLLOUTS = 50
+#: The timesteps in one of PPO's rollouts, unless steps are cheap.
+ROLLOUT_SIZE = 2048
 _BATCH_SIZE = 256
 _MOST_BUFFER_BYTES = 2**30
 
@@ -33,9 +35,12 @@ def recipe_for(situation: Situation, algo: str, n_envs: int) -> tuple[list[Choic
     layers = Choice({"policy_kwargs": {"layer_norm": True}}, "LayerNorm keeps a long horizon and a high rate stable.")
     choices = [updates, layers, *exploration]
     if situation.has_known_end:
-        # Where one mistake costs very much, the steps must be small.
-        rate = 1e-3 if situation.profile.has_spikes else 2e-3
-        rate = 3e-3 if many_cheap_steps else rate
+        if many_cheap_steps:
+            rate = 3e-3
+        elif situation.profile.has_spikes:
+            rate = 1e-3  # Where one mistake costs very much, the steps must be small.
+        else:
+            rate = 2e-3
         schedule = {"start": rate, "end": round(rate * _FINAL_SHARE, 8)}
         choices.append(Choice({"learning_rate": schedule}, "The rate falls over one call of learn."))
     return choices, steps_per_update
@@ -46,7 +51,7 @@ def _ppo_updates(situation: Situation, n_envs: int, many_cheap_steps: bool) -> t
         settings = {"n_steps": 64, "batch_size": 1024, "n_epochs": 2}
         reason = "Steps cost less than updates, so rollouts are large, and get few passes."
     else:
-        rollout_size = 2048
+        rollout_size = ROLLOUT_SIZE
         if situation.total_timesteps is not None and not situation.is_timed:
             rollout_size = min(max(situation.total_timesteps // _FEWEST_ROLLOUTS, 512), rollout_size)
         settings = {"n_steps": max(rollout_size // n_envs, 16), "batch_size": _BATCH_SIZE, "n_epochs": 6}

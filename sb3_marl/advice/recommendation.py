@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -44,14 +45,16 @@ class Recommendation:
     #: With ``minutes``: the race's winner, which ``learn`` goes on training.
     model: Any = None
     _race_report: str = ""
-    _last_stint: time_budget.Stint = field(default_factory=lambda: time_budget.Stint(0.0, (0.0, 1.0)))
+    _seed: int | None = None
+    _rest_of_run: time_budget.TimedRun = field(default_factory=lambda: time_budget.TimedRun(0.0, (0.0, 1.0)))
 
     def build(self, seed: int | None = None, **changes: Any) -> Any:
         """A new model with these settings, on the recommended copies of the env.
 
-        :param seed: seeds the model and its env.
+        :param seed: seeds the model and its env. By default it is the one that ``recommend`` got.
         :param changes: other settings, or further arguments such as ``verbose``. ``policy_kwargs`` are merged.
         """
+        seed = self._seed if seed is None else seed
         settings = overlaid(self.settings, changes)
         env = self._env
         if not isinstance(env, VecEnv):
@@ -86,9 +89,18 @@ class Recommendation:
             raise ValueError(
                 "This advice has no time to spend. Pass minutes to recommend, or call build().learn(total_timesteps)."
             )
-        if not self._last_stint.seconds_left:
-            raise ValueError("The minutes are spent. The team is in advice.model, whose own learn() trains it further.")
-        self._last_stint.train(self.model, callback, progress_bar)
+        if isinstance(callback, Real):
+            raise TypeError(
+                "This learn takes no number of steps, since it trains for the minutes that are left. Call learn(), "
+                "or build().learn(total_timesteps)."
+            )
+        if not self._rest_of_run.seconds_left:
+            raise ValueError(
+                "The minutes are spent. To train the team further, call "
+                "advice.model.learn(total_timesteps, reset_num_timesteps=False)."
+            )
+        self._rest_of_run.train(self.model, callback, progress_bar)
+        self.model.warn_if_untrained()
         return self.model
 
     def __repr__(self) -> str:
@@ -106,15 +118,17 @@ def recommend(
     *,
     minutes: float | None = None,
     seed: int | None = None,
+    verbose: int = 0,
 ) -> Recommendation:
     """Choose an algorithm and its settings, from a few seconds of random play and, given ``minutes``, from a race.
 
     :param env: anything that an algorithm takes. For copies and workers, pass a name or a function that builds it.
     :param env_kwargs: arguments for the env's constructor.
     :param total_timesteps: how long the model is going to learn, if that is known. Schedules then fall over that run.
-    :param minutes: in place of that, the time for everything. This call spends half or more on a race between families,
-        horizons, sharing and memory, and the result's ``learn`` spends the rest on the winner.
-    :param seed: seeds the race's models and envs.
+    :param minutes: in place of that, the time for everything. This call spends up to two thirds on a race between
+        families, horizons, sharing and memory, and the result's ``learn`` spends the rest on the winner.
+    :param seed: seeds the models and envs of the race, and of the result's ``build``.
+    :param verbose: 1 prints each score of the race as it comes.
     """
     started = time_budget.now()
     if minutes is not None and total_timesteps is not None:
@@ -137,8 +151,10 @@ def recommend(
 
     situation = Situation(profile, batched, None if can_build else env.num_envs, total_timesteps, budget is not None)
     if budget is None:
-        return advice_for(situation, first_plan(profile), env, env_kwargs)
-    return _raced_advice(situation, env, env_kwargs, budget, started + budget, seed)
+        advice = advice_for(situation, first_plan(profile), env, env_kwargs)
+    else:
+        advice = _raced_advice(situation, env, env_kwargs, budget, started + budget, seed, verbose)
+    return replace(advice, _seed=seed)
 
 
 def advice_for(
@@ -158,6 +174,7 @@ def _raced_advice(
     budget: float,
     deadline: float,
     seed: int | None,
+    verbose: int,
 ) -> Recommendation:
     """:param budget: in seconds, as is the ``deadline``."""
     profile = situation.profile
@@ -177,7 +194,7 @@ def _raced_advice(
         if obstacle is None:
             n_episodes = n_scoring_episodes(profile, venv.num_envs, budget)
             with _scoring_env(env, env_kwargs, situation, n_episodes) as scoring_env:
-                race = Race(build, scoring_env, profile, budget, (seed or 0) + _SCORING_SEED_OFFSET)
+                race = Race(build, scoring_env, profile, budget, (seed or 0) + _SCORING_SEED_OFFSET, verbose)
                 winner = race.run(favourite, other_families(profile, favourite), changes_to_try(profile, favourite))
             report = race_table(race.candidates, winner)
         else:
@@ -197,7 +214,7 @@ def _raced_advice(
         advice,
         model=winner.model,
         _race_report=report,
-        _last_stint=time_budget.Stint(seconds_left, (winner.progress, 1.0)),
+        _rest_of_run=time_budget.TimedRun(seconds_left, (winner.progress, 1.0)),
     )
 
 

@@ -20,10 +20,10 @@ def now() -> float:
     return time.monotonic()
 
 
-class Stint(BlindCallback):
+class TimedRun(BlindCallback):
     """Trains a model for so many seconds, and lets its schedules follow the time.
 
-    :param progress: the share of the model's whole training that is done at the start of this stint, and at its end.
+    :param progress: the share of the model's whole training that is done at the start of this run, and at its end.
     """
 
     def __init__(self, seconds: float, progress: tuple[float, float]) -> None:

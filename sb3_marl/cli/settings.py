@@ -56,8 +56,8 @@ def recommendation(args: argparse.Namespace, seed: int) -> Recommendation:
     if given.keys() - {"env_kwargs"}:
         raise ValueError("With --minutes a race chooses the settings, so --hyperparams cannot change them. Use -n.")
     if args.verbose:
-        say(f"Racing a few candidates, for half or more of the {args.minutes:g} minutes.")
-    advice = recommend(args.env, given["env_kwargs"], minutes=args.minutes, seed=seed)
+        say(f"Racing a few candidates, for up to two thirds of the {args.minutes:g} minutes.")
+    advice = recommend(args.env, given["env_kwargs"], minutes=args.minutes, seed=seed, verbose=args.verbose)
     advice.model.env.close()  # The run starts anew, so that its folder's settings and seed repeat it.
     return advice
 

@@ -1,5 +1,6 @@
 """Races between teams whose learning curves are scripted, and real runs by a clock that counts the env's steps."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -7,13 +8,14 @@ import pytest
 from gymnasium import spaces
 
 from sb3_marl import MAPPO, load, make_vec_env, recommend
+from sb3_marl.advice import race as race_module
 from sb3_marl.advice import time_budget
 from sb3_marl.advice.plans import Plan
 from sb3_marl.advice.profiles import profile_of
-from sb3_marl.advice.race import Candidate, Race, clearly_beats, race_table
+from sb3_marl.advice.race import Candidate, Race, clearly_beats, race_table, why_no_race
 from sb3_marl.cli import main
 from sb3_marl.experiments.folders import RunFolder
-from tests.games import Game, noise, team
+from tests.games import LINE, Game, noise, team
 from tests.helpers.experiments import shorten_random_play
 
 FAVOURITE = Plan("mappo", 0.99, "by_role")
@@ -26,6 +28,7 @@ def clock(monkeypatch):
     readings = iter(range(10**9))
     monkeypatch.setattr(time_budget, "now", lambda: next(readings) / 16)
     shorten_random_play(monkeypatch, enough_steps=60, most_steps=500)
+    monkeypatch.setattr(race_module, "FEWEST_HEAT_STEPS", 1)
     return time_budget.now
 
 
@@ -98,7 +101,7 @@ def test_a_lead_must_stand_out_from_the_episodes_noise(leads, wins):
     assert clearly_beats(Candidate(FAVOURITE, None, [returns + leads]), favourite, random_return=0) is wins
 
 
-def test_schedules_follow_the_time_over_several_stints(clock):
+def test_schedules_follow_the_time_over_several_runs(clock):
     progress = []
     model = MAPPO("MlpPolicy", Game(), n_steps=1, n_epochs=1, learning_rate=lambda remaining: remaining, device="cpu")
 
@@ -107,8 +110,8 @@ def test_schedules_follow_the_time_over_several_stints(clock):
             progress.append(1 - model.scheduled(model.learning_rate))
             return True
 
-    time_budget.Stint(2 / 16, (0, 0.2)).train(model, Rates())
-    time_budget.Stint(4 / 16, (0.2, 1)).train(model, Rates())
+    time_budget.TimedRun(2 / 16, (0, 0.2)).train(model, Rates())
+    time_budget.TimedRun(4 / 16, (0.2, 1)).train(model, Rates())
     np.testing.assert_allclose(progress, [0, 0.1, 0.2, 0.4, 0.6, 0.8, 1], atol=1e-6)
 
 
@@ -124,12 +127,15 @@ def test_the_winner_goes_on_until_the_minutes_are_spent(clock, is_built):
 
     winner = advice.model
     n_race_steps = winner.num_timesteps
+    with pytest.raises(TypeError, match="takes no number of steps"):
+        advice.learn(1000)
     seen = []
     assert advice.learn(lambda *_: seen.append(winner.num_timesteps) or True) is winner
     assert seen[-1] == winner.num_timesteps
     assert winner.num_timesteps > n_race_steps > 0
     assert clock() - started == pytest.approx(9, abs=0.3)
     assert type(advice.build()) is type(winner)
+    assert (advice.build().seed, advice.build(seed=3).seed) == (0, 3)
     with pytest.raises(ValueError, match="minutes are spent"):
         advice.learn()
 
@@ -150,11 +156,16 @@ def test_after_an_interrupt_the_rest_of_the_time_is_left(clock):
     assert 50 < n_steps < 60
 
 
+def one_point_to_the_winner(game, agent):
+    return float(agent == max(game.actions, key=lambda player: game.actions[player][0]))
+
+
 @pytest.mark.parametrize(
     ("env", "minutes", "reason"),
     [
         ("batched/tictactoe", 0.01, "play against each other"),
         ("batched/simple_adversary", 0.01, "play against each other"),
+        (partial(Game, team("bot_0", "bot_1"), length=1, pay=one_point_to_the_winner), 1 / 60, "against each other"),
         (partial(Game, length=400), 0.001, "A race needs minutes="),
     ],
 )
@@ -163,6 +174,20 @@ def test_where_a_race_would_mislead_there_is_none(clock, env, minutes, reason):
     advice = recommend(env, minutes=minutes)
     assert reason in str(advice).splitlines()[0]
     assert advice.learn().num_timesteps > 0
+
+
+def test_a_slow_env_races_only_if_each_heat_holds_two_rollouts():
+    env = make_vec_env(Game)
+    # With the actors' 0.4 ms, 4,096 steps take 40.96 s, which is 4% of 17.07 minutes.
+    profile = replace(profile_of(env), seconds_per_step=0.0096)
+    assert "needs minutes=18 or more" in why_no_race(profile, env, budget=17 * 60)
+    assert why_no_race(profile, env, budget=18 * 60) is None
+
+
+def test_minutes_that_end_before_the_first_update_bring_a_warning(clock):
+    advice = recommend(partial(Game, team("a", action=LINE), length=400), minutes=0.001)
+    with pytest.warns(UserWarning, match="Nothing has been learned"):
+        advice.learn()
 
 
 @pytest.mark.parametrize(
@@ -183,7 +208,8 @@ def test_advice_without_minutes_has_nothing_to_go_on_with(clock):
 def test_the_command_races_and_records_an_ordinary_run(clock, tmp_path, capsys):
     flags = ["train", "--env", "tests.games:Game", "-f", str(tmp_path), "--minutes", "0.1"]
     assert main([*flags, "--algo", "auto"]) == 0
-    assert "winner" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed.index("own actors: return 5 after") < printed.index("winner")
     (folder,) = RunFolder.within(tmp_path)
     assert load(folder.model).num_timesteps >= folder.settings()["n_timesteps"] > 100
 

@@ -87,6 +87,18 @@ def test_the_discount_looks_two_episodes_ahead(length, gamma):
     assert recommend(game(length=length)).build().gamma == gamma
 
 
+@pytest.mark.parametrize(("deadline", "gamma"), [(250, 0.998), (230, 0.998), (100, 0.99)])
+def test_a_late_penalty_lengthens_the_horizon(deadline, gamma):
+    env = game(length=250, pay=lambda game, agent: -100.0 if game.t == deadline else game.rng.uniform(0, 0.1))
+    assert first_plan(profile_of(make_vec_env(env, 3))).gamma == gamma
+
+
+@pytest.mark.parametrize(("period", "share"), [(10, 0.1), (3, 0.3)])
+def test_a_step_that_spares_the_usual_cost_is_a_reward(period, share):
+    env = game(length=10, pay=lambda game, agent: -float(game.t % period != 0))
+    assert profile_of(make_vec_env(env)).share_of_rewarded_steps == pytest.approx(share)
+
+
 def test_episodes_that_a_random_team_ends_early_do_not_shorten_the_horizon():
     class Falls(Game):
         def reset(self, seed=None, options=None):
