@@ -90,12 +90,14 @@ class Profile:
 
     @property
     def has_late_rewards(self) -> bool:
-        """Whether much depends on how an episode ends, as with a deadline."""
+        """Whether much depends on how an episode ends, as with a deadline. A failure that cuts it short is none."""
         sizes = np.abs(self.rewards).sum(axis=1).reshape(self.n_steps, -1)  # [steps, envs]
+        length = self.episode_length
         is_late = []
         for episode in self.episodes:
-            own = sizes[episode.start : episode.start + episode.length, episode.env_index]
-            is_late.append(own[episode.length * 9 // 10 :].sum() > _LATE * own.sum())
+            if episode.length == length:
+                own = sizes[episode.start : episode.start + length, episode.env_index]
+                is_late.append(own[length * 9 // 10 :].sum() > _LATE * own.sum())
         return sum(is_late) > len(is_late) / 2
 
     @property

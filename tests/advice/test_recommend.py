@@ -93,6 +93,17 @@ def test_a_late_penalty_lengthens_the_horizon(deadline, gamma):
     assert first_plan(profile_of(make_vec_env(env, 3))).gamma == gamma
 
 
+def test_a_penalty_for_falling_is_no_late_reward():
+    class MostlyFalls(Game):
+        def reset(self, seed=None, options=None):
+            self.terminal = bool(self.history)
+            self.length = 10 if self.terminal else 250
+            return super().reset(seed, options)
+
+    env = MostlyFalls(pay=lambda game, agent: -100.0 if game.terminal and game.t == 10 else 0.1)
+    assert first_plan(profile_of(make_vec_env(env))).gamma == 0.99
+
+
 @pytest.mark.parametrize(("period", "share"), [(10, 0.1), (3, 0.3)])
 def test_a_step_that_spares_the_usual_cost_is_a_reward(period, share):
     env = game(length=10, pay=lambda game, agent: -float(game.t % period != 0))
