@@ -31,7 +31,8 @@ _Network = TypeVar("_Network", bound=StackNetwork)
 class Critics(AgentNetworks[_Network], ABC):
     """One critic for each agent. Values are ``[all agents, batch]``; actions are given per block."""
 
-    _encoder_factory: EncoderFactory
+    #: Whether it takes actions that pick entities.
+    _has_picks: bool
 
     @abstractmethod
     def forward(
@@ -53,10 +54,21 @@ class Critics(AgentNetworks[_Network], ABC):
         The gradient that reaches an agent's entry of ``own`` comes from its own value only.
         """
 
-    def _taken(self, observations: Observations, actions: list[th.Tensor]) -> list[th.Tensor]:
+    def _with_picked(
+        self, observations: Observations, actions: list[th.Tensor], encoded: Sequence[Encoded]
+    ) -> list[th.Tensor]:
+        """The actions, with the entities that they pick."""
+        if not self._has_picks:
+            return actions
+        by_stack = zip(self.networks, encoded, strict=True)
+        read = [network.read_actions(observations, actions, part) for network, part in by_stack]
+        return self.by_block(read, observations)
+
+    def _taken(
+        self, observations: Observations, actions: list[th.Tensor], encoded: Sequence[Encoded]
+    ) -> list[th.Tensor]:
         """The actions as a critic reads them. An agent that does not act has none."""
-        if self._encoder_factory.picks:
-            actions = self._encoder_factory.described(observations, actions)
+        actions = self._with_picked(observations, actions, encoded)
         return actions if observations.all_acting else self._masked(actions, observations.acting, observations)
 
     def _masked(self, by_block: list[th.Tensor], flags: th.Tensor, observations: Observations) -> list[th.Tensor]:
@@ -247,17 +259,20 @@ class ConcatCritics(Critics[ConcatStack]):
         late_actions: bool = False,
         with_actions: bool = True,
     ) -> None:
+        if not with_actions:
+            encoder_factory = encoder_factory._replace(picks={})
         stack_class = CustomCriticStack if isinstance(hidden, ModuleSpec) else MlpCriticStack
         stacks = _stacks_by_scope(roster, groups, scopes)
         networks = [stack_class(stack, encoder_factory, style) for stack in stacks]
         super().__init__(roster, networks)
-        self._encoder_factory = encoder_factory
+        self._has_picks = bool(encoder_factory.picks)
         self.scopes = scopes
         self._uses_state = any(scope.uses_state for scope in scopes)
         self._sees_only_itself = not self._uses_state and all(len(scope.agents) == 1 for scope in scopes)
 
         n_features = {network.block.index: network.n_features for network in networks}
-        action_widths = [encoder_factory.action_width(block) if with_actions else 0 for block in roster.blocks]
+        readers = {network.block.index: network.action_reader for network in networks}
+        action_widths = [readers[block.index].width if with_actions else 0 for block in roster.blocks]
         rows = JointRows(roster, n_features, self._uses_state, action_widths)
         for network in networks:
             if isinstance(hidden, ModuleSpec):
@@ -280,10 +295,10 @@ class ConcatCritics(Critics[ConcatStack]):
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
         with th.no_grad():
-            by_stack = self._inputs(observations, actions, self.encode(observations))
-        if self._encoder_factory.picks:
-            actions = self._encoder_factory.described(observations, actions)
-            own = self._encoder_factory.described(observations, own)
+            encoded = self.encode(observations)
+            by_stack = self._inputs(observations, actions, encoded)
+        actions = self._with_picked(observations, actions, encoded)
+        own = self._with_picked(observations, own, encoded)
         changes = [new - old for new, old in zip(own, actions, strict=True)]
         values = []
         for network, inputs in by_stack:
@@ -295,7 +310,7 @@ class ConcatCritics(Critics[ConcatStack]):
         self, observations: Observations, actions: list[th.Tensor], encoded: Sequence[Encoded]
     ) -> list[tuple[ConcatStack, CriticInputs]]:
         """Each stack, with its part of the matrix that ``JointRows`` describes. Absent agents are zeros there."""
-        actions = self._taken(observations, actions)
+        actions = self._taken(observations, actions, encoded)
         features = self.by_block([part.features for part in encoded], observations)
         if not observations.all_acting:
             # An agent that waits for its turn shows its observation, though it has no action.

@@ -21,13 +21,13 @@ class DiscriminatorStack(StackNetwork):
     def __init__(self, stack: Stack, hidden: Sequence[int], encoder_factory: EncoderFactory) -> None:
         super().__init__(stack, encoder_factory, _STYLE)
         widths = [*hidden, 1]
-        n_inputs = self.n_features + encoder_factory.action_width(self.block)
+        n_inputs = self.n_features + self.action_reader.width
         self.first = StackedLinear(self.n_slots, n_inputs, widths[0], hidden=bool(hidden))
         self.rest = StackedLayers(self.n_slots, widths, _STYLE)
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool) -> th.Tensor:
-        features = self.encode(observations, training).features
-        inputs = th.cat([features, self.select(actions[self.block.index], observations)], dim=1)
+        encoded = self.encode(observations, training)
+        inputs = th.cat([encoded.features, self.read_actions(observations, actions, encoded)], dim=1)
         return self.unfold(run_mlp([self.first, self.rest], self.fold(inputs)), inputs.shape[2])
 
 
@@ -39,10 +39,8 @@ class Discriminators(AgentNetworks[DiscriminatorStack]):
     ) -> None:
         stacks = make_stacks(roster, groups)
         super().__init__(roster, [DiscriminatorStack(stack, hidden, encoder_factory) for stack in stacks])
-        self._encoder_factory = encoder_factory
 
     def forward(self, observations: Observations, actions: list[th.Tensor], training: bool = False) -> th.Tensor:
         """The logit of being an expert's step, ``[agents, batch]``."""
-        actions = self._encoder_factory.described(observations, actions)
         logits = [network(observations, actions, training) for network in self.networks]
         return join(self.by_block(logits, observations)).squeeze(1)

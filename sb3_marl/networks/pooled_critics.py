@@ -33,7 +33,7 @@ class PooledStack(StackNetwork):
         with_actions: bool,
     ) -> None:
         super().__init__(stack, encoder_factory, style)
-        n_inputs = self.n_features + encoder_factory.action_width(self.block) if with_actions else self.n_features
+        n_inputs = self.n_features + self.action_reader.width if with_actions else self.n_features
         middle = len(hidden) // 2
         embedding = hidden[:middle]
         head = [*hidden[middle:], 1]
@@ -95,9 +95,11 @@ class PooledCritics(Critics[PooledStack]):
             )
         if len(hidden) < 2:
             raise ValueError("pooled_critic needs a critic with at least two hidden layers. Lengthen net_arch.")
+        if not with_actions:
+            encoder_factory = encoder_factory._replace(picks={})
         stacks = make_stacks(roster, groups)
         super().__init__(roster, [PooledStack(stack, hidden, encoder_factory, style, with_actions) for stack in stacks])
-        self._encoder_factory = encoder_factory
+        self._has_picks = bool(encoder_factory.picks)
         pools = list(dict.fromkeys(scope for scope in scopes if len(scope.agents) > 1)) or [scopes[0]]
         is_in_pool = th.zeros(len(roster), len(pools))
         for number, pool in enumerate(pools):
@@ -115,20 +117,21 @@ class PooledCritics(Critics[PooledStack]):
         training: bool = False,
         encoded: Sequence[Encoded] | None = None,
     ) -> th.Tensor:
-        actions = self._taken(observations, actions)
-        by_stack = zip(self.networks, encoded or self.encode(observations, training), strict=True)
+        encoded = encoded or self.encode(observations, training)
+        actions = self._taken(observations, actions, encoded)
+        by_stack = zip(self.networks, encoded, strict=True)
         embeddings = [network.embed(part.features, actions, observations, training) for network, part in by_stack]
         others = self._mean_of_others(embeddings, observations)
         return self._values(embeddings, others, observations, training)
 
     def with_own_actions(self, observations: Observations, actions: list[th.Tensor], own: list[th.Tensor]) -> th.Tensor:
-        actions = self._taken(observations, actions)
-        if self._encoder_factory.picks:
-            own = self._encoder_factory.described(observations, own)
         with th.no_grad():
-            by_stack = list(zip(self.networks, self.encode(observations), strict=True))
+            encoded = self.encode(observations)
+            actions = self._taken(observations, actions, encoded)
+            by_stack = list(zip(self.networks, encoded, strict=True))
             embeddings = [network.embed(part.features, actions, observations) for network, part in by_stack]
             others = self._mean_of_others(embeddings, observations)
+        own = self._with_picked(observations, own, encoded)
         own_embeddings = [network.embed(part.features, own, observations) for network, part in by_stack]
         return self._values(own_embeddings, others, observations, training=False)
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from sb3_marl.networks.custom import CustomModules
 from sb3_marl.networks.entities.graph import Graph
-from sb3_marl.networks.entities.picks import Pick
+from sb3_marl.networks.entities.picks import ActionReader, Pick
 from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.layers import LayerStyle, index_buffer, join
 from sb3_marl.networks.losses import group_sums, group_weights, weighted
@@ -38,18 +38,6 @@ class EncoderFactory(NamedTuple):
     #: By block, the parts of an action that are about entities.
     picks: Mapping[int, Sequence[Pick]] = {}
 
-    def action_width(self, block: Block) -> int:
-        """The width of one of the block's actions, once it is ``described``."""
-        return block.action.width + sum(pick.width for pick in self.picks.get(block.index, ()))
-
-    def described(self, observations: Observations, actions: list[th.Tensor]) -> list[th.Tensor]:
-        """The actions, with the features of the entities that they pick."""
-        described = []
-        for index, action in enumerate(actions):
-            picked = [pick.describe(observations.vectors[index], action) for pick in self.picks.get(index, ())]
-            described.append(join([action, *picked], dim=1))
-        return described
-
 
 class Encoded(NamedTuple):
     """What the encoders of one stack make of a batch."""
@@ -60,6 +48,8 @@ class Encoded(NamedTuple):
     supplied: th.Tensor | None = None
     #: ``[agents, size, sequences]``: the RNN state after the last step. A replayed sequence leaves none.
     next_state: th.Tensor | None = None
+    #: ``[agents, entities, features, batch]``, for each Sequence and Graph that a critic's actions pick from.
+    embeddings: Mapping[str, th.Tensor] = {}
 
 
 class StackNetwork(nn.Module):
@@ -96,6 +86,13 @@ class StackNetwork(nn.Module):
         if encoder_factory.make_encoder is not None:
             self.encoder = encoder_factory.make_encoder(stack, self.n_features)
             self.n_features = self.encoder.n_features
+        embedding_nodes = {} if self.encoder is None else self.encoder.embedding_nodes
+        #: For a network that takes actions.
+        self.action_reader = ActionReader(
+            self.block.action.width,
+            encoder_factory.picks.get(self.block.index, ()),
+            {name: node.width for name, node in embedding_nodes.items()},
+        )
         #: The width of one agent's RNN state, and where it begins in an array that holds other networks' states too.
         self.rnn_size = 0 if self.encoder is None else self.encoder.rnn_size
         self.rnn_start = 0
@@ -146,7 +143,7 @@ class StackNetwork(nn.Module):
             return Encoded(features)
 
         folded, acting = (None, None) if sequence is None else self._fold_sequence(sequence, steps)
-        outputs = self.encoder(self.fold(features), folded, acting)
+        outputs = self.encoder(self.fold(features), folded, acting, self.action_reader.set_names)
         next_state = None
         if sequence is not None and outputs.next_state is not None:
             next_state = self.unfold(outputs.next_state.detach(), sequence.state.shape[2])
@@ -160,7 +157,17 @@ class StackNetwork(nn.Module):
         if training and outputs.auxiliary_loss is not None:
             self.auxiliary = self.unfold(of_samples(outputs.auxiliary_loss), batch_size).squeeze(1), observations
         supplied = None if outputs.supplied is None else of_samples(outputs.supplied)
-        return Encoded(self.unfold(of_samples(outputs.features), batch_size), supplied, next_state)
+        embeddings = {}
+        for name, by_feature in outputs.embeddings.items():
+            flat = self.unfold(of_samples(by_feature.transpose(1, 2).flatten(1, 2)), batch_size)
+            embeddings[name] = flat.unflatten(1, (-1, by_feature.shape[1]))
+        return Encoded(self.unfold(of_samples(outputs.features), batch_size), supplied, next_state, embeddings)
+
+    def read_actions(self, observations: Observations, actions: list[th.Tensor], encoded: Encoded) -> th.Tensor:
+        """This stack's rows of the actions, with the entities that they pick: ``[agents, width, batch]``."""
+        own = self.select(actions[self.block.index], observations)
+        observed = self.select(observations.vectors[self.block.index], observations)
+        return self.action_reader.read(own, observed, encoded.embeddings)
 
     def _fold_sequence(self, sequence: RnnSequence, steps: Observations) -> tuple[RnnSequence, th.Tensor | None]:
         """This stack's part of a sequence, and where its agents act, as ``Lstm`` takes them."""

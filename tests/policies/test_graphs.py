@@ -35,17 +35,18 @@ from tests.helpers import act, finite, same_weights, values_of, weights
 
 PAIR = Box(-9.0, 9.0, (2,))
 ROADS = Graph(PAIR, UNIT)
+JOB = Dict(place=PAIR, kind=Discrete(2))
 #: Each kind of set, with each kind of item.
 EVERYTHING = Dict(
     own=PAIR,
     roads=ROADS,
     ties=Tuple([Graph(Discrete(3, start=1), Discrete(2)), Graph(Box(1, 2, ()), None)]),
-    jobs=Sequence(Dict(place=PAIR, kind=Discrete(2))),
+    jobs=Sequence(JOB),
     codes=Sequence(Box(0, 255, (3,), np.uint8), stack=True),
     bits=Sequence(Tuple([MultiBinary(2), Discrete(2)]), stack=True),
 )
 SIZES = {"max_nodes": 6, "max_edges": 12, "max_length": 4}
-PICKS = Dict(go_roads=Discrete(6), take_jobs=Discrete(5))
+PICKS = Dict(go_roads=Discrete(6), take_jobs=Discrete(5, start=-1))
 SMALL = {"embedding_size": 8, "graph_layers": 2}
 
 
@@ -283,6 +284,65 @@ def test_a_spec_may_join_a_sequence_with_a_box_of_as_many_rows():
     wrong = [{"type": "message_passing", "input": ["jobs", "grid"]}]
     with pytest.raises(ValueError, match="Layer 0 .*the nodes and then the edges of one Graph"):
         shaken(game(space, UNIT), network_spec=wrong)
+
+
+class BusiestJunction(gymnasium.Env):
+    """Pick the junction of a ring road to which the most traffic flows. Only the edges tell the nodes apart."""
+
+    observation_space = Dict(roads=Graph(Discrete(1), Box(0, 1, (1,))))
+
+    def __init__(self, most_junctions=4):
+        self.action_space = Dict(pick_roads=Discrete(most_junctions))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        n = self.np_random.integers(3, self.action_space["pick_roads"].n + 1)
+        self.traffic = np.eye(n, dtype=np.float32)[self.np_random.integers(n), :, None]
+        links = np.column_stack([np.roll(np.arange(n), 1), np.arange(n)])
+        self.observation = {"roads": GraphInstance(np.zeros(n, int), self.traffic, links)}
+        return self.observation, {}
+
+    def step(self, action):
+        return self.observation, float(self.traffic[action["pick_roads"], 0]), True, False, {}
+
+
+@pytest.mark.filterwarnings("ignore:The model is built anew")
+def test_a_critic_learns_the_value_of_a_node_from_its_edges_and_keeps_it_for_larger_graphs(tmp_path):
+    options = {"embedding_size": 8, "graph_layers": 1}
+    settings = {"learning_starts": 100, "batch_size": 32, "buffer_size": 400, "train_freq": 1, "gradient_steps": 1}
+    model = MADDPG("EntityPolicy", BusiestJunction(), learning_rate=5e-3, policy_kwargs=options, seed=0, **settings)
+    model.learn(350).save(tmp_path / "model")
+    assert evaluate_agents(model, BusiestJunction(), 20, seed=0).mean == 1
+    env = BusiestJunction()
+    observation = env.reset(seed=1)[0]
+    for critic in (model, MADDPG.load(tmp_path / "model", BusiestJunction(9))):
+        values = [critic.q_values(observation, {"pick_roads": node}) for node in range(len(env.traffic))]
+        np.testing.assert_allclose(np.ravel(values), env.traffic[:, 0], atol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("policy", "options"),
+    [("EntityPolicy", {}), ("EntityLstmPolicy", {"pooled_critic": True, "net_arch": {"pi": [], "qf": [8, 8]}})],
+)
+def test_the_order_changes_no_action_value(policy, options):
+    settings = {"learning_starts": 9, "batch_size": 4, "buffer_size": 20, "policy_groups": "shared"}
+    model = MADDPG(policy, game(), policy_kwargs=SMALL | options, seed=0, **settings).learn(12)
+    shake(model)
+    rng = np.random.default_rng(0)
+    roads = graph(ROADS, 5, 9, rng)
+    seen = sample(EVERYTHING, rng) | {"roads": roads, "jobs": tuple(sample(JOB, rng) for _ in range(3))}
+    mirrored = seen | {
+        "roads": GraphInstance(roads.nodes[::-1], roads.edges, 4 - roads.edge_links),
+        "jobs": seen["jobs"][::-1],
+    }
+
+    def value(observation, node, job):
+        actions = {"a": {"go_roads": node, "take_jobs": job}, "b": {"go_roads": 1, "take_jobs": -1}}
+        values = model.q_values({"a": observation, "b": seen}, actions)
+        return float((values[0] if model.policy.has_lstms else values)["b"])
+
+    assert value(mirrored, 4, 2) == pytest.approx(value(seen, 0, 0), rel=1e-4)
+    assert len({round(value(seen, *picks), 4) for picks in [(0, 0), (4, 0), (0, 2), (0, -1)]}) == 4
 
 
 # Other sizes.

@@ -1,6 +1,6 @@
 """Builds the layers of a spec, and runs them over named nodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class Wiring(NamedTuple):
 
 
 class GraphOutputs(NamedTuple):
-    """All are ``[slots, width, batch]``. The optional ones are None if no layer gives them."""
+    """Tensors are ``[slots, width, batch]``. The optional ones are None if no layer gives them."""
 
     features: th.Tensor
     #: The outputs of an actor that layers supply.
@@ -38,6 +38,9 @@ class GraphOutputs(NamedTuple):
     #: The state of all LSTMs after the last step, with one entry per sequence along the last axis.
     next_state: th.Tensor | None
     auxiliary_loss: th.Tensor | None
+    #: For each Sequence and Graph that was asked for, the last values of its entities, with zeros for padding:
+    #: ``[slots, width, entities, batch]``. The padding that all samples have may be left off.
+    embeddings: dict[str, th.Tensor]
 
 
 class Graph(nn.Module):
@@ -69,6 +72,10 @@ class Graph(nn.Module):
         self._targets: dict[str, str] = {}
         #: The flags of each Sequence's and Graph's entities, unless a layer needs their padding too.
         self._skippable = [entry.exists for entry in inputs.values() if entry.exists is not None]
+        #: For each Sequence and Graph, the last node that holds its entities and no others.
+        self.embedding_nodes = {name: entry.node for name, entry in inputs.items() if entry.exists is not None}
+        #: For each layer, the Sequence or Graph whose entities it writes.
+        self._embedded_sets: list[str | None] = []
         for number, entry in enumerate(spec):
             try:
                 self._add(entry, number, n_slots)
@@ -86,15 +93,22 @@ class Graph(nn.Module):
         self.supplied = [name for name in self._parts if name in written]
         self.supplied_nodes = [self._nodes[name] for name in self.supplied]
         places = [self._supplied_places(name) for name in self.supplied]
-        parts = (Pick(self._nodes[name], own) for name, own in zip(self.supplied, places, strict=True))
+        parts = (Pick(node, own, self._set_of(node)) for node, own in zip(self.supplied_nodes, places, strict=True))
         self.picks = [pick for pick in parts if pick.node.n_entities is not None]
         #: Where the supplied outputs go among an actor's.
         self.action_places = np.concatenate([np.zeros(0, int), *places])
 
     def forward(
-        self, observed: th.Tensor, sequence: RnnSequence | None = None, acting: th.Tensor | None = None
+        self,
+        observed: th.Tensor,
+        sequence: RnnSequence | None = None,
+        acting: th.Tensor | None = None,
+        set_names: Collection[str] = (),
     ) -> GraphOutputs:
-        """``sequence`` and ``acting`` are as ``Lstm`` takes them, with the states of all LSTMs end to end."""
+        """``sequence`` and ``acting`` are as ``Lstm`` takes them, with the states of all LSTMs end to end.
+
+        :param set_names: the Sequences and Graphs whose ``embeddings`` are needed.
+        """
         context = Context(observed, self._skipped_flags(observed))
         values = {}
         for name, entry in self.inputs.items():
@@ -107,12 +121,15 @@ class Graph(nn.Module):
             if name in self._targets:
                 values[self._targets[name]] = part
             values[name] = context.masked(part, node)
+        embeddings = {name: values[name] for name in set_names}
         next_states = []
         state_start = 0
-        for layer, wiring in zip(self._layers, self.wiring, strict=True):
+        for layer, wiring, embedded in zip(self._layers, self.wiring, self._embedded_sets, strict=True):
             inputs = [values[name] for name in wiring.inputs]
             if not layer.rnn_size:
                 values[wiring.output] = layer(context, *inputs)
+                if embedded in embeddings:
+                    embeddings[embedded] = values[wiring.output]
                 continue
             assert sequence is not None
             own = sequence._replace(state=sequence.state[:, state_start : state_start + layer.rnn_size])
@@ -127,6 +144,7 @@ class Graph(nn.Module):
             supplied=join(flat, dim=1) if flat else None,
             next_state=join(next_states, dim=1) if next_states else None,
             auxiliary_loss=th.stack(context.losses).sum(0) if context.losses else None,
+            embeddings={name: context.masked(own, self.embedding_nodes[name]) for name, own in embeddings.items()},
         )
 
     def choice_flags(self) -> np.ndarray | None:
@@ -193,10 +211,20 @@ class Graph(nn.Module):
             needed = {flag for name in inputs for flag in self._nodes[name].flags.flat}
             self._skippable = [columns for columns in self._skippable if columns.start not in needed]
         self._nodes[output] = layer.node
+        embedded = self._set_of(layer.node)
+        self._embedded_sets.append(embedded)
+        if embedded is not None:
+            self.embedding_nodes[embedded] = layer.node
         self.layers.append(layer)
         self._layers.append(layer)
         self.rnn_size += layer.rnn_size
         self.wiring.append(Wiring(str(entry.get("name", f"{entry['type']}_{number}")), inputs, output))
+
+    def _set_of(self, node: Node) -> str | None:
+        """The Sequence or Graph whose entities a node holds, if it holds no others."""
+        return next(
+            (name for name, own in self.embedding_nodes.items() if np.array_equal(own.columns, node.columns)), None
+        )
 
     def _target(self, name: str) -> str:
         """The node that an auxiliary loss predicts. For an observation, that is a copy with its hidden entities."""
