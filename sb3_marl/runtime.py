@@ -980,6 +980,10 @@ class _Set:
         return self.space.nest(iter(self._arrays(value)))
 
     def _is_one_sequence(self, value: Sequence[Any]) -> bool:
+        items = self.space.parts["padded"]
+        has_scalar_items = not items.parts and len(items.leaves[0].shape) == 1
+        if has_scalar_items and isinstance(value, list) and isinstance(value[0], tuple):
+            return False
         # One item tells, however long the sequence is. A stacked one may be a tuple of its items' parts.
         start = value if self._is_stacked and isinstance(value, tuple) else value[:1]
         try:
@@ -998,6 +1002,8 @@ class _Set:
         links = np.asarray([] if value[2] is None else value[2])
         if links.size and (links.shape[1:] != (2,) or not np.isin(links, np.arange(nodes[-1].sum())).all()):
             raise ValueError(f"has edge_links that are not pairs of indices of its {nodes[-1].sum()} nodes")
+        if len(self.space.parts["edges"].leaves) == 1 and value[1] is not None and len(value[1]):
+            raise ValueError("has edge features, but its edge_space is None")
         edges = self._rows(
             self.space.parts["edges"], () if value[1] is None else value[1], "max_edges", count=len(links)
         )

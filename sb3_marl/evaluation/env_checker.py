@@ -1,6 +1,7 @@
 """``check_env`` and its report."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -23,10 +24,11 @@ from sb3_marl.envs.vectorize import adapted
 from sb3_marl.evaluation.checking_wrapper import CheckingWrapper, Findings, check_spaces
 from sb3_marl.networks.grids import find_grids
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
+from sb3_marl.spaces.sets.sizes import MAX_EDGES, MAX_LENGTH, MAX_NODES, picks_of, set_name
 from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.action_noise import random_actions
 from sb3_marl.utils.text import format_table
-from sb3_marl.utils.validation import check_count, listing
+from sb3_marl.utils.validation import check_count, listing, suggest
 
 _SEED = 0
 _EPISODES_TO_SUSPECT_A_LIMIT = 3
@@ -107,7 +109,29 @@ def _open(env: Any, findings: Findings) -> tuple[str, EnvDriver | None]:
     warning = one_agent_warning(driver.roster)
     if warning:
         findings.warn("one agent", warning)
+    _check_sets(driver.roster, getattr(env, "metadata", None) or {}, findings)
     return form_name, driver
+
+
+def _check_sets(roster: Roster, metadata: Mapping[str, Any], findings: Findings) -> None:
+    """Sizes and picks go by the names of the Sequences and Graphs, so a slip there has no effect."""
+    names = set()
+    for block in roster.blocks:
+        picks = picks_of(block.observation.space, block.action.space)
+        names.update(map(set_name, picks))
+        for path, space in block.observation.padding.sets.items():
+            if not any(picks.values()) and not {space.size, space.size + 1}.isdisjoint(block.action.categories):
+                findings.warn(
+                    "pick",
+                    f"An action has about as many options as {set_name(path)!r} has items, but does not pick from it. "
+                    f"If it should, make it Dict({{'pick_{set_name(path)}': Discrete({space.size})}}).",
+                )
+    for setting in (MAX_LENGTH, MAX_NODES, MAX_EDGES):
+        if names and isinstance(metadata.get(setting), Mapping):
+            for key in metadata[setting].keys() - names:
+                findings.warn(
+                    setting, f"The metadata's {setting} names no Sequence or Graph {key!r}. {suggest(key, names)}"
+                )
 
 
 def _vec_env_form(venv: VecEnv) -> str:

@@ -15,6 +15,7 @@ from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.sb3_files.model import SB3Model
 from sb3_marl.spaces.layouts import ActionLayout, Path, Shape, leaves_of
 from sb3_marl.spaces.roster import ACTING, AgentID, JointObservation, Roster, agent_context
+from sb3_marl.spaces.sets.picks import mask_without_padding
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 
 RNNState = tuple[np.ndarray, ...]
@@ -159,10 +160,11 @@ class RandomPolicy(FixedPolicy):
         rng = np.random.default_rng(int(th.randint(2**62, ())))
         actions = _no_actions(roster, observation)
         for agent in self._agents:
-            layout = roster.locate(agent)[0].action
+            block, index_in_block = roster.locate(agent)
+            layout = block.action
             parts = [_random_values(layout, len(actions), rng)]
-            mask = _mask(roster, observation, agent)
-            if mask is not None:
+            if block.mask_key:
+                mask = mask_without_padding(block, observation)[:, index_in_block]
                 # The legal option with the highest of independent draws is a uniform choice among the legal ones.
                 draws = np.where(mask, rng.random(mask.shape), -1.0)
                 parts += [draws[:, choice].argmax(axis=1) for choice in layout.choices]

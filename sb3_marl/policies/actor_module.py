@@ -114,7 +114,8 @@ class ActorModule(nn.Module):
         features = self.network.extract(vectors, images, training=False)
         supplied = next_state = None
         if self.network.encoder is not None:
-            features, supplied, next_state, _ = self.network.encoder(features, sequence)
+            outputs = self.network.encoder(features, sequence)
+            features, supplied, next_state = outputs.features, outputs.supplied, outputs.next_state
         return features, supplied, next_state
 
     def read(self, observation: Tensors) -> tuple[th.Tensor, dict[str, th.Tensor], th.Tensor | None]:

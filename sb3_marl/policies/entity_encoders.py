@@ -43,6 +43,9 @@ class EntityEncoder(Encoder):
         "The `message_passing` layers for a Graph in the default entity layers: how many edges far a node sees.",
         count(0),
     )
+    pick_by_longest_name: bool = setting(
+        True, "With the sets `boxes` and `big_boxes`, the action `grab_big_boxes` picks from the second only.", flag
+    )
     network_spec: _Spec | None = setting(
         None, "The actors' entity layers, as a list of dicts. None builds them from the spaces."
     )
@@ -132,7 +135,9 @@ class EntityEncoder(Encoder):
         argument = "network_spec" if is_actor else "v_network_spec"
         spec = getattr(self, argument)
         if spec is None:
-            spec = default_spec(inputs, action, self.embedding_size, self.lstm_hidden_size, self.graph_layers)
+            spec = default_spec(
+                inputs, action, self.embedding_size, self.lstm_hidden_size, self.graph_layers, self.pick_by_longest_name
+            )
         if not recurrent:
             # A dense layer of the same width takes the place of each LSTM.
             spec = [{**layer, "type": "dense"} if layer.get("type") == "lstm" else layer for layer in spec]

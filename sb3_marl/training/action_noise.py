@@ -16,6 +16,7 @@ from stable_baselines3.common.noise import (
 from sb3_marl.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from sb3_marl.spaces.groups import per_agent
 from sb3_marl.spaces.roster import AgentID, JointObservation, Roster
+from sb3_marl.spaces.sets.picks import mask_without_padding
 
 Noise = GaussianNoise | OrnsteinUhlenbeckNoise | ActionNoise | None
 NoiseSetting = Noise | Mapping[Any, Noise]
@@ -31,7 +32,7 @@ def random_actions(roster: Roster, observation: JointObservation, n_envs: int, r
     actions = rng.uniform(-1.0, 1.0, (n_envs, roster.action_size)).astype(np.float32)
     for block in roster.blocks:
         if block.mask_key:
-            mask = observation[block.mask_key]
+            mask = mask_without_padding(block, observation)
             layout = block.action
             # The best of some random scores is a uniform choice. Forbidden choices score lowest.
             scores = np.where(mask, 1.0 + rng.random(mask.shape), 0.0)

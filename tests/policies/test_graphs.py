@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch as th
-from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiBinary, Sequence, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiBinary, MultiDiscrete, Sequence, Tuple
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pettingzoo.utils import parallel_to_aec
@@ -345,7 +345,62 @@ def test_the_order_changes_no_action_value(policy, options):
     assert len({round(value(seen, *picks), 4) for picks in [(0, 0), (4, 0), (0, 2), (0, -1)]}) == 4
 
 
+def test_random_play_picks_no_padding():
+    assert check_env(BusiestJunction(9), verbose=False).errors == []
+    rng = np.random.default_rng(0)
+    seen = {"roads": graph(ROADS, 2, 0, rng), "jobs": (sample(JOB, rng),)}
+    env = game(Dict(roads=ROADS, jobs=Sequence(JOB)), observation=seen)
+    evaluate_agents("random", env, 20)
+    assert {(own["go_roads"], own["take_jobs"]) for own in env.actions_of("b")} == {(0, -1), (0, 0), (1, -1), (1, 0)}
+
+
+@pytest.mark.parametrize("jobs", [Sequence(UNIT, stack=True), Box(-1, 1, (3, 1))], ids=repr)
+def test_an_action_picks_from_the_set_with_the_longest_name(jobs, tmp_path):
+    seen = {"due_jobs": np.float32([[0.1], [0.5], [0.9]]), "jobs": np.zeros((3, 1), np.float32)}
+    shaken(game(Dict(due_jobs=jobs, jobs=jobs), Dict(pick_due_jobs=Discrete(3)), {}, seen)).save(tmp_path / "model")
+    model = MAPPO.load(tmp_path / "model")
+    forwards = model.action_probabilities({"a": seen})["a"]
+    backwards = model.action_probabilities({"a": seen | {"due_jobs": seen["due_jobs"][::-1]}})["a"]
+    assert np.ptp(forwards) > 1e-3
+    np.testing.assert_allclose(backwards, forwards[::-1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("action", "sizes", "warning"),
+    [
+        (Discrete(6), SIZES, "make it Dict({'pick_roads': Discrete(6)})"),
+        (Dict(go_roads=MultiDiscrete([6])), SIZES, "does not pick from it"),
+        (Discrete(3), {"max_nodes": {"raods": 6}}, "names no Sequence or Graph 'raods'"),
+    ],
+)
+def test_check_env_finds_a_name_that_has_no_effect(action, sizes, warning):
+    (found,) = check_env(game(Dict(roads=ROADS), action, sizes), verbose=False).warnings
+    assert warning in found
+
+
+def test_a_list_of_sequences_with_one_item_each_is_a_batch(tmp_path):
+    spec = [{"type": "entity_pooling", "input": "observation"}]
+    model = shaken(OneAgent(Sequence(Discrete(4))), network_spec=spec)
+    for team_of_one in (model, runtime.load(export_team(model, tmp_path / "team"))):
+        assert np.shape(team_of_one.predict([(1,), (2,), (3,)])[0]) == (3,)
+        assert np.shape(team_of_one.predict((1, 2, 3))[0]) == ()
+
+
 # Other sizes.
+
+
+def test_a_mask_must_have_a_flag_for_each_node():
+    model = shaken(game(Dict(roads=ROADS), Dict(go_roads=Discrete(6), mode=Discrete(3))))
+
+    def probabilities(n_nodes, mask):
+        observation = {"roads": graph(ROADS, n_nodes, 0, np.random.default_rng(0))}
+        return model.action_probabilities({"a": observation}, action_masks={"a": mask})["a"]
+
+    assert probabilities(9, (np.eye(9)[7], np.eye(3)[1])).nonzero()[0].tolist() == [7, 10]
+    with pytest.raises(ValueError, match="mask of agent 'a' has flags for 6 picks from 'roads', which holds 12"):
+        probabilities(12, np.ones(9))
+    with pytest.raises(ValueError, match="must hold 9 flags"):
+        probabilities(2, np.ones(6))
 
 
 def test_a_team_plays_larger_and_smaller_graphs_through_the_ordinary_calls(crews, tmp_path):
@@ -475,7 +530,8 @@ ONE_EDGE = np.zeros((1, 1))
         (ROADS, GraphInstance(TWO + np.nan, None, None), "holds NaN"),
         (ROADS, TWO, "holds ndarray where its space declares a Graph"),
         (ROADS, GraphInstance(None, None, None), "has nodes that are not rows of numbers"),
-        (Sequence(Discrete(2)), (0, 2), "which is outside"),
+        (Sequence(Discrete(2)), (0, 2), r"holds 2 among its items, which is outside Discrete\(2\)"),
+        (ROADS, GraphInstance(TWO, ONE_EDGE, [[0, 1], [0]]), "edge_links of unequal lengths"),
     ],
 )
 def test_a_bad_value_is_refused(space, observation, message):
@@ -491,6 +547,9 @@ def test_a_bad_value_is_refused(space, observation, message):
     [
         (Dict(roads=ROADS), {"max_nodes": 9}, "max_nodes=9 for 'roads', but the action 'go_roads' picks from that"),
         (Dict(roads=ROADS), {"max_edges": {"roads": 0}}, "has 0 as its max_edges"),
+        (Dict(roads=ROADS), {"max_nodes": 5}, r"Make it Discrete\(5\), or Discrete\(6, start=-1\)"),
+        (Dict(jobs=Sequence(UNIT)), {"max_length": 5}, r"picks from that with Discrete\(5, start=-1\)"),
+        (Dict(jobs=Sequence(UNIT), jobs_mask=MultiBinary(4)), {}, "'jobs_mask', but 'jobs' is a Sequence"),
         (Sequence(Sequence(UNIT)), {}, "has items that hold Sequence"),
     ],
 )

@@ -3,17 +3,25 @@
 Checkpoints hold its weights by position, so a change here needs a new format version.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from gymnasium import spaces
 
 from sb3_marl.networks.entities.nodes import EDGES, Input, action_parts
 from sb3_marl.spaces.layouts import ActionLayout
+from sb3_marl.spaces.sets.sizes import picked_set
 
 Spec = list[dict[str, Any]]
 
 
 def default_spec(
-    inputs: Mapping[str, Input], action: ActionLayout | None, width: int, lstm_size: int | None, graph_layers: int
+    inputs: Mapping[str, Input],
+    action: ActionLayout | None,
+    width: int,
+    lstm_size: int | None,
+    graph_layers: int,
+    pick_by_longest_name: bool,
 ) -> Spec:
     """Each entity is embedded with the agent's own features. All attend to each other, and are pooled.
 
@@ -67,7 +75,7 @@ def default_spec(
     if lstm_size:
         spec.append({"type": "lstm", "name": "lstm", "units": lstm_size})
     for name in sets:
-        for part in _picks_from(name, inputs, action):
+        for part in _picks_from(name, inputs[name], action, sets if pick_by_longest_name else [name]):
             node = f"({part} weighed)"
             spec.append({"type": "concat", "input": [f"({name} embedded)", "main"], "output": node})
             spec.append({"type": "dense", "name": f"weigh_{part}", "input": node, "output": node, "units": width})
@@ -75,11 +83,13 @@ def default_spec(
     return spec
 
 
-def _picks_from(name: str, inputs: Mapping[str, Input], action: ActionLayout | None) -> list[str]:
+def _picks_from(name: str, entities: Input, action: ActionLayout | None, set_names: Sequence[str]) -> list[str]:
     """The parts of the action that are named after this set, and have an option for each entity, or one more."""
-    count = inputs[name].node.n_entities or 0
-    return [
-        part
-        for part, (leaf, _) in (action_parts(action) if action else {}).items()
-        if part.endswith(f"_{name}") and leaf.categories.tolist() in ([count], [count + 1])
-    ]
+    count = entities.node.n_entities or 0
+    is_box = entities.exists is None
+    picks = []
+    for part, (leaf, _) in (action_parts(action) if action else {}).items():
+        fits = leaf.categories.tolist() in ([count], [count + 1]) if is_box else isinstance(leaf.space, spaces.Discrete)
+        if fits and picked_set(part, set_names) == name:
+            picks.append(part)
+    return picks

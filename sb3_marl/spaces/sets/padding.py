@@ -110,6 +110,7 @@ class _Rows:
 
     def __init__(self, item_space: spaces.Space | None, size: int, noun: str, setting: str, path: Path) -> None:
         self._item_space = spaces.Tuple([]) if item_space is None else item_space
+        self._item_parts = dict(parts_of(self._item_space))
         self._has_features = item_space is not None
         self._size = size
         self._noun = noun + _at(path)
@@ -140,7 +141,8 @@ class _Rows:
         if count > self._size:
             raise ValueError(
                 f"has {count} {self._noun}, and {self._setting} is {self._size}. State the largest size in the env's "
-                f"metadata, as in metadata = {{{self._setting!r}: {count}}}"
+                f"metadata, as in metadata = {{{self._setting!r}: {count}}}. If an action picks from them, give it "
+                "as many options"
             )
         exists = np.arange(self._size) < count
         if not self._has_features:
@@ -167,6 +169,11 @@ class _Rows:
         are_lone_numbers = shape in ((), (1,)) and array.shape[1:] in ((), (1,))
         if array.shape[1:] != shape and len(array) and not are_lone_numbers:
             raise ValueError(f"has {self._noun} of shape {array.shape[1:]}{_at(path)} where its space declares {shape}")
+        space = self._item_parts[path]
+        if isinstance(space, spaces.Discrete):
+            outside = array[(array < space.start) | (array >= space.start + space.n)]
+            if outside.size:
+                raise ValueError(f"holds {outside[0]} among its {self._noun}, which is outside {space}")
         return array.reshape(len(array), *shape)
 
     def _stacked_space(self, _: Path, part: spaces.Space) -> spaces.Space:
@@ -193,6 +200,7 @@ class _SequencePadder:
     def __init__(self, space: SizedSequence, path: Path) -> None:
         self._rows = _Rows(space.feature_space, space.size, "items", MAX_LENGTH, path)
         self._is_stacked = space.stack
+        self._has_scalar_items = space.feature_space.shape == ()
         self.space = self._rows.space
 
     def pad(self, items: Any) -> dict[str, Any]:
@@ -205,6 +213,10 @@ class _SequencePadder:
         return Size(self._rows.read(items, self._is_stacked)[1])
 
     def is_batch(self, value: list | tuple) -> bool:
+        # A list of 1-tuples could pass for one sequence of numbers, but an env gives that as a tuple or an array.
+        is_list_of_tuples = isinstance(value, list) and bool(value) and all(isinstance(one, tuple) for one in value)
+        if is_list_of_tuples and self._has_scalar_items:
+            return True
         return not self._is_sequence(value) and all(map(self._is_sequence, value))
 
     def _is_sequence(self, value: Any) -> bool:
@@ -266,7 +278,12 @@ class _GraphPadder:
                 f"holds {type(graph).__name__}{self._at} where its space declares a Graph. Return a "
                 "gymnasium.spaces.GraphInstance(nodes, edges, edge_links)"
             )
-        links = np.asarray([] if graph.edge_links is None else graph.edge_links)
+        try:
+            links = np.asarray([] if graph.edge_links is None else graph.edge_links)
+        except ValueError:
+            raise ValueError(
+                f"has edge_links of unequal lengths{self._at}. Give two node indices for each edge"
+            ) from None
         if links.size and (links.dtype.kind not in "iuf" or links.shape[1:] != (2,)):
             raise ValueError(
                 f"has edge_links of shape {links.shape} and type {links.dtype}{self._at}. Give a row of two node "

@@ -1,6 +1,6 @@
 """Sequence and Graph spaces with a largest size, which an env's ``metadata`` states."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
@@ -88,10 +88,21 @@ def set_name(path: Path) -> str:
     return "/".join(map(str, path)) or "observation"
 
 
-def picks_from(path: Path, action_space: spaces.Space) -> dict[Path, spaces.Discrete]:
-    """The parts of an action that are named ``<anything>_<set>``, and so pick from the set at this path."""
-    choices = {own: part for own, part in parts_of(action_space) if own and isinstance(part, spaces.Discrete)}
-    return {own: part for own, part in choices.items() if set_name(own).endswith(f"_{set_name(path)}")}
+def picked_set(action_name: str, set_names: Iterable[str]) -> str | None:
+    """An action ``<anything>_<set>`` picks from that set. If several names fit, it means the longest."""
+    return max((name for name in set_names if action_name.endswith(f"_{name}")), key=len, default=None)
+
+
+def picks_of(space: spaces.Space, action_space: spaces.Space) -> dict[Path, dict[Path, spaces.Discrete]]:
+    """For each Sequence and Graph of an observation space, the parts of the action that pick from it."""
+    picks: dict[Path, dict[Path, spaces.Discrete]] = {path: {} for path in sets_in(space)}
+    boxes = [path for path, part in parts_of(space) if isinstance(part, spaces.Box) and len(part.shape) == 2]
+    paths = {set_name(path): path for path in (*picks, *boxes)}
+    for own, part in parts_of(action_space):
+        name = picked_set(set_name(own), paths)
+        if name is not None and paths[name] in picks and isinstance(part, spaces.Discrete):
+            picks[paths[name]][own] = part
+    return picks
 
 
 def sized(space: spaces.Sequence | spaces.Graph, size: int, max_edges: int | None = None) -> SizedSet:
@@ -116,12 +127,14 @@ def with_sizes(space: spaces.Space, action_space: spaces.Space, metadata: Mappin
     sets = sets_in(space)
     if all(isinstance(part, SizedSet) for part in sets.values()):
         return space
+    _refuse_flags(space)
+    picks = picks_of(space, action_space)
 
     def with_size(path: Path, part: Any) -> spaces.Space:
         if path not in sets or isinstance(part, SizedSet):
             return part
         setting = MAX_NODES if isinstance(part, spaces.Graph) else MAX_LENGTH
-        size = _size(path, setting, _stated(metadata, setting, path), action_space)
+        size = _largest_size(path, setting, _stated(metadata, setting, path), picks[path])
         return sized(part, size, _stated(metadata, MAX_EDGES, path))
 
     return map_parts(with_size, space)
@@ -141,15 +154,26 @@ def _stated(metadata: Mapping[str, Any], setting: str, path: Path) -> int | None
         ) from None
 
 
-def _size(path: Path, setting: str, stated: int | None, action_space: spaces.Space) -> int:
-    """An action that picks from a set has an option for each item, and perhaps a first one for none of them."""
-    picks = picks_from(path, action_space)
-    implied = [int(pick.n) - int(pick.start == -1) for pick in picks.values()]
+def _largest_size(path: Path, setting: str, stated: int | None, picks: Mapping[Path, spaces.Discrete]) -> int:
+    """An action that picks from a set has an option for each index, and perhaps -1 for none of them."""
+    implied = [int(pick.n + pick.start) for pick in picks.values()]
     size = stated or max(min(implied, default=_DEFAULT_SIZE), 1)
     for pick_path, pick in picks.items():
-        if pick.n not in (size, size + 1):
+        if (pick.start, pick.n) not in ((0, size), (-1, size + 1)):
             raise ValueError(
                 f"has {setting}={size} for {set_name(path)!r}, but the action {set_name(pick_path)!r} picks from that "
-                f"with {pick}. Give it {size} options, change {setting} in the env's metadata, or rename the action"
+                f"with {pick}. Make it Discrete({size}), or Discrete({size + 1}, start=-1) where -1 picks none; or "
+                f"change {setting} in the env's metadata, or rename the action"
             )
     return size
+
+
+def _refuse_flags(space: spaces.Space) -> None:
+    """The keys that hide a Box's entities would be plain features here, and hide nothing."""
+    names = {set_name(path) for path, _ in parts_of(space)}
+    for name in map(set_name, sets_in(space)):
+        for key in names & {f"{name}_mask", f"{name}_exists"}:
+            raise ValueError(
+                f"has {key!r}, but {name!r} is a Sequence or a Graph, which takes no flags. Leave out the items that "
+                "an agent cannot see, and forbid picks with an 'action_mask'"
+            )

@@ -19,7 +19,7 @@ from sb3_marl.storage.upgrades.policies import upgrade_policy_path
 #: An algorithm's settings, by name.
 FORMER_SETTINGS: dict[str, Any] = {}
 #: Entries of ``policy_kwargs``, by name.
-FORMER_POLICY_KWARGS: dict[str, Any] = {"blank_hidden_entities": False}
+FORMER_POLICY_KWARGS: dict[str, Any] = {"blank_hidden_entities": False, "pick_by_longest_name": False}
 #: Flags in a module's state dict, by name. These also reach the modules that users build into their own algorithms.
 FORMER_FLAGS = {"has_layer_norm": False}
 

@@ -151,8 +151,8 @@ def _warn_of_losses(difference: str | None, had_steps: bool, has_new_critics: bo
     losses = []
     if has_new_critics:
         losses.append(
-            "Only the actors carry over: critics that depend on the number of agents are new, and may at first make "
-            "the team worse. A pooled_critic would be kept."
+            "Only the actors carry over: critics that depend on the number of agents or entities are new, and may at "
+            "first make the team worse. A pooled_critic does not depend on the number of agents."
         )
     if had_steps:
         losses.append("The stored steps do not fit it, and are dropped.")

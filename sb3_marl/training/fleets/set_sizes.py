@@ -14,9 +14,9 @@ from gymnasium import spaces
 from sb3_marl.envs.with_roster import ObservationWithRoster
 from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.policies.inputs import by_agent, is_from_vec_env
-from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout, Path
-from sb3_marl.spaces.roster import AgentID, Block, Roster, numbered_agents
-from sb3_marl.spaces.sets.sizes import Size, map_parts, picks_from, size_of, with_other_sizes
+from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout, Path, Shape
+from sb3_marl.spaces.roster import AgentID, Block, Roster, agent_context, numbered_agents
+from sb3_marl.spaces.sets.sizes import Size, map_parts, picks_of, set_name, size_of, with_other_sizes
 from sb3_marl.training.fleets.resizing import resized_actors
 from sb3_marl.training.fleets.stand_ins import stand_ins_of, why_spaces_differ
 from sb3_marl.training.fleets.weights import carry_actors
@@ -41,10 +41,14 @@ def policy_for_sizes(model: Model, observation: Any, action_masks: Any) -> Multi
     masks = _by_agent(known, action_masks, "action_masks")
     for agent, stand_in in stand_ins_of(known, observations).items():
         block, _ = known.locate(stand_in)
+        if not sizes[block.index]:
+            continue
         try:
-            sizes[block.index] = _needed_sizes(block, sizes[block.index], observations[agent], masks.get(agent))
+            largest, in_mask = _sizes_shown(block, observations[agent], masks.get(agent))
         except ValueError:
             return model.policy  # It says what is wrong with the observation, and whose that is.
+        with agent_context("action mask", agent):
+            sizes[block.index] = _needed_sizes(sizes[block.index], largest, in_mask)
     if sizes == [_own_sizes(block) for block in known.blocks]:
         return model.policy
     return _copy(model, tuple(tuple(own.values()) for own in sizes), partial(_roster_with, known, sizes))
@@ -74,21 +78,27 @@ def _own_sizes(block: Block) -> dict[Path, Size]:
     return {path: size_of(space) for path, space in block.observation.padding.sets.items()}
 
 
-def _needed_sizes(block: Block, sizes: dict[Path, Size], observation: Any, mask: Any) -> dict[Path, Size]:
-    """Sizes that also hold this observation. A mask has a flag for each option, so it fixes a picked set's size."""
+def _sizes_shown(block: Block, observation: Any, mask: Any) -> tuple[dict[Path, Size], dict[Path, int]]:
+    """The largest size of each set in the observation, and the sizes that the mask is made for."""
     layout = block.observation
-    if not sizes:
-        return sizes
     if mask is None and isinstance(observation, Mapping):
         mask = observation.get(MASK_KEY)
-    largest = layout.padding.largest_sizes(layout.declared_part(observation), layout.batch_shape(observation))
-    masked = _sizes_in_mask(block, mask)
-    return {
-        path: Size(
-            masked.get(path) or _doubled(size.items, largest[path].items), _doubled(size.edges, largest[path].edges)
-        )
-        for path, size in sizes.items()
-    }
+    batch = layout.batch_shape(observation)
+    return layout.padding.largest_sizes(layout.declared_part(observation), batch), _sizes_in_mask(block, mask, batch)
+
+
+def _needed_sizes(sizes: dict[Path, Size], largest: dict[Path, Size], in_mask: dict[Path, int]) -> dict[Path, Size]:
+    """Sizes that also hold the largest ones. A mask has a flag for each option, so it fixes a picked set's size."""
+    needed = {}
+    for path, size in sizes.items():
+        n_items = in_mask.get(path) or _doubled(size.items, largest[path].items)
+        if n_items < largest[path].items:
+            raise ValueError(
+                f"has flags for {n_items} picks from {set_name(path)!r}, which holds {largest[path].items}. Give a "
+                "flag for each"
+            )
+        needed[path] = Size(n_items, _doubled(size.edges, largest[path].edges))
+    return needed
 
 
 def _doubled(size: int, needed: int) -> int:
@@ -98,17 +108,24 @@ def _doubled(size: int, needed: int) -> int:
     return size
 
 
-def _sizes_in_mask(block: Block, mask: Any) -> dict[Path, int]:
-    """The size of each picked set, where a dict of masks tells it, or a flat mask with only one such set."""
+def _sizes_in_mask(block: Block, mask: Any, batch: Shape) -> dict[Path, int]:
+    """The size of each picked set, where a mask for each part tells it, or a flat mask with only one such set."""
     sets = block.observation.padding.sets
-    picks = {path: own for path in sets if (own := picks_from(path, block.action.space))}
+    picks = {path: own for path, own in picks_of(block.observation.space, block.action.space).items() if own}
+    parts = [leaf.path for leaf in block.action.leaves if not leaf.is_box]
+    if isinstance(mask, tuple) and len(mask) == len(parts) and all(np.ndim(own) > len(batch) for own in mask):
+        mask = {path[0]: own for path, own in zip(parts, mask, strict=True)}
     sizes = {}
     for path, own in picks.items():
         pick_path, pick = next(iter(own.items()))
-        if isinstance(mask, Mapping) and np.ndim(mask.get(pick_path[0], 0)):
-            sizes[path] = sets[path].size + np.shape(mask[pick_path[0]])[-1] - int(pick.n)
+        if isinstance(mask, Mapping):
+            if np.ndim(mask.get(pick_path[0], 0)):
+                sizes[path] = sets[path].size + np.shape(mask[pick_path[0]])[-1] - int(pick.n)
         elif len(picks) == 1 and np.ndim(mask):
-            sizes[path] = sets[path].size + (np.shape(mask)[-1] - block.action.n_logits) // len(own)
+            n_more = (np.shape(mask)[-1] - block.action.n_logits) // len(own)
+            # Beside other choices, a short flat mask more likely lacks their flags than means a smaller set.
+            if n_more >= 0 or len(parts) == len(own):
+                sizes[path] = sets[path].size + n_more
     return {path: size for path, size in sizes.items() if size > 0}
 
 
@@ -122,9 +139,9 @@ def _roster_with(known: Roster, sizes: list[dict[Path, Size]]) -> Roster:
 def _spaces_with(block: Block, sizes: dict[Path, Size]) -> tuple[spaces.Space, spaces.Space]:
     """The block's spaces for these sizes. Actions that pick from a set follow it, and so does a declared mask."""
     picks = {
-        pick_path: spaces.Discrete(pick.n + sizes[path].items - space.size, start=pick.start)
-        for path, space in block.observation.padding.sets.items()
-        for pick_path, pick in picks_from(path, block.action.space).items()
+        pick_path: spaces.Discrete(sizes[path].items - pick.start, start=pick.start)
+        for path, own in picks_of(block.observation.space, block.action.space).items()
+        for pick_path, pick in own.items()
     }
     action_space = map_parts(lambda path, part: picks.get(path, part), block.action.space)
     masks: dict[Path, spaces.Space] = {(MASK_KEY,): spaces.MultiBinary(ActionLayout(action_space).n_logits or 1)}
