@@ -13,8 +13,8 @@ import torch as th
 from torch import nn
 
 from sb3_marl.networks.custom import CustomModules
-from sb3_marl.networks.entities.graph import Graph
 from sb3_marl.networks.entities.picks import ActionReader, Pick
+from sb3_marl.networks.entities.spec_network import SpecNetwork
 from sb3_marl.networks.extractors import extractor_input
 from sb3_marl.networks.layers import LayerStyle, index_buffer, join
 from sb3_marl.networks.losses import group_sums, group_weights, weighted
@@ -31,8 +31,8 @@ class EncoderFactory(NamedTuple):
 
     #: Builds one slot's SB3 features extractor, or returns None if the block has none.
     make_extractor: Callable[[Block], nn.Module | None] | None = None
-    #: Builds the stacked ``Graph`` that comes next, for inputs of a given width.
-    make_encoder: Callable[[Stack, int], Graph] | None = None
+    #: Builds the stacked ``SpecNetwork`` that comes next, for inputs of a given width.
+    make_encoder: Callable[[Stack, int], SpecNetwork] | None = None
     #: By block, the width of features that another network makes, and that arrive in place of the vectors.
     borrowed: Mapping[int, int] | None = None
     #: By block, the parts of an action that are about entities.
@@ -82,7 +82,7 @@ class StackNetwork(nn.Module):
             self.n_features = self.extractors[0].features_dim  # type: ignore[assignment]
         if encoder_factory.borrowed is not None:
             self.n_features = encoder_factory.borrowed[self.block.index]
-        self.encoder: Graph | None = None
+        self.encoder: SpecNetwork | None = None
         if encoder_factory.make_encoder is not None:
             self.encoder = encoder_factory.make_encoder(stack, self.n_features)
             self.n_features = self.encoder.n_features

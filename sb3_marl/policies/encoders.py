@@ -12,9 +12,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_marl.networks.actors import Actors
-from sb3_marl.networks.entities.graph import Graph
 from sb3_marl.networks.entities.hiding import BlankHidden, visibility_columns
 from sb3_marl.networks.entities.nodes import Input, Node
+from sb3_marl.networks.entities.spec_network import SpecNetwork
 from sb3_marl.networks.extractors import ImageExtractor, RawMoments, extractor_space
 from sb3_marl.networks.grids import GridExtractor, GridMoments, find_grids
 from sb3_marl.networks.normalizers import Moments, plain_moments
@@ -148,10 +148,10 @@ class LstmEncoder(Encoder):
     def for_actors(self) -> EncoderFactory:
         return EncoderFactory(self._make_extractor, self._make_lstm)
 
-    def _make_lstm(self, stack: Stack, width: int) -> Graph:
+    def _make_lstm(self, stack: Stack, width: int) -> SpecNetwork:
         spec = [{"type": "dense", "units": self.lstm_hidden_size}, {"type": "lstm", "units": self.lstm_hidden_size}]
         inputs = {"main": Input(Node(width), columns=slice(None), padding=np.zeros(0))}
-        return Graph(spec, stack.n_slots, inputs, action=None, argument="the LSTM")
+        return SpecNetwork(spec, stack.n_slots, inputs, action=None, argument="the LSTM")
 
 
 class CnnLstmEncoder(LstmEncoder):

@@ -9,10 +9,10 @@ import torch as th
 from torch import nn
 
 from sb3_marl.networks.actors import Actors
-from sb3_marl.networks.entities.graph import Graph
 from sb3_marl.networks.entities.layers import without_hidden
 from sb3_marl.networks.entities.moments import EntityMoments
 from sb3_marl.networks.entities.nodes import input_nodes
+from sb3_marl.networks.entities.spec_network import SpecNetwork
 from sb3_marl.networks.entities.specs import default_spec
 from sb3_marl.networks.layers import StackedBatchNorm, StackedLayerNorm
 from sb3_marl.networks.normalizers import Moments
@@ -82,19 +82,21 @@ class EntityEncoder(Encoder):
                 input_nodes(block.observation)
         layers = self.v_network_spec if isinstance(self.v_network_spec, list | tuple) else ()
         self.has_critic_lstm = any(isinstance(layer, Mapping) and layer.get("type") == "lstm" for layer in layers)
-        #: By block, the ``choice_flags`` of its actors' graphs.
+        #: By block, the ``choice_flags`` of its actors' encoders.
         self._choice_flags: dict[int, np.ndarray | None] = {}
 
     def make_moments(self, group_of_agent: Sequence[int], block: Block) -> Moments:
         return EntityMoments(group_of_agent, block.observation, self.variance_floor)
 
     def for_actors(self) -> EncoderFactory:
-        return EncoderFactory(make_encoder=partial(self._make_graph, is_actor=True))
+        return EncoderFactory(make_encoder=partial(self._make_network, is_actor=True))
 
     def for_critics(self, actors: Actors, recurrent: bool = True) -> EncoderFactory:
-        graphs = {network.block.index: network.encoder for network in actors.networks}
-        picks = {block: graph.picks for block, graph in graphs.items() if graph is not None and graph.picks}
-        return EncoderFactory(make_encoder=partial(self._make_graph, is_actor=False, recurrent=recurrent), picks=picks)
+        encoders = {network.block.index: network.encoder for network in actors.networks}
+        picks = {block: encoder.picks for block, encoder in encoders.items() if encoder is not None and encoder.picks}
+        return EncoderFactory(
+            make_encoder=partial(self._make_network, is_actor=False, recurrent=recurrent), picks=picks
+        )
 
     def action_masks(self, observations: Observations) -> list[th.Tensor | None]:
         """The masks also forbid picking a hidden entity."""
@@ -128,7 +130,7 @@ class EntityEncoder(Encoder):
             return [{"params": kernels + rest}]
         return [{"params": kernels, "weight_decay": self.weight_decay}, {"params": rest}]
 
-    def _make_graph(self, stack: Stack, width: int, is_actor: bool, recurrent: bool = True) -> Graph:
+    def _make_network(self, stack: Stack, width: int, is_actor: bool, recurrent: bool = True) -> SpecNetwork:
         block = stack.block
         action = block.action if is_actor else None
         inputs = input_nodes(block.observation, omniscient=self.omniscient_critic and not is_actor)
@@ -141,12 +143,12 @@ class EntityEncoder(Encoder):
         if not recurrent:
             # A dense layer of the same width takes the place of each LSTM.
             spec = [{**layer, "type": "dense"} if layer.get("type") == "lstm" else layer for layer in spec]
-        graph = Graph(spec, stack.n_slots, inputs, action, f"{argument} for agent {block.agents[0]!r}")
-        if is_actor and self.lstm_hidden_size and not graph.rnn_size:
+        encoder = SpecNetwork(spec, stack.n_slots, inputs, action, f"{argument} for agent {block.agents[0]!r}")
+        if is_actor and self.lstm_hidden_size and not encoder.rnn_size:
             raise ValueError("EntityLstmPolicy's network_spec has no lstm layer. Add one, or use EntityPolicy.")
         if is_actor:
-            self._choice_flags[block.index] = graph.choice_flags()
-        return graph
+            self._choice_flags[block.index] = encoder.choice_flags()
+        return encoder
 
 
 class EntityLstmEncoder(EntityEncoder):

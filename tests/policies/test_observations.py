@@ -82,6 +82,14 @@ def test_each_stacked_frame_obeys_its_own_mask():
     assert seen == [[[2, 2], [0, 0]], [[0, 0], [3, 3]]]
 
 
+def test_a_released_model_picks_from_the_set_that_it_did(tmp_path):
+    """Its action ``grab_big_boxes`` was scored from ``boxes``."""
+    load(RELEASED / "two_sets").save(tmp_path / "again")
+    observations = {"big_boxes": np.zeros((3, 3, 1)), "boxes": 1 - 2 * np.eye(3)[..., None]}
+    for path in (RELEASED / "two_sets", tmp_path / "again"):
+        assert act(load(path), observations)["grab_big_boxes"].tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize("name", ["extractor", "flat_entities"])
 def test_released_models_read_their_observations_as_they_did(name, tmp_path):
     expected = json.loads((RELEASED / "expected.json").read_text())[name]

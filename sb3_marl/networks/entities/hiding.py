@@ -4,7 +4,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.networks.entities.nodes import VISIBLE, name_of
+from sb3_marl.networks.entities.nodes import VISIBLE_SUFFIX, name_of
 from sb3_marl.spaces.layouts import ObservationLayout
 
 
@@ -19,8 +19,8 @@ def visibility_columns(layout: ObservationLayout) -> np.ndarray:
     flags = np.full((layout.n_frames, frame.size), -1)
     frame_starts = frame.size * np.arange(layout.n_frames)[:, None]
     for name, (leaf, place) in parts.items():
-        if len(leaf.shape) == 2 and name + VISIBLE in parts:
-            mask, mask_place = parts[name + VISIBLE]
+        if len(leaf.shape) == 2 and name + VISIBLE_SUFFIX in parts:
+            mask, mask_place = parts[name + VISIBLE_SUFFIX]
             if mask.shape == leaf.shape[:1]:
                 flags[:, place] = frame_starts + np.repeat(np.r_[mask_place], leaf.shape[1])
     return flags.ravel()

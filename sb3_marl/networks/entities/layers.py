@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[str | None, Callable[[th.Tensor], th.Tensor]] = {
 class Context:
     """What the layers of one pass share: which entities are visible, and the auxiliary losses so far.
 
-    :param observed: the graph's input, which holds the entities' flags.
+    :param observed: the encoder's input, which holds the entities' flags.
     :param skipped: for each column, whether it is the flag of an entity that is padding throughout the batch. Such
         entities are left out of all values.
     """
@@ -78,7 +78,7 @@ def without_hidden(
 ) -> th.Tensor:
     """An ``[agents, logits, batch]`` action mask that also forbids picking a hidden entity.
 
-    :param flags: a graph's ``choice_flags``.
+    :param flags: an encoder's ``choice_flags``.
     :param categories: the number of options of each choice.
     """
     visible = flags_set(observed, flags)

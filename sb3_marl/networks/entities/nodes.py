@@ -11,10 +11,10 @@ from sb3_marl.spaces.sets import padding
 from sb3_marl.spaces.sets.sizes import SizedGraph, set_name
 
 #: The suffixes of the keys that tell which of a set's entities an agent sees, and which are not padding.
-VISIBLE = "_mask"
-EXISTS = "_exists"
+VISIBLE_SUFFIX = "_mask"
+EXISTS_SUFFIX = "_exists"
 #: The suffix of a Graph's edges. Its nodes go by the Graph's own name.
-EDGES = "/edges"
+EDGES_SUFFIX = "/edges"
 #: A column that stands for a flag that is always 1.
 ALWAYS = -1
 
@@ -22,7 +22,7 @@ ALWAYS = -1
 class Ends(NamedTuple):
     """Which entities the edges of a Graph connect."""
 
-    #: The columns of the observation with two links for each edge, as shares of the number of entities.
+    #: The columns of the observation with two links for each edge, as indices divided by ``max_nodes``.
     columns: slice
     #: The ``exists`` column of each of those entities.
     entity_flags: np.ndarray
@@ -95,7 +95,7 @@ def input_nodes(layout: ObservationLayout, omniscient: bool = False) -> dict[str
             continue
         count, width = leaf.shape
         flags = np.full((count, 2), ALWAYS)
-        for place, key in enumerate((name + EXISTS, name + VISIBLE)):
+        for place, key in enumerate((name + EXISTS_SUFFIX, name + VISIBLE_SUFFIX)):
             if key in leaves:
                 flag, flag_columns = leaves[key]
                 if flag.is_one_hot or flag.shape != (count,):
@@ -117,7 +117,9 @@ def _padded_inputs(layout: ObservationLayout) -> dict[str, Input]:
             continue
         inputs[name] = _padded_input(layout, (*path, padding.NODES))
         (links,) = _places_within(layout, (*path, padding.LINKS))
-        inputs[name + EDGES] = _padded_input(layout, (*path, padding.EDGES), Ends(links, inputs[name].padding[:, 0]))
+        inputs[name + EDGES_SUFFIX] = _padded_input(
+            layout, (*path, padding.EDGES), Ends(links, inputs[name].padding[:, 0])
+        )
     return inputs
 
 
@@ -144,7 +146,9 @@ def _lies_within(leaf: Leaf, path: Path) -> bool:
 def hidden_sets(layout: ObservationLayout) -> list[str]:
     """The sets of entities that have a visibility mask."""
     shapes = {name_of(leaf, ""): leaf.shape for leaf in layout.leaves}
-    return [name for name, shape in shapes.items() if len(shape) == 2 and shapes.get(name + VISIBLE) == shape[:1]]
+    return [
+        name for name, shape in shapes.items() if len(shape) == 2 and shapes.get(name + VISIBLE_SUFFIX) == shape[:1]
+    ]
 
 
 def action_parts(layout: ActionLayout) -> dict[str, tuple[Leaf, np.ndarray]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from sb3_marl.networks.entities.nodes import EDGES, Input, action_parts
+from sb3_marl.networks.entities.nodes import EDGES_SUFFIX, Input, action_parts
 from sb3_marl.spaces.layouts import ActionLayout
 from sb3_marl.spaces.sets.sizes import picked_set
 
@@ -33,7 +33,7 @@ def default_spec(
     graphs: list[str] = []
     for name, entry in inputs.items():
         if entry.node.ends is not None:
-            graphs.append(name.removesuffix(EDGES))
+            graphs.append(name.removesuffix(EDGES_SUFFIX))
         elif name.startswith("lidar") and entry.exists is None:
             spec.append({"type": "circ_conv1d", "name": name, "input": name, "output": name, "filters": 4})
             spec.append({"type": "flatten_outer", "input": name, "output": name})
@@ -64,7 +64,7 @@ def default_spec(
     for name in graphs:
         node = f"({name} embedded)"
         for depth in range(graph_layers):
-            wiring = {"input": [node, name + EDGES], "output": node}
+            wiring = {"input": [node, name + EDGES_SUFFIX], "output": node}
             spec.append({"type": "message_passing", "name": f"pass_{name}_{depth}", **wiring})
         # The mean tells of the whole graph. The maximum keeps a single node, such as the agent's own, at any size.
         for pool in ("mean", "max"):

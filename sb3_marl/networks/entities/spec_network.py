@@ -29,7 +29,7 @@ class Wiring(NamedTuple):
     output: str
 
 
-class GraphOutputs(NamedTuple):
+class SpecOutputs(NamedTuple):
     """Tensors are ``[slots, width, batch]``. The optional ones are None if no layer gives them."""
 
     features: th.Tensor
@@ -43,7 +43,7 @@ class GraphOutputs(NamedTuple):
     embeddings: dict[str, th.Tensor]
 
 
-class Graph(nn.Module):
+class SpecNetwork(nn.Module):
     """An encoder whose layers read and write named nodes, starting from the parts of the observation.
 
     Its features are the node ``"main"``. A node that is named like a part of the action supplies that part.
@@ -104,7 +104,7 @@ class Graph(nn.Module):
         sequence: RnnSequence | None = None,
         acting: th.Tensor | None = None,
         set_names: Collection[str] = (),
-    ) -> GraphOutputs:
+    ) -> SpecOutputs:
         """``sequence`` and ``acting`` are as ``Lstm`` takes them, with the states of all LSTMs end to end.
 
         :param set_names: the Sequences and Graphs whose ``embeddings`` are needed.
@@ -139,7 +139,7 @@ class Graph(nn.Module):
                 next_states.append(next_state)
         supplied = [_for_all_entities(context, values[name], self._nodes[name]) for name in self.supplied]
         flat = [part if part.dim() == 3 else part.transpose(1, 2).flatten(1, 2) for part in supplied]
-        return GraphOutputs(
+        return SpecOutputs(
             features=values[MAIN],
             supplied=join(flat, dim=1) if flat else None,
             next_state=join(next_states, dim=1) if next_states else None,
