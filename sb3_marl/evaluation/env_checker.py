@@ -115,7 +115,7 @@ def _open(env: Any, findings: Findings) -> tuple[str, EnvDriver | None]:
 
 def _check_sets(roster: Roster, metadata: Mapping[str, Any], findings: Findings) -> None:
     """Sizes and picks go by the names of the Sequences and Graphs, so a slip there has no effect."""
-    names = set()
+    names: set[str] = set()
     for block in roster.blocks:
         picks = picks_of(block.observation.space, block.action.space)
         names.update(map(set_name, picks))

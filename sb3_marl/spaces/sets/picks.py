@@ -16,7 +16,8 @@ def mask_without_padding(block: Block, observation: JointObservation) -> np.ndar
     if not layout.padding.sets:
         return mask
     mask = mask.copy()
-    columns = {leaf.path: place for leaf, place in zip(layout.leaves, layout.places, strict=True)}
+    places = zip(layout.leaves, layout.places, strict=True)
+    columns = {leaf.path: place for leaf, place in places if isinstance(place, slice)}
     choices = [leaf.path for leaf in block.action.leaves for _ in leaf.categories]
     for path, picks in picks_of(layout.space, block.action.space).items():
         flags = (*path, NODES, EXISTS) if isinstance(layout.padding.sets[path], SizedGraph) else (*path, EXISTS)
