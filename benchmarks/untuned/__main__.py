@@ -25,6 +25,7 @@ from sb3_marl.advice import choices, time_budget
 from sb3_marl.advice.time_budget import TimedRun
 from sb3_marl.algorithms import find_algorithm
 from sb3_marl.envs.make import is_batched
+from sb3_marl.utils.files import write_file
 
 FOLDER = Path("logs/untuned")
 SEEDS = (0, 1, 2)
@@ -82,8 +83,7 @@ def run_if_missing(name: str, method: str, seed: int) -> None:
     with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):  # Another process may be at it.
         if not path.is_file():
             result = run(TASKS[name], method, seed, path)
-            path.with_suffix(".part").write_text(json.dumps(result, indent=1))
-            path.with_suffix(".part").replace(path)
+            write_file(path, json.dumps(result, indent=1))
             print(f"{name}, {method}, seed {seed}: {result['score']:.4g}", flush=True)
 
 
