@@ -159,12 +159,13 @@ class RandomPolicy(FixedPolicy):
         roster = self._roster
         rng = np.random.default_rng(int(th.randint(2**62, ())))
         actions = _no_actions(roster, observation)
+        masks = {block: mask_without_padding(block, observation) for block in roster.blocks if block.mask_key}
         for agent in self._agents:
             block, index_in_block = roster.locate(agent)
             layout = block.action
             parts = [_random_values(layout, len(actions), rng)]
-            if block.mask_key:
-                mask = mask_without_padding(block, observation)[:, index_in_block]
+            if block in masks:
+                mask = masks[block][:, index_in_block]
                 # The legal option with the highest of independent draws is a uniform choice among the legal ones.
                 draws = np.where(mask, rng.random(mask.shape), -1.0)
                 parts += [draws[:, choice].argmax(axis=1) for choice in layout.choices]
