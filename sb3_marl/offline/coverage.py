@@ -9,13 +9,15 @@ import torch as th
 from sb3_marl.backends.adam import FusedAdam
 from sb3_marl.datasets.joint_steps import JointSteps
 from sb3_marl.networks.heads import Distribution
-from sb3_marl.offline.features import BATCH_SIZE, Mlps
+from sb3_marl.offline.features import BATCH_SIZE, Mlps, in_logged_units
 from sb3_marl.spaces.roster import ACTING
 from sb3_marl.spaces.tensors import action_tensors, batch_last
 
 #: A continuous action is covered within this many deviations of the logged mean, which are no smaller than the floor.
 _DEVIATIONS = 3.0
 _LOG_STD_FLOOR = math.log(0.02)
+#: It must also lie this near to some logged value. A controller that is only ever on or off has never tried its mean.
+_LARGEST_GAP = 0.125
 #: A choice is covered if the logs take it at least this share as often as uniformly random play would.
 _SHARE_OF_UNIFORM = 0.1
 _UPDATES_PER_CHECK = 100
@@ -27,13 +29,26 @@ def covered_shares(
     steps: JointSteps, observations: th.Tensor, team_actions: np.ndarray, n_updates: int, rng: np.random.Generator
 ) -> np.ndarray:
     """For each agent, the share of its logged steps at which the logs might have taken the team's action too."""
-    behaviour = _Behaviour(steps, observations)
+    logged_actions = in_logged_units(steps, steps.actions)
+    team_actions = in_logged_units(steps, team_actions)
+    behaviour = _Behaviour(steps, observations, logged_actions)
     behaviour.fit(n_updates, rng)
     with th.no_grad():
         distributions = behaviour.distributions(np.arange(len(observations)))
     by_block = zip(distributions, action_tensors(steps.roster, team_actions, _CPU), strict=True)
     is_covered = th.cat([_is_covered(distribution, actions) for distribution, actions in by_block]).numpy().T
-    return np.asarray(is_covered.mean(axis=0, where=steps.observation[ACTING]))
+    acting = steps.observation[ACTING]
+    for block in steps.roster.blocks:
+        logged, own = block.actions_in(logged_actions), block.actions_in(team_actions)
+        for member, entry in np.ndindex(len(block), block.action.n_continuous):
+            agent = block.rows.start + member
+            is_covered[:, agent] &= _is_near_any(own[:, member, entry], logged[acting[:, agent], member, entry])
+    return np.asarray(is_covered.mean(axis=0, where=acting))
+
+
+def _is_near_any(values: np.ndarray, logged: np.ndarray) -> np.ndarray:
+    logged = np.sort(logged)
+    return np.asarray(logged.searchsorted(values - _LARGEST_GAP) < logged.searchsorted(values + _LARGEST_GAP))
 
 
 def _is_covered(distribution: Distribution, actions: th.Tensor) -> th.Tensor:
@@ -52,8 +67,9 @@ def _is_covered(distribution: Distribution, actions: th.Tensor) -> th.Tensor:
 class _Behaviour:
     """A normal or categorical distribution of each agent's logged action, given everyone's observations."""
 
-    def __init__(self, steps: JointSteps, observations: th.Tensor) -> None:
+    def __init__(self, steps: JointSteps, observations: th.Tensor, actions: np.ndarray) -> None:
         self._steps = steps
+        self._actions = actions
         self._observations = observations
         self._sizes = [len(block) * (block.action.width + block.action.n_continuous) for block in steps.roster.blocks]
         self._network = Mlps(1, observations.shape[1], sum(self._sizes))
@@ -88,7 +104,7 @@ class _Behaviour:
 
     def _loss(self, rows: np.ndarray) -> th.Tensor:
         steps = self._steps
-        by_block = zip(self.distributions(rows), action_tensors(steps.roster, steps.actions[rows], _CPU), strict=True)
+        by_block = zip(self.distributions(rows), action_tensors(steps.roster, self._actions[rows], _CPU), strict=True)
         log_probs = th.cat([distribution.log_prob(actions) for distribution, actions in by_block])
         # A logged action that its mask forbids has no finite log probability.
         return -(log_probs.clamp(min=-1e4) * batch_last(steps.observation[ACTING][rows], _CPU)).mean()

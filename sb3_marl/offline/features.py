@@ -7,6 +7,7 @@ from torch import nn
 from sb3_marl.datasets.joint_steps import JointSteps
 from sb3_marl.networks.layers import LayerStyle, StackedLayers, StackedLinear
 from sb3_marl.networks.mlps import run_mlp
+from sb3_marl.spaces.comparisons import ROUNDING
 from sb3_marl.spaces.layouts import VECTOR
 from sb3_marl.spaces.roster import ACTING
 from sb3_marl.spaces.tensors import action_tensors
@@ -14,6 +15,8 @@ from sb3_marl.spaces.tensors import action_tensors
 BATCH_SIZE = 256
 _WIDTHS = (64, 64)
 _ROWS_PER_PASS = 4096
+#: The unit of an action that the logs hold constant, as a share of half its range.
+_UNIT_OF_CONSTANTS = 0.1
 
 
 def observation_features(steps: JointSteps) -> th.Tensor:
@@ -31,9 +34,28 @@ def observation_features(steps: JointSteps) -> th.Tensor:
     return th.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
 
 
+def in_logged_units(steps: JointSteps, actions: np.ndarray) -> np.ndarray:
+    """Joint actions whose continuous values count from the logs' mean, in units of two of their deviations.
+
+    A plant may run in a narrow band of its range. In the range's units, all of its actions would look alike.
+    """
+    actions = actions.copy()
+    for block in steps.roster.blocks:
+        continuous = slice(block.action.n_continuous)
+        logged = block.actions_in(steps.actions)[..., continuous].astype(np.float64)
+        acts = steps.observation[ACTING][:, block.rows, None]
+        deviations = logged.std(axis=0, where=acts)
+        values = block.actions_in(actions)[..., continuous]
+        values -= logged.mean(axis=0, where=acts)
+        values /= np.where(deviations > ROUNDING, 2 * deviations, _UNIT_OF_CONSTANTS)
+        values *= acts
+    return actions
+
+
 def action_features(steps: JointSteps, actions: np.ndarray) -> th.Tensor:
-    """``[rows, features]``: scaled joint actions with one-hot choices, and zeros for agents that do not act."""
+    """``[rows, features]``: joint actions with one-hot choices, and zeros for agents that do not act."""
     acting = th.from_numpy(steps.observation[ACTING].T)
+    actions = in_logged_units(steps, actions)
     by_block = zip(steps.roster.blocks, action_tensors(steps.roster, actions, th.device("cpu")), strict=True)
     return th.cat([(own * acting[block.rows, None]).flatten(0, 1) for block, own in by_block]).T.contiguous()
 

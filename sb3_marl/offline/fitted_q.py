@@ -40,14 +40,13 @@ def fitted_gains(
     episode_of_row = np.repeat(np.arange(len(steps.lengths)), steps.lengths)
     # A time limit ends the return, so the values depend on the time.
     time = np.arange(len(episode_of_row)) - steps.first_rows[episode_of_row]
-    clock = np.column_stack([time / longest, np.minimum((longest - time) / min(longest, _HORIZON), 1)])
+    time_left = time_limits(steps.lengths, steps.all_terminate(), rng)[episode_of_row] - time
+    clock = np.column_stack([time / longest, np.minimum(time_left / min(longest, _HORIZON), 1)])
     states = th.cat([observations, th.from_numpy(4 * clock.astype(np.float32) - 2)], dim=1)
     logged = action_features(steps, steps.actions)
     own = action_features(steps, team_actions)
 
     goes_on = (episode_of_row[1:] == episode_of_row[:-1])[:, None, None]
-    # An episode that is shorter than the longest and has not terminated was cut off. Its last step has no target.
-    cut_rows = steps.last_rows[(steps.lengths < longest) & ~steps.all_terminate()]
     rewards = steps.rewards[:, None].repeat(N_NETWORKS, axis=1)
 
     weights = rng.exponential(size=(N_NETWORKS, 1, len(steps.lengths))).astype(np.float32)[..., episode_of_row]
@@ -62,13 +61,27 @@ def fitted_gains(
         values = value_net.predict(states)
         td_errors = rewards - values
         td_errors[:-1] += gamma * goes_on * values[1:]
-        td_errors[cut_rows] = 0
 
         advantage_net.fit([states, logged], td_errors, n_steps, learning_rate)
         gains = advantage_net.predict(states, own) - advantage_net.predict(states, logged)
         # What the TD errors would have been, had the team chosen the actions.
         targets = values + discounted_returns(td_errors + gains, goes_on, gamma * _TRACE_DECAY)
     return np.add.reduceat(gains, steps.first_rows, dtype=np.float64).swapaxes(0, 1)
+
+
+def time_limits(lengths: np.ndarray, has_terminated: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each episode's limit of steps. That of one which has not terminated is its length.
+
+    The others' limits are unknown, and must not give the termination away. So each is drawn from the Kaplan-Meier
+    estimate of the limits that are at least as long as the episode.
+    """
+    n_limited = np.bincount(lengths[~has_terminated], minlength=lengths.max() + 1)
+    n_longer = len(lengths) - np.bincount(lengths).cumsum()
+    # By number of steps, the chance that a limit is longer.
+    survival = np.cumprod(1 - n_limited / np.maximum(n_limited + n_longer, 1))
+    draws = rng.uniform(0, survival[lengths - 1])
+    drawn_limits = np.searchsorted(-survival, -draws).clip(lengths, lengths.max())
+    return np.where(has_terminated, drawn_limits, lengths)
 
 
 class _Regression:
