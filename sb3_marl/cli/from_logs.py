@@ -77,7 +77,9 @@ def train_from_logs(args: argparse.Namespace) -> int:
     if tracking is not None:
         tracking.prepare()
     logs = _read_logs(args.table, **flags)
-    source = {"table": args.table, **flags}
+    # A pattern might match in another order in a later export, so the run records what it has matched.
+    matched = {part: logs.column_names[part] for part in _LISTS_OF_COLUMNS if _has_pattern(args.columns, part)}
+    source = {"table": args.table, **flags} | ({"matched": matched} if matched else {})
     run = Run(algo, name, seed, settings)
     with TrackedRun(run, tracking, args.verbose) as tracked:
         folder, signal_number = train_offline(run, logs, source, args.log_folder, options, tracked)
@@ -95,12 +97,15 @@ def evaluate_from_logs(args: argparse.Namespace) -> int:
     models = find_models(args, args.model) if args.model else []
     # The table is read as the first model's was, as far as the flags do not say otherwise.
     folder = RunFolder.at(models[0].path.parent) if models and models[0].path else None
-    recorded = {name: value for name, value in (folder.arguments() if folder else {}).items() if name in _READING_FLAGS}
+    arguments = folder.arguments() if folder else {}
+    recorded = {name: arguments[name] for name in _READING_FLAGS if name in arguments}
     given = _reading_flags(args)
     if _holds_demonstrations(args.table):
         recorded = {}
     elif "columns" in recorded:
         given["columns"] = [*recorded["columns"], *args.columns]
+        renamed = dict(map(_argument, args.columns))
+        given["matched"] = {part: names for part, names in arguments.get("matched", {}).items() if part not in renamed}
     if "action_range" in given or "n_choices" in given:
         recorded = {}
     logs = _read_logs(args.table, **(recorded | given))
@@ -122,18 +127,26 @@ def _reading_flags(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _READING_FLAGS if getattr(args, name)}
 
 
+def _has_pattern(columns: list[str], part: str) -> bool:
+    return any(set(name) & set("*?") for name in dict(map(_argument, columns)).get(part) or [])
+
+
 def _holds_demonstrations(path: str) -> bool:
     return Path(path).suffix.lower() == ".npz"
 
 
 def _read_logs(
-    path: str, columns: list[str] | None = None, action_range: list[float] | None = None, n_choices: int | None = None
+    path: str,
+    columns: list[str] | None = None,
+    action_range: list[float] | None = None,
+    n_choices: int | None = None,
+    matched: dict[str, list[str]] | None = None,
 ) -> Demonstrations:
     if _holds_demonstrations(path):
         if columns or action_range or n_choices:
             raise ValueError(f"{path} is no table. Leave out --columns, --action-range and --n-choices.")
         return Demonstrations.load(path)
-    arguments = dict(map(_argument, columns or []))
+    arguments: dict[str, Any] = dict(map(_argument, columns or [])) | (matched or {})
     known = inspect.signature(Demonstrations.from_table).parameters.keys() - {
         "table",
         "observation_space",

@@ -29,6 +29,9 @@ class Demonstrations:
     :param action_space: likewise. By default, integers are choices, and other actions get the range that they cover.
     """
 
+    #: After ``from_table``: the columns that were read for ``"observation"`` and each other part, in order.
+    column_names: Mapping[str, list[str]] = {}
+
     def __init__(
         self, episodes: Iterable[object], *, observation_space: GivenSpaces = None, action_space: GivenSpaces = None
     ) -> None:
@@ -69,8 +72,9 @@ class Demonstrations:
         :param episode: the column that tells episodes apart. None makes the whole table one episode.
         :param step: the column of numbers, dates or times that orders an episode's steps.
         :param agent: the column of the agents' ids. None is for a lone agent.
-        :param observation: a column, or a list of them. ``"sensor_*"`` stands for all that match, in the table's
-            order. None reads all the columns that ``to_table`` writes.
+        :param observation: a column, or a list of them. ``"sensor_*"`` stands for all that match: by number if
+            that is all they differ in, and otherwise in the table's order. For this part and the next four, None reads
+            the columns that ``to_table`` writes, if there are any.
         :param action: a column, or a list of them.
         :param reward: the column with what the agent earned from this action until its next.
         :param terminated: the column that marks an agent's last step before a termination. A time limit is not one.
@@ -84,8 +88,10 @@ class Demonstrations:
         """
         tables = _tables("reading")
         columns = tables.Columns(episode, step, agent, observation, action, reward, terminated, action_mask)
-        entries = tables.read_table(table, columns, observation_space, action_space, decimal, date_format)
-        return cls.from_agent_steps(entries, roster_of_logs(entries, observation_space, action_space))
+        entries, names = tables.read_table(table, columns, observation_space, action_space, decimal, date_format)
+        logs = cls.from_agent_steps(entries, roster_of_logs(entries, observation_space, action_space))
+        logs.column_names = names
+        return logs
 
     @classmethod
     def from_minari(cls, dataset: Any) -> Self:
@@ -149,7 +155,10 @@ class Demonstrations:
         """Some of the episodes, with the same spaces: ``logs[:100]``."""
         if not isinstance(episodes, slice):
             raise TypeError("Demonstrations take a slice, as in logs[:100]. For one episode, use logs.episodes[0].")
+        if not range(len(self))[episodes]:
+            raise ValueError(f"That slice is empty: there are {len(self):,} episodes.")
         part = type(self)(self.episodes[episodes])
+        part.column_names = self.column_names
         part._roster = self.roster
         return part
 

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from sb3_marl import MAPPO, evaluate_agents, evaluate_offline
 from sb3_marl.cli import main
 from sb3_marl.imitation import Demonstrations, Trajectory, record_demonstrations
 from sb3_marl.offline import evaluation
+from sb3_marl.offline.fitted_q import time_limits
 from tests.games import Game, team
 
 
@@ -57,11 +58,49 @@ def test_a_team_far_from_the_logs_is_called_so(is_discrete):
     else:
         logs = record_demonstrations(lambda seen: {agent: rng.normal(0, 0.1, 1) for agent in seen}, Game(), 40)
         near, far = always([0.15]), lambda _: {"a": [0.0], "b": [0.6]}
-    assert evaluate_offline(near, logs, n_updates=300).is_reliable
+    assert evaluate_offline(near, logs, n_updates=600).is_reliable
     result = evaluate_offline(far, logs, n_updates=300)
     assert result.coverage == {"a": 1, "b": 0}
     assert not result.is_reliable
     assert "too far from the logs" in repr(result)
+
+
+def one_step_logs(actions, rewards, **spaces):
+    steps = zip(actions, rewards, strict=True)
+    return Demonstrations([Trajectory([[0.0]], [[own]], rewards=[pay], terminated=[1]) for own, pay in steps], **spaces)
+
+
+def test_a_narrow_band_of_a_wide_range_is_judged_by_its_own_width():
+    actions = np.random.default_rng(0).uniform(49.5, 50.5, 200)
+    logs = one_step_logs(actions, actions - 50, action_space=Box(0, 200, (1,)))
+    inside = evaluate_offline(always([50.4]), logs, n_updates=400)
+    assert inside.is_reliable
+    assert inside.mean == pytest.approx(0.4, abs=0.05)
+    assert evaluate_offline(always([52.0]), logs, n_updates=100).coverage == {"agent_0": 0}
+
+
+def test_a_controller_that_is_on_or_off_does_not_cover_half_power():
+    logs = one_step_logs([0.0, 10.0] * 20, [1.0] * 40)
+    assert [evaluate_offline(always([power]), logs, n_updates=100).is_reliable for power in (10, 5)] == [True, False]
+
+
+def test_one_longer_episode_does_not_hide_the_last_steps_of_the_others():
+    def episode(length):
+        actions = rng.uniform(-1, 1, (length, 1))
+        return Trajectory(np.zeros((length, 1)), actions, rewards=10 * actions[:, 0] * (np.arange(length) == 1))
+
+    rng = np.random.default_rng(0)
+    logs = [episode(3)] + [episode(2) for _ in range(100)]
+    assert evaluate_offline(always([0.9]), logs, n_updates=400).mean == pytest.approx(9, abs=1)
+
+
+def test_the_time_limit_of_a_terminated_episode_is_drawn_from_those_that_it_may_have_had():
+    """Of the episodes that reach a limit of 2 or go beyond it, a quarter stop there."""
+    lengths = np.repeat([1, 2, 3, 5], [1000, 1000, 1500, 1500])
+    has_terminated = np.isin(lengths, [1, 3])
+    limits = time_limits(lengths, has_terminated, np.random.default_rng(0))
+    assert [set(limits[lengths == length]) for length in (1, 2, 3, 5)] == [{2, 5}, {2}, {5}, {5}]
+    assert np.mean(limits[lengths == 1] == 2) == pytest.approx(1 / 4, abs=0.03)
 
 
 def test_fits_that_disagree_make_an_estimate_unreliable(monkeypatch):
@@ -111,11 +150,25 @@ def test_a_model_with_memory_reads_the_logged_episodes():
     np.testing.assert_allclose(result.returns["a"], result.logged_returns["a"], atol=1e-5)
 
 
+def test_eval_reads_the_columns_that_a_pattern_matched_in_training(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(evaluate_offline.__kwdefaults__, "n_updates", 2)
+    table = record_demonstrations("random", Game(), 5, seed=0).to_table()
+    table = table.assign(s_load=range(len(table)), s_age=-table["step"])
+    table.to_csv("old.csv")
+    table[table.columns[::-1]].to_csv("new.csv")
+    assert main(["train", "--table", "old.csv", "--columns", "observation:s_*", "-n", "2"]) == 0
+    capsys.readouterr()
+    for name in ("old.csv", "new.csv"):
+        assert main(["eval", "logs/implicitqlearning/old_1", "--table", name, "--csv", f"of_{name}"]) == 0
+    assert (tmp_path / "of_new.csv").read_text() == (tmp_path / "of_old.csv").read_text()
+
+
 def test_the_command_line_trains_from_a_table_reports_and_estimates(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(evaluate_offline.__kwdefaults__, "n_updates", 40)
     table = record_demonstrations("random", Savings(), 10, seed=0).to_table().replace({"agent": {"a": "<b>"}})
-    table.rename(columns={"reward": "Net profit"}).to_csv("plant.csv", sep=";")
+    table.drop(columns=["mask_0", "mask_1"]).rename(columns={"reward": "Net profit"}).to_csv("plant.csv", sep=";")
     columns = ["--columns", "observation:observation_0", "action:action_0", "reward:net profit"]
     assert main(["train", "--table", "plant.csv", *columns, "--n-choices", "3", "-n", "4", "--seed", "0"]) == 0
     run = tmp_path / "logs/implicitqlearning/plant_1"

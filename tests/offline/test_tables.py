@@ -123,10 +123,44 @@ def test_frames_and_other_files_do_too(read, tmp_path):
         assert plain(Demonstrations.from_table(table, **COLUMNS)) == EPISODES
 
 
+def test_times_a_moment_apart_are_not_taken_for_turns(read):
+    def table(lag):
+        rows = [f"1,{hour + unit * lag},unit_{unit},1,1,1,1,no" for hour in range(12) for unit in range(2)]
+        return "\n".join([HEADER, *rows])
+
+    assert read(table(0.3)).episodes[0]["unit_1"].steps.tolist() == list(range(1, 24, 2))
+    with pytest.raises(ValueError, match="row 3, column 'time' is ambiguous.*after row 2. Round the times"):
+        read(table(0.001))
+
+
+def test_an_accent_may_come_after_the_first_block(read, monkeypatch):
+    monkeypatch.setattr(sources, "_HEAD_BYTES", 200)
+    assert read((CLEAN + "3,0,Zähler,1,1,1,1,no\n").encode("cp1252")).agents[-1] == "Zähler"
+
+
+@pytest.mark.parametrize("content", [gzip.compress(CLEAN.encode())[:-20], CLEAN], ids=["cut off", "not packed"])
+def test_a_broken_gzip_file_is_named(read, content):
+    with pytest.raises(ValueError, match=r"plant\.csv\.gz: it is no whole gzip file"):
+        read(content, "plant.csv.gz")
+
+
+def test_parts_that_are_not_named_have_the_columns_of_a_written_table(read):
+    text = CLEAN.replace("profit,done", "reward,terminated")
+    assert plain(read(text, reward=None, terminated=None)) == EPISODES
+    assert read(text, observation=["load", "reward"], reward=None, terminated=None).column_names["reward"] == []
+    assert read(CLEAN.replace("done", "mask_size"), terminated=None).column_names["action_mask"] == []
+
+
+@pytest.mark.parametrize(("names", "order"), [("s_10,s_2", ["s_2", "s_10"]), ("s_load,s_age", ["s_load", "s_age"])])
+def test_a_pattern_takes_numbered_columns_by_number_and_others_as_they_come(read, names, order):
+    assert read(CLEAN.replace("load,price", names), observation="s_*").column_names["observation"] == order
+
+
 def test_a_frames_own_numbers_and_ids_are_not_read_as_text():
     cells = pd.Series([1.125, "2,5", 3], dtype=object)
     frame = pd.DataFrame({"episode": 0, "step": range(3), "agent": "0", "observation_0": cells, "action_0": 1})
     assert Demonstrations.from_table(frame).episodes[0]["0"][0].tolist() == [[1.125], [2.5], [3]]
+    assert Demonstrations.from_table(frame.assign(agent="'=x")).agents == ["'=x"]
 
 
 def test_a_slice_and_an_edit_keep_the_spaces(read):
@@ -140,6 +174,7 @@ def test_a_slice_and_an_edit_keep_the_spaces(read):
 AMBIGUOUS_DATES = with_times("01/02/2024", "02/02/2024", "01/03/2024")
 REFUSED = {
     "hole": ("Title\n\n" + CLEAN.replace("3.5,0.75", "3.5,"), "row 7, column 'price' is empty"),
+    "empty column": (with_cells("price", [""] * 6), "column 'price' is empty in all rows"),
     "hole in a key": (CLEAN.replace("1,1,unit_2", "1,,unit_2"), "row 4, column 'time' is empty"),
     "short row": (CLEAN + "2,1,unit_10,5.5", "row 8, column 'done' is empty"),
     "doubled row": (CLEAN + ROWS[2], "row 8 repeats row 4 in the columns 'day', 'time', 'unit'"),

@@ -55,7 +55,9 @@ class Labels:
         """Each row's index into the agents' ids. In a text file, those are integers if all are written as such."""
         labels = self._labels()
         is_whole = is_numeric(labels) and (labels % 1 == 0).all()
-        names = [from_text_cell(name) for name in as_text(labels.astype(np.int64) if is_whole else labels)]
+        names = as_text(labels.astype(np.int64) if is_whole else labels).tolist()
+        if is_from_text:
+            names = [from_text_cell(name) for name in names]
         has_stray_codes = np.array([bool(re.search(r"[\x00-\x1f\x7f]", name)) for name in names])
         if has_stray_codes.any():  # They do not show, and would make a further agent of a few rows.
             raise cell_error(labels, has_stray_codes, ", which has a control character. Delete that")

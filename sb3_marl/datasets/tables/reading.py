@@ -3,8 +3,10 @@
 The rows are read in chunks and kept as float32, so the table's text is never in memory as a whole.
 """
 
+import gzip
 import os
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -24,9 +26,13 @@ from sb3_marl.utils.validation import check_choice, listing
 
 #: In microseconds, as times are read.
 _DAY = 86_400e6
+#: A gap under this share of an even turn's length is suspect. The first rows show whether there are many.
+_JITTER = 0.1
+_ROWS_FOR_JITTER = 100_000
+_GAPS_BY_CHANCE = 10
 _KEYS = ("episode", "step", "agent")
 _VALUES = ("observation", "action", "reward", "terminated", "action_mask")
-#: The columns that ``to_table`` writes for those.
+#: The columns that ``to_table`` writes for those. They are read for each part that the user does not name.
 _WRITTEN = ("observation_*", "action_*", "reward", "terminated", "mask_*")
 
 Names = str | Sequence[str] | None
@@ -53,8 +59,12 @@ class Columns(NamedTuple):
     def positions(self, source: Source) -> dict[str, list[int]]:
         """Each part's columns in the table."""
         found = {part: [at for name in self.names(part) for at in source.find(name, part)] for part in self._fields}
-        if self.observation is None:
-            found |= {part: found[part] or source.matching(name) for part, name in zip(_VALUES, _WRITTEN, strict=True)}
+        named = {at for positions in found.values() for at in positions}
+        for part, name in zip(_VALUES, _WRITTEN, strict=True):
+            if not found[part]:
+                found[part] = [at for at in source.matching(name) if at not in named]
+        if self.action_mask is None:
+            found["action_mask"] = [at for at in found["action_mask"] if source.header[at].strip()[-1].isdigit()]
         for part in ("step", "observation", "action"):
             if not found[part]:
                 raise ValueError(
@@ -73,12 +83,18 @@ def read_table(
     action_space: GivenSpaces,
     decimal: str | None,
     date_format: str | None,
-) -> list[AgentSteps]:
+) -> tuple[list[AgentSteps], dict[str, list[str]]]:
+    """Each agent's steps, and the names of the columns that each part is from."""
     check_choice("decimal", decimal, (None, ".", ","))
     try:
         source = open_table(table, [name for part in columns._fields for name in columns.names(part)])
-        rows = _Rows(source, columns.positions(source), decimal, date_format)
-        return rows.by_agent(observation_space, action_space)
+        positions = columns.positions(source)
+        rows = _Rows(source, positions, decimal, date_format)
+        rows.refuse_empty_columns(at for part in _VALUES if columns.names(part) for at in positions[part])
+        names = {part: [source.header[at] for at in positions[part]] for part in _VALUES}
+        return rows.by_agent(observation_space, action_space), names
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"Cannot read {table}: it is no whole gzip file ({error}). Copy it again.") from None
     except ValueError as error:
         name = os.fspath(table) if isinstance(table, str | os.PathLike) else "the table"
         raise ValueError(f"Cannot read {name}: {str(error).rstrip('.')}.") from None
@@ -160,6 +176,7 @@ class _Rows:
             raise self._doubled(*self._row_numbers[order[is_doubled.argmax() :][:2]])
         if self._has_no_dates:
             self._refuse_nights(time, is_new_episode, order)
+        self._refuse_jitter(*(keys[:_ROWS_FOR_JITTER] for keys in (episode, time, agent, order)))
 
         step = is_new_step.cumsum(dtype=np.int32)
         step -= step[is_new_episode][episode]
@@ -185,6 +202,30 @@ class _Rows:
                 f"row {row}, column {self._source.header[self._positions['step'][0]]!r} is ambiguous: its episode "
                 "may start there, and run past midnight. Write the date with each time"
             )
+
+    def _refuse_jitter(self, episode: np.ndarray, time: np.ndarray, agent: np.ndarray, order: np.ndarray) -> None:
+        """A logger may stamp the rows of one step a moment apart. Read as they are, they would be a game of turns."""
+        by_agent = agent.argsort(kind="stable")
+        is_same_life = (np.diff(agent[by_agent]) == 0) & (np.diff(episode[by_agent]) == 0)
+        if not is_same_life.any():
+            return
+        length_of_turn = np.median(np.diff(time[by_agent])[is_same_life]) / len(self.agents)
+        gaps = np.diff(time)
+        is_new_step = (gaps > 0) & (np.diff(episode) == 0)
+        is_jitter = is_new_step & (np.diff(agent) != 0) & (gaps < _JITTER * length_of_turn)
+        if is_jitter.sum() > max(is_new_step.sum() / 3, _GAPS_BY_CHANCE):
+            first, second = self._row_numbers[order[is_jitter.argmax() :][:2]]
+            raise ValueError(
+                f"row {second}, column {self._source.header[self._positions['step'][0]]!r} is ambiguous: it is only "
+                f"a moment after row {first}. Round the times if agents act together, or number the turns if not"
+            )
+
+    def refuse_empty_columns(self, positions: Iterable[int]) -> None:
+        for at in positions:
+            if np.isnan(self._values[at].view()).all():
+                raise ValueError(
+                    f"column {self._source.header[at]!r} is empty in all rows. Fill it in, or leave it out"
+                )
 
     def _doubled(self, first: int, second: int) -> ValueError:
         names = listing(self._source.header[at] for part in _KEYS for at in self._positions[part])

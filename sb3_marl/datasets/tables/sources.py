@@ -14,12 +14,12 @@ from typing import IO, Any
 
 import pandas as pd
 
-from sb3_marl.utils.text import shortened
+from sb3_marl.utils.text import natural_order, shortened
 from sb3_marl.utils.typed_text import best_reading
 from sb3_marl.utils.validation import import_extra, suggest
 
 CELLS_PER_CHUNK = 2**19
-#: The header must lie within a file's first bytes and lines, and those bytes tell its encoding.
+#: The header must lie within a file's first bytes and lines.
 _HEAD_BYTES = 2**20
 _HEAD_LINES = 100
 _SEPARATORS = ",;\t|"
@@ -49,12 +49,18 @@ class Source(ABC):
     def matching(self, name: str) -> list[int]:
         """The columns with this name, or else those that it matches as a pattern."""
         exact = [column for column, own in enumerate(self.header) if own == name]
-        return exact or _matches(name, self.header)
+        columns = exact or _matches(name, self.header)
+        names = {column: plain_name(self.header[column]) for column in columns}
+        # Numbered columns have an order of their own, which holds in every export.
+        are_numbered = len({re.sub(r"\d+", "0", own) for own in names.values()}) == 1
+        return sorted(columns, key=lambda column: natural_order(names[column])) if are_numbered else columns
 
     def find(self, name: str, argument: str) -> list[int]:
         columns = self.matching(name)
         if not columns:
-            raise ValueError(f"it has no column {name!r} for {argument}. {suggest(name, filter(None, self.header))}")
+            for_none = f" If the table has a single {argument}, pass None." if argument in ("episode", "agent") else ""
+            hint = suggest(name, filter(None, self.header))
+            raise ValueError(f"it has no column {name!r} for {argument}. {hint}{for_none}")
         names = [plain_name(self.header[column]) for column in columns]
         if len(set(names)) < len(names):
             raise ValueError(f"it has several columns of one name for {argument}={name!r}. Rename all but one")
@@ -114,12 +120,15 @@ class TextFile(Source):
     def __init__(self, path: Path, wanted: Sequence[str]) -> None:
         self._path = path
         with self._open() as file:
-            head = file.read(_HEAD_BYTES)
-        if len(head) == _HEAD_BYTES:
-            head = head[: head.rfind(b"\n")]  # The last character may be cut in two.
-        reading = best_reading(head)
-        self._encoding = "utf-8-sig" if reading.encoding == "utf_8" else reading.encoding
-        lines = io.StringIO(str(reading), newline=None).readlines()[:_HEAD_LINES]
+            head = sample = file.read(_HEAD_BYTES)
+            # Plain ASCII does not tell the encoding, and the first accent may come late.
+            while sample.isascii() and (block := file.read(_HEAD_BYTES)):
+                sample = block
+        if len(sample) == _HEAD_BYTES:
+            sample = sample[: sample.rfind(b"\n")]  # The last character may be cut in two.
+        encoding = best_reading(sample).encoding
+        self._encoding = "utf-8-sig" if encoding == "utf_8" else encoding
+        lines = io.StringIO(head.decode(self._encoding, "ignore"), newline=None).readlines()[:_HEAD_LINES]
         if not lines:
             raise ValueError("it is empty")
         candidates = [
