@@ -61,9 +61,8 @@ class ReplayBuffer:
         #: By a declared column of costs, the reward that a unit of it takes away.
         self.prices: dict[str, float] = {}
         self._timing = Timing()
-        #: Logged steps, which no new step replaces, and how many there were before a checkpoint cut them short.
+        #: Logged steps, which no new step replaces.
         self.logs: ReplayBuffer | None = None
-        self.n_logged = 0
         self._given_keys = [key for key in roster.fields if key != MEMBERS and (with_state or key != STATE)]
         self._allocate(roster)
         self.reset()
@@ -132,7 +131,6 @@ class ReplayBuffer:
         timing.agents_wait = bool(np.any(columns[NOW + ACTING] & ~has_next_decision))
         state = {"arrays": columns, "position": 0, "n_open_rows": 0, "timing": timing.state_dict(), "packing": None}
         self.logs = self._buffer_of_logs(state | {"bootstrap_terminal": self.bootstrap_terminal})
-        self.n_logged = self.logs.size()
 
     def _buffer_of_logs(self, state: dict[str, Any]) -> "ReplayBuffer":
         roster = self.roster.full if isinstance(self.roster, PackedRoster) else self.roster
@@ -242,7 +240,7 @@ class ReplayBuffer:
 
     def get_state(self, n_newest: int | None = None) -> dict[str, Any]:
         """:param n_newest: the most rows that it holds of the collected steps, and of the logs."""
-        logs = {} if self.logs is None else {"logs": self.logs.get_state(n_newest), "n_logged": self.n_logged}
+        logs = {} if self.logs is None else {"logs": self.logs.get_state(n_newest)}
         return {
             **logs,
             **newest_part(self.store.state_dict(), n_newest or self.buffer_size),
@@ -262,7 +260,6 @@ class ReplayBuffer:
         state = self._in_common_layout(state)
         self.store.load_state_dict({"arrays": state["arrays"], "position": state["position"]})
         self.logs = logs
-        self.n_logged = state.get("n_logged", self.n_logged)
         self._timing.load_state_dict(state["timing"])
         self._n_open_rows = state["n_open_rows"]
         self._open_rows = self.store.newest_rows(self._n_open_rows)

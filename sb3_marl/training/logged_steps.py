@@ -1,5 +1,7 @@
 """Puts logs beside the steps of a replay buffer, and keeps the LSTMs' stored states of those up to date."""
 
+import warnings
+
 import numpy as np
 
 from sb3_marl.buffers import ReplayBuffer
@@ -18,6 +20,8 @@ _MOST_UPDATES = 15_000
 UPDATES_PER_RNN_REFRESH = 1000
 #: A longer episode is read in pieces of this many steps side by side. Each starts from the state of the last refresh.
 LONGEST_PIECE = 512
+#: Episodes of two steps lose half of a dense reward with their last steps. To keep less than this is a sign of a fault.
+_LEAST_SHARE_OF_REWARD = 1 / 3
 
 
 def default_n_updates(n_steps: int, batch_size: int) -> int:
@@ -32,16 +36,34 @@ def replay_columns(logs: Demonstrations, roster: Roster, buffer: ReplayBuffer) -
         raise ValueError(
             f"Logs do not hold the columns {list(buffer.declared)}, which cost_limits or the algorithm need."
         )
-    columns = JointSteps(logs, roster).replay_columns(with_terminations=not buffer.bootstrap_terminal)
+    steps = JointSteps(logs, roster)
+    columns = steps.replay_columns(with_terminations=not buffer.bootstrap_terminal)
     n_rows = len(columns[CONTINUES])
     if not n_rows:
         raise ValueError(
             "The logs hold no transition: each episode has one step, which is not marked as terminated. Check the "
             "episode and step columns, or name the column that marks terminations."
         )
+    if np.abs(columns["rewards"]).sum() < _LEAST_SHARE_OF_REWARD * np.abs(steps.rewards).sum():
+        warnings.warn(
+            "Most of the logs' reward is in their episodes' last steps. Those are not learned from, since nothing "
+            "tells what follows them. If the episodes end there, mark them as terminated.",
+            stacklevel=2,
+        )
     if buffer.rnn_size:
         columns[RNN_STATES] = np.zeros((n_rows, len(roster), buffer.rnn_size), np.float16)
     return columns
+
+
+def warn_of_missing_logs(buffer: ReplayBuffer, n_logged_steps: int) -> None:
+    n_held = 0 if buffer.logs is None else buffer.logs.size()
+    if n_held < n_logged_steps:
+        held = f"only the last {n_held:,}" if n_held else "none"
+        warnings.warn(
+            f"The checkpoint held {held} of {n_logged_steps:,} logged steps. To learn from all, pass the logs to "
+            "load_replay_buffer.",
+            stacklevel=3,
+        )
 
 
 def refresh_rnn_states(policy: MultiAgentPolicy, logs: ReplayBuffer) -> None:

@@ -19,7 +19,7 @@ from sb3_marl.buffers.store import newest_part
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
 from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
 from sb3_marl.datasets.agent_steps import has_rewards
-from sb3_marl.datasets.demonstrations import Demonstrations
+from sb3_marl.datasets.demonstrations import Demonstrations, as_demonstrations
 from sb3_marl.datasets.joint_steps import NEEDS_REWARDS
 from sb3_marl.datasets.trajectories import refuse_table
 from sb3_marl.diagnostics.values import q_values
@@ -41,6 +41,7 @@ from sb3_marl.training.logged_steps import (
     default_n_updates,
     refresh_rnn_states,
     replay_columns,
+    warn_of_missing_logs,
 )
 from sb3_marl.training.metrics import record_latest
 from sb3_marl.training.opponent_check import OpponentCheck
@@ -128,6 +129,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     _bounds: dict[str, th.Tensor]
     _n_trusted_steps: int | None
     _steps_checksum: int
+    _n_logged_steps: int
     replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
 
     @abstractmethod
@@ -209,8 +211,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             collected steps for good, and half of the batches are from them.
         :param truncate_last_traj: has no effect, as in SB3 without HER: returns never run across an env reset.
         """
-        if isinstance(path, Demonstrations):
-            self._load_logs(path)
+        if isinstance(path, Demonstrations | list):
+            self._load_logs(as_demonstrations(path))
             return
         refuse_table(path)
         with read_replay_file(path, self.roster, self.trainer.ranks, self._steps_checksum) as state:
@@ -218,8 +220,10 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         # The user has chosen these steps, whatever env they are from.
         self._has_recent_steps = False
         self._n_trusted_steps = None
+        new_logs = self._buffer().logs if "logs" in state["buffer"] else None
+        if new_logs is not None:
+            self._n_logged_steps = new_logs.size()
         if not self._has_collected(state):
-            new_logs = self._buffer().logs if "logs" in state["buffer"] else None
             for buffer in filter(None, (self._buffer(), new_logs)):
                 self._add_to_statistics(buffer)
 
@@ -254,12 +258,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             )
         if self.limiter is not None and buffer is not None:
             self.set_cost_prices(self.limiter.prices())
-        if buffer is not None and buffer.logs is not None and buffer.logs.size() < buffer.n_logged:
-            warnings.warn(
-                f"The checkpoint held only the last {buffer.logs.size():,} of {buffer.n_logged:,} logged steps. To "
-                "learn from all, pass the logs to load_replay_buffer.",
-                stacklevel=2,
-            )
+        if buffer is not None:
+            warn_of_missing_logs(buffer, self._n_logged_steps)
 
     def dump_logs(self) -> None:
         record_latest(self._latest_metrics, self.policy, self.logger, self._labels)
@@ -471,15 +471,19 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     # Logs.
 
     def _take_logs(self, logs: Demonstrations) -> None:
-        if any(map(has_rewards, logs.by_agent())):  # Others can still be cloned.
+        # Logs without rewards can still be cloned, but they must not seem to replace earlier ones.
+        if self._n_logged_steps or any(map(has_rewards, logs.by_agent())):
             self._load_logs(logs)
 
     def _load_logs(self, logs: Demonstrations) -> None:
         self._setup_training()
         buffer = self._buffer()
-        buffer.set_logs(replay_columns(logs, self.roster, buffer))
+        columns = replay_columns(logs, self.roster, buffer)
+        self._team_check.add(columns["rewards"], self.mixed_teams or (), self.roster, len(logs))
+        buffer.set_logs(columns)
         self._fit_packing()
         assert buffer.logs is not None
+        self._n_logged_steps = buffer.logs.size()
         self._add_to_statistics(buffer.logs)
         self.policy.refresh_statistics()
 
@@ -511,6 +515,8 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         self._n_trusted_steps = None
         #: Runs over all steps that the model has collected, to tell its own saved buffer from another run's.
         self._steps_checksum = 0
+        #: The size of the logs as they were given. A checkpoint may hold fewer of their steps, or none.
+        self._n_logged_steps = 0
         #: Each metric as the latest update that had it gave it, with that update's batch.
         self._latest_metrics: dict[str, tuple[th.Tensor, Batch]] = {}
         self._reward_range = RewardRange()
@@ -593,6 +599,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             "rollout_length": self._rollout_steps if counts_steps else self._rollout_episodes,
             "transitions_owed": self._transitions_owed,
             "n_trusted_steps": self._n_trusted_steps,
+            "n_logged_steps": self._n_logged_steps,
             "steps_checksum": self._steps_checksum,
         }
         return super()._get_progress() | self._reward_range.state_dict() | own
@@ -602,6 +609,7 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         self._reward_range.load_state_dict(progress)
         self._transitions_owed = progress["transitions_owed"]
         self._n_trusted_steps = progress["n_trusted_steps"]
+        self._n_logged_steps = progress["n_logged_steps"]
         self._steps_checksum = progress["steps_checksum"]
         if self.train_freq.unit is TrainFrequencyUnit.STEP:
             self._rollout_steps = progress["rollout_length"]

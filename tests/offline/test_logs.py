@@ -6,7 +6,7 @@ import torch as th
 from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.callbacks import EvalCallback
 
-from sb3_marl import MADDPG, MAPPO, ImplicitQLearning, evaluate_agents, load, make_vec_env
+from sb3_marl import MADDPG, MAPPO, QMIX, ImplicitQLearning, evaluate_agents, load, make_vec_env
 from sb3_marl.buffers.transitions import RNN_STATES
 from sb3_marl.imitation import Demonstrations, Trajectory, behavior_cloning, record_demonstrations
 from sb3_marl.training import logged_steps, replay_files
@@ -135,6 +135,8 @@ def test_a_checkpoint_with_a_part_of_the_logs_or_none_says_so(logs, tmp_path, mo
         load(tmp_path / "part").learn_offline(1)
     with pytest.raises(ValueError, match="no steps with rewards"):
         load(tmp_path / "none").learn_offline(1)
+    with pytest.warns(UserWarning, match="none of 20 logged steps"):
+        load(tmp_path / "none", Game()).learn(1)
     assert load(tmp_path / "none", logs).learn_offline(1).replay_buffer.size() == 20
 
 
@@ -185,6 +187,8 @@ def test_what_cannot_be_learned_from_is_refused(logs):
         MADDPG("MlpPolicy", bare).learn_offline()
     with pytest.raises(ValueError, match="lack the rewards of agent 'a'"):
         MADDPG("MlpPolicy", Game(team("a"))).load_replay_buffer(bare)
+    with pytest.raises(ValueError, match="lack the rewards of agent 'a'"):
+        MADDPG("MlpPolicy", logs).set_env(bare)
     with pytest.raises(ValueError, match="no step of 'c'"):
         MADDPG("MlpPolicy", Game(team("a", "b", "c"))).load_replay_buffer(logs)
     with pytest.raises(ValueError, match="from_table"):
@@ -195,8 +199,19 @@ def test_what_cannot_be_learned_from_is_refused(logs):
         MAPPO("MlpPolicy", logs).learn_offline()
     with pytest.raises(ValueError, match="Call set_env first"):
         MADDPG("MlpPolicy", logs).learn_offline(1, EvalCallback(make_vec_env(Game)))
-    with pytest.raises(ValueError, match="env, but got a Demonstrations"):
+    with pytest.raises(ValueError, match="needs an env.*evaluate_offline"):
         evaluate_agents("random", logs)
+
+
+def test_logs_whose_reward_is_all_in_unterminated_last_steps_say_so():
+    with pytest.warns(UserWarning, match="Most of the logs' reward.*mark them as terminated"):
+        MADDPG("MlpPolicy", Demonstrations([Trajectory([[0.0], [1.0]], [[0.5], [0.7]], rewards=[0, 1])]))
+
+
+def test_a_mixer_notices_the_logs_of_opponents():
+    game = Game(team("a", "b", action=Discrete(2)), pay=lambda _, agent: 1.0 if agent == "a" else -1.0)
+    with pytest.warns(UserWarning, match="they are opponents"):
+        QMIX("MlpPolicy", record_demonstrations("random", game, 100))
 
 
 def test_any_algorithm_clones_logs_without_rewards_or_an_env():

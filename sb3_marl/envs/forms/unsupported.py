@@ -20,6 +20,7 @@ _OPENSPIEL = "Name it instead, as in make_vec_env('openspiel/kuhn_poker', env_kw
 
 #: An attribute that identifies a form, the form, and what to do. The first match counts.
 _GIVEAWAYS = [
+    ("from_table", "a set of logs", "This needs an env. ImplicitQLearning and evaluate_offline take logs."),
     ("behavior_specs", "a Unity ML-Agents env", "Wrap it in UnityParallelEnv from mlagents_envs.envs."),
     ("rollout", "a TorchRL env", "Pass the PettingZoo, Gymnasium or VMAS env that it wraps."),
     ("new_initial_state", "an OpenSpiel game", _OPENSPIEL),

@@ -104,6 +104,7 @@ def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
         "dropped_at_update": -1,
         "n_trusted_steps": None,
         "steps_checksum": 0,
+        "n_logged_steps": 0,
         "largest_reward": 0.0,
         "n_rewarded": progress["num_timesteps"],
     }
