@@ -91,7 +91,12 @@ TASKS = {
     "heating-2": Task("examples.heating:Heating", {}, lambda: thermostat, 2, n_envs=16, n_scored=48),
     "restocking-2": Task("examples.restocking:Restocking", {}, lambda: order_up_to, 2, n_envs=16, n_scored=48),
 }
-ABLATIONS = {"": {}, "-whole": {"discriminators": "whole"}, "-no-cloning": {"cloning_steps": 0, "cloning_weight": 0}}
+ABLATIONS = {
+    "": {},
+    "-whole": {"discriminators": "whole"},
+    "-no-cloning": {"cloning_steps": 0, "cloning_weight": 0},
+    "-no-range": {"range_penalty": 0},
+}
 
 
 def gail(task: Task, changes: dict[str, Any], seed: int) -> Result:

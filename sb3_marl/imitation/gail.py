@@ -26,6 +26,7 @@ from sb3_marl.imitation.cloning import CLONING_STEPS, fit_actors, protect_clone,
 from sb3_marl.imitation.cloning_term import CloningTerm
 from sb3_marl.imitation.cross_validation import CrossValidatedTrainer
 from sb3_marl.imitation.discriminator_trainer import DiscriminatorTrainer
+from sb3_marl.imitation.feature_ranges import FeatureRanges
 from sb3_marl.imitation.length_bias import LengthCheck
 from sb3_marl.imitation.steps import ACTIONS, ExpertSteps
 from sb3_marl.networks.imitation_losses import imitation_reward
@@ -33,7 +34,7 @@ from sb3_marl.networks.pair_discriminators import has_pairs
 from sb3_marl.players.lineup import SeveralModels
 from sb3_marl.spaces.groups import Groups, resolve_groups
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster, refuse_sets
-from sb3_marl.spaces.tensors import ActionScale
+from sb3_marl.spaces.tensors import ActionScale, batch_last
 from sb3_marl.spaces.views import AgentView, Side
 from sb3_marl.storage.archive import File, read_archive, write_archive
 from sb3_marl.storage.upgrades.imitation import upgraded_learned_reward
@@ -60,6 +61,7 @@ class _Settings:
     discriminators: str
     discriminator_groups: Groups
     reward: str
+    range_penalty: float
     env_reward_weight: float | Schedule
     cloning_steps: int
     cloning_weight: float | Schedule | None
@@ -87,6 +89,7 @@ class GAILRewardWrapper(LearnedReward):
     :param reward: ``"logit"`` is ``ln D - ln(1 - D)``; ``"absorbing"`` is that, corrected for terminations;
         ``"positive"`` is ``-ln(1 - D)``; ``"centered"`` is that less ``ln 2``, within [-0.5, 1.5]. None is
         ``"absorbing"``.
+    :param range_penalty: the most that a step's logit loses if a feature lies outside the demonstrations' range.
     :param env_reward_weight: how much of the env's reward is added: a number, or a function of the remaining progress.
     :param cloning_steps: the gradient steps of behaviour cloning with which untrained actors start.
     :param cloning_weight: the weight of the cloning term in the actors' loss, as a number or such a function. None is
@@ -114,6 +117,7 @@ class GAILRewardWrapper(LearnedReward):
         discriminators: str = "auto",
         discriminator_groups: Groups = "independent",
         reward: str | None = None,
+        range_penalty: float = 2.0,
         env_reward_weight: float | Schedule = 0.0,
         cloning_steps: int = CLONING_STEPS,
         cloning_weight: float | Schedule | None = None,
@@ -137,6 +141,7 @@ class GAILRewardWrapper(LearnedReward):
             discriminators=discriminators,
             discriminator_groups=discriminator_groups,
             reward=reward or "absorbing",
+            range_penalty=check_number("range_penalty", range_penalty),
             env_reward_weight=storable_schedule("env_reward_weight", env_reward_weight),
             cloning_steps=check_count("cloning_steps", cloning_steps, 0),
             cloning_weight=None if cloning_weight is None else storable_schedule("cloning_weight", cloning_weight),
@@ -159,6 +164,7 @@ class GAILRewardWrapper(LearnedReward):
         refuse_sets(roster, "GAIL's discriminators", "Use behavior_cloning.")
         self._demonstrations = as_demonstrations(demonstrations)
         self._experts = ExpertSteps(self._demonstrations, roster)
+        self._ranges = FeatureRanges(self._experts)
         self._scale = ActionScale(roster)
         self._device = get_device(device)
         self._n_steps = 0
@@ -256,7 +262,8 @@ class GAILRewardWrapper(LearnedReward):
 
     @th.no_grad()
     def relabel(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
-        logits = self._trainer.forward(observation, actions)
+        excess = batch_last(self._ranges.excess(observation), self._device)
+        logits = self._trainer.forward(observation, actions) - self._settings.range_penalty * excess
         form = "logit" if self._settings.reward == "absorbing" else self._settings.reward
         imitation_rewards = imitation_reward(logits, form, self._trainer.neutral_logits).cpu().numpy().T
         if self._corrects_lengths():

@@ -15,7 +15,7 @@ def upgraded_learned_reward(state: dict[str, Any] | None) -> dict[str, Any] | No
         return None
     # Release 0.1 had only one kind of discriminator, and did not count terminations.
     settings = {"discriminators": "whole"} | state["settings"]
-    settings |= {"cloning_steps": 0, "cloning_weight": 0.0}
+    settings |= {"cloning_steps": 0, "cloning_weight": 0.0, "range_penalty": 0.0}
     discriminators = dict(state["judge"])
     if settings["discriminators"] == "ensemble":
         discriminators["neutral_logits"] = np.array(_FORMER_NEUTRAL_LOGIT, np.float32)
