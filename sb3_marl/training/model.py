@@ -166,7 +166,7 @@ class Model(ModelSettings, Learner):
         """Train from logs, or from the replay buffer, without a step in any env. Each update counts as a timestep.
 
         :param n_updates: by default, enough for 100 passes over the steps, and from 3,000 to 15,000. A default learning
-            rate falls to 0 over them.
+            rate falls to 0 over them. If ``learn`` follows, the actors' rate rises again over twice as many.
         :param callback: SB3 callbacks, called after every update.
         :param log_interval: updates between logs.
         :param progress_bar: show a progress bar.
@@ -174,7 +174,10 @@ class Model(ModelSettings, Learner):
         default = self.default_n_updates()
         if self.limiter is not None:
             self.limiter.require_measurements()
+        updates_before = self.updater.n_updates
         self.trainer.run_offline(default if n_updates is None else n_updates, callback, log_interval, progress_bar)
+        # At their full rate, actors that have settled would first lose much of their gain in an env.
+        self.updater.warm_up_actors(2 * (self.updater.n_updates - updates_before))
         return self
 
     # What an algorithm fills in.
@@ -357,13 +360,17 @@ class Model(ModelSettings, Learner):
         if self.compile != updater.backend.compiles:
             updater.backend = choose_backend(self, self.trainer.ranks)
         learning_rate = current_rate(self.lr_schedule, self._current_progress_remaining, updater.n_updates)
-        if self.trainer.is_offline and isinstance(self.learning_rate, DecayingRate):
-            learning_rate *= self._current_progress_remaining  # No new steps will come, so the fit may settle.
-        actor_rate = getattr(self, "actor_learning_rate", None)
+        actor_schedule = getattr(self, "actor_learning_rate", None)
+        actor_rate = actor_schedule and self.scheduled(actor_schedule)
+        if isinstance(self.learning_rate, DecayingRate):
+            if self.trainer.is_offline:
+                learning_rate *= self._current_progress_remaining  # No new steps will come, so the fit may settle.
+            elif actor_rate is None:
+                actor_rate = learning_rate * updater.warm_up_factor()
         updater.max_grad_norm = self.max_grad_norm
         # Intervals in timesteps must also pass in a run that takes no steps.
         timestep = updater.n_updates if self.trainer.is_offline else self._lifetime_timesteps
-        updater.start_round(timestep, learning_rate, actor_rate and self.scheduled(actor_rate))
+        updater.start_round(timestep, learning_rate, actor_rate)
         with updater.backend.round(self.policy.training_cost * batch_size):
             yield
         self.logger.record("train/learning_rate", learning_rate)

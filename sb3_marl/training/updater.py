@@ -71,6 +71,8 @@ class Updater:
 
         self.n_updates = 0
         self.actors_held_until = 0
+        #: The updates between which the actors' default rate rises from 0.
+        self.warm_up = (0, 0)
         self.targets_updated_at = 0
         #: Whether ``stop_if`` has ended this round of updates.
         self.stopped = False
@@ -176,6 +178,13 @@ class Updater:
     def hold_actors(self, n_updates: int) -> None:
         self.actors_held_until = self.n_updates + n_updates
 
+    def warm_up_actors(self, n_updates: int) -> None:
+        self.warm_up = (self.n_updates, self.n_updates + n_updates)
+
+    def warm_up_factor(self) -> float:
+        first, last = self.warm_up
+        return (self.n_updates - first) / (last - first) if self.n_updates < last else 1.0
+
     def stop_if(self, condition: th.Tensor) -> None:
         """If ``condition`` holds, skip the rest of this round of updates. Its first update is never skipped.
 
@@ -219,12 +228,14 @@ class Updater:
         return {
             "n_updates": self.n_updates,
             "actors_held_until": self.actors_held_until,
+            "warm_up": self.warm_up,
             "targets_updated_at": self.targets_updated_at,
         }
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.n_updates = state["n_updates"]
         self.actors_held_until = state["actors_held_until"]
+        self.warm_up = state["warm_up"]
         self.targets_updated_at = state["targets_updated_at"]
 
     def not_finite(self, name: str, loss_sizes: th.Tensor) -> FloatingPointError:

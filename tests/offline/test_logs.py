@@ -125,6 +125,17 @@ def test_a_checkpoint_goes_on_offline_as_if_unbroken(logs, tmp_path):
     th.testing.assert_close(loaded.get_parameters()["policy"], model.learn_offline(3).get_parameters()["policy"])
 
 
+@pytest.mark.parametrize(("settings", "share"), [({}, 0.25), ({"learning_rate": 1e-3}, 1.0)])
+def test_online_the_actors_default_rate_rises_from_zero(logs, tmp_path, settings, share):
+    """After 4 updates from logs, the third in an env is a quarter of the way."""
+    ImplicitQLearning("MlpPolicy", logs, **SMALL, **settings).learn_offline(4).save(tmp_path / "model")
+    model = load(tmp_path / "model", Game())
+    for _ in range(3):
+        model.train(1, 8)
+    rates = {name: optimizer.param_groups[0]["lr"] for name, optimizer in model.updater.optimizers.items()}
+    assert rates["actor"] == pytest.approx(share * rates["critic"])
+
+
 def test_a_checkpoint_with_a_part_of_the_logs_or_none_says_so(logs, tmp_path, monkeypatch):
     monkeypatch.setattr(replay_files, "RECENT_BYTES", 1)
     monkeypatch.setattr(replay_files, "FEWEST_RECENT_STEPS", 7)

@@ -94,6 +94,7 @@ def upgraded_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
         "cloned": False,
         "state": [],
         "actors_held_until": 0,
+        "warm_up": (0, 0),
         "targets_updated_at": 0,
         "history": {"rows": [], "warned_of": []},
         "env_identity": None,
