@@ -223,7 +223,7 @@ class Updater:
             self.backend.lerp(self._target_statistics, self._online_statistics, lambda: 1.0)
         self.targets_updated_at = self.timestep
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """The counters. The optimisers' states are saved with the weights."""
         return {
             "n_updates": self.n_updates,

@@ -133,9 +133,9 @@ def test_times_a_moment_apart_are_not_taken_for_turns(read):
         read(table(0.001))
 
 
-def test_an_accent_may_come_after_the_first_block(read, monkeypatch):
-    monkeypatch.setattr(sources, "_HEAD_BYTES", 200)
-    assert read((CLEAN + "3,0,Zähler,1,1,1,1,no\n").encode("cp1252")).agents[-1] == "Zähler"
+def test_an_accent_may_come_after_the_first_mebibyte(read):
+    padded = CLEAN.replace("\n2,0,", "\n2," + " " * 2**20 + "0,")
+    assert read((padded + "3,0,Zähler,1,1,1,1,no\n").encode("cp1252")).agents[-1] == "Zähler"
 
 
 @pytest.mark.parametrize("content", [gzip.compress(CLEAN.encode())[:-20], CLEAN], ids=["cut off", "not packed"])
