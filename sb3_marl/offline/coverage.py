@@ -9,7 +9,7 @@ import torch as th
 from sb3_marl.backends.adam import FusedAdam
 from sb3_marl.datasets.joint_steps import JointSteps
 from sb3_marl.networks.heads import Distribution
-from sb3_marl.offline.features import BATCH_SIZE, Mlps, in_logged_units
+from sb3_marl.offline.features import BATCH_SIZE, ComparedActions, Mlps
 from sb3_marl.spaces.roster import ACTING
 from sb3_marl.spaces.tensors import action_tensors, batch_last
 
@@ -26,20 +26,19 @@ _CPU = th.device("cpu")
 
 
 def covered_shares(
-    steps: JointSteps, observations: th.Tensor, team_actions: np.ndarray, n_updates: int, rng: np.random.Generator
+    steps: JointSteps, observations: th.Tensor, actions: ComparedActions, n_updates: int, rng: np.random.Generator
 ) -> np.ndarray:
     """For each agent, the share of its logged steps at which the logs might have taken the team's action too."""
-    logged_actions = in_logged_units(steps, steps.actions)
-    team_actions = in_logged_units(steps, team_actions)
-    behaviour = _Behaviour(steps, observations, logged_actions)
+    behaviour = _Behaviour(steps, observations, actions.logged)
     behaviour.fit(n_updates, rng)
     with th.no_grad():
         distributions = behaviour.distributions(np.arange(len(observations)))
-    by_block = zip(distributions, action_tensors(steps.roster, team_actions, _CPU), strict=True)
-    is_covered = th.cat([_is_covered(distribution, actions) for distribution, actions in by_block]).numpy().T
+    by_block = zip(distributions, action_tensors(steps.roster, actions.team, _CPU), strict=True)
+    is_covered = th.cat([_is_covered(distribution, own) for distribution, own in by_block]).numpy().T
     acting = steps.observation[ACTING]
     for block in steps.roster.blocks:
-        logged, own = block.actions_in(logged_actions), block.actions_in(team_actions)
+        logged = block.actions_in(actions.logged)
+        own = block.actions_in(actions.team)
         for member, entry in np.ndindex(len(block), block.action.n_continuous):
             agent = block.rows.start + member
             is_covered[:, agent] &= _is_near_any(own[:, member, entry], logged[acting[:, agent], member, entry])

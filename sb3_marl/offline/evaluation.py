@@ -10,7 +10,7 @@ from sb3_marl.backends.threads import threads_for
 from sb3_marl.datasets.demonstrations import DemonstrationSource, as_demonstrations
 from sb3_marl.datasets.joint_steps import JointSteps
 from sb3_marl.offline.coverage import covered_shares
-from sb3_marl.offline.features import observation_features
+from sb3_marl.offline.features import in_logged_units, observation_features
 from sb3_marl.offline.fitted_q import fitted_gains
 from sb3_marl.players.lineup import load_policy, make_players
 from sb3_marl.spaces.roster import ACTING, AgentID, refuse_sets
@@ -109,9 +109,9 @@ def evaluate_offline(
         n_updates = int(np.clip(len(observations) // _ROWS_PER_UPDATE, *_DEFAULT_UPDATES))
     n_updates = check_count("n_updates", n_updates)
     with sampling_from(seed), threads_for(0):
-        team_actions = _actions_of(model, steps, deterministic)
-        gains = fitted_gains(steps, observations, team_actions, n_updates, rng)
-        coverage = covered_shares(steps, observations, team_actions, math.ceil(n_updates / 2), rng)
+        actions = in_logged_units(steps, _actions_of(model, steps, deterministic))
+        gains = fitted_gains(steps, observations, actions, n_updates, rng)
+        coverage = covered_shares(steps, observations, actions, math.ceil(n_updates / 2), rng)
 
     logged_returns = steps.returns()
     returns = logged_returns + gains.mean(axis=0)

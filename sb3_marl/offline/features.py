@@ -1,5 +1,7 @@
 """Logged steps as flat rows of numbers, and the small networks that read them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch as th
 from torch import nn
@@ -34,28 +36,36 @@ def observation_features(steps: JointSteps) -> th.Tensor:
     return th.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
 
 
-def in_logged_units(steps: JointSteps, actions: np.ndarray) -> np.ndarray:
-    """Joint actions whose continuous values count from the logs' mean, in units of two of their deviations.
+class ComparedActions(NamedTuple):
+    """The joint action that was logged at each step, and the one that the team would take."""
+
+    logged: np.ndarray
+    team: np.ndarray
+
+
+def in_logged_units(steps: JointSteps, team_actions: np.ndarray) -> ComparedActions:
+    """Continuous values count from the logs' mean, in units of two of their deviations.
 
     A plant may run in a narrow band of its range. In the range's units, all of its actions would look alike.
     """
-    actions = actions.copy()
+    compared = ComparedActions(steps.actions.copy(), team_actions.copy())
     for block in steps.roster.blocks:
         continuous = slice(block.action.n_continuous)
         logged = block.actions_in(steps.actions)[..., continuous].astype(np.float64)
         acts = steps.observation[ACTING][:, block.rows, None]
+        means = logged.mean(axis=0, where=acts)
         deviations = logged.std(axis=0, where=acts)
-        values = block.actions_in(actions)[..., continuous]
-        values -= logged.mean(axis=0, where=acts)
-        values /= np.where(deviations > ROUNDING, 2 * deviations, _UNIT_OF_CONSTANTS)
-        values *= acts
-    return actions
+        for actions in compared:
+            values = block.actions_in(actions)[..., continuous]
+            values -= means
+            values /= np.where(deviations > ROUNDING, 2 * deviations, _UNIT_OF_CONSTANTS)
+            values *= acts
+    return compared
 
 
 def action_features(steps: JointSteps, actions: np.ndarray) -> th.Tensor:
     """``[rows, features]``: joint actions with one-hot choices, and zeros for agents that do not act."""
     acting = th.from_numpy(steps.observation[ACTING].T)
-    actions = in_logged_units(steps, actions)
     by_block = zip(steps.roster.blocks, action_tensors(steps.roster, actions, th.device("cpu")), strict=True)
     return th.cat([(own * acting[block.rows, None]).flatten(0, 1) for block, own in by_block]).T.contiguous()
 

@@ -19,7 +19,7 @@ import torch as th
 from sb3_marl.backends.adam import FusedAdam
 from sb3_marl.buffers.returns import discounted_returns
 from sb3_marl.datasets.joint_steps import JointSteps
-from sb3_marl.offline.features import BATCH_SIZE, Mlps, action_features
+from sb3_marl.offline.features import BATCH_SIZE, ComparedActions, Mlps, action_features
 
 #: Each network gives the episodes other random weights, so they disagree where the logs leave the values open.
 N_NETWORKS = 5
@@ -32,7 +32,7 @@ _LEARNING_RATE = 3e-3
 
 
 def fitted_gains(
-    steps: JointSteps, observations: th.Tensor, team_actions: np.ndarray, n_updates: int, rng: np.random.Generator
+    steps: JointSteps, observations: th.Tensor, actions: ComparedActions, n_updates: int, rng: np.random.Generator
 ) -> np.ndarray:
     """``[networks, episodes, agents]``: how much more than the logs the team would earn."""
     longest = steps.lengths.max()
@@ -43,8 +43,8 @@ def fitted_gains(
     time_left = time_limits(steps.lengths, steps.all_terminate(), rng)[episode_of_row] - time
     clock = np.column_stack([time / longest, np.minimum(time_left / min(longest, _HORIZON), 1)])
     states = th.cat([observations, th.from_numpy(4 * clock.astype(np.float32) - 2)], dim=1)
-    logged = action_features(steps, steps.actions)
-    own = action_features(steps, team_actions)
+    logged = action_features(steps, actions.logged)
+    own = action_features(steps, actions.team)
 
     goes_on = (episode_of_row[1:] == episode_of_row[:-1])[:, None, None]
     rewards = steps.rewards[:, None].repeat(N_NETWORKS, axis=1)
