@@ -77,9 +77,11 @@ def train_from_logs(args: argparse.Namespace) -> int:
     if tracking is not None:
         tracking.prepare()
     logs = _read_logs(args.table, **flags)
-    # A pattern might match in another order in a later export, so the run records what it has matched.
-    matched = {part: logs.column_names[part] for part in _LISTS_OF_COLUMNS if _has_pattern(args.columns, part)}
-    source = {"table": args.table, **flags} | ({"matched": matched} if matched else {})
+    # A pattern might match in another order in a later export, so the run records the names that it has matched.
+    for part in _LISTS_OF_COLUMNS:
+        if flags.get("columns", {}).get(part):
+            flags["columns"][part] = logs.column_names[part]
+    source = {"table": args.table, **flags}
     run = Run(algo, name, seed, settings)
     with TrackedRun(run, tracking, args.verbose) as tracked:
         folder, signal_number = train_offline(run, logs, source, args.log_folder, options, tracked)
@@ -103,9 +105,7 @@ def evaluate_from_logs(args: argparse.Namespace) -> int:
     if _holds_demonstrations(args.table):
         recorded = {}
     elif "columns" in recorded:
-        given["columns"] = [*recorded["columns"], *args.columns]
-        renamed = dict(map(_argument, args.columns))
-        given["matched"] = {part: names for part, names in arguments.get("matched", {}).items() if part not in renamed}
+        given["columns"] = recorded["columns"] | given.get("columns", {})
     if "action_range" in given or "n_choices" in given:
         recorded = {}
     logs = _read_logs(args.table, **(recorded | given))
@@ -124,11 +124,9 @@ def evaluate_from_logs(args: argparse.Namespace) -> int:
 
 
 def _reading_flags(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _READING_FLAGS if getattr(args, name)}
-
-
-def _has_pattern(columns: list[str], part: str) -> bool:
-    return any(set(name) & set("*?") for name in dict(map(_argument, columns)).get(part) or [])
+    """Those that are given, with ``--columns`` as arguments of ``from_table``."""
+    flags = {name: getattr(args, name) for name in _READING_FLAGS} | {"columns": dict(map(_argument, args.columns))}
+    return {name: value for name, value in flags.items() if value}
 
 
 def _holds_demonstrations(path: str) -> bool:
@@ -137,16 +135,15 @@ def _holds_demonstrations(path: str) -> bool:
 
 def _read_logs(
     path: str,
-    columns: list[str] | None = None,
+    columns: dict[str, Any] | None = None,
     action_range: list[float] | None = None,
     n_choices: int | None = None,
-    matched: dict[str, list[str]] | None = None,
 ) -> Demonstrations:
     if _holds_demonstrations(path):
         if columns or action_range or n_choices:
             raise ValueError(f"{path} is no table. Leave out --columns, --action-range and --n-choices.")
         return Demonstrations.load(path)
-    arguments: dict[str, Any] = dict(map(_argument, columns or [])) | (matched or {})
+    arguments = columns or {}
     known = inspect.signature(Demonstrations.from_table).parameters.keys() - {
         "table",
         "observation_space",
