@@ -262,8 +262,9 @@ class GAILRewardWrapper(LearnedReward):
 
     @th.no_grad()
     def relabel(self, observation: JointObservation, actions: np.ndarray, env_rewards: np.ndarray) -> np.ndarray:
-        excess = batch_last(self._ranges.excess(observation), self._device)
-        logits = self._trainer.forward(observation, actions) - self._settings.range_penalty * excess
+        logits = self._trainer.forward(observation, actions)
+        if self._settings.range_penalty:
+            logits = logits - self._settings.range_penalty * batch_last(self._ranges.excess(observation), self._device)
         form = "logit" if self._settings.reward == "absorbing" else self._settings.reward
         imitation_rewards = imitation_reward(logits, form, self._trainer.neutral_logits).cpu().numpy().T
         if self._corrects_lengths():
