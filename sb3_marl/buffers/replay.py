@@ -239,8 +239,8 @@ class ReplayBuffer:
         """Hear how far off the ``[agents, batch]`` values of a drawn batch were."""
 
     def get_state(self, n_newest: int | None = None) -> dict[str, Any]:
-        """:param n_newest: the most rows that it holds of the collected steps, and of the logs."""
-        logs = {} if self.logs is None else {"logs": self.logs.get_state(n_newest)}
+        """:param n_newest: the most rows that it holds of the collected steps. Logs are always whole."""
+        logs = {} if self.logs is None else {"logs": self.logs.get_state()}
         return {
             **logs,
             **newest_part(self.store.state_dict(), n_newest or self.buffer_size),

@@ -117,7 +117,7 @@ class MultiAgentAlgorithm(Model):
         :param path: a path, to which ``.zip`` is added if it is missing, or a file open for writing bytes.
         :param exclude: ``["critic"]`` keeps only what ``predict`` needs. ``["replay_buffer"]`` or
             ``["rollout_buffer"]`` leaves out the latest steps, and a setting's name that setting.
-        :param include: ``["replay_buffer"]`` adds the whole buffer, and not only its newest 32 MiB.
+        :param include: ``["replay_buffer"]`` adds the whole buffer, and not only logs and the newest 32 MiB.
         """
         checkpoints.save(self, path, exclude, include)
 

@@ -45,10 +45,10 @@ def replay_columns(logs: Demonstrations, roster: Roster, buffer: ReplayBuffer) -
             "episode and step columns, or name the column that marks terminations."
         )
     if np.abs(columns["rewards"]).sum() < _LEAST_SHARE_OF_REWARD * np.abs(steps.rewards).sum():
-        warnings.warn(
-            "Most of the logs' reward is in their episodes' last steps. Those are not learned from, since nothing "
-            "tells what follows them. If the episodes end there, mark them as terminated.",
-            stacklevel=2,
+        raise ValueError(
+            "Most of the logs' reward is in their episodes' last steps. Those cannot be learned from, since nothing "
+            "tells what follows them. If the episodes end there, mark them as terminated. If they go on, log one more "
+            "step of each."
         )
     if buffer.rnn_size:
         columns[RNN_STATES] = np.zeros((n_rows, len(roster), buffer.rnn_size), np.float16)
@@ -56,12 +56,10 @@ def replay_columns(logs: Demonstrations, roster: Roster, buffer: ReplayBuffer) -
 
 
 def warn_of_missing_logs(buffer: ReplayBuffer, n_logged_steps: int) -> None:
-    n_held = 0 if buffer.logs is None else buffer.logs.size()
-    if n_held < n_logged_steps:
-        held = f"only the last {n_held:,}" if n_held else "none"
+    if n_logged_steps and buffer.logs is None:
         warnings.warn(
-            f"The checkpoint held {held} of {n_logged_steps:,} logged steps. To learn from all, pass the logs to "
-            "load_replay_buffer.",
+            f"The checkpoint was saved without its {n_logged_steps:,} logged steps. To go on learning from them, pass "
+            "the logs to load_replay_buffer.",
             stacklevel=3,
         )
 

@@ -136,17 +136,16 @@ def test_online_the_actors_default_rate_rises_from_zero(logs, tmp_path, settings
     assert rates["actor"] == pytest.approx(share * rates["critic"])
 
 
-def test_a_checkpoint_with_a_part_of_the_logs_or_none_says_so(logs, tmp_path, monkeypatch):
+def test_a_checkpoint_holds_all_logs_or_says_that_it_has_none(logs, tmp_path, monkeypatch):
     monkeypatch.setattr(replay_files, "RECENT_BYTES", 1)
     monkeypatch.setattr(replay_files, "FEWEST_RECENT_STEPS", 7)
     model = MADDPG("MlpPolicy", logs, **SMALL)
-    model.save(tmp_path / "part")
+    model.save(tmp_path / "default")
     model.save(tmp_path / "none", exclude=["replay_buffer"])
-    with pytest.warns(UserWarning, match="only the last 7 of 20 logged steps"):
-        load(tmp_path / "part").learn_offline(1)
+    assert load(tmp_path / "default").learn_offline(1).replay_buffer.size() == 20
     with pytest.raises(ValueError, match="no steps with rewards"):
         load(tmp_path / "none").learn_offline(1)
-    with pytest.warns(UserWarning, match="none of 20 logged steps"):
+    with pytest.warns(UserWarning, match="without its 20 logged steps"):
         load(tmp_path / "none", Game()).learn(1)
     assert load(tmp_path / "none", logs).learn_offline(1).replay_buffer.size() == 20
 
@@ -214,8 +213,8 @@ def test_what_cannot_be_learned_from_is_refused(logs):
         evaluate_agents("random", logs)
 
 
-def test_logs_whose_reward_is_all_in_unterminated_last_steps_say_so():
-    with pytest.warns(UserWarning, match="Most of the logs' reward.*mark them as terminated"):
+def test_logs_whose_reward_is_all_in_unterminated_last_steps_are_refused():
+    with pytest.raises(ValueError, match="Most of the logs' reward.*mark them as terminated"):
         MADDPG("MlpPolicy", Demonstrations([Trajectory([[0.0], [1.0]], [[0.5], [0.7]], rewards=[0, 1])]))
 
 
