@@ -1,6 +1,5 @@
 """The base of algorithms that learn from a replay buffer."""
 
-import warnings
 import zlib
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -15,15 +14,10 @@ from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFreq
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.buffers.batches import AgentColumn, Batch
 from sb3_marl.buffers.links import DONES, TERMINATED, TRUNCATED
-from sb3_marl.buffers.store import newest_part
 from sb3_marl.buffers.timelines import SequenceOptions, read_sequences
 from sb3_marl.buffers.transitions import RNN_STATES, ReturnOptions
-from sb3_marl.datasets.agent_steps import has_rewards
-from sb3_marl.datasets.demonstrations import Demonstrations, as_demonstrations
 from sb3_marl.datasets.joint_steps import NEEDS_REWARDS
-from sb3_marl.datasets.trajectories import refuse_table
 from sb3_marl.diagnostics.values import q_values
-from sb3_marl.envs.identity import Likeness
 from sb3_marl.envs.learned_reward import RewardFunction
 from sb3_marl.envs.transition import Transition
 from sb3_marl.networks.normalizers import RewardRange
@@ -31,7 +25,6 @@ from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.packed import PackedRoster
 from sb3_marl.spaces.roster import ACTING, JointObservation, Roster
 from sb3_marl.spaces.tensors import bounded, split_batch
-from sb3_marl.storage.archive import File
 from sb3_marl.training.action_noise import NoiseSetting
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
 from sb3_marl.training.buffer_size import default_buffer_size
@@ -40,12 +33,11 @@ from sb3_marl.training.logged_steps import (
     UPDATES_PER_RNN_REFRESH,
     default_n_updates,
     refresh_rnn_states,
-    replay_columns,
     warn_of_missing_logs,
 )
 from sb3_marl.training.metrics import record_latest
-from sb3_marl.training.opponent_check import OpponentCheck
-from sb3_marl.training.replay_files import n_recent_steps, read_replay_file, write_replay_file
+from sb3_marl.training.replay_files import n_recent_steps
+from sb3_marl.training.stored_steps import StoredSteps
 from sb3_marl.training.updater import HOLD_UPDATES
 from sb3_marl.utils.settings import count, flag, number, one_of, optional, options, setting
 from sb3_marl.utils.validation import (
@@ -69,7 +61,7 @@ def _check_train_freq(name: str, value: Any) -> TrainFreq:
     return TrainFreq(check_count(name, frequency), TrainFrequencyUnit(unit))
 
 
-class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
+class OffPolicyLearner(StoredSteps, MultiAgentAlgorithm, OffPolicyAlgorithm):
     """Collects into a replay buffer, and calls ``update`` with batches from it.
 
     A subclass names its policies in ``policy_aliases``, and writes ``build_networks`` and ``update``.
@@ -127,9 +119,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
     policy: ValuePolicy
     _transitions_owed: int
     _bounds: dict[str, th.Tensor]
-    _n_trusted_steps: int | None
-    _steps_checksum: int
-    _n_logged_steps: int
     replay_buffer: ReplayBuffer | None  # type: ignore[assignment]
 
     @abstractmethod
@@ -197,35 +186,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             With LSTMs, a pair of that and the next state.
         """
         return self.policy.ask_critics(self.policy.values, observations, actions, global_state, state, episode_start)
-
-    def save_replay_buffer(self, path: File) -> None:
-        """Write the buffer as plain arrays, with the state of a batched task. ``.npz`` is added to a bare name."""
-        write_replay_file(path, self._get_buffer_state(), self.roster, self.trainer.ranks)
-
-    def load_replay_buffer(self, path: File | Demonstrations, truncate_last_traj: bool = True) -> None:
-        """Replace the buffer's contents with saved ones. If they do not fit, nothing changes.
-
-        The statistics of observations and rewards take in the steps, unless they were saved along with this model.
-
-        :param path: a file, or ``Demonstrations`` with rewards. Those only replace earlier logs. They stay beside the
-            collected steps for good, and half of the batches are from them.
-        :param truncate_last_traj: has no effect, as in SB3 without HER: returns never run across an env reset.
-        """
-        if isinstance(path, Demonstrations | list):
-            self._load_logs(as_demonstrations(path))
-            return
-        refuse_table(path)
-        with read_replay_file(path, self.roster, self.trainer.ranks, self._steps_checksum) as state:
-            self._set_buffer_state(state)
-        # The user has chosen these steps, whatever env they are from.
-        self._has_recent_steps = False
-        self._n_trusted_steps = None
-        new_logs = self._buffer().logs if "logs" in state["buffer"] else None
-        if new_logs is not None:
-            self._n_logged_steps = new_logs.size()
-        if not self._has_collected(state):
-            for buffer in filter(None, (self._buffer(), new_logs)):
-                self._add_to_statistics(buffer)
 
     def why_not_packed(self) -> str | None:
         if self.policy.can_train and self.mixed_teams:
@@ -337,15 +297,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
             self.policy.normalizer.update(observation)
         if self.policy.reward_moments is not None:
             self.policy.reward_moments.update(rewards[..., None], observation[ACTING] | (rewards != 0))
-
-    def _add_to_statistics(self, buffer: ReplayBuffer) -> None:
-        """Let the normalisers see a buffer's steps, as if the model had collected them."""
-        self._setup_training()
-        for observation, actions, rewards in buffer.steps.in_chunks():
-            self.policy.note_masks(observation)
-            self._update_statistics(
-                observation, rewards if self.relabel is None else self.relabel(observation, actions, rewards)
-            )
 
     def callback_locals(self, transition: Transition) -> dict[str, Any]:
         return {
@@ -468,40 +419,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         with self.updater.adding(actor, cloning_terms):
             self.update(batch)
 
-    # Logs.
-
-    def _take_logs(self, logs: Demonstrations) -> None:
-        # Logs without rewards can still be cloned, but they must not seem to replace earlier ones.
-        if self._n_logged_steps or any(map(has_rewards, logs.by_agent())):
-            self._load_logs(logs)
-
-    def _load_logs(self, logs: Demonstrations) -> None:
-        self._setup_training()
-        buffer = self._buffer()
-        columns = replay_columns(logs, self.roster, buffer)
-        self._team_check.add(columns["rewards"], self.mixed_teams or (), self.roster, len(logs))
-        buffer.set_logs(columns)
-        self._fit_packing()
-        assert buffer.logs is not None
-        self._n_logged_steps = buffer.logs.size()
-        self._add_to_statistics(buffer.logs)
-        self.policy.refresh_statistics()
-
-    # Steps of an env that may be another one only serve until there are enough new ones.
-
-    def review_steps(self, likeness: Likeness) -> bool:
-        if self._has_recent_steps and likeness is Likeness.UNKNOWN and self._n_trusted_steps is None:
-            self._n_trusted_steps = 0
-        return super().review_steps(likeness)
-
-    def _drop_steps(self) -> None:
-        self._keep_newest_steps(0)
-
-    def _keep_newest_steps(self, n_steps: int) -> None:
-        """Forget the older steps. An algorithm that keeps steps of its own extends this."""
-        self._buffer().keep_newest(n_steps)
-        self._n_trusted_steps = None
-
     # Building.
 
     def _init_sb3(self, policy: Any, device: th.device | str, verbose: int) -> None:
@@ -509,20 +426,11 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
 
     def _init_parts(self) -> None:
         super()._init_parts()
-        #: A checkpoint's newest steps, until the buffer is built.
-        self._saved_steps: dict[str, Any] | None = None
-        #: If the buffer's older steps may be from another env: how many have been added since.
-        self._n_trusted_steps = None
-        #: Runs over all steps that the model has collected, to tell its own saved buffer from another run's.
-        self._steps_checksum = 0
-        #: The size of the logs as they were given. A checkpoint may hold fewer of their steps, or none.
-        self._n_logged_steps = 0
         #: Each metric as the latest update that had it gave it, with that update's batch.
         self._latest_metrics: dict[str, tuple[th.Tensor, Batch]] = {}
         self._reward_range = RewardRange()
         #: The batches' column with the values that the rewards allow, in the current round of updates.
         self._bounds = {}
-        self._team_check = OpponentCheck()
         #: The steps and episodes since the last round of updates, and the transitions that have had no update yet.
         self._rollout_steps = self._rollout_episodes = self._transitions_owed = 0
 
@@ -598,9 +506,6 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         own = {
             "rollout_length": self._rollout_steps if counts_steps else self._rollout_episodes,
             "transitions_owed": self._transitions_owed,
-            "n_trusted_steps": self._n_trusted_steps,
-            "n_logged_steps": self._n_logged_steps,
-            "steps_checksum": self._steps_checksum,
         }
         return super()._get_progress() | self._reward_range.state_dict() | own
 
@@ -608,58 +513,10 @@ class OffPolicyLearner(MultiAgentAlgorithm, OffPolicyAlgorithm):
         super()._set_progress(progress)
         self._reward_range.load_state_dict(progress)
         self._transitions_owed = progress["transitions_owed"]
-        self._n_trusted_steps = progress["n_trusted_steps"]
-        self._n_logged_steps = progress["n_logged_steps"]
-        self._steps_checksum = progress["steps_checksum"]
         if self.train_freq.unit is TrainFrequencyUnit.STEP:
             self._rollout_steps = progress["rollout_length"]
         else:
             self._rollout_episodes = progress["rollout_length"]
-
-    def _get_buffer_state(self) -> dict[str, Any]:
-        if self.replay_buffer is None and self._saved_steps is None:
-            raise ValueError("This model has no replay buffer to save: it was loaded without one, and without an env.")
-        return {
-            "buffer": self._buffer().get_state(),
-            "lifetime_timesteps": self._lifetime_timesteps,
-            "steps_checksum": self._steps_checksum,
-            "env": self.collector.snapshot(),
-        }
-
-    def _set_buffer_state(self, state: Mapping[str, Any]) -> None:
-        buffer = self._buffer()
-        buffer.set_state(state["buffer"])
-        if self._has_collected(state):
-            self.collector.saved_env = state["env"]
-        else:
-            buffer.break_episodes()
-
-    def _has_collected(self, state: Mapping[str, Any]) -> bool:
-        """Whether a saved buffer is from the very step that this model is at."""
-        is_same_run = state["steps_checksum"] == self._steps_checksum
-        return bool(is_same_run and 0 < state["lifetime_timesteps"] == self._lifetime_timesteps)
-
-    def _get_recent_state(self) -> dict[str, Any] | None:
-        if self.replay_buffer is None:
-            return None if self._saved_steps is None else self._saved_steps | {"env": self.collector.snapshot()}
-        return self._get_buffer_state() | {"buffer": self.replay_buffer.get_state(n_recent_steps(self.replay_buffer))}
-
-    def _set_recent_state(self, state: dict[str, Any]) -> None:
-        """Until training needs a buffer, a loaded model builds none."""
-        self._saved_steps = state
-        self.collector.saved_env = state["env"]
-
-    def _take_saved_steps(self) -> None:
-        """Move a checkpoint's newest steps into the new buffer."""
-        saved = self._saved_steps
-        self._saved_steps = None
-        if saved is None:
-            return
-        fitting = saved["buffer"] | newest_part(saved["buffer"], self.buffer_size)
-        try:
-            self._set_buffer_state(saved | {"buffer": fitting, "env": self.collector.saved_env})
-        except ValueError as error:
-            warnings.warn(f"The replay buffer starts empty, and not with the checkpoint's: {error}.", stacklevel=2)
 
 
 class TdLambdaLearner(OffPolicyLearner):
