@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Packages are installed uncompiled. Without cached bytecode, every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest pytest lint docs tables format
+.PHONY: demo test test-slow test-lowest pytest lint docs tables format
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -16,7 +16,10 @@ test: $(VENV)/installed-dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 pytest: $(VENV)/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet -m 'not slow' $(PYTEST_FLAGS)
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 --quiet -m slow $(PYTEST_FLAGS)
 
 # Pins each dependency to its lower bound in setup.py, and runs tests that between them use every one.
 LOWEST_VENV ?= build/lowest

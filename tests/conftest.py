@@ -1,5 +1,6 @@
 """Settings of the test process, and the fixtures that build and train small models."""
 
+import gc
 import os
 
 import pytest
@@ -54,6 +55,12 @@ def pytest_collection_modifyitems(items):
         return next((index for index, path in enumerate(SLOW_FILES) if item.nodeid.startswith(path)), len(SLOW_FILES))
 
     items.sort(key=rank)
+
+
+def pytest_collection_finish():
+    """The garbage collector need not walk the imported modules and the tests again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from sb3_marl.utils.settings import options
 from sb3_marl.utils.validation import check_choice, check_keys, check_number
 
 #: By name, each check, and what to suspect if training raises an exception in it.
-_CHECKS: dict[str, tuple[Callable[[Subject], None], str]] = {
+CHECKS: dict[str, tuple[Callable[[Subject], None], str]] = {
     "optimizers": (updates.check_optimizers, "Tensors are [agents, batch], or per block [agents, features, batch]."),
     "seeds": (updates.check_seeds, ""),
     "side effects": (updates.check_side_effects, ""),
@@ -55,7 +55,7 @@ class AlgorithmReport:
 
     def __repr__(self) -> str:
         lines = []
-        for name in _CHECKS:
+        for name in CHECKS:
             if name in self.errors:
                 lines.append(textwrap.fill(f"FAILED   {name}: {self.errors[name]}", 120, subsequent_indent=" " * 9))
             elif name in self.skipped:
@@ -87,15 +87,15 @@ def check_algorithm(
     check_algorithm_class(cls, "check_algorithm's cls")
     settings = options("settings", settings)
     check_keys(cls.__name__, settings, [name for name in inspect.signature(cls).parameters if name != "env"])
-    names = [checks] if isinstance(checks, str) else list(_CHECKS if checks is None else checks)
+    names = [checks] if isinstance(checks, str) else list(CHECKS if checks is None else checks)
     if not names:
         raise ValueError("checks names no check. Leave it out to make all of them.")
     for name in names:
-        check_choice("A name in checks", name, _CHECKS)
+        check_choice("A name in checks", name, CHECKS)
     subject = Subject(cls, settings, check_number("effort", effort, above=True))
 
     report = AlgorithmReport({}, [], {})
-    for name, (check, suspicion) in _CHECKS.items():
+    for name, (check, suspicion) in CHECKS.items():
         if name not in names:
             continue
         try:

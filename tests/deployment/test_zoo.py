@@ -32,7 +32,14 @@ def test_every_task_and_family_is_there_within_five_megabytes():
     assert sum(path.stat().st_size for path in FOLDER.rglob("*.*")) < 5e6
 
 
-@pytest.mark.parametrize(("algo", "task"), zoo.available())
+#: JAX takes many seconds to compile each map of SMAX.
+SLOW_TASKS = ("2s3z", "6h_vs_8z")
+TEAMS = [
+    pytest.param(algo, task, marks=pytest.mark.slow if task in SLOW_TASKS else ()) for algo, task in zoo.available()
+]
+
+
+@pytest.mark.parametrize(("algo", "task"), TEAMS)
 def test_a_team_scores_as_recorded_and_its_command_still_means_its_settings(algo, task):
     record = zoo.describe(algo, task)
     result = score_model(zoo.load(algo, task), env_of(algo, task, 100), 100, seed=FIRST_SCORING_SEED)
