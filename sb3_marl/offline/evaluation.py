@@ -11,7 +11,7 @@ from sb3_marl.datasets.demonstrations import DemonstrationSource, as_demonstrati
 from sb3_marl.datasets.joint_steps import JointSteps
 from sb3_marl.offline.coverage import covered_shares
 from sb3_marl.offline.features import in_logged_units, observation_features
-from sb3_marl.offline.fitted_q import fitted_gains
+from sb3_marl.offline.fitted_q import fitted_gains, immediate_gains
 from sb3_marl.players.lineup import load_policy, make_players
 from sb3_marl.spaces.roster import ACTING, AgentID, refuse_sets
 from sb3_marl.spaces.tensors import ActionScale
@@ -25,7 +25,7 @@ _ROWS_PER_CALL = 4096
 #: The default fit has an update for so many logged steps, within these limits.
 _ROWS_PER_UPDATE = 4
 _DEFAULT_UPDATES = (4000, 16_000)
-#: All fits lean towards the logs' own return, by up to this share of what they add to an episode's or take from it.
+#: All fits may share a bias, of up to this share of what they add to an episode's return and take from it.
 _BIAS_SHARE = 0.4
 _TOO_FAR = "The team acts too far from the logs for this estimate to mean anything"
 
@@ -111,13 +111,16 @@ def evaluate_offline(
     with sampling_from(seed), threads_for(0):
         actions = in_logged_units(steps, _actions_of(model, steps, deterministic))
         gains = fitted_gains(steps, observations, actions, n_updates, rng)
+        immediate = immediate_gains(steps, observations, actions, math.ceil(n_updates / 8), rng)
         coverage = covered_shares(steps, observations, actions, math.ceil(n_updates / 2), rng)
 
     logged_returns = steps.returns()
     returns = logged_returns + gains.mean(axis=0)
     by_episode = returns.mean(axis=1)
     by_network = gains.mean(axis=(1, 2))
-    inferred = np.abs(gains.mean(axis=(0, 2))).mean()
+    # A saving now and its cost later may all but cancel, and yet their errors do not.
+    delayed = gains.mean(axis=0) - immediate
+    inferred = np.abs(immediate.mean(axis=1)).mean() + np.abs(delayed.mean(axis=1)).mean()
     margin = math.hypot(_margin(by_episode) / math.sqrt(len(by_episode)), _margin(by_network), _BIAS_SHARE * inferred)
     agents = steps.roster.agents
     return OfflineEvaluation(

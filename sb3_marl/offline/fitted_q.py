@@ -8,7 +8,8 @@ logs' own states::
 So an error in the level of ``Q`` cancels, and a team that repeats the logged actions gets exactly the logs' return.
 
 One action changes a value far less than the state does. So ``Q(s, a) = V(s) + A(s, a)``, where ``A`` regresses on the
-TD errors of ``V``, in a unit of its own.
+TD errors of ``V``, in a unit of its own. The state in turn changes a value far less than the time left does. So
+``V`` is a polynomial of that time, plus a network.
 """
 
 import math
@@ -29,6 +30,7 @@ _TRACE_DECAY = 0.8
 #: Values look this many steps ahead in longer episodes, and to the end in shorter ones.
 _HORIZON = 200
 _LEARNING_RATE = 3e-3
+_TREND_DEGREE = 3
 
 
 def fitted_gains(
@@ -52,13 +54,18 @@ def fitted_gains(
     weights = rng.exponential(size=(N_NETWORKS, 1, len(steps.lengths))).astype(np.float32)[..., episode_of_row]
     value_net = _Regression(states.shape[1], len(steps.roster), weights, rng)
     advantage_net = _Regression(states.shape[1] + logged.shape[1], len(steps.roster), weights, rng)
+    discounted_time_left = time_left / longest if gamma == 1 else 1 - gamma**time_left
+    powers = np.vander(discounted_time_left, _TREND_DEGREE + 1)
+    least_squares = np.linalg.pinv(powers)
     # The first targets are the logs' own returns.
     targets = discounted_returns(rewards, goes_on, gamma)
     for iteration in range(_N_ITERATIONS):
         learning_rate = _LEARNING_RATE * (1 - iteration / _N_ITERATIONS)
         n_steps = math.ceil(n_updates / _N_ITERATIONS / 2)
-        value_net.fit([states], targets, n_steps, learning_rate)
-        values = value_net.predict(states)
+        coefficients = np.tensordot(least_squares, targets, axes=1)
+        trend = np.tensordot(powers, coefficients, axes=1).astype(np.float32)
+        value_net.fit([states], targets - trend, n_steps, learning_rate)
+        values = trend + value_net.predict(states)
         td_errors = rewards - values
         td_errors[:-1] += gamma * goes_on * values[1:]
 
@@ -67,6 +74,22 @@ def fitted_gains(
         # What the TD errors would have been, had the team chosen the actions.
         targets = values + discounted_returns(td_errors + gains, goes_on, gamma * _TRACE_DECAY)
     return np.add.reduceat(gains, steps.first_rows, dtype=np.float64).swapaxes(0, 1)
+
+
+def immediate_gains(
+    steps: JointSteps, observations: th.Tensor, actions: ComparedActions, n_updates: int, rng: np.random.Generator
+) -> np.ndarray:
+    """``[episodes, agents]``: the part of the gains that lies in the rewards of the changed steps themselves."""
+    logged = action_features(steps, actions.logged)
+    own = action_features(steps, actions.team)
+    weights = np.ones((1, 1, len(logged)), np.float32)
+    reward_net = _Regression(observations.shape[1] + logged.shape[1], len(steps.roster), weights, rng)
+    for iteration in range(_N_ITERATIONS):
+        learning_rate = _LEARNING_RATE * (1 - iteration / _N_ITERATIONS)
+        n_steps = math.ceil(n_updates / _N_ITERATIONS)
+        reward_net.fit([observations, logged], steps.rewards[:, None], n_steps, learning_rate)
+    gains = reward_net.predict(observations, own) - reward_net.predict(observations, logged)
+    return np.add.reduceat(gains[:, 0], steps.first_rows, dtype=np.float64)
 
 
 def time_limits(lengths: np.ndarray, has_terminated: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -91,7 +114,7 @@ class _Regression:
     """
 
     def __init__(self, n_inputs: int, n_agents: int, weights: np.ndarray, rng: np.random.Generator) -> None:
-        self._networks = Mlps(N_NETWORKS, n_inputs, n_agents)
+        self._networks = Mlps(len(weights), n_inputs, n_agents)
         self._optimizer = FusedAdam(self._networks.parameters())
         self._weights = th.from_numpy(weights)
         self._rng = rng

@@ -36,7 +36,7 @@ def test_a_team_that_the_logs_cover_gets_its_own_return_and_not_theirs():
     result = evaluate_offline(always(1), logs, n_updates=600)
     assert [result.returns[agent].mean() for agent in "ab"] == pytest.approx([-4, 9], abs=0.3)
     assert result.logged_mean == pytest.approx(evaluate_agents("random", Savings(), 100, seed=0).mean)
-    assert result.interval[0] < 2.5 < result.interval[1] < result.interval[0] + 2
+    assert result.interval[0] < 2.5 < result.interval[1] < result.interval[0] + 3
     assert result.is_reliable
     assert "95% interval of the mean, from 100 logged episodes" in repr(result)
 
@@ -119,6 +119,27 @@ def test_the_interval_allows_for_a_bias_that_all_fits_share(monkeypatch):
     episodes = [Trajectory([[0.0]], [1], rewards=[reward], terminated=[1]) for reward in (1, 5)]
     monkeypatch.setattr(evaluation, "fitted_gains", lambda *_: np.tile([[2.0], [-2.0]], (5, 1, 1)))
     assert evaluate_offline(always(1), episodes, n_updates=20).interval == pytest.approx((3 - 0.8, 3 + 0.8))
+
+
+def test_a_saving_now_and_its_cost_later_do_not_cancel_in_the_interval(monkeypatch):
+    """The team saves 1 at once in every episode, and the fits say that it gains nothing. So it loses 1 later."""
+    episodes = [Trajectory([[0.0]], [1], rewards=[5], terminated=[1])] * 2
+    monkeypatch.setattr(evaluation, "fitted_gains", lambda *_: np.zeros((5, 2, 1)))
+    monkeypatch.setattr(evaluation, "immediate_gains", lambda *_: np.ones((2, 1)))
+    assert evaluate_offline(always(1), episodes, n_updates=20).interval == pytest.approx((5 - 0.8, 5 + 0.8))
+
+
+def test_a_small_delayed_reward_is_found_beside_a_large_running_cost():
+    """Each choice of 1 costs 1, and earns 2 at the next step. Every step also costs 100."""
+
+    def episode():
+        actions = rng.integers(2, size=100)
+        before = np.append(0, actions[:-1])
+        return Trajectory(np.float32(before)[:, None], actions, rewards=2 * before - actions - 100)
+
+    rng = np.random.default_rng(0)
+    result = evaluate_offline(always(1), [episode() for _ in range(20)], n_updates=600)
+    assert result.mean == pytest.approx(2 * 99 - 100 - 100 * 100, abs=10)
 
 
 def test_each_agents_fits_are_judged_by_its_own_returns(monkeypatch):
