@@ -64,6 +64,23 @@ class JointSteps:
     def last_rows(self) -> np.ndarray:
         return self.first_rows + self.lengths - 1
 
+    def times(self) -> np.ndarray:
+        """Each row's number within its episode."""
+        return np.arange(len(self.rewards)) - np.repeat(self.first_rows, self.lengths)
+
+    def unfinished_rewards(self, with_terminations: bool) -> np.ndarray:
+        """Those of the agents' last steps in an episode, where neither a termination nor an observation follows."""
+        rewards = []
+        for entry, rows in zip(self._entries, self._rows_of_agents, strict=True):
+            has_open_end = entry["lengths"] > 0
+            if "final_episodes" in entry:
+                has_open_end[entry["final_episodes"]] = False
+            last_rows = rows[entry["lengths"].cumsum()[has_open_end] - 1]
+            index = self.roster.index[entry["agent"]]
+            is_terminated = self.terminated[last_rows, index] & with_terminations
+            rewards.append(self.rewards[last_rows[~is_terminated], index])
+        return np.concatenate(rewards)
+
     def returns(self) -> np.ndarray:
         """``[episodes, agents]``"""
         return np.add.reduceat(self.rewards, self.first_rows, dtype=np.float64)

@@ -20,8 +20,8 @@ _MOST_UPDATES = 15_000
 UPDATES_PER_RNN_REFRESH = 1000
 #: A longer episode is read in pieces of this many steps side by side. Each starts from the state of the last refresh.
 LONGEST_PIECE = 512
-#: Episodes of two steps lose half of a dense reward with their last steps. To keep less than this is a sign of a fault.
-_LEAST_SHARE_OF_REWARD = 1 / 3
+#: Episodes of two steps lose half of a dense reward with their last steps. To lose more than this is a sign of a fault.
+_MOST_UNUSED_REWARD = 2 / 3
 
 
 def default_n_updates(n_steps: int, batch_size: int) -> int:
@@ -44,15 +44,21 @@ def replay_columns(logs: Demonstrations, roster: Roster, buffer: ReplayBuffer) -
             "The logs hold no transition: each episode has one step, which is not marked as terminated. Check the "
             "episode and step columns, or name the column that marks terminations."
         )
-    if np.abs(columns["rewards"]).sum() < _LEAST_SHARE_OF_REWARD * np.abs(steps.rewards).sum():
-        raise ValueError(
-            "Most of the logs' reward is in their episodes' last steps. Those cannot be learned from, since nothing "
-            "tells what follows them. If the episodes end there, mark them as terminated. If they go on, log one more "
-            "step of each."
-        )
+    _refuse_unused_rewards(steps, buffer.bootstrap_terminal)
     if buffer.rnn_size:
         columns[RNN_STATES] = np.zeros((n_rows, len(roster), buffer.rnn_size), np.float16)
     return columns
+
+
+def _refuse_unused_rewards(steps: JointSteps, bootstrap_terminal: bool) -> None:
+    unused = steps.unfinished_rewards(with_terminations=not bootstrap_terminal)
+    if np.abs(unused).sum() > _MOST_UNUSED_REWARD * np.abs(steps.rewards).sum():
+        fix = "leave bootstrap_terminal out, and mark them" if bootstrap_terminal else "mark them"
+        raise ValueError(
+            "Most of the logs' reward is in their episodes' last steps. Those cannot be learned from, since nothing "
+            f"tells what follows them. If the episodes end there, {fix} as terminated. If they go on, log one more "
+            "step of each. For behavior_cloning alone, leave the rewards out."
+        )
 
 
 def warn_of_missing_logs(buffer: ReplayBuffer, n_logged_steps: int) -> None:

@@ -13,13 +13,13 @@ from sb3_marl.storage.upgrades.buffers import upgrade_replay
 from sb3_marl.storage.upgrades.players import upgraded_env_snapshot
 from sb3_marl.storage.values import Decoder, Encoder
 
-#: A checkpoint holds this much of the replay buffer, and more only if that is too few steps to learn from.
+#: A checkpoint holds this much of the collected steps, and more only if that is too few steps to learn from.
 RECENT_BYTES = 32 * 2**20
 FEWEST_RECENT_STEPS = 1000
 
 
 def n_recent_steps(buffer: ReplayBuffer) -> int:
-    """The most steps of this buffer that a default checkpoint holds."""
+    """The most collected steps of this buffer that a default checkpoint holds."""
     return max(RECENT_BYTES // buffer.store.row_bytes, FEWEST_RECENT_STEPS)
 
 

@@ -1,5 +1,7 @@
 """Logs become the right transitions, stay beside a replay buffer, and fit the env that they came from."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch as th
@@ -216,6 +218,18 @@ def test_what_cannot_be_learned_from_is_refused(logs):
 def test_logs_whose_reward_is_all_in_unterminated_last_steps_are_refused():
     with pytest.raises(ValueError, match="Most of the logs' reward.*mark them as terminated"):
         MADDPG("MlpPolicy", Demonstrations([Trajectory([[0.0], [1.0]], [[0.5], [0.7]], rewards=[0, 1])]))
+
+
+def test_in_turns_an_agents_last_step_is_unfinished_though_another_agent_moves_later():
+    def logs(**ending):
+        own = partial(Trajectory, np.zeros((3, 1)), [0, 1, 0], rewards=[0, 0, 1], **ending)
+        return Demonstrations([{"a": own(steps=[0, 2, 4]), "b": own(steps=[1, 3, 5])}])
+
+    with pytest.raises(ValueError, match="Most of the logs' reward"):
+        MADDPG("MlpPolicy", logs())
+    assert MADDPG("MlpPolicy", logs(terminated=[0, 0, 1])).replay_buffer.size() == 6
+    with pytest.raises(ValueError, match="leave bootstrap_terminal out"):
+        MADDPG("MlpPolicy", logs(terminated=[0, 0, 1]), replay_buffer_kwargs={"bootstrap_terminal": True})
 
 
 def test_a_mixer_notices_the_logs_of_opponents():
