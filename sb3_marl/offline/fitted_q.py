@@ -41,7 +41,7 @@ def fitted_gains(
     gamma = 1.0 if longest <= _HORIZON else 1 - 1 / _HORIZON
     episode_of_row = np.repeat(np.arange(len(steps.lengths)), steps.lengths)
     # A time limit ends the return, so the values depend on the time.
-    time = np.arange(len(episode_of_row)) - steps.first_rows[episode_of_row]
+    time = steps.times()
     time_left = time_limits(steps.lengths, steps.all_terminate(), rng)[episode_of_row] - time
     clock = np.column_stack([time / longest, np.minimum(time_left / min(longest, _HORIZON), 1)])
     states = th.cat([observations, th.from_numpy(4 * clock.astype(np.float32) - 2)], dim=1)
@@ -56,7 +56,7 @@ def fitted_gains(
     advantage_net = _Regression(states.shape[1] + logged.shape[1], len(steps.roster), weights, rng)
     discounted_time_left = time_left / longest if gamma == 1 else 1 - gamma**time_left
     powers = np.vander(discounted_time_left, _TREND_DEGREE + 1)
-    least_squares = np.linalg.pinv(powers)
+    least_squares = np.linalg.pinv(powers, rcond=1e-10)  # In short episodes, the powers are not independent.
     # The first targets are the logs' own returns.
     targets = discounted_returns(rewards, goes_on, gamma)
     for iteration in range(_N_ITERATIONS):
@@ -82,13 +82,15 @@ def immediate_gains(
     """``[episodes, agents]``: the part of the gains that lies in the rewards of the changed steps themselves."""
     logged = action_features(steps, actions.logged)
     own = action_features(steps, actions.team)
+    clock = 4 * steps.times() / steps.lengths.max() - 2
+    states = th.cat([observations, th.from_numpy(clock.astype(np.float32))[:, None]], dim=1)
     weights = np.ones((1, 1, len(logged)), np.float32)
-    reward_net = _Regression(observations.shape[1] + logged.shape[1], len(steps.roster), weights, rng)
+    reward_net = _Regression(states.shape[1] + logged.shape[1], len(steps.roster), weights, rng)
     for iteration in range(_N_ITERATIONS):
         learning_rate = _LEARNING_RATE * (1 - iteration / _N_ITERATIONS)
         n_steps = math.ceil(n_updates / _N_ITERATIONS)
-        reward_net.fit([observations, logged], steps.rewards[:, None], n_steps, learning_rate)
-    gains = reward_net.predict(observations, own) - reward_net.predict(observations, logged)
+        reward_net.fit([states, logged], steps.rewards[:, None], n_steps, learning_rate)
+    gains = reward_net.predict(states, own) - reward_net.predict(states, logged)
     return np.add.reduceat(gains[:, 0], steps.first_rows, dtype=np.float64)
 
 

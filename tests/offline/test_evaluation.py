@@ -142,6 +142,25 @@ def test_a_small_delayed_reward_is_found_beside_a_large_running_cost():
     assert result.mean == pytest.approx(2 * 99 - 100 - 100 * 100, abs=10)
 
 
+def test_many_one_step_episodes_with_a_large_constant_cost():
+    actions = np.random.default_rng(0).uniform(-1, 1, 1000)
+    result = evaluate_offline(always([0.5]), one_step_logs(actions, actions - 1e4), n_updates=400)
+    assert result.mean + 1e4 == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_effect_of_an_hour_that_is_not_observed_does_not_widen_the_interval():
+    """The logs choose 1 less often in the costly half of the day. Each such choice earns 0.1."""
+
+    def episode():
+        actions = (rng.random(8) < np.where(is_peak, 0.2, 0.8)).astype(int)
+        return Trajectory(np.zeros((8, 1)), actions, rewards=0.1 * actions - 10 * is_peak)
+
+    rng = np.random.default_rng(0)
+    is_peak = np.arange(8) >= 4
+    low, high = evaluate_offline(always(1), [episode() for _ in range(100)], n_updates=1000).interval
+    assert low < 0.8 - 40 < high < low + 5
+
+
 def test_each_agents_fits_are_judged_by_its_own_returns(monkeypatch):
     """In a zero-sum game the mean over agents never varies, and opposite errors cancel in it."""
     game = Game(
