@@ -59,9 +59,7 @@ def fitted_gains(
     least_squares = np.linalg.pinv(powers, rcond=1e-10)  # In short episodes, the powers are not independent.
     # The first targets are the logs' own returns.
     targets = discounted_returns(rewards, goes_on, gamma)
-    for iteration in range(_N_ITERATIONS):
-        learning_rate = _LEARNING_RATE * (1 - iteration / _N_ITERATIONS)
-        n_steps = math.ceil(n_updates / _N_ITERATIONS / 2)
+    for n_steps, learning_rate in _iterations(n_updates / 2):
         coefficients = np.tensordot(least_squares, targets, axes=1)
         trend = np.tensordot(powers, coefficients, axes=1).astype(np.float32)
         value_net.fit([states], targets - trend, n_steps, learning_rate)
@@ -86,12 +84,16 @@ def immediate_gains(
     states = th.cat([observations, th.from_numpy(clock.astype(np.float32))[:, None]], dim=1)
     weights = np.ones((1, 1, len(logged)), np.float32)
     reward_net = _Regression(states.shape[1] + logged.shape[1], len(steps.roster), weights, rng)
-    for iteration in range(_N_ITERATIONS):
-        learning_rate = _LEARNING_RATE * (1 - iteration / _N_ITERATIONS)
-        n_steps = math.ceil(n_updates / _N_ITERATIONS)
+    for n_steps, learning_rate in _iterations(n_updates):
         reward_net.fit([states, logged], steps.rewards[:, None], n_steps, learning_rate)
     gains = reward_net.predict(states, own) - reward_net.predict(states, logged)
     return np.add.reduceat(gains[:, 0], steps.first_rows, dtype=np.float64)
+
+
+def _iterations(n_updates: float) -> list[tuple[int, float]]:
+    """Each iteration's gradient steps, and its learning rate, which falls to 0."""
+    n_steps = math.ceil(n_updates / _N_ITERATIONS)
+    return [(n_steps, _LEARNING_RATE * (1 - iteration / _N_ITERATIONS)) for iteration in range(_N_ITERATIONS)]
 
 
 def time_limits(lengths: np.ndarray, has_terminated: np.ndarray, rng: np.random.Generator) -> np.ndarray:

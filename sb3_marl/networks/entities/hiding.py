@@ -4,8 +4,9 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_marl.networks.entities.nodes import VISIBLE_SUFFIX, name_of
+from sb3_marl.networks.entities.nodes import name_of
 from sb3_marl.spaces.layouts import ObservationLayout
+from sb3_marl.spaces.sets.sizes import VISIBLE_SUFFIX
 
 
 def visibility_columns(layout: ObservationLayout) -> np.ndarray:

@@ -8,11 +8,8 @@ import numpy as np
 
 from sb3_marl.spaces.layouts import MASK_KEY, ActionLayout, Leaf, ObservationLayout, Path
 from sb3_marl.spaces.sets import padding
-from sb3_marl.spaces.sets.sizes import SizedGraph, set_name
+from sb3_marl.spaces.sets.sizes import EXISTS_SUFFIX, VISIBLE_SUFFIX, SizedGraph, set_name
 
-#: The suffixes of the keys that tell which of a set's entities an agent sees, and which are not padding.
-VISIBLE_SUFFIX = "_mask"
-EXISTS_SUFFIX = "_exists"
 #: The suffix of a Graph's edges. Its nodes go by the Graph's own name.
 EDGES_SUFFIX = "/edges"
 #: A column that stands for a flag that is always 1.

@@ -13,6 +13,9 @@ Path = tuple[str | int, ...]
 MAX_LENGTH = "max_length"
 MAX_NODES = "max_nodes"
 MAX_EDGES = "max_edges"
+#: The suffixes of the keys that tell which of a Box's entities an agent sees, and which are not padding.
+VISIBLE_SUFFIX = "_mask"
+EXISTS_SUFFIX = "_exists"
 _DEFAULT_SIZE = 64
 _EDGES_PER_NODE = 8
 
@@ -172,7 +175,7 @@ def _refuse_flags(space: spaces.Space) -> None:
     """The keys that hide a Box's entities would be plain features here, and hide nothing."""
     names = {set_name(path) for path, _ in parts_of(space)}
     for name in map(set_name, sets_in(space)):
-        for key in names & {f"{name}_mask", f"{name}_exists"}:
+        for key in names & {name + VISIBLE_SUFFIX, name + EXISTS_SUFFIX}:
             raise ValueError(
                 f"has {key!r}, but {name!r} is a Sequence or a Graph, which takes no flags. Leave out the items that "
                 "an agent cannot see, and forbid picks with an 'action_mask'"
