@@ -120,9 +120,8 @@ class Team:
         self._other_side = set(possible_agents).difference(self.agents) if self._n_rounds else set()
         self._has_warned_of_unheard = False
         self._is_solo = description["single_agent_env"]
-        #: The agents in the order of a sequence, if their env knows them by position.
-        numbered: list[Hashable] = [f"agent_{index}" for index in range(len(self.agents))]
-        self._numbered = numbered if set(numbered) == set(self.agents) and not self._is_solo else []
+        #: Whether the env knows its agents by their position in a sequence.
+        self._is_numbered = set(_numbered(len(self.agents))) == set(self.agents) and not self._is_solo
         self._has_lstms = any(block.state_size for block in blocks.values())
         self._has_sets = any(block.sets for block in blocks.values())
         self._calls_without_state: Counter[Hashable] = Counter()
@@ -150,7 +149,9 @@ class Team:
         :return: the actions, in the form that goes with ``observation``, and the next state.
         """
         observations = self._by_agent(observation, "observation")
-        masks = {} if action_masks is None else self._masks_by_agent(action_masks)
+        is_sequence = observations is not observation and not self._is_solo
+        n_numbered = len(observations if is_sequence else self.agents)
+        masks = {} if action_masks is None else self._masks_by_agent(action_masks, n_numbered)
         if not observations:
             return {}, state
         agents = tuple(observations)
@@ -161,7 +162,6 @@ class Team:
             self._notice_forgotten_state(first, state, episode_start)
             state = self._state_at_start(state, episode_start, math.prod(batch))
 
-        is_sequence = observations is not observation and not self._is_solo
         actions = dict.fromkeys(agents)
         requests = self._requests(agents, batch, threading.get_ident())
         for request in requests:
@@ -328,8 +328,8 @@ class Team:
             return {agent: value} if is_own_key else value
         if is_mapping:
             return value
-        if self._is_positional(value) and len(value) == len(self._numbered):
-            return dict(zip(self._numbered, value, strict=True))
+        if self._is_positional(value) and (len(value) == len(self.agents) or self._serves_sequence(value)):
+            return dict(zip(_numbered(len(value)), value, strict=True))
         hint = " reset() returns (observations, infos): pass the first." if isinstance(value, tuple) else ""
         raise ValueError(
             f"{name} must be a dict with an entry for some of {_listing(self.agents)}, "
@@ -338,13 +338,19 @@ class Team:
 
     def _is_positional(self, value: Any) -> bool:
         is_sequence = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
-        return is_sequence and bool(self._numbered)
+        return is_sequence and self._is_numbered
 
-    def _masks_by_agent(self, masks: Any) -> Mapping[Any, Any]:
-        if self._is_positional(masks) and (len(masks) != len(self._numbered) or any(map(np.isscalar, masks))):
+    def _serves_sequence(self, value: Any) -> bool:
+        """Whether this stands for another number of agents, and is not what ``reset`` has returned."""
+        ends_in_dict = len(value) == 2 and isinstance(value[1], Mapping)
+        is_from_reset = ends_in_dict and (not isinstance(value[0], Mapping) or self.agents[0] in value[0])
+        return isinstance(self._roles.get("agent"), _Actor) and not is_from_reset
+
+    def _masks_by_agent(self, masks: Any, n_agents: int) -> Mapping[Any, Any]:
+        if self._is_positional(masks) and (len(masks) != n_agents or any(map(np.isscalar, masks))):
             # All agents' flags are joined, as in sb3-contrib.
             flags = np.array([flag for entry in masks for flag in np.ravel(entry)])
-            sizes = [self._actors[agent].network.block.action_space.n_options for agent in self._numbered]
+            sizes = [self._actor_of(agent).network.block.action_space.n_options for agent in _numbered(n_agents)]
             if len(flags) != sum(sizes):
                 raise ValueError(f"action_masks holds {len(flags)} flags. Pass {sum(sizes)}, or a dict by agent.")
             masks = np.split(flags, np.cumsum(sizes)[:-1])
@@ -1069,6 +1075,10 @@ def _mask_kind(name: Hashable) -> str | None:
 
 
 # Agents.
+
+
+def _numbered(n_agents: int) -> list[Hashable]:
+    return [f"agent_{index}" for index in range(n_agents)]
 
 
 def _role_of(agent: Hashable) -> str:

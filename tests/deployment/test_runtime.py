@@ -204,6 +204,16 @@ def test_agents_that_are_known_by_position(recurrent):
         check_call(model, served, seen, episode_start=True, action_masks=form)
 
 
+def test_a_larger_fleet_that_is_known_by_position(tmp_path_factory):
+    spaces = team("agent_0", "agent_1", "agent_2", observed=SEEN, action=Discrete(2))
+    model, served = exported(IPPO("MlpPolicy", Game(spaces), policy_groups="shared"), tmp_path_factory)
+    seen = [ONES * share for share in (-1, -0.5, 0, 0.5, 1)]
+    check_call(model, served, seen)
+    assert served.predict(seen, action_masks=[1, 0] * 4 + [0, 1])[0] == [0, 0, 0, 0, 1]
+    with pytest.raises(ValueError, match="pass the first"):
+        served.predict(Game(spaces).reset())
+
+
 @pytest.mark.parametrize(
     "mask",
     [
