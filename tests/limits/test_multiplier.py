@@ -24,9 +24,23 @@ def test_two_measurements():
     # The aim is 8, so the error is 0.5. The step is 50 updates of 500.
     multiplier.update(10, mean_cost=13, n_episodes=4, n_updates=50)
     assert multiplier.value(10) == pytest.approx(0.15 * math.exp(0.1 * 0.5 + 0.3 * 0.5))
-    # Four episodes move the average half way, to 7. A step is 0.2 at most, and at four times 4,000 updates half that.
+    # Four episodes move the average half way, to 7. A step is 0.2 at most.
     multiplier.update(10, mean_cost=1, n_episodes=4, n_updates=16_000)
-    assert multiplier.value(10) == pytest.approx(0.15 * math.exp(0.05 - 0.1 * 0.1 - 0.3 * 0.1))
+    assert multiplier.value(10) == pytest.approx(0.15 * math.exp(0.05 - 0.2 * 0.1 - 0.3 * 0.1))
+
+
+def test_the_steps_shrink_as_the_run_goes_on():
+    multiplier = with_units()
+    multiplier.measured_at = 15_950
+    # At four times 4,000 updates, the step is half of 50 / 500.
+    multiplier.update(10, mean_cost=13, n_episodes=4, n_updates=16_000)
+    assert multiplier.value(10) == pytest.approx(0.15 * math.exp(0.05 * 0.5 + 0.3 * 0.5))
+
+
+def test_the_integral_waits_until_some_step_has_had_a_cost():
+    multiplier = Multiplier(moments=moments_of(np.ones(2), np.zeros(2)))
+    multiplier.update(10, mean_cost=0, n_episodes=4, n_updates=1000)
+    assert math.exp(multiplier.integral) == pytest.approx(0.3)
 
 
 @pytest.mark.parametrize(("bound", "cost", "weight"), [(1, 99, 1000), (1, 0, 0.01), (0, 1e-9, 1000), (-2, -1, 1000)])

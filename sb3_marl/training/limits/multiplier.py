@@ -63,8 +63,10 @@ class Multiplier:
         share = min(1 - math.exp(-elapsed / _SMOOTHING_UPDATES), n_episodes / (n_episodes + _SMOOTHING_EPISODES))
         self.cost = mean_cost if math.isnan(self.cost) else self.cost + share * (mean_cost - self.cost)
         self.largest_cost = max(self.largest_cost, abs(self.cost))
+        if not self.moments[3]:
+            return  # No step has had a cost yet. Lowered now, the multiplier would be too weak for the first ones.
         slowing = math.sqrt(max(n_updates / _UPDATES_BEFORE_SLOWING, 1))
-        step = min(elapsed / _UPDATES_PER_E_FOLD, _LARGEST_STEP) / slowing
+        step = min(elapsed / _UPDATES_PER_E_FOLD / slowing, _LARGEST_STEP)
         self.integral = min(max(self.integral + step * self._error(bound), math.log(_WEAKEST)), math.log(_STRONGEST))
 
     def _error(self, bound: float) -> float:
