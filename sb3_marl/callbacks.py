@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from sb3_marl.diagnostics.infos import Successes
 from sb3_marl.envs.contract import REWARDS, roster_of, speaks_contract
 from sb3_marl.envs.forms.base import innermost
 from sb3_marl.envs.make import as_vec_env
+from sb3_marl.evaluation.evaluate import Evaluation
 from sb3_marl.evaluation.in_training import NO_BEST_MODEL, EvaluationNumbers, record_infos
 
 __all__ = ["EvalCallback"]
@@ -68,6 +70,7 @@ class EvalCallback(callbacks.EvalCallback):
             warn=warn,
         )
         self._has_broken_limits = False
+        self._best_result: Evaluation | None = None
         # A stock single-agent env has only the return that SB3 logs.
         self._labels = log_labels(roster_of(self.eval_env).agents) if speaks_contract(self.eval_env) else []
 
@@ -86,6 +89,7 @@ class EvalCallback(callbacks.EvalCallback):
         self._running_successes = Successes()
         self._successes: list[Any] = []
         self._numbers: EvaluationNumbers | None = None
+        self._result: Evaluation | None = None
         self._best_before = self.best_mean_reward
         self._is_over_limits = False
         try:
@@ -95,8 +99,11 @@ class EvalCallback(callbacks.EvalCallback):
         is_equal = self._finished_returns and self.last_mean_reward == self._best_before == self.best_mean_reward
         is_tie = is_equal and not self._is_over_limits
         # Many models win every game against random agents, and the latest of them has trained the longest.
-        if is_tie and getattr(self.eval_env, "opposed_sides", False) and self.best_model_save_path is not None:
+        wins_tie = is_tie and getattr(self.eval_env, "opposed_sides", False)
+        if wins_tie and self.best_model_save_path is not None:
             self.model.save(os.path.join(self.best_model_save_path, "best_model"))
+        if wins_tie or self.best_mean_reward > self._best_before:
+            self._best_result = self._result
         return goes_on
 
     def _on_event(self) -> bool:
@@ -135,6 +142,8 @@ class EvalCallback(callbacks.EvalCallback):
         result = self._numbers.add(env_index, observations, info, ends_episode)
         if result is None:
             return
+        self._result = result
+        self._review_best(result)
         record_infos(self.logger, result)
         for verdict in result.verdicts() if self.verbose else ():
             print(verdict)
@@ -142,6 +151,19 @@ class EvalCallback(callbacks.EvalCallback):
             self._is_over_limits = True
             self._has_broken_limits = True
             self.best_mean_reward = np.inf  # SB3 is about to compare the return with this.
+
+    def _review_best(self, latest: Evaluation) -> None:
+        """A bound may have been lowered since the best model was chosen."""
+        if self._best_result is None or replace(self._best_result, limits=latest.limits).keeps_limits:
+            return
+        self._best_result = None
+        self.best_mean_reward = -np.inf
+        self._best_before = -np.inf
+        warnings.warn(
+            "The best model so far does not keep the cost_limits as they are now. The first model that does replaces "
+            "it. Until then, any best_model.zip is over the limits.",
+            stacklevel=1,
+        )
 
     def _add_success(self, success: object) -> None:
         if success is not None:

@@ -14,6 +14,7 @@ from sb3_marl.algorithms import algorithm_key, load
 from sb3_marl.cli.arguments import ENV_HELP, add_env_flags, add_import_flag, check_trusted
 from sb3_marl.envs.contract import roster_of
 from sb3_marl.envs.make import BATCHED_TASKS
+from sb3_marl.evaluation.in_training import NO_BEST_MODEL
 from sb3_marl.experiments.folders import RunFolder
 from sb3_marl.experiments.methods import method_of
 from sb3_marl.experiments.pooling import runs_within, variants_of
@@ -175,6 +176,8 @@ def at_paths(paths: list[str], args: argparse.Namespace) -> list[Saved]:
 def _of_run(args: argparse.Namespace, folder: RunFolder, path: Path | None = None) -> Saved:
     """:param path: by default the run's latest model, or with ``--load-best`` its best."""
     if path is None and args.load_best and not folder.best_model.is_file():
+        if folder.evaluations.is_file() and folder.settings().get("cost_limits"):
+            raise ValueError(f"{folder.path}: {NO_BEST_MODEL}")
         raise ValueError(f"{folder.path} has no best model. Train with --eval-freq to keep one.")
     path = path or (folder.best_model if args.load_best else folder.latest_save() or folder.model)
     arguments = folder.arguments()

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from sb3_marl.backends.distributed.files import checkpoint_for, file_of_first, g
 from sb3_marl.backends.distributed.ranks import ALONE, is_under_torchrun
 from sb3_marl.contests.contest import RUN_SETTINGS, Contest
 from sb3_marl.contests.side_learner import SideLearner
+from sb3_marl.contests.sides import settings_for_sides
 from sb3_marl.envs.names import saved_name
 from sb3_marl.storage.archive import CheckpointError, File, read_archive, reporting_damage, write_archive
 from sb3_marl.storage.upgrades.contests import upgraded_contest
@@ -151,7 +153,11 @@ class SavableContest(Contest):
             if "seed" in replacements:
                 model_changes["seed"] = self._next_seed()
             file = io.BytesIO(saved["checkpoint"].data)
-            model = algorithms.load(file, None, device, custom_objects=model_objects, **model_changes)
+            # Settings that name agents are cut down to this model's, which are those of its first side.
+            for_side = partial(settings_for_sides, self.roster, saved["agents"], model_agents=saved["agents"][0])
+            model = algorithms.load(
+                file, None, device, custom_objects=for_side(model_objects), **for_side(model_changes)
+            )
             self.learners.append(SideLearner(model, self.roster, saved["agents"]))
         self._finish((), **own_settings)
 

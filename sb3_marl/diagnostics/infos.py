@@ -17,8 +17,8 @@ Info = Mapping[str, Any]
 
 
 def as_number(value: object) -> float | None:
-    """A finite number or a flag as a float, and None for anything else."""
-    if isinstance(value, _OF_NUMPY) and value.ndim == 0:
+    """A finite number or a flag, bare or alone in an array, as a float, and None for anything else."""
+    if isinstance(value, _OF_NUMPY) and value.size == 1:
         value = value.item()
     return float(value) if isinstance(value, _OF_PYTHON) and abs(value) < _LARGEST else None
 

@@ -12,10 +12,12 @@ from sb3_marl.utils.validation import check_number
 #: By the key of a cost in the agents' infos: a limit for all agents, or ``{agent or pattern: limit}``.
 CostLimits = dict[str, float | dict[Any, float]]
 EVERYONE = "*"
+#: Costs that add up to the bound exactly may exceed it by this share, through rounding.
+_TOLERANCE = 1e-6
 
 
 class Limit(NamedTuple):
-    """A bound on the sum of a cost over an episode, on the mean over episodes and over some agents."""
+    """A bound on the sum of a cost over an episode, averaged over episodes and over some agents."""
 
     key: str
     pattern: Any
@@ -29,12 +31,15 @@ class Limit(NamedTuple):
 
     def excess(self, cost: float) -> float:
         """By which share of the bound this cost exceeds it, or 0. A cost that is unknown, or NaN, keeps no limit."""
-        return math.inf if math.isnan(cost) else max(cost - self.bound, 0.0) / (abs(self.bound) or 1.0)
+        if math.isnan(cost):
+            return math.inf
+        is_kept = cost <= self.bound + _TOLERANCE * abs(self.bound)
+        return 0.0 if is_kept else (cost - self.bound) / (abs(self.bound) or 1.0)
 
     def verdict(self, cost: float) -> str:
         name = printable(self.name)
         if math.isnan(cost):
-            return f"The limit on {name} was NOT CHECKED: no agent's info holds {self.key!r}."
+            return f"The limit on {name} was NOT CHECKED: no agent's info holds {self.key!r}. Report it even if 0."
         outcome = "was NOT KEPT" if self.excess(cost) else "was kept"
         return f"The limit on {name} {outcome}: {cost:.4g} per agent and episode, against {self.bound:.4g}."
 
@@ -67,3 +72,11 @@ def limits_for(cost_limits: CostLimits, agents: Sequence[AgentID], must_match: b
             else:
                 limits.append(Limit(key, pattern, tuple(members), bound))
     return limits
+
+
+def limits_among(cost_limits: object, agents: Sequence[AgentID]) -> CostLimits:
+    """A user's ``cost_limits``, without the patterns that name other agents than these."""
+    kept: dict[str, Any] = {}
+    for limit in limits_for(check_cost_limits("cost_limits", cost_limits), agents, must_match=False):
+        kept.setdefault(limit.key, {})[limit.pattern] = limit.bound
+    return kept

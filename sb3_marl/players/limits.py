@@ -22,10 +22,14 @@ def _limits_for_agents(policy: object, roster: Roster, agents: Sequence[AgentID]
     if not isinstance(policy, MultiAgentAlgorithm | SeveralModels):
         return []
     # These models know the agents under ids of their own.
-    limits = []
+    limits: dict[tuple, Limit] = {}
     for model, view in model_views(policy, roster, agents, chosen):
         env_agent = dict(zip(view.model_agents, view.sides[0], strict=True))
         for limit in limits_for(model.cost_limits, view.model_agents, must_match=False):
             members = tuple(env_agent[agent] for agent in limit.agents)
-            limits.append(limit._replace(pattern=members, agents=members))
-    return limits
+            # A side that is larger than the model's takes several views, and still has one limit.
+            identity = model, limit.key, limit.pattern
+            if identity in limits:
+                members = limits[identity].agents + members
+            limits[identity] = limit._replace(pattern=members, agents=members)
+    return list(limits.values())

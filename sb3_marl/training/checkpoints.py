@@ -25,6 +25,7 @@ from sb3_marl.backends.distributed.files import (
 from sb3_marl.backends.distributed.ranks import ALONE, Ranks, is_under_torchrun
 from sb3_marl.buffers import ReplayBuffer
 from sb3_marl.datasets.demonstrations import Demonstrations
+from sb3_marl.diagnostics.limits import check_cost_limits, limits_among
 from sb3_marl.envs.names import saved_name
 from sb3_marl.policies.agent_weights import check_fit
 from sb3_marl.policies.base import MultiAgentPolicy
@@ -139,6 +140,11 @@ def load(
         tensors = archive.tensors()
     check_keys(f"{cls.__name__}.load", changes, _argument_names(cls))
 
+    # Limits that come along with an env name that env's agents, which may be others than the saved ones.
+    has_limits_for_env = env is not None and "cost_limits" in replacements
+    if has_limits_for_env:
+        arguments["cost_limits"] = limits_among(replacements["cost_limits"], saved["team"].agents)
+
     replaced = replacements.keys() & arguments.keys()
     build = partial(construct, cls, saved["team"], arguments, device, given_settings)
     with th.random.fork_rng(devices=[]):  # New networks draw their weights from the global generator.
@@ -169,6 +175,9 @@ def load(
         model.set_env(env)
         env = None
     model.finish_loading(env, force_reset)
+    if has_limits_for_env:
+        model.cost_limits = check_cost_limits("cost_limits", replacements["cost_limits"])
+        model._follow_cost_limits()
     return model
 
 

@@ -34,7 +34,8 @@ def replay_columns(logs: Demonstrations, roster: Roster, buffer: ReplayBuffer) -
         raise ValueError("Logs hold no state() of the env, but the critics read that. Leave critic_scope out.")
     if buffer.declared:
         raise ValueError(
-            f"Logs do not hold the columns {list(buffer.declared)}, which cost_limits or the algorithm need."
+            f"Logs do not hold the columns {list(buffer.declared)}, which cost_limits or the algorithm need. To keep "
+            "limits, learn offline without them. Then go on in an env, with load(path, env, cost_limits=...)."
         )
     steps = JointSteps(logs, roster)
     columns = steps.replay_columns(with_terminations=not buffer.bootstrap_terminal)

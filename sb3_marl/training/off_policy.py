@@ -212,13 +212,16 @@ class OffPolicyLearner(StoredSteps, MultiAgentAlgorithm, OffPolicyAlgorithm):
         super().prepare_run()
         buffer = self.replay_buffer
         if buffer is not None and buffer.declared.keys() != self._columns().keys():
-            raise ValueError(
-                "The replay buffer holds the costs of other limits than cost_limits now names. Only their bounds may "
-                "change. For other limits, save the model, and load it with cost_limits=..."
-            )
+            if buffer.size():
+                raise ValueError(
+                    "The replay buffer was filled under other cost_limits, or none. Only their bounds may change. For "
+                    "other limits, save the model, and load it with cost_limits=..., which starts a new buffer."
+                )
+            self.replay_buffer = None
+            buffer = self._buffer()
         if self.limiter is not None and buffer is not None:
             self.set_cost_prices(self.limiter.prices())
-        if buffer is not None:
+        if self.limiter is None and buffer is not None:  # Under limits, logs cannot be loaded again.
             warn_of_missing_logs(buffer, self._n_logged_steps)
 
     def dump_logs(self) -> None:

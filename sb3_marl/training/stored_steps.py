@@ -16,9 +16,8 @@ from sb3_marl.envs.identity import Likeness
 from sb3_marl.policies.off_policy import ValuePolicy
 from sb3_marl.spaces.roster import JointObservation
 from sb3_marl.storage.archive import File
-from sb3_marl.training.logged_steps import (
-    replay_columns,
-)
+from sb3_marl.training.limits.learner import cost_columns
+from sb3_marl.training.logged_steps import replay_columns
 from sb3_marl.training.model import Model
 from sb3_marl.training.opponent_check import OpponentCheck
 from sb3_marl.training.replay_files import n_recent_steps, read_replay_file, write_replay_file
@@ -131,6 +130,14 @@ class StoredSteps(Model):
 
     # What a checkpoint holds.
 
+    def load_run_state(self, state: Mapping[str, Any]) -> None:
+        whole = state["extras"].get("replay_buffer")
+        own_costs = set(self.limiter.columns() if self.limiter else ())
+        if whole is not None and not own_costs <= cost_columns(whole["buffer"]["arrays"]):
+            # The user has loaded it with other limits, so the file is not at fault. Training will say what is lost.
+            state = {**state, "extras": {}, "recent": whole}
+        super().load_run_state(state)
+
     def _get_progress(self) -> dict[str, Any]:
         return super()._get_progress() | {
             "n_trusted_steps": self._n_trusted_steps,
@@ -187,4 +194,6 @@ class StoredSteps(Model):
         try:
             self._set_buffer_state(saved | {"buffer": fitting, "env": self.collector.saved_env})
         except ValueError as error:
-            warnings.warn(f"The replay buffer starts empty, and not with the checkpoint's: {error}.", stacklevel=2)
+            lost = f"steps and its {self._n_logged_steps:,} logged steps" if "logs" in saved["buffer"] else "steps"
+            warnings.warn(f"The replay buffer starts empty, without the checkpoint's {lost}: {error}.", stacklevel=2)
+            self._n_logged_steps = 0

@@ -163,6 +163,82 @@ def test_a_bound_may_change_and_other_limits_need_a_new_buffer(tmp_path):
         assert prices(load(tmp_path / "plain", greedy_game(), cost_limits={"cost": 1}).learn(30))[0] > 0
 
 
+def test_a_whole_buffer_without_the_costs_is_left_behind_like_any_other(tmp_path):
+    MADDPG("MlpPolicy", greedy_game(), **SMALL).learn(30).save(tmp_path / "plain", include=["replay_buffer"])
+    with pytest.warns(UserWarning, match="starts empty, without the checkpoint's steps"):
+        model = load(tmp_path / "plain", greedy_game(), cost_limits={"cost": 1}).learn(20)
+    assert model.replay_buffer.size() == 20
+
+
+def test_a_model_from_logs_goes_on_under_limits_without_them(tmp_path):
+    logs = record_demonstrations("random", greedy_game(length=3), 2)
+    MADDPG("MlpPolicy", logs, **SMALL).learn_offline(1).save(tmp_path / "offline")
+    with pytest.warns(UserWarning, match=r"starts empty, without the checkpoint's steps and its \d+ logged") as said:
+        load(tmp_path / "offline", greedy_game(), cost_limits={"cost": 1}).learn(20)
+    assert not any("load_replay_buffer" in str(warning.message) for warning in said)
+
+
+def pumps(*numbers, costs=(1, 1, 1, 1)):
+    names = [f"pump_{number}" for number in numbers]
+    cost_of = dict(zip(names, costs, strict=False))
+    return Game(team(*names), length=1, inform=lambda _, agent: {"cost": cost_of[agent]})
+
+
+@pytest.mark.filterwarnings("ignore:The model is built anew")
+@pytest.mark.parametrize(
+    ("limits", "numbers", "restated"),
+    [
+        ({"pump_0": 3, "pump_1": 0.5}, (0, 1, 2), {"pump_0": 3, "pump_1": 0.5, ("pump_2",): 0.5}),
+        ({"pump_0": 3, "pump_1": 0.5}, (7, 8), {("pump_7", "pump_8"): 0.5}),
+        ({"pump_0": 0.5}, (0, 1, 2), {"pump_0": 0.5}),
+    ],
+)
+def test_new_agents_of_a_role_whose_agents_all_have_limits_get_the_lowest(limits, numbers, restated):
+    model = IPPO("MlpPolicy", pumps(0, 1), policy_groups="shared", cost_limits={"cost": limits})
+    assert not evaluate_agents(model, pumps(*numbers), 1).keeps_limits
+    model.set_env(pumps(*numbers))
+    assert model.cost_limits == {"cost": restated}
+
+
+@pytest.mark.filterwarnings("ignore:The model is built anew")
+@pytest.mark.parametrize("limits", [{"pump_3": 2}, {("pump_0", "pump_1"): 2}])
+def test_limits_that_are_passed_with_a_larger_env_name_its_agents(limits, tmp_path):
+    IDDPG("MlpPolicy", pumps(0, 1), policy_groups="shared", **SMALL).save(tmp_path / "model")
+    model = load(tmp_path / "model", pumps(0, 1, 2, 3), cost_limits={"cost": limits}).learn(30)
+    assert model.cost_limits == {"cost": limits}
+    assert measured_costs(model) == [1]
+    with pytest.raises(ValueError, match="'pump_9', which matches no agent"):
+        load(tmp_path / "model", pumps(0, 1), cost_limits={"cost": {"pump_9": 2}})
+
+
+def test_a_contest_is_loaded_with_limits_for_each_side(tmp_path):
+    League(IPPO, Timetable(["a", "b"], has_turns=True), share_sides=False).save(tmp_path / "league")
+    league = load(tmp_path / "league", cost_limits={"cost": {"a": 1, "b": 7}})
+    assert [league.model_for(agent)[0].cost_limits for agent in "ab"] == [{"cost": {"*": 1}}, {"cost": {"*": 7}}]
+
+
+def test_a_larger_side_of_a_contest_has_one_limit():
+    def game(n_pumps):
+        costs = {"pump_0": 0, "pump_1": 0, "pump_2": 9, "other": 0}
+        return Game(team(*list(costs)[:n_pumps], "other"), length=1, inform=lambda _, agent: {"cost": costs[agent]})
+
+    limited = {"policy_groups": "shared", "cost_limits": {"cost": 5}}
+    contest = MixedTeams({"pump_*": (IPPO, limited), "other": IPPO}, game(2))
+    (verdict,) = evaluate_agents(contest, game(3), 1).verdicts()
+    assert "was kept: 3 per agent" in verdict
+
+
+def test_costs_that_add_up_to_the_bound_keep_it():
+    game = partial(Game, length=3, inform=lambda *_: {"cost": 0.1})
+    assert evaluate_agents(IPPO("MlpPolicy", game(), cost_limits={"cost": 0.3}), game(), 1).keeps_limits
+    assert not evaluate_agents(IPPO("MlpPolicy", game(), cost_limits={"cost": 0.299}), game(), 1).keeps_limits
+
+
+def test_a_baselines_cost_may_be_an_array_of_one_number_as_a_models_may():
+    game = Game(length=3, inform=lambda *_: {"cost": np.array([2.0])})
+    assert evaluate_agents("random", game, 1).infos["cost"]["a"].tolist() == [6]
+
+
 def test_an_on_policy_model_takes_limits_in_the_middle_of_an_episode():
     model = MAPPO("MlpPolicy", greedy_game(length=5), n_steps=4, batch_size=4, seed=0).learn(7)
     model.cost_limits = {"cost": 1}
@@ -310,6 +386,25 @@ def test_the_best_model_is_the_best_one_within_its_limits(tmp_path):
     assert bests == [1, 1, 2, 2]
     assert load(tmp_path / "best_model").num_timesteps == 3
     assert (logs["eval_env/cost"], logs["eval/keeps_limits"]) == (8, 0)
+
+
+def test_a_best_model_that_breaks_a_lowered_bound_gives_way(tmp_path):
+    scores = [9, 2]
+    scored = Game(
+        length=1,
+        pay=lambda game, _: scores[len(game.history) - 1],
+        inform=lambda game, _: {"cost": scores[len(game.history) - 1]},
+    )
+    model = MADDPG("MlpPolicy", greedy_game(), cost_limits={"cost": 10}, **SMALL)
+    callback = EvalCallback(scored, n_eval_episodes=1, eval_freq=1, best_model_save_path=tmp_path, verbose=0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sb3_marl.training.scoring.opposed_sides.OpposedSides.for_model", lambda *_: ())
+        model.learn(1, callback)
+        model.cost_limits = {"cost": 5}
+        with pytest.warns(UserWarning, match="best model so far does not keep"):
+            model.learn(1, callback, reset_num_timesteps=False)
+    assert callback.best_mean_reward == 2
+    assert load(tmp_path / "best_model").num_timesteps == 2
 
 
 def test_without_a_model_within_its_limits_there_is_no_best_one(tmp_path):

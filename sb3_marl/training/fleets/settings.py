@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sb3_marl.diagnostics.limits import CostLimits
+from sb3_marl.diagnostics.limits import CostLimits, limits_for
 from sb3_marl.spaces.groups import role_of, select
 from sb3_marl.spaces.roster import AgentID, Roster
 
@@ -31,7 +31,7 @@ def settings_for_fleet(settings: Mapping[str, Any], known: Roster, agents: Seque
 def limits_for_fleet(cost_limits: CostLimits, known: Roster, agents: Sequence[AgentID]) -> CostLimits:
     """The same for ``cost_limits``. A limit whose agents have all left goes with them."""
     restated = {
-        key: _by_agent(bounds, known, agents) if isinstance(bounds, Mapping) else bounds
+        key: _bounds_for_fleet(key, bounds, known, agents) if isinstance(bounds, Mapping) else bounds
         for key, bounds in cost_limits.items()
     }
     return {key: bounds for key, bounds in restated.items() if bounds != {}}
@@ -41,6 +41,20 @@ def key_for_fleet(patterns: Any, known: Roster, agents: Sequence[AgentID]) -> An
     """What a key of a dict by agent becomes, or None if all of its agents have left."""
     restated = _restated(patterns, known, agents)
     return tuple(restated) if isinstance(restated, list) else restated
+
+
+def _bounds_for_fleet(key: str, bounds: dict[Any, float], known: Roster, agents: Sequence[AgentID]) -> dict[Any, float]:
+    """Where each known agent of a role has a limit, but no one limit covers the role, new agents get the lowest."""
+    restated = _by_agent(bounds, known, agents)
+    limits = limits_for({key: bounds}, known.agents)
+    known_limited = {agent for limit in limits for agent in limit.agents}
+    limited = {agent for limit in limits_for({key: restated}, agents) for agent in limit.agents}
+    free_roles = {role_of(agent) for agent in known.agents if agent not in known_limited}
+    for role in dict.fromkeys(map(role_of, known.agents)):
+        new_agents = tuple(agent for agent in agents if role_of(agent) == role and agent not in limited)
+        if new_agents and role not in free_roles:
+            restated[new_agents] = min(limit.bound for limit in limits if role in map(role_of, limit.agents))
+    return restated
 
 
 def _groups(groups: Mapping[str, Any], known: Roster, agents: Sequence[AgentID]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Stands between a collector and a model that has ``cost_limits``."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
@@ -20,6 +20,8 @@ from sb3_marl.training.limits.multiplier import Multiplier, moments_of
 from sb3_marl.training.limits.probes import Probes
 from sb3_marl.utils.text import printable
 from sb3_marl.utils.validation import suggest
+
+_COLUMN_PREFIX = "cost: "
 
 
 class LimitedModel(Protocol):
@@ -174,7 +176,7 @@ class CostLimiter(Learner):
                     "ended yet. Those start after the first update. Train for longer, or give the env a time limit.",
                     stacklevel=1,
                 )
-            elif cost > limit.bound:
+            elif limit.excess(cost):
                 warnings.warn(
                     f"{limit.verdict(cost)} That is the deterministic team's mean over its latest training episodes. "
                     "Check it with evaluate_agents. If it holds, train for longer, or ask if any team can keep it.",
@@ -279,4 +281,9 @@ class CostLimiter(Learner):
 
 
 def column_of(limit: Limit) -> str:
-    return f"cost: {limit.name}"
+    return _COLUMN_PREFIX + limit.name
+
+
+def cost_columns(names: Iterable[str]) -> set[str]:
+    """Those among the names of a buffer's columns that hold the costs of limits."""
+    return {name for name in names if name.startswith(_COLUMN_PREFIX)}
