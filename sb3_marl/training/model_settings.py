@@ -48,7 +48,7 @@ class ModelSettings(Trainable):
     cost_limits: CostLimits = setting(
         None,
         'Bounds on costs in the agents\' infos, as `{"cost": 25}` or `{"cost": {"truck_*": 25}}`: on an agent\'s sum '
-        "over an episode, on the mean over agents and episodes, with deterministic actions.",
+        "over an episode, averaged over agents and episodes, with deterministic actions.",
         check_cost_limits,
     )
     policy_kwargs: dict[str, Any] = setting(
