@@ -227,7 +227,7 @@ class Team:
         block = actor.network.block
         if not block.n_rounds:
             raise ValueError(f"Agent {agent!r} was trained without message_size, so it needs no messages. Use predict.")
-        by_round = [received] if isinstance(received, Mapping) else list(received)
+        by_round = list(received) if isinstance(received, Sequence) else [received]
         allowed = [block.n_rounds] if is_last else range(block.n_rounds)
         if len(by_round) not in allowed or not all(isinstance(messages, Mapping) for messages in by_round):
             raise ValueError(
@@ -240,13 +240,17 @@ class Team:
             state = self._state_at_start(state, None, math.prod(batch))
         (request,) = self._requests((agent,), batch, threading.get_ident())
         request.read_observations(padded)
+        neighbors = block.neighbors(agent, observation, batch)
         for number, messages in enumerate(by_round):
-            senders = [sender for sender in messages if sender not in self._other_side]
+            senders = [sender for sender in messages if sender != agent and sender not in self._other_side]
             senders = [sender for sender in senders if self._actor_of(sender).side == actor.side]
+            if neighbors is not None:  # A damaged message from out of range must not stop the listener.
+                places = self._flag_places.of(senders, neighbors.shape[1])
+                senders = [sender for sender, place in zip(senders, places, strict=True) if neighbors[:, place].any()]
             checked = {sender: block.checked_message(sender, messages[sender], batch) for sender in senders}
             _, query = request.speak(number, state)[agent]
             inbox = _Inbox(checked, self._flag_places)
-            request.hear(number, agent, inbox.heard_by(agent, query, block.neighbors(agent, observation, batch)))
+            request.hear(number, agent, inbox.heard_by(agent, query, neighbors))
         return request, state, len(by_round)
 
     def _exchange_messages(self, requests: list["_Request"], observations: Mapping[Any, Any], state: Any) -> None:
@@ -673,7 +677,10 @@ class _Block:
         """``[envs, flags]``: whom the agent hears, or None if it hears its whole side."""
         if not self._reads_neighbors:
             return None
-        flags = np.asarray(self.declared_part(observation).get("neighbors"))
+        declared = self.declared_part(observation)
+        beside_mask = declared.get("observation")
+        is_nested = "neighbors" not in declared and isinstance(beside_mask, Mapping)
+        flags = np.asarray((beside_mask if is_nested else declared).get("neighbors"))
         if flags.dtype.kind not in "biuf" or flags.ndim != len(batch) + 1 or flags.shape[:-1] != batch:
             raise ValueError(f"The observation of agent {agent!r} needs 'neighbors', with a flag for each agent.")
         return flags.reshape(math.prod(batch), -1) > 0.5

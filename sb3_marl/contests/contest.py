@@ -238,7 +238,8 @@ class Contest(Trainable, Learner):
             ids = dict(zip(side, learner.view.model_agents, strict=True))
             inputs.require_masks([agent for agent in side if ids[agent] in learner.model.policy.masked_agents])
             if learner.model.policy.channel is not None:
-                learner.model.policy.channel.warn_of_unheard({ids[agent] for agent in inputs.agents if agent in ids})
+                asked = {ids[agent] for agent in inputs.agents if agent in ids}
+                learner.model.policy.channel.warn_of_unheard(asked, env_ids={own: agent for agent, own in ids.items()})
             starts = episode_start
             if isinstance(starts, Mapping):
                 starts = {ids[agent]: flags for agent, flags in starts.items() if agent in ids}

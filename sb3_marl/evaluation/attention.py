@@ -14,15 +14,19 @@ from sb3_marl.training.algorithm import MultiAgentAlgorithm
 def message_attention(
     model: MultiAgentAlgorithm, observation: Any, state: Any = None, episode_start: Any = None
 ) -> dict[AgentID, dict[AgentID, Any]]:
-    """How much each agent listens to each other one, on the mean over the rounds.
+    """How much each agent listens to each other one, averaged over the rounds.
 
-    The arguments after ``model`` are those of ``predict``, for the agents that it was trained with.
+    The arguments after ``model`` are those of ``predict``, for the agents and sizes that it was trained with. For
+    others, use ``load(path, env)``.
 
     :return: ``{listener: {speaker: weight}}``, with an array of weights for a batch. A listener's weights add up to at
         most 1, and the rest is what it gives to nobody.
     """
     if not (isinstance(model, MultiAgentAlgorithm) and isinstance(model.policy.acting_actor, TalkingActors)):
-        raise ValueError("This needs one model that was built with policy_kwargs={'message_size': ...}.")
+        raise ValueError(
+            "This needs one model that was built with policy_kwargs={'message_size': ...}. For a side of a League or "
+            "of MixedTeams, that is model_for(agent)[0]."
+        )
     policy = model.policy
     inputs = PredictInput(policy.roster, observation, must_act=False)
     if not inputs.agents:

@@ -17,7 +17,7 @@ from sb3_marl.policies.base import MultiAgentPolicy
 from sb3_marl.runtime import FORMAT, FORMAT_VERSION
 from sb3_marl.spaces.groups import role_of
 from sb3_marl.spaces.layouts import Path, leaves_of
-from sb3_marl.spaces.neighbors import has_neighbors
+from sb3_marl.spaces.neighbors import flags_path
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.spaces.tensors import ActionScale
 from sb3_marl.training.algorithm import MultiAgentAlgorithm
@@ -163,7 +163,7 @@ def _describe_messages(policy: MultiAgentPolicy, agent: AgentID) -> dict[str, An
     return {
         "size": policy.channel.size,
         "rounds": policy.channel.n_rounds,
-        "reads_neighbors": has_neighbors(policy.roster.agent_spaces[agent][0]),
+        "reads_neighbors": flags_path(policy.roster.agent_spaces[agent][0]) is not None,
         "has_turns": policy.roster.has_turns,
     }
 

@@ -33,6 +33,7 @@ class Channel:
         self.n_rounds = n_rounds
         self.loss_rate = loss_rate
         self.sides = _default_sides(sharing) if groups is None else partition(roster, groups, "message_groups")
+        self.has_named_sides = groups is not None
         #: The roster without the flags of neighbours, for which the networks are built.
         self.network_roster = without_neighbors(roster)
         self.reads_neighbors = self.network_roster is not roster
@@ -112,12 +113,19 @@ class Channel:
         sides = [side for side in self.sides if not indices.isdisjoint(side)]
         return [self.roster.agents[index] for side in sides for index in side if index not in indices]
 
-    def warn_of_unheard(self, asked: Collection[AgentID], fleet: "Channel | None" = None) -> None:
+    def warn_of_unheard(
+        self,
+        asked: Collection[AgentID],
+        fleet: "Channel | None" = None,
+        env_ids: Mapping[AgentID, AgentID] | None = None,
+    ) -> None:
         """Say once that ``predict`` has been given only some agents of a side.
 
         :param fleet: the channel of a copy of the actors, if the call is about other agents than this one's.
+        :param env_ids: the ids that the user knows the agents by, if those are others.
         """
         missing = [] if self._has_warned else (fleet or self).unheard(asked)
+        missing = [env_ids[agent] for agent in missing] if env_ids else missing
         if missing:
             self._has_warned = True
             warnings.warn(
@@ -125,6 +133,29 @@ class Channel:
                 f"{listing(missing)}. That is right for agents that have left the episode. Pass the observations "
                 "of all others together, or use export_team to run each agent on its own.",
                 stacklevel=5,
+            )
+
+
+def warn_of_lone_agents(channels: Sequence[Channel | None]) -> None:
+    """Say if nobody in a run hears anybody, or if the default sides have left an agent alone.
+
+    :param channels: those of all models that train together.
+    """
+    talking = list(filter(None, channels))
+    if talking and all(len(side) == 1 for channel in talking for side in channel.sides):
+        warnings.warn(
+            "message_size has no effect, since every agent is alone on its side. Name the agents that should hear each "
+            "other with policy_kwargs={'message_groups': ...}, or with a league's sides.",
+            stacklevel=1,
+        )
+        return
+    for channel in talking:
+        lone = [channel.roster.agents[side[0]] for side in channel.sides if len(side) == 1]
+        if lone and len(channel.sides) > 1 and not channel.has_named_sides:
+            warnings.warn(
+                f"No messages pass to or from {listing(lone)}, since critic_scope makes teams of the other roles. If "
+                "all should hear each other, pass policy_kwargs={'message_groups': 'shared'}. If not, pass 'by_role'.",
+                stacklevel=1,
             )
 
 

@@ -16,6 +16,16 @@ def is_of_other_side(model: MultiAgentAlgorithm, agent: AgentID) -> bool:
     return agent in model.roster.env_agents and agent not in model.roster.index
 
 
+def needs_more_rows(model: MultiAgentAlgorithm, roster: Roster) -> bool:
+    """Whether a model that is to play a whole env must be built anew, so that new agents hear the others."""
+    known = set(model.roster.agents)
+    if set(roster.agents) == set(model.roster.env_agents):
+        return False  # Any others are not of its side, and must not hear it.
+    was_whole_env = known == set(model.roster.env_agents)
+    has_new_teammates = not known.issuperset(roster.agents) and why_not_joined(model.policy, roster.agents) is None
+    return known < set(roster.agents) or (was_whole_env and has_new_teammates)
+
+
 def for_larger_side(model: MultiAgentAlgorithm, roster: Roster, agents: Sequence[AgentID]) -> MultiAgentAlgorithm:
     """The model, or a copy of its actors with a row for each of these agents, if some are new and it can serve them."""
     new_agents = set(agents).difference(model.roster.env_agents)

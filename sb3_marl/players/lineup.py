@@ -7,7 +7,13 @@ from typing import Any, Protocol, runtime_checkable
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_marl.algorithms import load
-from sb3_marl.players.hearing import check_one_view_fits, for_larger_side, is_of_other_side, warn_of_split_side
+from sb3_marl.players.hearing import (
+    check_one_view_fits,
+    for_larger_side,
+    is_of_other_side,
+    needs_more_rows,
+    warn_of_split_side,
+)
 from sb3_marl.players.model_agents import assign_model_agents
 from sb3_marl.players.player import Player
 from sb3_marl.players.policies import FixedPolicy, FunctionPolicy, ModelPolicy, RandomPolicy, SB3Policy
@@ -158,8 +164,8 @@ def _for_whole_env(model: MultiAgentAlgorithm, roster: Roster) -> MultiAgentAlgo
     if model.roster.n_frames != roster.n_frames:
         check_agents(model.policy, roster)
     has_more_agents = set(model.roster.agents) < set(roster.agents)
-    if model.policy.channel is not None and set(roster.agents) == set(model.roster.env_agents):
-        has_more_agents = False  # The others are not of its side, and must not hear it.
+    if model.policy.channel is not None:
+        has_more_agents = needs_more_rows(model, roster)
     can_resize_spaces = model.policy.reads_entities or model.policy.reads_neighbors
     has_other_spaces = can_resize_spaces and why_spaces_differ(model.roster, roster) is not None
     if has_other_spaces or (has_more_agents and why_not_served(model.policy, roster) is not None):

@@ -22,6 +22,7 @@ from sb3_marl.envs.contract import REWARDS
 from sb3_marl.envs.driver import EnvDriver
 from sb3_marl.envs.learned_reward import LearnedReward
 from sb3_marl.envs.transition import EpisodeInfo, Transition
+from sb3_marl.messages.channel import warn_of_lone_agents
 from sb3_marl.training.collector import Collector, Learner
 from sb3_marl.training.limits.learner import CostLimiter
 from sb3_marl.training.step_callbacks import TimestepsProgressBar, reads_locals
@@ -53,6 +54,7 @@ class TrainedModel(Protocol):
     """What a trainer asks of each of its models, beside what the collector asks of a ``Learner``."""
 
     trainer: "Trainer"
+    policy: Any
     updater: Updater
     limiter: CostLimiter | None
     n_envs: int
@@ -276,6 +278,7 @@ class Trainer(Learner):
         for model in self.models:
             model.prepare_run()
             model.updater.regularizer = None
+        warn_of_lone_agents([model.policy.channel for model in self.models])
         if learned_reward is not None:
             learned_reward.guide(owner)
         if is_new_run:

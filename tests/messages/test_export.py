@@ -46,6 +46,36 @@ def test_together_or_apart_the_agents_act_as_the_model(fleet, n_agents):
             np.testing.assert_allclose([together[agent], alone], [expected[agent]] * 2, atol=1e-5)
 
 
+def test_flags_beside_an_action_mask_limit_who_is_heard(tmp_path):
+    observed = Dict(observation=with_flags(3), action_mask=MultiBinary(2))
+    action = Dict(push=SEEN, pick=Discrete(2))
+
+    def masked(observations):
+        return {agent: {"observation": own, "action_mask": np.int8([1, 1])} for agent, own in observations.items()}
+
+    model = IPPO("MlpPolicy", noisy(robots(3), observed, action), policy_kwargs={"message_size": 3}, **SMALL)
+    for served in (model, runtime.load(export_team(model, tmp_path / "team"))):
+
+        def pushes(observations, served=served):
+            actions, _ = served.predict(masked(observations), deterministic=True)
+            return {agent: own["push"] for agent, own in actions.items()}
+
+        for n_agents in (3, 5):
+            observations = observations_of(robots(n_agents), {"robot_0": ["robot_2"]})
+            assert links_of(pushes, observations) == {("robot_0", "robot_2")}
+
+
+def test_a_damaged_message_from_out_of_range_is_ignored(fleet):
+    _, exported = fleet
+    alone = observations_of(robots(3), {})["robot_0"]
+    actions = [
+        exported.act("robot_0", alone, [heard] * 2, deterministic=True)[0] for heard in ({}, {"robot_1": [np.nan] * 3})
+    ]
+    np.testing.assert_equal(*actions)
+    with pytest.raises(ValueError, match="Pass a list"):
+        exported.act("robot_0", alone, None)
+
+
 def test_a_lost_message_is_as_no_link(fleet):
     model, exported = fleet
     everyone = observations_of(robots(3), {"robot_0": robots(3)})

@@ -49,6 +49,15 @@ def test_eval_callback_plays_a_larger_fleet_as_evaluate_agents_does():
     np.testing.assert_allclose(played, expected, atol=1e-7)
 
 
+def test_a_fleet_in_which_one_role_grows_and_another_shrinks_is_evaluated_as_one_side():
+    model = build(noisy(["scout_0", "scout_1", "worker_0", "worker_1"]))
+    observations = observations_of(["scout_0", "worker_0", "worker_1", "worker_2"])
+    game = Game(team(*observations, observed=SEEN, action=SEEN), 1, lambda _, agent: observations[agent])
+    evaluate_agents(model, game, 1)
+    with pytest.warns(UserWarning, match="lacks 'scout_1'"):
+        np.testing.assert_allclose(game.actions_of("scout_0")[0], act(model, observations)["scout_0"], atol=1e-7)
+
+
 def test_eval_callback_refuses_to_let_one_side_play_its_opponents_too():
     model = build(FixedAgents(noisy(robots(4)), {"robot_[23]": "random"}))
     with pytest.raises(ValueError, match="plays one side"):

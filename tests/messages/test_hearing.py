@@ -85,6 +85,39 @@ def test_sides_within_one_model_do_not_hear_each_other(make_model, settings):
     }
 
 
+@pytest.mark.parametrize(
+    ("observed", "problem"),
+    [
+        (Dict(own=SEEN, neighbours=MultiBinary(3)), "'neighbours', which would not limit whom it hears"),
+        (Dict(radio=with_flags(3)), "'radio/neighbors', which would not limit whom it hears"),
+        (Dict(own=SEEN, neighbors=Box(-1, 2, (3,))), r"Make it MultiBinary\(3\)"),
+    ],
+)
+def test_flags_that_would_be_misread_are_refused(observed, problem):
+    with pytest.raises(ValueError, match=problem):
+        IPPO("MlpPolicy", noisy("abc", observed), policy_kwargs=TALK)
+
+
+@pytest.mark.parametrize(
+    ("build", "problem"),
+    [
+        (partial(MAPPO, "MlpPolicy", critic_scope="role", policy_kwargs=TALK), "No messages pass to or from 'scout_0'"),
+        (partial(IPPO, "MlpPolicy", policy_kwargs=TALK | {"message_groups": "independent"}), "has no effect"),
+        (partial(League, IPPO, sides="independent", policy_kwargs=TALK), "has no effect"),
+    ],
+)
+def test_an_agent_that_can_hear_nobody_is_pointed_out(build, problem):
+    with pytest.warns(UserWarning, match=problem):
+        build(noisy(["scout_0", "worker_0", "worker_1"])).learn(1)
+
+
+def test_a_league_names_a_missing_agent_by_the_envs_id():
+    sides = {"even": ["robot_0", "robot_2"], "odd": ["robot_1", "robot_3"]}
+    league = League(IPPO, noisy(robots(4)), sides=sides, share_sides=True, policy_kwargs=TALK)
+    with pytest.warns(UserWarning, match="which lacks 'robot_1'"):
+        league.predict(observations_of(["robot_0", "robot_2", "robot_3"]))
+
+
 def test_a_call_for_some_agents_hears_only_those_and_says_so_once(make_model):
     model = make_model(noisy("abc", with_flags(3)), policy_kwargs=TALK)
     everyone = observations_of("abc", dict.fromkeys("abc", "abc"))

@@ -5,14 +5,14 @@ Agents in different copies of the team would not hear each other. So the actors 
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from gymnasium import spaces
 
 from sb3_marl.policies.base import MultiAgentPolicy
-from sb3_marl.spaces.neighbors import NEIGHBORS, has_neighbors
+from sb3_marl.spaces.neighbors import NEIGHBORS, flags_path, part_at, with_flags_for
 from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.training.fleets.resizing import resized_actors
 from sb3_marl.training.fleets.stand_ins import checked_stand_ins, stand_ins_of
@@ -61,10 +61,10 @@ def _n_flags(policy: MultiAgentPolicy, observation: Any) -> int | None:
     if not policy.reads_neighbors:
         return None
     layout = policy.roster.blocks[0].observation.frame
+    path = next(filter(None, (flags_path(block.observation.frame.space) for block in policy.roster.blocks)))
     for own in observation.values() if isinstance(observation, Mapping) else observation:
-        declared = layout.declared_part(own)
-        if isinstance(declared, Mapping) and np.ndim(declared.get(NEIGHBORS, 0)):
-            return int(np.shape(declared[NEIGHBORS])[-1])
+        with suppress(LookupError, TypeError):  # ``predict`` says what is wrong with an observation that lacks them.
+            return int(np.shape(part_at(layout.declared_part(own), path))[-1])
     return None
 
 
@@ -92,9 +92,7 @@ def _roster_for(policy: MultiAgentPolicy, agents: Sequence[AgentID], n_flags: in
     agent_spaces = {}
     for agent, stand_in in checked_stand_ins(policy, everyone).items():
         space, action_space = known.agent_spaces[stand_in]
-        if isinstance(space, spaces.Dict) and has_neighbors(space):
-            space = spaces.Dict(list({**space.spaces, NEIGHBORS: spaces.MultiBinary(len(everyone))}.items()))
-        agent_spaces[agent] = space, action_space
+        agent_spaces[agent] = with_flags_for(space, len(everyone)), action_space
     return Roster(agent_spaces, n_frames=known.n_frames, has_turns=known.has_turns, mask_keys=known.mask_keys)
 
 
