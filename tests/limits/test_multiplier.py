@@ -37,10 +37,15 @@ def test_the_steps_shrink_as_the_run_goes_on():
     assert multiplier.value(10) == pytest.approx(0.15 * math.exp(0.05 * 0.5 + 0.3 * 0.5))
 
 
-def test_the_integral_waits_until_some_step_has_had_a_cost():
-    multiplier = Multiplier(moments=moments_of(np.ones(2), np.zeros(2)))
+def test_a_rare_cost_starts_at_a_high_price_which_waits_for_the_first_one():
+    multiplier = Multiplier(moments=moments_of(np.ones(200), np.zeros(200)))
     multiplier.update(10, mean_cost=0, n_episodes=4, n_updates=1000)
-    assert math.exp(multiplier.integral) == pytest.approx(0.3)
+    assert math.exp(multiplier.integral) == pytest.approx(10)
+    # From the first cost on it moves, by the largest step at an error of -0.8.
+    multiplier.moments += moments_of(np.ones(1), np.ones(1))
+    multiplier.update(10, mean_cost=0, n_episodes=4, n_updates=2000)
+    multiplier.update(10, mean_cost=0, n_episodes=4, n_updates=3000)
+    assert math.exp(multiplier.integral) == pytest.approx(10 * math.exp(-2 * 0.2 * 0.8))
 
 
 @pytest.mark.parametrize(("bound", "cost", "weight"), [(1, 99, 1000), (1, 0, 0.01), (0, 1e-9, 1000), (-2, -1, 1000)])

@@ -17,6 +17,10 @@ _MARGIN = 0.2
 _WEAKEST = 0.01
 _STRONGEST = 1000.0
 _FIRST = 0.3
+#: A cost that the untrained team has in less than this share of its steps starts with a far higher price. The team then
+#: nears its limit from below. Far above it, where every step costs the same, no gradient would lead back.
+_RARE = 0.01
+_FIRST_IF_RARE = 10.0
 _PROPORTIONAL_GAIN = 0.3
 _LARGEST_ERROR = 2.0
 #: At an error of 1, the integral gains 1 in this many updates of the networks, which must keep up with it.
@@ -58,12 +62,15 @@ class Multiplier:
 
         :param n_updates: the updates of the networks so far.
         """
+        n_steps, n_costs = self.moments[[0, 3]]
+        if math.isnan(self.cost) and n_costs < _RARE * n_steps:
+            self.integral = math.log(_FIRST_IF_RARE)
         elapsed = n_updates - self.measured_at
         self.measured_at = n_updates
         share = min(1 - math.exp(-elapsed / _SMOOTHING_UPDATES), n_episodes / (n_episodes + _SMOOTHING_EPISODES))
         self.cost = mean_cost if math.isnan(self.cost) else self.cost + share * (mean_cost - self.cost)
         self.largest_cost = max(self.largest_cost, abs(self.cost))
-        if not self.moments[3]:
+        if not n_costs:
             return  # No step has had a cost yet. Lowered now, the multiplier would be too weak for the first ones.
         slowing = math.sqrt(max(n_updates / _UPDATES_BEFORE_SLOWING, 1))
         step = min(elapsed / _UPDATES_PER_E_FOLD / slowing, _LARGEST_STEP)
