@@ -26,6 +26,9 @@ JUNCTION = "batched/traffic_junction"
 #: The tuned settings are for the medium level. The easy one needs fewer steps.
 EASY_STEPS = 400_000
 LOSS_RATE = 0.2
+#: A second round gives a lost message another chance. At the tuned learning rate, a team with losses may stop all cars.
+LOSSY_OPTIONS = {"message_loss": LOSS_RATE, "message_rounds": 2}
+LOSSY_CHANGES = {"easy": {"n_timesteps": 600_000, "learning_rate": "lin_2e-3"}, "medium": {"learning_rate": "lin_3e-3"}}
 N_EPISODES = 2000
 
 
@@ -69,8 +72,10 @@ def secret(algo: str, continuous: bool, seed: int) -> Result:
 def junction(level: str, variant: str, seed: int) -> Result:
     """:param variant: ``""``, ``"silent"`` without messages, or ``"lossy"`` to lose some in training."""
     options = tuned_settings("ippo", JUNCTION)["policy_kwargs"]
-    options |= {"": {}, "silent": {"message_size": None}, "lossy": {"message_loss": LOSS_RATE}}[variant]
+    options |= {"": {}, "silent": {"message_size": None}, "lossy": LOSSY_OPTIONS}[variant]
     changes: dict[str, Any] = {"n_timesteps": EASY_STEPS} if level == "easy" else {}
+    if variant == "lossy":
+        changes |= LOSSY_CHANGES[level]
     model, n_steps = tuned_model("ippo", JUNCTION, seed, env_kwargs={"level": level}, policy_kwargs=options, **changes)
     model.learn(n_steps, log_interval=None)
 
