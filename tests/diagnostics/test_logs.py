@@ -104,7 +104,7 @@ def test_evaluations_are_saved_when_only_some_episodes_report_success(tmp_path):
 
 def test_the_envs_numbers_are_summed_by_episode_and_all_else_is_left_out():
     def inform(game, agent):
-        junk = {"text": "7", "none": None, "list": [1], "array": np.ones(1), "dict": {"x": 1}, "huge": 10**400}
+        junk = {"text": "7", "none": None, "list": [1], "array": np.ones(2), "dict": {"x": 1}, "huge": 10**400}
         numbers = {
             "step": np.float16(game.t),
             "flag": agent == "a",
