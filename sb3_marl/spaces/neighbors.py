@@ -15,14 +15,20 @@ from sb3_marl.spaces.roster import AgentID, Roster
 from sb3_marl.spaces.sets.sizes import Path, map_parts, parts_of, set_name
 
 NEIGHBORS = "neighbors"
-#: At the top of the observation, or in the part that PettingZoo's envs put beside an action mask.
-_PLACES = ((NEIGHBORS,), ("observation", NEIGHBORS))
+#: The part of an observation that PettingZoo's envs put beside an action mask. It may hold the flags too.
+_BESIDE_MASK = "observation"
 
 
 def flags_path(space: spaces.Space) -> Path | None:
     """Where the flags are in an observation space, or None if it has none."""
-    paths = [path for path, _ in parts_of(space)]
-    return next((place for place in _PLACES if any(path[: len(place)] == place for path in paths)), None)
+    if not isinstance(space, spaces.Dict):
+        return None
+    if NEIGHBORS in space.spaces:
+        return (NEIGHBORS,)
+    inner = space.spaces.get(_BESIDE_MASK)
+    if isinstance(inner, spaces.Dict) and NEIGHBORS in inner.spaces:
+        return (_BESIDE_MASK, NEIGHBORS)
+    return None
 
 
 def part_at(nested: Any, path: Path) -> Any:
